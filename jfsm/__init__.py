@@ -1,0 +1,1 @@
+"""Constrained decoding for JAX, in one compiled loop."""

@@ -1,0 +1,17 @@
+"""The errors that jfsm raises on bad input."""
+
+
+class Error(ValueError):
+    """The base of every error that jfsm raises on bad input."""
+
+
+class UnsupportedError(Error):
+    """A construct cannot be enforced exactly. The message names it and says where it is."""
+
+
+class LimitError(Error):
+    """Something is larger than a limit. The message names the limit and how to raise it."""
+
+
+class UnsatisfiableError(Error):
+    """Nothing matches the constraint, or the vocabulary cannot spell any match."""
