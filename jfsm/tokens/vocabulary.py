@@ -1,0 +1,191 @@
+"""The bytes that each token stands for."""
+
+import copy
+import functools
+import hashlib
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jfsm._errors import Error
+from jfsm.tokens.pieces import backend_of, definition, read_tokens
+from jfsm.tokens.trie import Trie, build_trie
+
+
+class Vocabulary:
+    """The bytes of every token, and the ids that end a text. Compared and hashed by content.
+
+    Args:
+        tokens: `tokens[id]` is that token's bytes, or `None` for a special token.
+        eos_ids: The end-of-text id, or several. They count as special tokens whatever their bytes.
+    """
+
+    def __init__(self, tokens: Iterable[bytes | None], eos_ids: int | Iterable[int]) -> None:
+        listed = _checked_tokens(tokens)
+        self._eos_ids = _as_ids(eos_ids)
+        for id_ in self._eos_ids:
+            if not 0 <= id_ < len(listed):
+                raise Error(f"End-of-text id {id_} is outside the vocabulary of {len(listed):,} tokens.")
+            listed[id_] = None
+        self._tokens = tuple(listed)
+        lengths = np.array([-1 if token is None else len(token) for token in listed], "<i8")
+        content = len(listed).to_bytes(8, "little") + lengths.tobytes() + b"".join(filter(None, listed))
+        self._token_digest = hashlib.sha256(content).hexdigest()
+        self._tokenizer: Any = None
+        self._bos_id: int | None = None
+
+    @staticmethod
+    def from_tokenizer(tokenizer: Any, *, eos_ids: int | Iterable[int] = ()) -> "Vocabulary":
+        """Reads a `transformers` or `tokenizers` tokenizer. `eos_ids` are added to the tokenizer's own."""
+        backend = backend_of(tokenizer)
+        own_eos = getattr(tokenizer, "eos_token_id", None)
+        all_eos = _as_ids(() if own_eos is None else own_eos) + _as_ids(eos_ids)
+        return _read_tokenizer(_ByIdentity(tokenizer), all_eos, _settings(tokenizer, backend))
+
+    @property
+    def tokens(self) -> tuple[bytes | None, ...]:
+        return self._tokens
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        return self._eos_ids
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Vocabulary):
+            return NotImplemented
+        return self._token_digest == other._token_digest and self._eos_ids == other._eos_ids
+
+    def __hash__(self) -> int:
+        return hash((self._token_digest, self._eos_ids))
+
+    def __repr__(self) -> str:
+        return f"Vocabulary({len(self):,} tokens, eos_ids={self._eos_ids})"
+
+    @functools.cached_property
+    def _trie(self) -> Trie:
+        return build_trie(self._tokens)
+
+    @functools.cached_property
+    def _encoder_digest(self) -> str:
+        """Covers what turns prompts into ids, which `==` leaves out. Empty when there is no encoder."""
+        if self._tokenizer is None:
+            return ""
+        backend = backend_of(self._tokenizer)
+        settings = repr(_settings(self._tokenizer, backend)).encode()
+        return hashlib.sha256(definition(backend.model) + settings).hexdigest()
+
+    def _encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            raise Error(
+                "This vocabulary has no encoder, so text must be given as token ids. "
+                "`Vocabulary.from_tokenizer` makes one that takes strings."
+            )
+        for text in texts:
+            _check_encodable(text)
+        if not texts:
+            return []
+        if tokenizer is not backend_of(tokenizer):
+            return tokenizer(
+                list(texts), add_special_tokens=add_special_tokens, padding=False, truncation=False
+            )["input_ids"]
+        if tokenizer.padding or tokenizer.truncation:
+            tokenizer = self._tokenizer_without_padding
+        return [row.ids for row in tokenizer.encode_batch(list(texts), add_special_tokens=add_special_tokens)]
+
+    @functools.cached_property
+    def _tokenizer_without_padding(self) -> Any:
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
+        import jinja2  # Only chats need it.
+
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True
+            )
+        except jinja2.TemplateError as error:
+            raise Error(f"The chat template refused these messages: {error}") from error
+        return self._encode([text], add_special_tokens=False)[0]  # The template writes the start token.
+
+
+def to_vocabulary(source: Any) -> Vocabulary:
+    """The vocabulary of a `Vocabulary`, of `params` or of a tokenizer."""
+    source = getattr(source, "vocabulary", source)
+    if isinstance(source, Vocabulary):
+        return source
+    if not hasattr(source, "get_vocab"):
+        raise Error(f"Expected a `Vocabulary`, a tokenizer or `params`, not {type(source).__name__}.")
+    return Vocabulary.from_tokenizer(source)
+
+
+def _checked_tokens(tokens: Iterable[bytes | None]) -> list[bytes | None]:
+    if isinstance(tokens, Mapping) or not isinstance(tokens, Iterable):
+        raise Error(
+            f"`tokens` must list each id's bytes in order, not be a {type(tokens).__name__}. "
+            "For a tokenizer, use `Vocabulary.from_tokenizer`."
+        )
+    listed = list(tokens)
+    if not listed:
+        raise Error("A vocabulary needs at least one token.")
+    for id_, token in enumerate(listed):
+        if token is not None and not isinstance(token, bytes):
+            raise Error(f"Token {id_} must be bytes or None, not {token!r}.")
+    return listed
+
+
+def _as_ids(ids: Any) -> tuple[int, ...]:
+    try:
+        listed = ids if isinstance(ids, Iterable) and getattr(ids, "ndim", 1) else [ids]
+        return tuple(dict.fromkeys(map(operator.index, listed)))
+    except TypeError:
+        raise Error(f"`eos_ids` must be a token id or several, not {ids!r}.") from None
+
+
+def _check_encodable(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"Text with a lone surrogate (at index {error.start}) cannot be encoded.") from None
+
+
+def _settings(tokenizer: Any, backend: Any) -> tuple[Any, ...]:
+    """What can be changed on a loaded tokenizer, cheap enough to read on every call."""
+    parts = backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder
+    return (
+        backend.get_vocab_size(with_added_tokens=False),
+        tuple(sorted((id_, t.content, t.special) for id_, t in backend.get_added_tokens_decoder().items())),
+        *map(definition, parts),
+        *(repr(getattr(tokenizer, name, None)) for name in ("bos_token_id", "chat_template")),
+    )
+
+
+class _ByIdentity:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+@functools.lru_cache(maxsize=8)
+def _read_tokenizer(key: _ByIdentity, eos_ids: tuple[int, ...], settings: tuple[Any, ...]) -> Vocabulary:
+    """`settings` is only part of the cache's key: a tokenizer that has been changed is read again."""
+    tokenizer = key.value
+    vocabulary = Vocabulary(read_tokens(backend_of(tokenizer)), eos_ids)
+    vocabulary._tokenizer = tokenizer
+    vocabulary._bos_id = getattr(tokenizer, "bos_token_id", None)
+    return vocabulary
