@@ -1,0 +1,162 @@
+"""`Automaton`, and the public ways to make one."""
+
+import dataclasses
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Iterable
+
+from interegular import FSM
+
+from jfsm import _limits
+from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
+from jfsm.automata import algebra, interegular_fsm, python_pattern, strings, utf8
+from jfsm.automata.budget import Budget
+from jfsm.automata.byte_dfa import ByteDFA
+from jfsm.automata.determinize import determinize
+from jfsm.automata.dfa import DFA
+from jfsm.automata.tree import Concat
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Automaton:
+    """A set of texts, as made by `regex`, `choice` or `from_interegular`.
+
+    `a | b`, `a & b`, `a - b` and `a ^ b` work as on sets, `a + b` concatenates, and `~a` is all other text.
+    Automata are equal when they accept the same texts.
+    """
+
+    _dfa: DFA
+
+    def __post_init__(self) -> None:
+        if not isinstance(self._dfa, DFA):
+            raise Error("Make an Automaton with `jfsm.regex`, `jfsm.choice` or `jfsm.from_interegular`.")
+
+    def accepts(self, text: str | bytes) -> bool:
+        """Whether the whole of `text` matches. Bytes are read as UTF-8, and never match if they are not."""
+        if isinstance(text, bytes | bytearray):
+            text = text.decode("utf-8", "surrogateescape")
+        if not isinstance(text, str):
+            raise Error(f"`accepts` takes str or bytes, not {type(text).__name__}.")
+        return self._dfa.accepts(text)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hex digest of the set of texts, the same in every process."""
+        return self._dfa.fingerprint
+
+    def _byte_dfa(self) -> ByteDFA:
+        """The minimal DFA over the texts' UTF-8 bytes. It can be large, so it is not kept."""
+        return utf8.to_bytes(self._dfa, Budget())
+
+    def __or__(self, other: "Automaton | FSM") -> "Automaton":
+        return Automaton(algebra.union(self._dfa, to_automaton(other)._dfa, Budget()))
+
+    def __and__(self, other: "Automaton | FSM") -> "Automaton":
+        return Automaton(algebra.intersection(self._dfa, to_automaton(other)._dfa, Budget()))
+
+    def __sub__(self, other: "Automaton | FSM") -> "Automaton":
+        return Automaton(algebra.difference(self._dfa, to_automaton(other)._dfa, Budget()))
+
+    def __xor__(self, other: "Automaton | FSM") -> "Automaton":
+        return Automaton(algebra.symmetric_difference(self._dfa, to_automaton(other)._dfa, Budget()))
+
+    def __add__(self, other: "Automaton | FSM") -> "Automaton":
+        return Automaton(determinize(Concat((self._dfa, to_automaton(other)._dfa)), Budget()))
+
+    def __invert__(self) -> "Automaton":
+        return Automaton(algebra.complement(self._dfa, Budget()))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Automaton):
+            return NotImplemented
+        return self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return int(self.fingerprint[:15], 16)
+
+    def __repr__(self) -> str:
+        return f"Automaton(states={self._dfa.states}, fingerprint={self.fingerprint[:12]!r})"
+
+
+def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:
+    """Exactly the texts that `re.fullmatch(pattern, text, flags)` accepts.
+
+    Raises:
+        UnsupportedError: For a back reference, conditional, atomic group or possessive quantifier.
+        LimitError: If the automaton is too large.
+        Error: If the pattern is not valid.
+    """
+    if not isinstance(flags, int) or flags < 0:
+        raise Error(f"flags must be flags of `re`, such as re.IGNORECASE, not {flags!r}.")
+    if isinstance(pattern, re.Pattern):
+        if flags:
+            raise Error("A compiled pattern has its own flags. Give them to `re.compile`.")
+        pattern, flags = pattern.pattern, pattern.flags
+    if isinstance(pattern, bytes):
+        raise UnsupportedError(
+            "A bytes pattern is not supported: jfsm matches text. Give the pattern as str."
+        )
+    if not isinstance(pattern, str):
+        raise Error(f"`regex` takes a str or an re.Pattern, not {type(pattern).__name__}.")
+    return _cached_regex(pattern, int(flags) & ~int(re.DEBUG), _limits.current())
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_regex(pattern: str, flags: int, limits: _limits.Limits) -> Automaton:
+    """`limits` is in the key so that what is refused does not depend on what was built before."""
+    budget = Budget()
+    try:
+        return Automaton(determinize(python_pattern.parse(pattern, flags, budget), budget))
+    except RecursionError:
+        raise LimitError(
+            f"The pattern is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "
+            "Flatten it, or raise the limit with `sys.setrecursionlimit`."
+        ) from None
+
+
+def choice(options: Iterable[str]) -> Automaton:
+    """Exactly these strings, taken literally. Their order and any duplicates make no difference."""
+    if isinstance(options, str | bytes) or not isinstance(options, Iterable):
+        raise Error(f"`choice` takes a list of strings, such as ['yes', 'no'], not {type(options).__name__}.")
+    options = list(options)
+    for index, option in enumerate(options):
+        if not isinstance(option, str):
+            raise Error(f"Option {index} of `choice` must be str, not {type(option).__name__}.")
+        if _SURROGATE.search(option):
+            raise Error(f"Option {index} of `choice` holds a surrogate, which UTF-8 cannot spell.")
+    if not options:
+        raise UnsatisfiableError("`choice` needs at least one option.")
+    return Automaton(strings.from_strings(options, Budget()))
+
+
+# By the identity of the FSM, for as long as it lives: FSMs are immutable, but cannot be hashed.
+_converted: dict[int, Automaton] = {}
+
+
+def from_interegular(fsm: FSM) -> Automaton:
+    """Exactly the texts that `fsm.accepts`."""
+    if not isinstance(fsm, FSM):
+        raise Error(
+            f"`from_interegular` takes an interegular.FSM, not {type(fsm).__name__}. "
+            "Call `.to_fsm()` on a parsed pattern, or give the pattern's text to `jfsm.regex`."
+        )
+    if id(fsm) not in _converted:
+        _converted[id(fsm)] = Automaton(interegular_fsm.from_fsm(fsm, Budget()))
+        weakref.finalize(fsm, _converted.pop, id(fsm), None)
+    return _converted[id(fsm)]
+
+
+def to_automaton(constraint: object) -> Automaton:
+    """Reads whatever may stand as a constraint."""
+    if isinstance(constraint, Automaton):
+        return constraint
+    if isinstance(constraint, FSM):
+        return from_interegular(constraint)
+    raise Error(
+        f"A constraint is an Automaton or an interegular.FSM, not {type(constraint).__name__}. "
+        "Use `jfsm.regex(pattern)` for a pattern, or `jfsm.choice([text, ...])` for literal texts."
+    )
