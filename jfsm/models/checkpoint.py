@@ -1,0 +1,185 @@
+"""From the tensors of Hugging Face safetensors files to a decoder's weights."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from jfsm._errors import Error, UnsupportedError
+from jfsm.models.config import Config
+from jfsm.models.weights import Weights, weight_shapes
+
+_DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+
+# Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
+_BUFFER = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Naming:
+    prefix: str  # Checkpoints come with and without it.
+    layers: str
+    parts: dict[str, tuple[str, ...]]  # The modules that make up each part of the weights.
+    transposed: bool  # A layer's matrices are stored as [in, out].
+
+
+_NAMINGS = {
+    "gpt2": _Naming(
+        prefix="transformer.",
+        layers="h",
+        parts={
+            "embedding": ("wte",),
+            "positions": ("wpe",),
+            "attention_norm": ("ln_1",),
+            "qkv": ("attn.c_attn",),
+            "out": ("attn.c_proj",),
+            "mlp_norm": ("ln_2",),
+            "up": ("mlp.c_fc",),
+            "down": ("mlp.c_proj",),
+            "norm": ("ln_f",),
+            "head": ("lm_head",),
+        },
+        transposed=True,
+    ),
+    "llama": _Naming(
+        prefix="model.",
+        layers="layers",
+        parts={
+            "embedding": ("embed_tokens",),
+            "attention_norm": ("input_layernorm",),
+            "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            "out": ("self_attn.o_proj",),
+            "mlp_norm": ("post_attention_layernorm",),
+            "up": ("mlp.gate_proj", "mlp.up_proj"),
+            "down": ("mlp.down_proj",),
+            "norm": ("norm",),
+            "head": ("lm_head",),
+        },
+        transposed=False,
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """How one weight is made from a checkpoint's tensors."""
+
+    shapes: dict[str, tuple[int, ...]]  # The tensors, as they are stored.
+    transposed: bool
+    sections: tuple[int, ...]  # The rows of each product that is fused into this weight.
+    groups: int  # Each section is cut into this many groups, which are then interleaved.
+
+    def make(self, tensors: dict[str, "_Tensor"], dtype: np.dtype) -> jax.Array:
+        arrays = [tensors[name].read().T if self.transposed else tensors[name].read() for name in self.shapes]
+        if len(self.sections) == 1:
+            return jax.device_put(np.ascontiguousarray(arrays[0], dtype))
+        if len(arrays) == 1:
+            arrays = np.split(arrays[0], np.cumsum(self.sections[:-1]))
+        rest = arrays[0].shape[1:]
+        groups = [array.astype(dtype, copy=False).reshape(self.groups, -1, *rest) for array in arrays]
+        return jax.device_put(np.concatenate(groups, axis=1).reshape(-1, *rest))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tensor:
+    file: Any
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        return self.file.get_tensor(self.name)
+
+
+def read_weights(config: Config, files: Iterable[Path], dtype: np.dtype | None) -> Weights:
+    """Checks every name and shape, then moves the weights to the device one at a time.
+
+    With no `dtype`, they keep that of the checkpoint's embedding.
+    """
+    naming = _NAMINGS[config.family]
+    recipes = jax.tree.map_with_path(
+        lambda path, like: _recipe(config, path, like.shape), weight_shapes(config, jnp.float32)
+    )
+    shapes = {name: shape for recipe in jax.tree.leaves(recipes) for name, shape in recipe.shapes.items()}
+    embedding = f"{naming.parts['embedding'][0]}.weight"
+    with contextlib.ExitStack() as stack:
+        tensors = _open(files, naming.prefix, stack)
+        # A tied matrix may be saved under either of its names, or both.
+        head = tensors.pop("lm_head.weight", None) if config.tied_head else None
+        if head is not None:
+            tensors.setdefault(embedding, head)
+        _check(tensors, shapes)
+        if head not in (None, tensors[embedding]) and not np.array_equal(
+            head.read(), tensors[embedding].read()
+        ):
+            raise Error(
+                "config.json ties the head to the embedding, but the checkpoint's lm_head.weight differs "
+                'from it. To use both, set "tie_word_embeddings": false.'
+            )
+        chosen = np.dtype(_DTYPES[tensors[embedding].dtype]) if dtype is None else dtype
+        return jax.tree.map(lambda recipe: recipe.make(tensors, chosen), recipes)
+
+
+def _recipe(config: Config, path: tuple[Any, ...], shape: tuple[int, ...]) -> _Recipe:
+    naming = _NAMINGS[config.family]
+    part, kind = path[-2].key, path[-1].key
+    scope = f"{naming.layers}.{path[1].idx}." if path[0].key == "layers" else ""
+    names = [f"{scope}{module}.{kind}" for module in naming.parts[part]]
+    sections, groups = shape[:1], 1
+    if part == "qkv":
+        sections = tuple(n * config.head_width for n in (config.heads, config.kv_heads, config.kv_heads))
+        groups = config.kv_heads
+    elif part == "up" and config.gated_mlp:
+        sections, groups = (config.mlp_width, config.mlp_width), config.mlp_width
+    shapes = [shape] if len(names) == 1 else [(rows, *shape[1:]) for rows in sections]
+    transposed = naming.transposed and bool(scope)
+    stored = {name: size[::-1] if transposed else size for name, size in zip(names, shapes, strict=True)}
+    return _Recipe(stored, transposed, sections, groups)
+
+
+def _open(files: Iterable[Path], prefix: str, stack: contextlib.ExitStack) -> dict[str, _Tensor]:
+    tensors: dict[str, _Tensor] = {}
+    for path in files:
+        try:
+            file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
+        except (safetensors.SafetensorError, OSError) as error:
+            raise Error(f"{path} is truncated, or is not a safetensors file: {error}") from error
+        for stored_name in file.offset_keys():
+            name, header = stored_name.removeprefix(prefix), file.get_slice(stored_name)
+            if _BUFFER.fullmatch(name):
+                continue
+            if name in tensors:
+                raise Error(f"The checkpoint holds the tensor {stored_name} twice.")
+            tensors[name] = _Tensor(file, stored_name, tuple(header.get_shape()), header.get_dtype())
+    return tensors
+
+
+def _check(tensors: dict[str, _Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
+    faults = []
+    if missing := shapes.keys() - tensors.keys():
+        faults.append(f"Missing tensors: {_some(missing)}.")
+    if unexpected := [tensor.name for name, tensor in tensors.items() if name not in shapes]:
+        faults.append(f"Unexpected tensors: {_some(unexpected)}.")
+    if faults:
+        raise Error(f"The checkpoint does not fit its config.json. {' '.join(faults)}")
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _DTYPES:
+            raise UnsupportedError(
+                f"{tensor.name} is stored as {tensor.dtype}. Quantised weights are not supported."
+            )
+        if tensor.shape != shapes[name]:
+            raise Error(
+                f"{tensor.name} has the shape {tensor.shape}, but config.json implies {shapes[name]}."
+            )
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(sorted(names)[:4]) + more

@@ -1,0 +1,46 @@
+"""Matrix products, which are nearly all of a decoder's time."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jfsm.models.weights import Part
+
+_FEW_ROWS = 64
+
+
+def contract(subscripts: str, left: Array, right: Array) -> Array:
+    """An einsum into float32."""
+    # Accelerators round float32 operands to fewer bits unless told not to. A user's own setting wins.
+    exact = left.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    precision = lax.Precision.HIGHEST if exact else None
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def linear(part: Part, x: Float[Array, "batch time inputs"]) -> Float[Array, "batch time outputs"]:
+    weight = part["weight"]
+    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    if len(rows) <= _FEW_ROWS:
+        y = lax.platform_dependent(weight, rows, cpu=_weight_first, default=_rows_first)
+    else:
+        y = _rows_first(weight, rows)
+    if "bias" in part:
+        y += part["bias"][None].astype(jnp.float32)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _rows_first(
+    weight: Float[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+) -> Float[Array, "rows outputs"]:
+    return contract("ri,oi->ro", rows, weight)
+
+
+def _weight_first(
+    weight: Float[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+) -> Float[Array, "rows outputs"]:
+    """XLA's CPU kernels repack the right operand on every call, so the small one goes there."""
+    if len(rows) == 1:
+        return contract("oi,i->o", weight, rows[0])[None]
+    # Without the barrier XLA folds the transpose into the product, which swaps the operands back.
+    return lax.optimization_barrier(contract("oi,ri->or", weight, rows)).T

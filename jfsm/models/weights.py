@@ -1,0 +1,65 @@
+"""Which weights a decoder has, and how they are laid out.
+
+Every matrix is `[out, in]`, so a tied head is the embedding as it stands. Products that share an input
+are fused into one matrix, in an order that keeps any even split of its rows usable on its own:
+
+- `qkv` holds, for each key-value head in turn, its query heads, its key and its value.
+- `up`, in a gated MLP, alternates between a gate's row and the row that it gates.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jfsm.models.config import Config
+
+Part = dict[str, Any]  # "weight", and "bias" if it has one.
+Layer = dict[str, Part]
+Weights = dict[str, Any]  # Parts by name, and under "layers" a list of Layer.
+
+
+def weight_shapes(config: Config, dtype: DTypeLike) -> Weights:
+    """The tree of weights, with a `jax.ShapeDtypeStruct` for each."""
+
+    def part(*shape: int, bias: bool = False) -> Part:
+        shapes = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
+        return {name: jax.ShapeDtypeStruct(size, dtype) for name, size in shapes.items()}
+
+    width = config.width
+    norm = part(width, bias=config.norm == "layer")
+    qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
+    layer = {
+        "attention_norm": norm,
+        "qkv": part(qkv_width, width, bias=config.attention_bias),
+        "out": part(width, config.heads * config.head_width, bias=config.attention_bias),
+        "mlp_norm": norm,
+        "up": part(config.mlp_width * (2 if config.gated_mlp else 1), width, bias=config.mlp_bias),
+        "down": part(width, config.mlp_width, bias=config.mlp_bias),
+    }
+    shapes = {"embedding": part(config.vocab_size, width), "layers": [layer] * config.layers, "norm": norm}
+    if config.rope_frequencies is None:
+        shapes["positions"] = part(config.context_length, width)
+    if not config.tied_head:
+        shapes["head"] = part(config.vocab_size, width)
+    return shapes
+
+
+def random_weights(config: Config, key: jax.Array, dtype: DTypeLike) -> Weights:
+    """Weights that keep activations and logits near unit size, each made on the device in `dtype`."""
+    leaves, tree = jax.tree.flatten_with_path(weight_shapes(config, dtype))
+
+    def make(index: int, path: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
+        if like.ndim == 1:
+            return jnp.full(like.shape, path[-1].key == "weight", dtype)
+        return _random_matrix(key, index, like.shape, like.dtype)
+
+    return tree.unflatten(make(index, *leaf) for index, leaf in enumerate(leaves))
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _random_matrix(key: jax.Array, index: int, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    bound = (3 / shape[1]) ** 0.5
+    return jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, -bound, bound).astype(dtype)
