@@ -1,0 +1,68 @@
+"""The `jfsm` command: runs one prompt under a constraint."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import jax
+
+import jfsm
+
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jfsm",
+        description="Continues a prompt under a constraint, and prints the text.",
+        epilog="Exit status: 0 for a full match or a stop string, 1 for unfinished text, 2 for bad input.",
+    )
+    parser.add_argument("prompt", help="the text to continue")
+    parser.add_argument("--model", default=_DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's chat message")
+    constraint = parser.add_mutually_exclusive_group()
+    constraint.add_argument("--regex", metavar="PATTERN", help="the text must match this Python pattern")
+    constraint.add_argument(
+        "--choice", metavar="TEXT", action="append", help="an option; give it once for each"
+    )
+    parser.add_argument("--stop-at", metavar="TEXT", action="append", help="a stop string; may be repeated")
+    parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="default: %(default)s")
+    parser.add_argument(
+        "--temperature", metavar="T", type=float, default=0.0, help="default: 0, which is greedy"
+    )
+    parser.add_argument(
+        "--seed", metavar="N", type=int, default=0, help="for a temperature above 0 (default: 0)"
+    )
+    return parser
+
+
+def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | None:
+    if arguments.regex is not None:
+        return jfsm.regex(arguments.regex)
+    return None if arguments.choice is None else jfsm.choice(arguments.choice)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        constraint = _constraint(arguments)  # first, so that a bad pattern fails before a download
+        generation = jfsm.generate(
+            jfsm.load(arguments.model),
+            constraint,
+            [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt,
+            max_tokens=arguments.max_tokens,
+            stop_at=arguments.stop_at,
+            key=jax.random.key(arguments.seed),
+            temperature=arguments.temperature,
+        )
+    except (jfsm.Error, OSError) as error:
+        print(f"jfsm: {error}", file=sys.stderr)
+        return 2
+    print(generation.text)
+    if generation.finish_reason == jfsm.Finish.ERROR:
+        print("jfsm: the model gave no usable logit for the allowed tokens.", file=sys.stderr)
+        return 1
+    if generation.finish_reason == jfsm.Finish.LENGTH and not generation.matched:
+        print("jfsm: the text was cut off before a full match. Raise --max-tokens.", file=sys.stderr)
+        return 1
+    return 0

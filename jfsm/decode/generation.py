@@ -1,0 +1,68 @@
+"""What `generate` returns."""
+
+import codecs
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from jfsm._errors import Error
+from jfsm.tokens import Vocabulary
+
+
+class Finish(enum.IntEnum):
+    """Why a row ended. When several hold, the one listed first is reported."""
+
+    ERROR = 1
+    """No allowed token had a finite logit, one was NaN or +inf, or a traced input was invalid."""
+    STOP = 2
+    """A stop string was completed."""
+    END = 3
+    """End-of-text was sampled, or nothing else could follow."""
+    LENGTH = 4
+    """`max_tokens` was reached."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generation:
+    """Generated rows, as a pytree. A single prompt has no batch axis.
+
+    Attributes:
+        tokens: The sampled ids, filled up with an end-of-text id.
+        lengths: How many were sampled, a sampled end-of-text id included.
+        finish_reason: Codes of `Finish`.
+        matched: The tokens spell a full match, before any cut by `stop_at`.
+        logprobs: Of each token under the distribution that it was drawn from. 0 past a row's length.
+        model_logprobs: Of each token under the raw model. 0 past a row's length.
+    """
+
+    tokens: Int[Array, "*batch max_tokens"]
+    lengths: Int[Array, "*batch"]
+    finish_reason: Int[Array, "*batch"]
+    matched: Bool[Array, "*batch"]
+    logprobs: Float[Array, "*batch max_tokens"]
+    model_logprobs: Float[Array, "*batch max_tokens"]
+    _cut: Int[Array, "*batch"]  # bytes that a stop string removes from the end of the text
+    _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
+
+    @property
+    def text(self) -> Any:
+        """The generated text: a string, or nested lists of them in the shape of the batch. Host only."""
+        if isinstance(self.tokens, jax.core.Tracer):
+            raise Error("`.text` is made on the host. Return the Generation from `jit` and read it there.")
+        tokens, lengths, cut = jax.device_get((self.tokens, self.lengths, self._cut))
+        texts = np.empty(np.shape(lengths), object)
+        for row in np.ndindex(texts.shape):
+            texts[row] = spell(self._vocabulary, tokens[row][: lengths[row]], cut[row])
+        return texts.tolist()
+
+
+def spell(vocabulary: Vocabulary, tokens: Int[np.ndarray, "length"], cut: int) -> str:
+    """The text of these tokens, less `cut` bytes and an unfinished character at the end."""
+    data = b"".join(vocabulary.tokens[token] or b"" for token in tokens.tolist())
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(data[: max(len(data) - cut, 0)])

@@ -1,0 +1,107 @@
+"""Checks the options of a call, and settles the shapes that the compiled loop will have."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Key
+
+from jfsm._errors import Error, LimitError
+from jfsm._tracing import is_traced
+from jfsm.decode.prompts import Prompts
+from jfsm.decode.protocol import Model
+from jfsm.decode.sampling import Sampler
+
+_MIN_PROMPT_WIDTH = 16
+_MIN_CAPACITY = 64
+
+# The tests work on host values and traced ones alike, and NaN fails them.
+_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "temperature": ("a finite number, 0 or more", lambda value: (value >= 0) & (value < np.inf)),
+    "top_k": ("an integer, 1 or more", lambda value: value >= 1),
+    "top_p": ("a number above 0 and at most 1", lambda value: (value > 0) & (value <= 1)),
+    "min_p": ("a number from 0 to 1", lambda value: (value >= 0) & (value <= 1)),
+}
+
+
+def read_count(name: str, value: Any, least: int = 1) -> int:
+    if is_traced(value):
+        raise Error(f"`{name}` sets a shape, so under `jit` it must be static.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise Error(f"`{name}` must be an integer, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def read_sampler(has_key: bool, **given: Any) -> Sampler:
+    options = {name: _read_scalar(name, value) for name, value in given.items() if value is not None}
+    temperature = options.setdefault("temperature", np.float32(has_key))
+    if is_traced(temperature):
+        return Sampler(**options)
+    if temperature > 0 and not has_key:
+        raise Error("A temperature above 0 needs a key, such as `key=jax.random.key(0)`.")
+    return Sampler(**options) if temperature > 0 or is_traced(options) else Sampler()
+
+
+def _read_scalar(name: str, value: Any) -> Any:
+    expected, is_valid = _RANGES[name]
+    kinds, dtype = (
+        ((jnp.integer,), np.int32) if name == "top_k" else ((jnp.integer, jnp.floating), np.float32)
+    )
+    traced = is_traced(value)
+    array = value if traced else np.asarray(value)
+    if array.shape or not any(jnp.issubdtype(array.dtype, kind) for kind in kinds):
+        raise Error(f"`{name}` must be {expected}, not {value!r}.")
+    if traced:
+        return array.astype(dtype)
+    if not is_valid(array):
+        raise Error(f"`{name}` must be {expected}, not {value!r}.")
+    return dtype(min(array.item(), np.iinfo(np.int32).max))
+
+
+def sampler_is_valid(sampler: Sampler, has_key: bool) -> Bool[Array, ""]:
+    """The checks of `read_sampler`, for values that it could not see."""
+    valid = jnp.array(True)
+    for name, value in sampler._asdict().items():
+        if value is not None:
+            valid &= _RANGES[name][1](value)
+    if sampler.temperature is not None and not has_key:
+        valid &= sampler.temperature == 0
+    return valid
+
+
+def read_key(key: Any, batch_size: int) -> Key[Array, "#batch"]:
+    if getattr(key, "dtype", None) == np.uint32 and key.ndim > 0:
+        key = jax.random.wrap_key_data(key)
+    if not (isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+        raise Error(f"`key` must be a JAX key or an array of them, such as `jax.random.key(0)`, not {key!r}.")
+    if key.shape not in ((), (batch_size,)):
+        raise Error(f"`key` must be one key, or one for each of {batch_size} rows, not shape {key.shape}.")
+    return key
+
+
+def fit_shapes(params: Model, prompts: Prompts, max_tokens: int) -> tuple[Prompts, int]:
+    """Rounds the prompts' width and the room for new tokens up, so that similar calls share a program."""
+    width = prompts.tokens.shape[1]
+    context = getattr(params, "context_length", None)
+    if context is not None and width + max_tokens > context:
+        raise LimitError(
+            f"The prompt's {width} tokens plus max_tokens={max_tokens} are past the model's context_length "
+            f"of {context}. Shorten the prompt, or lower max_tokens."
+        )
+    if not prompts.on_host or getattr(params, "_needs_exact_shapes", False):
+        return prompts, max_tokens
+    width, capacity = bucket(width, _MIN_PROMPT_WIDTH), bucket(max_tokens, _MIN_CAPACITY)
+    if context is not None:
+        width = min(width, context - max_tokens)
+        capacity = min(capacity, context - width)
+    return prompts.widened(width), capacity
+
+
+def bucket(size: int, floor: int) -> int:
+    """The next power of two, or from 256 on the next power of two or half way to it."""
+    power = max(floor, 1 << (size - 1).bit_length())
+    return power * 3 // 4 if power > 256 and size <= power * 3 // 4 else power

@@ -1,0 +1,136 @@
+"""Prompts in all their forms, as left-padded rows of ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Int
+
+from jfsm._errors import Error
+from jfsm._tracing import is_traced
+from jfsm.tokens import Vocabulary
+
+_FORMS = "a string, chat messages, token ids, or a list of one of those"
+
+
+class Prompts(NamedTuple):
+    """NumPy arrays when the prompts are known on the host, and traced arrays when they are not."""
+
+    tokens: Int[Array | np.ndarray, "batch width"]  # padded on the left with 0
+    mask: Bool[Array | np.ndarray, "batch width"]
+    invalid: Bool[Array | np.ndarray, "batch"]  # traced rows that would have raised on the host
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.tokens, np.ndarray)
+
+    def widened(self, width: int) -> "Prompts":
+        if width == self.tokens.shape[1]:
+            return self
+        padding = ((0, 0), (width - self.tokens.shape[1], 0))
+        return Prompts(np.pad(self.tokens, padding), np.pad(self.mask, padding), self.invalid)
+
+
+def read_prompts(prompt: Any, mask: Any, vocabulary: Vocabulary) -> tuple[Prompts, bool]:
+    """The rows, and whether the prompt was a single one, whose results have no batch axis."""
+    if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):
+        if mask is not None:
+            raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
+        single = _is_text(prompt)
+        return _pad(_encode([prompt] if single else prompt, vocabulary), vocabulary), single
+    if is_traced((prompt, mask)):
+        tokens, mask, single = _as_batch(jnp.asarray(prompt), None if mask is None else jnp.asarray(mask))
+        return _align_traced(tokens, mask, vocabulary), single
+    if mask is None and _is_list(prompt) and any(map(np.ndim, prompt)):
+        return _pad([_as_ids(row, ndims=(1,)) for row in prompt], vocabulary), False
+    tokens, mask, single = _as_batch(
+        _as_ids(prompt, ndims=(1, 2)), None if mask is None else np.asarray(mask)
+    )
+    if not np.isin(mask, (0, 1)).all():
+        raise Error("`prompt_mask` must hold booleans, or 0 and 1.")
+    return _pad([row[kept != 0] for row, kept in zip(tokens, mask, strict=True)], vocabulary), single
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OUT")
+
+
+def _is_text(value: Any) -> bool:
+    """A string or one chat."""
+    return isinstance(value, str) or (_is_list(value) and len(value) > 0 and isinstance(value[0], Mapping))
+
+
+def _encode(texts: Sequence[Any], vocabulary: Vocabulary) -> list[list[int]]:
+    if not all(map(_is_text, texts)):
+        raise Error(f"`prompt` mixes text with something else. It must be {_FORMS}.")
+    strings = [str(text) for text in texts if isinstance(text, str)]
+    encoded = iter(vocabulary._encode(strings) if strings else ())
+    return [next(encoded) if isinstance(text, str) else vocabulary._encode_chat(list(text)) for text in texts]
+
+
+def _as_ids(value: Any, ndims: tuple[int, ...]) -> Int[np.ndarray, "..."]:
+    try:
+        ids = np.asarray(value)
+    except ValueError:
+        raise Error("Rows of ids that come with a `prompt_mask` must all have its width.") from None
+    if ids.ndim not in ndims or (ids.size and ids.dtype.kind not in "iu"):
+        raise Error(
+            f"`prompt` must be {_FORMS}, not a {type(value).__name__} of {ids.dtype} with shape {ids.shape}."
+        )
+    return ids.astype(np.int64)
+
+
+def _as_batch(tokens: Any, mask: Any) -> tuple[Any, Any, bool]:
+    if tokens.ndim not in (1, 2) or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise Error(f"Prompt ids must be Int[T] or Int[B, T], not {tokens.dtype}{list(tokens.shape)}.")
+    if mask is None:
+        mask = np.ones(tokens.shape, bool)
+    if mask.shape != tokens.shape:
+        raise Error(f"`prompt_mask` has shape {mask.shape}, but the prompt has shape {tokens.shape}.")
+    if tokens.ndim == 1:
+        return tokens[None], mask[None], True
+    if len(tokens) == 0:
+        raise Error("The batch of prompts is empty.")
+    return tokens, mask, False
+
+
+def _pad(rows: Sequence[Any], vocabulary: Vocabulary) -> Prompts:
+    width = max(1, *map(len, rows))
+    tokens = np.zeros((len(rows), width), np.int64)
+    mask = np.zeros(tokens.shape, bool)
+    for index, row in enumerate(rows):
+        if len(row) == 0:
+            if vocabulary._bos_id is None:
+                raise Error(f"Prompt {index} is empty, and the model has no start token to begin from.")
+            row = [vocabulary._bos_id]
+        tokens[index, -len(row) :] = row
+        mask[index, -len(row) :] = True
+    outside = np.argwhere((tokens < 0) | (tokens >= len(vocabulary)))
+    if len(outside):
+        raise Error(
+            f"Prompt {outside[0, 0]} holds the id {tokens[tuple(outside[0])]}, which is out of range: the "
+            f"vocabulary has ids 0 to {len(vocabulary) - 1}. Mark padding with `prompt_mask`."
+        )
+    return Prompts(tokens.astype(np.int32), mask, np.zeros(len(rows), bool))
+
+
+def _align_traced(
+    tokens: Int[Array, "batch width"], given_mask: Int[Array, "batch width"], vocabulary: Vocabulary
+) -> Prompts:
+    """What `_pad` does, on the device, with invalid rows marked instead of raised."""
+    if tokens.shape[1] == 0:
+        return _pad([[]] * len(tokens), vocabulary)
+    mask = jnp.asarray(given_mask, bool)
+    invalid = (mask.astype(given_mask.dtype) != given_mask).any(axis=1)
+    order = jnp.argsort(mask, axis=1, stable=True)
+    tokens, mask = (jnp.take_along_axis(array, order, axis=1) for array in (tokens.astype(jnp.int32), mask))
+    in_range = (tokens >= 0) & (tokens < len(vocabulary))
+    invalid |= (mask & ~in_range).any(axis=1)
+    empty = ~mask[:, -1]
+    if vocabulary._bos_id is None:
+        invalid |= empty
+    tokens = jnp.where(mask & in_range, tokens, 0)
+    last = jnp.where(empty, vocabulary._bos_id or 0, tokens[:, -1])
+    return Prompts(tokens.at[:, -1].set(last), mask.at[:, -1].set(True), invalid)

@@ -1,0 +1,101 @@
+"""Stop strings: an Aho-Corasick automaton over bytes, lowered to a table over tokens."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Int
+
+from jfsm import _limits
+from jfsm._errors import Error
+from jfsm.automata import ByteDFA
+from jfsm.tokens import Vocabulary, token_classes
+
+_MIN_ENTRIES = 1 << 16
+
+
+class StopTable(NamedTuple):
+    """Follows the search for stop strings, one token at a time.
+
+    A state is the offset of its row in `entries`, and the search starts at 0. A negative entry says that
+    the token completes a stop string: its complement is the number of bytes to cut from the text's end.
+    """
+
+    token_class: Int[Array, "vocab"]
+    entries: Int[Array, "entries"]
+
+    def advance(self, state: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        return self.entries[state + self.token_class[tokens]]
+
+
+def read_stops(stop_at: Any) -> tuple[bytes, ...]:
+    stops = () if stop_at is None else (stop_at,) if isinstance(stop_at, str) else stop_at
+    if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(s, str) for s in stops):
+        raise Error(f"`stop_at` must be a string or a list of strings, not {stop_at!r}.")
+    if "" in stops:
+        raise Error("A stop string is empty, so it would stop every row before its first token.")
+    try:
+        return tuple(sorted({stop.encode() for stop in stops}))
+    except UnicodeEncodeError as error:
+        raise Error(f"The stop string {error.object!r} is not valid Unicode.") from None
+
+
+@functools.lru_cache(maxsize=64)
+def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> StopTable:
+    next_node, stop_length = _search_automaton(stops)
+    nodes = len(next_node)
+    # Past a stop string the automaton only counts bytes: state `counting + n` has n bytes to cut.
+    counting = 1 + nodes
+    counts = int(stop_length.max()) + len(vocabulary._trie.levels) + 1
+    state_of_node = np.where(
+        stop_length > 0, counting + stop_length * (not include_stop), 1 + np.arange(nodes)
+    )
+    count_on = np.minimum(np.arange(1, counts + 1), counts - 1) + counting
+    next_state = np.vstack([state_of_node[next_node], np.repeat(count_on[:, None], 256, axis=1)])
+    token_class, targets = token_classes(_as_edges(next_state), vocabulary, origins=counting)
+
+    rows = targets[1:].astype(np.int32)
+    rows[:, 0] = 1 + np.arange(nodes)  # tokens without bytes leave the search where it was
+    entries = np.where(rows >= counting, ~(rows - counting), (rows - 1) * rows.shape[1]).ravel()
+    size = _MIN_ENTRIES
+    while size < len(entries):
+        size *= 4
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(
+            StopTable(token_class.astype(np.int32), np.pad(entries, (0, size - len(entries))))
+        )
+
+
+def _search_automaton(
+    stops: tuple[bytes, ...],
+) -> tuple[Int[np.ndarray, "nodes 256"], Int[np.ndarray, "nodes"]]:
+    """Each node's successors, and the length of the longest stop string that ends there, or 0."""
+    _limits.check("max_work", 256 * sum(map(len, stops)), "The search for these stop strings")
+    children: list[dict[int, int]] = [{}]
+    ends = {}
+    for stop in stops:
+        node = 0
+        for byte in stop:
+            node = children[node].setdefault(byte, len(children))
+            if node == len(children):
+                children.append({})
+        ends[node] = len(stop)
+
+    next_node = np.zeros((len(children), 256), np.int32)
+    stop_length = np.zeros(len(children), np.int32)
+    queue = [(0, 0)]  # a node, and the node of its longest proper suffix
+    for node, suffix in queue:
+        next_node[node] = next_node[suffix]
+        stop_length[node] = ends.get(node, stop_length[suffix])
+        for byte, child in children[node].items():
+            queue.append((child, next_node[node, byte]))
+            next_node[node, byte] = child
+    return next_node, stop_length
+
+
+def _as_edges(next_state: Int[np.ndarray, "live_states 256"]) -> ByteDFA:
+    row, low = np.nonzero(np.diff(next_state, axis=1, prepend=-1))
+    high = (np.roll(low, -1) - 1) % 256
+    return ByteDFA(row + 1, low, high, next_state[row, low], np.zeros(len(next_state) + 1, bool))

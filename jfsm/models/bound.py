@@ -1,0 +1,89 @@
+"""`bind`: any causal function as a model, without a cache."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int, PyTree
+
+from jfsm._errors import Error
+from jfsm.tokens import Vocabulary, to_vocabulary
+
+ApplyFn = Callable[[PyTree, Int[Array, "batch width"]], Float[Array, "batch width logits"]]
+
+
+class _History(NamedTuple):
+    tokens: Int[Array, "batch max_len"]  # padded on the right
+    lengths: Int[Array, "batch"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bound:
+    """A `Model` that runs `apply_fn` on the whole of each row at every step."""
+
+    weights: PyTree = dataclasses.field(repr=False)
+    vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
+    _apply_fn: ApplyFn = dataclasses.field(metadata={"static": True})
+    # Equal vocabularies can encode differently, and `jit` must not swap one for the other.
+    _encoder_digest: Any = dataclasses.field(metadata={"static": True}, repr=False)
+
+    # The function may have no position past the prompt's width plus max_tokens, so nothing is bucketed.
+    _needs_exact_shapes: ClassVar[bool] = True
+
+    def prefill(
+        self, tokens: Int[Array, "batch width"], mask: Bool[Array, "batch width"], max_len: int
+    ) -> tuple[Float[Array, "batch logits"], _History]:
+        tokens = jnp.pad(_pad_on_right(tokens, mask), ((0, 0), (0, max_len - tokens.shape[1])))
+        return self._predict(_History(tokens, mask.sum(axis=1, dtype=jnp.int32)))
+
+    def step(
+        self, token: Int[Array, "batch"], cache: _History
+    ) -> tuple[Float[Array, "batch logits"], _History]:
+        tokens = cache.tokens.at[jnp.arange(len(token)), cache.lengths].set(token)
+        return self._predict(_History(tokens, cache.lengths + 1))
+
+    def forward(
+        self, tokens: Int[Array, "batch width"], mask: Bool[Array, "batch width"]
+    ) -> Float[Array, "batch width logits"]:
+        places = jnp.maximum(jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1, 0)
+        return self._apply(_pad_on_right(tokens, mask))[jnp.arange(len(tokens))[:, None], places]
+
+    def _predict(self, history: _History) -> tuple[Float[Array, "batch logits"], _History]:
+        return self._apply(history.tokens)[jnp.arange(len(history.tokens)), history.lengths - 1], history
+
+    def _apply(self, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width logits"]:
+        logits = self._apply_fn(self.weights, tokens)
+        shape = getattr(logits, "shape", None)
+        if shape is None or shape[:-1] != tokens.shape:
+            found = f"a {type(logits).__name__}" if shape is None else f"shape {list(shape)}"
+            raise Error(
+                f"For tokens of shape {list(tokens.shape)}, `apply_fn` must give logits[B, T, V], not {found}."
+            )
+        return jnp.asarray(logits)
+
+
+def _pad_on_right(
+    tokens: Int[Array, "batch width"], mask: Bool[Array, "batch width"]
+) -> Int[Array, "batch width"]:
+    return jnp.take_along_axis(jnp.where(mask, tokens, 0), jnp.argsort(~mask, axis=1, stable=True), axis=1)
+
+
+def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: Any) -> Bound:
+    """Makes `params` from a causal `apply_fn(weights, tokens[B, T]) -> logits[B, T, V]`.
+
+    Rows are padded on the right, so the function needs no mask. There is no cache, and each step costs a
+    whole forward pass: for a large model, follow the `Model` protocol instead.
+
+    Args:
+        apply_fn: The model's function. Programs are cached by its identity, so define it once.
+        weights: Any pytree of arrays. They are the leaves of the result, and its `.weights`.
+        vocabulary: A `Vocabulary` or a tokenizer.
+    """
+    if not callable(apply_fn):
+        raise Error(f"`apply_fn` must be a function of (weights, tokens), not a {type(apply_fn).__name__}.")
+    vocabulary = to_vocabulary(vocabulary)
+    return Bound(weights, vocabulary, apply_fn, vocabulary._encoder_digest)

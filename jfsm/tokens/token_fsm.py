@@ -1,0 +1,190 @@
+"""A constraint as device arrays, and the pure functions that step through it."""
+
+import dataclasses
+import functools
+import os
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from jfsm._errors import Error
+from jfsm._tracing import is_traced
+from jfsm.tokens import file_format
+from jfsm.tokens.layouts import LAYOUTS, DenseRows, Layout
+from jfsm.tokens.lower import DEAD, ENDED, START, HostTable
+from jfsm.tokens.vocabulary import Vocabulary
+
+
+class State(NamedTuple):
+    """Where each row is in a `TokenFSM`. Opaque: a pytree whose leaves have a leading batch axis."""
+
+    position: Int[Array, "batch"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TokenFSM:
+    """A constraint compiled for one vocabulary, as a pytree of device arrays. Made by `jfsm.compile`.
+
+    Pass it to jitted functions as an argument: tables of a similar size then share one compilation.
+    """
+
+    _layout: Layout
+    _token_digest: str = dataclasses.field(metadata={"static": True})
+    _vocab_size: int = dataclasses.field(metadata={"static": True})
+    _eos_ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def init(self, batch_size: int) -> State:
+        """The state of `batch_size` rows before their first token."""
+        _check_size("batch_size", batch_size)
+        return State(self._initial(batch_size))
+
+    def allowed(self, state: State, width: int | None = None) -> Bool[Array, "batch width"]:
+        """The tokens that may come next. `width` cuts the mask, or pads it with False, to fit the logits."""
+        width = self._vocab_size if width is None else width
+        _check_size("width", width)
+        return _allowed(self, _position(state), int(width))
+
+    def advance(self, state: State, tokens: Int[ArrayLike, "batch"]) -> State:
+        """The state after one token per row. A forbidden token leads to the dead state, for good."""
+        states = _position(state)
+        ids = jnp.asarray(tokens) if is_traced(tokens) or isinstance(tokens, Array) else np.asarray(tokens)
+        if ids.shape != states.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise Error(f"Expected integer tokens of shape {states.shape}, not {ids.dtype} of {ids.shape}.")
+        if isinstance(ids, np.ndarray):  # JAX would wrap 64-bit ids around into range.
+            ids = ids.astype(np.int64).clip(-1, self._vocab_size).astype(np.int32)
+        return State(_advance(self, states, ids))
+
+    def accepting(self, state: State) -> Bool[Array, "batch"]:
+        """Whether each row's text so far is a full match."""
+        return _accepting(self, _position(state))
+
+    def dense(self) -> "TokenFSM":
+        """The same constraint with one column per token, which has `.next_state` and `.allow`."""
+        if isinstance(self._layout, DenseRows):
+            return self
+        return self._from_host(self._to_host("dense"), DenseRows, self._token_digest, self._eos_ids)
+
+    @property
+    def next_state(self) -> Int[Array, "states vocab"]:
+        """Of a dense table: where each token leads from each state. State 0 is dead."""
+        return self._dense_layout("next_state").next_state
+
+    @property
+    def allow(self) -> Bool[Array, "states vocab"]:
+        """Of a dense table: whether each token may come next in each state."""
+        return self._dense_layout("allow").allow
+
+    @property
+    def start(self) -> int:
+        """The start state's row in `next_state` and `allow`."""
+        return START
+
+    @property
+    def nbytes(self) -> int:
+        """The size on the device, padding included."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one safetensors file. If that fails, a file already at `path` is left as it was."""
+        header = file_format.Header(self._layout.name, self._token_digest, self._eos_ids)
+        file_format.write(path, header, self._to_host("save"))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "TokenFSM":
+        """Reads and checks a file that `save` wrote."""
+        header, table = file_format.read(path)
+        return cls._from_host(table, LAYOUTS[header.layout], header.token_digest, header.eos_ids)
+
+    def __repr__(self) -> str:
+        if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(self)) or is_traced(self):
+            return f"TokenFSM({self._vocab_size:,} tokens)"
+        states, columns = self._layout.true_shape()
+        kind = "dense" if isinstance(self._layout, DenseRows) else f"{columns:,} classes"
+        return f"TokenFSM({states:,} states, {self._vocab_size:,} tokens, {kind}, {self.nbytes:,} bytes)"
+
+    # The loop's view: plain state indices, and text tokens only, since its end-of-text ids are the model's.
+
+    def _initial(self, batch_size: int) -> Int[Array, "batch"]:
+        return jnp.full(batch_size, START, jnp.int32)
+
+    def _text_mask(
+        self, states: Int[Array, "batch"], tokens_left: Int[Array, "batch"] | None = None
+    ) -> Bool[Array, "batch vocab"]:
+        """With `tokens_left`, which counts the token being chosen: only those after which a match fits."""
+        rows = self._layout.rows(states)
+        columns = rows > ENDED
+        if tokens_left is not None:
+            columns &= self._layout.distance[rows] < tokens_left[..., None]
+        return self._layout.spread(columns)
+
+    def _next(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        following = self._layout.lookup(states, tokens.clip(0, self._vocab_size - 1)).astype(jnp.int32)
+        return jnp.where((tokens >= 0) & (tokens < self._vocab_size) & (following > ENDED), following, DEAD)
+
+    def _distance_of(self, states: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        """Tokens to the nearest match: 0 when accepting, and the largest int32 when dead."""
+        return self._layout.distance[states]
+
+    def _is_final(self, states: Int[Array, "batch"]) -> Bool[Array, "batch"]:
+        return self._layout.final[states]
+
+    def _check_fits(self, vocabulary: Vocabulary) -> None:
+        if vocabulary._token_digest != self._token_digest:
+            raise Error(
+                f"This table was compiled for another vocabulary: its {self._vocab_size:,} tokens are not "
+                f"the same bytes as these {len(vocabulary):,}. Compile it with `jfsm.compile(fsm, params)`."
+            )
+
+    @classmethod
+    def _from_host(
+        cls, table: HostTable, layout: type[Layout], token_digest: str, eos_ids: tuple[int, ...]
+    ) -> "TokenFSM":
+        with jax.ensure_compile_time_eval():  # Tables are cached, so they must never hold a caller's tracer.
+            arrays = jax.device_put(layout.from_host(table, eos_ids))
+        return cls(arrays, token_digest, len(table.token_class), eos_ids)
+
+    def _to_host(self, method: str) -> HostTable:
+        if is_traced(self):
+            raise Error(f"`{method}` needs the table's values, so call it outside `jax.jit`.")
+        return self._layout.to_host()
+
+    def _dense_layout(self, attribute: str) -> DenseRows:
+        if not isinstance(self._layout, DenseRows):
+            raise AttributeError(f"Only a dense table has `.{attribute}`: use `table.dense().{attribute}`.")
+        return self._layout
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _allowed(table: TokenFSM, states: Int[Array, "batch"], width: int) -> Bool[Array, "batch width"]:
+    mask = table._text_mask(states)
+    for eos_id in table._eos_ids:
+        mask = mask.at[..., eos_id].set(_accepting(table, states))
+    return jnp.pad(mask[..., :width], [(0, 0)] * states.ndim + [(0, max(0, width - table._vocab_size))])
+
+
+@jax.jit
+def _advance(table: TokenFSM, states: Int[Array, "batch"], ids: Int[Array, "batch"]) -> Int[Array, "batch"]:
+    if ids.dtype.itemsize < 4:  # too narrow to compare with the vocabulary's size
+        ids = ids.astype(jnp.int32)
+    ends = jnp.isin(ids, jnp.array(table._eos_ids, ids.dtype)) & _accepting(table, states)
+    return jnp.where(ends, ENDED, table._next(states, ids))
+
+
+@jax.jit
+def _accepting(table: TokenFSM, states: Int[Array, "batch"]) -> Bool[Array, "batch"]:
+    return table._distance_of(states) == 0
+
+
+def _position(state: State) -> Int[Array, "batch"]:
+    if not isinstance(state, State):
+        raise Error(f"Expected a state from `init` or `advance`, not {type(state).__name__}.")
+    return state.position
+
+
+def _check_size(name: str, size: int) -> None:
+    if not isinstance(size, int | np.integer) or size < 0:
+        raise Error(f"{name} must be an integer of 0 or more, known outside `jax.jit`, not {size!r}.")

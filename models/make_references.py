@@ -1,0 +1,138 @@
+"""Records what the torch models of `transformers` compute, so that the tests need no torch.
+
+Run it with the `bench` extra installed: `python models/make_references.py`.
+
+- Each folder with a config.json gets random weights, a tokenizer of single bytes, and reference.json.
+- Each real model gets a file under pretrained/, with its logits and its greedy text.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+HERE = Path(__file__).parent
+
+# Changes to a tiny config that keep its tensors' shapes. None removes a field.
+VARIANTS = {
+    "gpt2": {
+        "unscaled": {"scale_attn_weights": False},
+        "scaled by depth": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+        "exact gelu": {"activation_function": "gelu"},
+        "relu": {"activation_function": "relu", "layer_norm_epsilon": 0.01},
+    },
+    "llama": {
+        "linear rope, version 4": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        "tanh gelu": {"hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.01},
+    },
+    "llama-untied": {
+        "llama3 rope, version 4": {
+            "rope_parameters": None,
+            "rope_theta": 50.0,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 4.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 32,
+            },
+        },
+    },
+}
+TINY_TOKENS = [256, 72, 3, 199, 45, 45, 120, 0, 255, 17, 98, 64, 230, 11]
+TINY_COLUMNS = list(range(0, 264, 24))
+
+PRETRAINED = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PROMPTS = ["The three largest planets of the solar system are", "def mean(values):"]
+
+
+def rounded(logits):
+    return logits.double().numpy().round(5).tolist()
+
+
+def write(path, records):
+    path.write_text("[\n" + ",\n".join(json.dumps(record) for record in records) + "\n]\n")
+
+
+def build(fields):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields))
+        config = transformers.AutoConfig.from_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def save_tokenizer(folder):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|endoftext|>",
+        "eos_token": "<|endoftext|>",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def record_tiny(folder):
+    fields = json.loads((folder / "config.json").read_text())
+    torch.manual_seed(0)
+    model = build(fields)
+    # The usual start, with unit norms and no biases, would hide mistakes in how they are applied.
+    for name, weight in model.named_parameters():
+        weight.normal_(1.0 if weight.ndim == 1 and name.endswith("weight") else 0.0, 0.25)
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+        (folder / "model.safetensors").write_bytes(Path(saved, "model.safetensors").read_bytes())
+    save_tokenizer(folder)
+
+    records = []
+    for name, changes in {"plain": {}, **VARIANTS[folder.name]}.items():
+        variant = build({key: value for key, value in (fields | changes).items() if value is not None})
+        variant.load_state_dict(model.state_dict())
+        logits = variant(torch.tensor([TINY_TOKENS])).logits[0, :, TINY_COLUMNS]
+        records.append(
+            {
+                "name": name,
+                "changes": changes,
+                "tokens": TINY_TOKENS,
+                "columns": TINY_COLUMNS,
+                "logits": rounded(logits),
+            }
+        )
+    write(folder / "reference.json", records)
+
+
+def record_pretrained(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    records = []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        logits = model(**inputs).logits[0, -1]
+        columns = [*logits.topk(16).indices.tolist(), *range(0, len(logits), 1024)]
+        greedy = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs.input_ids.shape[1] :]
+        records.append(
+            {
+                "prompt": prompt,
+                "tokens": inputs.input_ids[0].tolist(),
+                "columns": columns,
+                "logits": rounded(logits[columns]),
+                "greedy_tokens": greedy.tolist(),
+                "greedy_text": tokenizer.decode(greedy, clean_up_tokenization_spaces=False),
+            }
+        )
+    write(HERE / "pretrained" / f"{name.split('/')[1]}.json", records)
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for family in VARIANTS:
+        record_tiny(HERE / family)
+    for name in PRETRAINED:
+        record_pretrained(name)

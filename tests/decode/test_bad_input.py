@@ -1,0 +1,95 @@
+import jax
+import numpy as np
+import pytest
+
+import jfsm
+from jfsm import Finish
+from tests.decode.toys import constant, vocabulary_of
+
+VOCABULARY = vocabulary_of("a", "b")
+PARAMS = constant(VOCABULARY, [1, 0, 0])
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"params": {"w": np.zeros(3)}}, "jfsm.bind"),
+        ({"params": constant(VOCABULARY, [0])}, "1 logits"),
+        ({"params": jfsm.bind(lambda _, tokens: tokens, (), VOCABULARY)}, r"logits\[B, T, V\]"),
+        ({"fsm": "a+"}, "regex.*choice"),
+        ({"fsm": jfsm.compile(jfsm.regex("a"), vocabulary_of("b", "a"))}, "vocabulary"),
+        ({"prompt": [0, 3]}, "id 3, which is out of range"),
+        ({"prompt": [[0], [-1]]}, "Prompt 1 holds the id -1"),
+        ({"prompt": [2**32]}, "out of range"),
+        ({"prompt": []}, "no start token"),
+        ({"prompt": [[0], []]}, "Prompt 1 is empty"),
+        ({"prompt": np.zeros((0, 2), int)}, "batch of prompts is empty"),
+        ({"prompt": [0.5]}, "float64"),
+        ({"prompt": None}, "NoneType"),
+        ({"prompt": [[[0]]]}, "shape"),
+        ({"prompt": "a"}, "ids"),
+        ({"prompt": ["a", [0]]}, "mixes"),
+        ({"prompt": "a", "prompt_mask": [1]}, "token ids only"),
+        ({"prompt_mask": [1, 1]}, "shape"),
+        ({"prompt_mask": [2]}, "booleans"),
+        ({"stop_at": ""}, "empty"),
+        ({"stop_at": ["a", ""]}, "empty"),
+        ({"stop_at": [1]}, "string"),
+        ({"stop_at": "\ud800"}, "Unicode"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 2.5}, "max_tokens"),
+        ({"temperature": 0.7}, "needs a key"),
+        ({"key": 0}, "JAX key"),
+        ({"key": jax.random.split(KEY, 2)}, "each of 1 rows"),
+        ({"key": KEY, "temperature": -1}, "temperature"),
+        ({"key": KEY, "temperature": float("nan")}, "temperature"),
+        ({"key": KEY, "top_k": 0}, "top_k"),
+        ({"key": KEY, "top_k": 0.5}, "top_k"),
+        ({"key": KEY, "top_p": 0}, "top_p"),
+        ({"key": KEY, "top_p": "0.9"}, "top_p"),
+        ({"key": KEY, "min_p": 1.5}, "min_p"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(jfsm.Error, match=message):
+        jfsm.generate(**{"params": PARAMS, "fsm": None, "prompt": [0], **changes})
+
+
+@pytest.mark.parametrize("fsm", [jfsm.regex("a") & jfsm.regex("b"), jfsm.regex("ac")])
+def test_a_constraint_that_nothing_can_meet_is_refused(fsm):
+    with pytest.raises(jfsm.UnsatisfiableError):
+        jfsm.generate(PARAMS, fsm, [0])
+
+
+def test_traced_prompts_that_would_have_raised_fail_their_row():
+    prompts = np.array([[0, 0], [0, 3], [-1, 0], [0, 0], [9, 0]])
+    mask = np.array([[1, 1], [1, 1], [1, 1], [0, 0], [0, 1]], bool)
+    out = jax.jit(lambda ids, mask: jfsm.generate(PARAMS, jfsm.regex("a"), ids, prompt_mask=mask))(
+        prompts, mask
+    )
+    assert out.finish_reason.tolist() == [Finish.END, *[Finish.ERROR] * 3, Finish.END]
+    assert out.text == ["a", "", "", "", "a"]
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "good", "bad"),
+    [
+        (KEY, "temperature", 1.0, -1.0),
+        (None, "temperature", 0.0, 1.0),
+        (KEY, "top_k", 1, 0),
+        (KEY, "top_p", 0.5, 1.5),
+    ],
+)
+def test_traced_options_that_would_have_raised_fail_the_call(key, name, good, bad):
+    finish = jax.jit(
+        lambda value: jfsm.generate(PARAMS, jfsm.regex("a"), [0], key=key, **{name: value}).finish_reason
+    )
+    assert (finish(good), finish(bad)) == (Finish.END, Finish.ERROR)
+
+
+def test_host_only_values_say_so_under_jit():
+    with pytest.raises(jfsm.Error, match="static"):
+        jax.jit(lambda n: jfsm.generate(PARAMS, None, [0], max_tokens=n))(3)
+    with pytest.raises(jfsm.Error, match="on the host"):
+        jax.jit(lambda ids: jfsm.generate(PARAMS, None, ids).text)(np.array([0]))

@@ -1,0 +1,58 @@
+"""Models small enough that a test can work out by hand what they must generate."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jfsm
+
+
+def vocabulary_of(*pieces, eos=1):
+    """The pieces, then `eos` end-of-text ids."""
+    tokens = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
+    return jfsm.Vocabulary([*tokens, *[None] * eos], range(len(tokens), len(tokens) + eos))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """A prompt that ends in id r gets `logits[r, t]` at step t, whatever was sampled."""
+
+    logits: jax.Array
+    vocabulary: jfsm.Vocabulary = dataclasses.field(metadata={"static": True})
+
+    def prefill(self, tokens, mask, max_len):
+        return self.step(None, (tokens[:, -1], jnp.int32(0)))
+
+    def step(self, token, cache):
+        script, step = cache
+        return self.logits[script, jnp.minimum(step, self.logits.shape[1] - 1)], (script, step + 1)
+
+
+def constant(vocabulary, *rows):
+    """Prompt `[r]` gets the logits `rows[r]` at every step."""
+    return Script(jnp.asarray(rows, jnp.float32)[:, None], vocabulary)
+
+
+def reciting(vocabulary, *sequences):
+    """Prompt `[r]` prefers the ids of `sequences[r]` in turn, then end-of-text."""
+    ids = np.full((len(sequences), max(map(len, sequences)) + 1), vocabulary.eos_ids[0])
+    for row, sequence in zip(ids, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return Script(jnp.asarray(10 * np.eye(len(vocabulary), dtype=np.float32)[ids]), vocabulary)
+
+
+def running_mean(weights, tokens):
+    """A causal function in which every earlier token and its position matter."""
+    hidden = weights["embed"][tokens] * weights["position"][None, : tokens.shape[1]]
+    counts = jnp.arange(1, tokens.shape[1] + 1, dtype=jnp.float32)[None, :, None]
+    return jnp.tanh(jnp.cumsum(hidden, axis=1) / jnp.sqrt(counts)) @ weights["head"]
+
+
+def random_bound(vocabulary, seed=0, positions=64):
+    rng = np.random.default_rng(seed)
+    shapes = {"embed": (len(vocabulary), 8), "position": (positions, 8), "head": (8, len(vocabulary))}
+    weights = {name: jnp.asarray(rng.normal(size=shape), jnp.float32) for name, shape in shapes.items()}
+    return jfsm.bind(running_mean, weights, vocabulary)

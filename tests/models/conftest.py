@@ -1,0 +1,24 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def references():
+    return Path(__file__).parents[2] / "models"
+
+
+@pytest.fixture
+def checkpoint(references, tmp_path):
+    """Copies a tiny checkpoint, with changes to its config. None removes a field."""
+
+    def copy(family="llama", **changes):
+        folder = shutil.copytree(references / family, tmp_path / family)
+        fields = json.loads((folder / "config.json").read_text()) | changes
+        kept = {name: value for name, value in fields.items() if name not in changes or value is not None}
+        (folder / "config.json").write_text(json.dumps(kept))
+        return folder
+
+    return copy

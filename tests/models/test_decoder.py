@@ -1,0 +1,172 @@
+import json
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from jfsm._errors import Error
+from jfsm.models import load
+from jfsm.models.loading import random_model
+from jfsm.tokens import Vocabulary
+
+CASES = [
+    pytest.param(path.parent.name, case, id=f"{path.parent.name}: {case['name']}")
+    for path in sorted(Path(__file__).parents[2].glob("models/*/reference.json"))
+    for case in json.loads(path.read_text())
+]
+TOKENS = np.random.default_rng(0).integers(0, 257, (3, 14))
+ALL = np.ones(TOKENS.shape, bool)
+
+
+@pytest.fixture(scope="module", params=["gpt2", "llama", "llama-untied"])
+def model(request, references):
+    return load(references / request.param)
+
+
+def stepped_logits(model, prompts, mask, continuation):
+    """The logits after the prompts and after each further token, through the cache."""
+    first, cache = model.prefill(prompts, mask, prompts.shape[1] + continuation.shape[1])
+    _, rest = jax.lax.scan(lambda cache, token: model.step(token, cache)[::-1], cache, continuation.T)
+    return jnp.concatenate([first[None], rest]).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize(("family", "case"), CASES)
+def test_logits_are_those_of_transformers(checkpoint, family, case):
+    model = load(checkpoint(family, **case["changes"]))
+    logits = np.asarray(model.forward([case["tokens"]], ALL[:1]))
+    np.testing.assert_allclose(logits[0][:, case["columns"]], case["logits"], atol=5e-5)
+
+
+def test_cached_padded_rows_equal_each_row_uncached_and_alone(model):
+    lengths = [8, 1, 5]
+    mask = np.arange(8) >= 8 - np.array(lengths)[:, None]
+    logits = jax.jit(stepped_logits)(model, np.where(mask, TOKENS[:, :8], -100), mask, TOKENS[:, 8:])
+    for row, length in enumerate(lengths):
+        alone = model.forward(np.roll(TOKENS[row], length - 8)[None], ALL[:1])[0]
+        np.testing.assert_allclose(logits[row], alone[length - 1 : length + 6], atol=5e-5)
+
+
+def test_forward_takes_padding_on_either_side(model):
+    mask = np.stack([np.roll(np.arange(14) < 9, shift) for shift in (0, 2, 5)] * 2)
+    tokens = np.full(mask.shape, 10**6)
+    tokens[mask] = np.tile(TOKENS[0, :9], 6)
+    alone = model.forward(TOKENS[:1], ALL[:1])[0, :9]
+    for logits, real in zip(np.asarray(model.forward(tokens, mask)), mask, strict=True):
+        np.testing.assert_allclose(logits[real], alone, atol=5e-5)
+
+
+def test_gradients_agree_with_finite_differences_beside_a_row_of_padding(model):
+    mask = np.arange(14) >= np.array([[0], [4], [14]])
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(model):
+        losses = optax.softmax_cross_entropy_with_integer_labels(model.forward(TOKENS, mask), TOKENS)
+        return (losses * mask).mean()
+
+    _, gradient = loss(model)
+    assert all(np.isfinite(leaf).all() and np.any(leaf) for leaf in jax.tree.leaves(gradient))
+    up, down = (loss(jax.tree.map(lambda w, g, h=h: w + h * g, model, gradient))[0] for h in (1e-3, -1e-3))
+    slope = sum(np.square(np.asarray(leaf)).sum() for leaf in jax.tree.leaves(gradient))
+    assert (up - down) / 2e-3 == pytest.approx(slope, rel=1e-2)
+
+
+def test_optax_and_nnx_take_the_same_step(references):
+    model, sgd = load(references / "llama"), optax.sgd(0.1, momentum=0.9)
+
+    def loss(model):
+        return jnp.square(model.forward(TOKENS, ALL)).mean()
+
+    @jax.jit
+    def with_optax(model):
+        return optax.apply_updates(model, sgd.update(jax.grad(loss)(model), sgd.init(model))[0])
+
+    @nnx.jit
+    def with_nnx(model, optimizer):
+        optimizer.update(model, nnx.grad(loss)(model))
+
+    before, trained = loss(model), with_optax(model)
+    with_nnx(model, nnx.Optimizer(model, sgd, wrt=nnx.Param))
+    assert loss(trained) < before
+    assert loss(model) == pytest.approx(float(loss(trained)), rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_gives_close_float32_logits(references, dtype):
+    half, full = load(references / "llama-untied", dtype=dtype), load(references / "llama-untied")
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(half)} == {dtype}
+    expected = np.asarray(full.forward(TOKENS, ALL))
+    for rows in (1, 3):
+        logits = jax.jit(stepped_logits)(half, TOKENS[:rows, :8], ALL[:rows, :8], TOKENS[:rows, 8:])
+        assert logits.dtype == jnp.float32
+        np.testing.assert_allclose(logits, expected[:rows, 7:], atol=0.1)
+
+
+def test_the_loop_copies_neither_cache_nor_weights(model):
+    @jax.jit
+    def decode(model, steps):
+        def body(_, carry):
+            return model.step(carry[0].argmax(-1), carry[1])
+
+        return jax.lax.fori_loop(0, steps, body, model.prefill(TOKENS, ALL, 37))[0]
+
+    text = decode.lower(model, 5).compile().as_text()
+    body = re.search(r" while\(.*body=(%[\w.]+)", text)[1]
+    instructions = text.split(f"\n{body} ")[1].split("\n}")[0]
+    made = re.findall(r"%(\S+) = f32\[([\d,]+)\]\S* (?!get-tuple-element|bitcast)", instructions)
+    cache = jax.eval_shape(lambda: model.prefill(TOKENS, ALL, 37)[1].layers)
+    large = {tuple(sorted(x.shape)) for x in jax.tree.leaves((model, cache)) if x.ndim > 1}
+    names = [name for name, shape in made if tuple(sorted(map(int, shape.split(",")))) in large]
+    assert len(names) == len(jax.tree.leaves(cache))
+    assert all("dynamic-update-slice" in name for name in names)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_accelerators_get_exact_float32_products_unless_the_user_says_otherwise(model, platform):
+    def products():
+        exported = jax.export.export(
+            jax.jit(lambda: stepped_logits(model, TOKENS, ALL, TOKENS)), platforms=[platform]
+        )
+        return re.findall(r"stablehlo.dot_general.*", exported().mlir_module())
+
+    assert {"HIGHEST" in line for line in products()} == {True}
+    with jax.default_matmul_precision("bfloat16"):
+        assert {"HIGHEST" in line for line in products()} == {False}
+
+
+def test_cache_leaves_have_a_batch_axis_or_none(model):
+    _, cache = jax.eval_shape(lambda: model.prefill(TOKENS, ALL, 20))
+    assert {leaf.shape[:1] for leaf in jax.tree.leaves(cache)} == {(3,), ()}
+
+
+def test_running_out_of_cache_or_learned_positions_gives_nan(references):
+    model = load(references / "gpt2")
+    tokens, mask = np.zeros((2, 128), int), np.arange(128) >= np.array([[0], [9]])
+    logits, cache = model.step(tokens[:, 0], model.prefill(tokens, mask, 129)[1])
+    assert np.isnan(logits).any(1).tolist() == [True, False]
+    assert np.isnan(model.step(tokens[:, 0], cache)[0]).all()
+
+
+def test_bad_shapes(references):
+    model = load(references / "llama")
+    with pytest.raises(Error, match="share one shape"):
+        model.forward(TOKENS, ALL[:, :3])
+    with pytest.raises(Error, match="max_len=5"):
+        model.prefill(TOKENS, ALL, 5)
+    with pytest.raises(Error, match="one token per row"):
+        model.step(TOKENS, model.prefill(TOKENS, ALL, 20)[1])
+
+
+def test_a_random_model_has_the_shapes_of_a_loaded_one(references):
+    fields = json.loads((references / "llama/config.json").read_text())
+    vocabulary = Vocabulary([b"a", None], [1])
+    model = random_model(fields, vocabulary, jax.random.key(0), jnp.bfloat16)
+    loaded = load(references / "llama", dtype=jnp.bfloat16)
+    assert list(map(jax.typeof, jax.tree.leaves(model))) == list(map(jax.typeof, jax.tree.leaves(loaded)))
+    assert model.vocabulary is vocabulary
+    assert 0.5 < model.forward(TOKENS, ALL).std() < 2

@@ -1,0 +1,46 @@
+import re
+
+import pytest
+
+import jfsm
+from jfsm import cli
+
+pytestmark = pytest.mark.hub
+DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+
+
+def test_the_command_prints_a_date(capsys):
+    assert cli.main(["Apollo 11 landed on ", "--regex", DATE]) == 0
+    assert re.fullmatch(DATE + "\n", capsys.readouterr().out)
+
+
+def test_the_command_takes_choices_and_stop_strings(capsys):
+    arguments = ["The capital of France is", "--choice", " Rome, Italy", "--choice", " Paris, France"]
+    assert cli.main([*arguments, "--stop-at", ","]) == 0
+    assert capsys.readouterr().out == " Paris,\n"
+
+
+def test_the_command_reports_bad_input_and_unfinished_text(capsys):
+    assert cli.main(["x", "--regex", r"(a)\1"]) == 2
+    assert "reference" in capsys.readouterr().err
+    assert cli.main(["x", "--regex", "[0-9]{300}"]) == 1
+    assert "--max-tokens" in capsys.readouterr().err
+
+
+def test_strings_and_chats_equal_their_ids(smollm):
+    chat = [{"role": "user", "content": "Name a colour."}]
+    tokenizer = smollm.tokenizer
+    ids = [
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"],
+        tokenizer.encode("Hi"),
+    ]
+    given, expected = (jfsm.generate(smollm, None, prompt, max_tokens=5) for prompt in ([chat, "Hi"], ids))
+    assert given.tokens.tolist() == expected.tokens.tolist()
+    assert given.text == tokenizer.batch_decode(expected.tokens.tolist(), skip_special_tokens=True)
+
+
+def test_an_empty_prompt_begins_from_the_start_token(smollm):
+    empty, start = (
+        jfsm.generate(smollm, None, p, max_tokens=3) for p in ("", [smollm.tokenizer.bos_token_id])
+    )
+    assert empty.tokens.tolist() == start.tokens.tolist()
