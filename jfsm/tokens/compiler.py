@@ -4,6 +4,8 @@ import collections
 import threading
 from typing import Any
 
+import jax
+
 from jfsm import _limits
 from jfsm.automata import to_automaton
 from jfsm.tokens.layouts import ClassRows
@@ -27,8 +29,8 @@ class _TableCache:
             self._entries.move_to_end(key)
             table, nbytes = self._entries[key]
         _limits.check("max_table_bytes", nbytes, "The token table")
-        # A caller may have donated the arrays to a jitted function.
-        return None if table._layout.distance.is_deleted() else table
+        # A caller may have donated the table to a jitted function, which deletes the arrays it can reuse.
+        return None if any(leaf.is_deleted() for leaf in jax.tree.leaves(table)) else table
 
     def put(self, key: Any, table: TokenFSM) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """Tables as safetensors files. docs/file-format.md is the specification."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -56,7 +57,8 @@ def write(path: str | os.PathLike[str], header: Header, table: HostTable) -> Non
     except OSError as error:  # Name the caller's path, not the temporary one.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It has been renamed, or was never made.
+            partial.unlink()
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
@@ -123,4 +125,6 @@ def _fault(header: Header, table: HostTable) -> str | None:
         return "a distance is out of range"
     if not all(type(id_) is int and 0 <= id_ < vocab for id_ in header.eos_ids):
         return "an end-of-text id is out of range"
+    if table.next_state[:, table.token_class[list(header.eos_ids)]].any():
+        return "an end-of-text id has transitions"
     return None

@@ -71,7 +71,7 @@ def _decode(pieces: list[str], steps: list[dict[str, Any]]) -> list[bytes]:
         match step:
             case {"type": "Replace", "pattern": {"String": old}, "content": new} if not joined:
                 pieces = [piece.replace(old, new) for piece in pieces]
-            case {"type": "Metaspace", "replacement": space}:
+            case {"type": "Metaspace", "replacement": space} if to_bytes is not _from_byte_level:
                 pieces = [piece.replace(space, " ") for piece in pieces]
             case {"type": "WordPiece", "prefix": prefix} if not joined:
                 pieces = [p.removeprefix(prefix) if p.startswith(prefix) else " " + p for p in pieces]
