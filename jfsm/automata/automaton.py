@@ -95,7 +95,7 @@ def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:
     if isinstance(pattern, re.Pattern):
         if flags:
             raise Error("A compiled pattern has its own flags. Give them to `re.compile`.")
-        pattern, flags = pattern.pattern, pattern.flags
+        flags, pattern = pattern.flags, pattern.pattern
     if isinstance(pattern, bytes):
         raise UnsupportedError(
             "A bytes pattern is not supported: jfsm matches text. Give the pattern as str."

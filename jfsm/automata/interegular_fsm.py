@@ -38,8 +38,8 @@ def _charsets_by_key(fsm: FSM) -> dict[Hashable, CharSet]:
 
     # Pickle and deepcopy make a new `anything_else`, so it is found by type.
     wildcards = [symbol for symbol in fsm.alphabet if isinstance(symbol, type(anything_else))]
-    if wildcards:
-        key = fsm.alphabet[anything_else if anything_else in wildcards else wildcards[0]]
-        others = charset.complement(charset.of(named))
-        charsets[key] = charset.from_ranges(others | charsets.get(key, frozenset()))
+    # With no wildcard, the alphabet gives other characters the key None, which a row may hold.
+    key = fsm.alphabet[wildcards[0] if wildcards and anything_else not in wildcards else anything_else]
+    others = charset.complement(charset.of(named))
+    charsets[key] = charset.from_ranges(others | charsets.get(key, frozenset()))
     return charsets

@@ -155,7 +155,7 @@ class _Construction:
         return ~group if look.negated else group
 
     def _closure(self, key: tuple[int, int]) -> tuple[list[Claims], list[tuple[int, Claims]]]:
-        """Follows a thread's jumps. Gives the claims with which it ends up at `ACCEPT`, and all it reaches."""
+        """Follows a thread's jumps. Gives the claims with which it gets to `ACCEPT`, and all it reaches."""
         thread, context = key
         reached = [self.threads.key[thread]]
         seen = set(reached)

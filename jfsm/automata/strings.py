@@ -1,6 +1,7 @@
 """The minimal DFA of a finite set of strings, built in one pass over them in sorted order."""
 
-import os
+import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,7 +29,7 @@ def from_strings(strings: Iterable[str], budget: Budget) -> DFA:
     latest = ""
     for string in ordered:
         budget.check_states(len(string) + 1)
-        shared = len(os.path.commonprefix([latest, string]))
+        shared = sum(itertools.takewhile(bool, map(operator.eq, latest, string)))
         finish_past(shared, latest)
         path += [[False] for _ in range(len(string) - shared)]
         path[-1][0] = True

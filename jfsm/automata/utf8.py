@@ -64,10 +64,8 @@ def _by_byte(ranges: Sequence[tuple[int, int, int]], bits: int) -> Iterator[tupl
     runs: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
     for low, high, slot in ranges:
         while low <= high:
-            if low & full == 0 and high - low >= full:
-                end = ((high + 1) & ~full) - 1
-            else:
-                end = min(high, low | full)
+            fills_block = low & full == 0 and high - low >= full
+            end = ((high + 1) & ~full) - 1 if fills_block else min(high, low | full)
             runs.setdefault((low >> bits, end >> bits), []).append((low & full, end & full, slot))
             low = end + 1
     return ((low, high, tuple(rest)) for (low, high), rest in runs.items())
