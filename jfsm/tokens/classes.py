@@ -59,7 +59,7 @@ def token_moves(dfa: ByteDFA, trie: Trie, origins: int) -> TokenMoves:
         if not found.any():
             break
         if maps.may_pass_limit():  # Give up as soon as the classes so far are too many.
-            maps.check_table(np.count_nonzero(np.bincount(node_map.take(trie.token_node))))
+            maps.check_table(int(np.count_nonzero(np.bincount(node_map.take(trie.token_node)))))
     node_map[0] = 0
 
     token_map = node_map.take(trie.token_node)

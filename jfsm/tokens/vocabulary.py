@@ -146,7 +146,7 @@ def _checked_tokens(tokens: Iterable[bytes | None]) -> list[bytes | None]:
 
 def _as_ids(ids: Any) -> tuple[int, ...]:
     try:
-        listed = ids if isinstance(ids, Iterable) and getattr(ids, "ndim", 1) else [ids]
+        listed = ids if isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0 else [ids]
         return tuple(dict.fromkeys(map(operator.index, listed)))
     except TypeError:
         raise Error(f"`eos_ids` must be a token id or several, not {ids!r}.") from None
