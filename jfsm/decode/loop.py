@@ -28,7 +28,7 @@ class Request(NamedTuple):
     stops: StopTable | None
     sampler: Sampler
     key: Key[Array, "#batch"] | None
-    max_tokens: Int[Array, ""]
+    max_tokens: Int[Array | np.integer, ""]
 
 
 class _Rows(NamedTuple):
@@ -72,7 +72,9 @@ def decode_loop(params: Model, prompts: Prompts, request: Request, capacity: int
     tokens = jnp.full((batch_size, capacity), _filler(vocabulary), jnp.int32)
     carry = _Carry(jnp.int32(0), None, _first_rows(prompts, request), tokens, zeros, zeros)
     # The first token comes from the prefill, so the model never runs after the last one.
-    carry = emit(carry, *params.prefill(prompts.tokens, prompts.mask, width + capacity))
+    carry = emit(
+        carry, *params.prefill(jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask), width + capacity)
+    )
     carry = lax.while_loop(lambda carry: (carry.rows.finish == _RUNNING).any(), step, carry)
 
     rows = carry.rows

@@ -55,12 +55,13 @@ def log_weights(
     scaled = (logits - peak[:, None]) / jnp.where(sampling, sampler.temperature, 1.0)
     dropped = jnp.zeros(logits.shape, bool)
     if sampler.top_k is not None:
-        dropped |= logits < _cutoff(logits, 1.0, sampler.top_k.astype(jnp.float32))
+        dropped |= logits < _cutoff(lax.stop_gradient(logits), sampler.top_k.astype(jnp.float32), count=True)
     if sampler.top_p is not None:
-        weights = jnp.where(dropped, 0.0, jnp.exp(scaled))
-        cutoff = _cutoff(logits, weights, sampler.top_p * weights.sum(axis=1))
+        # The barrier keeps XLA from working the weights out a second time, with other rounding.
+        weights = lax.optimization_barrier(lax.stop_gradient(jnp.where(dropped, 0.0, jnp.exp(scaled))))
+        cutoff = _cutoff(weights, sampler.top_p * weights.sum(axis=1), count=False)
         # At 1 nothing may go, though rounding lets a sum reach the total without the tail.
-        dropped |= (logits < cutoff) & (sampler.top_p < 1)
+        dropped |= (weights < cutoff) & (sampler.top_p < 1)
     if sampler.min_p is not None:
         dropped |= scaled < jnp.log(sampler.min_p)
     return jnp.where(dropped & sampling, -jnp.inf, scaled)
@@ -93,22 +94,19 @@ def _likeliest(
 
 
 def _cutoff(
-    logits: Float[Array, "batch vocab"],
-    weights: Float[Array, "batch vocab"] | float,
-    needed: Float[Array, "#batch"],
+    values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], *, count: bool
 ) -> Float[Array, "batch 1"]:
-    """The highest value such that the logits at or above it have the `needed` weight.
+    """The highest value such that those at or above it have the `needed` sum, or with `count`, number.
 
-    It is found one bit at a time. If no value will do, the result is NaN, which no logit is below.
+    It is found one bit at a time. If no value will do, the result is NaN, which no value is below.
     """
-    logits, weights, needed = lax.stop_gradient((logits, jnp.float32(weights), needed))
 
     def try_bit(index: Int[Array, ""], rank: UInt32[Array, "batch"]) -> UInt32[Array, "batch"]:
         raised = rank | (jnp.uint32(_SIGN) >> index.astype(jnp.uint32))
-        kept = jnp.where(logits >= _float_of_rank(raised)[:, None], weights, 0.0).sum(axis=1)
+        kept = jnp.where(values >= _float_of_rank(raised)[:, None], 1.0 if count else values, 0.0).sum(axis=1)
         return jnp.where((kept >= needed) & (kept > 0), raised, rank)
 
-    return _float_of_rank(lax.fori_loop(0, 32, try_bit, jnp.zeros(len(logits), jnp.uint32)))[:, None]
+    return _float_of_rank(lax.fori_loop(0, 32, try_bit, jnp.zeros(len(values), jnp.uint32)))[:, None]
 
 
 def _float_of_rank(rank: UInt32[Array, "batch"]) -> Float[Array, "batch"]:

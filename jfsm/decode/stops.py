@@ -63,9 +63,8 @@ def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabul
     while size < len(entries):
         size *= 4
     with jax.ensure_compile_time_eval():
-        return jax.device_put(
-            StopTable(token_class.astype(np.int32), np.pad(entries, (0, size - len(entries))))
-        )
+        arrays = token_class.astype(np.int32), np.pad(entries, (0, size - len(entries)))
+        return StopTable(*jax.device_put(arrays))
 
 
 def _search_automaton(

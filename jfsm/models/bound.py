@@ -61,7 +61,8 @@ class Bound:
         if shape is None or shape[:-1] != tokens.shape:
             found = f"a {type(logits).__name__}" if shape is None else f"shape {list(shape)}"
             raise Error(
-                f"For tokens of shape {list(tokens.shape)}, `apply_fn` must give logits[B, T, V], not {found}."
+                f"For tokens of shape {list(tokens.shape)}, `apply_fn` must give logits[B, T, V], "
+                f"not {found}."
             )
         return jnp.asarray(logits)
 

@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 # Fields that change the arithmetic in ways that the decoder lacks. Each must be null or hold this value.
-_NEUTRAL = {
+_NEUTRAL: dict[str, Any] = {
     "add_cross_attention": False,
     "attention_chunk_size": None,
     "is_causal": True,

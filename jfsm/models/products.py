@@ -13,7 +13,7 @@ _FEW_ROWS = 64
 def contract(subscripts: str, left: Array, right: Array) -> Array:
     """An einsum into float32."""
     # Accelerators round float32 operands to fewer bits unless told not to. A user's own setting wins.
-    exact = left.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    exact = left.dtype == jnp.float32 and jax.default_matmul_precision.value is None
     precision = lax.Precision.HIGHEST if exact else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 

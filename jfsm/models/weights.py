@@ -56,7 +56,7 @@ def random_weights(config: Config, key: jax.Array, dtype: DTypeLike) -> Weights:
             return jnp.full(like.shape, path[-1].key == "weight", dtype)
         return _random_matrix(key, index, like.shape, like.dtype)
 
-    return tree.unflatten(make(index, *leaf) for index, leaf in enumerate(leaves))
+    return jax.tree.unflatten(tree, [make(index, *leaf) for index, leaf in enumerate(leaves)])
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))

@@ -180,7 +180,7 @@ def test_a_bad_dtype(references, dtype):
 
 
 def test_transformers_is_imported_late_and_quietly(references):
-    script = "import sys; from jfsm.models import load; assert 'transformers' not in sys.modules; load(sys.argv[1])"
+    script = "import sys, jfsm; assert 'transformers' not in sys.modules; jfsm.load(sys.argv[1])"
     command = [sys.executable, "-c", script, references / "llama"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     result = subprocess.run(command, capture_output=True, text=True, cwd=references.parent, env=environment)
