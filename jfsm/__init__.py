@@ -5,7 +5,7 @@ from jfsm._limits import limits
 from jfsm.automata import Automaton, choice, from_interegular, regex
 from jfsm.decode import Finish, Generation, Model, generate
 from jfsm.models import bind, load
-from jfsm.tokens import TokenFSM, Vocabulary, compile
+from jfsm.tokens import TokenFSM, Vocabulary, compile, stack
 
 __all__ = [
     "Automaton",
@@ -26,4 +26,5 @@ __all__ = [
     "limits",
     "load",
     "regex",
+    "stack",
 ]

@@ -12,16 +12,12 @@ from jaxtyping import Int
 
 from jfsm import _limits
 from jfsm.automata.byte_dfa import ByteDFA
+from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.trie import Trie
 from jfsm.tokens.vocabulary import Vocabulary
 
 _UNKNOWN = -1
 _CHUNK = 1 << 15  # moves worked on at once, so that temporaries stay in the processor's cache
-
-
-def index_dtype(count: int) -> np.dtype:
-    """The narrowest type in use for the numbers below `count`."""
-    return np.dtype(np.uint16 if count <= 1 << 16 else np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +54,6 @@ def token_moves(dfa: ByteDFA, trie: Trie, origins: int) -> TokenMoves:
         node_map[level] = found
         if not found.any():
             break
-        if maps.may_pass_limit():  # Give up as soon as the classes so far are too many.
-            maps.check_table(int(np.count_nonzero(np.bincount(node_map.take(trie.token_node)))))
     node_map[0] = 0
 
     token_map = node_map.take(trie.token_node)
@@ -106,14 +100,12 @@ class _Maps:
     def __init__(self, step: Int[np.ndarray, "byte_classes states"], origins: int) -> None:
         self._byte_classes, self._states = step.shape
         self._step = step.ravel()
-        self._origins = origins
         self._pair = np.dtype(f"u{2 * step.itemsize}")
         identity = np.repeat(np.arange(1, origins, dtype=step.dtype), 2).tobytes()
         self._ids = {b"": 0}
         self.identity = self._ids.setdefault(identity, 1)
         self.moves = list(self._ids)
         self._held_bytes = len(identity)
-        self._limit = _limits.current().max_table_bytes
         # At `map * byte_classes + byte`: that map followed by that byte.
         self._followed = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
         self._followed[: self._byte_classes] = 0
@@ -139,12 +131,6 @@ class _Maps:
         """The pairs of these maps end to end, and how many each has."""
         parts, counts = self._parts(maps)
         return np.frombuffer(b"".join(parts), self._step.dtype).reshape(-1, 2), counts
-
-    def may_pass_limit(self) -> bool:
-        return len(self.moves) * self._origins * self._step.itemsize > self._limit
-
-    def check_table(self, classes: int) -> None:
-        _limits.check("max_table_bytes", classes * self._origins * self._step.itemsize, "The token table")
 
     def _parts(self, maps: Int[np.ndarray, "maps"]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
         parts = list(map(self.moves.__getitem__, maps.tolist()))

@@ -1,17 +1,21 @@
-"""`compile`, and its cache."""
+"""`compile` and `stack`, and their cache."""
 
 import collections
 import threading
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import jax
 
 from jfsm import _limits
-from jfsm.automata import to_automaton
-from jfsm.tokens.layouts import ClassRows
+from jfsm._errors import Error
+from jfsm.automata import Automaton, to_automaton
+from jfsm.tokens.host_table import HostTable, concatenate, free_table
 from jfsm.tokens.lower import lower
 from jfsm.tokens.token_fsm import TokenFSM
-from jfsm.tokens.vocabulary import to_vocabulary
+from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
+
+Table = TypeVar("Table", TokenFSM, HostTable)
 
 
 class _TableCache:
@@ -19,30 +23,29 @@ class _TableCache:
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self._entries: collections.OrderedDict[Any, tuple[TokenFSM, int]] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
+        self._held = 0
         self._lock = threading.Lock()
 
-    def get(self, key: Any) -> TokenFSM | None:
+    def get(self, key: Hashable, build: Callable[[], Table]) -> Table:
         with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            table, nbytes = self._entries[key]
+            table, nbytes = self._entries.get(key, (None, 0))
         _limits.check("max_table_bytes", nbytes, "The token table")
         # A caller may have donated the table to a jitted function, which deletes the arrays it can reuse.
-        return None if any(leaf.is_deleted() for leaf in jax.tree.leaves(table)) else table
-
-    def put(self, key: Any, table: TokenFSM) -> None:
+        if table is None or any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(table)):
+            table = build()
+            nbytes = table.nbytes
         with self._lock:
-            self._entries[key] = table, table.nbytes
-            held = sum(nbytes for _, nbytes in self._entries.values())
-            while held > self.max_bytes and len(self._entries) > 1:
-                _, (_, nbytes) = self._entries.popitem(last=False)
-                held -= nbytes
+            self._held += nbytes - self._entries.pop(key, (None, 0))[1]
+            self._entries[key] = table, nbytes
+            while self._held > self.max_bytes and len(self._entries) > 1:
+                self._held -= self._entries.popitem(last=False)[1][1]
+        return table
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._held = 0
 
 
 cache = _TableCache(max_bytes=256 << 20)
@@ -64,10 +67,67 @@ def compile(constraint: Any, vocabulary: Any) -> TokenFSM:
         constraint._check_fits(vocabulary)
         return constraint
     automaton = to_automaton(constraint)
-    key = automaton.fingerprint, vocabulary._token_digest, vocabulary.eos_ids
-    table = cache.get(key)
-    if table is None:
-        lowered = lower(automaton._byte_dfa(), vocabulary)
-        table = TokenFSM._from_host(lowered, ClassRows, vocabulary._token_digest, vocabulary.eos_ids)
-        cache.put(key, table)
-    return table
+    key = "table", automaton.fingerprint, _key_of(vocabulary)
+    return cache.get(key, lambda: _to_device(lower(automaton._byte_dfa(), vocabulary), vocabulary))
+
+
+def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
+    """Compiles many constraints into one table, with a row for each.
+
+    `table[indices]` picks rows from it, by indices that may be traced, and copies nothing. Equal constraints
+    are stored once.
+
+    Args:
+        constraints: Each is what `compile` takes, or `None` for free text.
+        vocabulary: A `Vocabulary`, a tokenizer or `params`.
+    """
+    vocabulary = to_vocabulary(vocabulary)
+    if isinstance(constraints, str) or not isinstance(constraints, Iterable):
+        raise Error(f"`stack` takes a list of constraints, not {type(constraints).__name__}.")
+    distinct: dict[Automaton | TokenFSM | None, int] = {}
+    rows = [distinct.setdefault(_read_row(each, vocabulary), len(distinct)) for each in constraints]
+    if not rows:
+        raise Error("The list of constraints is empty.")
+    what = f"A stack of {len(distinct):,} different constraints"
+    _limits.check("max_table_bytes", 2 * len(distinct) * len(vocabulary), what)
+
+    def build() -> TokenFSM:
+        tables = []
+        for index, constraint in enumerate(distinct):
+            try:
+                tables.append(_host_table(constraint, vocabulary))
+            except Error as error:
+                raise type(error)(f"Constraint {rows.index(index)}: {error}") from None
+        return _to_device(concatenate(tables, rows), vocabulary)
+
+    names = tuple(
+        each if each is None else each.fingerprint if isinstance(each, Automaton) else each._identity
+        for each in distinct
+    )
+    return cache.get(("stack", names, tuple(rows), _key_of(vocabulary)), build)
+
+
+def _read_row(constraint: Any, vocabulary: Vocabulary) -> Automaton | TokenFSM | None:
+    if not isinstance(constraint, TokenFSM):
+        return None if constraint is None else to_automaton(constraint)
+    constraint._check_fits(vocabulary)
+    if constraint._rows is not None:
+        raise Error("A row takes one constraint, not a stack of them. Pick one with `table[index]`.")
+    return constraint
+
+
+def _host_table(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary) -> HostTable:
+    if constraint is None:
+        return free_table(len(vocabulary))
+    if isinstance(constraint, TokenFSM):
+        return constraint._to_host("stack")
+    key = "host", constraint.fingerprint, _key_of(vocabulary)
+    return cache.get(key, lambda: lower(constraint._byte_dfa(), vocabulary))
+
+
+def _to_device(table: HostTable, vocabulary: Vocabulary) -> TokenFSM:
+    return TokenFSM._from_host(table, vocabulary._token_digest, vocabulary.eos_ids)
+
+
+def _key_of(vocabulary: Vocabulary) -> Hashable:
+    return vocabulary._token_digest, vocabulary.eos_ids

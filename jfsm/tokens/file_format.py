@@ -14,13 +14,13 @@ import safetensors.numpy
 
 from jfsm import _limits
 from jfsm._errors import Error
-from jfsm.tokens.classes import index_dtype
+from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts import LAYOUTS
-from jfsm.tokens.lower import DEAD, ENDED, START, UNREACHABLE, HostTable
 
 FORMAT = "jfsm.TokenFSM"
 VERSION = 1
-_ARRAYS = {"distance": 1, "next_state": 2, "token_class": 1}  # with their ranks
+_RANKS = {"token_class": 2, "part": 1, "distance": 1, "source": 1, "move_class": 1, "target": 1}
+_OPTIONAL = ("start", "item")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +31,13 @@ class Header:
 
 
 def write(path: str | os.PathLike[str], header: Header, table: HostTable) -> None:
-    states, classes = table.next_state.shape
+    table, classes = table.in_order(), table.classes.max()
+    counts = {"token_class": classes, "move_class": classes, "part": len(table.token_class)}
+    counts |= {"source": table.states, "target": table.states}
     arrays = {
-        "distance": np.ascontiguousarray(table.distance, np.int32),
-        "next_state": np.ascontiguousarray(table.next_state, index_dtype(states)),
-        "token_class": np.ascontiguousarray(table.token_class, index_dtype(classes)),
+        name: np.asarray(array, index_dtype(counts[name]) if name in counts else np.int32, order="C")
+        for name in (*_RANKS, *_OPTIONAL)
+        if (array := getattr(table, name)) is not None
     }
     metadata = {
         "format": FORMAT,
@@ -69,9 +71,10 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
             metadata = file.metadata() or {}
             _check_format(path, metadata)
             _limits.check("max_table_bytes", size, f"The table in {path}")
-            if any(file.get_slice(name).get_dtype() not in ("U16", "I32") for name in _ARRAYS):
+            names = [*_RANKS, *set(_OPTIONAL).intersection(file.keys())]
+            if any(file.get_slice(name).get_dtype() not in ("U16", "I32") for name in names):
                 raise Error(f"{path} is damaged: an array has the wrong type.")
-            arrays = {name: file.get_tensor(name) for name in _ARRAYS}
+            arrays = {name: file.get_tensor(name) for name in names}
     except safetensors.SafetensorError as error:
         raise Error(f"{path} is truncated, or is not a jfsm table: {error}") from None
     if metadata.get("checksum") != checksum(metadata, arrays):
@@ -109,22 +112,37 @@ def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> Non
 
 def _fault(header: Header, table: HostTable) -> str | None:
     """The first broken invariant. The device clamps a bad index in silence, so none may reach it."""
-    if any(getattr(table, name).ndim != rank for name, rank in _ARRAYS.items()):
+    start = np.array(START) if table.start is None else table.start
+    if start.ndim > 1 or any(getattr(table, name).ndim != rank for name, rank in _RANKS.items()):
         return "an array has the wrong number of axes"
-    (states, classes), vocab = table.next_state.shape, len(table.token_class)
-    if states <= START or len(table.distance) != states or not vocab or not 0 < classes <= vocab + 1:
+    (parts, vocab), states = table.token_class.shape, table.states
+    item = np.full(states, NO_ITEM) if table.item is None else table.item
+    if (
+        states <= START
+        or not table.token_class.size
+        or not (states,) == table.part.shape == item.shape
+        or not len(table.source) == len(table.move_class) == len(table.target)
+        or (parts > 1 and table.start is None)
+    ):
         return "the arrays' shapes do not fit together"
-    if table.token_class.min() < 0 or table.token_class.max() >= classes:
-        return "a token's class is out of range"
-    if table.next_state.min() < 0 or table.next_state.max() >= states:
-        return "a next state is out of range"
-    if table.next_state[:START].any() or (table.next_state == ENDED).any():
-        return "a reserved state has transitions"
-    live = table.distance[ENDED:]
-    if table.distance[DEAD] != UNREACHABLE or live[0] != 0 or live.min() < 0 or live.max() >= states:
-        return "a distance is out of range"
+    ranges = {
+        "a token's class": (table.token_class, 0, vocab + 1),
+        "a state's part": (table.part, 0, parts),
+        "a move's source": (table.source, START, states),
+        "a move's target": (table.target, START, states),
+        "a distance": (table.distance[ENDED:], 0, states),
+        "a start": (start, 0, states),
+        "an item": (item, NO_ITEM, UNREACHABLE),
+    }
+    for what, (values, low, end) in ranges.items():
+        if values.size and not low <= int(values.min()) <= int(values.max()) < end:
+            return f"{what} is out of range"
+    if table.distance[DEAD] != UNREACHABLE or table.distance[ENDED] != 0:
+        return "a reserved state has the wrong distance"
+    if ((table.move_class < 0) | (table.move_class >= table.classes[table.part[table.source]])).any():
+        return "a move's class is out of range"
+    if table.in_order() is not table:
+        return "the moves are out of order"
     if not all(type(id_) is int and 0 <= id_ < vocab for id_ in header.eos_ids):
         return "an end-of-text id is out of range"
-    if table.next_state[:, table.token_class[list(header.eos_ids)]].any():
-        return "an end-of-text id has transitions"
     return None

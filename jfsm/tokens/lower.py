@@ -1,32 +1,13 @@
 """Turns an automaton over bytes into a table over tokens, on the host."""
 
-import dataclasses
-
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jfsm import _limits
 from jfsm._errors import UnsatisfiableError
 from jfsm.automata.byte_dfa import ByteDFA
-from jfsm.tokens.classes import TokenMoves, index_dtype, token_moves
+from jfsm.tokens.classes import TokenMoves, token_moves
+from jfsm.tokens.host_table import DEAD, START, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.vocabulary import Vocabulary
-
-DEAD = 0
-ENDED = 1  # after end-of-text
-START = 2
-UNREACHABLE = np.iinfo(np.int32).max
-
-
-@dataclasses.dataclass(frozen=True)
-class HostTable:
-    """A table with no padding, as lowering makes it and as files hold it. It knows text tokens only.
-
-    No entry leads to `ENDED`, and the rows of `DEAD` and `ENDED` are all `DEAD`.
-    """
-
-    token_class: Int[np.ndarray, "vocab"]
-    next_state: Int[np.ndarray, "states classes"]
-    distance: Int[np.ndarray, "states"]  # in tokens to the nearest match; `UNREACHABLE` for `DEAD` alone
 
 
 def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
@@ -42,14 +23,18 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
     # Dead ends merge into the dead state, and the others keep their order, so the start comes first.
     alive = np.flatnonzero(distance != UNREACHABLE)
     states = START + len(alive)
-    dtype = index_dtype(states)
-    _limits.check("max_table_bytes", states * moves.classes * dtype.itemsize, "The token table")
-    renumbered = np.zeros(len(distance), dtype)
+    renumbered = np.zeros(len(distance), index_dtype(states))
     renumbered[alive] = np.arange(START, states)
-    next_state = np.zeros((states, moves.classes), dtype)
-    # A dead end leads only to dead ends, so its moves write zeros into the dead row.
-    next_state[renumbered[moves.source], moves.move_class] = renumbered[moves.target]
-    return HostTable(moves.token_class, next_state, np.r_[UNREACHABLE, 0, distance[alive]].astype(np.int32))
+    target = renumbered.take(moves.target)
+    kept = slice(None) if len(alive) == len(distance) - 1 else target != DEAD
+    return HostTable(
+        token_class=moves.token_class[None].astype(index_dtype(moves.classes)),
+        part=np.zeros(states, np.uint16),
+        distance=np.r_[UNREACHABLE, 0, distance[alive]].astype(np.int32),
+        source=renumbered.take(moves.source[kept]),
+        move_class=moves.move_class[kept],
+        target=target[kept],
+    )
 
 
 def _distances(moves: TokenMoves, accepting: Bool[np.ndarray, "states"]) -> Int[np.ndarray, "states"]:

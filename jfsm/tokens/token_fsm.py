@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.tokens import file_format
-from jfsm.tokens.layouts import LAYOUTS, DenseRows, Layout
-from jfsm.tokens.lower import DEAD, ENDED, START, HostTable
+from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, HostTable
+from jfsm.tokens.layouts import LAYOUTS, DenseRows, Layout, best_layout
+from jfsm.tokens.layouts.layout import padded
 from jfsm.tokens.vocabulary import Vocabulary
 
 
@@ -33,6 +34,8 @@ class TokenFSM:
     """
 
     _layout: Layout
+    _start: Int[Array, "*rows"] | None  # None unless it is a stack, or was picked from one
+    _item: Int[Array, "states"] | None
     _token_digest: str = dataclasses.field(metadata={"static": True})
     _vocab_size: int = dataclasses.field(metadata={"static": True})
     _eos_ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})
@@ -40,6 +43,8 @@ class TokenFSM:
     def init(self, batch_size: int) -> State:
         """The state of `batch_size` rows before their first token."""
         _check_size("batch_size", batch_size)
+        if self._rows not in (None, batch_size):
+            raise Error(f"This table has a constraint for each of {self._rows} rows, not {batch_size}.")
         return State(self._initial(batch_size))
 
     def allowed(self, state: State, width: int | None = None) -> Bool[Array, "batch width"]:
@@ -66,7 +71,24 @@ class TokenFSM:
         """The same constraint with one column per token, which has `.next_state` and `.allow`."""
         if isinstance(self._layout, DenseRows):
             return self
-        return self._from_host(self._to_host("dense"), DenseRows, self._token_digest, self._eos_ids)
+        return self._from_host(self._to_host("dense"), self._token_digest, self._eos_ids, DenseRows)
+
+    def __getitem__(self, index: Any) -> "TokenFSM":
+        """Of a stack: the constraint at an index, or one for each row by an array of them or a slice.
+
+        A traced index that is out of range gives a row that is dead from the start.
+        """
+        if self._start is None or self._rows is None:
+            raise Error("Only a table from `jfsm.stack` has rows to pick from.")
+        if not isinstance(index, slice):
+            index = jnp.asarray(index) if is_traced(index) else np.asarray(index)
+            if index.ndim > 1 or not jnp.issubdtype(index.dtype, jnp.integer):
+                raise Error(f"Pick rows by an integer or an Int[B], not {index.dtype}{list(index.shape)}.")
+            if not is_traced(index) and ((index < -self._rows) | (index >= self._rows)).any():
+                raise Error(f"An index is out of range for a stack of {self._rows} constraints: {index}.")
+        return dataclasses.replace(self, _start=self._start.at[index].get(mode="fill", fill_value=DEAD))
+
+    __iter__ = None  # or Python would make one from `__getitem__`
 
     @property
     def next_state(self) -> Int[Array, "states vocab"]:
@@ -79,9 +101,9 @@ class TokenFSM:
         return self._dense_layout("allow").allow
 
     @property
-    def start(self) -> int:
-        """The start state's row in `next_state` and `allow`."""
-        return START
+    def start(self) -> int | Int[Array, "*rows"]:
+        """The start state's row in `next_state` and `allow`. A stack has one for each of its rows."""
+        return START if self._start is None else self._start
 
     @property
     def nbytes(self) -> int:
@@ -97,32 +119,43 @@ class TokenFSM:
     def load(cls, path: str | os.PathLike[str]) -> "TokenFSM":
         """Reads and checks a file that `save` wrote."""
         header, table = file_format.read(path)
-        return cls._from_host(table, LAYOUTS[header.layout], header.token_digest, header.eos_ids)
+        return cls._from_host(table, header.token_digest, header.eos_ids, LAYOUTS[header.layout])
 
     def __repr__(self) -> str:
         if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(self)) or is_traced(self):
             return f"TokenFSM({self._vocab_size:,} tokens)"
         states, columns = self._layout.true_shape()
         kind = "dense" if isinstance(self._layout, DenseRows) else f"{columns:,} classes"
-        return f"TokenFSM({states:,} states, {self._vocab_size:,} tokens, {kind}, {self.nbytes:,} bytes)"
+        kind += ", packed" if self._layout.name == "packed" else ""
+        rows = "" if self._rows is None else f"{self._rows:,} rows, "
+        return (
+            f"TokenFSM({rows}{states:,} states, {self._vocab_size:,} tokens, {kind}, {self.nbytes:,} bytes)"
+        )
 
     # The loop's view: plain state indices, and text tokens only, since its end-of-text ids are the model's.
 
+    @property
+    def _rows(self) -> int | None:
+        """How many rows have a constraint of their own, or None if one serves any batch."""
+        return None if self._start is None or not self._start.ndim else len(self._start)
+
+    @functools.cached_property
+    def _identity(self) -> object:
+        """Stands for this table in the keys of a cache, which must not keep its arrays alive."""
+        return object()
+
     def _initial(self, batch_size: int) -> Int[Array, "batch"]:
-        return jnp.full(batch_size, START, jnp.int32)
+        return jnp.full(batch_size, self.start, jnp.int32)
 
     def _text_mask(
         self, states: Int[Array, "batch"], tokens_left: Int[Array, "batch"] | None = None
     ) -> Bool[Array, "batch vocab"]:
         """With `tokens_left`, which counts the token being chosen: only those after which a match fits."""
-        rows = self._layout.rows(states)
-        columns = rows > ENDED
-        if tokens_left is not None:
-            columns &= self._layout.distance[rows] < tokens_left[..., None]
-        return self._layout.spread(columns)
+        return self._layout.mask(states, tokens_left)
 
     def _next(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        following = self._layout.lookup(states, tokens.clip(0, self._vocab_size - 1)).astype(jnp.int32)
+        in_range = tokens.clip(0, self._vocab_size - 1).astype(jnp.int32)
+        following = self._layout.lookup(states, in_range).astype(jnp.int32)
         return jnp.where((tokens >= 0) & (tokens < self._vocab_size) & (following > ENDED), following, DEAD)
 
     def _distance_of(self, states: Int[Array, "batch"]) -> Int[Array, "batch"]:
@@ -141,16 +174,20 @@ class TokenFSM:
 
     @classmethod
     def _from_host(
-        cls, table: HostTable, layout: type[Layout], token_digest: str, eos_ids: tuple[int, ...]
+        cls, table: HostTable, token_digest: str, eos_ids: tuple[int, ...], layout: type[Layout] | None = None
     ) -> "TokenFSM":
+        rows = (layout or best_layout(table)).from_host(table, eos_ids)
+        item = None if table.item is None else padded(table.item, len(rows.distance), np.int32, NO_ITEM)
         with jax.ensure_compile_time_eval():  # Tables are cached, so they must never hold a caller's tracer.
-            arrays = jax.device_put(layout.from_host(table, eos_ids))
-        return cls(arrays, token_digest, len(table.token_class), eos_ids)
+            rows, start, items = jax.device_put((rows, table.start, item))
+        return cls(rows, start, items, token_digest, table.token_class.shape[1], eos_ids)
 
     def _to_host(self, method: str) -> HostTable:
         if is_traced(self):
             raise Error(f"`{method}` needs the table's values, so call it outside `jax.jit`.")
-        return self._layout.to_host()
+        table = self._layout.to_host()
+        start, item = jax.device_get((self._start, self._item))
+        return dataclasses.replace(table, start=start, item=None if item is None else item[: table.states])
 
     def _dense_layout(self, attribute: str) -> DenseRows:
         if not isinstance(self._layout, DenseRows):
@@ -160,7 +197,7 @@ class TokenFSM:
 
 @functools.partial(jax.jit, static_argnames="width")
 def _allowed(table: TokenFSM, states: Int[Array, "batch"], width: int) -> Bool[Array, "batch width"]:
-    mask = table._text_mask(states)
+    mask = table._text_mask(states.ravel()).reshape(*states.shape, table._vocab_size)
     for eos_id in table._eos_ids:
         mask = mask.at[..., eos_id].set(_accepting(table, states))
     return jnp.pad(mask[..., :width], [(0, 0)] * states.ndim + [(0, max(0, width - table._vocab_size))])
@@ -171,7 +208,7 @@ def _advance(table: TokenFSM, states: Int[Array, "batch"], ids: Int[Array, "batc
     if ids.dtype.itemsize < 4:  # too narrow to compare with the vocabulary's size
         ids = ids.astype(jnp.int32)
     ends = jnp.isin(ids, jnp.array(table._eos_ids, ids.dtype)) & _accepting(table, states)
-    return jnp.where(ends, ENDED, table._next(states, ids))
+    return jnp.where(ends, ENDED, table._next(states.ravel(), ids.ravel()).reshape(states.shape))
 
 
 @jax.jit

@@ -1,3 +1,7 @@
+import itertools
+import random
+import string
+
 import jax
 import pytest
 
@@ -93,3 +97,18 @@ def test_a_dense_table_past_the_limit():
     table = jfsm.compile(jfsm.regex("a{5000}"), jfsm.Vocabulary([b"a"] * 50_000, []))
     with pytest.raises(jfsm.LimitError, match=r"dense table.*max_table_bytes"):
         table.dense()
+
+
+def test_a_large_sparse_table_is_packed_and_its_long_and_short_rows_agree_with_the_list():
+    rng = random.Random(0)
+    letters = string.ascii_lowercase
+    pieces = [*letters, *map("".join, itertools.product(letters, repeat=2))]
+    names = {"".join(rng.choices(letters, k=rng.randint(3, 14))) for _ in range(3000)}
+    table = jfsm.compile(jfsm.choice(names), vocabulary_of(*pieces))
+    assert "packed" in repr(table)
+    prefixes = {name[:end] for name in names for end in range(len(name) + 1)}
+    for name in sorted(names)[::300]:
+        for end in range(len(name) + 1):
+            expected = [END] * (name[:end] in names)
+            expected += [id_ for id_, piece in enumerate(pieces, 1) if name[:end] + piece in prefixes]
+            assert allowed_after(table, *(1 + letters.index(c) for c in name[:end])) == expected

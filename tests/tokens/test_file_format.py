@@ -54,7 +54,7 @@ def test_a_format_1_file_opens():
 
 
 def test_a_file_written_from_the_specification_opens(path):
-    write_changed(path, next_state=lambda array: array.astype(np.int32), note="ignored")
+    write_changed(path, target=lambda array: array.astype(np.int32), note="ignored")
     assert allowed_after(jfsm.TokenFSM.load(path), A) == [END, B]
 
 
@@ -110,12 +110,14 @@ def test_foreign_files(path, data):
         ({"version": "2"}, "newer jfsm"),
         ({"layout": "future"}, "newer jfsm"),
         ({"eos_ids": "[4]"}, "end-of-text id"),
-        ({"eos_ids": "[1]"}, "end-of-text id"),
         ({"eos_ids": "0"}, "metadata"),
-        ({"next_state": lambda array: array + 9}, "next state"),
-        ({"next_state": lambda array: np.maximum(array, 2)}, "reserved state"),
-        ({"next_state": np.ravel}, "axes"),
-        ({"next_state": lambda array: array.astype(np.float32)}, "type"),
+        ({"target": lambda array: array + 9}, "target"),
+        ({"source": np.zeros_like}, "source"),
+        ({"source": np.flip}, "order"),
+        ({"move_class": lambda array: array + 9}, "class"),
+        ({"part": np.ones_like}, "part"),
+        ({"token_class": np.ravel}, "axes"),
+        ({"target": lambda array: array.astype(np.float32)}, "type"),
         ({"token_class": lambda array: array + 9}, "class"),
         ({"distance": lambda array: array[:-1]}, "shapes"),
         ({"distance": np.negative}, "distance"),

@@ -1,0 +1,102 @@
+"""The usual layout: an entry for every state and class of tokens."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
+from jfsm.tokens.layouts.class_map import ClassMap
+from jfsm.tokens.layouts.layout import check_size, padded, round_up
+
+# Sizes as (entries, states, row width). Each set of shapes costs an XLA compilation of the loop, so ordinary
+# constraints share these two; past them, memory counts for more and each size is rounded on its own.
+_TIERS = ((1 << 20, 1 << 13, 1 << 11), (7 << 19, 1 << 15, 1 << 12))
+_LARGE_FLOOR = (3 << 22, 1 << 16, 1 << 12)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClassRows:
+    """Rows lie end to end at their true length, so that tall tables and wide ones have the same shapes.
+
+    A row is read `width` entries at a time; what that takes from later rows belongs to no token.
+    """
+
+    name: ClassVar[str] = "classes"
+
+    classes: ClassMap
+    next_state: Int[Array, "entries"]
+    row_start: Int[Array, "states"]
+    distance: Int[Array, "states"]
+    final: Bool[Array, "states"]
+    shape: Int[Array, "2"]  # An array, since static sizes would make every table compile anew.
+    width: int = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def entries(table: HostTable) -> int:
+        return int(np.bincount(table.part, minlength=len(table.classes)) @ table.classes)
+
+    @staticmethod
+    def is_ordinary(table: HostTable) -> bool:
+        return _padded_sizes(table) in _TIERS
+
+    @classmethod
+    def from_host(cls, table: HostTable, eos_ids: tuple[int, ...]) -> "ClassRows":
+        entries, states, width = _padded_sizes(table)
+        dtype = index_dtype(states)
+        check_size(entries * dtype.itemsize + ClassMap.nbytes_for(table, states, width) + 9 * states, entries)
+        lengths = table.classes[table.part]
+        row_start = np.cumsum(lengths) - lengths
+        next_state = np.zeros(entries, dtype)
+        next_state[row_start.take(table.source) + table.move_class] = table.target
+        arrays: list = [
+            ClassMap.from_host(table, states, width),
+            next_state,
+            padded(row_start, states, np.int32),
+            padded(table.distance, states, np.int32, UNREACHABLE),
+            padded(table.final, states, bool),
+            np.array([table.states, table.classes.max()], np.int32),
+            min(width, table.token_class.shape[1] + 1),
+        ]
+        return cls(*arrays)
+
+    def to_host(self) -> HostTable:
+        states, _ = self.true_shape()
+        next_state, row_start = np.asarray(self.next_state), np.asarray(self.row_start)[:states]
+        live = np.flatnonzero(next_state[: row_start[-1] + self.width])
+        source = row_start.searchsorted(live, "right") - 1
+        distance = np.asarray(self.distance)[:states]
+        return HostTable(
+            *self.classes.to_host(states), distance, source, live - row_start[source], next_state[live]
+        )
+
+    def true_shape(self) -> tuple[int, int]:
+        states, classes = np.asarray(self.shape).tolist()
+        return states, classes
+
+    def mask(
+        self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"]:
+        def row(start: Int[Array, ""]) -> Int[Array, "columns"]:
+            return jax.lax.dynamic_slice_in_dim(self.next_state, start, self.width)
+
+        rows = jax.vmap(row)(self.row_start[states])
+        return self.classes.spread(
+            states, rows != DEAD if within is None else self.distance[rows] < within[:, None]
+        )
+
+    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        return self.next_state[self.row_start[states] + self.classes.column(states, tokens)]
+
+
+def _padded_sizes(table: HostTable) -> tuple[int, int, int]:
+    needed, classes = ClassRows.entries(table), int(table.classes.max())
+    for entries, states, width in _TIERS:
+        if needed + width <= entries and table.states <= states and classes <= width:
+            return entries, states, width
+    entries, states, width = _LARGE_FLOOR
+    width = round_up(classes, width)
+    return round_up(needed + width, entries, per_doubling=2), round_up(table.states, states), width

@@ -1,0 +1,60 @@
+"""What every layout offers, and the padding that lets tables share a compiled program."""
+
+from typing import ClassVar, Protocol
+
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Int
+
+from jfsm import _limits
+from jfsm._errors import LimitError
+from jfsm.tokens.host_table import HostTable
+
+
+class Layout(Protocol):
+    """A pytree of arrays. It answers for text tokens only, since end-of-text ids may be the model's."""
+
+    name: ClassVar[str]
+
+    @property
+    def distance(self) -> Int[Array, "states"]: ...
+
+    @property
+    def final(self) -> Bool[Array, "states"]:
+        """Whether a state accepts and no text can follow."""
+
+    @classmethod
+    def from_host(cls, table: HostTable, eos_ids: tuple[int, ...]) -> "Layout":
+        """Gives NumPy leaves, after checking `max_table_bytes`."""
+
+    def to_host(self) -> HostTable: ...
+
+    def true_shape(self) -> tuple[int, int]:
+        """States and columns without padding."""
+
+    def mask(
+        self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"]:
+        """The tokens that lead to a live state, whose distance is below `within` if that is given."""
+
+    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        """The next state, for tokens that are in range."""
+
+
+def check_size(nbytes: int, longest_array: int) -> None:
+    _limits.check("max_table_bytes", nbytes, "The token table")
+    if longest_array > np.iinfo(np.int32).max:
+        raise LimitError(f"A table of {longest_array:,} entries is past what 32-bit indices can address.")
+
+
+def round_up(size: int, floor: int, per_doubling: int = 1) -> int:
+    """One of `per_doubling` evenly spaced sizes from one power of two to the next, and at least `floor`."""
+    step = max((1 << int(size - 1).bit_length()) // (2 * per_doubling), 1)
+    return max(floor, -(-int(size) // step) * step)
+
+
+def padded(values: np.ndarray, size: int, dtype: DTypeLike, fill: int = 0) -> np.ndarray:
+    shape = (size, *values.shape[1:])
+    result = np.full(shape, fill, np.dtype(dtype)) if fill else np.zeros(shape, np.dtype(dtype))
+    result[: len(values)] = values
+    return result

@@ -1,0 +1,127 @@
+"""The layout for large, sparse tables: only the live moves, row after row."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt
+
+from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
+from jfsm.tokens.layouts.class_map import ClassMap
+from jfsm.tokens.layouts.layout import check_size, padded, round_up
+
+_MIN_STATES, _MIN_MOVES, _MIN_LONG_ROWS, _MIN_COLUMNS = 1 << 16, 1 << 18, 16, 1 << 12
+_SHORTEST = 8
+_LONG_ROW_ENTRIES = 6  # for each move, so that the long rows take about as much memory as the moves
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedRows:
+    """A row's moves are sorted by column, so a transition is a binary search.
+
+    A mask is made by scattering a row's moves, which is cheap only while rows are short. The few with more
+    than `short` moves, such as those near the root of a trie, are also held in full.
+    """
+
+    name: ClassVar[str] = "packed"
+
+    classes: ClassMap | None  # None when each token has its own column
+    row_start: Int[Array, "states"]  # with one more for the end
+    column: Int[Array, "moves"]
+    target: Int[Array, "moves"]
+    long_row: Int[Array, "states"]  # 0 for a short row, which stands for a row without moves
+    long_distance: UInt[Array, "long_rows columns"]  # each target's distance, or the type's maximum
+    distance: Int[Array, "states"]
+    final: Bool[Array, "states"]
+    shape: Int[Array, "2"]
+    short: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_host(cls, table: HostTable, eos_ids: tuple[int, ...]) -> "PackedRows":
+        vocab, classes, lengths = table.token_class.shape[1], int(table.classes.max()), table.row_lengths
+        by_token = np.array_equal(table.token_class, np.arange(vocab)[None])
+        columns = vocab if by_token else min(round_up(classes, _MIN_COLUMNS, per_doubling=2), vocab + 1)
+        states = round_up(table.states + 1, _MIN_STATES, per_doubling=4)
+        short = _SHORTEST
+        while np.count_nonzero(lengths > short) * columns > _LONG_ROW_ENTRIES * max(
+            len(table.source), _MIN_MOVES
+        ):
+            short *= 4
+        moves = round_up(len(table.source) + short, _MIN_MOVES, per_doubling=4)
+        long = np.flatnonzero(lengths > short)
+        long_rows = round_up(len(long) + 1, _MIN_LONG_ROWS, per_doubling=4)
+        distance_dtype = np.min_scalar_type(table.distance[1:].max() + 1)
+        check_size(
+            (0 if by_token else ClassMap.nbytes_for(table, states, columns))
+            + moves * (index_dtype(columns).itemsize + index_dtype(states).itemsize)
+            + states * (9 + index_dtype(long_rows).itemsize)
+            + long_rows * columns * distance_dtype.itemsize,
+            max(moves, long_rows * columns),
+        )
+
+        long_row = np.zeros(states, index_dtype(long_rows))
+        long_row[long] = np.arange(1, len(long) + 1)
+        never = np.iinfo(distance_dtype).max
+        long_distance = np.full((long_rows, columns), never, distance_dtype)
+        table = table.in_order()
+        long_distance[long_row[table.source], table.move_class] = table.distance[table.target]
+        long_distance[0] = never
+        arrays: list = [
+            None if by_token else ClassMap.from_host(table, states, columns),
+            padded(np.cumsum(lengths) - lengths, states, np.int32, len(table.source)),
+            padded(table.move_class, moves, index_dtype(columns)),
+            padded(table.target, moves, index_dtype(states)),
+            long_row,
+            long_distance,
+            padded(table.distance, states, np.int32, UNREACHABLE),
+            padded(table.final, states, bool),
+            np.array([table.states, classes], np.int32),
+            short,
+        ]
+        return cls(*arrays)
+
+    def to_host(self) -> HostTable:
+        states, classes = self.true_shape()
+        source = np.arange(states, dtype=np.int32).repeat(np.diff(np.asarray(self.row_start)[: states + 1]))
+        column, target = (np.asarray(array)[: len(source)] for array in (self.column, self.target))
+        by_token = np.arange(classes)[None], np.zeros(states, np.uint16)
+        token_class, part = by_token if self.classes is None else self.classes.to_host(states)
+        return HostTable(token_class, part, np.asarray(self.distance)[:states], source, column, target)
+
+    def true_shape(self) -> tuple[int, int]:
+        states, classes = np.asarray(self.shape).tolist()
+        return states, classes
+
+    def mask(
+        self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"]:
+        moves = self.row_start[states][:, None] + jnp.arange(self.short, dtype=jnp.int32)[None]
+        live = moves < self.row_start[states + 1][:, None]
+        distances = self.long_distance[self.long_row[states]]
+        columns = distances != np.iinfo(distances.dtype).max
+        if within is not None:
+            live &= self.distance[self.target[moves]] < within[:, None]
+            columns &= distances.astype(jnp.int32) < within[:, None]
+        places = jnp.where(live, self.column[moves].astype(jnp.int32), columns.shape[1])
+        columns = columns.at[jnp.arange(len(states))[:, None], places].set(True, mode="drop")
+        return columns if self.classes is None else self.classes.spread(states, columns)
+
+    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        wanted = tokens if self.classes is None else self.classes.column(states, tokens)
+        end = self.row_start[states + 1]
+
+        def try_stride(move: Int[Array, "batch"], stride: Int[Array, ""]) -> tuple[Int[Array, "batch"], None]:
+            further = move + stride
+            return jnp.where(
+                (further < end) & (self.column[further].astype(jnp.int32) <= wanted), further, move
+            ), None
+
+        strides = 1 << np.arange(self.long_distance.shape[1].bit_length(), dtype=np.int32)[::-1]
+        move, _ = lax.scan(try_stride, self.row_start[states], jnp.asarray(strides), unroll=True)
+        return jnp.where(
+            (move < end) & (self.column[move].astype(jnp.int32) == wanted), self.target[move], DEAD
+        )
