@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
+from jfsm.schema.parsing import parse_rows
 from jfsm.tokens import Vocabulary
 
 
@@ -60,6 +61,19 @@ class Generation:
         for row in np.ndindex(texts.shape):
             texts[row] = spell(self._vocabulary, tokens[row][: lengths[row]], cut[row])
         return texts.tolist()
+
+    def parse(self, schema: Any) -> Any:
+        """The texts as objects, in the shape of the batch. Host only.
+
+        Args:
+            schema: What `json_schema` takes. A type gives its instances, and a schema gives plain data.
+
+        Raises:
+            Error: Naming the first row that was cut off by `max_tokens` or is not valid.
+        """
+        texts = self.text
+        finish_reason, matched = jax.device_get((self.finish_reason, self.matched))
+        return parse_rows(schema, texts, np.asarray(finish_reason == Finish.LENGTH), np.asarray(matched))
 
 
 def spell(vocabulary: Vocabulary, tokens: Int[np.ndarray, "length"], cut: int) -> str:

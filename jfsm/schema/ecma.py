@@ -1,6 +1,6 @@
 """The `pattern` keyword: ECMA-262 regular expressions, read by code point as with the `u` flag.
 
-The lenient syntax of the standard's Annex B is taken too, except where other dialects give it another meaning.
+The lenient syntax of the standard's Annex B is taken too, unless other dialects give it another meaning.
 """
 
 import functools
@@ -230,7 +230,7 @@ class _Parser:
 
 @functools.lru_cache(maxsize=256)
 def _property(escape: str) -> CharSet:
-    """The characters of `\\p{...}` or `\\P{...}`. The standard library knows no scripts, so `regex` is asked."""
+    """The characters of `\\p{...}` or `\\P{...}`. `unicodedata` knows no scripts, so `regex` is asked."""
     runs = regex.compile(escape + "+")
     text = np.arange(charset.LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     return charset.from_ranges((run.start(), run.end() - 1) for run in runs.finditer(text))

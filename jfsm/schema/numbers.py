@@ -1,4 +1,4 @@
-"""JSON numbers that meet their bounds and steps, both exactly and once a parser has rounded them to float64."""
+"""JSON numbers that meet their bounds and steps, both exactly and once they are rounded to float64."""
 
 import math
 import sys
@@ -82,7 +82,7 @@ def _neighbour(value: Fraction, towards: float) -> Fraction:
 
 
 def _greatest(upper: Bound, fraction: bool) -> Fraction:
-    """The greatest safe value. Python reads a text or a bound as a float unless it is written as an integer."""
+    """The greatest safe value. Python rounds texts and bounds unless they are written as integers."""
     value = upper.value
     if abs(value) > _LARGEST:
         return min(value - 1, _LARGEST) if fraction else Fraction(math.floor(value) - upper.exclusive)
@@ -118,7 +118,7 @@ def _signed(low: Fraction | None, high: Fraction | None, fraction: bool, budget:
 
 
 def _shortened(least: Fraction, most: Fraction | None) -> Fraction | None:
-    """A bound such as 1.79e308 means "any size", and counting up to its digits would take a state for each."""
+    """A bound such as 1.79e308 means "any size", and counting its digits would take a state for each."""
     if most is None or most < TEN**40:
         return most
     return min(most, max(TEN**21 - 1, 10 * least))
@@ -157,7 +157,7 @@ def _multiples(
     if not divides:
         raise UnsupportedError(
             f"`multipleOf` {', '.join(str(float(each)) for each in steps)} is inexact in float64, so each "
-            f"multiple has to be checked. Give bounds that leave at most {_MOST_LISTED:,}, or count in integers."
+            f"multiple is checked. Give bounds that leave at most {_MOST_LISTED:,}, or count in integers."
         )
     exact = TEN ** (15 - len(str(denominator - 1).lstrip("0"))) - 1  # float64 holds all multiples up to here
     options = []

@@ -30,7 +30,7 @@ def plain(low: Fraction, high: Fraction | None, budget: Budget, *, fraction: boo
 
 
 def scientific(low: Fraction, high: Fraction, mantissas: tuple[Fraction, Fraction], budget: Budget) -> Node:
-    """Every text such as `1.25e-07` from `low`, which is positive, up to `high`, whose mantissa is in a range.
+    """Every text such as `1.25e-07` from `low`, which is positive, to `high`, with a mantissa in range.
 
     `high` is left out if it is a power of ten, and so is a mantissa of ten.
     """

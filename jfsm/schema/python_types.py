@@ -1,4 +1,4 @@
-"""Reads whatever may stand as a schema, and turns JSON back into values of a Python type.
+"""Reads whatever may stand as a schema.
 
 The standard library's own types need no Pydantic. Any other type, at whatever depth, is handed to it.
 """
@@ -11,9 +11,6 @@ import json
 import types
 import typing
 from typing import Any, NoReturn
-
-import jsonschema
-import referencing
 
 from jfsm._errors import Error, LimitError, UnsupportedError
 
@@ -33,29 +30,12 @@ def to_schema(schema: Any) -> Schema | bool:
             raise Error(f"A schema is a JSON object or a boolean, not {type(schema).__name__}.")
     if isinstance(schema, dict | bool):
         return schema
-    if not _is_type(schema):
+    if not is_type(schema):
         raise Error(
             "A schema is a dict, a boolean, JSON text, a Pydantic model or a Python type, "
             f"not a value of type {type(schema).__name__}."
         )
     return _Types().document(schema)
-
-
-def parser(schema: Any) -> collections.abc.Callable[[str], Any]:
-    """A function from JSON text to a value of the type, or to plain data for a schema. It raises ValueError."""
-    document = to_schema(schema)
-    if _is_type(schema) and _kind(schema) == "pydantic":
-        return _adapter(schema).validate_json
-    validator = _validator(document)
-    walker = _Types()
-
-    def parse(text: str) -> Any:
-        data = json.loads(text)
-        if error := jsonschema.exceptions.best_match(validator.iter_errors(data)):
-            raise Error(f"{error.message}, at {error.json_path}")
-        return walker.value(schema, data) if _is_type(schema) else data
-
-    return parse
 
 
 def _loads(text: str | bytes) -> Any:
@@ -70,12 +50,7 @@ def _loads(text: str | bytes) -> Any:
         raise LimitError("The schema is nested too deeply for Python's JSON parser. Flatten it.") from None
 
 
-def _validator(document: Schema | bool) -> Any:
-    kind = jsonschema.validators.validator_for(document, jsonschema.Draft202012Validator)
-    return kind(document, registry=referencing.Registry())  # an empty registry fetches nothing
-
-
-def _is_type(value: Any) -> bool:
+def is_type(value: Any) -> bool:
     return (
         isinstance(value, type | typing.NewType)
         or typing.get_origin(value) is not None
@@ -83,7 +58,12 @@ def _is_type(value: Any) -> bool:
     )
 
 
-def _kind(hint: Any) -> str:
+def arguments_of(hint: Any) -> list[Any]:
+    return [type(None) if argument is None else argument for argument in typing.get_args(hint)]
+
+
+def kind_of(hint: Any) -> str:
+    """Which of the walkers' cases takes this type."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if hint is Any or hint is object:
         return "any"
@@ -91,7 +71,7 @@ def _kind(hint: Any) -> str:
         return "literal"
     if origin in _UNIONS:
         return "union"
-    if origin in _LISTS or (origin is tuple and (hint is tuple or ... in arguments)):
+    if origin in _LISTS or (origin is tuple and (hint in (tuple, typing.Tuple) or ... in arguments)):  # noqa: UP006
         return "list"
     if origin is tuple:
         return "tuple"
@@ -109,7 +89,7 @@ def _kind(hint: Any) -> str:
     return "pydantic"
 
 
-def _options(hint: Any) -> list[tuple[Any, Any]]:
+def options_of(hint: Any) -> list[tuple[Any, Any]]:
     """The members of an Enum or a Literal, each with its JSON form."""
     members = typing.get_args(hint) or list(hint)
     try:
@@ -122,7 +102,7 @@ def _options(hint: Any) -> list[tuple[Any, Any]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _fields(record: Any) -> dict[str, tuple[Any, bool]]:
+def fields_of(record: Any) -> dict[str, tuple[Any, bool]]:
     """The type of each field of a dataclass or a TypedDict, and whether it is required."""
     try:
         hints = typing.get_type_hints(record, localns={record.__name__: record}, include_extras=True)
@@ -142,7 +122,7 @@ def _fields(record: Any) -> dict[str, tuple[Any, bool]]:
     return fields
 
 
-def _adapter(hint: Any) -> Any:
+def adapter_for(hint: Any) -> Any:
     try:
         import pydantic
     except ImportError:
@@ -161,21 +141,20 @@ class _Types:
     def __init__(self) -> None:
         self._definitions: Schema = {}
         self._names: dict[Any, str] = {}
-        self._validators: dict[int, tuple[Any, Any]] = {}
 
     def document(self, hint: Any) -> Schema:
         schema = self._schema(hint)
         return {**schema, "$defs": self._definitions} if self._definitions else schema
 
     def _schema(self, hint: Any) -> Schema:
-        arguments = [type(None) if argument is None else argument for argument in typing.get_args(hint)]
-        match _kind(hint):
+        arguments = arguments_of(hint)
+        match kind_of(hint):
             case "any":
                 return {}
             case "scalar":
                 return {"type": _SCALARS[hint]}
             case "literal":
-                return {"enum": [data for _, data in _options(hint)]}
+                return {"enum": [data for _, data in options_of(hint)]}
             case "union":
                 return {"anyOf": [self._schema(option) for option in arguments]}
             case "list":
@@ -188,7 +167,7 @@ class _Types:
                 return {"type": "object", "additionalProperties": values or True}
             case "record":
                 return {"$ref": f"#/$defs/{self._names.get(hint) or self._define(hint)}"}
-        adapter = _adapter(hint)
+        adapter = adapter_for(hint)
         from jfsm.schema.pydantic_schema import json_schema_of  # it imports Pydantic
 
         prefix = f"{len(self._definitions)}." if self._definitions else ""
@@ -201,7 +180,7 @@ class _Types:
         while name in self._definitions:
             name += "_"
         self._names[record] = name
-        fields = _fields(record)
+        fields = fields_of(record)
         definition = self._definitions[name] = {"type": "object"}
         definition |= {
             "properties": {key: self._schema(hint) for key, (hint, _) in fields.items()},
@@ -209,40 +188,3 @@ class _Types:
             "additionalProperties": False,
         }
         return name
-
-    def value(self, hint: Any, data: Any) -> Any:
-        """`data`, which is valid under the schema of `hint`, as that type."""
-        arguments = [type(None) if argument is None else argument for argument in typing.get_args(hint)]
-        match _kind(hint):
-            case "any":
-                return data
-            case "scalar":
-                return hint(data) if hint in (int, float) else data
-            case "literal":
-                same = (
-                    option
-                    for option in _options(hint)
-                    if isinstance(option[1], bool) == isinstance(data, bool)
-                )
-                return next(member for member, written in same if written == data)
-            case "union":
-                if type(data) in _SCALARS and type(data) in arguments:
-                    return data
-                return self.value(next(option for option in arguments if self._fits(option, data)), data)
-            case "list":
-                items = [self.value(arguments[0] if arguments else Any, item) for item in data]
-                return tuple(items) if (typing.get_origin(hint) or hint) is tuple else items
-            case "tuple":
-                return tuple(map(self.value, arguments, data))
-            case "dict":
-                return {
-                    key: self.value(arguments[1] if arguments else Any, item) for key, item in data.items()
-                }
-            case "record":
-                return hint(**{key: self.value(_fields(hint)[key][0], item) for key, item in data.items()})
-        return _adapter(hint).validate_json(json.dumps(data))
-
-    def _fits(self, hint: Any, data: Any) -> bool:
-        if id(hint) not in self._validators:  # not every type can be hashed
-            self._validators[id(hint)] = (hint, _validator(_Types().document(hint)))
-        return self._validators[id(hint)][1].is_valid(data)

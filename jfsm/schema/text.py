@@ -66,4 +66,5 @@ def _quoted(decoded: DFA, budget: Budget) -> DFA:
                 longer.setdefault(letter, []).append((left, target))
         return False, moves + [(letter, (read + 1, tuple(left))) for letter, left in longer.items()]
 
-    return explore(_OPEN, step, alphabet, budget)
+    start: Hashable = _OPEN
+    return explore(start, step, alphabet, budget)
