@@ -5,6 +5,7 @@ from jfsm._limits import limits
 from jfsm.automata import Automaton, choice, from_interegular, regex
 from jfsm.decode import Finish, Generation, Model, generate
 from jfsm.models import bind, load
+from jfsm.schema import json_schema
 from jfsm.tokens import TokenFSM, Vocabulary, compile, stack
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "compile",
     "from_interegular",
     "generate",
+    "json_schema",
     "limits",
     "load",
     "regex",

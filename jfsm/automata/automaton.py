@@ -16,6 +16,7 @@ from jfsm.automata.budget import Budget
 from jfsm.automata.byte_dfa import ByteDFA
 from jfsm.automata.determinize import determinize
 from jfsm.automata.dfa import DFA
+from jfsm.automata.minimize import minimized
 from jfsm.automata.tree import Concat
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -29,10 +30,11 @@ class Automaton:
     Automata are equal when they accept the same texts.
     """
 
-    _dfa: DFA
+    _built: DFA
+    _is_minimal: bool = True  # minimising costs more than compiling, so it waits until it is needed
 
     def __post_init__(self) -> None:
-        if not isinstance(self._dfa, DFA):
+        if not isinstance(self._built, DFA):
             raise Error("Make an Automaton with `jfsm.regex`, `jfsm.choice` or `jfsm.from_interegular`.")
 
     def accepts(self, text: str | bytes) -> bool:
@@ -41,16 +43,25 @@ class Automaton:
             text = text.decode("utf-8", "surrogateescape")
         if not isinstance(text, str):
             raise Error(f"`accepts` takes str or bytes, not {type(text).__name__}.")
-        return self._dfa.accepts(text)
+        return self._built.accepts(text)
 
     @property
     def fingerprint(self) -> str:
         """A hex digest of the set of texts, the same in every process."""
         return self._dfa.fingerprint
 
+    @functools.cached_property
+    def _dfa(self) -> DFA:
+        return self._built if self._is_minimal else minimized(self._built, Budget())
+
+    @property
+    def _digest(self) -> str:
+        """A quick key for caches. Automata with the same one are equal, though equal ones may differ in it."""
+        return self._built.fingerprint
+
     def _byte_dfa(self) -> ByteDFA:
-        """The minimal DFA over the texts' UTF-8 bytes. It can be large, so it is not kept."""
-        return utf8.to_bytes(self._dfa, Budget())
+        """A DFA over the texts' UTF-8 bytes. It can be large, so it is not kept."""
+        return utf8.to_bytes(self._built, Budget())
 
     def __or__(self, other: "Automaton | FSM") -> "Automaton":
         return Automaton(algebra.union(self._dfa, to_automaton(other)._dfa, Budget()))

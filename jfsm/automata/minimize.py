@@ -64,6 +64,19 @@ def explore(
     return number(block_of[0], merged_row, alphabet.charset)
 
 
+def minimized(dfa: DFA, budget: Budget) -> DFA:
+    """The canonical form of a DFA that is not in it."""
+    if not dfa.states:
+        return EMPTY
+    alphabet = Alphabet(dfa.charsets, budget)
+    masks = [alphabet.masks[chars] for chars in dfa.charsets]
+
+    def step(state: int) -> tuple[bool, list[tuple[int, int]]]:
+        return bool(dfa.accepting[state]), [(masks[label], target) for label, target in dfa.edges(state)]
+
+    return explore(0, step, alphabet, budget)
+
+
 def _by_distance(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:
     """A first partition, by distance to a match. It settles chains, and leaves dead ends in block -1."""
     block_of = [-1] * len(accepting)

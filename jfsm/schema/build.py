@@ -1,0 +1,121 @@
+"""`json_schema`."""
+
+import functools
+import json
+import math
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from jfsm import _limits
+from jfsm._errors import Error, LimitError, UnsupportedError
+from jfsm.automata import Automaton
+from jfsm.automata.budget import Budget
+from jfsm.automata.dfa import DFA
+from jfsm.automata.terms import TooLarge
+from jfsm.schema.document import Document
+from jfsm.schema.logic import Logic
+from jfsm.schema.options import COMFORTABLE_STATES, REACHES, Options
+from jfsm.schema.python_types import to_schema
+from jfsm.schema.writer import Writer
+
+
+def json_schema(
+    schema: Any,
+    *,
+    additional_properties: bool = False,
+    key_order: Literal["declared", "any"] = "declared",
+    whitespace: Literal["default", "compact", "indented"] = "default",
+    max_depth: int | None = None,
+    max_free_depth: int | None = None,
+    max_length: int | None = None,
+    max_items: int | None = None,
+) -> Automaton:
+    """JSON texts that are valid under a schema.
+
+    An optional part that cannot be enforced is left out of the language, with a warning that names it.
+    A `max_` option that is None is lowered, with a warning, if its usual value makes the automaton large.
+
+    Args:
+        schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
+        additional_properties: Allow undeclared keys wherever they are valid, not only where they are asked for.
+        key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
+        whitespace: At most one space after `:` and `,`; none; or as `json.dumps(indent=2)`.
+        max_depth: How deep recursive references nest. Usually 5.
+        max_free_depth: How deep a value nests on which the schema puts no constraint. Usually 4.
+        max_length: A greater `maxLength` is lowered to this. Usually 2,048.
+        max_items: A greater `maxItems` or `maxProperties` is lowered to this. Usually 256.
+
+    Raises:
+        UnsupportedError: If no document can do without a keyword that cannot be enforced.
+        LimitError: If the automaton is too large, or the schema is nested too deeply.
+        Error: If the schema is not valid.
+    """
+    options = Options(
+        additional_properties, key_order, whitespace, max_depth, max_free_depth, max_length, max_items
+    )
+    try:
+        automaton, cautions = _build(_text(to_schema(schema)), options, _limits.current())
+    except RecursionError:
+        raise LimitError(
+            f"The schema is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "
+            "Flatten it, or raise the limit with `sys.setrecursionlimit`."
+        ) from None
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
+    return automaton
+
+
+def _text(schema: dict[str, Any] | bool) -> str:
+    try:
+        return json.dumps(schema)
+    except (TypeError, ValueError) as error:
+        raise Error(f"The schema is not JSON: {error}.") from None
+
+
+@functools.lru_cache(maxsize=32)
+def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
+    """`limits` is in the key so that what is refused does not depend on what was built before."""
+    root = Document(text).root
+    logic = Logic(Budget(), options.additional_properties)
+    leaves: dict[Any, DFA] = {}
+    reaches = [reach._replace(**options.fixed) for reach in REACHES]
+    usual = reaches[0]
+    while True:
+        writer = Writer(logic, options, reaches[0], leaves)
+        start = writer.document(root)
+        # Only a reach that differs where this one had an effect is sure to be smaller.
+        effects = {*writer.cuts, *writer.counted}
+        reaches = [
+            r for r in reaches if any(getattr(r, name) < getattr(writer.reach, name) for name in effects)
+        ]
+        try:
+            dfa = writer.terms.to_dfa(start, COMFORTABLE_STATES if reaches else math.inf)
+            break
+        except TooLarge:
+            continue
+
+    reach, cuts = writer.reach, writer.cuts
+    if not dfa.accepting.any():
+        if writer.losses:
+            raise UnsupportedError(f"No document of this schema can be enforced. {_some(writer.losses)}")
+        if "max_depth" in cuts:
+            raise LimitError(
+                f"No document of this schema fits in max_depth={reach.max_depth}. "
+                "Raise it, or give the recursion a way to end."
+            )
+    cautions = [f"Some valid documents are left out. {_some(writer.losses)}"] if writer.losses else []
+    lowered = [
+        f"{name}={getattr(reach, name)}. {where}".rstrip()
+        for name, where in cuts.items()
+        if name not in options.fixed and (where or getattr(reach, name) < getattr(usual, name))
+    ]
+    if lowered:
+        cautions.append(f"To keep the automaton small, these options were chosen: {' '.join(lowered)}")
+    return Automaton(dfa, _is_minimal=False), cautions
+
+
+def _some(reasons: Iterable[str]) -> str:
+    listed = list(reasons)
+    return " ".join(listed[:10]) + (f" And {len(listed) - 10:,} more." if len(listed) > 10 else "")

@@ -1,0 +1,122 @@
+"""The drafts, their keywords, and the check that a schema uses them properly."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jfsm._errors import Error, UnsupportedError
+
+NEWEST = 2020
+UNDECLARED = 2021  # a schema without `$schema` is read as the newest draft, with older spellings allowed
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+
+_DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "draft/2019-09": 2019, "draft/2020-12": 2020}
+
+
+def _is_schema(value: Any) -> bool:
+    return isinstance(value, dict | bool)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and value >= 0 and value == int(value)
+
+
+def _is_type(value: Any) -> bool:
+    return value in TYPES or (_list_of(TYPES.__contains__)(value) and bool(value))
+
+
+def _is(kind: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, kind)
+
+
+def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(test, value))
+
+
+def _map_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+
+
+_are_schemas, _are_names = _list_of(_is_schema), _list_of(_is(str))
+
+# Every keyword that asserts something: the first and last drafts that define it, and a test of its value.
+_KEYWORDS: dict[str, tuple[int, int, Callable[[Any], bool]]] = {
+    keyword: (first, last, test)
+    for keywords, first, last, test in [
+        ("type", 4, UNDECLARED, _is_type),
+        ("enum", 4, UNDECLARED, _is(list)),
+        ("const", 6, UNDECLARED, _is(object)),
+        ("minimum maximum", 4, UNDECLARED, _is_number),
+        ("exclusiveMinimum exclusiveMaximum", 4, UNDECLARED, lambda v: _is_number(v) or isinstance(v, bool)),
+        ("multipleOf", 4, UNDECLARED, lambda value: _is_number(value) and value > 0),
+        ("minLength maxLength minItems maxItems minProperties maxProperties", 4, UNDECLARED, _is_count),
+        ("pattern format $ref", 4, UNDECLARED, _is(str)),
+        ("items", 4, UNDECLARED, lambda value: _is_schema(value) or _are_schemas(value)),
+        ("additionalItems additionalProperties not", 4, UNDECLARED, _is_schema),
+        ("prefixItems", 2020, UNDECLARED, _are_schemas),
+        ("uniqueItems", 4, UNDECLARED, _is(bool)),
+        ("contains propertyNames", 6, UNDECLARED, _is_schema),
+        ("minContains maxContains", 2019, UNDECLARED, _is_count),
+        ("properties patternProperties", 4, UNDECLARED, _map_of(_is_schema)),
+        ("required", 4, UNDECLARED, _are_names),
+        ("dependencies", 4, 7, _map_of(lambda value: _is_schema(value) or _are_names(value))),
+        ("dependentRequired", 2019, UNDECLARED, _map_of(_are_names)),
+        ("dependentSchemas", 2019, UNDECLARED, _map_of(_is_schema)),
+        ("unevaluatedItems unevaluatedProperties", 2019, UNDECLARED, _is_schema),
+        ("allOf anyOf oneOf", 4, UNDECLARED, lambda value: _are_schemas(value) and bool(value)),
+        ("if then else", 7, UNDECLARED, _is_schema),
+        ("$recursiveRef", 2019, 2019, _is(str)),
+        ("$dynamicRef", 2020, UNDECLARED, _is(str)),
+    ]
+    for keyword in keywords.split()
+}
+
+
+def draft_of(schema: Any, inherited: int) -> int:
+    uri = schema.get("$schema") if isinstance(schema, dict) else None
+    if not isinstance(uri, str) or "json-schema.org/" not in uri:
+        return inherited
+    if any(f"draft-0{old}" in uri for old in range(4)):
+        raise UnsupportedError(f"`$schema` {uri!r} is not supported: jfsm reads drafts 4 to 2020-12.")
+    return next((draft for name, draft in _DRAFTS.items() if name in uri), inherited)
+
+
+def defines(draft: int, keyword: str) -> bool:
+    first, last, _ = _KEYWORDS[keyword]
+    return first <= draft <= last
+
+
+def assertions(schema: dict[str, Any], draft: int, pointer: Callable[[], str]) -> dict[str, Any]:
+    """The keywords of one schema that assert something, after a check of their values.
+
+    A metaschema takes longer to check than most schemas take to compile, so it sees only suspect values.
+    """
+    if draft <= 7 and "$ref" in schema:  # these drafts ignore all beside a reference
+        schema = {"$ref": schema["$ref"]}
+    found = {}
+    for keyword, value in schema.items():
+        if keyword in _KEYWORDS:
+            if _KEYWORDS[keyword][2](value) and not (
+                draft == NEWEST and keyword == "items" and _are_schemas(value)
+            ):
+                found[keyword] = value
+            elif defines(draft, keyword):
+                raise Error(
+                    f"The schema is not valid at {pointer()}/{keyword}: {_fault(keyword, value, draft)}."
+                )
+    return found
+
+
+def _fault(keyword: str, value: Any, draft: int) -> str:
+    import jsonschema  # slow to import, and needed only here
+
+    name = {2019: "201909", NEWEST: "202012", UNDECLARED: "202012"}.get(draft, draft)
+    try:
+        getattr(jsonschema, f"Draft{name}Validator").check_schema({keyword: value})
+    except jsonschema.SchemaError as error:
+        return jsonschema.exceptions.best_match([error]).message[:300]
+    return f"{value!r:.100} is no value for `{keyword}`"
