@@ -1,6 +1,7 @@
 """The `jfsm` command: runs one prompt under a constraint."""
 
 import argparse
+import pathlib
 import sys
 from collections.abc import Sequence
 
@@ -25,6 +26,9 @@ def _parser() -> argparse.ArgumentParser:
     constraint.add_argument(
         "--choice", metavar="TEXT", action="append", help="an option; give it once for each"
     )
+    constraint.add_argument(
+        "--schema", metavar="FILE", type=pathlib.Path, help="the text must be JSON that fits this JSON Schema"
+    )
     parser.add_argument("--stop-at", metavar="TEXT", action="append", help="a stop string; may be repeated")
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="default: %(default)s")
     parser.add_argument(
@@ -37,6 +41,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | None:
+    if arguments.schema is not None:
+        return jfsm.json_schema(arguments.schema.read_bytes())
     if arguments.regex is not None:
         return jfsm.regex(arguments.regex)
     return None if arguments.choice is None else jfsm.choice(arguments.choice)

@@ -1,13 +1,20 @@
 """Times jfsm beside its peers. Needs the `bench` extra; docs/performance.md explains each section."""
 
 import argparse
+import gzip
 import importlib
 import json
 import pathlib
 
 from bench import report
 
-SECTIONS = ["step", "throughput", "compiling", "sampling"]
+SCHEMA_SECTIONS = ["schemas", "maskbench"]
+SECTIONS = ["step", "throughput", "compiling", "sampling", *SCHEMA_SECTIONS]
+
+
+def read_schemas(path: pathlib.Path) -> dict[str, object]:
+    with gzip.open(path) as lines:
+        return {case["id"]: case["schema"] for case in map(json.loads, lines)}
 
 
 def main() -> None:
@@ -15,6 +22,11 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (all)")
     parser.add_argument("--rounds", type=int, default=5, help="timings of each side (default: 5)")
     parser.add_argument("--json", type=pathlib.Path, help="write the figures here, beside any it holds")
+    parser.add_argument(
+        "--schemas",
+        type=pathlib.Path,
+        help="MaskBench as a .jsonl.gz file, with `id` and `schema` on each line",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
@@ -23,7 +35,11 @@ def main() -> None:
     results = json.loads(path.read_text()) if path and path.exists() else {}
     for name in arguments.sections or SECTIONS:
         print(f"\n== {name}", flush=True)
-        comparisons = importlib.import_module(f"bench.{name}").run(arguments.rounds)
+        if name in SCHEMA_SECTIONS and not arguments.schemas:
+            print("Skipped: give the file of schemas with --schemas.")
+            continue
+        data = [read_schemas(arguments.schemas)] if name in SCHEMA_SECTIONS else []
+        comparisons = importlib.import_module(f"bench.{name}").run(arguments.rounds, *data)
         results[name] = {"machine": report.machine(), "comparisons": list(map(report.show, comparisons))}
         if path:
             path.write_text(json.dumps(results, indent=1) + "\n")

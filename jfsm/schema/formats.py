@@ -18,7 +18,9 @@ _MONTH_AND_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DATE = rf"({_YEAR}-({_MONTH_AND_DAY})|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?([Zz]|[+-]{_CLOCK})"
+_LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?"
+_TIME = f"{_LOCAL_TIME}([Zz]|[+-]{_CLOCK})"
+LOCAL_DATE_TIME = f"{_DATE}T{_LOCAL_TIME}"
 
 _COUNT = r"\d{1,6}"  # so that the sum fits a `timedelta`
 _HOURS_ON = f"T{_COUNT}(H({_COUNT}M({_COUNT}S)?)?|M({_COUNT}S)?|S)"

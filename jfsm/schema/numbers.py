@@ -1,5 +1,6 @@
 """JSON numbers that meet their bounds and steps, both exactly and once they are rounded to float64."""
 
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ _ZERO, _ONE = Fraction(0), Fraction(1)
 _LARGEST = Fraction(repr(sys.float_info.max))
 _EXACT_INTEGERS = 2**53
 _MOST_LISTED = 20_001  # multiples that are checked one by one: enough for -100 to 100 by 0.01
+_LARGEST_AMOUNT = 10**9
 
 
 class Bound(NamedTuple):
@@ -154,23 +156,48 @@ def _multiples(
         first, last = math.ceil(low / step), math.floor(high / step)
         if last - first < (min(step.numerator, _MOST_LISTED) if divides else _MOST_LISTED):
             return _listed([step * count for count in range(first, last + 1)], steps, integer, budget)
-    if not divides:
+    if divides:
+        largest = TEN ** (15 - len(str(denominator - 1).lstrip("0"))) - 1  # float64 holds these exactly
+        multiples = determinize(numerals.multiples(step, budget), budget)
+    elif set(steps) == {step} and 1000 % (1 / step) == 0 and step.numerator == 1:
+        largest, multiples = Fraction(_LARGEST_AMOUNT), reused(_amounts, denominator, budget=budget)
+    else:
         raise UnsupportedError(
             f"`multipleOf` {', '.join(str(float(each)) for each in steps)} is inexact in float64, so each "
             f"multiple is checked. Give bounds that leave at most {_MOST_LISTED:,}, or count in integers."
         )
-    exact = TEN ** (15 - len(str(denominator - 1).lstrip("0"))) - 1  # float64 holds all multiples up to here
     options = []
     for sign, least, most in _sides(low, high):
         least = max(least, step) if sign else least
-        most = exact if most is None else min(most, exact)
+        most = largest if most is None else min(most, largest)
         sizes = numerals.plain(least, most, budget, fraction=not integer)
-        sizes = algebra.intersection(sizes, determinize(numerals.multiples(step, budget), budget), budget)
-        options.append(Concat((sign, sizes)))
+        options.append(Concat((sign, algebra.intersection(sizes, multiples, budget))))
     language = determinize(Either(tuple(options)), budget)
     if not language.states:
-        raise UnsupportedError("`multipleOf` is not supported on numbers of more than 15 digits.")
+        raise UnsupportedError(f"This `multipleOf` is not supported on numbers above {int(largest):,}.")
     return language
+
+
+def _amounts(parts: int, budget: Budget) -> DFA:
+    """Multiples of 1 / `parts`, such as prices, that a validator would find to be multiples.
+
+    While neither a number nor its quotient crosses a power of two, the quotient's error for given decimals
+    is linear in the whole part. So decimals that pass at both ends of such a stretch pass all along it.
+    """
+    cuts = {cut for power in range(40) for cut in (2**power, 2**power // parts, 2**power // parts + 1)}
+    ordered = sorted({min(cut, _LARGEST_AMOUNT + 1) for cut in (0, *cuts)})
+    stretches = []
+    for first, end in itertools.pairwise(ordered):
+        budget.spend(20 * parts)
+        decimals = [
+            f"{1000 * part // parts:03}".rstrip("0") or "0"
+            for part in range(parts)
+            if all(((whole * parts + part) / parts / (1 / parts)).is_integer() for whole in (first, end - 1))
+        ]
+        ending = Concat((".", strings.from_strings(decimals, budget), Repeat("0")))
+        wholes = numerals.plain(Fraction(first), Fraction(end - 1), budget, fraction=False)
+        stretches.append(Concat((wholes, Repeat(ending, 0 if "0" in decimals else 1, 1))))
+    return determinize(Either(tuple(stretches)), budget)
 
 
 def _listed(values: list[Fraction], steps: tuple[Fraction, ...], integer: bool, budget: Budget) -> DFA:

@@ -7,6 +7,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from jfsm._errors import UnsupportedError
+from jfsm.schema.formats import LOCAL_DATE_TIME
 
 
 def json_schema_of(adapter: pydantic.TypeAdapter[Any], ref_template: str) -> dict[str, Any]:
@@ -26,10 +27,26 @@ class _Narrowed(GenerateJsonSchema):
         return narrowed
 
     def uuid_schema(self, schema: Any) -> dict[str, Any]:
-        narrowed = {**super().uuid_schema(schema), "format": "uuid"}
-        if version := schema.get("version"):
-            narrowed["pattern"] = f"^.{{14}}{version}.{{4}}[89abAB]"
+        narrowed = super().uuid_schema(schema)
+        if version := schema.get("version"):  # Pydantic goes on to rename the format, as in "uuid4"
+            narrowed["allOf"] = [{"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89abAB]"}]
         return narrowed
+
+    def datetime_schema(self, schema: Any) -> dict[str, Any]:
+        if schema.get("tz_constraint") == "naive":  # the format "date-time" needs an offset
+            return {"type": "string", "pattern": f"^{LOCAL_DATE_TIME}$"}
+        return super().datetime_schema(schema)
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """Pydantic allows a number or a string. Only a number takes bounds, and only a string a pattern."""
+        number = super().decimal_schema(schema)["anyOf"][0]
+        places, digits = schema.get("decimal_places"), schema.get("max_digits")
+        if number.keys() != {"type"} or places is None:
+            return number
+        whole = "[1-9][0-9]*" if digits is None else f"[1-9][0-9]{{0,{digits - places - 1}}}"
+        whole = "0" if digits is not None and digits <= places else f"(0|{whole})"
+        decimals = rf"(\.[0-9]{{1,{places}}})" + ("" if whole == "0" else "?") if places else ""
+        return {"type": "string", "pattern": f"^-?{whole}{decimals}$"}
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
         narrowed = super().dict_schema(schema)

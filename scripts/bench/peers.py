@@ -5,12 +5,16 @@ from typing import Any
 
 import jfsm
 from jfsm.automata import automaton
+from jfsm.schema import build, formats, reuse
 from jfsm.tokens import compiler
 
 
 def clear_caches() -> None:
     compiler.cache.clear()
     automaton._cached_regex.cache_clear()
+    build._build.cache_clear()
+    formats._language.cache_clear()
+    reuse.clear_cache()
 
 
 @functools.cache
@@ -31,3 +35,26 @@ def xgrammar_compiler(vocabulary: jfsm.Vocabulary) -> Any:
     tokens = [token or b"" for token in vocabulary.tokens]
     info = xgrammar.TokenizerInfo(tokens, stop_token_ids=list(vocabulary.eos_ids))
     return xgrammar.GrammarCompiler(info, cache_enabled=False)
+
+
+@functools.cache
+def llguidance_tokenizer(vocabulary: jfsm.Vocabulary) -> Any:
+    import llguidance
+
+    return llguidance.LLTokenizer.from_tiktoken(
+        encoder={token: id_ for id_, token in enumerate(vocabulary.tokens) if token},
+        special_tokens={f"<{id_}>": id_ for id_, token in enumerate(vocabulary.tokens) if not token},
+        pattern=r"\s?\S+|\s+",
+        eos_token=vocabulary.eos_ids[0],
+    )
+
+
+def llguidance_first_mask(vocabulary: jfsm.Vocabulary, schema: str) -> bytes:
+    """llguidance builds no tables ahead: it computes each mask when it is asked for."""
+    from llguidance import LLMatcher
+
+    grammar = LLMatcher.grammar_from_json_schema(schema)
+    matcher = LLMatcher(llguidance_tokenizer(vocabulary), grammar, log_level=0)
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return matcher.compute_bitmask()

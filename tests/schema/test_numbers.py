@@ -89,7 +89,18 @@ def test_decimal_steps_keep_what_validators_accept(step):
     check_both_ways({"type": "integer", "multipleOf": step}, range(1000))
 
 
-@pytest.mark.parametrize("schema", [{"multipleOf": 0.01}, {"multipleOf": 3, "minimum": 1e16}])
+@pytest.mark.parametrize("parts", [5, 10, 100])
+def test_prices_need_no_bounds(parts):
+    dfa, rng = language(multipleOf=1 / parts), random.Random(0)
+    validator = jsonschema.Draft202012Validator({"multipleOf": 1 / parts})
+    prices = [rng.randrange(-(10**digits), 10**digits) / parts for digits in range(2, 10) for _ in range(400)]
+    accepted = [price for price in prices if dfa.accepts(json.dumps(price))]
+    assert all(map(validator.is_valid, accepted))
+    assert len(accepted) > 0.9 * sum(map(validator.is_valid, prices))
+    check_both_ways({"type": "number", "multipleOf": 1 / parts, "exclusiveMinimum": 0}, [0, 1, 25, 10**6])
+
+
+@pytest.mark.parametrize("schema", [{"multipleOf": 0.03}, {"multipleOf": 3, "minimum": 1e16}])
 def test_steps_that_float64_cannot_keep_are_refused(schema):
     with pytest.raises(jfsm.UnsupportedError, match="multipleOf"):
         language(**schema)
