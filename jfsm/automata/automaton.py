@@ -31,7 +31,7 @@ class Automaton:
     """
 
     _built: DFA
-    _is_minimal: bool = True  # minimising costs more than compiling, so it waits until it is needed
+    _is_minimal: bool = True  # minimising can cost more than compiling, so it waits until needed
 
     def __post_init__(self) -> None:
         if not isinstance(self._built, DFA):
@@ -56,7 +56,7 @@ class Automaton:
 
     @property
     def _digest(self) -> str:
-        """A quick key for caches. Automata with the same one are equal, though equal ones may differ in it."""
+        """A quick key for caches. Automata with the same one are equal, but not the other way round."""
         return self._built.fingerprint
 
     def _byte_dfa(self) -> ByteDFA:

@@ -9,6 +9,7 @@ terms, and pieces that overlap in a union, are explored by their derivatives, a 
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,8 @@ class Terms:
         self._members: dict[Term, frozenset[Term]] = {}
         self._pieces: dict[Term, _Piece | None] = {}
         self._characters: set[str] = set()
-        self._embedded: dict[DFA, tuple[list[list[tuple[CharSet, int]]], list[bool]]] = {}
+        self._embedded: dict[DFA, int] = {}  # where its states start in the list below
+        self._dfa_states: list[tuple[bool, list[tuple[CharSet, int]], int]] = []  # accepts, edges, that start
         self._rows: dict[Term, Row] = {NOTHING: {}, RETURN: {}}
         self._labels: dict[int, int] = {}
         self._masks: dict[Any, int] = {}
@@ -89,8 +91,12 @@ class Terms:
             return NOTHING
         if dfa not in self._embedded:
             self.budget.spend(len(dfa.target))
-            self._embedded[dfa] = dfa.rows(), dfa.accepting.tolist()
-        return self._term(_EMBEDDED, (dfa, state), then) if self._embedded[dfa][0][state] else then
+            first = self._embedded[dfa] = len(self._dfa_states)
+            self._dfa_states += zip(dfa.accepting.tolist(), dfa.rows(), itertools.repeat(first))
+        return self._embed(self._embedded[dfa] + state, then)
+
+    def _embed(self, state: int, then: Term) -> Term:
+        return self._term(_EMBEDDED, state, then) if self._dfa_states[state][1] else then
 
     def call(self, piece: Term, then: Term) -> Term:
         """`piece`, and then `then`."""
@@ -228,22 +234,18 @@ class Terms:
                 rows[waiting.pop()] = {self._masks[first]: second}
             elif kind >= _ALIAS and first not in rows:
                 waiting.append(first)
-            elif kind != _CALL and second not in rows and (kind != _EMBEDDED or self._may_end(*first)):
+            elif kind != _CALL and second not in rows and (kind != _EMBEDDED or self._dfa_states[first][0]):
                 waiting.append(second)
             else:
                 row = rows[waiting.pop()] = self._derive(kind, first, second)
                 self.budget.spend(_STATE_WORK + 2 * len(row) * self._weight)
         return rows[term]
 
-    def _may_end(self, dfa: DFA, state: int) -> bool:
-        return self._embedded[dfa][1][state]
-
     def _derive(self, kind: int, first: Any, second: Term) -> Row:
         if kind == _EMBEDDED:
-            dfa, state = first
-            edges = self._embedded[dfa][0][state]
-            row = {self._masks[chars]: self.embed(dfa, second, target) for chars, target in edges}
-            return row | self._rows[second] if self._may_end(dfa, state) else row
+            accepts, edges, offset = self._dfa_states[first]
+            row = {self._masks[chars]: self._embed(offset + target, second) for chars, target in edges}
+            return row | self._rows[second] if accepts else row
         left = self._rows[first]
         if kind == _ALIAS:
             return left

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import sys
 import warnings
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ from jfsm.automata.dfa import DFA
 from jfsm.automata.terms import TooLarge
 from jfsm.schema.document import Document
 from jfsm.schema.logic import Logic
-from jfsm.schema.options import COMFORTABLE_STATES, REACHES, Options
+from jfsm.schema.options import Attempt, Options
 from jfsm.schema.python_types import to_schema
 from jfsm.schema.writer import Writer
 
@@ -39,7 +38,7 @@ def json_schema(
 
     Args:
         schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
-        additional_properties: Allow undeclared keys wherever they are valid, not only where they are asked for.
+        additional_properties: Allow undeclared keys wherever they are valid, even if nothing asks for them.
         key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
         whitespace: At most one space after `:` and `,`; none; or as `json.dumps(indent=2)`.
         max_depth: How deep recursive references nest. Usually 5.
@@ -80,39 +79,27 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
     root = Document(text).root
     logic = Logic(Budget(), options.additional_properties)
     leaves: dict[Any, DFA] = {}
-    reaches = [reach._replace(**options.fixed) for reach in REACHES]
-    usual = reaches[0]
+    attempt = Attempt(options)
     while True:
-        writer = Writer(logic, options, reaches[0], leaves)
-        start = writer.document(root)
-        # Only a reach that differs where this one had an effect is sure to be smaller.
-        effects = {*writer.cuts, *writer.counted}
-        reaches = [
-            r for r in reaches if any(getattr(r, name) < getattr(writer.reach, name) for name in effects)
-        ]
         try:
-            dfa = writer.terms.to_dfa(start, COMFORTABLE_STATES if reaches else math.inf)
+            dfa = Writer(logic, attempt, leaves).document(root)
             break
         except TooLarge:
-            continue
+            attempt = attempt.smaller()
 
-    reach, cuts = writer.reach, writer.cuts
     if not dfa.accepting.any():
-        if writer.losses:
-            raise UnsupportedError(f"No document of this schema can be enforced. {_some(writer.losses)}")
-        if "max_depth" in cuts:
+        if attempt.losses:
+            raise UnsupportedError(f"No document of this schema can be enforced. {_some(attempt.losses)}")
+        if "max_depth" in attempt.cuts:
             raise LimitError(
-                f"No document of this schema fits in max_depth={reach.max_depth}. "
+                f"No document of this schema fits in max_depth={attempt.reach.max_depth}. "
                 "Raise it, or give the recursion a way to end."
             )
-    cautions = [f"Some valid documents are left out. {_some(writer.losses)}"] if writer.losses else []
-    lowered = [
-        f"{name}={getattr(reach, name)}. {where}".rstrip()
-        for name, where in cuts.items()
-        if name not in options.fixed and (where or getattr(reach, name) < getattr(usual, name))
-    ]
-    if lowered:
-        cautions.append(f"To keep the automaton small, these options were chosen: {' '.join(lowered)}")
+    cautions = [f"Some valid documents are left out. {_some(attempt.losses)}"] if attempt.losses else []
+    if choices := attempt.choices():
+        cautions.append(
+            f"To keep the automaton small, {' '.join(choices)} Give the option to choose for yourself."
+        )
     return Automaton(dfa, _is_minimal=False), cautions
 
 

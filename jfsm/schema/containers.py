@@ -31,6 +31,9 @@ class Count(NamedTuple):
     start: int = 0
 
 
+Tally = tuple[int, ...]  # for each count of an array, how many items have met it so far
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array(Sized):
     type = "array"
@@ -43,26 +46,43 @@ class Array(Sized):
     @property
     def head(self) -> int:
         """The index from which all items are alike."""
-        starts = [rule.start for rule in self.rules] + [count.start for count in self.counts]
+        starts = [max(rule.start, len(rule.prefix)) for rule in self.rules]
+        starts += [count.start for count in self.counts]
         return max([0, *starts, *(index + 1 for index, _ in self.failing)])
 
     def item(self, index: int) -> Demands:
         passing = [(node, True) for rule in self.rules if (node := rule.at(index))]
         return joined((), *passing, *((node, False) for at, node in self.failing if at == index))
 
+    def ways(self, index: int, tally: Tally) -> Iterator[tuple[Demands, Tally]]:
+        """The demands on an item for each way in which it can add to the tally."""
+        choices = []
+        for so_far, ((node, passes), least, most, start) in zip(tally, self.counts, strict=True):
+            # With no upper bound, it does no harm to miss a match.
+            miss: Demands = () if most is None or index < start else ((node, not passes),)
+            choices.append([(miss, so_far)])
+            if index >= start and so_far < (least if most is None else most):
+                choices[-1].append((((node, passes),), so_far + 1))
+        for choice in itertools.product(*choices):
+            literals = [literal for demands, _ in choice for literal in demands]
+            yield joined(self.item(index), *literals), tuple(counted for _, counted in choice)
+
+    def is_complete(self, length: int, tally: Tally) -> bool:
+        return length >= self.least and all(n >= c.least for n, c in zip(tally, self.counts, strict=True))
+
     def meet(self, node: Node, context: Context) -> Self | None:
-        rules = self.rules + _item_rules(node, node.keywords)
+        rules = self.rules + _item_rules(node, node.binding)
         counts = self.counts + _counts(node, node.keywords)
-        if any(
-            keyword not in node.binding for keyword in ("minContains", "prefixItems") & node.keywords.keys()
-        ):
-            # An older draft ignores these, and so asks more of `items` and `contains`.
-            rules, counts = rules + _item_rules(node, node.binding), counts + _counts(node, node.binding)
+        # An older draft ignores these, and so asks no less of `items`, `unevaluatedItems` and `contains`.
+        if "prefixItems" in node.keywords and "prefixItems" not in node.binding:
+            rules += (ItemRule(tuple(node.children("prefixItems")), None, 0),)
+        if "minContains" in node.keywords and "minContains" not in node.binding:
+            counts += _counts(node, node.binding)
         unique = node if node.keywords.get("uniqueItems") else self.unique
         return self.but(rules=rules, counts=counts, unique=unique).meet_size(node)
 
     def unevaluated(self, node: Node, since: int) -> Self:
-        """Applies `unevaluatedItems`, given that the node's own rules are those from index `since` on."""
+        """Applies `unevaluatedItems`. The node's own rules are those from index `since` on."""
         own = self.rules[since:]
         if "unevaluatedItems" not in node.keywords or any(rule.rest for rule in own):
             return self
@@ -189,10 +209,10 @@ class Object(Sized):
         if node.keywords.get("minProperties", 0) > self.least:
             shape = shape.but(filled_by=node)
         filled = shape.having(*node.keywords.get("required", ()))
-        return filled and filled.meet_size(node)
+        return filled.meet_size(node) if filled else None
 
     def unevaluated(self, node: Node, since: int) -> Self:
-        """Applies `unevaluatedProperties`, given that the node's own rules are those from index `since` on."""
+        """Applies `unevaluatedProperties`. The node's own rules are those from index `since` on."""
         if "unevaluatedProperties" not in node.keywords:
             return self
         rule = MemberRule(node, {}, (), node["unevaluatedProperties"], self.rules[since:])
@@ -217,7 +237,7 @@ class Object(Sized):
                 yield node.refusal(keyword, "objects that break it cannot be listed")
 
     def _member_violations(self, rule: MemberRule, context: Context) -> Iterator[Violation]:
-        def failing(name: str, node: Node) -> Self | None:
+        def failing(name: str, node: Node) -> "Object | None":
             return self.but(failing=(*self.failing, (name, node))).having(name)
 
         # A member that tells the schemas apart is most often one with listed values.

@@ -1,9 +1,12 @@
-"""How documents are laid out, and how far they may reach."""
+"""The options of `json_schema`, and the bounds that are chosen for those left open."""
 
 import dataclasses
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from jfsm._errors import Error
+from jfsm._errors import Error, UnsupportedError
+from jfsm.schema.shapes import Sized
 
 
 class Reach(NamedTuple):
@@ -15,17 +18,21 @@ class Reach(NamedTuple):
     max_items: int
 
 
-# The first of these is used under which the automaton has at most `COMFORTABLE_STATES`, or else the last.
+# The first is used under which the automaton has at most `COMFORTABLE_STATES`, or else the last.
 REACHES = (
     Reach(5, 4, 2048, 256),
     Reach(5, 3, 1024, 128),
     Reach(4, 3, 512, 64),
     Reach(3, 2, 256, 32),
     Reach(2, 2, 256, 16),
-    Reach(2, 1, 128, 16),
-    Reach(1, 1, 64, 8),
+    Reach(2, 1, 256, 8),
+    Reach(2, 1, 128, 8),
+    Reach(1, 1, 64, 4),
 )
 COMFORTABLE_STATES = 60_000
+
+_SHORT = 128  # no length is capped below this for its weight alone
+_CHOICES = {"key_order": ("declared", "any"), "whitespace": ("default", "compact", "indented")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +48,7 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.additional_properties, bool):
             raise Error(f"additional_properties must be True or False, not {self.additional_properties!r}.")
-        for name, choices in (
-            ("key_order", ("declared", "any")),
-            ("whitespace", ("default", "compact", "indented")),
-        ):
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise Error(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
         for name, value in self.fixed.items():
@@ -55,3 +59,69 @@ class Options:
     def fixed(self) -> dict[str, int]:
         """The parts of the reach that the caller chose."""
         return {name: getattr(self, name) for name in Reach._fields if getattr(self, name) is not None}
+
+
+class Attempt:
+    """A reach to write a document in, and a record of what was left out."""
+
+    def __init__(self, options: Options, step: int = 0) -> None:
+        self.options, self.fixed, self._step = options, options.fixed, step
+        self.reach = REACHES[step]._replace(**self.fixed)
+        self.losses: dict[str, None] = {}  # why valid documents are left out, besides the stated departures
+        self.cuts: dict[str, Sized | None] = {}  # the bounds that had an effect, with a shape that they cut
+        self._next = len(REACHES)  # the first step that would make the automaton smaller
+
+    @property
+    def max_states(self) -> float:
+        return COMFORTABLE_STATES if self._next < len(REACHES) else math.inf
+
+    def smaller(self) -> "Attempt":
+        return Attempt(self.options, self._next)
+
+    def lose(self, losses: Iterable[UnsupportedError]) -> None:
+        for loss in losses:
+            self.losses[str(loss)] = None
+
+    def cut_nesting(self, option: str) -> None:
+        self.cuts[option] = None
+        self._uses(option, getattr(self.reach, option))
+
+    def most(self, shape: Sized, option: str, free: int = 0, weight: int = 1) -> int | None:
+        """The greatest length to allow. Each step up to it costs states, so it is capped.
+
+        Args:
+            shape: What has the length.
+            option: The bound that applies.
+            free: Steps that cost nothing.
+            weight: How many times the usual cost a step has. It lowers a cap that was not chosen.
+        """
+        if shape.most is None:
+            return None
+        cap = getattr(self.reach, option)
+        cap = free + (cap if option in self.fixed else max(cap // weight, min(cap, _SHORT)))
+        most = min(shape.most, max(cap, shape.least))
+        if most > shape.least:
+            self._uses(option, (most - free) * (weight if most > _SHORT else 1))
+        if most < shape.most:
+            self.cuts[option] = shape.but(most=most)
+        return most
+
+    def _uses(self, option: str, amount: int) -> None:
+        for step in range(self._step + 1, self._next if option not in self.fixed else 0):
+            if getattr(REACHES[step], option) < amount:
+                self._next = step
+                return
+
+    def choices(self) -> list[str]:
+        """The bounds that had an effect, if the caller did not choose them and could not expect them."""
+        found = []
+        for option, shape in self.cuts.items():
+            value = getattr(self.reach, option)
+            if option in self.fixed:
+                continue
+            if shape and shape.bounded_by:
+                where = f"`max{shape.counted}` at {shape.bounded_by.pointer}"
+                found.append(f"{option}={value} lowers {where} to {shape.most:,}, and any others like it.")
+            elif value < getattr(REACHES[0], option):
+                found.append(f"{option}={value} bounds nesting.")
+        return found

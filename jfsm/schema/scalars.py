@@ -153,6 +153,7 @@ class Number(Shape):
     lower: Bound | None = None
     upper: Bound | None = None
     multiple_of: tuple[float, ...] = ()
+    no_multiple_of: tuple[int, ...] = ()  # only for integers
     limited_by: Node | None = None  # where the last of `multiple_of` comes from, or else a bound
 
     def integers(self, wanted: bool) -> Self | None:
@@ -186,8 +187,11 @@ class Number(Shape):
                 )
             elif step not in self.multiple_of:
                 yield self.integers(False) if step == int(step) else None
-                if step != 1:
-                    yield node.refusal("multipleOf", "numbers that are not multiples cannot be listed")
+                if isinstance(step, int):
+                    integers = self.integers(True) if step > 1 else None
+                    yield integers and integers.but(no_multiple_of=(*self.no_multiple_of, step))
+                else:
+                    yield node.refusal("multipleOf", "only an integer step can be negated")
 
     def _found(self, shape: Self | None) -> Violation:
         return Whole(self) if shape and shape.values == self.values else shape
@@ -219,6 +223,7 @@ class Number(Shape):
             and self.integer in (None, value == int(value))
             and (not lower or (exact(value), False) >= (lower.value, lower.exclusive))
             and (not upper or (exact(value), upper.exclusive) <= (upper.value, False))
+            and all(value % step for step in self.no_multiple_of)
             and all(all(_divides(step, value)) for step in self.multiple_of)
         )
 
