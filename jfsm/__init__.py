@@ -3,7 +3,19 @@
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm._limits import limits
 from jfsm.automata import Automaton, choice, from_interegular, regex
-from jfsm.decode import Finish, Generation, Model, generate
+from jfsm.decode import (
+    Finish,
+    Generation,
+    Model,
+    Ranking,
+    Scores,
+    Stream,
+    generate,
+    generate_batches,
+    rank_choices,
+    score,
+    stream,
+)
 from jfsm.models import bind, load
 from jfsm.schema import json_schema
 from jfsm.tokens import TokenFSM, Vocabulary, compile, stack
@@ -15,6 +27,9 @@ __all__ = [
     "Generation",
     "LimitError",
     "Model",
+    "Ranking",
+    "Scores",
+    "Stream",
     "TokenFSM",
     "UnsatisfiableError",
     "UnsupportedError",
@@ -24,9 +39,13 @@ __all__ = [
     "compile",
     "from_interegular",
     "generate",
+    "generate_batches",
     "json_schema",
     "limits",
     "load",
+    "rank_choices",
     "regex",
+    "score",
     "stack",
+    "stream",
 ]

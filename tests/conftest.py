@@ -1,11 +1,27 @@
 import jax
 import pytest
 
+import jfsm
+from jfsm.tokens.layouts import PackedRows
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# The programs here are tiny, so compiling them is nearly all of the time.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    import jfsm
-
     return jfsm.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+
+
+def packed(table):
+    return table._from_host(table._to_host("pack"), table._token_digest, table._eos_ids, PackedRows)
+
+
+# Each entry turns a compiled table into one layout. Every test that takes `in_layout` runs on them all.
+LAYOUTS = {"classes": lambda table: table, "dense": jfsm.TokenFSM.dense, "packed": packed}
+
+
+@pytest.fixture(params=LAYOUTS)
+def in_layout(request):
+    return LAYOUTS[request.param]

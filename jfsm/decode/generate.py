@@ -1,22 +1,16 @@
-"""`generate`: turns a call into arguments for the compiled loop."""
+"""`generate`: the whole loop as one program."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Key
 
+from jfsm.decode.call import read_call, unpad
 from jfsm.decode.generation import Generation
-from jfsm.decode.loop import Request, decode_loop
-from jfsm.decode.options import fit_shapes, read_count, read_key, read_sampler
-from jfsm.decode.prompts import read_prompts
-from jfsm.decode.protocol import Model, check_model
-from jfsm.decode.stops import read_stops, stop_table
-from jfsm.tokens import compile
+from jfsm.decode.loop import decode_loop
+from jfsm.decode.protocol import Model
 
 
 def generate(
@@ -33,12 +27,16 @@ def generate(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
+    num_samples: int | None = None,
+    close_in_budget: bool = False,
+    think_until: str | int | None = None,
+    think_tokens: ArrayLike | None = None,
 ) -> Generation:
     """Continues the prompts under a constraint, in one compiled loop.
 
     Args:
         params: A model from `load` or `bind`, or any `Model`.
-        fsm: A constraint, a `TokenFSM`, or `None` for free text.
+        fsm: A constraint, a `TokenFSM`, `None` for free text, or a list with one of those for each prompt.
         prompt: A string, chat messages, token ids, or a batch of one of those.
         max_tokens: The most tokens that a row may sample.
         stop_at: Strings that end a row when the generated text first holds one.
@@ -49,30 +47,28 @@ def generate(
         top_k: Keeps the k likeliest allowed tokens, and any that tie with the last.
         top_p: Then keeps the fewest likeliest tokens that hold this share of the probability, and any ties.
         min_p: Then keeps the tokens that are at least this fraction as likely as the likeliest.
+        num_samples: Adds an axis of this many samples after the batch axis. Each prompt is read once.
+        close_in_budget: Masks every token after which no match fits in `max_tokens`.
+        think_until: A string, or a special token's name or id. Rows write freely up to this marker, and
+            `fsm` and `stop_at` apply after it.
+        think_tokens: Forces the marker after this many tokens. They count towards `max_tokens`.
     """
-    check_model(params)
-    vocabulary = params.vocabulary
-    max_tokens = read_count("max_tokens", max_tokens)
-    stops = read_stops(stop_at)
-    sampler = read_sampler(key is not None, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    prompts, single = read_prompts(prompt, prompt_mask, vocabulary)
-    prompts, capacity = fit_shapes(params, prompts, max_tokens)
-    key = None if key is None else read_key(key, len(prompts.tokens))
-    request = Request(
-        table=None if fsm is None else compile(fsm, vocabulary),
-        # A constrained call always takes a stop table, so that adding a stop string compiles nothing.
-        stops=stop_table(stops, bool(include_stop), vocabulary) if stops or fsm is not None else None,
-        sampler=sampler,
-        key=None if sampler.temperature is None else key,
-        max_tokens=np.int32(max_tokens),
+    call = read_call(
+        params,
+        fsm,
+        prompt,
+        max_tokens=max_tokens,
+        stop_at=stop_at,
+        include_stop=include_stop,
+        prompt_mask=prompt_mask,
+        key=key,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        num_samples=num_samples,
+        close_in_budget=close_in_budget,
+        think_until=think_until,
+        think_tokens=think_tokens,
     )
-    return _unpad(decode_loop(params, prompts, request, capacity), max_tokens, single)
-
-
-@functools.partial(jax.jit, static_argnames=("max_tokens", "single"))
-def _unpad(generation: Generation, max_tokens: int, single: bool) -> Generation:
-    def unpad(leaf: Array) -> Array:
-        leaf = leaf[:, :max_tokens] if leaf.ndim == 2 else leaf
-        return leaf[0] if single else leaf
-
-    return jax.tree.map(unpad, generation)
+    return unpad(decode_loop(params, call.request, call.sizes), call.shape, call.max_tokens)

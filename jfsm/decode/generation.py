@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
+from jfsm._tracing import is_traced
 from jfsm.schema.parsing import parse_rows
 from jfsm.tokens import Vocabulary
 
@@ -38,6 +39,7 @@ class Generation:
         lengths: How many were sampled, a sampled end-of-text id included.
         finish_reason: Codes of `Finish`.
         matched: The tokens spell a full match, before any cut by `stop_at`.
+        forced: At some step, `close_in_budget` masked the token that the constraint alone made likeliest.
         logprobs: Of each token under the distribution that it was drawn from. 0 past a row's length.
         model_logprobs: Of each token under the raw model. 0 past a row's length.
     """
@@ -46,20 +48,35 @@ class Generation:
     lengths: Int[Array, "*batch"]
     finish_reason: Int[Array, "*batch"]
     matched: Bool[Array, "*batch"]
+    forced: Bool[Array, "*batch"]
     logprobs: Float[Array, "*batch max_tokens"]
     model_logprobs: Float[Array, "*batch max_tokens"]
     _cut: Int[Array, "*batch"]  # bytes that a stop string removes from the end of the text
+    _thought: Int[Array, "*batch"]  # tokens before the answer, the marker's included
+    _marker_size: Int[Array, "*batch"]  # bytes, or 0 if the marker never came
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
 
     @property
     def text(self) -> Any:
         """The generated text: a string, or nested lists of them in the shape of the batch. Host only."""
-        if isinstance(self.tokens, jax.core.Tracer):
-            raise Error("`.text` is made on the host. Return the Generation from `jit` and read it there.")
-        tokens, lengths, cut = jax.device_get((self.tokens, self.lengths, self._cut))
-        texts = np.empty(np.shape(lengths), object)
+        return self._spell(self._thought, self.lengths, self._cut)
+
+    @property
+    def thinking(self) -> Any:
+        """The text before the marker of `think_until`, in the same form as `.text`."""
+        return self._spell(np.zeros(self.lengths.shape, int), self._thought, self._marker_size)
+
+    def _spell(self, *span: Int[Array | np.ndarray, "*batch"]) -> Any:
+        """Each row's text from one token up to another, less some bytes and an unfinished last character."""
+        if is_traced(self):
+            raise Error("Text is made on the host. Return the Generation from `jit` and read it there.")
+        tokens, first, end, cut = jax.device_get((self.tokens, *span))
+        texts = np.empty(np.shape(end), object)
         for row in np.ndindex(texts.shape):
-            texts[row] = spell(self._vocabulary, tokens[row][: lengths[row]], cut[row])
+            data = token_bytes(self._vocabulary, tokens[row][first[row] : end[row]])
+            texts[row] = codecs.getincrementaldecoder("utf-8")("replace").decode(
+                data[: max(len(data) - cut[row], 0)]
+            )
         return texts.tolist()
 
     def parse(self, schema: Any) -> Any:
@@ -76,7 +93,5 @@ class Generation:
         return parse_rows(schema, texts, np.asarray(finish_reason == Finish.LENGTH), np.asarray(matched))
 
 
-def spell(vocabulary: Vocabulary, tokens: Int[np.ndarray, "length"], cut: int) -> str:
-    """The text of these tokens, less `cut` bytes and an unfinished character at the end."""
-    data = b"".join(vocabulary.tokens[token] or b"" for token in tokens.tolist())
-    return codecs.getincrementaldecoder("utf-8")("replace").decode(data[: max(len(data) - cut, 0)])
+def token_bytes(vocabulary: Vocabulary, tokens: Int[Array | np.ndarray, "length"]) -> bytes:
+    return b"".join(vocabulary.tokens[token] or b"" for token in tokens.tolist())

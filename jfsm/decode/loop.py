@@ -5,188 +5,144 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Key, PyTree
 
-from jfsm._errors import Error
-from jfsm.decode.generation import Finish, Generation
+from jfsm.decode.generation import Generation
 from jfsm.decode.options import sampler_is_valid
 from jfsm.decode.prompts import Prompts
-from jfsm.decode.protocol import Model
+from jfsm.decode.protocol import Model, prefill_copies, read_logits
+from jfsm.decode.randomness import draw_uniforms
+from jfsm.decode.rules import RUNNING, Position, Rules
 from jfsm.decode.sampling import Sampler, greedy, sample
-from jfsm.decode.stops import StopTable
-from jfsm.tokens import TokenFSM, Vocabulary
-
-_RUNNING = 0
 
 
 class Request(NamedTuple):
     """What a call asks for. All of it is traced, so that other values run the same program."""
 
-    table: TokenFSM | None
-    stops: StopTable | None
+    prompts: Prompts
+    rules: Rules
     sampler: Sampler
-    key: Key[Array, "#batch"] | None
-    max_tokens: Int[Array | np.integer, ""]
+    key: Key[Array, "#prompts"] | None
 
 
-class _Rows(NamedTuple):
-    """Where each row stands. It is frozen once the row has finished."""
+class Sizes(NamedTuple):
+    capacity: int  # the room for new tokens
+    samples: int | None
 
-    state: Int[Array, "batch"]
-    stop_state: Int[Array, "batch"]
-    length: Int[Array, "batch"]
+
+class Rows(NamedTuple):
+    """What has been written so far. A row is frozen once it has finished."""
+
+    position: Position
     finish: Int[Array, "batch"]
-
-
-class _Carry(NamedTuple):
-    step: Int[Array, ""]
-    cache: PyTree
-    rows: _Rows
+    forced: Bool[Array, "batch"]
     tokens: Int[Array, "batch capacity"]
     logprobs: Float[Array, "batch capacity"]
     model_logprobs: Float[Array, "batch capacity"]
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
-def decode_loop(params: Model, prompts: Prompts, request: Request, capacity: int) -> Generation:
+class Carry(NamedTuple):
+    step: Int[Array, ""]
+    cache: PyTree
+    rows: Rows
+    uniforms: Float[Array, "batch capacity 2"]
+
+
+@functools.partial(jax.jit, static_argnames="sizes")
+def decode_loop(params: Model, request: Request, sizes: Sizes) -> Generation:
     params, request = lax.stop_gradient((params, request))
-    vocabulary = params.vocabulary
-    batch_size, width = prompts.tokens.shape
-    uniforms = _uniforms(request.key, batch_size, capacity)
+    carry = _run(params, request, _begin(params, request, sizes), until=sizes.capacity)
+    return as_generation(carry.rows, request.rules)
 
-    def emit(carry: _Carry, logits: Float[Array, "batch logits"], cache: PyTree) -> _Carry:
-        rows, *emitted = _advance(carry.rows, logits, uniforms[:, carry.step], request, vocabulary)
-        outputs = (carry.tokens, carry.logprobs, carry.model_logprobs)
-        written = (
-            lax.dynamic_update_index_in_dim(output, column, carry.step, axis=1)
-            for output, column in zip(outputs, emitted, strict=True)
-        )
-        return _Carry(carry.step + 1, cache, rows, *written)
 
-    def step(carry: _Carry) -> _Carry:
-        return emit(carry, *params.step(carry.tokens[:, carry.step - 1], carry.cache))
+@functools.partial(jax.jit, static_argnames="sizes")
+def first_chunk(params: Model, request: Request, sizes: Sizes) -> tuple[Carry, Generation]:
+    carry = _begin(params, request, sizes)
+    return carry, as_generation(carry.rows, request.rules)
 
-    zeros = jnp.zeros((batch_size, capacity), jnp.float32)
-    tokens = jnp.full((batch_size, capacity), _filler(vocabulary), jnp.int32)
-    carry = _Carry(jnp.int32(0), None, _first_rows(prompts, request), tokens, zeros, zeros)
-    # The first token comes from the prefill, so the model never runs after the last one.
-    carry = emit(
-        carry, *params.prefill(jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask), width + capacity)
-    )
-    carry = lax.while_loop(lambda carry: (carry.rows.finish == _RUNNING).any(), step, carry)
 
-    rows = carry.rows
+@functools.partial(jax.jit, donate_argnames="carry")
+def next_chunk(params: Model, request: Request, carry: Carry, steps: int) -> tuple[Carry, Generation]:
+    carry = _run(params, request, carry, until=carry.step + steps)
+    return carry, as_generation(carry.rows, request.rules)
+
+
+def first_rows(prompts: Prompts, rules: Rules, copies: int, capacity: int, valid: Bool[Array, ""]) -> Rows:
+    position = rules.begin(len(prompts.tokens), copies)
+    failed = jnp.repeat(prompts.invalid, copies) | rules.is_invalid(position) | ~valid
+    zeros = jnp.zeros((len(failed), capacity), jnp.float32)
+    tokens = jnp.full(zeros.shape, rules.filler, jnp.int32)
+    return Rows(position, rules.finish(position, failed), jnp.zeros_like(failed), tokens, zeros, zeros)
+
+
+def as_generation(rows: Rows, rules: Rules) -> Generation:
+    position = rows.position
     return Generation(
-        tokens=carry.tokens,
-        lengths=rows.length,
+        tokens=rows.tokens,
+        lengths=position.length,
         finish_reason=rows.finish,
-        matched=_matched(request.table, rows.state),
-        logprobs=carry.logprobs,
-        model_logprobs=carry.model_logprobs,
-        _cut=jnp.maximum(~rows.stop_state, 0),
-        _vocabulary=vocabulary,
+        matched=rules.matched(position),
+        forced=rows.forced,
+        logprobs=rows.logprobs,
+        model_logprobs=rows.model_logprobs,
+        _cut=jnp.maximum(~position.stop_state, 0),
+        _thought=position.thought,
+        _marker_size=jnp.where(
+            rules.is_thinking(position), 0, jnp.int32(0 if rules.marker is None else rules.marker.size)
+        ),
+        _vocabulary=rules.vocabulary,
     )
 
 
-def _first_rows(prompts: Prompts, request: Request) -> _Rows:
-    zeros = jnp.zeros(len(prompts.tokens), jnp.int32)
-    state = zeros if request.table is None else request.table._initial(len(zeros))
-    invalid = prompts.invalid | ~sampler_is_valid(request.sampler, request.key is not None)
-    finish = _first_that_holds({Finish.ERROR: invalid, Finish.END: _exhausted(request.table, state)})
-    return _Rows(state, zeros, zeros, finish)
+def _begin(params: Model, request: Request, sizes: Sizes) -> Carry:
+    """The first token comes from the prefill, so the model never runs after the last one."""
+    prompts, copies = request.prompts, sizes.samples or 1
+    valid = sampler_is_valid(request.sampler, request.key is not None)
+    rows = first_rows(prompts, request.rules, copies, sizes.capacity, valid)
+    uniforms = draw_uniforms(request.key, len(prompts.tokens), sizes.samples, sizes.capacity)
+    logits, cache = prefill_copies(params, prompts, sizes.capacity, copies)
+    return _write(request, Carry(jnp.int32(0), cache, rows, uniforms), logits)
 
 
-def _advance(
-    rows: _Rows,
-    logits: Float[Array, "batch logits"],
-    uniforms: Float[Array, "batch 2"],
-    request: Request,
-    vocabulary: Vocabulary,
-) -> tuple[_Rows, Int[Array, "batch"], Float[Array, "batch"], Float[Array, "batch"]]:
-    """Picks each row's next token. Gives the rows after it, the token, and its two log-probabilities."""
-    table, stops = request.table, request.stops
-    logits = _read_logits(logits, len(rows.state), vocabulary)
+def _run(params: Model, request: Request, carry: Carry, until: int | Int[Array, ""]) -> Carry:
+    def goes_on(carry: Carry) -> Bool[Array, ""]:
+        return (carry.rows.finish == RUNNING).any() & (carry.step < until)
 
-    masked = logits[:, : len(vocabulary)]
-    if table is not None:
-        is_eos = _is_eos(jnp.arange(len(vocabulary), dtype=jnp.int32), vocabulary)
-        allowed = jnp.where(is_eos[None], _matched(table, rows.state)[:, None], table._text_mask(rows.state))
-        masked = jnp.where(allowed, masked, -jnp.inf)
+    def step(carry: Carry) -> Carry:
+        logits, cache = params.step(carry.rows.tokens[:, carry.step - 1], carry.cache)
+        return _write(request, carry._replace(cache=cache), logits)
 
-    sampler = request.sampler
+    return lax.while_loop(goes_on, step, carry)
+
+
+def _write(request: Request, carry: Carry, logits: Float[Array, "batch logits"]) -> Carry:
+    """Picks the next token of every row that is still running."""
+    rules, sampler, rows = request.rules, request.sampler, carry.rows
+    running, each_row = rows.finish == RUNNING, jnp.arange(len(rows.finish))
+    logits = read_logits(logits, len(each_row), rules.vocabulary)
+    known = logits[:, : len(rules.vocabulary)]
+    masked = jnp.where(rules.allowed(rows.position), known, -jnp.inf)
+    uniforms = carry.uniforms[:, carry.step]
     token, logprob = greedy(masked) if sampler.temperature is None else sample(masked, sampler, uniforms)
-    model_logprob = logits[jnp.arange(len(token)), token] - jax.nn.logsumexp(logits, axis=1)
-    running = rows.finish == _RUNNING
-    emits = running & jnp.isfinite(logprob)
-    ended = _is_eos(token, vocabulary)
+    writes = running & jnp.isfinite(logprob)
 
-    state, stop_state, length = rows.state, rows.stop_state, rows.length + emits.astype(jnp.int32)
-    if table is not None:
-        state = jnp.where(emits & ~ended, table._next(state, token), state)
-    if stops is not None:
-        stop_state = jnp.where(emits, stops.advance(stop_state, token), stop_state)
+    forced = rows.forced
+    if rules.close_in_budget:
+        wish = greedy(jnp.where(rules.allowed(rows.position, budget=False), known, -jnp.inf)).token
+        forced |= writes & (masked[each_row, wish] == -jnp.inf)
 
-    finish = _first_that_holds(
-        {
-            Finish.ERROR: ~emits,
-            Finish.STOP: stop_state < 0,
-            Finish.END: ended | _exhausted(table, state),
-            Finish.LENGTH: length >= request.max_tokens,
-        }
+    def record(history: Array, values: Array, blank: float) -> Array:
+        return lax.dynamic_update_index_in_dim(history, jnp.where(writes, values, blank), carry.step, axis=1)
+
+    position = rules.after(rows.position, token, writes)
+    model_logprob = logits[each_row, token] - jax.nn.logsumexp(logits, axis=1)
+    rows = Rows(
+        position=position,
+        finish=jnp.where(running, rules.finish(position, failed=~writes), rows.finish),
+        forced=forced,
+        tokens=record(rows.tokens, token, rules.filler),
+        logprobs=record(rows.logprobs, logprob, 0.0),
+        model_logprobs=record(rows.model_logprobs, model_logprob, 0.0),
     )
-    return (
-        _Rows(state, stop_state, length, jnp.where(running, finish, rows.finish)),
-        jnp.where(emits, token, _filler(vocabulary)),
-        jnp.where(emits, logprob, 0.0),
-        jnp.where(emits, model_logprob, 0.0),
-    )
-
-
-def _read_logits(
-    logits: Float[Array, "batch logits"], batch_size: int, vocabulary: Vocabulary
-) -> Float[Array, "batch at_least_vocab"]:
-    if logits.ndim != 2 or len(logits) != batch_size:
-        raise Error(f"The model must give logits of shape [{batch_size}, V], not {list(logits.shape)}.")
-    width = logits.shape[1]
-    if any(vocabulary.tokens[width:]):
-        raise Error(f"The model gives {width} logits, but its vocabulary has {len(vocabulary)} tokens.")
-    # Some tokenizers end in special tokens that the model has no logits for.
-    missing = max(len(vocabulary) - width, 0)
-    return jnp.pad(logits.astype(jnp.float32), ((0, 0), (0, missing)), constant_values=-jnp.inf)
-
-
-def _uniforms(key: Key[Array, "#batch"] | None, batch_size: int, steps: int) -> Float[Array, "batch steps 2"]:
-    """Every random number of a call, drawn at once. Each depends only on its row's key and its step."""
-    if key is None:
-        return jnp.zeros((batch_size, steps, 2), jnp.float32)
-    keys = key.reshape(batch_size) if key.size == batch_size else jax.random.split(key, batch_size)
-
-    def draw(key: Key[Array, ""], step: Int[Array, ""]) -> Float[Array, "2"]:
-        return jax.random.uniform(jax.random.fold_in(key, step), (2,), jnp.float32)
-
-    return jax.vmap(jax.vmap(draw, (None, 0)), (0, None))(keys, jnp.arange(steps))
-
-
-def _first_that_holds(reasons: dict[Finish, Bool[Array, "batch"]]) -> Int[Array, "batch"]:
-    finish = jnp.int32(_RUNNING)
-    for reason, holds in reversed(reasons.items()):
-        finish = jnp.where(holds, np.int32(reason), finish)
-    return finish
-
-
-def _matched(table: TokenFSM | None, state: Int[Array, "batch"]) -> Bool[Array, "batch"]:
-    return jnp.ones(state.shape, bool) if table is None else table._distance_of(state) == 0
-
-
-def _exhausted(table: TokenFSM | None, state: Int[Array, "batch"]) -> Bool[Array, "batch"]:
-    return jnp.zeros(state.shape, bool) if table is None else table._is_final(state)
-
-
-def _is_eos(tokens: Int[Array, "n"], vocabulary: Vocabulary) -> Bool[Array, "n"]:
-    return functools.reduce(jnp.logical_or, (tokens == id_ for id_ in vocabulary.eos_ids), tokens < 0)
-
-
-def _filler(vocabulary: Vocabulary) -> int:
-    return vocabulary.eos_ids[0] if vocabulary.eos_ids else 0
+    return carry._replace(step=carry.step + 1, rows=rows)

@@ -1,6 +1,6 @@
 """Checks the options of a call, and settles the shapes that the compiled loop will have."""
 
-import numbers
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,26 +18,36 @@ from jfsm.decode.sampling import Sampler
 
 _MIN_PROMPT_WIDTH = 16
 _MIN_CAPACITY = 64
+_MAX_COUNT = 1 << 24
+_INTEGERS = ("top_k", "think_tokens")
 
 # The tests work on host values and traced ones alike, and NaN fails them.
 _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("a finite number, 0 or more", lambda value: (value >= 0) & (value < np.inf)),
     "top_k": ("an integer, 1 or more", lambda value: value >= 1),
+    "think_tokens": ("an integer, 0 or more", lambda value: value >= 0),
     "top_p": ("a number above 0 and at most 1", lambda value: (value > 0) & (value <= 1)),
     "min_p": ("a number from 0 to 1", lambda value: (value >= 0) & (value <= 1)),
 }
 
 
-def read_count(name: str, value: Any, least: int = 1) -> int:
+def read_count(name: str, value: Any) -> int:
     if is_traced(value):
         raise Error(f"`{name}` sets a shape, so under `jit` it must be static.")
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise Error(f"`{name}` must be an integer, {least} or more, not {value!r}.")
-    return int(value)
+    array = np.asarray(value)
+    if array.shape or array.dtype.kind not in "iu" or not 1 <= int(array) <= _MAX_COUNT:
+        raise Error(f"`{name}` must be an integer from 1 to {_MAX_COUNT:,}, not {value!r}.")
+    return int(array)
+
+
+def read_flag(name: str, value: Any) -> bool:
+    if is_traced(value):
+        raise Error(f"Under `jit`, `{name}` must be static.")
+    return bool(value)
 
 
 def read_sampler(has_key: bool, **given: Any) -> Sampler:
-    options = {name: _read_scalar(name, value) for name, value in given.items() if value is not None}
+    options = {name: read_scalar(name, value) for name, value in given.items() if value is not None}
     temperature = options.setdefault("temperature", np.float32(has_key))
     if is_traced(temperature):
         return Sampler(**options)
@@ -46,10 +56,10 @@ def read_sampler(has_key: bool, **given: Any) -> Sampler:
     return Sampler(**options) if temperature > 0 or is_traced(options) else Sampler()
 
 
-def _read_scalar(name: str, value: Any) -> Any:
+def read_scalar(name: str, value: Any) -> Any:
     expected, is_valid = _RANGES[name]
     kinds, dtype = (
-        ((jnp.integer,), np.int32) if name == "top_k" else ((jnp.integer, jnp.floating), np.float32)
+        ((jnp.integer,), np.int32) if name in _INTEGERS else ((jnp.integer, jnp.floating), np.float32)
     )
     traced = is_traced(value)
     array = value if traced else np.asarray(value)
@@ -57,9 +67,10 @@ def _read_scalar(name: str, value: Any) -> Any:
         raise Error(f"`{name}` must be {expected}, not {value!r}.")
     if traced:
         return array.astype(dtype)
-    if not is_valid(array):
+    narrow = dtype(max(-1, min(array.item(), np.iinfo(np.int32).max)))
+    if not (is_valid(array) and is_valid(narrow)):
         raise Error(f"`{name}` must be {expected}, not {value!r}.")
-    return dtype(min(array.item(), np.iinfo(np.int32).max))
+    return narrow
 
 
 def sampler_is_valid(sampler: Sampler, has_key: bool) -> Bool[Array, ""]:
@@ -75,7 +86,8 @@ def sampler_is_valid(sampler: Sampler, has_key: bool) -> Bool[Array, ""]:
 
 def read_key(key: Any, batch_size: int) -> Key[Array, "#batch"]:
     if getattr(key, "dtype", None) == np.uint32 and key.ndim > 0:
-        key = jax.random.wrap_key_data(key)
+        with contextlib.suppress(TypeError):  # It is refused below.
+            key = jax.random.wrap_key_data(key)
     if not (isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
         raise Error(f"`key` must be a JAX key or an array of them, such as `jax.random.key(0)`, not {key!r}.")
     if key.shape not in ((), (batch_size,)):
@@ -83,7 +95,9 @@ def read_key(key: Any, batch_size: int) -> Key[Array, "#batch"]:
     return key
 
 
-def fit_shapes(params: Model, prompts: Prompts, max_tokens: int) -> tuple[Prompts, int]:
+def fit_shapes(
+    params: Model, prompts: Prompts, max_tokens: int, floor: int = _MIN_CAPACITY
+) -> tuple[Prompts, int]:
     """Rounds the prompts' width and the room for new tokens up, so that similar calls share a program."""
     width = prompts.tokens.shape[1]
     context = getattr(params, "context_length", None)
@@ -94,11 +108,13 @@ def fit_shapes(params: Model, prompts: Prompts, max_tokens: int) -> tuple[Prompt
         )
     if not prompts.on_host or getattr(params, "_needs_exact_shapes", False):
         return prompts, max_tokens
-    width, capacity = bucket(width, _MIN_PROMPT_WIDTH), bucket(max_tokens, _MIN_CAPACITY)
-    if context is not None:
-        width = min(width, context - max_tokens)
-        capacity = min(capacity, context - width)
-    return prompts.widened(width), capacity
+    padded, capacity = bucket(width, _MIN_PROMPT_WIDTH), bucket(max_tokens, floor)
+    if context is not None and padded + capacity > context:
+        # The context is shared out at a round place, so that near its end calls still share programs.
+        places = (context - capacity, padded, *(-(-width // step) * step for step in (64, 16, 4, 1)))
+        padded = next(place for place in places if width <= place <= context - max_tokens)
+        capacity = context - padded
+    return prompts.widened(padded), capacity
 
 
 def bucket(size: int, floor: int) -> int:

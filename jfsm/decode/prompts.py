@@ -32,25 +32,40 @@ class Prompts(NamedTuple):
         padding = ((0, 0), (width - self.tokens.shape[1], 0))
         return Prompts(np.pad(self.tokens, padding), np.pad(self.mask, padding), self.invalid)
 
+    def select(self, rows: Int[np.ndarray, "rows"]) -> "Prompts":
+        """Of prompts on the host: these rows, without the padding that all of them have."""
+        width = self.mask[rows].sum(axis=1).max()
+        return Prompts(self.tokens[rows, -width:], self.mask[rows, -width:], self.invalid[rows])
 
-def read_prompts(prompt: Any, mask: Any, vocabulary: Vocabulary) -> tuple[Prompts, bool]:
+
+class _Ids(NamedTuple):
+    size: int
+    start: int | None
+
+
+def read_prompts(prompt: Any, mask: Any, params: Any) -> tuple[Prompts, bool]:
     """The rows, and whether the prompt was a single one, whose results have no batch axis."""
+    vocabulary = params.vocabulary
+    # A tokenizer may end in added tokens that the model has no embedding for.
+    known = _Ids(min(len(vocabulary), getattr(params, "_embeddings", len(vocabulary))), vocabulary._bos_id)
     if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
         single = _is_text(prompt)
-        return _pad(_encode([prompt] if single else prompt, vocabulary), vocabulary), single
+        return _pad(_encode([prompt] if single else prompt, vocabulary), known), single
     if is_traced((prompt, mask)):
+        if _is_list(prompt) and len({jnp.asarray(row).shape for row in prompt}) > 1:
+            raise Error("Traced rows of ids must have one width. Pad them, and give a `prompt_mask`.")
         tokens, mask, single = _as_batch(jnp.asarray(prompt), None if mask is None else jnp.asarray(mask))
-        return _align_traced(tokens, mask, vocabulary), single
+        return _align_traced(tokens, mask, known), single
     if mask is None and _is_list(prompt) and any(map(np.ndim, prompt)):
-        return _pad([_as_ids(row, ndims=(1,)) for row in prompt], vocabulary), False
+        return _pad([_as_ids(row, ndims=(1,)) for row in prompt], known), False
     tokens, mask, single = _as_batch(
         _as_ids(prompt, ndims=(1, 2)), None if mask is None else np.asarray(mask)
     )
     if not np.isin(mask, (0, 1)).all():
         raise Error("`prompt_mask` must hold booleans, or 0 and 1.")
-    return _pad([row[kept != 0] for row, kept in zip(tokens, mask, strict=True)], vocabulary), single
+    return _pad([row[kept != 0] for row, kept in zip(tokens, mask, strict=True)], known), single
 
 
 def _is_list(value: Any) -> bool:
@@ -96,41 +111,41 @@ def _as_batch(tokens: Any, mask: Any) -> tuple[Any, Any, bool]:
     return tokens, mask, False
 
 
-def _pad(rows: Sequence[Any], vocabulary: Vocabulary) -> Prompts:
+def _pad(rows: Sequence[Any], known: _Ids) -> Prompts:
     width = max(1, *map(len, rows))
     tokens = np.zeros((len(rows), width), np.int64)
     mask = np.zeros(tokens.shape, bool)
     for index, row in enumerate(rows):
         if len(row) == 0:
-            if vocabulary._bos_id is None:
+            if known.start is None:
                 raise Error(f"Prompt {index} is empty, and the model has no start token to begin from.")
-            row = [vocabulary._bos_id]
+            row = [known.start]
         tokens[index, -len(row) :] = row
         mask[index, -len(row) :] = True
-    outside = np.argwhere((tokens < 0) | (tokens >= len(vocabulary)))
+    outside = np.argwhere((tokens < 0) | (tokens >= known.size))
     if len(outside):
         raise Error(
             f"Prompt {outside[0, 0]} holds the id {tokens[tuple(outside[0])]}, which is out of range: the "
-            f"vocabulary has ids 0 to {len(vocabulary) - 1}. Mark padding with `prompt_mask`."
+            f"model has ids 0 to {known.size - 1}. Mark padding with `prompt_mask`."
         )
     return Prompts(tokens.astype(np.int32), mask, np.zeros(len(rows), bool))
 
 
 def _align_traced(
-    tokens: Int[Array, "batch width"], given_mask: Int[Array, "batch width"], vocabulary: Vocabulary
+    tokens: Int[Array, "batch width"], given_mask: Int[Array, "batch width"], known: _Ids
 ) -> Prompts:
     """What `_pad` does, on the device, with invalid rows marked instead of raised."""
     if tokens.shape[1] == 0:
-        return _pad([[]] * len(tokens), vocabulary)
+        return _pad([[]] * len(tokens), known)
     mask = jnp.asarray(given_mask, bool)
     invalid = (mask.astype(given_mask.dtype) != given_mask).any(axis=1)
     order = jnp.argsort(mask, axis=1, stable=True)
     tokens, mask = (jnp.take_along_axis(array, order, axis=1) for array in (tokens.astype(jnp.int32), mask))
-    in_range = (tokens >= 0) & (tokens < len(vocabulary))
+    in_range = (tokens >= 0) & (tokens < known.size)
     invalid |= (mask & ~in_range).any(axis=1)
     empty = ~mask[:, -1]
-    if vocabulary._bos_id is None:
+    if known.start is None:
         invalid |= empty
     tokens = jnp.where(mask & in_range, tokens, 0)
-    last = jnp.where(empty, vocabulary._bos_id or 0, tokens[:, -1])
+    last = jnp.where(empty, known.start or 0, tokens[:, -1])
     return Prompts(tokens.at[:, -1].set(last), mask.at[:, -1].set(True), invalid)

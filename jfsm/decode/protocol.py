@@ -2,10 +2,13 @@
 
 from typing import Any, Protocol, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
+from jfsm.decode.prompts import Prompts
 from jfsm.tokens import Vocabulary
 
 
@@ -14,7 +17,11 @@ class Model(Protocol):
     """A causal language model: a pytree whose leaves are its weights.
 
     The cache is opaque to jfsm. It owns the positions and attention masks, and keeps its shapes from step
-    to step. A model may also have `context_length`, the most positions that it can take.
+    to step. A model may also have:
+
+    - `context_length`: the most positions that it can take.
+    - `take(cache, rows)`: the cache of those rows. By default, every leaf but a scalar is indexed on axis 0.
+    - `forward(tokens, mask) -> logits[B, T, V]`: without it, `score` scans `step`.
     """
 
     @property
@@ -44,3 +51,39 @@ def check_model(params: Any) -> None:
             f"`params.vocabulary` must be a jfsm.Vocabulary, not a {type(params.vocabulary).__name__}. "
             "Make one with `jfsm.Vocabulary.from_tokenizer(tokenizer)`."
         )
+    if any(leaf is params for leaf in jax.tree.leaves(params)):
+        raise Error(
+            f"A {type(params).__name__} is not a pytree, so `jit` cannot take it. Make it an NNX module, or "
+            "register it with `jax.tree_util.register_dataclass`, with `vocabulary` as a static field."
+        )
+
+
+def prefill_copies(
+    params: Model, prompts: Prompts, capacity: int, copies: int
+) -> tuple[Float[Array, "batch logits"], PyTree]:
+    """Reads each prompt once, and gives it `copies` rows with room for `capacity` more tokens."""
+    tokens, mask = jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask)
+    logits, cache = params.prefill(tokens, mask, tokens.shape[1] + capacity)
+    if copies == 1:
+        return logits, cache
+    rows = jnp.arange(len(tokens)).repeat(copies)
+    return logits[rows], take_rows(params, cache, rows)
+
+
+def take_rows(params: Model, cache: PyTree, rows: Int[Array, "batch"]) -> PyTree:
+    if hasattr(params, "take"):
+        return params.take(cache, rows)
+    return jax.tree.map(lambda leaf: leaf[rows] if jnp.ndim(leaf) else leaf, cache)
+
+
+def read_logits(
+    logits: Float[Array, "batch logits"], batch_size: int, vocabulary: Vocabulary
+) -> Float[Array, "batch at_least_vocab"]:
+    if logits.ndim != 2 or len(logits) != batch_size:
+        raise Error(f"The model must give logits of shape [{batch_size}, V], not {list(logits.shape)}.")
+    width = logits.shape[1]
+    if any(vocabulary.tokens[width:]):
+        raise Error(f"The model gives {width} logits, but its vocabulary has {len(vocabulary)} tokens.")
+    # Some tokenizers end in special tokens that the model has no logits for.
+    missing = max(len(vocabulary) - width, 0)
+    return jnp.pad(logits.astype(jnp.float32), ((0, 0), (0, missing)), constant_values=-jnp.inf)

@@ -44,7 +44,7 @@ def read_stops(stop_at: Any) -> tuple[bytes, ...]:
 
 @functools.lru_cache(maxsize=64)
 def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> StopTable:
-    next_node, stop_length = _search_automaton(stops)
+    next_node, stop_length = search_automaton(stops)
     nodes = len(next_node)
     # Past a stop string the automaton only counts bytes: state `counting + n` has n bytes to cut.
     counting = 1 + nodes
@@ -54,7 +54,7 @@ def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabul
     )
     count_on = np.minimum(np.arange(1, counts + 1), counts - 1) + counting
     next_state = np.vstack([state_of_node[next_node], np.repeat(count_on[:, None], 256, axis=1)])
-    token_class, targets = token_classes(_as_edges(next_state), vocabulary, origins=counting)
+    token_class, targets = token_classes(as_edges(next_state), vocabulary, origins=counting)
 
     rows = targets[1:].astype(np.int32)
     rows[:, 0] = 1 + np.arange(nodes)  # tokens without bytes leave the search where it was
@@ -67,7 +67,7 @@ def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabul
         return StopTable(*jax.device_put(arrays))
 
 
-def _search_automaton(
+def search_automaton(
     stops: tuple[bytes, ...],
 ) -> tuple[Int[np.ndarray, "nodes 256"], Int[np.ndarray, "nodes"]]:
     """Each node's successors, and the length of the longest stop string that ends there, or 0."""
@@ -94,7 +94,8 @@ def _search_automaton(
     return next_node, stop_length
 
 
-def _as_edges(next_state: Int[np.ndarray, "live_states 256"]) -> ByteDFA:
+def as_edges(next_state: Int[np.ndarray, "live_states 256"]) -> ByteDFA:
+    """The automaton whose states, from 1 on, have these rows."""
     row, low = np.nonzero(np.diff(next_state, axis=1, prepend=-1))
     high = (np.roll(low, -1) - 1) % 256
     return ByteDFA(row + 1, low, high, next_state[row, low], np.zeros(len(next_state) + 1, bool))

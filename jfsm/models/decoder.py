@@ -58,11 +58,23 @@ class Decoder(nnx.Module):
     def context_length(self) -> int:
         return self._config.context_length
 
+    @property
+    def _embeddings(self) -> int:
+        return self._config.vocab_size
+
     def forward(
         self, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
     ) -> Float[Array, "batch time vocab"]:
         """The logits after each token. `mask` is false on padding, which may be on either side."""
-        return _forward(self._config, self._weights.get_value(), *_checked(tokens, mask))
+        return self._head(self._features(tokens, mask))
+
+    def _features(
+        self, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
+    ) -> Float[Array, "batch time width"]:
+        return _features(self._config, self._weights.get_value(), *_checked(tokens, mask))
+
+    def _head(self, features: Float[Array, "batch time width"]) -> Float[Array, "batch time vocab"]:
+        return _logits(self._config, self._weights.get_value(), features)
 
     def prefill(
         self, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"], max_len: int
@@ -103,10 +115,10 @@ def _checked(tokens: Any, mask: Any) -> tuple[Int[Array, "batch time"], Bool[Arr
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _forward(
+def _features(
     config: Config, weights: Weights, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
-) -> Float[Array, "batch time vocab"]:
-    return _logits(config, weights, _read(config, weights, tokens, mask)[0])
+) -> Float[Array, "batch time width"]:
+    return _read(config, weights, tokens, mask)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("config", "max_len"))
@@ -239,6 +251,7 @@ def _norm(
     return x + part["bias"][None, None].astype(jnp.float32) if "bias" in part else x
 
 
+@functools.partial(jax.jit, static_argnames="config")
 def _logits(
     config: Config, weights: Weights, x: Float[Array, "batch time width"]
 ) -> Float[Array, "batch time vocab"]:

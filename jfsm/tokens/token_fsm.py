@@ -144,6 +144,12 @@ class TokenFSM:
         """Stands for this table in the keys of a cache, which must not keep its arrays alive."""
         return object()
 
+    @functools.cached_property
+    def _fewest_tokens(self) -> Int[np.ndarray, "*rows"]:
+        """The length of the shortest match, on the host."""
+        with jax.ensure_compile_time_eval():
+            return np.asarray(self._layout.distance[self.start])
+
     def _initial(self, batch_size: int) -> Int[Array, "batch"]:
         return jnp.full(batch_size, self.start, jnp.int32)
 

@@ -105,6 +105,12 @@ class Vocabulary:
         tokenizer.no_truncation()
         return tokenizer
 
+    def _special_id(self, name: str) -> int | None:
+        """The id of the special token of this name, if there is one."""
+        _check_encodable(name)
+        id_ = None if self._tokenizer is None else backend_of(self._tokenizer).token_to_id(name)
+        return id_ if id_ is not None and self._tokens[id_] is None else None
+
     def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         if not getattr(self._tokenizer, "chat_template", None):
             raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
@@ -114,7 +120,7 @@ class Vocabulary:
             text = self._tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=True
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise Error(f"The chat template refused these messages: {error}") from error
         return self._encode([text], add_special_tokens=False)[0]  # The template writes the start token.
 

@@ -11,6 +11,10 @@ PARAMS = constant(VOCABULARY, [1, 0, 0])
 KEY = jax.random.key(0)
 
 
+class Unregistered:
+    vocabulary, prefill, step = VOCABULARY, None, None
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -37,6 +41,21 @@ KEY = jax.random.key(0)
         ({"stop_at": ["a", ""]}, "empty"),
         ({"stop_at": [1]}, "string"),
         ({"stop_at": "\ud800"}, "Unicode"),
+        ({"params": Unregistered()}, "not a pytree"),
+        ({"fsm": [None, None]}, "2 constraints for 1 prompts"),
+        ({"fsm": jfsm.stack([None, None], VOCABULARY)}, "2 constraints for 1 prompts"),
+        ({"fsm": [jfsm.compile(jfsm.regex("a"), vocabulary_of("b", "a"))]}, "vocabulary"),
+        ({"fsm": jfsm.regex("a{5}"), "max_tokens": 4, "close_in_budget": True}, "takes 5 tokens"),
+        ({"fsm": jfsm.regex("a"), "max_tokens": 2, "close_in_budget": True, "think_until": "ab"}, "takes 3"),
+        ({"num_samples": 0}, "num_samples"),
+        ({"think_tokens": 3}, "needs `think_until`"),
+        ({"think_until": ""}, "think_until"),
+        ({"think_until": 3}, "out of range"),
+        ({"think_until": "c"}, "cannot spell the marker"),
+        ({"think_until": "a", "think_tokens": -1}, "think_tokens"),
+        ({"key": np.zeros(3, np.uint32)}, "JAX key"),
+        ({"key": KEY, "top_p": 1e-50}, "top_p"),
+        ({"max_tokens": 2**31}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2.5}, "max_tokens"),
         ({"temperature": 0.7}, "needs a key"),

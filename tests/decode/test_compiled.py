@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import string
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import pytest
 
 import jfsm
 from jfsm.decode.loop import decode_loop
+from jfsm.decode.options import fit_shapes
+from jfsm.decode.prompts import Prompts
 from tests.decode.toys import Script, constant, random_bound, vocabulary_of
 
 LETTERS = vocabulary_of("a", "b", "c", "ab", " ")
@@ -97,6 +100,13 @@ def test_jit_scan_and_vmap_give_the_eager_result():
         assert out.text == eager.text
         np.testing.assert_array_equal(out.finish_reason, eager.finish_reason)
         np.testing.assert_allclose(out.logprobs, eager.logprobs, atol=1e-4)
+
+
+def test_calls_near_the_end_of_the_context_share_their_shapes():
+    params = types.SimpleNamespace(context_length=1024)
+    prompts = Prompts(np.zeros((1, 800), np.int32), np.ones((1, 800), bool), np.zeros(1, bool))
+    fitted = [fit_shapes(params, prompts, max_tokens) for max_tokens in (10, 11, 60)]
+    assert {(prompts.tokens.shape[1], capacity) for prompts, capacity in fitted} == {(960, 64)}
 
 
 def test_it_runs_with_64_bit_types_enabled():

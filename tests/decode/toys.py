@@ -1,12 +1,15 @@
 """Models small enough that a test can work out by hand what they must generate."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 
 import jfsm
+from jfsm.models.loading import random_model
 
 
 def vocabulary_of(*pieces, eos=1):
@@ -56,3 +59,43 @@ def random_bound(vocabulary, seed=0, positions=64):
     shapes = {"embed": (len(vocabulary), 8), "position": (positions, 8), "head": (8, len(vocabulary))}
     weights = {name: jnp.asarray(rng.normal(size=shape), jnp.float32) for name, shape in shapes.items()}
     return jfsm.bind(running_mean, weights, vocabulary)
+
+
+def byte_tokenizer(*words):
+    """A byte-level tokenizer. Each word is a token too, and `<eos>`, `<end>` and `<mark>` are special."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: i for i, piece in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<eos>", "<end>", "<mark>"])
+    tokenizer.add_tokens(list(words))
+    return tokenizer
+
+
+TOKENIZER = byte_tokenizer("ab", "yes", "no")
+TEXT = jfsm.Vocabulary.from_tokenizer(TOKENIZER, eos_ids=[256, 257])
+
+
+@functools.cache
+def tiny_llama():
+    fields = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return random_model(
+        {"model_type": "llama", "vocab_size": len(TEXT) + 2, **fields}, TEXT, jax.random.key(0)
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Wrapped:
+    """Shows only what the `Model` protocol requires."""
+
+    inner: object
+    vocabulary = property(lambda self: self.inner.vocabulary)
+
+    def prefill(self, tokens, mask, max_len):
+        return self.inner.prefill(tokens, mask, max_len)
+
+    def step(self, token, cache):
+        return self.inner.step(token, cache)

@@ -1,20 +1,6 @@
 import pytest
 
 import jfsm
-from jfsm.tokens.layouts import PackedRows
-
-
-def packed(table):
-    return table._from_host(table._to_host("pack"), table._token_digest, table._eos_ids, PackedRows)
-
-
-# Each entry turns a compiled table into one layout. Every test that takes `compile_` runs on them all.
-LAYOUTS = {"classes": lambda table: table, "dense": jfsm.TokenFSM.dense, "packed": packed}
-
-
-@pytest.fixture(params=LAYOUTS)
-def in_layout(request):
-    return LAYOUTS[request.param]
 
 
 @pytest.fixture
