@@ -30,11 +30,11 @@ _CHAR, _EMBEDDED, _ALIAS, _CALL, _UNION, _BOTH, _WITHOUT = range(7)
 # The end of the text is read as a surrogate, which is in no other set. So "1" is no prefix of "12".
 _END = "\ud800"
 _END_SET: CharSet = frozenset({(ord(_END), ord(_END))})
-_STATE_WORK = 10
+_STATE_WORK = 18
 
 
 class TooLarge(Exception):
-    """The DFA would have more states than the caller allowed."""
+    """The DFA would take more states or work than the caller allowed."""
 
 
 @dataclasses.dataclass
@@ -117,7 +117,7 @@ class Terms:
         members = (self._members.get(left) or frozenset((left,))).union(self._members.get(right) or (right,))
         term = self._numbers.setdefault(members, len(self._terms))
         if term == len(self._terms):
-            self.budget.spend(5 + len(members) // 2)
+            self.budget.spend(12 + len(members) // 2)
             self._terms.append((_UNION, left, right))
             self._members[term] = members
         return term
@@ -140,7 +140,7 @@ class Terms:
     def fill(self, hole: Term, term: Term) -> None:
         self._terms[hole] = (_ALIAS, term, NOTHING)
 
-    def to_dfa(self, start: Term, max_states: float) -> DFA:
+    def to_dfa(self, start: Term, max_states: float, max_work: float) -> DFA:
         """The DFA of a term that ends in `end`. It need not be minimal, and may have dead ends."""
         if not start:
             return EMPTY
@@ -151,6 +151,7 @@ class Terms:
         self._masks.update(alphabet.masks)
         self._labels[self._masks[_END]] = -1
         self._weight, self._max_states = alphabet.weight, max_states
+        self._max_spent = self.budget.spent + max_work
 
         degree, label, target = self._piece(start).arrays
         ends = label < 0
@@ -195,7 +196,7 @@ class Terms:
             else:
                 place[term] = len(own)
                 own.append(term)
-                if not len(own) % 1024:
+                if not len(own) % 256:
                     self._check(len(own))
 
         for term in own:
@@ -221,7 +222,7 @@ class Terms:
         return piece
 
     def _check(self, states: int) -> None:
-        if states > self._max_states:
+        if states > self._max_states or self.budget.spent > self._max_spent:
             raise TooLarge
         self.budget.check_states(states)
 
@@ -238,7 +239,7 @@ class Terms:
                 waiting.append(second)
             else:
                 row = rows[waiting.pop()] = self._derive(kind, first, second)
-                self.budget.spend(_STATE_WORK + 2 * len(row) * self._weight)
+                self.budget.spend(_STATE_WORK + 3 * len(row) * self._weight)
         return rows[term]
 
     def _derive(self, kind: int, first: Any, second: Term) -> Row:

@@ -85,7 +85,7 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
             dfa = Writer(logic, attempt, leaves).document(root)
             break
         except TooLarge:
-            attempt = attempt.smaller()
+            attempt = attempt.smaller(logic.budget.spent)
 
     if not dfa.accepting.any():
         if attempt.losses:

@@ -18,7 +18,7 @@ class Reach(NamedTuple):
     max_items: int
 
 
-# The first is used under which the automaton has at most `COMFORTABLE_STATES`, or else the last.
+# The first is used under which the automaton is comfortable to build, or else the last.
 REACHES = (
     Reach(5, 4, 2048, 256),
     Reach(5, 3, 1024, 128),
@@ -28,8 +28,11 @@ REACHES = (
     Reach(2, 1, 256, 8),
     Reach(2, 1, 128, 8),
     Reach(1, 1, 64, 4),
+    Reach(1, 0, 64, 4),
 )
+_HARSH = 6  # steps from here on cut ordinary documents, so twice the states are borne to avoid them
 COMFORTABLE_STATES = 60_000
+COMFORTABLE_WORK = 3_000_000
 
 _SHORT = 128  # no length is capped below this for its weight alone
 _CHOICES = {"key_order": ("declared", "any"), "whitespace": ("default", "compact", "indented")}
@@ -73,10 +76,18 @@ class Attempt:
 
     @property
     def max_states(self) -> float:
-        return COMFORTABLE_STATES if self._next < len(REACHES) else math.inf
+        if self._next == len(REACHES):
+            return math.inf
+        return COMFORTABLE_STATES * (2 if self._next >= _HARSH else 1)
 
-    def smaller(self) -> "Attempt":
-        return Attempt(self.options, self._next)
+    @property
+    def max_work(self) -> float:
+        return COMFORTABLE_WORK if self._next < len(REACHES) else math.inf
+
+    def smaller(self, spent: int) -> "Attempt":
+        """The more work that failed attempts have `spent`, the more steps are skipped."""
+        skipped = spent // (COMFORTABLE_WORK * 2 // 3)
+        return Attempt(self.options, min(self._next + skipped, len(REACHES) - 1))
 
     def lose(self, losses: Iterable[UnsupportedError]) -> None:
         for loss in losses:

@@ -88,7 +88,7 @@ class ScalarWriter:
         most = self.attempt.most(shape, "max_length", weight=min(8, 1 + language.states // 8))
         length = self._length(shape.least, most)
         if shape.language:
-            return self.terms.both(body, length), language.states
+            return self.terms.both(body, length), language.states + (most or 0)
         return length, _CHARACTER_STATES * (most or shape.least)
 
     def one_of(self, values: Iterable[str]) -> Term:

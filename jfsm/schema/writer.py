@@ -56,7 +56,7 @@ class Writer:
         """Raises `TooLarge` if the automaton is large, and a smaller attempt can be made."""
         place = Place(self.attempt.reach.max_depth, self.attempt.reach.max_free_depth, 0)
         start = self._put(self._value(joined((), (root, True)), place), self.terms.end)
-        return self.terms.to_dfa(start, self.attempt.max_states)
+        return self.terms.to_dfa(start, self.attempt.max_states, self.attempt.max_work)
 
     def _put(self, value: Value, then: Term) -> Term:
         terms, start = self.terms, NOTHING
