@@ -9,7 +9,7 @@ import pathlib
 from bench import report
 
 SCHEMA_SECTIONS = ["schemas", "maskbench"]
-SECTIONS = ["step", "throughput", "compiling", "sampling", *SCHEMA_SECTIONS]
+SECTIONS = ["step", "throughput", "compiling", "sampling", "shapes", "scaling", "rival", *SCHEMA_SECTIONS]
 
 
 def read_schemas(path: pathlib.Path) -> dict[str, object]:

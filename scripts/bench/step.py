@@ -21,7 +21,7 @@ def free_and_constrained(params: Any, prompts: Any, tokens: int, scale: float = 
 
 def run(rounds: int) -> Iterator[Comparison]:
     # Many short calls, because the difference is smaller than the drift of a shared machine.
-    for batch in (1, 16):
+    for batch in (1, 16, 64):
         sides = free_and_constrained(subjects.smollm(), [subjects.PROMPT] * batch, tokens=12)
         yield compare(f"One step of SmolLM2, batch {batch}", "ms", sides, 3 * rounds)
     tiny = subjects.random_params(

@@ -4,6 +4,8 @@ import base64
 import functools
 import importlib.metadata
 import json
+import random
+from string import ascii_lowercase
 from typing import Any
 
 import jax
@@ -23,6 +25,29 @@ TINY = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+SMOLLM_SHAPE = {
+    **TINY,
+    "vocab_size": 49_152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
+LLAMA_8B_SHAPE = {
+    **TINY,
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 @functools.cache
@@ -45,5 +70,20 @@ def tekken() -> jfsm.Vocabulary:
     return jfsm.Vocabulary([None] * special + tokens, eos_ids=2)
 
 
-def random_params(fields: dict[str, Any], vocabulary: jfsm.Vocabulary, dtype: str = "float32") -> Any:
+@functools.cache
+def made_up(size: int) -> jfsm.Vocabulary:
+    """End-of-text, every byte, and random words. What a step costs does not depend on their letters."""
+    rng = random.Random(0)
+    tokens = dict.fromkeys([None, *(bytes([byte]) for byte in range(256))])
+    while len(tokens) < size:
+        word = rng.choice(["", " ", " ", "_", '"']) + "".join(
+            rng.choices(ascii_lowercase, k=rng.randint(2, 9))
+        )
+        tokens[word.encode()] = None
+    return jfsm.Vocabulary(list(tokens), eos_ids=0)
+
+
+def random_params(fields: dict[str, Any], vocabulary: jfsm.Vocabulary | None = None) -> Any:
+    """In float32 on a CPU, and bfloat16 elsewhere."""
+    vocabulary, dtype = vocabulary or made_up(fields["vocab_size"]), "float32" if on_cpu() else "bfloat16"
     return random_model({"vocab_size": len(vocabulary), **fields}, vocabulary, jax.random.key(0), dtype)

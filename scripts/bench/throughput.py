@@ -11,7 +11,7 @@ from xgrammar.contrib.hf import LogitsProcessor
 
 import jfsm
 from bench import subjects
-from bench.timing import Comparison, Timer, compare, seconds
+from bench.timing import Comparison, compare, rate
 
 TOKENS = 48
 
@@ -24,20 +24,11 @@ def run(rounds: int) -> Iterator[Comparison]:
     for batch in (1, 16):
         ids = params.tokenizer([subjects.PROMPT] * batch, return_tensors="pt")
         sides = {
-            "transformers with XGrammar": _rate(functools.partial(_transformers, model, ids, grammar)),
-            "transformers, no constraint": _rate(functools.partial(_transformers, model, ids, None)),
-            "jfsm": _rate(functools.partial(_jfsm, params, jfsm.regex(subjects.WORDS), batch)),
+            "transformers with XGrammar": rate(functools.partial(_transformers, model, ids, grammar)),
+            "transformers, no constraint": rate(functools.partial(_transformers, model, ids, None)),
+            "jfsm": rate(functools.partial(_jfsm, params, jfsm.regex(subjects.WORDS), batch)),
         }
         yield compare(f"SmolLM2, batch {batch}, {subjects.WORDS}", "tokens/s", sides, rounds)
-
-
-def _rate(generate: Any) -> Timer:
-    def rate() -> float:
-        counts = []
-        elapsed = seconds(lambda: counts.append(generate()))
-        return counts[0] / elapsed
-
-    return rate
 
 
 def _jfsm(params: Any, fsm: jfsm.Automaton, batch: int) -> int:

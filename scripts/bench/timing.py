@@ -31,6 +31,16 @@ def timer(function: Callable[[], Any], scale: float = 1e3) -> Timer:
     return lambda: scale * seconds(function)
 
 
+def rate(generate: Callable[[], int]) -> Timer:
+    """Tokens a second, for a function that returns how many it made."""
+
+    def tokens_a_second() -> float:
+        start = time.perf_counter()
+        return generate() / (time.perf_counter() - start)
+
+    return tokens_a_second
+
+
 def step_timer(generate: Callable[[int], jfsm.Generation], tokens: int = 64, scale: float = 1e3) -> Timer:
     """The time of one pass of the loop: a call of `tokens` tokens, less a call of one."""
 

@@ -1,0 +1,43 @@
+"""Steps of random weights at real shapes, beside the time that it takes just to read those weights."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bench import subjects
+from bench.step import free_and_constrained
+from bench.timing import Comparison, Timer, compare, seconds
+
+
+def run(rounds: int) -> Iterator[Comparison]:
+    shapes = {"SmolLM2's shape": subjects.SMOLLM_SHAPE}
+    if not subjects.on_cpu():
+        shapes["Llama-3-8B's shape"] = subjects.LLAMA_8B_SHAPE
+    bandwidth = bandwidth_meter()
+    for name, fields in shapes.items():
+        params = subjects.random_params(fields)
+        for batch in (1,) if subjects.on_cpu() else (1, 64):
+            prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (batch, 16))
+            sides = free_and_constrained(params, prompts, tokens=24 if subjects.on_cpu() else 64)
+            if batch == 1:
+                sides["reading the weights"] = functools.partial(_reading, params, fields, bandwidth)
+            yield compare(f"One step at {name}, batch {batch}", "ms", sides, 2 * rounds)
+
+
+def bandwidth_meter() -> Timer:
+    """Bytes a second, by the best of a few ways to pass over an array that no cache holds."""
+    rows = 1 << (17 if subjects.on_cpu() else 21)
+    array = jax.random.uniform(jax.random.key(0), (rows, 1024))
+    passes = [(jax.jit(jnp.sum), 1), (jax.jit(lambda x: x @ x[0]), 1), (jax.jit(jnp.negative), 2)]
+    return lambda: max(times * array.nbytes / seconds(functools.partial(f, array)) for f, times in 2 * passes)
+
+
+def _reading(params: Any, fields: dict[str, Any], bandwidth: Timer) -> float:
+    leaves = jax.tree.leaves(params)
+    # A step reads just one row of an embedding that is not also the head.
+    unread = 0 if fields["tie_word_embeddings"] else fields["vocab_size"] * fields["hidden_size"]
+    return 1e3 * (sum(leaf.size for leaf in leaves) - unread) * leaves[0].dtype.itemsize / bandwidth()
