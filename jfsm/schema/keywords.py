@@ -118,5 +118,5 @@ def _fault(keyword: str, value: Any, draft: int) -> str:
     try:
         getattr(jsonschema, f"Draft{name}Validator").check_schema({keyword: value})
     except jsonschema.SchemaError as error:
-        return jsonschema.exceptions.best_match([error]).message[:300]
+        return error.message[:300]
     return f"{value!r:.100} is no value for `{keyword}`"

@@ -122,7 +122,8 @@ class Writer:
             self.attempt.lose([shape.unique.refusal("uniqueItems", reason)])
             shape = shape.but(most=1)
         most = self.attempt.most(shape, "max_items")
-        last = max(head, shape.least) if most is None else most  # from here on, items are not counted
+        # The loop starts at the last needed item, or `minItems: 1` would double the states at each level.
+        last = max(head, shape.least - 1) if most is None else most
         tops = [count.least if count.most is None else count.most for count in shape.counts]
         terms.budget.spend(30 * (last + 1) * math.prod(top + 1 for top in tops))
         tallies = list(itertools.product(*(range(top + 1) for top in tops)))
@@ -140,7 +141,7 @@ class Writer:
             loops = {tally: terms.hole() for tally in tallies}
             entries = {tally: entry(last, tally, loops) for tally in tallies}
             for tally, loop in loops.items():
-                terms.fill(loop, syntax.next(shape.is_complete(last, tally), entries[tally]))
+                terms.fill(loop, syntax.next(shape.is_complete(last + 1, tally), entries[tally]))
         for index in reversed(range(last)):
             after = {t: syntax.next(shape.is_complete(index + 1, t), entries[t]) for t in tallies}
             entries = {tally: entry(index, tally, after) for tally in tallies}

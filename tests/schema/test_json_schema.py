@@ -1,0 +1,212 @@
+"""Each keyword and option, on documents whose verdicts are written by hand."""
+
+import json
+import warnings
+
+import pytest
+
+import jfsm
+
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+TREE = {"type": "array", "items": {"$ref": "#"}}
+
+
+def record(*required, **members):
+    return {"type": "object", "properties": members, "required": list(required)}
+
+
+def array(items, **more):
+    return {"type": "array", "items": items, **more}
+
+
+def check(schema, accepted, rejected, **options):
+    automaton = jfsm.json_schema(schema, **options)
+    assert [text for text in accepted if not automaton.accepts(text)] == []
+    assert [text for text in rejected if automaton.accepts(text)] == []
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("schema", "accepted", "rejected"),
+    [
+        (True, ["null", '{"a": [1, {}]}'], ["", "nul", "[1,]"]),
+        (STRING, ['"é🦊"', r'"\n\""'], ['"\n"', r'"\u00e9"', '"']),
+        ({**STRING, "pattern": "^[xy]+$", "maxLength": 4}, ['"xyxy"'], ['"xyxyx"', '"xz"', '""']),
+        ({**STRING, "pattern": "on|off"}, ['"on"', '"ion"'], ['"on', '"of"']),
+        ({**STRING, "minLength": 2, "maxLength": 2}, [r'"🦊\n"'], ['"🦊"', r'"\n"', '"abc"']),
+        ({**STRING, "format": "date", "maxLength": 9999}, ['"2024-02-29"'], ['"2023-02-29"']),
+        ({**INTEGER, "multipleOf": 3}, ["-12", "0"], ["13", "3.5"]),
+        ({**INTEGER, "not": {"multipleOf": 3}}, ["-13", "1"], ["12", "0", "-0"]),
+        ({"type": "number", "minimum": -2, "maximum": 2}, ["-0.25", "2"], ["2.01", "-3"]),
+        ({**DRAFT_4, **INTEGER, "minimum": 1, "exclusiveMinimum": True}, ["2"], ["1"]),
+        ({"enum": [1, True, "a", [None], {"b": 2}], "not": {"const": 1}}, ["true", '{"b": 2}'], ["1", "[]"]),
+        (
+            record("b", a=INTEGER, b=STRING),
+            ['{"b":""}', '{"a": 1, "b": ""}'],
+            ['{"a": 1}', '{"b": "", "c": 1}'],
+        ),
+        ({**record(), "patternProperties": {"^x": INTEGER}}, ['{"x1": 1}'], ['{"x1": ""}', '{"y": 1}']),
+        ({"type": "object", "propertyNames": {"maxLength": 1}}, ['{"a": 1}'], ['{"ab": 1}']),
+        (
+            {"type": "object", "minProperties": 1, "maxProperties": 1},
+            ['{"a": 1}'],
+            ["{}", '{"a": 1, "b": 2}'],
+        ),
+        (
+            {**record(a=INTEGER, b=INTEGER), "dependentRequired": {"a": ["b"]}},
+            ['{"b": 1}', '{"a": 1, "b": 1}'],
+            ['{"a": 1}'],
+        ),
+        (array(INTEGER, minItems=1, maxItems=2), ["[1]", "[1, 2]"], ["[]", "[1, 2, 3]"]),
+        (array(False, prefixItems=[INTEGER, STRING]), ["[1]", '[1, ""]'], ['[""]', '[1, "", 1]']),
+        ({**DRAFT_4, **array([INTEGER], additionalItems=STRING)}, ['[1, ""]'], ["[1, 1]"]),
+        (array({"enum": [1, 1.0, "a"]}, uniqueItems=True), ['["a", 1]'], ["[1, 1]", "[1, 1.0]"]),
+        (array(INTEGER, contains={"const": 7}, maxContains=1), ["[1, 7, 2]"], ["[1]", "[7, 7]"]),
+        (
+            {"allOf": [record(a=INTEGER)], "unevaluatedProperties": STRING},
+            ['{"a": 1, "b": ""}'],
+            ['{"a": ""}', '{"b": 1}'],
+        ),
+        ({"oneOf": [INTEGER, {"type": "number", "minimum": 2}]}, ["1", "2.5"], ["2", "3.0", "1.5"]),
+        (
+            {**record(a=INTEGER, b=INTEGER), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+            ['{"a": 1}', '{"b": 1}'],
+            ["{}", '{"a": 1, "b": 1}'],
+        ),
+        (
+            {**record("k", k=STRING), "if": record(k={"const": "n"}), "then": record("v", v=INTEGER)},
+            ['{"k": "n", "v": 1}', '{"k": "m"}'],
+            ['{"k": "n"}'],
+        ),
+        ({"$ref": "#here", "maximum": 3, "$defs": {"a": {"$anchor": "here", **INTEGER}}}, ["3"], ["4", '""']),
+        ({**DRAFT_4, "$ref": "#/definitions/a", "maximum": 3, "definitions": {"a": INTEGER}}, ["4"], ['""']),
+        ({"$id": "urn:a", "$ref": "urn:b", "$defs": {"b": {"$id": "urn:b", **INTEGER}}}, ["3"], ['""']),
+    ],
+)
+def test_keywords(schema, accepted, rejected):
+    check(schema, accepted, rejected)
+
+
+def test_whitespace_is_bounded_and_is_an_option():
+    schema, value = record(a=array(INTEGER), b=record()), {"a": [1, 2], "b": {}}
+    spaced, compact = json.dumps(value), json.dumps(value, separators=(",", ":"))
+    indented = json.dumps(value, indent=2)
+    check(schema, [spaced, compact], [indented, spaced + "\n", " " + spaced, spaced.replace(" ", "  ")])
+    check(schema, [compact], [spaced, indented], whitespace="compact")
+    check(schema, [indented], [spaced, compact], whitespace="indented")
+
+
+def test_key_order_is_an_option():
+    schema = record("a", a=INTEGER, b=INTEGER)
+    check(schema, ['{"a": 1, "b": 2}'], ['{"b": 2, "a": 1}'])
+    check(schema, ['{"b": 2, "a": 1}'], ['{"b": 2}', '{"a": 1, "a": 1}'], key_order="any")
+
+
+def test_an_undeclared_key_never_stands_in_for_a_declared_one():
+    rejected = ['{"a": ""}', '{"a": 1, "a": ""}', r'{"a": 1, "\u0061": ""}']
+    check(record(a=INTEGER), ['{"a": 1, "ab": "", "": []}'], rejected, additional_properties=True)
+
+
+def test_a_repeated_key_does_not_meet_a_count():
+    schema = {**record(a=INTEGER), "additionalProperties": INTEGER, "minProperties": 2}
+    with pytest.warns(UserWarning, match="`minProperties` at #/minProperties"):
+        check(schema, ['{"a": 1, "b": 2}'], ['{"b": 1, "b": 2}', '{"a": 1, "a": 2}'])
+
+
+def test_depths_are_options():
+    check(TREE, ["[" * 6 + "]" * 6], ["[" * 7 + "]" * 7])
+    check(TREE, ["[[], []]"], ["[[[]]]"], max_depth=1)
+    check({}, ["[[[[1]]]]"], ["[[[[[]]]]]"])
+    check({}, ["1"], ["[]"], max_free_depth=0)
+
+
+def test_a_lowered_bound_is_named_unless_it_was_chosen():
+    schema = record(a={**STRING, "maxLength": 100_000})
+    with pytest.warns(UserWarning, match="max_length=2048 lowers `maxLength` at #/properties/a"):
+        check(schema, [json.dumps({"a": "x" * 2048})], [json.dumps({"a": "x" * 2049})])
+    with warnings.catch_warnings(action="error"):
+        check(schema, ['{"a": "xx"}'], ['{"a": "xxx"}'], max_length=2)
+
+
+def test_a_large_recursive_schema_gets_a_smaller_depth():
+    with pytest.warns(UserWarning, match="max_depth=[1-4] "):
+        check(record(**{name: {"$ref": "#"} for name in "abcdefghijkl"}), ['{"a": {"l": {}}}'], ['{"a": 1}'])
+
+
+def test_an_optional_part_is_left_out_by_name_and_a_needed_one_is_refused():
+    members = {"a/b": {**STRING, "pattern": r"(.)\1"}, "c": INTEGER}
+    with pytest.warns(UserWarning, match="`pattern` at #/properties/a~1b/pattern"):
+        check(record(**members), ['{"c": 1}'], ['{"a/b": "xx"}', '{"a/b": "xy"}'])
+    with pytest.raises(jfsm.UnsupportedError, match="`pattern` at #/properties/a~1b/pattern"):
+        jfsm.json_schema(record("a/b", **members))
+
+
+def test_a_wide_union_of_tagged_records_is_complete():
+    options = [record("tag", "v", tag={"const": f"t{n}"}, v={"const": n}) for n in range(60)]
+    texts = [json.dumps({"tag": f"t{n}", "v": n}) for n in range(60)]
+    check({"oneOf": options}, texts, ['{"tag": "t1", "v": 2}'])
+
+
+def test_automata_are_equal_by_language_and_combine():
+    assert jfsm.json_schema({"type": "boolean"}) == jfsm.regex("true|false")
+    assert jfsm.json_schema(array({"const": 1}), whitespace="compact") == jfsm.regex(r"\[(1(,1)*)?\]")
+    assert (jfsm.choice(["x="]) + jfsm.json_schema(record())).accepts("x={}")
+    assert jfsm.json_schema(False) == jfsm.regex("(?!)")
+
+
+def test_large_ordinary_schemas_compile():
+    vocabulary = jfsm.Vocabulary([None, *(bytes([byte]) for byte in range(256))], eos_ids=0)
+    names = jfsm.json_schema({"enum": [f"name {n * 7919}" for n in range(5000)]})
+    assert names.accepts('"name 15838"')
+    assert not names.accepts('"name 15839"')
+    with warnings.catch_warnings(action="error"):
+        strings = jfsm.json_schema(record(**{f"s{n}": {**STRING, "maxLength": 200} for n in range(10)}))
+    assert strings.accepts(json.dumps({"s9": "é" * 200}, ensure_ascii=False))
+    assert not strings.accepts(json.dumps({"s9": "x" * 201}))
+    for automaton in names, strings:
+        assert jfsm.compile(automaton, vocabulary).nbytes < 64e6
+
+
+def test_states_grow_linearly_with_optional_properties():
+    few, many = (jfsm.json_schema(record(**{f"key{n}": STRING for n in range(size)})) for size in (20, 200))
+    assert many._built.states < 12 * few._built.states
+
+
+def nest(depth):
+    schema = INTEGER
+    for _ in range(depth):
+        schema = array(schema, minItems=1)
+    return schema
+
+
+@pytest.mark.parametrize(
+    ("schema", "options", "error", "message"),
+    [
+        ({"$ref": "#"}, {}, jfsm.Error, "leads back to itself"),
+        ({"$defs": {"a": {"not": {"$ref": "#"}}}, "$ref": "#/$defs/a"}, {}, jfsm.Error, "back to itself"),
+        ({"$ref": "#/$defs/a"}, {}, jfsm.Error, "leads nowhere"),
+        ({"$ref": "other.json"}, {}, jfsm.UnsupportedError, "never fetched"),
+        ({**TREE, "minItems": 1}, {}, jfsm.LimitError, "max_depth"),
+        (array(STRING, uniqueItems=True, minItems=2), {}, jfsm.UnsupportedError, "`uniqueItems` at #/"),
+        ({"$schema": "http://json-schema.org/draft-03/schema#"}, {}, jfsm.UnsupportedError, "drafts 4 to"),
+        (record(a={"type": "text"}), {}, jfsm.Error, "not valid at #/properties/a/type"),
+        ({"required": "a"}, {}, jfsm.Error, "not of type 'array'"),
+        ({"minimum": float("nan")}, {}, jfsm.Error, "#/minimum"),
+        ({**STRING, "minLength": 10**9}, {}, jfsm.LimitError, "max_work"),
+        (array(INTEGER, minItems=10**9), {}, jfsm.LimitError, "max_work"),
+        (record(**{f"k{n}": INTEGER for n in range(30)}), {"key_order": "any"}, jfsm.LimitError, "max_work"),
+        (INTEGER, {"whitespace": "wide"}, jfsm.Error, "whitespace must be"),
+        (INTEGER, {"max_depth": -1}, jfsm.Error, "max_depth must be"),
+    ],
+)
+def test_bad_input(schema, options, error, message):
+    with pytest.raises(error, match=message):
+        jfsm.json_schema(schema, **options)
+
+
+def test_deep_nests():
+    check(nest(50), ["[" * 50 + "1" + "]" * 50], ["[1]"])
+    for schema in nest(10_000), '{"items":' * 10_000 + "{}" + "}" * 10_000:
+        with pytest.raises(jfsm.LimitError, match="nested too deeply"):
+            jfsm.json_schema(schema)
