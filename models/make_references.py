@@ -1,12 +1,14 @@
 """Records what the torch models of `transformers` compute, so that the tests need no torch.
 
-Run it with the `bench` extra installed: `python models/make_references.py`.
+Run it with the `bench` extra installed: `python models/make_references.py [FOLDER_OR_MODEL ...]`.
 
 - Each folder with a config.json gets random weights, a tokenizer of single bytes, and reference.json.
+- Its resaved.json is the same config as the installed `transformers` saves it, defaults and all.
 - Each real model gets a file under pretrained/, with its logits and its greedy text.
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +18,7 @@ import transformers
 
 HERE = Path(__file__).parent
 
-# Changes to a tiny config that keep its tensors' shapes. None removes a field.
+# Changes to a tiny config that keep its tensors' shapes. None is JSON's null.
 VARIANTS = {
     "gpt2": {
         "unscaled": {"scale_attn_weights": False},
@@ -41,6 +43,15 @@ VARIANTS = {
             },
         },
     },
+    "mistral": {
+        "no window": {"sliding_window": None},
+        "layer types": {"layer_types": ["full_attention", "sliding_attention"]},
+    },
+    "qwen2": {"window not in use": {"use_sliding_window": False}},
+    "qwen3": {},
+    "gemma2": {"no caps": {"attn_logit_softcapping": None, "final_logit_softcapping": None}},
+    "gemma3-text": {},
+    "gemma3": {},
 }
 TINY_TOKENS = [256, 72, 3, 199, 45, 45, 120, 0, 255, 17, 98, 64, 230, 11]
 TINY_COLUMNS = list(range(0, 264, 24))
@@ -89,11 +100,14 @@ def record_tiny(folder):
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
         (folder / "model.safetensors").write_bytes(Path(saved, "model.safetensors").read_bytes())
+        (folder / "resaved.json").write_text(
+            json.dumps(json.loads(Path(saved, "config.json").read_text())) + "\n"
+        )
     save_tokenizer(folder)
 
     records = []
     for name, changes in {"plain": {}, **VARIANTS[folder.name]}.items():
-        variant = build({key: value for key, value in (fields | changes).items() if value is not None})
+        variant = build(fields | changes)
         variant.load_state_dict(model.state_dict())
         logits = variant(torch.tensor([TINY_TOKENS])).logits[0, :, TINY_COLUMNS]
         records.append(
@@ -132,7 +146,8 @@ def record_pretrained(name):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for family in VARIANTS:
-        record_tiny(HERE / family)
-    for name in PRETRAINED:
-        record_pretrained(name)
+    for name in sys.argv[1:] or [*VARIANTS, *PRETRAINED]:
+        if name in VARIANTS:
+            record_tiny(HERE / name)
+        else:
+            record_pretrained(name)

@@ -19,50 +19,70 @@ from jfsm.models.weights import Weights, weight_shapes
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 
 # Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
-_BUFFER = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq")
+_BUFFER = r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Naming:
-    prefix: str  # Checkpoints come with and without it.
+    prefix: str  # A pattern. Checkpoints come with and without it.
     layers: str
     parts: dict[str, tuple[str, ...]]  # The modules that make up each part of the weights.
     transposed: bool  # A layer's matrices are stored as [in, out].
+    unused: str = _BUFFER  # A pattern for the tensors that play no part in reading text.
 
 
+_GPT2 = _Naming(
+    prefix=r"transformer\.",
+    layers="h",
+    parts={
+        "embedding": ("wte",),
+        "positions": ("wpe",),
+        "attention_norm": ("ln_1",),
+        "qkv": ("attn.c_attn",),
+        "out": ("attn.c_proj",),
+        "mlp_norm": ("ln_2",),
+        "up": ("mlp.c_fc",),
+        "down": ("mlp.c_proj",),
+        "norm": ("ln_f",),
+        "head": ("lm_head",),
+    },
+    transposed=True,
+)
+_LLAMA = _Naming(
+    prefix=r"model\.",
+    layers="layers",
+    parts={
+        "embedding": ("embed_tokens",),
+        "attention_norm": ("input_layernorm",),
+        "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "query_norm": ("self_attn.q_norm",),
+        "key_norm": ("self_attn.k_norm",),
+        "out": ("self_attn.o_proj",),
+        "mlp_norm": ("post_attention_layernorm",),
+        "up": ("mlp.gate_proj", "mlp.up_proj"),
+        "down": ("mlp.down_proj",),
+        "norm": ("norm",),
+        "head": ("lm_head",),
+    },
+    transposed=False,
+)
+_GEMMA = dataclasses.replace(
+    _LLAMA,
+    parts=_LLAMA.parts
+    | {
+        "attention_output_norm": ("post_attention_layernorm",),
+        "mlp_norm": ("pre_feedforward_layernorm",),
+        "mlp_output_norm": ("post_feedforward_layernorm",),
+    },
+)
 _NAMINGS = {
-    "gpt2": _Naming(
-        prefix="transformer.",
-        layers="h",
-        parts={
-            "embedding": ("wte",),
-            "positions": ("wpe",),
-            "attention_norm": ("ln_1",),
-            "qkv": ("attn.c_attn",),
-            "out": ("attn.c_proj",),
-            "mlp_norm": ("ln_2",),
-            "up": ("mlp.c_fc",),
-            "down": ("mlp.c_proj",),
-            "norm": ("ln_f",),
-            "head": ("lm_head",),
-        },
-        transposed=True,
-    ),
-    "llama": _Naming(
-        prefix="model.",
-        layers="layers",
-        parts={
-            "embedding": ("embed_tokens",),
-            "attention_norm": ("input_layernorm",),
-            "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            "out": ("self_attn.o_proj",),
-            "mlp_norm": ("post_attention_layernorm",),
-            "up": ("mlp.gate_proj", "mlp.up_proj"),
-            "down": ("mlp.down_proj",),
-            "norm": ("norm",),
-            "head": ("lm_head",),
-        },
-        transposed=False,
+    "gpt2": _GPT2,
+    **dict.fromkeys(["llama", "mistral", "ministral", "qwen2", "qwen3"], _LLAMA),
+    **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA),
+    "gemma3": dataclasses.replace(
+        _GEMMA,
+        prefix=r"(model\.|language_model\.)+",
+        unused=rf"{_BUFFER}|(vision_tower|multi_modal_projector)\..*",
     ),
 }
 
@@ -110,7 +130,7 @@ def read_weights(config: Config, files: Iterable[Path], dtype: np.dtype | None) 
     shapes = {name: shape for recipe in jax.tree.leaves(recipes) for name, shape in recipe.shapes.items()}
     embedding = f"{naming.parts['embedding'][0]}.weight"
     with contextlib.ExitStack() as stack:
-        tensors = _open(files, naming.prefix, stack)
+        tensors = _open(files, naming, stack)
         # A tied matrix may be saved under either of its names, or both.
         head = tensors.pop("lm_head.weight", None) if config.tied_head else None
         if head is not None:
@@ -144,7 +164,7 @@ def _recipe(config: Config, path: tuple[Any, ...], shape: tuple[int, ...]) -> _R
     return _Recipe(stored, transposed, sections, groups)
 
 
-def _open(files: Iterable[Path], prefix: str, stack: contextlib.ExitStack) -> dict[str, _Tensor]:
+def _open(files: Iterable[Path], naming: _Naming, stack: contextlib.ExitStack) -> dict[str, _Tensor]:
     tensors: dict[str, _Tensor] = {}
     for path in files:
         try:
@@ -152,8 +172,8 @@ def _open(files: Iterable[Path], prefix: str, stack: contextlib.ExitStack) -> di
         except (safetensors.SafetensorError, OSError) as error:
             raise Error(f"{path} is truncated, or is not a safetensors file: {error}") from error
         for stored_name in file.offset_keys():
-            name, header = stored_name.removeprefix(prefix), file.get_slice(stored_name)
-            if _BUFFER.fullmatch(name):
+            name, header = re.sub(f"^{naming.prefix}", "", stored_name), file.get_slice(stored_name)
+            if re.fullmatch(naming.unused, name):
                 continue
             if name in tensors:
                 raise Error(f"The checkpoint holds the tensor {stored_name} twice.")

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jfsm._errors import Error
-from jfsm.models.config import ACTIVATIONS, Config
+from jfsm.models.config import ACTIVATIONS, Attention, Config
 from jfsm.models.products import contract, linear
 from jfsm.models.weights import Layer, Part, Weights
 from jfsm.tokens import Vocabulary
@@ -37,6 +37,13 @@ class Cache(NamedTuple):
 class Rotation(NamedTuple):
     cos: Float[Array, "batch time half_head"]
     sin: Float[Array, "batch time half_head"]
+
+
+class View(NamedTuple):
+    """Where tokens stand and what they see. Layers of one kind share it."""
+
+    rotation: Rotation | None
+    visible: Bool[Array, "batch time slots"]
 
 
 class Decoder(nnx.Module):
@@ -145,12 +152,12 @@ def _step(
     config: Config, weights: Weights, token: Int[Array, "batch"], cache: Cache
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
     slots = cache.real.shape[1]
-    visible = (cache.real & (jnp.arange(slots) <= cache.slot)[None])[:, None]
-    x, rotation = _embed(config, weights, token[:, None], cache.position[:, None])
-    x = jnp.where(cache.slot < slots, x, jnp.nan)
+    positions = cache.position[:, None]
+    views = _views(config, positions, cache.real, (cache.slot - jnp.arange(slots))[None, None])
+    x = jnp.where(cache.slot < slots, _embed(config, weights, token[:, None], positions), jnp.nan)
     layers = []
-    for layer, scale, past in zip(weights["layers"], config.attention_scales, cache.layers, strict=True):
-        x, seen = _layer(config, layer, scale, x, rotation, visible, past, cache.slot)
+    for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
+        x, seen = _layer(config, layer, attention.scale, x, views[attention], past, cache.slot)
         layers.append(seen)
     return _logits(config, weights, x)[:, 0], Cache(layers, cache.real, cache.position + 1, cache.slot + 1)
 
@@ -159,26 +166,43 @@ def _read(
     config: Config, weights: Weights, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time width"], list[KeysValues]]:
     """Runs whole rows through the layers."""
-    visible = mask[:, None, :] & jnp.tri(tokens.shape[1], dtype=bool)[None]
-    x, rotation = _embed(config, weights, tokens, jnp.maximum(jnp.cumsum(mask, 1) - 1, 0))
+    positions, slots = jnp.maximum(jnp.cumsum(mask, 1) - 1, 0), jnp.arange(tokens.shape[1])
+    views = _views(config, positions, mask, slots[None, :, None] - slots[None, None, :])
+    x = _embed(config, weights, tokens, positions)
     layers = []
-    for layer, scale in zip(weights["layers"], config.attention_scales, strict=True):
-        x, seen = _layer(config, layer, scale, x, rotation, visible)
+    for layer, attention in zip(weights["layers"], config.attention, strict=True):
+        x, seen = _layer(config, layer, attention.scale, x, views[attention])
         layers.append(seen)
     return x, layers
 
 
 def _embed(
     config: Config, weights: Weights, tokens: Int[Array, "batch time"], positions: Int[Array, "batch time"]
-) -> tuple[Float[Array, "batch time width"], Rotation | None]:
+) -> Float[Array, "batch time width"]:
     # Padding may hold any id, so ids are clipped. A position that was never learned gives NaN.
     x = jnp.take(weights["embedding"]["weight"], tokens, axis=0, mode="clip").astype(jnp.float32)
-    if config.rope_frequencies is None:
-        learned = jnp.take(weights["positions"]["weight"], positions, axis=0, mode="fill")
-        return x + learned.astype(jnp.float32), None
-    frequencies = np.array(config.rope_frequencies, np.float32)
-    angles = positions[:, :, None].astype(jnp.float32) * frequencies[None, None]
-    return x, Rotation(jnp.cos(angles), jnp.sin(angles))
+    if config.learned_positions:
+        x += jnp.take(weights["positions"]["weight"], positions, axis=0, mode="fill").astype(jnp.float32)
+    return x * config.embedding_scale
+
+
+def _views(
+    config: Config,
+    positions: Int[Array, "batch time"],
+    real: Bool[Array, "batch slots"],
+    distance: Int[Array, "1 time slots"],  # How far back from each token each slot lies.
+) -> dict[Attention, View]:
+    def view(attention: Attention) -> View:
+        visible = real[:, None] & (distance >= 0)
+        if attention.window is not None:
+            visible &= distance < attention.window
+        if attention.rope_frequencies is None:
+            return View(None, visible)
+        frequencies = np.array(attention.rope_frequencies, np.float32)
+        angles = positions[:, :, None].astype(jnp.float32) * frequencies[None, None]
+        return View(Rotation(jnp.cos(angles), jnp.sin(angles)), visible)
+
+    return {attention: view(attention) for attention in dict.fromkeys(config.attention)}
 
 
 @functools.partial(jax.jit, static_argnames=("config", "scale"))  # So that all layers share one trace.
@@ -187,8 +211,7 @@ def _layer(
     layer: Layer,
     scale: float,
     x: Float[Array, "batch time width"],
-    rotation: Rotation | None,
-    visible: Bool[Array, "batch time slots"],
+    view: View,
     past: KeysValues | None = None,
     slot: Int[Array, ""] | int = 0,
 ) -> tuple[Float[Array, "batch time width"], KeysValues]:
@@ -197,15 +220,19 @@ def _layer(
 
     qkv = linear(layer["qkv"], _norm(config, layer["attention_norm"], x))
     qkv = qkv.reshape(batch, time, config.kv_heads, -1, config.head_width).transpose(0, 2, 3, 1, 4)
-    queries = _rotate(qkv[:, :, :-2], rotation).astype(dtype)
-    seen = KeysValues(_rotate(qkv[:, :, -2:-1], rotation)[:, :, 0].astype(dtype), qkv[:, :, -1].astype(dtype))
+    queries, keys, values = qkv[:, :, :-2], qkv[:, :, -2:-1], qkv[:, :, -1]
+    if config.head_norms:
+        queries, keys = _norm(config, layer["query_norm"], queries), _norm(config, layer["key_norm"], keys)
+    queries, keys = (_rotate(heads, view.rotation).astype(dtype) for heads in (queries, keys))
+    seen = KeysValues(keys[:, :, 0], values.astype(dtype))
     if past is not None:
         write = functools.partial(
             lax.dynamic_update_slice_in_dim, start_index=slot, axis=2, allow_negative_indices=False
         )
         seen = jax.tree.map(write, past, seen)
-    attended = _attend(queries, seen, visible, scale).transpose(0, 3, 1, 2, 4)
-    x += linear(layer["out"], attended.reshape(batch, time, -1))
+    attended = _attend(queries, seen, view.visible, scale, config.score_cap).transpose(0, 3, 1, 2, 4)
+    update = linear(layer["out"], attended.reshape(batch, time, -1))
+    x += _norm(config, layer["attention_output_norm"], update) if config.output_norms else update
 
     hidden = linear(layer["up"], _norm(config, layer["mlp_norm"], x))
     activate = ACTIVATIONS[config.activation]
@@ -214,7 +241,9 @@ def _layer(
         hidden = activate(pairs[..., 0]) * pairs[..., 1]
     else:
         hidden = activate(hidden)
-    return x + linear(layer["down"], hidden), seen
+    update = linear(layer["down"], hidden)
+    x += _norm(config, layer["mlp_output_norm"], update) if config.output_norms else update
+    return x, seen
 
 
 def _rotate(
@@ -232,27 +261,31 @@ def _attend(
     seen: KeysValues,
     visible: Bool[Array, "batch time slots"],
     scale: float,
+    cap: float | None,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
     """The query heads that share keys and values are rows of one product, so nothing is repeated."""
-    scores = contract("bkgth,bksh->bkgts", queries, seen.keys) * scale
+    scores = _capped(contract("bkgth,bksh->bkgts", queries, seen.keys) * scale, cap)
     # A finite floor, because padding may see nothing, and a row of -inf would give NaN.
     scores = jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
     shares = jax.nn.softmax(scores, axis=-1).astype(seen.values.dtype)
     return contract("bkgts,bksh->bkgth", shares, seen.values)
 
 
-def _norm(
-    config: Config, part: Part, x: Float[Array, "batch time width"]
-) -> Float[Array, "batch time width"]:
+def _capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def _norm(config: Config, part: Part, x: Float[Array, "*leading width"]) -> Float[Array, "*leading width"]:
     if config.norm == "layer":
         x -= x.mean(-1, keepdims=True)
     x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_epsilon)
-    x *= part["weight"][None, None].astype(jnp.float32)
-    return x + part["bias"][None, None].astype(jnp.float32) if "bias" in part else x
+    x *= jnp.broadcast_to(part["weight"].astype(jnp.float32) + config.norm_offset, x.shape)
+    return x + jnp.broadcast_to(part["bias"].astype(jnp.float32), x.shape) if "bias" in part else x
 
 
 @functools.partial(jax.jit, static_argnames="config")
 def _logits(
     config: Config, weights: Weights, x: Float[Array, "batch time width"]
 ) -> Float[Array, "batch time vocab"]:
-    return linear(weights["embedding" if config.tied_head else "head"], _norm(config, weights["norm"], x))
+    head = weights["embedding" if config.tied_head else "head"]
+    return _capped(linear(head, _norm(config, weights["norm"], x)), config.logit_cap)

@@ -33,14 +33,18 @@ def weight_shapes(config: Config, dtype: DTypeLike) -> Weights:
     qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
     layer = {
         "attention_norm": norm,
-        "qkv": part(qkv_width, width, bias=config.attention_bias),
-        "out": part(width, config.heads * config.head_width, bias=config.attention_bias),
+        "qkv": part(qkv_width, width, bias=config.qkv_bias),
+        "out": part(width, config.heads * config.head_width, bias=config.out_bias),
         "mlp_norm": norm,
         "up": part(config.mlp_width * (2 if config.gated_mlp else 1), width, bias=config.mlp_bias),
         "down": part(width, config.mlp_width, bias=config.mlp_bias),
     }
+    if config.head_norms:
+        layer |= {"query_norm": part(config.head_width), "key_norm": part(config.head_width)}
+    if config.output_norms:
+        layer |= {"attention_output_norm": norm, "mlp_output_norm": norm}
     shapes = {"embedding": part(config.vocab_size, width), "layers": [layer] * config.layers, "norm": norm}
-    if config.rope_frequencies is None:
+    if config.learned_positions:
         shapes["positions"] = part(config.context_length, width)
     if not config.tied_head:
         shapes["head"] = part(config.vocab_size, width)
@@ -53,7 +57,7 @@ def random_weights(config: Config, key: jax.Array, dtype: DTypeLike) -> Weights:
 
     def make(index: int, path: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
         if like.ndim == 1:
-            return jnp.full(like.shape, path[-1].key == "weight", dtype)
+            return jnp.full(like.shape, 1 - config.norm_offset if path[-1].key == "weight" else 0, dtype)
         return _random_matrix(key, index, like.shape, like.dtype)
 
     return jax.tree.unflatten(tree, [make(index, *leaf) for index, leaf in enumerate(leaves)])

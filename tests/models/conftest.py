@@ -12,13 +12,12 @@ def references():
 
 @pytest.fixture
 def checkpoint(references, tmp_path):
-    """Copies a tiny checkpoint, with changes to its config. None removes a field."""
+    """Copies a tiny checkpoint, with changes to its config."""
 
     def copy(family="llama", **changes):
         folder = shutil.copytree(references / family, tmp_path / family)
         fields = json.loads((folder / "config.json").read_text()) | changes
-        kept = {name: value for name, value in fields.items() if name not in changes or value is not None}
-        (folder / "config.json").write_text(json.dumps(kept))
+        (folder / "config.json").write_text(json.dumps(fields))
         return folder
 
     return copy

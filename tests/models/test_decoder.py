@@ -23,7 +23,7 @@ TOKENS = np.random.default_rng(0).integers(0, 257, (3, 14))
 ALL = np.ones(TOKENS.shape, bool)
 
 
-@pytest.fixture(scope="module", params=["gpt2", "llama", "llama-untied"])
+@pytest.fixture(scope="module", params=["gpt2", "llama", "gemma3-text"])
 def model(request, references):
     return load(references / request.param)
 
