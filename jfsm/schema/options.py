@@ -72,13 +72,15 @@ class Attempt:
         self.reach = REACHES[step]._replace(**self.fixed)
         self.losses: dict[str, None] = {}  # why valid documents are left out, besides the stated departures
         self.cuts: dict[str, Sized | None] = {}  # the bounds that had an effect, with a shape that they cut
+        self.keys: set[str] = set()
         self._next = len(REACHES)  # the first step that would make the automaton smaller
 
     @property
     def max_states(self) -> float:
         if self._next == len(REACHES):
             return math.inf
-        return COMFORTABLE_STATES * (2 if self._next >= _HARSH else 1)
+        # A table has a column for each class of tokens, and distinct keys are what tell tokens apart.
+        return COMFORTABLE_STATES * (2 if self._next >= _HARSH else 1) / (1 + len(self.keys) / 200)
 
     @property
     def max_work(self) -> float:

@@ -168,6 +168,7 @@ class Writer:
         def member(key: str, value: Value, then: Term, rest_of_key: Term = RETURN) -> Term:
             return terms.text(key, terms.call(rest_of_key, syntax.colon(self._put(value, then))))
 
+        self.attempt.keys.update(names)
         slots = []
         for name in names:
             if self._may_have(shape, name) and (value := self._value(shape.member(name), place)):
