@@ -1,0 +1,232 @@
+"""`check_model`: whether a user's `Model` gives the same logits by every route that jfsm takes."""
+
+import contextlib
+import dataclasses
+import functools
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, PyTree
+
+from jfsm._errors import Error
+from jfsm.decode import protocol
+from jfsm.decode.options import read_count
+from jfsm.decode.protocol import Model, read_logits, take_rows
+
+_SHORTEST = 4  # One token of padding, one of prompt, and two steps.
+_FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.1
+
+Logits = Float[np.ndarray, "*rows vocab"]
+
+
+def check_model(params: Model, *, length: int = 16, tolerance: float | None = None) -> None:
+    """Raises an `Error` if the model is inconsistent, naming the property that fails and its likely cause.
+
+    On random tokens and under `jit`, it compares cached steps with a fresh `prefill`, a padded row in a batch
+    with that row alone, the rows of `take` with their originals, and `forward`, if there is one, with steps.
+
+    Args:
+        params: Anything that follows the `Model` protocol.
+        length: The positions in a row, a quarter of them padding. To test a sliding window, give twice
+            its size. Never more than the model's `context_length`.
+        tolerance: The root mean square difference allowed between two rows of logits, as a share of their
+            standard deviation. By default 0.001, or 0.1 if any weight or cache has under 32 bits.
+    """
+    protocol.check_model(params)
+    length = min(read_count("length", length), getattr(params, "context_length", None) or length)
+    if length < _SHORTEST:
+        raise Error(f"`length` and the model's `context_length` must be at least {_SHORTEST}, not {length}.")
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < np.inf):
+        raise Error(f"`tolerance` must be a finite number from 0 up, not {tolerance!r}.")
+    ids = [index for index, token in enumerate(params.vocabulary.tokens) if token]
+    texts = np.random.default_rng(0).choice(np.array(ids or [0], np.int32), (3, length))
+    padding = width = length // 4
+
+    # Accelerators would round float32 products, and rounding must not pass for a fault.
+    with jax.default_matmul_precision("highest"):
+        alone = _run(params, texts[:1, padding:], [0], width)
+        if tolerance is None:
+            tolerance = _HALF_PRECISION if _has_few_bits((params, alone.cache)) else _FULL_PRECISION
+        _check_cache(params, alone, tolerance)
+        batch = _check_padding(params, alone, texts, padding, tolerance)
+        _check_take(params, batch, tolerance)
+        if hasattr(params, "forward"):
+            _check_forward(params, batch, tolerance)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """Rows whose first `width` columns went through `prefill`, and the rest through `step`."""
+
+    tokens: Int[np.ndarray, "batch length"]
+    mask: Bool[np.ndarray, "batch length"]
+    width: int
+    cache: PyTree  # As `prefill` gave it.
+    logits: Float[np.ndarray, "batch steps+1 vocab"]
+
+
+def _check_cache(params: Model, alone: _Run, tolerance: float) -> None:
+    def uncached(steps: int) -> Logits:
+        width = alone.width + steps
+        return _prefill(params, alone.tokens[:, :width], alone.mask[:, :width], width + 1)[0]
+
+    causes = {
+        0: "Empty slots of the cache are attended to, or the model is not causal.",
+        1: "`step` uses the wrong position or slot, or attends to empty slots, or `prefill` gives the logits "
+        "of a column other than the last.",
+        alone.logits.shape[1] - 1: "`step` does not store its keys and values or advance its position, or "
+        "it applies a sliding window differently.",
+    }
+    for steps, cause in causes.items():
+        claim = f"Cached logits after {steps} steps differ from an uncached `prefill` of the same tokens"
+        claim = claim if steps else "The logits of `prefill` depend on `max_len`"
+        _compare(alone.logits[:, steps], uncached(steps), tolerance, claim, cause)
+
+
+def _check_padding(
+    params: Model, alone: _Run, texts: Int[np.ndarray, "3 length"], padding: int, tolerance: float
+) -> _Run:
+    """The first text is the one that ran alone. Here it is padded, and is the middle row of a batch."""
+    width = padding + alone.width
+    batch = _run(params, texts[[1, 0, 2]], [0, padding, width - 1], width)
+    _compare(
+        _run(params, texts[[2, 0, 1]], [width - 1, padding, 0], width).logits[1],
+        batch.logits[1],
+        tolerance,
+        "A row's logits depend on the other rows of its batch",
+        "One row's position or mask is used for all, or a statistic is taken over the batch.",
+    )
+    repadded = batch.tokens.copy()
+    repadded[1, :padding] = texts[1, :padding]
+    other = _run(params, repadded, [0, padding, width - 1], width)
+    for steps, method, masking, counting in (
+        (0, "prefill", "Attention does not apply `mask`.", "Use `cumsum(mask) - 1`, not the column."),
+        (slice(1, None), "step", "The cache forgets the prompt's `mask`.", "Count real tokens, not slots."),
+    ):
+        claim = f"The logits of `{method}` depend on the ids in the padding"
+        _compare(other.logits[1, steps], batch.logits[1, steps], tolerance, claim, masking)
+        claim = f"The logits of `{method}` for a padded row differ from those of the row alone"
+        cause = f"Positions count the padding, which is on the left. {counting}"
+        _compare(batch.logits[1, steps], alone.logits[0, steps], tolerance, claim, cause)
+    return batch
+
+
+def _check_take(params: Model, batch: _Run, tolerance: float) -> None:
+    rows = np.array([2, 0, 0, 1, 2], np.int32)
+    if hasattr(params, "take"):
+        name, cause = "`take`", "`take` leaves out a part of the cache, or indexes the wrong axis."
+    else:
+        name = "the default `take`"
+        cause = "A leaf of the cache has no batch axis in front. Give the model a `take(cache, rows)`."
+    with _explained(f"Stepping after {name}", cause):
+        logits, _ = _jit_step(params, batch.tokens[rows, batch.width], _jit_take(params, batch.cache, rows))
+    claim = f"Rows copied by {name} differ from their originals"
+    _compare(_read(params, logits, len(rows), "step"), batch.logits[rows, 1], tolerance, claim, cause)
+
+
+def _check_forward(params: Model, batch: _Run, tolerance: float) -> None:
+    with _explained("`forward`"):
+        logits = _jit_forward(params, batch.tokens, batch.mask)
+    if _shape(logits)[:-1] != batch.tokens.shape:
+        raise Error(f"`forward` must give logits[B, T, V] for {batch.tokens.shape}, not {_shape(logits)}.")
+    flat = logits[:, batch.width - 1 :].reshape(-1, logits.shape[-1])
+    found = _read(params, flat, len(flat), "forward").reshape(batch.logits.shape)
+    for rows, kind, cause in (
+        (0, "an unpadded row", "`forward` is not causal, or its logits are shifted by a column."),
+        (slice(1, None), "padded rows", "`forward` ignores `mask`, in attention or in positions."),
+    ):
+        claim = f"`forward` differs from `prefill` and `step` on {kind}"
+        _compare(found[rows], batch.logits[rows], tolerance, claim, cause)
+
+
+def _run(params: Model, tokens: Int[np.ndarray, "batch length"], paddings: list[int], width: int) -> _Run:
+    mask = np.arange(tokens.shape[1]) >= np.array(paddings)[:, None]
+    first, prefilled = _prefill(params, tokens[:, :width], mask[:, :width], tokens.shape[1])
+    logits, cache = [first], prefilled
+    for token in tokens[:, width:].T:
+        with _explained("`step`"):
+            following, cache = _jit_step(params, token, cache)
+        _check_same_types(prefilled, cache)
+        logits.append(_read(params, following, len(tokens), "step"))
+    return _Run(tokens, mask, width, prefilled, np.stack(logits, axis=1))
+
+
+def _prefill(
+    params: Model, tokens: Int[np.ndarray, "batch width"], mask: Bool[np.ndarray, "batch width"], max_len: int
+) -> tuple[Logits, PyTree]:
+    with _explained("`prefill`"):
+        logits, cache = _jit_prefill(params, tokens, mask, max_len)
+    return _read(params, logits, len(tokens), "prefill"), cache
+
+
+def _check_same_types(before: PyTree, after: PyTree) -> None:
+    def types(cache: PyTree) -> dict[str, str]:
+        leaves = jax.tree.leaves_with_path(cache)
+        return {jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves}
+
+    old, new = types(before), types(after)
+    changes = [f"cache{at} from {old[at]} to {new[at]}" for at in old if old[at] != new.get(at, old[at])]
+    if changes or jax.tree.structure(before) != jax.tree.structure(after):
+        raise Error(
+            f"`step` changes {changes[0] if changes else 'the structure of the cache'}, so it cannot run in "
+            "a loop. Make all `max_len` slots in `prefill`, and write into them."
+        )
+
+
+def _read(params: Model, logits: Any, rows: int, method: str) -> Logits:
+    if _shape(logits)[:-1] != (rows,):
+        raise Error(f"`{method}` must give logits of shape [{rows}, V], not {list(_shape(logits))}.")
+    values = np.asarray(read_logits(logits, rows, params.vocabulary), np.float64)
+    if not np.isfinite(values.max(axis=1)).all():
+        raise Error(
+            f"`{method}` gives NaN or infinite logits. Likely cause: Padding attends to nothing, and a "
+            "softmax over -inf alone is NaN. Mask with a large finite number."
+        )
+    return values
+
+
+def _compare(found: Logits, expected: Logits, tolerance: float, claim: str, cause: str) -> None:
+    possible = np.isfinite(expected)  # A model may rule tokens out with -inf.
+    if (np.isfinite(found) != possible).any():
+        raise Error(f"{claim}, in which of them are -inf. Likely cause: {cause}")
+    found, expected = np.where(possible, found, 0), np.where(possible, expected, 0)
+    # Standard deviations, because a constant added to a row changes no probability.
+    difference = np.std(found - expected, axis=-1, where=possible)
+    spread = np.std(expected, axis=-1, where=possible)
+    worst = np.max(difference / np.maximum(spread, np.finfo(np.float32).eps))
+    if worst > tolerance:
+        raise Error(
+            f"{claim}, by {worst:.2g} of their spread (tolerance={tolerance:g}). Likely cause: {cause}"
+        )
+
+
+def _has_few_bits(tree: PyTree) -> bool:
+    dtypes = {leaf.dtype for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")}
+    return any(jnp.issubdtype(dtype, jnp.number) and dtype.itemsize < 4 for dtype in dtypes)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return getattr(value, "shape", ())
+
+
+@contextlib.contextmanager
+def _explained(action: str, cause: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The user's code may raise anything.
+        hint = f"\nLikely cause: {cause}" if cause else ""
+        raise Error(f"{action} fails under `jit`. {type(error).__name__}: {error}{hint}") from error
+
+
+@functools.partial(jax.jit, static_argnames="max_len")
+def _jit_prefill(params: Model, tokens: jax.Array, mask: jax.Array, max_len: int) -> tuple[jax.Array, PyTree]:
+    return params.prefill(tokens, mask, max_len)
+
+
+_jit_step = jax.jit(lambda params, token, cache: params.step(token, cache))
+_jit_forward = jax.jit(lambda params, tokens, mask: params.forward(tokens, mask))
+_jit_take = jax.jit(take_rows)
