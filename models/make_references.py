@@ -3,7 +3,6 @@
 Run it with the `bench` extra installed: `python models/make_references.py [FOLDER_OR_MODEL ...]`.
 
 - Each folder with a config.json gets random weights, a tokenizer of single bytes, and reference.json.
-- Its resaved.json is the same config as the installed `transformers` saves it, defaults and all.
 - Each real model gets a file under pretrained/, with its logits and its greedy text.
 """
 
@@ -100,9 +99,6 @@ def record_tiny(folder):
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
         (folder / "model.safetensors").write_bytes(Path(saved, "model.safetensors").read_bytes())
-        (folder / "resaved.json").write_text(
-            json.dumps(json.loads(Path(saved, "config.json").read_text())) + "\n"
-        )
     save_tokenizer(folder)
 
     records = []
