@@ -1,0 +1,66 @@
+"""Runs each notebook at a reduced size in a real kernel, and checks what it found."""
+
+import pathlib
+from typing import NamedTuple
+
+import nbclient
+import nbformat
+import pytest
+
+NOTEBOOKS = pathlib.Path(__file__).parent.parent / "notebooks"
+
+
+class Case(NamedTuple):
+    parameters: dict  # they replace the values in the cell that is tagged `parameters`
+    claims: list[str]  # expressions that must hold after the last cell
+    hub: bool = False
+
+
+CASES = {
+    "eval_loop": Case(
+        {"PER_TASK": 1, "BATCH_SIZE": 2, "MAX_TOKENS": 14},
+        [
+            "well_formed['constrained'] == len(questions) == 4",
+            "well_formed['free, exact match'] < len(questions)",
+            "correct['free, answer extracted'].any()",
+        ],
+        hub=True,
+    ),
+    "grpo": Case(
+        {"STEPS": 50},
+        [
+            "history['reward'][-10:].mean() > history['reward'][:10].mean() + 0.15",
+            "history['matched'].min() == 1",
+            "history['drift'].max() < 1e-4",
+        ],
+    ),
+}
+
+
+def read(name):
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    return notebook
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.hub] if case.hub else []) for name, case in CASES.items()]
+)
+def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # At this size, compiling is most of the time.
+    notebook, case = read(name), CASES[name]
+    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    for parameter, value in case.parameters.items():
+        cell.source += f"\nassert {parameter!r} in globals()\n{parameter} = {value!r}"
+    notebook.cells += [nbformat.v4.new_code_cell(f"assert {claim}") for claim in case.claims]
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
+def test_a_notebook_has_a_case_and_is_saved_with_the_outputs_of_a_clean_run(name):
+    assert name in CASES
+    cells = [cell for cell in read(name).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    for output in (output for cell in cells for output in cell.outputs):
+        assert output.output_type != "error"
+        assert output.get("name") != "stderr"
