@@ -9,7 +9,18 @@ import pathlib
 from bench import report
 
 SCHEMA_SECTIONS = ["schemas", "maskbench"]
-SECTIONS = ["step", "throughput", "compiling", "sampling", "shapes", "scaling", "rival", *SCHEMA_SECTIONS]
+SECTIONS = [
+    "step",
+    "throughput",
+    "evals",
+    "compiling",
+    "sampling",
+    "catalogues",
+    "shapes",
+    "scaling",
+    "rival",
+    *SCHEMA_SECTIONS,
+]
 
 
 def read_schemas(path: pathlib.Path) -> dict[str, object]:
