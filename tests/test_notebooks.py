@@ -46,8 +46,7 @@ def read(name):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.hub] if case.hub else []) for name, case in CASES.items()]
 )
-def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # At this size, compiling is most of the time.
+def test_a_notebook_runs_and_its_claims_hold(name, tmp_path):
     notebook, case = read(name), CASES[name]
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     for parameter, value in case.parameters.items():
