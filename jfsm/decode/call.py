@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax import Array
 
+from jfsm._meshes import gathered
 from jfsm.decode.loop import Request, Sizes
 from jfsm.decode.options import fit_shapes, read_count, read_key, read_sampler
 from jfsm.decode.prompts import read_prompts
@@ -46,10 +47,10 @@ def read_call(
     max_tokens = read_count("max_tokens", max_tokens)
     samples = None if num_samples is None else read_count("num_samples", num_samples)
     sampler = read_sampler(key is not None, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    prompts, single = read_prompts(prompt, prompt_mask, params)
+    prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
     prompts, capacity = fit_shapes(params, prompts, max_tokens)
     batch_size = len(prompts.tokens)
-    key = None if key is None else read_key(key, batch_size)
+    key = None if key is None else read_key(gathered(key), batch_size)
     rules = read_rules(
         fsm,
         batch_size,

@@ -28,7 +28,7 @@ class Draw(NamedTuple):
 
 def greedy(logits: Float[Array, "batch vocab"]) -> Draw:
     """The likeliest token in each row. Forbidden tokens come with a logit of -inf."""
-    token, peak = _likeliest(_in_blocks(logits))
+    token, peak = _likeliest(logits)
     return Draw(token, -jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1)))
 
 
@@ -36,7 +36,7 @@ def sample(logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Floa
     """Draws a token in each row. Forbidden tokens come with a logit of -inf."""
     assert sampler.temperature is not None
     rows = jnp.arange(len(logits))
-    likeliest, peak = _likeliest(_in_blocks(logits))
+    likeliest, peak = _likeliest(logits)
     scaled = log_weights(logits, peak, sampler)
     weights = jnp.exp(_in_blocks(scaled))
     block_weights = weights.sum(axis=2)
@@ -84,9 +84,21 @@ def _in_blocks(logits: Float[Array, "batch vocab"]) -> Float[Array, "batch block
     return padded.reshape(len(logits), -1, _BLOCK)
 
 
-def _likeliest(
-    blocks: Float[Array, "batch blocks block"],
+def _likeliest(logits: Float[Array, "batch vocab"]) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+    # A TPU tracks an index cheaply, and pays for cutting rows into blocks.
+    return lax.platform_dependent(logits, tpu=_likeliest_at_once, default=_likeliest_by_blocks)
+
+
+def _likeliest_at_once(
+    logits: Float[Array, "batch vocab"],
 ) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+    return lax.argmax(logits, 1, jnp.int32), logits.max(axis=1)
+
+
+def _likeliest_by_blocks(
+    logits: Float[Array, "batch vocab"],
+) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+    blocks = _in_blocks(logits)
     peaks = blocks.max(axis=2)
     block = peaks.argmax(axis=1)
     token = block * _BLOCK + blocks[jnp.arange(len(blocks)), block].argmax(axis=1)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, PyTree
 
+from jfsm._meshes import gathered, on_mesh
 from jfsm.decode.call import result_shape, unpad
 from jfsm.decode.completions import ANY_END, Completions, read_completions
 from jfsm.decode.generation import Generation
@@ -75,8 +76,9 @@ def score(
     """
     check_model(params)
     sampler = read_sampler(True, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    prompts, single = read_prompts(prompt, prompt_mask, params)
+    prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
     batch_size = len(prompts.tokens)
+    generation = jax.tree.map(gathered, generation)
     completions, copies = read_completions(generation, batch_size, single, params.vocabulary)
     width = completions.tokens.shape[1]
     if max_tokens is None:
@@ -106,6 +108,7 @@ def fit_completions(params: Model, prompts: Prompts, completions: Completions) -
 
 
 @functools.partial(jax.jit, static_argnames="stepwise")
+@on_mesh
 def score_rows(
     params: Model, prompts: Prompts, completions: Completions, rules: Rules, sampler: Sampler, stepwise: bool
 ) -> Scores:

@@ -1,9 +1,9 @@
 """From the tensors of Hugging Face safetensors files to a decoder's weights."""
 
-import contextlib
 import dataclasses
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.sharding import Mesh
 
 from jfsm._errors import Error, UnsupportedError
 from jfsm.models.config import Config
 from jfsm.models.weights import Weights, weight_shapes
 
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+_BLOCK_ENTRIES = 1 << 21
 
 # Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
 _BUFFER = r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq"
@@ -96,55 +98,80 @@ class _Recipe:
     sections: tuple[int, ...]  # The rows of each product that is fused into this weight.
     groups: int  # Each section is cut into this many groups, which are then interleaved.
 
-    def make(self, tensors: dict[str, "_Tensor"], dtype: np.dtype) -> jax.Array:
-        arrays = [tensors[name].read().T if self.transposed else tensors[name].read() for name in self.shapes]
+    def make(self, tensors: dict[str, "_Tensor"], dtype: np.dtype) -> np.ndarray:
+        stored = [tensors[name].read(dtype) for name in self.shapes]
+        arrays = [array.T if self.transposed else array for array in stored]
         if len(self.sections) == 1:
-            return jax.device_put(np.ascontiguousarray(arrays[0], dtype))
+            return np.ascontiguousarray(arrays[0])
         if len(arrays) == 1:
             arrays = np.split(arrays[0], np.cumsum(self.sections[:-1]))
         rest = arrays[0].shape[1:]
-        groups = [array.astype(dtype, copy=False).reshape(self.groups, -1, *rest) for array in arrays]
-        return jax.device_put(np.concatenate(groups, axis=1).reshape(-1, *rest))
+        groups = [array.reshape(self.groups, -1, *rest) for array in arrays]
+        return np.concatenate(groups, axis=1).reshape(-1, *rest)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tensor:
-    file: Any
+    path: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
 
-    def read(self) -> np.ndarray:
-        return self.file.get_tensor(self.name)
+    def read(self, dtype: np.dtype) -> np.ndarray:
+        array = np.empty(self.shape, dtype)
+        for rows, block in self._blocks():
+            array[rows] = block
+        return array
+
+    def equals(self, other: "_Tensor") -> bool:
+        pairs = zip(self._blocks(), other._blocks(), strict=True)
+        return self.shape == other.shape and all(
+            np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs
+        )
+
+    def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        step = max(1, _BLOCK_ENTRIES // math.prod(self.shape[1:]))
+        for first in range(0, self.shape[0], step):
+            rows = slice(first, min(first + step, self.shape[0]))
+            # What has been read of a mapped file stays in the process's memory until the file is closed.
+            with safetensors.safe_open(self.path, framework="numpy") as file:
+                yield rows, file.get_slice(self.name)[rows]
 
 
-def read_weights(config: Config, files: Iterable[Path], dtype: np.dtype | None) -> Weights:
-    """Checks every name and shape, then moves the weights to the device one at a time.
+def read_weights(config: Config, files: Iterable[Path], dtype: np.dtype | None, mesh: Mesh | None) -> Weights:
+    """Checks every name and shape, then moves the weights to their devices one at a time.
 
     With no `dtype`, they keep that of the checkpoint's embedding.
     """
     naming = _NAMINGS[config.family]
-    recipes = jax.tree.map_with_path(
-        lambda path, like: _recipe(config, path, like.shape), weight_shapes(config, jnp.float32)
-    )
+    likes = weight_shapes(config, jnp.float32, mesh)
+    recipes = jax.tree.map_with_path(lambda path, like: _recipe(config, path, like.shape), likes)
     shapes = {name: shape for recipe in jax.tree.leaves(recipes) for name, shape in recipe.shapes.items()}
     embedding = f"{naming.parts['embedding'][0]}.weight"
-    with contextlib.ExitStack() as stack:
-        tensors = _open(files, naming, stack)
-        # A tied matrix may be saved under either of its names, or both.
-        head = tensors.pop("lm_head.weight", None) if config.tied_head else None
-        if head is not None:
-            tensors.setdefault(embedding, head)
-        _check(tensors, shapes)
-        if head not in (None, tensors[embedding]) and not np.array_equal(
-            head.read(), tensors[embedding].read()
-        ):
-            raise Error(
-                "config.json ties the head to the embedding, but the checkpoint's lm_head.weight differs "
-                'from it. To use both, set "tie_word_embeddings": false.'
-            )
-        chosen = np.dtype(_DTYPES[tensors[embedding].dtype]) if dtype is None else dtype
-        return jax.tree.map(lambda recipe: recipe.make(tensors, chosen), recipes)
+    tensors = _open(files, naming)
+    # A tied matrix may be saved under either of its names, or both.
+    head = tensors.pop("lm_head.weight", None) if config.tied_head else None
+    if head is not None:
+        tensors.setdefault(embedding, head)
+    _check(tensors, shapes)
+    if head not in (None, tensors[embedding]) and not head.equals(tensors[embedding]):
+        raise Error(
+            "config.json ties the head to the embedding, but the checkpoint's lm_head.weight differs "
+            'from it. To use both, set "tie_word_embeddings": false.'
+        )
+    chosen = np.dtype(_DTYPES[tensors[embedding].dtype]) if dtype is None else dtype
+    return jax.tree.map(
+        lambda recipe, like: _place(recipe.make(tensors, chosen), like.sharding), recipes, likes
+    )
+
+
+def _place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """Sends each of this process's devices its own shard."""
+    if sharding is None:
+        placed = jax.device_put(array)
+    else:
+        placed = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    return placed.block_until_ready()  # or the host's copies would pile up behind a slow transfer
 
 
 def _recipe(config: Config, path: tuple[Any, ...], shape: tuple[int, ...]) -> _Recipe:
@@ -164,11 +191,11 @@ def _recipe(config: Config, path: tuple[Any, ...], shape: tuple[int, ...]) -> _R
     return _Recipe(stored, transposed, sections, groups)
 
 
-def _open(files: Iterable[Path], naming: _Naming, stack: contextlib.ExitStack) -> dict[str, _Tensor]:
+def _open(files: Iterable[Path], naming: _Naming) -> dict[str, _Tensor]:
     tensors: dict[str, _Tensor] = {}
     for path in files:
         try:
-            file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
+            file = safetensors.safe_open(path, framework="numpy")
         except (safetensors.SafetensorError, OSError) as error:
             raise Error(f"{path} is truncated, or is not a safetensors file: {error}") from error
         for stored_name in file.offset_keys():
@@ -177,7 +204,7 @@ def _open(files: Iterable[Path], naming: _Naming, stack: contextlib.ExitStack) -
                 continue
             if name in tensors:
                 raise Error(f"The checkpoint holds the tensor {stored_name} twice.")
-            tensors[name] = _Tensor(file, stored_name, tuple(header.get_shape()), header.get_dtype())
+            tensors[name] = _Tensor(path, stored_name, tuple(header.get_shape()), header.get_dtype())
     return tensors
 
 

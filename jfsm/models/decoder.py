@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jfsm._errors import Error
 from jfsm.models.config import ACTIVATIONS, Attention, Config
 from jfsm.models.products import contract, linear
+from jfsm.models.sharding import hint, keeps_shards
 from jfsm.models.weights import Layer, Part, Weights
 from jfsm.tokens import Vocabulary
 
@@ -99,6 +100,10 @@ class Decoder(nnx.Module):
             raise Error(f"step takes one token per row, of shape {cache.position.shape}, not {token.shape}.")
         return _step(self._config, self._weights.get_value(), token, cache)
 
+    def take(self, cache: Cache, rows: Int[Array, "rows"]) -> Cache:
+        """The cache of these rows."""
+        return _take(cache, rows)
+
     def __repr__(self) -> str:
         config, leaves = self._config, jax.tree.leaves(self)
         size = sum(getattr(leaf, "size", 0) for leaf in leaves)
@@ -122,6 +127,7 @@ def _checked(tokens: Any, mask: Any) -> tuple[Int[Array, "batch time"], Bool[Arr
 
 
 @functools.partial(jax.jit, static_argnames="config")
+@keeps_shards
 def _features(
     config: Config, weights: Weights, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
 ) -> Float[Array, "batch time width"]:
@@ -129,6 +135,7 @@ def _features(
 
 
 @functools.partial(jax.jit, static_argnames=("config", "max_len"))
+@keeps_shards
 def _prefill(
     config: Config,
     weights: Weights,
@@ -138,8 +145,9 @@ def _prefill(
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
     x, layers = _read(config, weights, tokens, mask)
     spare = (0, max_len - tokens.shape[1])
+    padding = ((0, 0), (0, 0), spare, (0, 0))
     cache = Cache(
-        layers=jax.tree.map(lambda filled: jnp.pad(filled, ((0, 0), (0, 0), spare, (0, 0))), layers),
+        layers=jax.tree.map(lambda filled: hint("heads", jnp.pad(filled, padding)), layers),
         real=jnp.pad(mask, ((0, 0), spare), constant_values=True),
         position=mask.sum(1, dtype=jnp.int32),
         slot=jnp.int32(tokens.shape[1]),
@@ -148,6 +156,7 @@ def _prefill(
 
 
 @functools.partial(jax.jit, static_argnames="config")
+@keeps_shards
 def _step(
     config: Config, weights: Weights, token: Int[Array, "batch"], cache: Cache
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
@@ -160,6 +169,13 @@ def _step(
         x, seen = _layer(config, layer, attention.scale, x, views[attention], past, cache.slot)
         layers.append(seen)
     return _logits(config, weights, x)[:, 0], Cache(layers, cache.real, cache.position + 1, cache.slot + 1)
+
+
+@jax.jit
+@keeps_shards
+def _take(cache: Cache, rows: Int[Array, "rows"]) -> Cache:
+    layers = jax.tree.map(lambda leaf: hint("heads", leaf[rows]), cache.layers)
+    return Cache(layers, cache.real[rows], cache.position[rows], cache.slot)
 
 
 def _read(
@@ -183,7 +199,7 @@ def _embed(
     x = jnp.take(weights["embedding"]["weight"], tokens, axis=0, mode="clip").astype(jnp.float32)
     if config.learned_positions:
         x += jnp.take(weights["positions"]["weight"], positions, axis=0, mode="fill").astype(jnp.float32)
-    return x * config.embedding_scale
+    return hint("stream", x) * config.embedding_scale
 
 
 def _views(
@@ -216,10 +232,12 @@ def _layer(
     slot: Int[Array, ""] | int = 0,
 ) -> tuple[Float[Array, "batch time width"], KeysValues]:
     batch, time, _ = x.shape
+    x = hint("stream", x)
     dtype = layer["qkv"]["weight"].dtype
 
     qkv = linear(layer["qkv"], _norm(config, layer["attention_norm"], x))
     qkv = qkv.reshape(batch, time, config.kv_heads, -1, config.head_width).transpose(0, 2, 3, 1, 4)
+    qkv = hint("heads", qkv)
     queries, keys, values = qkv[:, :, :-2], qkv[:, :, -2:-1], qkv[:, :, -1]
     if config.head_norms:
         queries, keys = _norm(config, layer["query_norm"], queries), _norm(config, layer["key_norm"], keys)
@@ -229,11 +247,12 @@ def _layer(
         write = functools.partial(
             lax.dynamic_update_slice_in_dim, start_index=slot, axis=2, allow_negative_indices=False
         )
-        seen = jax.tree.map(write, past, seen)
+        seen = jax.tree.map(lambda old, new: hint("heads", write(old, new)), past, seen)
     attended = _attend(queries, seen, view.visible, scale, config.score_cap).transpose(0, 3, 1, 2, 4)
     update = linear(layer["out"], attended.reshape(batch, time, -1))
     x += _norm(config, layer["attention_output_norm"], update) if config.output_norms else update
 
+    x = hint("stream", x)
     hidden = linear(layer["up"], _norm(config, layer["mlp_norm"], x))
     activate = ACTIVATIONS[config.activation]
     if config.gated_mlp:
@@ -284,8 +303,10 @@ def _norm(config: Config, part: Part, x: Float[Array, "*leading width"]) -> Floa
 
 
 @functools.partial(jax.jit, static_argnames="config")
+@keeps_shards
 def _logits(
     config: Config, weights: Weights, x: Float[Array, "batch time width"]
 ) -> Float[Array, "batch time vocab"]:
     head = weights["embedding" if config.tied_head else "head"]
-    return _capped(linear(head, _norm(config, weights["norm"], x)), config.logit_cap)
+    logits = linear(head, _norm(config, weights["norm"], hint("stream", x)))
+    return _capped(hint("logits", hint("outputs", logits)), config.logit_cap)

@@ -10,26 +10,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jfsm._errors import Error
 from jfsm.models.checkpoint import read_weights
 from jfsm.models.config import read_config
 from jfsm.models.decoder import Decoder
+from jfsm.models.sharding import check_mesh
 from jfsm.models.weights import random_weights
 from jfsm.tokens import Vocabulary
 
 
-def load(name_or_folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> Decoder:
+def load(
+    name_or_folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None, mesh: Mesh | None = None
+) -> Decoder:
     """Loads a GPT-2 or Llama model and its tokenizer from Hugging Face safetensors.
 
     Args:
         name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub.
         dtype: float32, bfloat16 or float16. By default float32 on CPU, and the checkpoint's elsewhere.
+        mesh: Devices to spread the model over. An axis named "model", "tensor" or "tp" splits the weights,
+            and one named "data", "batch", "dp", "fsdp" or "replica" splits the rows of a batch.
 
     Returns:
         `params` for `generate`: a Flax NNX module, and a pytree whose leaves are the weights.
     """
+    check_mesh(mesh)
     if dtype is None and jax.default_backend() == "cpu":
         dtype = jnp.float32
     weights_dtype = None if dtype is None else _checked_dtype(dtype)
@@ -41,15 +48,21 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: DTypeLike | None = No
     eos_ids = [*_eos_ids(fields), *_eos_ids(source.read_json("generation_config.json") or {})]
     files = source.weight_files()
     vocabulary = Vocabulary.from_tokenizer(source.tokenizer(), eos_ids=eos_ids)
-    return Decoder(config, read_weights(config, files, weights_dtype), vocabulary)
+    return Decoder(config, read_weights(config, files, weights_dtype, mesh), vocabulary)
 
 
 def random_model(
-    fields: Mapping[str, Any], vocabulary: Vocabulary, key: jax.Array, dtype: DTypeLike = jnp.float32
+    fields: Mapping[str, Any],
+    vocabulary: Vocabulary,
+    key: jax.Array,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """A model with random weights, from the fields of a `config.json`. For benchmarks and tests."""
+    check_mesh(mesh)
     config = read_config(fields)
-    return Decoder(config, random_weights(config, key, _checked_dtype(dtype)), vocabulary)
+    return Decoder(config, random_weights(config, key, _checked_dtype(dtype), mesh), vocabulary)
 
 
 def _checked_dtype(dtype: DTypeLike) -> np.dtype:

@@ -7,22 +7,23 @@ are fused into one matrix, in an order that keeps any even split of its rows usa
 - `up`, in a gated MLP, alternates between a gate's row and the row that it gates.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jfsm.models.config import Config
+from jfsm.models.sharding import weight_sharding
 
 Part = dict[str, Any]  # "weight", and "bias" if it has one.
 Layer = dict[str, Part]
 Weights = dict[str, Any]  # Parts by name, and under "layers" a list of Layer.
 
 
-def weight_shapes(config: Config, dtype: DTypeLike) -> Weights:
-    """The tree of weights, with a `jax.ShapeDtypeStruct` for each."""
+def weight_shapes(config: Config, dtype: DTypeLike, mesh: Mesh | None = None) -> Weights:
+    """The tree of weights, with a `jax.ShapeDtypeStruct` for each. On a mesh, they have shardings."""
 
     def part(*shape: int, bias: bool = False) -> Part:
         shapes = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
@@ -48,22 +49,27 @@ def weight_shapes(config: Config, dtype: DTypeLike) -> Weights:
         shapes["positions"] = part(config.context_length, width)
     if not config.tied_head:
         shapes["head"] = part(config.vocab_size, width)
-    return shapes
+    if mesh is None:
+        return shapes
+    return jax.tree.map_with_path(
+        lambda path, like: like.update(sharding=weight_sharding(mesh, path, like.shape)), shapes
+    )
 
 
-def random_weights(config: Config, key: jax.Array, dtype: DTypeLike) -> Weights:
+def random_weights(config: Config, key: jax.Array, dtype: DTypeLike, mesh: Mesh | None = None) -> Weights:
     """Weights that keep activations and logits near unit size, each made on the device in `dtype`."""
-    leaves, tree = jax.tree.flatten_with_path(weight_shapes(config, dtype))
+    leaves, tree = jax.tree.flatten_with_path(weight_shapes(config, dtype, mesh))
 
     def make(index: int, path: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
         if like.ndim == 1:
-            return jnp.full(like.shape, 1 - config.norm_offset if path[-1].key == "weight" else 0, dtype)
-        return _random_matrix(key, index, like.shape, like.dtype)
+            value = 1 - config.norm_offset if path[-1].key == "weight" else 0
+            return jnp.full(like.shape, value, dtype, device=like.sharding)
+        program = jax.jit(_random_matrix, static_argnums=(2, 3), out_shardings=like.sharding)
+        return program(key, index, like.shape, like.dtype)
 
     return jax.tree.unflatten(tree, [make(index, *leaf) for index, leaf in enumerate(leaves)])
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
 def _random_matrix(key: jax.Array, index: int, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     bound = (3 / shape[1]) ** 0.5
     return jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, -bound, bound).astype(dtype)

@@ -5,12 +5,16 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt32
 
 from jfsm.tokens.host_table import HostTable, index_dtype
 from jfsm.tokens.layouts.layout import padded, round_up
 
 _MIN_PARTS = 16
+# A TPU gathers slowly, so there tokens pick their bit out of packed columns. That takes time in proportion
+# to the columns, and by the compiler's estimates it stops paying past these numbers of them.
+_MAX_PRODUCT_COLUMNS, _MAX_SELECT_COLUMNS = 1 << 14, 1 << 12
 
 
 @jax.tree_util.register_dataclass
@@ -44,12 +48,42 @@ class ClassMap:
     ) -> Bool[Array, "batch vocab"]:
         """Gives every token the value of its column."""
         if self.part is None:
-            return jax.vmap(_gather, (0, None))(columns, self.token_class[0])
-        return jax.vmap(_gather)(columns, self.token_class[self.part[states]])
+            token_class, gather = self.token_class[0], jax.vmap(_gather, (0, None))
+            on_tpu = _by_product if columns.shape[1] <= _MAX_PRODUCT_COLUMNS else gather
+        else:
+            token_class, gather = self.token_class[self.part[states]], jax.vmap(_gather)
+            on_tpu = _by_selects if columns.shape[1] <= _MAX_SELECT_COLUMNS else gather
+        return lax.platform_dependent(columns, token_class, tpu=on_tpu, default=gather)
 
 
 def _gather(row: Bool[Array, "columns"], token_class: Int[Array, "vocab"]) -> Bool[Array, "vocab"]:
     return row.at[token_class].get(mode="promise_in_bounds")
+
+
+def _by_product(
+    columns: Bool[Array, "batch columns"], token_class: Int[Array, "vocab"]
+) -> Bool[Array, "batch vocab"]:
+    """A one-hot product gives each token the byte that holds its column. bfloat16 holds a byte exactly."""
+    packed = _packed(columns, 8).astype(jnp.bfloat16)
+    place, bit = jnp.divmod(token_class.astype(jnp.uint32)[None], 8)
+    one_hot = (jnp.arange(packed.shape[1], dtype=jnp.uint32)[:, None] == place).astype(jnp.bfloat16)
+    return (jnp.dot(packed, one_hot, preferred_element_type=jnp.float32).astype(jnp.uint32) >> bit) & 1 == 1
+
+
+def _by_selects(
+    columns: Bool[Array, "batch columns"], token_class: Int[Array, "batch vocab"]
+) -> Bool[Array, "batch vocab"]:
+    """Rows with classes of their own share no product, so each token selects among its row's words."""
+    packed = _packed(columns, 32)
+    place, bit = jnp.divmod(token_class.astype(jnp.uint32), 32)
+    words = (jnp.broadcast_to(word, place.shape) for word in jnp.split(packed, packed.shape[1], axis=1))
+    return (lax.select_n(place.astype(jnp.int32), *words) >> bit) & 1 == 1
+
+
+def _packed(columns: Bool[Array, "batch columns"], bits: int) -> UInt32[Array, "batch words"]:
+    columns = jnp.pad(columns, ((0, 0), (0, -columns.shape[1] % bits)))
+    groups = columns.reshape(len(columns), columns.shape[1] // bits, bits).astype(jnp.uint32)
+    return (groups << jnp.arange(bits, dtype=jnp.uint32)[None, None]).sum(axis=2, dtype=jnp.uint32)
 
 
 def _parts(table: HostTable) -> int:
