@@ -10,6 +10,8 @@ from jfsm.decode import (
     Ranking,
     Scores,
     Stream,
+    beam_search,
+    check_model,
     generate,
     generate_batches,
     rank_choices,
@@ -18,7 +20,7 @@ from jfsm.decode import (
 )
 from jfsm.models import bind, load
 from jfsm.schema import json_schema
-from jfsm.tokens import TokenFSM, Vocabulary, compile, stack
+from jfsm.tokens import TokenFSM, Vocabulary, compile, from_token_sequences, stack
 
 __all__ = [
     "Automaton",
@@ -34,10 +36,13 @@ __all__ = [
     "UnsatisfiableError",
     "UnsupportedError",
     "Vocabulary",
+    "beam_search",
     "bind",
+    "check_model",
     "choice",
     "compile",
     "from_interegular",
+    "from_token_sequences",
     "generate",
     "generate_batches",
     "json_schema",

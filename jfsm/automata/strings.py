@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+from jfsm._progress import track
 from jfsm.automata import charset
 from jfsm.automata.budget import Budget
 from jfsm.automata.dfa import DFA, EMPTY, number
@@ -27,7 +28,7 @@ def from_strings(strings: Iterable[str], budget: Budget) -> DFA:
         budget.check_states(len(finished) + 1)
 
     latest = ""
-    for string in ordered:
+    for string in track(ordered, "merging strings"):
         budget.check_states(len(string) + 1)
         shared = sum(itertools.takewhile(bool, map(operator.eq, latest, string)))
         finish_past(shared, latest)

@@ -1,5 +1,7 @@
 """Decoding and scoring. They know the `Model` protocol, and no model."""
 
+from jfsm.decode.beam_search import beam_search
+from jfsm.decode.consistency import check_model
 from jfsm.decode.generate import generate
 from jfsm.decode.generation import Finish, Generation
 from jfsm.decode.protocol import Model
@@ -14,6 +16,8 @@ __all__ = [
     "Ranking",
     "Scores",
     "Stream",
+    "beam_search",
+    "check_model",
     "generate",
     "generate_batches",
     "rank_choices",

@@ -38,6 +38,9 @@ class RowTables:
     def _is_final(self, states: Int[Array, "batch"]) -> Bool[Array, "batch"]:
         return self._each(TokenFSM._is_final, states)
 
+    def _item_of(self, states: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        return self._each(TokenFSM._item_of, states)
+
     def _each(self, method: Callable[..., Array], *arrays: Int[Array, "batch"]) -> Array:
         shares = (jnp.split(array, len(self.tables)) for array in arrays)
         return jnp.concatenate(list(map(method, self.tables, *shares)))

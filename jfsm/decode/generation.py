@@ -40,8 +40,10 @@ class Generation:
         finish_reason: Codes of `Finish`.
         matched: The tokens spell a full match, before any cut by `stop_at`.
         forced: At some step, `close_in_budget` masked the token that the constraint alone made likeliest.
+        item: Under `from_token_sequences`, the index of the item that the row spells. Otherwise -1.
         logprobs: Of each token under the distribution that it was drawn from. 0 past a row's length.
         model_logprobs: Of each token under the raw model. 0 past a row's length.
+        scores: From `beam_search` only: each beam's score, or -inf for an empty slot.
     """
 
     tokens: Int[Array, "*batch max_tokens"]
@@ -49,12 +51,14 @@ class Generation:
     finish_reason: Int[Array, "*batch"]
     matched: Bool[Array, "*batch"]
     forced: Bool[Array, "*batch"]
+    item: Int[Array, "*batch"]
     logprobs: Float[Array, "*batch max_tokens"]
     model_logprobs: Float[Array, "*batch max_tokens"]
     _cut: Int[Array, "*batch"]  # bytes that a stop string removes from the end of the text
     _thought: Int[Array, "*batch"]  # tokens before the answer, the marker's included
     _marker_size: Int[Array, "*batch"]  # bytes, or 0 if the marker never came
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
+    scores: Float[Array, "*batch"] | None = None
 
     @property
     def text(self) -> Any:

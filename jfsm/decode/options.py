@@ -26,6 +26,7 @@ _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("a finite number, 0 or more", lambda value: (value >= 0) & (value < np.inf)),
     "top_k": ("an integer, 1 or more", lambda value: value >= 1),
     "think_tokens": ("an integer, 0 or more", lambda value: value >= 0),
+    "length_penalty": ("a number from -8 to 8", lambda value: (value >= -8) & (value <= 8)),
     "top_p": ("a number above 0 and at most 1", lambda value: (value > 0) & (value <= 1)),
     "min_p": ("a number from 0 to 1", lambda value: (value >= 0) & (value <= 1)),
 }
@@ -67,10 +68,14 @@ def read_scalar(name: str, value: Any) -> Any:
         raise Error(f"`{name}` must be {expected}, not {value!r}.")
     if traced:
         return array.astype(dtype)
-    narrow = dtype(max(-1, min(array.item(), np.iinfo(np.int32).max)))
+    narrow = dtype(np.clip(float(array), np.iinfo(np.int32).min, np.iinfo(np.int32).max))
     if not (is_valid(array) and is_valid(narrow)):
         raise Error(f"`{name}` must be {expected}, not {value!r}.")
     return narrow
+
+
+def is_in_range(name: str, value: Any) -> Bool[Array, ""]:
+    return jnp.asarray(_RANGES[name][1](value))
 
 
 def sampler_is_valid(sampler: Sampler, has_key: bool) -> Bool[Array, ""]:
@@ -78,7 +83,7 @@ def sampler_is_valid(sampler: Sampler, has_key: bool) -> Bool[Array, ""]:
     valid = jnp.array(True)
     for name, value in sampler._asdict().items():
         if value is not None:
-            valid &= _RANGES[name][1](value)
+            valid &= is_in_range(name, value)
     if sampler.temperature is not None and not has_key:
         valid &= sampler.temperature == 0
     return valid

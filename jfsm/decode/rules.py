@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error, UnsatisfiableError
 from jfsm._tracing import is_traced
 from jfsm.decode.constraints import Table, read_constraint
 from jfsm.decode.generation import Finish
 from jfsm.decode.options import read_flag, read_scalar
+from jfsm.decode.sampling import greedy
 from jfsm.decode.stops import StopTable, read_stops, stop_table
 from jfsm.decode.thinking import Marker, marker_table
 from jfsm.tokens import TokenFSM, Vocabulary
-from jfsm.tokens.host_table import DEAD, UNREACHABLE
+from jfsm.tokens.host_table import DEAD, NO_ITEM, UNREACHABLE
 
 RUNNING = 0
 
@@ -36,6 +37,11 @@ class Position(NamedTuple):
     @property
     def stopped(self) -> Bool[Array, "batch"]:
         return self.stop_state < 0
+
+    @property
+    def cut(self) -> Int[Array, "batch"]:
+        """The bytes that a stop string removes from the end of the text."""
+        return jnp.maximum(~self.stop_state, 0)
 
 
 @jax.tree_util.register_dataclass
@@ -78,6 +84,13 @@ class Rules:
         thoughts = self.marker.allowed(position.marker_state, position.length, within)
         return jnp.where(self.is_thinking(position)[:, None], thoughts, allowed)
 
+    def overrules(
+        self, position: Position, logits: Float[Array, "batch vocab"], masked: Float[Array, "batch vocab"]
+    ) -> Bool[Array, "batch"]:
+        """Whether the budget has masked the token that the constraint alone makes likeliest."""
+        wish = greedy(jnp.where(self.allowed(position, budget=False), logits, -jnp.inf)).token
+        return masked[jnp.arange(len(wish)), wish] == -jnp.inf
+
     def after(self, position: Position, token: Int[Array, "batch"], writes: Bool[Array, "batch"]) -> Position:
         """The position once the rows in `writes` have taken their token."""
         thinks = writes & self.is_thinking(position)
@@ -110,6 +123,13 @@ class Rules:
 
     def matched(self, position: Position) -> Bool[Array, "batch"]:
         return self._distance(position) == 0
+
+    def item(self, position: Position) -> Int[Array, "batch"]:
+        return (
+            jnp.full_like(position.state, NO_ITEM)
+            if self.table is None
+            else self.table._item_of(position.state)
+        )
 
     def is_exhausted(self, position: Position) -> Bool[Array, "batch"]:
         """Whether only end-of-text could follow."""

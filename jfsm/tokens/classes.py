@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jfsm import _limits
+from jfsm._progress import track
 from jfsm.automata.byte_dfa import ByteDFA
 from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.trie import Trie
@@ -49,14 +50,14 @@ def token_moves(dfa: ByteDFA, trie: Trie, origins: int) -> TokenMoves:
     node_byte = np.frombuffer(trie.byte.translate(byte_class), np.uint8)
     node_map = np.zeros(len(trie.parent), np.intp)
     node_map[0] = maps.identity
-    for level in trie.levels:
+    for level in track(trie.levels, "sorting the tokens"):
         found = maps.follow(node_map.take(trie.parent[level]), node_byte[level])
         node_map[level] = found
         if not found.any():
             break
     node_map[0] = 0
 
-    token_map = node_map.take(trie.token_node)
+    token_map = node_map.take(trie.end_node)
     is_class = np.zeros(len(maps.moves), bool)
     is_class[0] = is_class[token_map] = True
     used = np.flatnonzero(is_class)

@@ -9,6 +9,7 @@ import jax
 
 from jfsm import _limits
 from jfsm._errors import Error
+from jfsm._progress import building, track
 from jfsm.automata import Automaton, to_automaton
 from jfsm.tokens.host_table import HostTable, concatenate, free_table
 from jfsm.tokens.lower import lower
@@ -33,7 +34,8 @@ class _TableCache:
         _limits.check("max_table_bytes", nbytes, "The token table")
         # A caller may have donated the table to a jitted function, which deletes the arrays it can reuse.
         if table is None or any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(table)):
-            table = build()
+            with building():
+                table = build()
             nbytes = table.nbytes
         with self._lock:
             self._held += nbytes - self._entries.pop(key, (None, 0))[1]
@@ -67,7 +69,7 @@ def compile(constraint: Any, vocabulary: Any) -> TokenFSM:
         constraint._check_fits(vocabulary)
         return constraint
     automaton = to_automaton(constraint)
-    key = "table", automaton.fingerprint, _key_of(vocabulary)
+    key = "table", automaton._digest, _key_of(vocabulary)
     return cache.get(key, lambda: _to_device(lower(automaton._byte_dfa(), vocabulary), vocabulary))
 
 
@@ -84,8 +86,9 @@ def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
     vocabulary = to_vocabulary(vocabulary)
     if isinstance(constraints, str) or not isinstance(constraints, Iterable):
         raise Error(f"`stack` takes a list of constraints, not {type(constraints).__name__}.")
-    distinct: dict[Automaton | TokenFSM | None, int] = {}
-    rows = [distinct.setdefault(_read_row(each, vocabulary), len(distinct)) for each in constraints]
+    listed = [_read_row(each, vocabulary) for each in constraints]
+    distinct: dict[Hashable, int] = {}
+    rows = [distinct.setdefault(_name(each), len(distinct)) for each in listed]
     if not rows:
         raise Error("The list of constraints is empty.")
     what = f"A stack of {len(distinct):,} different constraints"
@@ -93,18 +96,15 @@ def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
 
     def build() -> TokenFSM:
         tables = []
-        for index, constraint in enumerate(distinct):
+        for index, constraint in enumerate(track(listed, "stacking")):
             try:
-                tables.append(_host_table(constraint, vocabulary))
+                if rows[index] == len(tables):
+                    tables.append(_host_table(constraint, vocabulary))
             except Error as error:
-                raise type(error)(f"Constraint {rows.index(index)}: {error}") from None
+                raise type(error)(f"Constraint {index}: {error}") from None
         return _to_device(concatenate(tables, rows), vocabulary)
 
-    names = tuple(
-        each if each is None else each.fingerprint if isinstance(each, Automaton) else each._identity
-        for each in distinct
-    )
-    return cache.get(("stack", names, tuple(rows), _key_of(vocabulary)), build)
+    return cache.get(("stack", tuple(distinct), tuple(rows), _key_of(vocabulary)), build)
 
 
 def _read_row(constraint: Any, vocabulary: Vocabulary) -> Automaton | TokenFSM | None:
@@ -116,12 +116,18 @@ def _read_row(constraint: Any, vocabulary: Vocabulary) -> Automaton | TokenFSM |
     return constraint
 
 
+def _name(constraint: Automaton | TokenFSM | None) -> Hashable:
+    if isinstance(constraint, Automaton):
+        return constraint._digest
+    return None if constraint is None else constraint._identity
+
+
 def _host_table(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary) -> HostTable:
     if constraint is None:
         return free_table(len(vocabulary))
     if isinstance(constraint, TokenFSM):
         return constraint._to_host("stack")
-    key = "host", constraint.fingerprint, _key_of(vocabulary)
+    key = "host", constraint._digest, _key_of(vocabulary)
     return cache.get(key, lambda: lower(constraint._byte_dfa(), vocabulary))
 
 

@@ -171,6 +171,9 @@ class TokenFSM:
     def _is_final(self, states: Int[Array, "batch"]) -> Bool[Array, "batch"]:
         return self._layout.final[states]
 
+    def _item_of(self, states: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        return jnp.full_like(states, NO_ITEM) if self._item is None else self._item[states]
+
     def _check_fits(self, vocabulary: Vocabulary) -> None:
         if vocabulary._token_digest != self._token_digest:
             raise Error(

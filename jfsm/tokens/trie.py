@@ -1,40 +1,57 @@
-"""The vocabulary as a trie, stored a level at a time so that NumPy can walk it."""
+"""Tries, stored a level at a time so that NumPy can build and walk them."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
+from jfsm._progress import track
+
 
 @dataclasses.dataclass(frozen=True)
 class Trie:
-    """Nodes are numbered by depth. Node 0 is the root, where special and empty tokens end."""
+    """Nodes are numbered by depth, then by parent, then by symbol. Node 0 is the root."""
 
     parent: Int[np.ndarray, "nodes"]
-    byte: bytes  # on the edge from each node's parent
+    symbol: Int[np.ndarray, "nodes"]  # on the edge from each node's parent
     levels: list[slice]  # the nodes at depth 1, 2, ...
-    token_node: Int[np.ndarray, "vocab"]
+    end_node: Int[np.ndarray, "sequences"]
+
+    @functools.cached_property
+    def byte(self) -> bytes:
+        """The symbols of a trie of tokens."""
+        return self.symbol.astype(np.uint8).tobytes()
 
 
-def build_trie(tokens: Sequence[bytes | None]) -> Trie:
+def trie_of_tokens(tokens: Sequence[bytes | None]) -> Trie:
+    """Special and empty tokens end at the root."""
     texts = [token or b"" for token in tokens]
     lengths = np.fromiter(map(len, texts), np.intp, len(texts))
-    starts = np.cumsum(lengths) - lengths
-    data = np.frombuffer(b"".join(texts), np.uint8)
+    return build_trie(np.frombuffer(b"".join(texts), np.uint8), lengths, 256)
 
-    token_node = np.zeros(len(texts), np.intp)
-    edges = [np.zeros(1, np.intp)]  # parent * 256 + byte
+
+def build_trie(
+    symbols: Int[np.ndarray, "symbols"],
+    lengths: Int[np.ndarray, "sequences"],
+    alphabet_size: int,
+    check_nodes: Callable[[int], None] = lambda _: None,
+) -> Trie:
+    """The trie of sequences that lie end to end in `symbols`."""
+    starts = np.cumsum(lengths) - lengths
+    end_node = np.zeros(len(lengths), np.intp)
+    edges = [np.zeros(1, np.intp)]  # parent * alphabet_size + symbol
     levels = []
     nodes = 1
-    unfinished = np.arange(len(texts))
-    for depth in range(lengths.max()):
+    unfinished = np.arange(len(lengths))
+    for depth in track(range(lengths.max()), "building a trie"):
         unfinished = unfinished[lengths[unfinished] > depth]
-        steps = token_node[unfinished] * 256 + data[starts[unfinished] + depth]
+        steps = end_node[unfinished] * alphabet_size + symbols[starts[unfinished] + depth]
         distinct, index = np.unique(steps, return_inverse=True)
-        token_node[unfinished] = nodes + index
+        end_node[unfinished] = nodes + index
         edges.append(distinct)
         levels.append(slice(nodes, nodes + len(distinct)))
         nodes += len(distinct)
-    parent, byte = np.divmod(np.concatenate(edges), 256)
-    return Trie(parent, byte.astype(np.uint8).tobytes(), levels, token_node)
+        check_nodes(nodes)
+    return Trie(*np.divmod(np.concatenate(edges), alphabet_size), levels, end_node)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jfsm._errors import Error
 from jfsm.tokens.pieces import backend_of, definition, read_tokens
-from jfsm.tokens.trie import Trie, build_trie
+from jfsm.tokens.trie import Trie, trie_of_tokens
 
 
 class Vocabulary:
@@ -68,7 +68,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _trie(self) -> Trie:
-        return build_trie(self._tokens)
+        return trie_of_tokens(self._tokens)
 
     @functools.cached_property
     def _encoder_digest(self) -> str:

@@ -1,0 +1,116 @@
+"""`from_token_sequences`: a set of items, each with one spelling in tokens."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jfsm import _limits
+from jfsm._errors import Error, UnsatisfiableError
+from jfsm._progress import building, track
+from jfsm._tracing import is_traced
+from jfsm.tokens.host_table import NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
+from jfsm.tokens.token_fsm import TokenFSM
+from jfsm.tokens.trie import Trie, build_trie
+from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
+
+_BYTES_PER_NODE = 21  # packed, before padding
+_STRINGS_AT_ONCE = 10_000
+
+
+def from_token_sequences(sequences: Any, vocabulary: Any) -> TokenFSM:
+    """A table that allows exactly these sequences of tokens. A result's `.item` says which it is.
+
+    Args:
+        sequences: An `Int[N, L]`, lists of ids of any lengths, or strings, which take the tokenizer's own
+            tokenisation. The ids need not be text, but none may be end-of-text. Of equal items, the first
+            one's index is reported.
+        vocabulary: A `Vocabulary`, a tokenizer or `params`.
+    """
+    vocabulary = to_vocabulary(vocabulary)
+
+    def check_nodes(nodes: int) -> None:
+        _limits.check("max_table_bytes", nodes * _BYTES_PER_NODE, "The table of these sequences")
+
+    with building():
+        ids, lengths = _read(sequences, vocabulary)
+        _check_ids(ids, lengths, vocabulary)
+        trie = build_trie(ids.astype(np.int32), lengths, len(vocabulary), check_nodes)
+        return TokenFSM._from_host(
+            _as_table(trie, len(vocabulary)), vocabulary._token_digest, vocabulary.eos_ids
+        )
+
+
+def _read(sequences: Any, vocabulary: Vocabulary) -> tuple[Int[np.ndarray, "ids"], Int[np.ndarray, "items"]]:
+    """All the ids end to end, and the length of each item."""
+    wrong = "`from_token_sequences` takes an Int[N, L], a list of lists of ids, or a list of strings"
+    if isinstance(sequences, str | bytes) or not isinstance(sequences, Iterable):
+        raise Error(f"{wrong}, not {type(sequences).__name__}.")
+    if getattr(sequences, "ndim", None) == 2:
+        if is_traced(sequences):
+            raise Error("The sequences must be known on the host. Build the table outside `jit`.")
+        rows = np.asarray(sequences)
+        ids, lengths = rows.ravel(), np.full(len(rows), rows.shape[1])
+    else:
+        items = _encoded(list(sequences), vocabulary)
+        try:
+            lengths = np.fromiter(map(len, items), np.intp, len(items))
+            ids = np.array(list(itertools.chain.from_iterable(items)))
+        except (TypeError, ValueError):
+            raise Error(f"{wrong}, and some item is none of those.") from None
+    if not len(lengths):
+        raise UnsatisfiableError("`from_token_sequences` needs at least one sequence.")
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise Error(f"{wrong}, but its items hold {ids.dtype if ids.ndim == 1 else 'lists'}.")
+    return ids, lengths
+
+
+def _encoded(items: list[Any], vocabulary: Vocabulary) -> list[Any]:
+    strings = [index for index, item in enumerate(items) if isinstance(item, str)]
+    for first in track(range(0, len(strings), _STRINGS_AT_ONCE), "encoding"):
+        indices = strings[first : first + _STRINGS_AT_ONCE]
+        encoded = vocabulary._encode([items[index] for index in indices], add_special_tokens=False)
+        for index, ids in zip(indices, encoded, strict=True):
+            if not all(map(vocabulary.tokens.__getitem__, ids)):
+                raise Error(
+                    f"Item {index}, {items[index]!r}, is encoded with an unknown or special token, so its "
+                    "text would be lost. If that is meant, give the item as ids."
+                )
+            items[index] = ids
+    return items
+
+
+def _check_ids(
+    ids: Int[np.ndarray, "ids"], lengths: Int[np.ndarray, "items"], vocabulary: Vocabulary
+) -> None:
+    faults = {
+        f"is out of range: the vocabulary has ids 0 to {len(vocabulary) - 1}": (ids < 0)
+        | (ids >= len(vocabulary)),
+        "is end-of-text. Leave it out: it follows every item": np.isin(ids, vocabulary.eos_ids),
+    }
+    for fault, found in faults.items():
+        if found.any():
+            item = np.cumsum(lengths).searchsorted(found.argmax(), "right")
+            raise Error(f"Item {item} holds the id {ids[found.argmax()]}, which {fault}.")
+
+
+def _as_table(trie: Trie, vocab_size: int) -> HostTable:
+    """Node n is state `START + n`. No states merge, so that each item ends in its own."""
+    nodes = len(trie.parent)
+    item = np.full(nodes, NO_ITEM, np.int32)
+    ends, first_items = np.unique(trie.end_node, return_index=True)
+    item[ends] = first_items
+    distance = np.where(item == NO_ITEM, UNREACHABLE, 0).astype(np.int32)
+    for level in reversed(trie.levels):
+        np.minimum.at(distance, trie.parent[level], distance[level] + 1)
+    return HostTable(
+        token_class=np.arange(vocab_size)[None],
+        part=np.zeros(START + nodes, np.uint16),
+        distance=np.concatenate([[UNREACHABLE, 0], distance], dtype=np.int32),
+        source=(START + trie.parent[1:]).astype(np.int32),
+        move_class=trie.symbol[1:].astype(index_dtype(vocab_size)),
+        target=np.arange(START + 1, START + nodes, dtype=np.int32),
+        item=np.concatenate([[NO_ITEM, NO_ITEM], item], dtype=np.int32),
+    )
