@@ -70,8 +70,11 @@ def _for_text(marker: bytes, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
     next_byte[-2, marker[-1]] = 1 + 2 * size
     token_class, targets = token_classes(as_edges(next_byte), vocabulary)
     next_state = np.where(targets > 0, targets + 1, DEAD)[1:-1]
-    next_state[::2, 0] = START + 2 * np.arange(size)  # Special tokens leave the search where it was.
-    return _table(token_class, next_state, vocabulary, marker), size
+    # Tokens without bytes get a class that leaves the search where it was.
+    token_class[vocabulary._trie.end_node == 0] = next_state.shape[1]
+    staying = np.zeros(len(next_state), int)
+    staying[::2] = START + 2 * np.arange(size)
+    return _table(token_class, np.column_stack([next_state, staying]), vocabulary, marker), size
 
 
 def _table(

@@ -86,6 +86,7 @@ class TokenFSM:
                 raise Error(f"Pick rows by an integer or an Int[B], not {index.dtype}{list(index.shape)}.")
             if not is_traced(index) and ((index < -self._rows) | (index >= self._rows)).any():
                 raise Error(f"An index is out of range for a stack of {self._rows} constraints: {index}.")
+            index = index.astype(np.int32) if index.dtype.itemsize < 4 else index
         return dataclasses.replace(self, _start=self._start.at[index].get(mode="fill", fill_value=DEAD))
 
     __iter__ = None  # or Python would make one from `__getitem__`

@@ -55,7 +55,7 @@ def test_a_special_token_by_name():
     assert (out.thinking, out.text, out.finish_reason) == ("hm", "ok", Finish.END)
 
 
-@pytest.mark.parametrize("marker", ["</>", "<x<", SPECIAL])
+@pytest.mark.parametrize("marker", ["</>", "<x<", ">", SPECIAL])
 @pytest.mark.parametrize("think_tokens", [2, 100])
 def test_random_rows_split_at_the_first_marker_and_close_in_budget(marker, think_tokens):
     options = {"think_until": marker, "think_tokens": think_tokens, "max_tokens": 8, "close_in_budget": True}
