@@ -11,7 +11,7 @@ from jfsm.decode.call import result_shape, unpad
 from jfsm.decode.generation import Generation
 from jfsm.decode.options import bucket, fit_shapes, read_count, read_scalar
 from jfsm.decode.prompts import read_prompts
-from jfsm.decode.protocol import Model, check_model
+from jfsm.decode.protocol import Model, require_model
 from jfsm.decode.rules import read_rules
 from jfsm.decode.stops import read_stops
 from jfsm.decode.text_digest import spellings
@@ -45,7 +45,7 @@ def beam_search(
         length_penalty: Scores are divided by `length ** length_penalty`, where the length is in tokens and
             counts the ending. Above 0, it favours longer texts.
     """
-    check_model(params)
+    require_model(params)
     width, max_tokens = read_count("num_beams", num_beams), read_count("max_tokens", max_tokens)
     penalty = read_scalar("length_penalty", length_penalty)
     prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)

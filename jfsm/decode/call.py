@@ -11,7 +11,7 @@ from jfsm._meshes import gathered
 from jfsm.decode.loop import Request, Sizes
 from jfsm.decode.options import fit_shapes, read_count, read_key, read_sampler
 from jfsm.decode.prompts import read_prompts
-from jfsm.decode.protocol import Model, check_model
+from jfsm.decode.protocol import Model, require_model
 from jfsm.decode.rules import read_rules
 
 Tree = TypeVar("Tree")
@@ -43,7 +43,7 @@ def read_call(
     think_until: Any = None,
     think_tokens: Any = None,
 ) -> Call:
-    check_model(params)
+    require_model(params)
     max_tokens = read_count("max_tokens", max_tokens)
     samples = None if num_samples is None else read_count("num_samples", num_samples)
     sampler = read_sampler(key is not None, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)

@@ -13,9 +13,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
-from jfsm.decode import protocol
 from jfsm.decode.options import read_count
-from jfsm.decode.protocol import Model, read_logits, take_rows
+from jfsm.decode.protocol import Model, read_logits, require_model, take_rows
 
 _SHORTEST = 4  # One token of padding, one of prompt, and two steps.
 _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.1
@@ -36,7 +35,7 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
         tolerance: The root mean square difference allowed between two rows of logits, as a share of their
             standard deviation. By default 0.001, or 0.1 if any weight or cache has under 32 bits.
     """
-    protocol.check_model(params)
+    require_model(params)
     length = min(read_count("length", length), getattr(params, "context_length", None) or length)
     if length < _SHORTEST:
         raise Error(f"`length` and the model's `context_length` must be at least {_SHORTEST}, not {length}.")
@@ -170,7 +169,7 @@ def _check_same_types(before: PyTree, after: PyTree) -> None:
 
     old, new = types(before), types(after)
     changes = [f"cache{at} from {old[at]} to {new[at]}" for at in old if old[at] != new.get(at, old[at])]
-    if changes or jax.tree.structure(before) != jax.tree.structure(after):
+    if changes or jax.tree.structure(before) != jax.tree.structure(after):  # type: ignore[operator]
         raise Error(
             f"`step` changes {changes[0] if changes else 'the structure of the cache'}, so it cannot run in "
             "a loop. Make all `max_len` slots in `prefill`, and write into them."

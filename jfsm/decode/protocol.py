@@ -38,7 +38,7 @@ class Model(Protocol):
         ...
 
 
-def check_model(params: Any) -> None:
+def require_model(params: Any) -> None:
     missing = [name for name in ("vocabulary", "prefill", "step") if not hasattr(params, name)]
     if missing:
         raise Error(

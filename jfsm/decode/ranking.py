@@ -15,7 +15,7 @@ from jfsm._errors import Error
 from jfsm._meshes import gathered
 from jfsm.decode.completions import read_completions
 from jfsm.decode.prompts import read_prompts
-from jfsm.decode.protocol import Model, check_model
+from jfsm.decode.protocol import Model, require_model
 from jfsm.decode.rules import read_rules
 from jfsm.decode.sampling import Sampler
 from jfsm.decode.scoring import fit_completions, score_rows
@@ -50,7 +50,7 @@ def rank_choices(
         prompt: As in `generate`.
         prompt_mask: As in `generate`.
     """
-    check_model(params)
+    require_model(params)
     prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
     questions = _read_options(options, len(prompts.tokens))
     counts = np.array([len(question) for question in questions])

@@ -18,7 +18,7 @@ from jfsm.decode.completions import ANY_END, Completions, read_completions
 from jfsm.decode.generation import Generation
 from jfsm.decode.options import fit_shapes, read_count, read_sampler, sampler_is_valid
 from jfsm.decode.prompts import Prompts, read_prompts
-from jfsm.decode.protocol import Model, check_model, prefill_copies, read_logits
+from jfsm.decode.protocol import Model, prefill_copies, read_logits, require_model
 from jfsm.decode.rules import Position, Rules, read_rules
 from jfsm.decode.sampling import Sampler, log_weights
 
@@ -74,7 +74,7 @@ def score(
             tokenizer's own tokenisation, and one more position, which pays for ending.
         max_tokens: By default the width of a `Generation`. For strings it is 256, or the longest's length.
     """
-    check_model(params)
+    require_model(params)
     sampler = read_sampler(True, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
     batch_size = len(prompts.tokens)

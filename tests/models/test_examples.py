@@ -52,6 +52,9 @@ def test_the_tunix_adapter_gives_the_logits_of_the_bare_model():
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass(frozen=True)
     class Maskless(tunix_model.TunixModel):
+        # jit can mistake one registered dataclass for another with the same fields.
+        fault: str = dataclasses.field(default="no mask", metadata={"static": True})
+
         def prefill(self, tokens, mask, max_len):
             return super().prefill(tokens, mask | True, max_len)
 
