@@ -6,6 +6,8 @@ parent's followed by one byte, so one walk finds them all, and each (map, byte) 
 
 import dataclasses
 import itertools
+import math
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -21,9 +23,20 @@ _UNKNOWN = -1
 _CHUNK = 1 << 15  # moves worked on at once, so that temporaries stay in the processor's cache
 
 
+class TooManyMoves(Exception):
+    pass
+
+
+class ByteTable(NamedTuple):
+    """A DFA's transitions by class of bytes, where a class is a range that no edge splits."""
+
+    byte_class: bytes
+    step: Int[np.ndarray, "byte_classes states"]
+
+
 @dataclasses.dataclass(frozen=True)
 class TokenMoves:
-    """Every move that does not die, by class. Class 0 has none, and holds special and empty tokens."""
+    """Every move that does not die, by class. Class 0 has none: special and empty tokens are in it."""
 
     token_class: Int[np.ndarray, "vocab"]
     classes: int
@@ -37,16 +50,19 @@ def token_classes(
 ) -> tuple[Int[np.ndarray, "vocab"], Int[np.ndarray, "origins classes"]]:
     """Each token's class, and the state that each class leads to from the first `origins` states."""
     origins = len(dfa.accepting) if origins is None else origins
-    moves = token_moves(dfa, vocabulary._trie, origins)
+    moves = token_moves(byte_table(dfa), vocabulary._trie, np.arange(1, origins))
     _limits.check("max_table_bytes", 4 * origins * moves.classes, "The token table")
     next_state = np.zeros((origins, moves.classes), np.int32)
     next_state[moves.source, moves.move_class] = moves.target
     return moves.token_class, next_state
 
 
-def token_moves(dfa: ByteDFA, trie: Trie, origins: int) -> TokenMoves:
-    byte_class, step = _byte_table(dfa)
-    maps = _Maps(step, origins)
+def token_moves(
+    table: ByteTable, trie: Trie, origins: Int[np.ndarray, "origins"], most_moves: float = math.inf
+) -> TokenMoves:
+    """The moves from some states, in rising order. Raises `TooManyMoves` once it holds over `most_moves`."""
+    byte_class, step = table
+    maps = _Maps(step, origins, most_moves)
     node_byte = np.frombuffer(trie.byte.translate(byte_class), np.uint8)
     node_map = np.zeros(len(trie.parent), np.intp)
     node_map[0] = maps.identity
@@ -71,8 +87,7 @@ def token_moves(dfa: ByteDFA, trie: Trie, origins: int) -> TokenMoves:
     )
 
 
-def _byte_table(dfa: ByteDFA) -> tuple[bytes, Int[np.ndarray, "byte_classes states"]]:
-    """Each byte's class, where a class is a range that no edge splits, and the DFA's table over those."""
+def byte_table(dfa: ByteDFA) -> ByteTable:
     starts_class = np.zeros(257, bool)
     starts_class[dfa.low] = starts_class[dfa.high.astype(np.intp) + 1] = True
     starts_class[0] = False
@@ -88,7 +103,7 @@ def _byte_table(dfa: ByteDFA) -> tuple[bytes, Int[np.ndarray, "byte_classes stat
     step[byte_class[dfa.low], dfa.source] = target
     step[byte_class[dfa.high] + 1, dfa.source] -= target
     np.cumsum(step, axis=0, out=step)
-    return byte_class.astype(np.uint8).tobytes(), step[:-1]
+    return ByteTable(byte_class.astype(np.uint8).tobytes(), step[:-1])
 
 
 class _Maps:
@@ -98,15 +113,21 @@ class _Maps:
     dict interns it exactly, and one `join` gathers many.
     """
 
-    def __init__(self, step: Int[np.ndarray, "byte_classes states"], origins: int) -> None:
+    def __init__(
+        self,
+        step: Int[np.ndarray, "byte_classes states"],
+        origins: Int[np.ndarray, "origins"],
+        most_moves: float,
+    ) -> None:
         self._byte_classes, self._states = step.shape
         self._step = step.ravel()
         self._pair = np.dtype(f"u{2 * step.itemsize}")
-        identity = np.repeat(np.arange(1, origins, dtype=step.dtype), 2).tobytes()
+        identity = origins.astype(step.dtype).repeat(2).tobytes()
         self._ids = {b"": 0}
         self.identity = self._ids.setdefault(identity, 1)
         self.moves = list(self._ids)
         self._held_bytes = len(identity)
+        self._most_moves = most_moves
         # At `map * byte_classes + byte`: that map followed by that byte.
         self._followed = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
         self._followed[: self._byte_classes] = 0
@@ -161,6 +182,8 @@ class _Maps:
             new = list(itertools.islice(reversed(ids), len(ids) - len(self.moves)))
             self.moves += reversed(new)
             self._held_bytes += sum(map(len, new))
+            if self._held_bytes > self._most_moves * self._pair.itemsize:
+                raise TooManyMoves
             needed = len(ids) * self._byte_classes
             scratch = self._held_bytes + needed * self._followed.itemsize
             _limits.check("max_table_bytes", scratch, "The memory to build the token table")

@@ -122,7 +122,6 @@ def _fault(header: Header, table: HostTable) -> str | None:
         or not table.token_class.size
         or not (states,) == table.part.shape == item.shape
         or not len(table.source) == len(table.move_class) == len(table.target)
-        or (parts > 1 and table.start is None)
     ):
         return "the arrays' shapes do not fit together"
     ranges = {

@@ -23,7 +23,8 @@ def index_dtype(count: int) -> np.dtype:
 class HostTable:
     """The moves that do not die, in any order. None touches `DEAD` or `ENDED`, and none is for end-of-text.
 
-    A stack of constraints is one table with a part for each. Parts sort the tokens into classes of their own.
+    The states fall into parts, which each sort the tokens into classes of their own. Small tables have one
+    part, and a stack has those of all its constraints.
     """
 
     token_class: Int[np.ndarray, "parts vocab"]

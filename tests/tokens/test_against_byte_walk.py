@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jfsm
+from jfsm.tokens import compiler, lower
 
 CHARACTERS = "abcé🦊"
 EOS_IDS = (1, 6)
@@ -133,6 +134,24 @@ def test_masks_and_transitions(compile_, seed):
         else:
             with pytest.raises(jfsm.UnsatisfiableError):
                 compile_(as_interegular(edges, finals), vocabulary)
+
+
+def test_a_table_whose_states_are_split_into_parts(in_layout, monkeypatch, tmp_path):
+    monkeypatch.setattr(lower, "_FEW_MOVES", 0)
+    monkeypatch.setattr(lower, "_WIDE_ROW", 2)
+    monkeypatch.setattr(lower, "_MIN_STATES_OF_A_SHAPE", 1)
+    compiler.cache.clear()
+    tokens, rng = random_tokens(0), random.Random(3)
+    spelling = [None if id_ in EOS_IDS else token for id_, token in enumerate(tokens)]
+    parts = []
+    for edges, finals in (random_dfa(rng) for _ in range(6)):
+        oracle = ByteWalk(edges, finals, spelling)
+        if (0, b"") in oracle.distance:
+            table = jfsm.compile(as_interegular(edges, finals), jfsm.Vocabulary(tokens, EOS_IDS))
+            parts.append(len(table._to_host("count").token_class))
+            in_layout(table).save(tmp_path / "table")
+            compare(jfsm.TokenFSM.load(tmp_path / "table"), oracle)
+    assert max(parts) > 2
 
 
 @pytest.mark.parametrize("length", [65_533, 65_535])
