@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Key, PyTree
 
+from jfsm._meshes import auto_axes, mesh_of, on_mesh, replicated
 from jfsm.decode.generation import Generation
 from jfsm.decode.options import sampler_is_valid
 from jfsm.decode.prompts import Prompts
@@ -50,6 +51,7 @@ class Carry(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="sizes")
+@on_mesh
 def decode_loop(params: Model, request: Request, sizes: Sizes) -> Generation:
     params, request = lax.stop_gradient((params, request))
     carry = _run(params, request, _begin(params, request, sizes), until=sizes.capacity)
@@ -58,14 +60,20 @@ def decode_loop(params: Model, request: Request, sizes: Sizes) -> Generation:
 
 @functools.partial(jax.jit, static_argnames="sizes")
 def first_chunk(params: Model, request: Request, sizes: Sizes) -> tuple[Carry, Generation]:
-    carry = _begin(params, request, sizes)
-    return carry, as_generation(carry.rows, request.rules)
+    mesh = mesh_of((params, request))
+    with auto_axes((params, request)) as (params, request):
+        carry = _begin(params, request, sizes)
+        so_far = as_generation(carry.rows, request.rules)
+    return carry, replicated(so_far, mesh)
 
 
 @functools.partial(jax.jit, donate_argnames="carry")
 def next_chunk(params: Model, request: Request, carry: Carry, steps: int) -> tuple[Carry, Generation]:
-    carry = _run(params, request, carry, until=carry.step + steps)
-    return carry, as_generation(carry.rows, request.rules)
+    mesh = mesh_of((params, request))
+    with auto_axes((params, request, carry)) as (params, request, carry):
+        carry = _run(params, request, carry, until=carry.step + steps)
+        so_far = as_generation(carry.rows, request.rules)
+    return carry, replicated(so_far, mesh)
 
 
 def first_rows(prompts: Prompts, rules: Rules, copies: int, capacity: int, valid: Bool[Array, ""]) -> Rows:
@@ -84,9 +92,10 @@ def as_generation(rows: Rows, rules: Rules) -> Generation:
         finish_reason=rows.finish,
         matched=rules.matched(position),
         forced=rows.forced,
+        item=rules.item(position),
         logprobs=rows.logprobs,
         model_logprobs=rows.model_logprobs,
-        _cut=jnp.maximum(~position.stop_state, 0),
+        _cut=position.cut,
         _thought=position.thought,
         _marker_size=jnp.where(
             rules.is_thinking(position), 0, jnp.int32(0 if rules.marker is None else rules.marker.size)
@@ -129,8 +138,7 @@ def _write(request: Request, carry: Carry, logits: Float[Array, "batch logits"])
 
     forced = rows.forced
     if rules.close_in_budget:
-        wish = greedy(jnp.where(rules.allowed(rows.position, budget=False), known, -jnp.inf)).token
-        forced |= writes & (masked[each_row, wish] == -jnp.inf)
+        forced |= writes & rules.overrules(rows.position, known, masked)
 
     def record(history: Array, values: Array, blank: float) -> Array:
         return lax.dynamic_update_index_in_dim(history, jnp.where(writes, values, blank), carry.step, axis=1)

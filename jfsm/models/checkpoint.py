@@ -19,6 +19,7 @@ from jfsm.models.weights import Weights, weight_shapes
 
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 _BLOCK_ENTRIES = 1 << 21
+_ALIGNMENT = 64
 
 # Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
 _BUFFER = r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq"
@@ -118,7 +119,10 @@ class _Tensor:
     dtype: str
 
     def read(self, dtype: np.dtype) -> np.ndarray:
-        array = np.empty(self.shape, dtype)
+        # A CPU device takes over an aligned array, where it would copy any other.
+        size = math.prod(self.shape) * dtype.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        array = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(self.shape)
         for rows, block in self._blocks():
             array[rows] = block
         return array

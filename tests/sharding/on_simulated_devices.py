@@ -1,0 +1,161 @@
+"""Checks that need 8 devices. `test_sharding.py` runs them in a process that simulates as many."""
+
+import functools
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jfsm
+from jfsm.models.loading import random_model
+
+MODELS = Path(__file__).parents[2] / "models"
+FOLDER = MODELS / "llama-untied"  # 4 query heads and 2 key-value heads
+FSM = jfsm.regex(r"[a-z]{3,9}[0-9]+")
+PROMPTS = ["Once", "upon a", "time, there", "was"]
+IDS = np.arange(32, dtype=np.int32).reshape(4, 8) * 5
+MASK = np.arange(8)[None] < np.array([8, 3, 5, 1])[:, None]
+KEY = jax.random.key(0)
+
+
+def mesh_of(kind=AxisType.Explicit, **sizes):
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
+
+
+@functools.cache
+def model(mesh=None):
+    return jfsm.load(FOLDER, mesh=mesh)
+
+
+def by_rows(mesh, *arrays):
+    return jax.device_put(arrays, NamedSharding(mesh, PartitionSpec("data")))
+
+
+def assert_same(found, expected):
+    """Exactly for tokens, and up to the order of sums for floats."""
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+SQUARE = mesh_of(data=2, model=2)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "rows"),
+    [
+        (SQUARE, 4),
+        (mesh_of(dp=8), 4),
+        (mesh_of(AxisType.Auto, fsdp=2, tp=4), 3),
+    ],
+    ids=["square", "more devices than rows", "auto axes, an odd batch and more shards than kv heads"],
+)
+def test_greedy_tokens_equal_one_devices(mesh, rows):
+    found, expected = (jfsm.generate(p, FSM, PROMPTS[:rows], max_tokens=12) for p in (model(mesh), model()))
+    assert_same(found, expected)
+    assert found.text == expected.text
+    assert found.tokens.sharding.device_set == set(mesh.devices.flat)
+
+
+def test_sharded_prompts_are_read_eagerly():
+    ids, mask = by_rows(SQUARE, IDS, MASK)
+    found = jfsm.generate(model(SQUARE), FSM, ids, prompt_mask=mask, max_tokens=12)
+    assert_same(found, jfsm.generate(model(), FSM, IDS, prompt_mask=MASK, max_tokens=12))
+
+
+def test_what_is_built_under_set_mesh_serves_other_devices_too():
+    call = functools.partial(
+        jfsm.generate, fsm=jfsm.regex("[x-z]+"), prompt=PROMPTS, max_tokens=12, stop_at="zz"
+    )
+    with jax.set_mesh(SQUARE):
+        found = call(jfsm.load(FOLDER, mesh=SQUARE))
+    assert_same(found, call(model()))
+
+
+@jax.jit
+def training_step(params, table, ids, mask, keys):
+    options = {"prompt_mask": mask}
+    samples = jfsm.generate(params, table, ids, key=keys, num_samples=2, max_tokens=4, **options)
+    loss = lambda params: jfsm.score(params, table, ids, samples, **options).logprobs.sum()  # noqa: E731
+    return samples, jax.value_and_grad(loss)(params)
+
+
+def test_samples_scores_and_gradients_under_a_users_jit():
+    table, keys = jfsm.compile(FSM, model()), jax.random.split(KEY, 4)
+    found = training_step(model(SQUARE), table, *by_rows(SQUARE, IDS, MASK, keys))
+    assert_same(found, training_step(model(), table, IDS, MASK, keys))
+    for gradient, weight in zip(jax.tree.leaves(found[1][1]), jax.tree.leaves(model(SQUARE)), strict=True):
+        assert gradient.sharding.is_equivalent_to(weight.sharding, weight.ndim)
+
+
+def test_streams_equal_one_devices_text():
+    stream = jfsm.stream(model(SQUARE), FSM, PROMPTS[:3], max_tokens=12)
+    texts = ["".join(pieces) for pieces in zip(*stream, strict=True)]
+    assert texts == stream.generation.text == jfsm.generate(model(), FSM, PROMPTS[:3], max_tokens=12).text
+
+
+def test_rankings_equal_one_devices():
+    assert_same(*(jfsm.rank_choices(p, ["a", "bc", "d"], PROMPTS[:3]) for p in (model(SQUARE), model())))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows", "shard"),
+    [
+        ({"data": 2, "model": 2}, 4, (2, 1, 16, 8)),
+        ({"model": 4}, 4, (1, 2, 16, 8)),
+        ({"model": 4}, 1, (1, 2, 16, 2)),
+    ],
+)
+def test_each_device_holds_its_share_of_the_cache(sizes, rows, shard):
+    _, cache = jax.eval_shape(lambda p: p.prefill(IDS[:rows], MASK[:rows], 16), model(mesh_of(**sizes)))
+    for leaf in jax.tree.leaves(cache.layers):
+        assert leaf.sharding.shard_shape(leaf.shape) == shard
+
+
+def test_the_loop_holds_only_shards_of_the_cache_and_the_weights():
+    program = jax.jit(lambda params, ids: jfsm.generate(params, None, ids, max_tokens=5))
+    text = program.lower(model(SQUARE), IDS).compile().as_text()
+    assert set(re.findall(r"f32\[(\d+),(\d+),13,8\]", text)) == {("2", "1")}
+    assert "f32[132,16]" in text
+    assert "f32[264,16]" not in text
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama-untied", "gemma3-text"])
+def test_loading_splits_the_matrices_and_keeps_the_dtype(family):
+    whole, split = (jfsm.load(MODELS / family, dtype="bfloat16", mesh=mesh) for mesh in (None, SQUARE))
+    for (path, ours), theirs in zip(jax.tree.leaves_with_path(split), jax.tree.leaves(whole), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+        is_split = ours.ndim == 2 and "positions" not in jax.tree_util.keystr(path)
+        assert not is_split or {shard.data.size for shard in ours.addressable_shards} == {ours.size // 2}
+
+
+def test_a_random_model_is_the_same_on_a_mesh():
+    fields = {"model_type": "gpt2", "vocab_size": 265, "n_embd": 8, "n_head": 2, "n_layer": 1}
+    whole, split = (random_model(fields, model().vocabulary, KEY, mesh=mesh) for mesh in (None, SQUARE))
+    assert_same(split, whole)
+    embedding = jax.tree.leaves(split)[0]
+    assert embedding.sharding.shard_shape(embedding.shape) == (265, 4)
+
+
+def test_a_bound_function_with_sharded_weights():
+    def bigram(weights, tokens):
+        return jnp.take(weights, tokens, axis=0)
+
+    weights = np.random.default_rng(0).normal(size=(264, 264)).astype(np.float32)
+    models = (jfsm.bind(bigram, each, model().vocabulary) for each in (*by_rows(SQUARE, weights), weights))
+    assert_same(*(jfsm.generate(params, FSM, PROMPTS, max_tokens=6) for params in models))
+
+
+def test_a_sharded_model_is_consistent_when_called_directly():
+    jfsm.check_model(model(SQUARE), length=4)
+
+
+def test_an_unclear_mesh_is_refused():
+    with pytest.raises(jfsm.Error, match="unclear what the mesh's axis 'x'"):
+        jfsm.load(FOLDER, mesh=mesh_of(x=2, model=2))
+    with pytest.raises(jfsm.Error, match=r"must be a jax\.sharding\.Mesh"):
+        jfsm.load(FOLDER, mesh=(2, 2))
+    jfsm.load(FOLDER, mesh=mesh_of(stage=1, model=2))
