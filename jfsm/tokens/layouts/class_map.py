@@ -21,7 +21,7 @@ _MAX_PRODUCT_COLUMNS, _MAX_SELECT_COLUMNS = 1 << 14, 1 << 12
 @dataclasses.dataclass(frozen=True, eq=False)
 class ClassMap:
     token_class: Int[Array, "parts vocab"]
-    part: Int[Array, "states"] | None  # None if there is one part
+    part: Int[Array, "states"] | None  # None unless the table is a stack
 
     @staticmethod
     def nbytes_for(table: HostTable, states: int, columns: int) -> int:
@@ -64,33 +64,27 @@ def _by_product(
     columns: Bool[Array, "batch columns"], token_class: Int[Array, "vocab"]
 ) -> Bool[Array, "batch vocab"]:
     """A one-hot product gives each token the byte that holds its column. bfloat16 holds a byte exactly."""
-    packed, place, bit = _packed(columns, token_class[None], 8)
+    packed = _packed(columns, 8).astype(jnp.bfloat16)
+    place, bit = jnp.divmod(token_class.astype(jnp.uint32)[None], 8)
     one_hot = (jnp.arange(packed.shape[1], dtype=jnp.uint32)[:, None] == place).astype(jnp.bfloat16)
-    picked = jnp.dot(packed.astype(jnp.bfloat16), one_hot, preferred_element_type=jnp.float32)
-    return (picked.astype(jnp.uint32) >> bit) & 1 == 1
+    return (jnp.dot(packed, one_hot, preferred_element_type=jnp.float32).astype(jnp.uint32) >> bit) & 1 == 1
 
 
 def _by_selects(
     columns: Bool[Array, "batch columns"], token_class: Int[Array, "batch vocab"]
 ) -> Bool[Array, "batch vocab"]:
     """Rows with classes of their own share no product, so each token selects among its row's words."""
-    packed, place, bit = _packed(columns, token_class, 32)
+    packed = _packed(columns, 32)
+    place, bit = jnp.divmod(token_class.astype(jnp.uint32), 32)
     words = (jnp.broadcast_to(word, place.shape) for word in jnp.split(packed, packed.shape[1], axis=1))
     return (lax.select_n(place.astype(jnp.int32), *words) >> bit) & 1 == 1
 
 
-def _packed(
-    columns: Bool[Array, "batch columns"], token_class: Int[Array, "#batch vocab"], bits: int
-) -> tuple[UInt32[Array, "batch words"], UInt32[Array, "#batch vocab"], UInt32[Array, "#batch vocab"]]:
-    """The columns as words, and each token's word and bit. Words are a power of two, so nothing divides."""
-    shift = ((columns.shape[1] - 1) // bits).bit_length()
-    columns = jnp.pad(columns, ((0, 0), (0, (bits << shift) - columns.shape[1])))
-    planes = columns.reshape(len(columns), bits, 1 << shift).astype(jnp.uint32)
-    words = (planes << jnp.arange(bits, dtype=jnp.uint32)[None, :, None]).sum(axis=1, dtype=jnp.uint32)
-    column = token_class.astype(jnp.uint32)
-    return words, column & ((1 << shift) - 1), column >> shift
+def _packed(columns: Bool[Array, "batch columns"], bits: int) -> UInt32[Array, "batch words"]:
+    columns = jnp.pad(columns, ((0, 0), (0, -columns.shape[1] % bits)))
+    groups = columns.reshape(len(columns), columns.shape[1] // bits, bits).astype(jnp.uint32)
+    return (groups << jnp.arange(bits, dtype=jnp.uint32)[None, None]).sum(axis=2, dtype=jnp.uint32)
 
 
 def _parts(table: HostTable) -> int:
-    parts = len(table.token_class)
-    return 1 if parts == 1 and table.start is None else round_up(parts, _MIN_PARTS, per_doubling=2)
+    return 1 if table.start is None else round_up(len(table.token_class), _MIN_PARTS, per_doubling=2)
