@@ -9,6 +9,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from jfsm._errors import UnsupportedError
 from jfsm.schema.formats import LOCAL_DATE_TIME
 
+_INTEGER = "(0|-?[1-9][0-9]*)"
+
 
 def json_schema_of(adapter: pydantic.TypeAdapter[Any], ref_template: str) -> dict[str, Any]:
     try:
@@ -50,10 +52,17 @@ class _Narrowed(GenerateJsonSchema):
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
         narrowed = super().dict_schema(schema)
-        if schema.get("keys_schema", {}).get("type") == "int":
-            narrowed["propertyNames"] = {"pattern": "^(0|-?[1-9][0-9]*)$"}
+        if names := _quoted_keys(schema.get("keys_schema", {})):
+            narrowed["propertyNames"] = names
         if "patternProperties" in narrowed:
             narrowed.setdefault("additionalProperties", False)
+        return narrowed
+
+    def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
+        """Pydantic needs the tag to choose a model, even if each model has a default for it."""
+        narrowed = super().tagged_union_schema(schema)
+        if "discriminator" in narrowed:
+            narrowed["required"] = [narrowed["discriminator"]["propertyName"]]
         return narrowed
 
     def set_schema(self, schema: Any) -> dict[str, Any]:
@@ -61,6 +70,20 @@ class _Narrowed(GenerateJsonSchema):
 
     def frozenset_schema(self, schema: Any) -> dict[str, Any]:
         return _with_repeats(super().frozenset_schema(schema))
+
+
+def _quoted_keys(keys: Any) -> dict[str, Any] | None:
+    """The names that parse as keys which are not strings. Pydantic's own schema allows any name."""
+    match keys.get("type"):
+        case "int":
+            return {"pattern": f"^{_INTEGER}$"}
+        case "float":
+            return {"pattern": rf"^{_INTEGER}(\.[0-9]+)?$"}
+        case "bool":
+            return {"enum": ["true", "false"]}
+        case "enum" if keys.get("sub_type") == "int":
+            return {"enum": [str(member.value) for member in keys["members"]]}
+    return None
 
 
 def _with_repeats(array: dict[str, Any]) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def kind_of(hint: Any) -> str:
         return "list"
     if origin is tuple:
         return "tuple"
-    if origin in _DICTS and (not arguments or arguments[0] is str):
+    if origin in _DICTS and (not arguments or (len(arguments) == 2 and arguments[0] is str)):
         return "dict"
     if isinstance(hint, type):
         if hint in _SCALARS:
@@ -106,7 +106,7 @@ def fields_of(record: Any) -> dict[str, tuple[Any, bool]]:
     """The type of each field of a dataclass or a TypedDict, and whether it is required."""
     try:
         hints = typing.get_type_hints(record, localns={record.__name__: record}, include_extras=True)
-    except NameError as error:
+    except (AttributeError, NameError, SyntaxError, TypeError) as error:
         raise Error(f"The annotations of {record.__name__} cannot be resolved: {error}.") from None
     fields = {}
     for name, hint in hints.items():
@@ -125,6 +125,7 @@ def fields_of(record: Any) -> dict[str, tuple[Any, bool]]:
 def adapter_for(hint: Any) -> Any:
     try:
         import pydantic
+        import pydantic_core
     except ImportError:
         raise UnsupportedError(f"The type {hint!r} needs Pydantic: `pip install 'jfsm[pydantic]'`.") from None
     try:
@@ -133,6 +134,8 @@ def adapter_for(hint: Any) -> Any:
         raise UnsupportedError(
             f"The type {hint!r} has no JSON form. Pydantic says: {error.message}"
         ) from None
+    except (pydantic_core.SchemaError, TypeError) as error:
+        raise Error(f"The type {hint!r} is not valid. Pydantic says: {error}") from None
 
 
 class _Types:

@@ -60,6 +60,22 @@ class Exotic(pydantic.BaseModel):
     local: pydantic.NaiveDatetime
 
 
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    barks: bool
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    by_size: dict[float, bool]
+    by_answer: dict[bool, bool]
+    by_floor: dict[enum.IntEnum("Floor", "FIRST SECOND"), bool]
+
+
 PERSON = {"name": "Ana", "age": 31, "address": {"city": "Lima", "country": "Peru"}}
 CASES = [
     (int, 3, 3, [3.5, "3", True]),
@@ -106,7 +122,7 @@ def test_a_type_gives_a_schema_and_takes_its_documents_back(hint, data, value, i
             parse(hint, json.dumps(each))
 
 
-@pytest.mark.parametrize("hint", [Tree, Person, Exotic])
+@pytest.mark.parametrize("hint", [Tree, Person, Exotic, Home])
 def test_every_document_parses(hint):
     for text in samples(jfsm.json_schema(hint)._dfa, 100, lengths=(20, 100, 300)):
         assert isinstance(parse(hint, text), hint)
@@ -122,6 +138,9 @@ def test_records_with_one_name_stay_apart():
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
+        (dataclasses.make_dataclass("Typo", [("a", "list[int")]), "annotations of Typo"),
+        (Annotated[str, pydantic.Field(pattern="(")], "is not valid"),
+        (dict[str], "The type dict"),
         ("{'type': 'string'}", "not valid JSON.*line 1 column 2"),
         ('{"maximum": NaN}', "NaN"),
         ("[]", "not list"),
