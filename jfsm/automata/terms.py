@@ -34,7 +34,11 @@ _STATE_WORK = 18
 
 
 class TooLarge(Exception):
-    """The DFA would take more states or work than the caller allowed."""
+    """The DFA would take more states than the caller allowed."""
+
+
+class TooSlow(TooLarge):
+    """It would take more work, as when large pieces overlap in a union."""
 
 
 @dataclasses.dataclass
@@ -222,8 +226,10 @@ class Terms:
         return piece
 
     def _check(self, states: int) -> None:
-        if states > self._max_states or self.budget.spent > self._max_spent:
+        if states > self._max_states:
             raise TooLarge
+        if self.budget.spent > self._max_spent:
+            raise TooSlow
         self.budget.check_states(states)
 
     def _row(self, term: Term) -> Row:

@@ -10,9 +10,9 @@ from typing import Any, Literal
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsupportedError
 from jfsm.automata import Automaton
-from jfsm.automata.budget import Budget
+from jfsm.automata.budget import Budget, showing_progress
 from jfsm.automata.dfa import DFA
-from jfsm.automata.terms import TooLarge
+from jfsm.automata.terms import TooLarge, TooSlow
 from jfsm.schema.document import Document
 from jfsm.schema.logic import Logic
 from jfsm.schema.options import Attempt, Options
@@ -38,7 +38,8 @@ def json_schema(
 
     Args:
         schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
-        additional_properties: Allow undeclared keys wherever they are valid, even if nothing asks for them.
+        additional_properties: Allow undeclared keys wherever they are valid, even if nothing asks for them;
+            and other types where a schema has `properties` or `items` but no `type`.
         key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
         whitespace: At most one space after `:` and `,`; none; or as `json.dumps(indent=2)`.
         max_depth: How deep recursive references nest. Usually 5.
@@ -55,7 +56,8 @@ def json_schema(
         additional_properties, key_order, whitespace, max_depth, max_free_depth, max_length, max_items
     )
     try:
-        automaton, cautions = _build(_text(to_schema(schema)), options, _limits.current())
+        with showing_progress("reading the schema"):
+            automaton, cautions = _build(_text(to_schema(schema)), options, _limits.current())
     except RecursionError:
         raise LimitError(
             f"The schema is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "
@@ -84,8 +86,8 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
         try:
             dfa = Writer(logic, attempt, leaves).document(root)
             break
-        except TooLarge:
-            attempt = attempt.smaller(logic.budget.spent)
+        except TooLarge as failure:
+            attempt = attempt.smaller(logic.budget.spent, was_slow=isinstance(failure, TooSlow))
 
     if not dfa.accepting.any():
         if attempt.losses:

@@ -167,7 +167,7 @@ class Object(Sized):
     absent: frozenset[str] = frozenset()
     failing: tuple[tuple[str, Node], ...] = ()  # schemas that a member must fail
     keys: Demands = ()
-    filled_by: Node | None = None  # where `least` comes from
+    filled_by: tuple[Node, str] | None = None  # the schema and the keyword that `least` comes from
 
     @property
     def names(self) -> dict[str, None]:
@@ -191,6 +191,13 @@ class Object(Sized):
             or self.least > len(self.names)
         )
 
+    def sized(self, least: int, most: int | None, node: Node) -> Self | None:
+        shape = super().sized(least, most, node)
+        if shape and least > self.least:
+            keyword = "minProperties" if node.keywords.get("minProperties") == least else "maxProperties"
+            return shape.but(filled_by=(node, keyword))
+        return shape
+
     def having(self, *names: str) -> Self | None:
         if not self.absent.isdisjoint(names):
             return None
@@ -206,8 +213,6 @@ class Object(Sized):
             else self.keys
         )
         shape = self.but(rules=self.rules + _member_rules(node, context), keys=keys)
-        if node.keywords.get("minProperties", 0) > self.least:
-            shape = shape.but(filled_by=node)
         filled = shape.having(*node.keywords.get("required", ()))
         return filled.meet_size(node) if filled else None
 

@@ -3,7 +3,8 @@
 Nothing is ever complemented. To fail a schema, a shape is narrowed until it is sure to break some keyword.
 """
 
-from collections.abc import Callable, Iterator
+import collections
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jfsm._errors import Error, UnsupportedError
@@ -22,23 +23,24 @@ _PROBE_DEPTH = 4
 _CASE_WORK = 40
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _APPLICATORS = frozenset({"allOf", "anyOf", "oneOf", "not", "if", *_DEPENDENCIES, *REFERENCES})
+_DESCRIBES = {"properties": "object", "items": "array", "prefixItems": "array"}
 
 Trail = tuple[Node, ...]  # the references followed without going into the value
+Step = Callable[["Case", Node, Trail], list["Case"]]
 
 
 class Case(NamedTuple):
     shape: Shape
     recursive: bool = False  # whether a recursive reference led here
+    meant: bool | None = None  # True if a schema asks for this type, else False if one describes another
     # Steps that split a shape wait until all else is known of it, when far fewer of the parts are alive.
-    later: tuple[tuple[Callable[["Case", Node, Trail], list["Case"]], Node, Trail], ...] = ()
+    later: tuple[tuple[Step, Node, Trail], ...] = ()
 
     def narrowed(self, shape: Shape | None) -> list["Case"]:
-        return [Case(shape, self.recursive, self.later)] if shape else []
+        return [Case(shape, self.recursive, self.meant, self.later)] if shape else []
 
-    def deferring(
-        self, step: Callable[["Case", Node, Trail], list["Case"]], node: Node, trail: Trail
-    ) -> "Case":
-        return Case(self.shape, self.recursive, (*self.later, (step, node, trail)))
+    def deferring(self, step: Step, node: Node, trail: Trail) -> "Case":
+        return Case(self.shape, self.recursive, self.meant, (*self.later, (step, node, trail)))
 
 
 class Form(NamedTuple):
@@ -147,7 +149,7 @@ class Logic:
         # Keys are declared in the order of the text, so what stands before `properties` goes first.
         order = list(keywords)
         early = [k for k in applicators if "properties" in order[order.index(k) :]] if applicators else []
-        cases = case.narrowed(shape)
+        cases = [Case(shape, case.recursive, _is_meant(case, keywords), case.later)]
         for keyword in (*early, None, *applicators[len(early) :]):
             narrowed = []
             for part in cases:
@@ -188,13 +190,27 @@ class Logic:
         passed = [self._pass(case, option, trail) for option in options]
         if keyword == "anyOf":
             return [part for parts in passed for part in parts]
-        self.budget.spend(len(options) * sum(map(len, passed)))
-        failures = tuple((self._fail, option, trail) for option in options)
-        return [
-            part._replace(later=part.later + failures[:index] + failures[index + 1 :])
-            for index, parts in enumerate(passed)
-            for part in parts
-        ]
+        return list(self._alone(options, passed, trail))
+
+    def _alone(self, options: list[Node], passed: list[list[Case]], trail: Trail) -> Iterator[Case]:
+        """Makes the values that passed each option of a `oneOf` fail the others."""
+        # A long list of constants takes linear time, as each is held only against the options that allow it.
+        listing, unlisted = collections.defaultdict(list), []
+        for index, option in enumerate(options):
+            values = next(listed(option.binding), None)
+            if values is None:
+                unlisted.append(index)
+            for value in values or ():
+                if not isinstance(value, list | dict):
+                    listing[value].append(index)
+        failures = [(self._fail, option, trail) for option in options]
+        for index, parts in enumerate(passed):
+            for part in parts:
+                rivals: Sequence[int] = range(len(options))
+                if values := getattr(part.shape, "values", None):
+                    rivals = sorted(set(unlisted).union(*(listing[value] for value in values)))
+                self.budget.spend(len(rivals))
+                yield part._replace(later=(*part.later, *(failures[n] for n in rivals if n != index)))
 
     def _depend(
         self, case: Case, node: Node, name: str, needs: Any, keyword: str, trail: Trail
@@ -309,6 +325,13 @@ def _of_type(shape: Shape, types: str | list[str]) -> Shape | None:
     if shape.type in types:
         return shape
     return shape.integers(True) if "integer" in types and isinstance(shape, Number) else None
+
+
+def _is_meant(case: Case, keywords: dict[str, Any]) -> bool | None:
+    if case.meant or "type" in keywords or "enum" in keywords or "const" in keywords:
+        return True
+    described = [kind for keyword, kind in _DESCRIBES.items() if keyword in keywords]
+    return case.shape.type in described if described else case.meant
 
 
 def _follow(case: Case, node: Node, keyword: str, trail: Trail) -> tuple[Case, Node, Trail]:

@@ -32,7 +32,9 @@ REACHES = (
 )
 _HARSH = 6  # steps from here on cut ordinary documents, so twice the states are borne to avoid them
 COMFORTABLE_STATES = 60_000
-COMFORTABLE_WORK = 3_000_000
+COMFORTABLE_WORK = 1_500_000  # copied pieces reach the comfortable states with well under this
+_WORK_PER_SKIP = 2_000_000
+_STRIDE_AFTER_SLOW = 4
 
 _SHORT = 128  # no length is capped below this for its weight alone
 _CHOICES = {"key_order": ("declared", "any"), "whitespace": ("default", "compact", "indented")}
@@ -86,10 +88,12 @@ class Attempt:
     def max_work(self) -> float:
         return COMFORTABLE_WORK if self._next < len(REACHES) else math.inf
 
-    def smaller(self, spent: int) -> "Attempt":
+    def smaller(self, spent: int, *, was_slow: bool) -> "Attempt":
         """The more work that failed attempts have `spent`, the more steps are skipped."""
-        skipped = spent // (COMFORTABLE_WORK * 2 // 3)
-        return Attempt(self.options, min(self._next + skipped, len(REACHES) - 1))
+        step = self._next + spent // _WORK_PER_SKIP
+        if was_slow:  # overlapping unions grow so fast with depth that one step down seldom helps
+            step = max(step, self._step + _STRIDE_AFTER_SLOW)
+        return Attempt(self.options, min(step, len(REACHES) - 1))
 
     def lose(self, losses: Iterable[UnsupportedError]) -> None:
         for loss in losses:

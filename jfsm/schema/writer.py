@@ -11,7 +11,7 @@ from jfsm.automata.dfa import DFA
 from jfsm.automata.terms import NOTHING, RETURN, Term, Terms, TooLarge
 from jfsm.schema.containers import Array, Object, Tally
 from jfsm.schema.document import Demands, Node, joined
-from jfsm.schema.logic import Logic
+from jfsm.schema.logic import Case, Logic
 from jfsm.schema.options import Attempt
 from jfsm.schema.scalar_writer import ScalarWriter, dumps, spellings
 from jfsm.schema.scalars import Null, Number, String
@@ -41,6 +41,21 @@ class Value:
 
     def __bool__(self) -> bool:
         return bool(self.bodies or self.words)
+
+
+def _with_lists_merged(cases: list[Case]) -> list[Case]:
+    """One trie of listed values is far cheaper than a union of many."""
+    others, lists = [], dict[tuple[str, bool | None], list[Any]]()
+    for case in cases:
+        if isinstance(shape := case.shape, String | Number) and shape.values:
+            # Whether numbers must be integers decides how they are spelled.
+            lists.setdefault((shape.type, getattr(shape, "integer", None)), []).append(shape)
+        else:
+            others.append(case)
+    return others + [
+        Case(shapes[0].but(values=tuple(value for shape in shapes for value in shape.values)))
+        for shapes in lists.values()
+    ]
 
 
 class Writer:
@@ -79,8 +94,10 @@ class Writer:
             return self._values[demands, place]
         cases, losses = self.logic.form(demands)
         self.attempt.lose(losses)
-        value, sizes = Value({}, []), {}  # type: ignore[var-annotated]
-        for shape, recursive, _ in cases:
+        if not self.options.additional_properties:
+            cases = [case for case in cases if case.meant is not False] or cases
+        value, sizes = Value({}, []), dict[str, int]()
+        for shape, recursive, *_ in _with_lists_merged(cases):
             if isinstance(shape, Null | Number):
                 value.words += self.scalars.words(shape)
                 continue
@@ -182,8 +199,10 @@ class Writer:
             most = shape.most if shape.most is not None and shape.most < len(slots) else None
         least = shape.least if shape.least > len(required) else 0
         if others and least > len(required) + 1 and shape.filled_by:
-            reason = "undeclared keys may repeat, so together they count as one"
-            self.attempt.lose([shape.filled_by.refusal("minProperties", reason)])
+            node, keyword = shape.filled_by
+            self.attempt.lose(
+                [node.refusal(keyword, "undeclared keys may repeat, so together they count as one")]
+            )
 
         def other(then: Term) -> Term:
             return functools.reduce(terms.union, [member('"', value, then, key) for key, value in others])

@@ -6,6 +6,7 @@ import warnings
 import pytest
 
 import jfsm
+from jfsm import _progress
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -108,6 +109,15 @@ def test_an_undeclared_key_never_stands_in_for_a_declared_one():
     check(record(a=INTEGER), ['{"a": 1, "ab": "", "": []}'], rejected, additional_properties=True)
 
 
+def test_properties_and_items_imply_a_type_by_default():
+    loose = {"properties": {"a": {"items": INTEGER}}}
+    check(loose, ['{"a": [1]}'], ["1", '""', "[]", '{"a": 1}'])
+    check(loose, ["1", "[]", '{"a": 1}'], ['{"a": [""]}'], additional_properties=True)
+    check({"anyOf": [loose, STRING, {"const": 1}]}, ["{}", '""', "1"], ["2"])
+    check({"allOf": [loose, {"type": ["object", "null"]}]}, ["{}", "null"], ["1"])
+    check({**loose, "not": {"type": "object"}}, ["1"], ["{}"])
+
+
 def test_a_repeated_key_does_not_meet_a_count():
     schema = {**record(a=INTEGER), "additionalProperties": INTEGER, "minProperties": 2}
     with pytest.warns(UserWarning, match="`minProperties` at #/minProperties"):
@@ -134,6 +144,13 @@ def test_a_large_recursive_schema_gets_a_smaller_depth():
         check(record(**{name: {"$ref": "#"} for name in "abcdefghijkl"}), ['{"a": {"l": {}}}'], ['{"a": 1}'])
 
 
+def test_overlapping_unions_waste_little_work_on_depths_that_are_too_large():
+    number = {"type": "number", "multipleOf": 11, "minimum": 100}
+    rows = [{"type": "array", "contains": number}, array(number)]
+    with jfsm.limits(max_work=9_000_000), pytest.warns(UserWarning, match="max_free_depth="):
+        check({"oneOf": [array(row, contains=row) for row in rows]}, ["[[110, 1]]", "[[]]"], ["[[110]]"])
+
+
 def test_an_optional_part_is_left_out_by_name_and_a_needed_one_is_refused():
     members = {"a/b": {**STRING, "pattern": r"(.)\1"}, "c": INTEGER}
     with pytest.warns(UserWarning, match="`pattern` at #/properties/a~1b/pattern"):
@@ -146,6 +163,22 @@ def test_a_wide_union_of_tagged_records_is_complete():
     options = [record("tag", "v", tag={"const": f"t{n}"}, v={"const": n}) for n in range(60)]
     texts = [json.dumps({"tag": f"t{n}", "v": n}) for n in range(60)]
     check({"oneOf": options}, texts, ['{"tag": "t1", "v": 2}'])
+
+
+def test_a_long_list_of_titled_constants_is_complete():
+    options = [{"const": f"zone {n}", "title": f"Zone {n}"} for n in range(2000)]
+    overlapping = [{"enum": ["zone 1", 1, 2]}, {"const": 2.0}, {"const": True}, {**STRING, "pattern": " 2$"}]
+    accepted, rejected = ['"zone 1999"', "1", "true"], ['"zone 1"', '"zone 2"', "2", "2.0"]
+    check({"oneOf": options + overlapping[:3]}, accepted, rejected[:1] + rejected[2:])
+    check({"oneOf": options[:5] + overlapping}, ['"zone 3"', '"x 2"'], rejected)
+
+
+def test_only_a_slow_build_shows_a_progress_bar(capsys, monkeypatch):
+    jfsm.json_schema(INTEGER)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(_progress, "_PATIENCE", -1)
+    jfsm.json_schema({**STRING, "maxLength": 2001})
+    assert "reading the schema" in capsys.readouterr().err
 
 
 def test_automata_are_equal_by_language_and_combine():
@@ -191,6 +224,8 @@ def nest(depth):
         (array(STRING, uniqueItems=True, minItems=2), {}, jfsm.UnsupportedError, "`uniqueItems` at #/"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, {}, jfsm.UnsupportedError, "drafts 4 to"),
         (record(a={"type": "text"}), {}, jfsm.Error, "not valid at #/properties/a/type"),
+        (record(a={"maximum": "2.5"}), {}, jfsm.Error, "#/properties/a/maximum: '2.5' is not of type"),
+        ({"type": "object", "not": {"maxProperties": 2}}, {}, jfsm.UnsupportedError, "#/not/maxProperties"),
         ({"required": "a"}, {}, jfsm.Error, "not of type 'array'"),
         ({"minimum": float("nan")}, {}, jfsm.Error, "#/minimum"),
         ({**STRING, "minLength": 10**9}, {}, jfsm.LimitError, "max_work"),
