@@ -18,6 +18,7 @@ from jfsm.decode.text_digest import spellings
 
 _MIN_CAPACITY = 16  # small, because every step reorders the whole cache
 _MIN_REACH = 16
+_MAX_BEAMS = 4096  # Beams are compared in pairs, so memory grows with their square.
 
 
 def beam_search(
@@ -46,7 +47,7 @@ def beam_search(
             counts the ending. Above 0, it favours longer texts.
     """
     require_model(params)
-    width, max_tokens = read_count("num_beams", num_beams), read_count("max_tokens", max_tokens)
+    width, max_tokens = read_count("num_beams", num_beams, _MAX_BEAMS), read_count("max_tokens", max_tokens)
     penalty = read_scalar("length_penalty", length_penalty)
     prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
     prompts, capacity = fit_shapes(params, prompts, max_tokens, _MIN_CAPACITY)
@@ -60,7 +61,8 @@ def beam_search(
         include_stop=include_stop,
         close_in_budget=close_in_budget,
     )
-    reach = bucket(max(map(len, read_stops(stop_at)), default=1), _MIN_REACH)
+    stops = read_stops(stop_at)
+    reach = bucket(max(map(len, stops)), _MIN_REACH) if stops else 0
     results = beam_loop(
         params, Search(prompts, rules, spellings(params.vocabulary), penalty), width, capacity, reach
     )

@@ -12,15 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, PyTree, UInt32
+from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._meshes import on_mesh
+from jfsm.decode.beam_rows import Beams, Texts, best_distinct, joined
 from jfsm.decode.generation import Finish, Generation
-from jfsm.decode.loop import Rows, as_generation, first_rows
+from jfsm.decode.loop import as_generation, first_rows
 from jfsm.decode.options import is_in_range
 from jfsm.decode.prompts import Prompts
 from jfsm.decode.protocol import Model, prefill_copies, read_logits, take_rows
 from jfsm.decode.rules import RUNNING, Rules
+from jfsm.decode.sampling import greedy
 from jfsm.decode.text_digest import Digest, Spellings
 from jfsm.tokens.host_table import NO_ITEM
 
@@ -35,59 +37,39 @@ class Search(NamedTuple):
     spellings: Spellings
     length_penalty: Float[Array | np.floating, ""]
 
-
-class _Beams(NamedTuple):
-    """The same number of rows for each prompt, one prompt after another."""
-
-    rows: Rows
-    digest: Digest
-    score: Float[Array, "rows"]  # -inf in an empty slot
-
-    def take(self, index: Int[Array, "prompts n"]) -> "_Beams":
-        """For each prompt, the rows at these places among its own."""
-        return jax.tree.map(lambda leaf: leaf[_flat(index, len(self.score))], self)
-
-
-class _Texts(NamedTuple):
-    key: UInt32[Array, "prompts n 4"]  # the digest, and a tag that tells apart items with the same text
-    score: Float[Array, "prompts n"]
-
-    @classmethod
-    def of(cls, beams: _Beams, tag: Int[Array, "rows"], prompts: int) -> "_Texts":
-        key = jnp.column_stack([beams.digest.sums, tag.astype(jnp.uint32)])
-        return cls(key.reshape(prompts, -1, key.shape[1]), beams.score.reshape(prompts, -1))
-
-    def is_beaten_by(self, others: "_Texts") -> Bool[Array, "prompts n others"]:
-        """Whether the other is the same text, with at least this score."""
-        lanes = (self.key[:, :, None, lane] == others.key[:, None, :, lane] for lane in range(4))
-        return functools.reduce(jnp.logical_and, lanes, self.score[:, :, None] <= others.score[:, None, :])
-
-    def repeats(self) -> Bool[Array, "prompts n"]:
-        """Of texts in order of score: whether an earlier one is the same."""
-        return jnp.tril(self.is_beaten_by(self), -1).any(axis=2)
+    def penalised(self, beams: Beams, length: Int[Array | np.integer, ""]) -> Beams:
+        return beams._replace(score=beams.score / jnp.float32(length) ** self.length_penalty)
 
 
 class _Carry(NamedTuple):
     step: Int[Array, ""]
     cache: PyTree
-    live: _Beams
+    live: Beams
     parent: Int[Array, "rows"]  # the row of the cache that each live beam continues
-    recent: _Texts  # those of the live beams of the last few steps
-    pool: _Beams
-    failed: Bool[Array, "prompts"]
+    recent: Texts  # those of the live beams of the last few steps
+    pool: Beams
+    failed: Bool[Array, "prompts 1"]
+
+
+class _Choices(NamedTuple):
+    """What the live beams may write at one step."""
+
+    step: Int[Array, ""]
+    beams: Beams
+    logprobs: Float[Array, "rows vocab"]  # the model's, or -inf
+    allowed_total: Float[Array, "rows"]
 
 
 @functools.partial(jax.jit, static_argnames=("width", "capacity", "reach"))
 @on_mesh
 def beam_loop(params: Model, search: Search, width: int, capacity: int, reach: int) -> Generation:
+    """`reach` is at least the longest stop string's size, and 0 if there is none."""
     params, search = lax.stop_gradient((params, search))
     rules, prompts = search.rules, len(search.prompts.tokens)
-    rows = first_rows(
-        search.prompts, rules, width, capacity, is_in_range("length_penalty", search.length_penalty)
-    )
+    valid = is_in_range("length_penalty", search.length_penalty)
+    rows = first_rows(search.prompts, rules, width, capacity, valid)
     each_row = jnp.arange(prompts * width, dtype=jnp.int32)
-    empty = _Beams(rows, Digest.empty(len(each_row), reach), jnp.full(len(each_row), -jnp.inf, jnp.float32))
-    first = empty._replace(score=empty.score.at[::width].set(0.0))
+    empty = Beams(rows, Digest.empty(len(each_row), reach), jnp.full((prompts, width), -jnp.inf, jnp.float32))
 
     def step(carry: _Carry) -> _Carry:
         token = carry.live.rows.tokens[:, carry.step - 1]
@@ -95,113 +77,148 @@ def beam_loop(params: Model, search: Search, width: int, capacity: int, reach: i
         return _select(search, carry._replace(cache=cache), logits)
 
     logits, cache = prefill_copies(params, search.prompts, capacity, width)
-    recent = jax.tree.map(lambda leaf: leaf.repeat(_REMEMBERED_STEPS, 1), _Texts.of(empty, each_row, prompts))
-    carry = _Carry(jnp.int32(0), cache, first, each_row, recent, empty, rows.finish[::width] == Finish.ERROR)
-    carry = lax.while_loop(
-        lambda carry: (carry.live.score > -jnp.inf).any(), step, _select(search, carry, logits)
+    carry = _Carry(
+        step=jnp.int32(0),
+        cache=cache,
+        live=empty._replace(score=empty.score.at[:, 0].set(0.0)),
+        parent=each_row,
+        recent=jax.tree.map(lambda leaf: leaf.repeat(_REMEMBERED_STEPS, axis=1), empty.texts(each_row)),
+        pool=empty,
+        failed=empty.by_prompt(rows.finish)[:, :1] == Finish.ERROR,
     )
+    carry = _select(search, carry, logits)
+    carry = lax.while_loop(lambda carry: (carry.live.score > -jnp.inf).any(), step, carry)
 
-    filled = (carry.pool.score > -jnp.inf) & ~carry.failed.repeat(width)
-    blank = empty._replace(rows=rows._replace(finish=jnp.full_like(rows.finish, Finish.ERROR)))
-    results = jax.tree.map(
-        lambda a, b: jnp.where(jnp.expand_dims(filled, range(1, a.ndim)), a, b), carry.pool, blank
+    pool = carry.pool.only(~carry.failed)
+    filled = pool.score.ravel() > -jnp.inf
+    blank = rows._replace(finish=jnp.full_like(rows.finish, Finish.ERROR))
+    rows = jax.tree.map(
+        lambda a, b: jnp.where(jnp.expand_dims(filled, range(1, a.ndim)), a, b), pool.rows, blank
     )
-    generation = as_generation(results.rows, rules)
-    item = jnp.where(filled, generation.item, NO_ITEM)
+    results = as_generation(rows, rules)
+    item = jnp.where(filled, results.item, NO_ITEM)
     return dataclasses.replace(
-        generation, matched=generation.matched & filled, item=item, scores=results.score
+        results, matched=results.matched & filled, item=item, scores=pool.score.ravel()
     )
 
 
 def _select(search: Search, carry: _Carry, logits: Float[Array, "rows logits"]) -> _Carry:
     """One step of the search, given each live beam's next logits."""
-    rules, live, prompts = search.rules, carry.live, len(carry.failed)
-    width = len(live.score) // prompts
+    rules, step = search.rules, carry.step
+    choices, failed = _read_choices(rules, carry, logits)
+    grown, parent, stopped = _extend(search, choices)
+    ended = _end(search, choices)
 
-    def by_prompt(values: Array) -> Array:
-        return values.reshape(prompts, -1)
-
-    logits = read_logits(logits, len(live.score), rules.vocabulary)
-    total = jax.nn.logsumexp(logits, axis=1)
-    alive = live.score > -jnp.inf
-    failed = carry.failed | by_prompt(alive & ~(total < jnp.inf)).any(axis=1)
-    known = logits[:, : len(rules.vocabulary)]
-    allowed = rules.allowed(live.rows.position)
-    logprobs = jnp.where(allowed & (alive & jnp.isfinite(total))[:, None], known - total[:, None], -jnp.inf)
-    allowed_total = jax.nn.logsumexp(logprobs, axis=1)
-    if rules.close_in_budget:
-        forced = rules.overrules(live.rows.position, known, logprobs) & (carry.step < rules.max_tokens)
-        live = live._replace(rows=live.rows._replace(forced=live.rows.forced | forced))
-
-    is_text = ~rules.is_eos(jnp.arange(len(rules.vocabulary), dtype=jnp.int32)) & (
-        carry.step < rules.max_tokens
-    )
-    extensions = by_prompt(jnp.where(is_text[None], live.score[:, None] + logprobs, -jnp.inf))
-    score, index = lax.top_k(extensions, min(2 * width, extensions.shape[1]))  # twice, as some stop or merge
-    beam, token = jnp.divmod(index, len(rules.vocabulary))
-    parent = _flat(beam, len(alive))
-    grown = _append(
-        search,
-        live.take(beam),
-        token.ravel(),
-        logprobs[parent, token.ravel()],
-        allowed_total[parent],
-        carry.step,
-        score.ravel() > -jnp.inf,
-    )
-    grown = grown._replace(score=score.ravel())
-    stopped = by_prompt(grown.rows.position.stopped)
-
-    # Every ending counts where the constraint narrows the choice. In free text the shortest would then always
-    # win, so it must be as likely as some candidate. One beam is greedy, and takes only the likeliest.
-    ended, likelihood = _end(search, live, logprobs, allowed_total, carry.step)
-    is_free = by_prompt(jnp.broadcast_to(allowed.all(axis=1), alive.shape))[:, :1]
-    bar = jnp.where(is_free, score[:, -1:], -jnp.inf)
-    if width == 1:
-        bar = jnp.maximum(by_prompt(likelihood), score[:, :1])
-    endings = jnp.where(by_prompt(likelihood) >= bar, by_prompt(ended.score), -jnp.inf)
-    stops = jnp.where(stopped & (score >= bar), score, -jnp.inf)
+    # Under a constraint every ending counts. In free text the shortest would then always win, so there it
+    # must be as likely as one of the extensions.
+    is_free = carry.live.by_prompt(rules.is_free(carry.live.rows.position))[:, :1]
+    bar = jnp.where(is_free, grown.score[:, -1:], -jnp.inf)
+    finished = joined([ended, *stopped])
+    finished = search.penalised(finished.only(finished.score >= bar), step + 1)
     # A text that `max_tokens` cut short of a match is a result only when there is no other.
-    nothing_else = (jnp.hstack([by_prompt(carry.pool.score), endings]) == -jnp.inf).all(axis=1, keepdims=True)
-    endings = jnp.where(nothing_else & (carry.step >= rules.max_tokens), by_prompt(live.score), endings)
-
-    def penalised(scores: Array, length: Int[Array | np.integer, ""]) -> Array:
-        return scores / jnp.float32(length) ** search.length_penalty
-
-    finished = (
-        carry.pool,
-        ended._replace(score=penalised(endings, carry.step + 1).ravel()),
-        grown._replace(score=penalised(stops, carry.step + 1).ravel()),
-    )
-    pool = _best_distinct(rules, jax.tree.map(functools.partial(_join, prompts), *finished), prompts, width)
+    has_none = (jnp.hstack([carry.pool.score, finished.score]) == -jnp.inf).all(axis=1, keepdims=True)
+    unfinished = search.penalised(choices.beams.only(has_none & (step >= rules.max_tokens)), step + 1)
+    pool = best_distinct(joined([carry.pool, finished, unfinished]), carry.pool.score.shape[1], rules)
 
     # Scores only fall, so a beam that cannot pass the pool's worst at any length is done.
-    worst = by_prompt(pool.score)[:, -1:]
-    hope = jnp.maximum(penalised(score, carry.step + 2), penalised(score, rules.max_tokens + 1))
-    goes_on = ~stopped & ~failed[:, None] & (hope > worst) & ((width > 1) | (worst == -jnp.inf))
-    # A second tokenisation of a text is merged into the better one, unless there is a slot to spare.
-    texts = _Texts.of(grown, grown.rows.position.state, prompts)
-    has_grown = by_prompt(grown.digest.size > live.digest.size[parent])
+    hope = jnp.maximum(
+        *(search.penalised(grown, length).score for length in (step + 2, rules.max_tokens + 1))
+    )
+    carry = carry._replace(step=step + 1, pool=pool, failed=failed)
+    return _keep(carry, grown.only(~failed & (hope > pool.score[:, -1:])), parent)
+
+
+def _read_choices(
+    rules: Rules, carry: _Carry, logits: Float[Array, "rows logits"]
+) -> tuple[_Choices, Bool[Array, "prompts 1"]]:
+    """The choices, and which prompts have met a NaN or +inf by now."""
+    live, position = carry.live, carry.live.rows.position
+    logits = read_logits(logits, live.score.size, rules.vocabulary)
+    total = jax.nn.logsumexp(logits, axis=1)
+    alive, has_room = live.score.ravel() > -jnp.inf, carry.step < rules.max_tokens
+    known = logits[:, : len(rules.vocabulary)]
+    masked = jnp.where(rules.allowed(position) & (alive & jnp.isfinite(total))[:, None], known, -jnp.inf)
+    if rules.close_in_budget:
+        forced = live.rows.forced | (has_room & rules.overrules(position, known, masked))
+        live = live._replace(rows=live.rows._replace(forced=forced))
+    logprobs = masked - jnp.where(jnp.isfinite(total), total, 0.0)[:, None]
+    allowed_total = jax.nn.logsumexp(logprobs, axis=1)
+    if live.score.shape[1] == 1:  # One beam is greedy: it has only its likeliest token, or all the endings.
+        best, ids = greedy(masked).token, jnp.arange(masked.shape[1], dtype=jnp.int32)
+        ends = (rules.is_eos(best) | ~has_room)[:, None] & rules.is_eos(ids)[None]
+        logprobs = jnp.where(ends | (best[:, None] == ids[None]), logprobs, -jnp.inf)
+    failed = live.by_prompt(alive & ~(total < jnp.inf)).any(axis=1, keepdims=True)
+    return _Choices(carry.step, live, logprobs, allowed_total), carry.failed | failed
+
+
+def _extend(search: Search, choices: _Choices) -> tuple[Beams, Int[Array, "prompts n"], list[Beams]]:
+    """The best extensions that go on, the beam that each continues, and those that a stop string ends."""
+    rules, live = search.rules, choices.beams
+    (prompts, width), vocab = live.score.shape, len(rules.vocabulary)
+    is_text = ~rules.is_eos(jnp.arange(vocab, dtype=jnp.int32)) & (choices.step < rules.max_tokens)
+    scores = jnp.where(is_text[None], live.score.reshape(-1, 1) + choices.logprobs, -jnp.inf)
+
+    def best(scores: Float[Array, "rows vocab"]) -> tuple[Beams, Int[Array, "prompts n"]]:
+        score, index = lax.top_k(scores.reshape(prompts, -1), width * min(2, vocab))  # twice, as some merge
+        beam, token = jnp.divmod(index, vocab)
+        return _append(search, choices, beam, token.ravel(), score.ravel() > -jnp.inf)._replace(
+            score=score
+        ), beam
+
+    if rules.stops is None or not live.digest.tail.size:
+        return *best(scores), []
+    stops = rules.stops.advance(live.rows.position.stop_state[:, None], jnp.arange(vocab)[None]) < 0
+    stopping = jnp.where(stops, scores, -jnp.inf)
+    # Thousands of tokens may stop one beam with the same text, so each beam's best is taken as well.
+    own = _append(search, choices, _each(live), stopping.argmax(axis=1), stopping.max(axis=1) > -jnp.inf)
+    own = own._replace(score=live.by_prompt(stopping.max(axis=1)))
+    return *best(jnp.where(stops, -jnp.inf, scores)), [best(stopping)[0], own]
+
+
+def _end(search: Search, choices: _Choices) -> Beams:
+    """Each live beam once it has paid for ending."""
+    rules, live = search.rules, choices.beams
+    position = live.rows.position
+    can_grow = ~rules.is_exhausted(position) & (choices.step < rules.max_tokens)
+    if not rules.vocabulary.eos_ids:  # Nothing can be paid, and a row ends only when it must, or on an item.
+        on_item = (rules.item(position) != NO_ITEM) & (live.score.shape[1] > 1)
+        finish = jnp.where(live.rows.finish == RUNNING, np.int32(Finish.END), live.rows.finish)
+        ended = live._replace(rows=live.rows._replace(finish=finish))
+        return ended.only(live.by_prompt(rules.matched(position) & (~can_grow | on_item)))
+    ids = jnp.array(rules.vocabulary.eos_ids, jnp.int32)
+    endings = choices.logprobs[:, ids]
+    ended = _append(search, choices, _each(live), ids[endings.argmax(axis=1)], writes=can_grow)
+    return ended._replace(score=live.score + live.by_prompt(jax.nn.logsumexp(endings, axis=1)))
+
+
+def _keep(carry: _Carry, grown: Beams, parent: Int[Array, "prompts n"]) -> _Carry:
+    """Fills the live slots. A second tokenisation of a text gets one only if there is one to spare."""
+    before, width = carry.live, carry.live.score.shape[1]
+    texts = grown.texts(grown.rows.position.state)
+    has_grown = grown.by_prompt(grown.digest.size > before.digest.size[before.flat(parent)])
     repeats = texts.repeats() | (has_grown & texts.is_beaten_by(carry.recent).any(axis=2))
-    kept = jnp.argsort(jnp.where(goes_on, repeats.astype(jnp.int32), 2), axis=1, stable=True)[:, :width]
-    live = grown._replace(score=jnp.where(goes_on, score, -jnp.inf).ravel()).take(kept)
-    texts = _Texts.of(live, live.rows.position.state, prompts)
-    recent = jax.tree.map(lambda old, new: jnp.hstack([old[:, width:], new]), carry.recent, texts)
-    return _Carry(carry.step + 1, carry.cache, live, parent[_flat(kept, len(parent))], recent, pool, failed)
+    rank = jnp.where(grown.score > -jnp.inf, repeats.astype(jnp.int32), 2)
+    kept = jnp.argsort(rank, axis=1, stable=True)[:, :width]
+    live = grown.take(kept)
+    newest = live.texts(live.rows.position.state)
+    recent = jax.tree.map(lambda old, new: jnp.hstack([old[:, width:], new]), carry.recent, newest)
+    return carry._replace(
+        live=live, parent=before.flat(jnp.take_along_axis(parent, kept, axis=1)), recent=recent
+    )
 
 
 def _append(
     search: Search,
-    beams: _Beams,
+    choices: _Choices,
+    beam: Int[Array, "prompts n"],
     token: Int[Array, "rows"],
-    logprob: Float[Array, "rows"],
-    allowed_total: Float[Array, "rows"],
-    step: Int[Array, ""],
     writes: Bool[Array, "rows"],
-) -> _Beams:
-    """Writes a token in the rows of `writes`. Leaves the scores as they are."""
-    rules, rows = search.rules, beams.rows
-    position = rules.after(rows.position, token, writes)
+) -> Beams:
+    """These live beams, each with one more token where `writes` holds. Their scores are left as they were."""
+    rules, step, parent = search.rules, choices.step, choices.beams.flat(beam)
+    rows, digest, score = choices.beams.take(beam)
+    token = token.astype(jnp.int32)
+    position, logprob = rules.after(rows.position, token, writes), choices.logprobs[parent, token]
 
     def record(history: Array, values: Array) -> Array:
         return history.at[:, step].set(jnp.where(writes, values, history[:, step]), mode="drop")
@@ -210,55 +227,12 @@ def _append(
         position=position,
         finish=rules.finish(position, failed=jnp.zeros_like(writes)),
         tokens=record(rows.tokens, token),
-        logprobs=record(rows.logprobs, logprob - allowed_total),
+        logprobs=record(rows.logprobs, logprob - choices.allowed_total[parent]),
         model_logprobs=record(rows.model_logprobs, logprob),
     )
-    digest = search.spellings.extend(beams.digest, jnp.where(writes, token, rules.filler), position.cut)
-    return _Beams(rows, digest, beams.score)
+    digest = search.spellings.extend(digest, jnp.where(writes, token, rules.filler), position.cut)
+    return Beams(rows, digest, score)
 
 
-def _end(
-    search: Search,
-    live: _Beams,
-    logprobs: Float[Array, "rows vocab"],
-    allowed_total: Float[Array, "rows"],
-    step: Int[Array, ""],
-) -> tuple[_Beams, Float[Array, "rows"]]:
-    """Each beam once it has paid for ending, and its score with only the likeliest end-of-text id."""
-    rules, position = search.rules, live.rows.position
-    can_grow = ~rules.is_exhausted(position) & (step < rules.max_tokens)
-    if not rules.vocabulary.eos_ids:  # Nothing can be paid, and a row ends only when it must, or on an item.
-        score = jnp.where(
-            rules.matched(position) & (~can_grow | (rules.item(position) >= 0)), live.score, -jnp.inf
-        )
-        finish = jnp.where(live.rows.finish == RUNNING, np.int32(Finish.END), live.rows.finish)
-        return _Beams(live.rows._replace(finish=finish), live.digest, score), score
-    ids = jnp.array(rules.vocabulary.eos_ids, jnp.int32)
-    endings = logprobs[:, ids]
-    ended = _append(
-        search, live, ids[endings.argmax(axis=1)], endings.max(axis=1), allowed_total, step, can_grow
-    )
-    return ended._replace(score=live.score + jax.nn.logsumexp(endings, axis=1)), live.score + endings.max(
-        axis=1
-    )
-
-
-def _best_distinct(rules: Rules, beams: _Beams, prompts: int, width: int) -> _Beams:
-    """The `width` best texts of each prompt, each with its best tokenisation."""
-    score, order = lax.top_k(beams.score.reshape(prompts, -1), len(beams.score) // prompts)
-    ordered = beams.take(order)
-    repeats = _Texts.of(ordered, rules.item(ordered.rows.position), prompts).repeats()
-    score, kept = lax.top_k(jnp.where(repeats, -jnp.inf, score), width)
-    return beams.take(jnp.take_along_axis(order, kept, axis=1))._replace(score=score.ravel())
-
-
-def _join(prompts: int, *leaves: Array) -> Array:
-    rest = leaves[0].shape[1:]
-    joined = jnp.concatenate([leaf.reshape(prompts, len(leaf) // prompts, *rest) for leaf in leaves], axis=1)
-    return joined.reshape(sum(map(len, leaves)), *rest)
-
-
-def _flat(index: Int[Array, "prompts n"], rows: int) -> Int[Array, "prompts*n"]:
-    return (
-        (index + jnp.arange(0, rows, rows // len(index), dtype=jnp.int32)[:, None]).astype(jnp.int32).ravel()
-    )
+def _each(beams: Beams) -> Int[Array, "prompts n"]:
+    return lax.broadcasted_iota(jnp.int32, beams.score.shape, 1)

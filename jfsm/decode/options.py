@@ -32,12 +32,12 @@ _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
-def read_count(name: str, value: Any) -> int:
+def read_count(name: str, value: Any, most: int = _MAX_COUNT) -> int:
     if is_traced(value):
         raise Error(f"`{name}` sets a shape, so under `jit` it must be static.")
     array = np.asarray(value)
-    if array.shape or array.dtype.kind not in "iu" or not 1 <= int(array) <= _MAX_COUNT:
-        raise Error(f"`{name}` must be an integer from 1 to {_MAX_COUNT:,}, not {value!r}.")
+    if array.shape or array.dtype.kind not in "iu" or not 1 <= int(array) <= most:
+        raise Error(f"`{name}` must be an integer from 1 to {most:,}, not {value!r}.")
     return int(array)
 
 

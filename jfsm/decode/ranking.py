@@ -29,7 +29,7 @@ class Ranking:
     Attributes:
         logprobs: Of the model writing each whole option and then ending. -inf past a question's options.
         probs: The same as probabilities that add up to 1 over each question's options.
-        best: The index of the likeliest option.
+        best: The index of the likeliest option, or -1 if none is possible, as for an invalid traced prompt.
     """
 
     logprobs: Float[Array, "*batch options"]
@@ -82,4 +82,6 @@ def _read_options(options: Any, prompts: int) -> list[Sequence[str]]:
 def _rank(by_token: Float[Array, "rows width"], real: Bool[Array, "batch options"], single: bool) -> Ranking:
     logprobs = jnp.where(real, by_token.sum(axis=1).reshape(real.shape), -jnp.inf)
     logprobs = logprobs[0] if single else logprobs
-    return Ranking(logprobs, jax.nn.softmax(logprobs), logprobs.argmax(axis=-1))
+    possible = (logprobs != -jnp.inf).any(axis=-1, keepdims=True)
+    probs = jnp.where(possible, jax.nn.softmax(jnp.where(possible, logprobs, 0.0)), 0.0)
+    return Ranking(logprobs, probs, jnp.where(possible[..., 0], logprobs.argmax(axis=-1), -1))

@@ -131,6 +131,12 @@ class Rules:
             else self.table._item_of(position.state)
         )
 
+    def is_free(self, position: Position) -> Bool[Array, "batch"]:
+        """Whether a row has no constraint. In a table, only such a row has a move for end-of-text."""
+        if self.table is None or not self.vocabulary.eos_ids:
+            return jnp.full_like(position.ended, self.table is None)
+        return self.table._next(position.state, jnp.full_like(position.state, self.filler)) != DEAD
+
     def is_exhausted(self, position: Position) -> Bool[Array, "batch"]:
         """Whether only end-of-text could follow."""
         if self.table is None:

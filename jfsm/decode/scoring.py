@@ -56,6 +56,7 @@ def score(
     *,
     max_tokens: int | None = None,
     stop_at: str | Sequence[str] | None = None,
+    include_stop: bool = True,
     prompt_mask: Any = None,
     temperature: ArrayLike | None = None,
     top_k: ArrayLike | None = None,
@@ -89,6 +90,7 @@ def score(
         params.vocabulary,
         max_tokens=read_count("max_tokens", max_tokens),
         stop_at=stop_at,
+        include_stop=include_stop,
         close_in_budget=close_in_budget,
         think_until=think_until,
         think_tokens=think_tokens,
@@ -130,7 +132,7 @@ def score_rows(
     _, positions = lax.scan(walk, start, tokens.T)
     run = _by_steps if stepwise else _by_chunks
     measure = functools.partial(_measure, rules, sampler)
-    figures = run(params, prompts, inputs, (jax.tree.map(jnp.transpose, positions), tokens), measure)
+    figures = run(params, prompts, inputs, (jax.tree.map(jnp.transpose, positions), tokens, real), measure)
 
     failed = jnp.repeat(prompts.invalid, copies) | rules.is_invalid(start) | ~sampler_is_valid(sampler, True)
     failed = failed[:, None] | ~in_range
@@ -152,7 +154,7 @@ def _by_chunks(
     prompt, mask = (jnp.repeat(array, rows // len(array), axis=0) for array in (prompts.tokens, prompts.mask))
     whole = jnp.hstack([prompt, inputs]), jnp.hstack([mask, jnp.ones(inputs.shape, bool)])
     # jfsm's decoders can stop short of the head, so that only one chunk of logits ever exists.
-    has_head = hasattr(params, "_head")
+    has_head = hasattr(params, "_features") and hasattr(params, "_head")
     features = (params._features if has_head else params.forward)(*whole)
     chunk = max(1, min(_CHUNK_ROWS // rows, width // _MIN_CHUNKS))
     firsts = np.minimum(np.arange(0, width, chunk), width - chunk)  # The last may overlap the one before.
@@ -194,9 +196,11 @@ def _measure(
     logits: Float[Array, "n logits"],
     position: Position,
     token: Int[Array, "n"],
+    real: Bool[Array, "n"],
 ) -> _Figures:
     """The three figures of `Scores` for one token in each row."""
-    logits = read_logits(logits, len(token), rules.vocabulary)
+    # Past its end a row's logits may be anything, and a NaN there would reach the gradient.
+    logits = jnp.where(real[:, None], read_logits(logits, len(token), rules.vocabulary), 0.0)
     known = logits[:, : len(rules.vocabulary)]
     masked = jnp.where(rules.allowed(position), known, -jnp.inf)
     peak = lax.stop_gradient(masked.max(axis=1))

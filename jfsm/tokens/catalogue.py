@@ -1,11 +1,11 @@
 """`from_token_sequences`: a set of items, each with one spelling in tokens."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jfsm import _limits
 from jfsm._errors import Error, UnsatisfiableError
@@ -46,7 +46,7 @@ def from_token_sequences(sequences: Any, vocabulary: Any) -> TokenFSM:
 def _read(sequences: Any, vocabulary: Vocabulary) -> tuple[Int[np.ndarray, "ids"], Int[np.ndarray, "items"]]:
     """All the ids end to end, and the length of each item."""
     wrong = "`from_token_sequences` takes an Int[N, L], a list of lists of ids, or a list of strings"
-    if isinstance(sequences, str | bytes) or not isinstance(sequences, Iterable):
+    if isinstance(sequences, str | bytes | Set) or not isinstance(sequences, Iterable):
         raise Error(f"{wrong}, not {type(sequences).__name__}.")
     if getattr(sequences, "ndim", None) == 2:
         if is_traced(sequences):
@@ -55,6 +55,8 @@ def _read(sequences: Any, vocabulary: Vocabulary) -> tuple[Int[np.ndarray, "ids"
         ids, lengths = rows.ravel(), np.full(len(rows), rows.shape[1])
     else:
         items = _encoded(list(sequences), vocabulary)
+        if any(issubclass(kind, bytes | bytearray | Set) for kind in set(map(type, items))):
+            raise Error(f"{wrong}, but some item is a set or bytes.")
         try:
             lengths = np.fromiter(map(len, items), np.intp, len(items))
             ids = np.array(list(itertools.chain.from_iterable(items)))
@@ -85,15 +87,13 @@ def _encoded(items: list[Any], vocabulary: Vocabulary) -> list[Any]:
 def _check_ids(
     ids: Int[np.ndarray, "ids"], lengths: Int[np.ndarray, "items"], vocabulary: Vocabulary
 ) -> None:
-    faults = {
-        f"is out of range: the vocabulary has ids 0 to {len(vocabulary) - 1}": (ids < 0)
-        | (ids >= len(vocabulary)),
-        "is end-of-text. Leave it out: it follows every item": np.isin(ids, vocabulary.eos_ids),
-    }
-    for fault, found in faults.items():
+    def refuse(found: Bool[np.ndarray, "ids"], fault: str) -> None:
         if found.any():
             item = np.cumsum(lengths).searchsorted(found.argmax(), "right")
             raise Error(f"Item {item} holds the id {ids[found.argmax()]}, which {fault}.")
+
+    refuse((ids < 0) | (ids >= len(vocabulary)), f"is out of range: ids are 0 to {len(vocabulary) - 1}")
+    refuse(np.isin(ids, vocabulary.eos_ids), "is end-of-text. Leave it out: it follows every item")
 
 
 def _as_table(trie: Trie, vocab_size: int) -> HostTable:

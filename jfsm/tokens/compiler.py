@@ -95,7 +95,7 @@ def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
     _limits.check("max_table_bytes", 2 * len(distinct) * len(vocabulary), what)
 
     def build() -> TokenFSM:
-        tables = []
+        tables: list[HostTable] = []
         for index, constraint in enumerate(track(listed, "stacking")):
             try:
                 if rows[index] == len(tables):

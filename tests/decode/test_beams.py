@@ -145,3 +145,14 @@ def test_the_search_is_one_loop_on_the_device():
 def test_bad_options_are_named(options):
     with pytest.raises(jfsm.Error, match=list(options)[-1]):
         jfsm.beam_search(PARAMS, None, [0], **options)
+
+
+def test_a_constraint_that_allows_every_token_is_not_free_text():
+    params = constant(vocabulary_of(*"abcd"), [0, 0, 0, 0, -1])
+    out = jfsm.beam_search(params, [jfsm.regex("[a-d]*"), None], [[0], [0]], num_beams=2, max_tokens=4)
+    assert out.text == [["", "a"], ["aaaa", "aaab"]]
+
+
+def test_many_tokens_that_stop_alike_do_not_crowd_out_the_rest():
+    params = constant(vocabulary_of(" a", " b", " c", " d", "x", "y"), [0, 0, 0, 0, -0.1, -0.2, -9])
+    assert jfsm.beam_search(params, jfsm.regex(".*"), [0], num_beams=2, stop_at=" ").text == [" ", "x "]

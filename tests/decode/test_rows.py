@@ -87,7 +87,7 @@ def test_a_prompt_is_read_once_and_the_model_may_copy_its_own_cache():
     params = random_bound(VOCABULARY, positions=128)
     own, usual = (
         jfsm.generate(p, None, [1, 2], num_samples=5, key=KEYS[0], max_tokens=4)
-        for p in (BatchLast(params), params)
+        for p in (BatchLast(params, "batch last"), params)
     )
     assert (batch_sizes, own.lengths.shape, own.text) == ([1], (5,), usual.text)
 

@@ -54,7 +54,7 @@ def test_on_policy_scores_equal_those_of_sampling(options):
     params = tiny_llama()
     out = jfsm.generate(params, CONSTRAINTS, PROMPTS, key=KEY, num_samples=6, max_tokens=35, **options)
     assert out.forced.any() or "think_until" in options
-    for model in (params, Wrapped(params), WithForward(params)):
+    for model in (params, Wrapped(params), WithForward(params, "forward")):
         scores = jfsm.score(model, CONSTRAINTS, PROMPTS, out, **options)
         np.testing.assert_allclose(np.exp(scores.logprobs - out.logprobs), 1, atol=1e-4)
         np.testing.assert_allclose(scores.model_logprobs, out.model_logprobs, atol=1e-4)

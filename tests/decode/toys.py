@@ -92,6 +92,8 @@ class Wrapped:
     """Shows only what the `Model` protocol requires."""
 
     inner: object
+    # JAX 0.10 can mistake two registered classes with the same fields for each other.
+    kind: str = dataclasses.field(default="", metadata={"static": True})
     vocabulary = property(lambda self: self.inner.vocabulary)
 
     def prefill(self, tokens, mask, max_len):

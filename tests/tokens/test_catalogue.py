@@ -48,6 +48,8 @@ def test_strings_take_only_their_own_tokenisation():
         ([], "at least one"),
         (np.zeros((0, 3), int), "at least one"),
         ("abc", "list of strings"),
+        ({"a", "b"}, "not set"),
+        ([b"ab"], "bytes"),
         ([1, 2], "none of those"),
         ([[1.5]], "float64"),
         ([[[1]]], "lists"),

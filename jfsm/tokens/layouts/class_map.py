@@ -33,8 +33,7 @@ class ClassMap:
     def from_host(cls, table: HostTable, states: int, columns: int) -> "ClassMap":
         parts = _parts(table)
         part = padded(table.part, states, index_dtype(parts)) if parts > 1 else None
-        arrays: list = [padded(table.token_class, parts, index_dtype(columns)), part]
-        return cls(*arrays)
+        return cls(padded(table.token_class, parts, index_dtype(columns)), part)
 
     def to_host(self, states: int) -> tuple[Int[np.ndarray, "parts vocab"], Int[np.ndarray, "states"]]:
         part = np.zeros(states, np.uint16) if self.part is None else np.asarray(self.part)[:states]

@@ -1,7 +1,7 @@
 """The usual layout: an entry for every state and class of tokens."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -47,21 +47,21 @@ class ClassRows:
     def from_host(cls, table: HostTable, eos_ids: tuple[int, ...]) -> "ClassRows":
         entries, states, width = _padded_sizes(table)
         dtype = index_dtype(states)
-        check_size(entries * dtype.itemsize + ClassMap.nbytes_for(table, states, width) + 9 * states, entries)
+        nbytes = entries * dtype.itemsize + ClassMap.nbytes_for(table, states, width) + 4 * states
+        check_size(table, states, nbytes, entries)
         lengths = table.classes[table.part]
         row_start = np.cumsum(lengths) - lengths
-        next_state = np.zeros(entries, dtype)
+        next_state: Any = np.zeros(entries, dtype)
         next_state[row_start.take(table.source) + table.move_class] = table.target
-        arrays: list = [
-            ClassMap.from_host(table, states, width),
-            next_state,
-            padded(row_start, states, np.int32),
-            padded(table.distance, states, np.int32, UNREACHABLE),
-            padded(table.final, states, bool),
-            np.array([table.states, table.classes.max()], np.int32),
-            min(width, table.token_class.shape[1] + 1),
-        ]
-        return cls(*arrays)
+        return cls(
+            classes=ClassMap.from_host(table, states, width),
+            next_state=next_state,
+            row_start=padded(row_start, states, np.int32),
+            distance=padded(table.distance, states, np.int32, UNREACHABLE),
+            final=padded(table.final, states, bool),
+            shape=padded(np.array([table.states, table.classes.max()]), 2, np.int32),
+            width=min(width, table.token_class.shape[1] + 1),
+        )
 
     def to_host(self) -> HostTable:
         states, _ = self.true_shape()

@@ -1,6 +1,6 @@
 """What every layout offers, and the padding that lets tables share a compiled program."""
 
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -41,8 +41,9 @@ class Layout(Protocol):
         """The next state, for tokens that are in range."""
 
 
-def check_size(nbytes: int, longest_array: int) -> None:
-    _limits.check("max_table_bytes", nbytes, "The token table")
+def check_size(table: HostTable, states: int, nbytes: int, longest_array: int) -> None:
+    """`nbytes` leaves out what any layout has for each state: a distance, a flag, perhaps an item."""
+    _limits.check("max_table_bytes", nbytes + states * (5 if table.item is None else 9), "The token table")
     if longest_array > np.iinfo(np.int32).max:
         raise LimitError(f"A table of {longest_array:,} entries is past what 32-bit indices can address.")
 
@@ -53,7 +54,7 @@ def round_up(size: int, floor: int, per_doubling: int = 1) -> int:
     return max(floor, -(-int(size) // step) * step)
 
 
-def padded(values: np.ndarray, size: int, dtype: DTypeLike, fill: int = 0) -> np.ndarray:
+def padded(values: np.ndarray, size: int, dtype: DTypeLike, fill: int = 0) -> Any:
     shape = (size, *values.shape[1:])
     result = np.full(shape, fill, np.dtype(dtype)) if fill else np.zeros(shape, np.dtype(dtype))
     result[: len(values)] = values

@@ -1,7 +1,7 @@
 """The layout for large, sparse tables: only the live moves, row after row."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -46,43 +46,43 @@ class PackedRows:
         by_token = np.array_equal(table.token_class, np.arange(vocab)[None])
         columns = vocab if by_token else min(round_up(classes, _MIN_COLUMNS, per_doubling=2), vocab + 1)
         states = round_up(table.states + 1, _MIN_STATES, per_doubling=4)
-        short = _SHORTEST
-        while np.count_nonzero(lengths > short) * columns > _LONG_ROW_ENTRIES * max(
-            len(table.source), _MIN_MOVES
-        ):
+        short, room = _SHORTEST, _LONG_ROW_ENTRIES * max(len(table.source), _MIN_MOVES)
+        while np.count_nonzero(lengths > short) * columns > room:
             short *= 4
         moves = round_up(len(table.source) + short, _MIN_MOVES, per_doubling=4)
         long = np.flatnonzero(lengths > short)
         long_rows = round_up(len(long) + 1, _MIN_LONG_ROWS, per_doubling=4)
         distance_dtype = np.min_scalar_type(table.distance[1:].max() + 1)
         check_size(
+            table,
+            states,
             (0 if by_token else ClassMap.nbytes_for(table, states, columns))
             + moves * (index_dtype(columns).itemsize + index_dtype(states).itemsize)
-            + states * (9 + index_dtype(long_rows).itemsize)
+            + states * (4 + index_dtype(long_rows).itemsize)
             + long_rows * columns * distance_dtype.itemsize,
             max(moves, long_rows * columns),
         )
 
-        long_row = np.zeros(states, index_dtype(long_rows))
+        long_row: Any = np.zeros(states, index_dtype(long_rows))
         long_row[long] = np.arange(1, len(long) + 1)
         never = np.iinfo(distance_dtype).max
-        long_distance = np.full((long_rows, columns), never, distance_dtype)
+        long_distance: Any = np.full((long_rows, columns), never, distance_dtype)
         table = table.in_order()
-        long_distance[long_row[table.source], table.move_class] = table.distance[table.target]
-        long_distance[0] = never
-        arrays: list = [
-            None if by_token else ClassMap.from_host(table, states, columns),
-            padded(np.cumsum(lengths) - lengths, states, np.int32, len(table.source)),
-            padded(table.move_class, moves, index_dtype(columns)),
-            padded(table.target, moves, index_dtype(states)),
-            long_row,
-            long_distance,
-            padded(table.distance, states, np.int32, UNREACHABLE),
-            padded(table.final, states, bool),
-            np.array([table.states, classes], np.int32),
-            short,
-        ]
-        return cls(*arrays)
+        in_long = np.flatnonzero((lengths > short).repeat(lengths))
+        places = long_row[table.source[in_long]], table.move_class[in_long]
+        long_distance[places] = table.distance[table.target[in_long]]
+        return cls(
+            classes=None if by_token else ClassMap.from_host(table, states, columns),
+            row_start=padded(np.cumsum(lengths) - lengths, states, np.int32, len(table.source)),
+            column=padded(table.move_class, moves, index_dtype(columns)),
+            target=padded(table.target, moves, index_dtype(states)),
+            long_row=long_row,
+            long_distance=long_distance,
+            distance=padded(table.distance, states, np.int32, UNREACHABLE),
+            final=padded(table.final, states, bool),
+            shape=padded(np.array([table.states, classes]), 2, np.int32),
+            short=short,
+        )
 
     def to_host(self) -> HostTable:
         states, classes = self.true_shape()
