@@ -11,7 +11,7 @@ from interegular import FSM
 
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
-from jfsm.automata import algebra, interegular_fsm, python_pattern, strings, utf8
+from jfsm.automata import algebra, describe, drawing, interegular_fsm, python_pattern, strings, utf8
 from jfsm.automata.budget import Budget
 from jfsm.automata.byte_dfa import ByteDFA
 from jfsm.automata.determinize import determinize
@@ -20,11 +20,12 @@ from jfsm.automata.minimize import minimized
 from jfsm.automata.tree import Concat
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SMALL = 300  # states that can be minimised just to be shown
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Automaton:
-    """A set of texts, as made by `regex`, `choice` or `from_interegular`.
+    """A set of texts, as made by `regex`, `choice`, `json_schema` or `from_interegular`.
 
     `a | b`, `a & b`, `a - b` and `a ^ b` work as on sets, `a + b` concatenates, and `~a` is all other text.
     Automata are equal when they accept the same texts.
@@ -39,11 +40,11 @@ class Automaton:
 
     def accepts(self, text: str | bytes) -> bool:
         """Whether the whole of `text` matches. Bytes are read as UTF-8, and never match if they are not."""
-        if isinstance(text, bytes | bytearray):
-            text = text.decode("utf-8", "surrogateescape")
-        if not isinstance(text, str):
-            raise Error(f"`accepts` takes str or bytes, not {type(text).__name__}.")
-        return self._built.accepts(text)
+        return self._built.accepts(_read_text("accepts", text))
+
+    def explain(self, text: str | bytes) -> str:
+        """Says at which character `text` can no longer match, and what could have come there."""
+        return describe.explain(self._built, _read_text("explain", text))
 
     @property
     def fingerprint(self) -> str:
@@ -90,7 +91,26 @@ class Automaton:
         return int(self.fingerprint[:15], 16)
 
     def __repr__(self) -> str:
-        return f"Automaton(states={self._dfa.states}, fingerprint={self.fingerprint[:12]!r})"
+        is_minimal = self._is_minimal or self._built.states <= _SMALL
+        dfa = self._dfa if is_minimal else self._built
+        if not dfa.states:
+            return "Automaton(no text)"
+        size = f"{'' if is_minimal else 'up to '}{dfa.states:,} state{'s' * (dfa.states > 1)}"
+        example = describe.shortest_text(dfa)
+        if example is None:
+            return f"Automaton({size})"
+        return f"Automaton({size}, such as {example[:60]!r}{'…' * (len(example) > 60)})"
+
+    def _repr_svg_(self) -> str | None:
+        return drawing.as_svg(self._dfa) if self._built.states <= _SMALL else None
+
+
+def _read_text(method: str, text: str | bytes) -> str:
+    if isinstance(text, bytes | bytearray):
+        return text.decode("utf-8", "surrogateescape")
+    if not isinstance(text, str):
+        raise Error(f"`{method}` takes str or bytes, not {type(text).__name__}.")
+    return text
 
 
 def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:

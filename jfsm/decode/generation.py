@@ -3,6 +3,9 @@
 import codecs
 import dataclasses
 import enum
+import itertools
+import operator
+import reprlib
 from typing import Any
 
 import jax
@@ -12,8 +15,11 @@ from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
+from jfsm.decode import display
 from jfsm.schema.parsing import parse_rows
 from jfsm.tokens import Vocabulary
+
+_ROWS_SHOWN = 20
 
 
 class Finish(enum.IntEnum):
@@ -30,7 +36,7 @@ class Finish(enum.IntEnum):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Generation:
     """Generated rows, as a pytree. A single prompt has no batch axis.
 
@@ -95,6 +101,59 @@ class Generation:
         texts = self.text
         finish_reason, matched = jax.device_get((self.finish_reason, self.matched))
         return parse_rows(schema, texts, np.asarray(finish_reason == Finish.LENGTH), np.asarray(matched))
+
+    def __repr__(self) -> str:
+        return display.as_text(_summary(self))
+
+    def _repr_html_(self) -> str | None:
+        return display.as_html(_summary(self))
+
+
+def _summary(generation: Generation) -> display.Summary:
+    if not _holds_rows(generation):
+        tokens = generation.tokens
+        found = f"{tokens.dtype}{list(tokens.shape)}" if hasattr(tokens, "dtype") else reprlib.repr(tokens)
+        return display.Summary(f"tokens={found}, ...", [])
+    host = jax.device_get(generation)
+    shape, size = host.lengths.shape, host.lengths.size
+    places = itertools.islice(np.ndindex(shape), _ROWS_SHOWN)
+    rows = [_row(place, jax.tree.map(operator.itemgetter(place), host)) for place in places]
+    counts = {finish.name: np.sum(host.finish_reason == finish) for finish in Finish}
+    endings = "".join(f", {count:,} {name}" for name, count in counts.items() if count and shape)
+    heading = f"{' × '.join(f'{axis:,}' for axis in shape) or 1} row{'s' * (size != 1)}{endings}"
+    return display.Summary(heading, rows, size - len(rows))
+
+
+def _row(place: tuple[int, ...], row: Generation) -> display.Row:
+    if row.scores is not None and row.scores == -np.inf:
+        return display.Row(place, "ERROR", ["empty slot"], "", "")
+    notes = [f"{row.lengths} token{'s' * int(row.lengths != 1)}"]
+    notes += ["no match"] * (not row.matched) + ["forced"] * bool(row.forced)
+    notes += [f"item {row.item}"] * bool(row.item >= 0)
+    notes += [] if row.scores is None else [f"score {row.scores:.2f}"]
+    return display.Row(place, Finish(int(row.finish_reason)).name, notes, row.thinking, row.text)
+
+
+def _holds_rows(generation: Generation) -> bool:
+    """JAX also builds this class around tracers, shapes, axes and whatever `jax.tree.map` gives."""
+    fields = {name: value for name, value in vars(generation).items() if name != "_vocabulary"}
+    if generation.scores is None:
+        del fields["scores"]
+    if is_traced(generation) or not all(
+        isinstance(value, np.ndarray | np.generic) or (isinstance(value, Array) and not value.is_deleted())
+        for value in fields.values()
+    ):
+        return False
+    per_token = [fields.pop(name) for name in ("tokens", "logprobs", "model_logprobs")]
+    tokens = np.asarray(generation.tokens)
+    return (
+        tokens.ndim > 0
+        and tokens.dtype.kind == "i"
+        and all(value.shape == tokens.shape for value in per_token)
+        and all(value.shape == tokens.shape[:-1] for value in fields.values())
+        and bool(((tokens >= 0) & (tokens < len(generation._vocabulary))).all())
+        and bool(np.isin(generation.finish_reason, list(Finish)).all())
+    )
 
 
 def token_bytes(vocabulary: Vocabulary, tokens: Int[Array | np.ndarray, "length"]) -> bytes:

@@ -52,6 +52,12 @@ class Bound:
         places = jnp.maximum(jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1, 0)
         return self._apply(_pad_on_right(tokens, mask))[jnp.arange(len(tokens))[:, None], places]
 
+    def __repr__(self) -> str:
+        # The function goes by its name alone, since a partial or a method would print what it holds.
+        name = getattr(self._apply_fn, "__name__", type(self._apply_fn).__name__)
+        size = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(self.weights))
+        return f"Bound({name}, {size:,} weights, {len(self.vocabulary):,} tokens)"
+
     def _predict(self, history: _History) -> tuple[Float[Array, "batch logits"], _History]:
         return self._apply(history.tokens)[jnp.arange(len(history.tokens)), history.lengths - 1], history
 
