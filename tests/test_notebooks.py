@@ -14,9 +14,21 @@ class Case(NamedTuple):
     parameters: dict  # they replace the values in the cell that is tagged `parameters`
     claims: list[str]  # expressions that must hold after the last cell
     hub: bool = False
+    optimise: bool = True  # False where compiling takes longer than running
 
 
 CASES = {
+    "quick_start": Case(
+        {"MODEL": str(NOTEBOOKS.parent / "models" / "llama")},
+        [
+            "all(map(year.accepts, years.text + samples.text))",
+            "colours.text[1] in (' green', ' black')",
+            "same == jfsm.from_interegular(not_blue)",
+            "not any('.' in text[:-1] for text in stopped.text)",
+            "len(cities.parse(City)) == 2",
+        ],
+        optimise=False,
+    ),
     "eval_loop": Case(
         {"PER_TASK": 1, "BATCH_SIZE": 2, "MAX_TOKENS": 14},
         [
@@ -51,6 +63,8 @@ def test_a_notebook_runs_and_its_claims_hold(name, tmp_path):
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     for parameter, value in case.parameters.items():
         cell.source += f"\nassert {parameter!r} in globals()\n{parameter} = {value!r}"
+    if not case.optimise:
+        cell.source += "\nimport jax\njax.config.update('jax_disable_most_optimizations', True)"
     notebook.cells += [nbformat.v4.new_code_cell(f"assert {claim}") for claim in case.claims]
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
 
