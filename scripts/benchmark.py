@@ -6,7 +6,7 @@ import importlib
 import json
 import pathlib
 
-from bench import report
+from bench import plots, report
 
 SCHEMA_SECTIONS = ["schemas", "maskbench"]
 SECTIONS = [
@@ -19,6 +19,7 @@ SECTIONS = [
     "shapes",
     "scaling",
     "rival",
+    "overheads",
     *SCHEMA_SECTIONS,
 ]
 
@@ -38,6 +39,7 @@ def main() -> None:
         type=pathlib.Path,
         help="MaskBench as a .jsonl.gz file, with `id` and `schema` on each line",
     )
+    parser.add_argument("--plots", type=pathlib.Path, metavar="FOLDER", help="draw the figures here")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
@@ -54,6 +56,8 @@ def main() -> None:
         results[name] = {"machine": report.machine(), "comparisons": list(map(report.show, comparisons))}
         if path:
             path.write_text(json.dumps(results, indent=1) + "\n")
+    if arguments.plots:
+        plots.draw(results, arguments.plots)
 
 
 if __name__ == "__main__":

@@ -15,16 +15,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jfsm._errors import Error
+from jfsm.models.attention import KeysValues, attend, attend_to_filled, capped, written
 from jfsm.models.config import ACTIVATIONS, Attention, Config
-from jfsm.models.products import contract, linear
+from jfsm.models.products import linear
 from jfsm.models.sharding import hint, keeps_shards
 from jfsm.models.weights import Layer, Part, Weights
 from jfsm.tokens import Vocabulary
-
-
-class KeysValues(NamedTuple):
-    keys: Float[Array, "batch kv_heads slots head_width"]
-    values: Float[Array, "batch kv_heads slots head_width"]
 
 
 class Cache(NamedTuple):
@@ -243,13 +239,15 @@ def _layer(
         queries, keys = _norm(config, layer["query_norm"], queries), _norm(config, layer["key_norm"], keys)
     queries, keys = (_rotate(heads, view.rotation).astype(dtype) for heads in (queries, keys))
     seen = KeysValues(keys[:, :, 0], values.astype(dtype))
-    if past is not None:
-        write = functools.partial(
-            lax.dynamic_update_slice_in_dim, start_index=slot, axis=2, allow_negative_indices=False
+    if past is None:
+        attended = attend(queries, seen, view.visible, scale, config.score_cap)
+    else:
+        seen = jax.tree.map(lambda old, new: hint("heads", written(old, new, slot)), past, seen)
+        small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 3
+        attended = attend_to_filled(
+            queries, seen, view.visible, scale, config.score_cap, filled=slot + 1, negligible_bytes=small
         )
-        seen = jax.tree.map(lambda old, new: hint("heads", write(old, new)), past, seen)
-    attended = _attend(queries, seen, view.visible, scale, config.score_cap).transpose(0, 3, 1, 2, 4)
-    update = linear(layer["out"], attended.reshape(batch, time, -1))
+    update = linear(layer["out"], attended.transpose(0, 3, 1, 2, 4).reshape(batch, time, -1))
     x += _norm(config, layer["attention_output_norm"], update) if config.output_norms else update
 
     x = hint("stream", x)
@@ -275,25 +273,6 @@ def _rotate(
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def _attend(
-    queries: Float[Array, "batch kv_heads group time head_width"],
-    seen: KeysValues,
-    visible: Bool[Array, "batch time slots"],
-    scale: float,
-    cap: float | None,
-) -> Float[Array, "batch kv_heads group time head_width"]:
-    """The query heads that share keys and values are rows of one product, so nothing is repeated."""
-    scores = _capped(contract("bkgth,bksh->bkgts", queries, seen.keys) * scale, cap)
-    # A finite floor, because padding may see nothing, and a row of -inf would give NaN.
-    scores = jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
-    shares = jax.nn.softmax(scores, axis=-1).astype(seen.values.dtype)
-    return contract("bkgts,bksh->bkgth", shares, seen.values)
-
-
-def _capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
-    return x if cap is None else cap * jnp.tanh(x / cap)
-
-
 def _norm(config: Config, part: Part, x: Float[Array, "*leading width"]) -> Float[Array, "*leading width"]:
     if config.norm == "layer":
         x -= x.mean(-1, keepdims=True)
@@ -309,4 +288,4 @@ def _logits(
 ) -> Float[Array, "batch time vocab"]:
     head = weights["embedding" if config.tied_head else "head"]
     logits = linear(head, _norm(config, weights["norm"], hint("stream", x)))
-    return _capped(hint("logits", hint("outputs", logits)), config.logit_cap)
+    return capped(hint("logits", hint("outputs", logits)), config.logit_cap)

@@ -1,5 +1,8 @@
 """Matrix products, which are nearly all of a decoder's time."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,6 +11,8 @@ from jaxtyping import Array, Float
 from jfsm.models.weights import Part
 
 _FEW_ROWS = 64
+_BLOCKS = 8
+_LARGE_PRODUCT = 1 << 19
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
@@ -41,6 +46,13 @@ def _weight_first(
 ) -> Float[Array, "rows outputs"]:
     """XLA's CPU kernels repack the right operand on every call, so the small one goes there."""
     if len(rows) == 1:
-        return contract("oi,i->o", weight, rows[0])[None]
+        blocks = math.gcd(len(weight), _BLOCKS)  # XLA shares these out among its threads better than rows.
+        in_blocks = weight.reshape(blocks, -1, weight.shape[1])
+        return contract("boi,bi->bo", in_blocks, rows.repeat(blocks, 0)).reshape(1, -1)
     # Without the barrier XLA folds the transpose into the product, which swaps the operands back.
-    return lax.optimization_barrier(contract("oi,ri->or", weight, rows)).T
+    product = lax.optimization_barrier(contract("oi,ri->or", weight, rows))
+    if product.size < _LARGE_PRODUCT:
+        return product.T
+    # Fused into what follows, a large transpose reads memory in the worst order. Only a branch stops fusion.
+    by_columns = functools.partial(jnp.ravel, order="F")
+    return lax.cond(product[0, 0] > 0, by_columns, by_columns, product).reshape(len(rows), -1)

@@ -49,6 +49,11 @@ class HostTable:
         return self.token_class.max(axis=1).astype(np.int64) + 1
 
     @functools.cached_property
+    def entries(self) -> int:
+        """The pairs of a state and a class, with a move or without."""
+        return int(self.classes.take(self.part).sum())
+
+    @functools.cached_property
     def row_lengths(self) -> Int[np.ndarray, "states"]:
         """How many moves each state has."""
         return np.bincount(self.source, minlength=self.states)

@@ -48,8 +48,11 @@ def build_trie(
     for depth in track(range(lengths.max()), "building a trie"):
         unfinished = unfinished[lengths[unfinished] > depth]
         steps = end_node[unfinished] * alphabet_size + symbols[starts[unfinished] + depth]
-        distinct, index = np.unique(steps, return_inverse=True)
-        end_node[unfinished] = nodes + index
+        order = steps.argsort(kind="stable")  # quick, since the level before left them sorted by parent
+        unfinished, steps = unfinished[order], steps[order]
+        is_new = np.diff(steps, prepend=-1) > 0
+        distinct = steps[is_new]
+        end_node[unfinished] = nodes - 1 + is_new.cumsum()
         edges.append(distinct)
         levels.append(slice(nodes, nodes + len(distinct)))
         nodes += len(distinct)

@@ -1,4 +1,4 @@
-"""The honest rival: the same Flax model in a jitted Python loop, with llguidance's masks from the host.
+"""The honest rival: the same small Flax model in a jitted Python loop, with llguidance's masks from the host.
 
 It picks tokens with jfsm's own samplers, computes masks on all cores while the model runs, and makes no
 log-probabilities, which jfsm always does.
@@ -21,16 +21,6 @@ from bench.timing import Comparison, compare, rate
 from jfsm.decode.sampling import Sampler, greedy, sample
 
 BATCH, TOKENS = 64, 64
-PERSON = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "maxLength": 24},
-        "age": {"type": "integer", "maximum": 120, "minimum": 0},
-    },
-    "required": ["name", "age"],
-    "additionalProperties": False,
-}
-PEOPLE = {"type": "array", "items": PERSON, "minItems": 8, "maxItems": 8}  # too long to end within a run
 
 _prefill = jax.jit(lambda params, ids: params.prefill(ids, ids >= 0, ids.shape[1] + TOKENS))
 _step = jax.jit(lambda params, token, cache: params.step(token, cache), donate_argnums=2)
@@ -69,14 +59,16 @@ def run(rounds: int) -> Iterator[Comparison]:
     params = subjects.random_params(subjects.TINY, subjects.tekken())
     tokenizer, executor = peers.llguidance_tokenizer(params.vocabulary), LLExecutor()
     prompts = np.random.default_rng(0).integers(1000, len(params.vocabulary), (BATCH, 16), np.int32)
-    compact = LLMatcher.grammar_from_json_schema(json.dumps(PEOPLE), defaults={"whitespace_pattern": " ?"})
+    compact = LLMatcher.grammar_from_json_schema(
+        json.dumps(subjects.PEOPLE), defaults={"whitespace_pattern": " ?"}
+    )
     cases = {
-        f"{subjects.WORDS}, greedy": (
+        "words, greedy": (
             jfsm.regex(subjects.WORDS),
             LLMatcher.grammar_from_regex(subjects.WORDS),
             None,
         ),
-        "a list of people as JSON, sampled": (jfsm.json_schema(PEOPLE), compact, jax.random.key(0)),
+        "JSON, sampled": (jfsm.json_schema(subjects.PEOPLE), compact, jax.random.key(0)),
     }
     for name, (constraint, grammar, key) in cases.items():
         start, table = LLMatcher(tokenizer, grammar), jfsm.compile(constraint, params)
@@ -84,4 +76,4 @@ def run(rounds: int) -> Iterator[Comparison]:
             "masks from the host": rate(functools.partial(host_masks, params, start, executor, prompts, key)),
             "jfsm": rate(functools.partial(one_loop, params, table, prompts, key)),
         }
-        yield compare(f"4 layers, 256 wide, 131,072 tokens, batch {BATCH}, {name}", "tokens/s", sides, rounds)
+        yield compare(f"Batch {BATCH}, {name}", "tokens/s", sides, rounds)

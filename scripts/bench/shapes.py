@@ -17,23 +17,31 @@ def run(rounds: int) -> Iterator[Comparison]:
     shapes = {"SmolLM2's shape": subjects.SMOLLM_SHAPE}
     if not subjects.on_cpu():
         shapes["Llama-3-8B's shape"] = subjects.LLAMA_8B_SHAPE
-    bandwidth = bandwidth_meter()
+    best, by_product = bandwidth_meters()
     for name, fields in shapes.items():
         params = subjects.random_params(fields)
         for batch in (1,) if subjects.on_cpu() else (1, 64):
             prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (batch, 16))
             sides = free_and_constrained(params, prompts, tokens=24 if subjects.on_cpu() else 64)
             if batch == 1:
-                sides["reading the weights"] = functools.partial(_reading, params, fields, bandwidth)
+                sides = {
+                    "reading the weights": functools.partial(_reading, params, fields, best),
+                    "the same as one matrix product": functools.partial(_reading, params, fields, by_product),
+                    **sides,
+                }
             yield compare(f"One step at {name}, batch {batch}", "ms", sides, 2 * rounds)
 
 
-def bandwidth_meter() -> Timer:
-    """Bytes a second, by the best of a few ways to pass over an array that no cache holds."""
-    rows = 1 << (17 if subjects.on_cpu() else 21)
-    array = jax.random.uniform(jax.random.key(0), (rows, 1024))
-    passes = [(jax.jit(jnp.sum), 1), (jax.jit(lambda x: x @ x[0]), 1), (jax.jit(jnp.negative), 2)]
-    return lambda: max(times * array.nbytes / seconds(functools.partial(f, array)) for f, times in 2 * passes)
+def bandwidth_meters() -> tuple[Timer, Timer]:
+    """Bytes a second over an array that no cache holds: the best of a few ways, and by a product."""
+    array = jax.random.uniform(jax.random.key(0), (1 << (17 if subjects.on_cpu() else 21), 1024))
+
+    def meter(function: Any, passes: int) -> Timer:
+        run = functools.partial(jax.jit(function), array)
+        return lambda: passes * array.nbytes / min(seconds(run), seconds(run))
+
+    meters = meter(lambda x: x @ x[0], 1), meter(jnp.sum, 1), meter(jnp.negative, 2)
+    return lambda: max(each() for each in meters), meters[0]
 
 
 def _reading(params: Any, fields: dict[str, Any], bandwidth: Timer) -> float:

@@ -16,6 +16,16 @@ from jfsm.models.loading import random_model
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = "([a-z]+ ){300}"  # cannot end within a run, so every side makes the same number of tokens
 PROMPT = "Here is a long list of English words, each followed by a space, that goes on: "
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 24},
+        "age": {"type": "integer", "maximum": 120, "minimum": 0},
+    },
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+PEOPLE = {"type": "array", "items": PERSON, "minItems": 8, "maxItems": 8}  # too long to end within a run
 TINY = {
     "model_type": "llama",
     "hidden_size": 256,

@@ -12,7 +12,7 @@ _SPARSE = 8  # A packed move takes about four times the bytes of an entry, so pa
 
 
 def best_layout(table: HostTable) -> type[Layout]:
-    if ClassRows.is_ordinary(table) or _SPARSE * len(table.source) > ClassRows.entries(table):
+    if ClassRows.is_ordinary(table) or _SPARSE * len(table.source) > table.entries:
         return ClassRows
     return PackedRows
 

@@ -36,10 +36,6 @@ class ClassRows:
     width: int = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def entries(table: HostTable) -> int:
-        return int(np.bincount(table.part, minlength=len(table.classes)) @ table.classes)
-
-    @staticmethod
     def is_ordinary(table: HostTable) -> bool:
         return _padded_sizes(table) in _TIERS
 
@@ -93,7 +89,7 @@ class ClassRows:
 
 
 def _padded_sizes(table: HostTable) -> tuple[int, int, int]:
-    needed, classes = ClassRows.entries(table), int(table.classes.max())
+    needed, classes = table.entries, int(table.classes.max())
     for entries, states, width in _TIERS:
         if needed + width <= entries and table.states <= states and classes <= width:
             return entries, states, width
