@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -6,6 +8,8 @@ from jfsm.tokens.layouts import PackedRows
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The programs here are tiny, so compiling them is nearly all of the time.
+if jax.__version_info__ < (0, 11):  # Its older emitters take half as long, and later versions lack them.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 

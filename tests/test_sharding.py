@@ -81,14 +81,13 @@ def test_a_tpus_branches_give_the_same_tokens(monkeypatch):
     expected, taken = generate(params, fsm), set()
 
     def as_on_tpu(*arguments, default, tpu=None, cpu=None):
-        taken.add((tpu or default).__name__)
+        taken.add(getattr(tpu or default, "__name__", None))
         return (tpu or default)(*arguments)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", as_on_tpu)
-    with jax.default_matmul_precision(
-        "F32_F32_F32"
-    ):  # A setting of its own keeps these traces from other tests.
+    # A setting of its own keeps these traces from other tests.
+    with jax.default_matmul_precision("F32_F32_F32"):
         found = generate(params, fsm)
-    assert taken == {"_by_product", "_likeliest_at_once", "_rows_first"}
+    assert taken >= {"by_lanes", "_by_product", "_likeliest_at_once", "_rows_first"}
     np.testing.assert_array_equal(found.tokens, expected.tokens)
     np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-4)

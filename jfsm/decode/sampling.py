@@ -8,7 +8,7 @@ from jaxtyping import Float, Int, UInt32
 
 # A token is found in two levels, first its block and then its place there, because reductions over
 # plain values vectorise and those that track an index do not.
-_BLOCK = 512
+_BLOCK = 256
 _SIGN = 1 << 31
 
 
@@ -37,13 +37,14 @@ def sample(logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Floa
     assert sampler.temperature is not None
     rows = jnp.arange(len(logits))
     likeliest, peak = _likeliest(logits)
-    scaled = log_weights(logits, peak, sampler)
-    weights = jnp.exp(_in_blocks(scaled))
+    weights = jnp.exp(_in_blocks(log_weights(logits, peak, sampler)))
     block_weights = weights.sum(axis=2)
     block = inverse_cdf(block_weights, uniforms[:, 0])
     drawn = block * _BLOCK + inverse_cdf(weights[rows, block], uniforms[:, 1])
     token = jnp.where(sampler.temperature > 0, drawn, likeliest)
-    return Draw(token, scaled[rows, token] - jnp.log(block_weights.sum(axis=1)))
+    # No filter drops a token that was drawn, and scaling it again spares XLA from storing all the others.
+    scaled = log_weights(logits[rows, token][:, None], peak, Sampler(sampler.temperature))[:, 0]
+    return Draw(token, scaled - jnp.log(block_weights.sum(axis=1)))
 
 
 def log_weights(

@@ -25,7 +25,7 @@ from jfsm.tokens import Vocabulary
 def load(
     name_or_folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None, mesh: Mesh | None = None
 ) -> Decoder:
-    """Loads a GPT-2 or Llama model and its tokenizer from Hugging Face safetensors.
+    """Loads a GPT-2, Llama, Mistral, Qwen or Gemma model and its tokenizer from Hugging Face safetensors.
 
     Args:
         name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub.

@@ -12,6 +12,7 @@ from flax import nnx
 from jfsm._errors import Error
 from jfsm.models import load
 from jfsm.models.loading import random_model
+from jfsm.models.products import linear
 from jfsm.tokens import Vocabulary
 
 CASES = [
@@ -71,9 +72,9 @@ def test_gradients_agree_with_finite_differences_beside_a_row_of_padding(model):
 
     _, gradient = loss(model)
     assert all(np.isfinite(leaf).all() and np.any(leaf) for leaf in jax.tree.leaves(gradient))
-    up, down = (loss(jax.tree.map(lambda w, g, h=h: w + h * g, model, gradient))[0] for h in (1e-3, -1e-3))
+    up, down = (loss(jax.tree.map(lambda w, g, h=h: w + h * g, model, gradient))[0] for h in (1e-4, -1e-4))
     slope = sum(np.square(np.asarray(leaf)).sum() for leaf in jax.tree.leaves(gradient))
-    assert (up - down) / 2e-3 == pytest.approx(slope, rel=1e-2)
+    assert (up - down) / 2e-4 == pytest.approx(slope, rel=1e-2)
 
 
 def test_optax_and_nnx_take_the_same_step(references):
@@ -105,6 +106,29 @@ def test_half_precision_gives_close_float32_logits(references, dtype):
         logits = jax.jit(stepped_logits)(half, TOKENS[:rows, :8], ALL[:rows, :8], TOKENS[:rows, 8:])
         assert logits.dtype == jnp.float32
         np.testing.assert_allclose(logits, expected[:rows, 7:], atol=0.1)
+
+
+def test_a_step_reads_a_prefix_of_a_long_cache_that_holds_all_that_is_filled(references):
+    model = load(references / "llama")
+    tokens = np.random.default_rng(0).integers(0, 200, (1, 76))
+    mask = np.ones(tokens.shape, bool)
+
+    @jax.jit
+    def stepped(model):  # The shortest prefix has 66 slots.
+        _, cache = model.prefill(tokens[:, :60], mask[:, :60], 600)
+        return jax.lax.scan(lambda cache, token: model.step(token, cache)[::-1], cache, tokens[:, 60:].T)[1]
+
+    np.testing.assert_allclose(stepped(model)[:, 0], model.forward(tokens, mask)[0, 60:], atol=5e-5)
+    assert "66xf32" in stepped.lower(model).as_text()
+
+
+def test_a_large_product_on_few_rows_equals_numpys():
+    rng = np.random.default_rng(0)
+    weight, x = (
+        rng.normal(size=(1 << 17, 3)).astype(np.float32),
+        rng.normal(size=(4, 1, 3)).astype(np.float32),
+    )
+    np.testing.assert_allclose(jax.jit(linear)({"weight": weight}, x), x @ weight.T, atol=1e-5)
 
 
 def test_the_loop_copies_neither_cache_nor_weights(model):

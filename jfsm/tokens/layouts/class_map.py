@@ -20,8 +20,8 @@ _MAX_PRODUCT_COLUMNS, _MAX_SELECT_COLUMNS = 1 << 14, 1 << 12
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ClassMap:
-    token_class: Int[Array, "parts vocab"]
-    part: Int[Array, "states"] | None  # None unless the table is a stack
+    token_class: Int[Array, "*parts vocab"]  # without that axis if there is one part
+    part: Int[Array, "states"] | None  # None if there is one part
 
     @staticmethod
     def nbytes_for(table: HostTable, states: int, columns: int) -> int:
@@ -33,21 +33,24 @@ class ClassMap:
     def from_host(cls, table: HostTable, states: int, columns: int) -> "ClassMap":
         parts = _parts(table)
         part = padded(table.part, states, index_dtype(parts)) if parts > 1 else None
-        return cls(padded(table.token_class, parts, index_dtype(columns)), part)
+        token_class = padded(table.token_class, parts, index_dtype(columns))
+        return cls(token_class if parts > 1 else token_class[0], part)
 
     def to_host(self, states: int) -> tuple[Int[np.ndarray, "parts vocab"], Int[np.ndarray, "states"]]:
         part = np.zeros(states, np.uint16) if self.part is None else np.asarray(self.part)[:states]
-        return np.asarray(self.token_class)[: int(part.max()) + 1], part
+        return np.atleast_2d(np.asarray(self.token_class))[: int(part.max()) + 1], part
 
     def column(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        return self.token_class[0 if self.part is None else self.part[states], tokens].astype(jnp.int32)
+        return self.token_class[tokens if self.part is None else (self.part[states], tokens)].astype(
+            jnp.int32
+        )
 
     def spread(
         self, states: Int[Array, "batch"], columns: Bool[Array, "batch columns"]
     ) -> Bool[Array, "batch vocab"]:
         """Gives every token the value of its column."""
         if self.part is None:
-            token_class, gather = self.token_class[0], jax.vmap(_gather, (0, None))
+            token_class, gather = self.token_class, jax.vmap(_gather, (0, None))
             on_tpu = _by_product if columns.shape[1] <= _MAX_PRODUCT_COLUMNS else gather
         else:
             token_class, gather = self.token_class[self.part[states]], jax.vmap(_gather)
@@ -86,4 +89,5 @@ def _packed(columns: Bool[Array, "batch columns"], bits: int) -> UInt32[Array, "
 
 
 def _parts(table: HostTable) -> int:
-    return 1 if table.start is None else round_up(len(table.token_class), _MIN_PARTS, per_doubling=2)
+    parts = len(table.token_class)
+    return 1 if parts == 1 and table.start is None else round_up(parts, _MIN_PARTS, per_doubling=2)

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
@@ -15,6 +17,7 @@ from jfsm.tokens.layouts.layout import check_size, padded, round_up
 # constraints share these two; past them, memory counts for more and each size is rounded on its own.
 _TIERS = ((1 << 20, 1 << 13, 1 << 11), (7 << 19, 1 << 15, 1 << 12))
 _LARGE_FLOOR = (3 << 22, 1 << 16, 1 << 12)
+_LANE = 128
 
 
 @jax.tree_util.register_dataclass
@@ -76,16 +79,35 @@ class ClassRows:
     def mask(
         self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
     ) -> Bool[Array, "batch vocab"]:
-        def row(start: Int[Array, ""]) -> Int[Array, "columns"]:
-            return jax.lax.dynamic_slice_in_dim(self.next_state, start, self.width)
+        def is_allowed(rows: Int[Array, "batch columns"]) -> Bool[Array, "batch columns"]:
+            return rows != DEAD if within is None else self.distance[rows] < within[:, None]
 
-        rows = jax.vmap(row)(self.row_start[states])
-        return self.classes.spread(
-            states, rows != DEAD if within is None else self.distance[rows] < within[:, None]
-        )
+        def by_slices(starts: Int[Array, "batch"]) -> Bool[Array, "batch columns"]:
+            return is_allowed(
+                jax.vmap(lambda at: lax.dynamic_slice_in_dim(self.next_state, at, self.width))(starts)
+            )
+
+        def by_lanes(starts: Int[Array, "batch"]) -> Bool[Array, "batch columns"]:
+            """A TPU makes a loop of unaligned slices, so it reads whole lanes and then shifts them."""
+            lanes = (starts // _LANE)[:, None] + jnp.arange(-(-self.width // _LANE) + 1, dtype=jnp.int32)[
+                None
+            ]
+            rows = self.next_state.reshape(-1, _LANE).take(lanes, axis=0, mode="clip")
+            return _shifted(is_allowed(rows.reshape(len(starts), -1)), starts % _LANE)[:, : self.width]
+
+        columns = lax.platform_dependent(self.row_start[states], tpu=by_lanes, default=by_slices)
+        return self.classes.spread(states, columns)
 
     def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
         return self.next_state[self.row_start[states] + self.classes.column(states, tokens)]
+
+
+def _shifted(flags: Bool[Array, "batch n"], by: Int[Array, "batch"]) -> Bool[Array, "batch n-lane"]:
+    """Moves each row left by less than a lane. A product with a permutation turns every lane at once."""
+    source = jnp.arange(_LANE, dtype=jnp.int32)[None, None] + by[:, None, None]
+    turn = jnp.arange(_LANE, dtype=jnp.int32)[None, :, None] == source % _LANE
+    turned = flags.reshape(len(flags), -1, _LANE).astype(jnp.bfloat16) @ turn.astype(jnp.bfloat16) > 0
+    return jnp.where(source < _LANE, turned[:, :-1], turned[:, 1:]).reshape(len(flags), -1)
 
 
 def _padded_sizes(table: HostTable) -> tuple[int, int, int]:
