@@ -31,8 +31,8 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jfsm
-from jfsm.models.config import read_config
 from jfsm.models.decoder import Decoder
+from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
 
 LLAMA_3_8B = {

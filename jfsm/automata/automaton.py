@@ -12,7 +12,7 @@ from interegular import FSM
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm.automata import algebra, describe, drawing, interegular_fsm, python_pattern, strings, utf8
-from jfsm.automata.budget import Budget
+from jfsm.automata.budget import Budget, showing_progress
 from jfsm.automata.byte_dfa import ByteDFA
 from jfsm.automata.determinize import determinize
 from jfsm.automata.dfa import DFA
@@ -141,7 +141,8 @@ def _cached_regex(pattern: str, flags: int, limits: _limits.Limits) -> Automaton
     """`limits` is in the key so that what is refused does not depend on what was built before."""
     budget = Budget()
     try:
-        return Automaton(determinize(python_pattern.parse(pattern, flags, budget), budget))
+        with showing_progress("building a pattern"):
+            return Automaton(determinize(python_pattern.parse(pattern, flags, budget), budget))
     except RecursionError:
         raise LimitError(
             f"The pattern is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "

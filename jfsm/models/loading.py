@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 
 from jfsm._errors import Error
 from jfsm.models.checkpoint import read_weights
-from jfsm.models.config import read_config
 from jfsm.models.decoder import Decoder
+from jfsm.models.families import read_config
 from jfsm.models.sharding import check_mesh
 from jfsm.models.weights import random_weights
 from jfsm.tokens import Vocabulary

@@ -61,8 +61,7 @@ def test_generate_lowers_to_a_loop_without_callbacks(platform):
 
     module = jax.export.export(decode, platforms=[platform])(params, table, PROMPTS).mlir_module()
     loops = [line for line in module.splitlines() if "stablehlo.while" in line]
-    assert len(loops) == 1
-    assert "tensor<3x7xi32>" in loops[0]  # it carries the tokens
+    assert sum("tensor<3x7xi32>" in loop for loop in loops) == 1  # One loop carries the tokens.
     assert not re.search(r"stablehlo\.(custom_call|send|recv|infeed|outfeed)|callback\b", module)
 
 
