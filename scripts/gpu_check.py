@@ -13,7 +13,10 @@ import sys
 import time
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-TESTS = ["tests/decode", "tests/models/test_decoder.py", "tests/tokens/test_against_byte_walk.py"]
+TESTS = [
+    f"tests/decode/test_{name}.py" for name in ("beams", "budget", "generate", "sampling", "scoring", "stops")
+]
+TESTS += ["tests/models/test_decoder.py", "tests/tokens/test_against_byte_walk.py"]
 
 
 def main() -> int:

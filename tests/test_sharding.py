@@ -80,7 +80,7 @@ def test_a_tpus_branches_give_the_same_tokens(monkeypatch):
     params, fsm = jfsm.load(MODELS / "llama-untied"), jfsm.regex("[a-z]{3,9}[0-9]+")
     expected, taken = generate(params, fsm), set()
 
-    def as_on_tpu(*arguments, default, tpu=None, cpu=None):
+    def as_on_tpu(*arguments, default, tpu=None, **_):
         taken.add(getattr(tpu or default, "__name__", None))
         return (tpu or default)(*arguments)
 

@@ -132,6 +132,8 @@ def _write(request: Request, carry: Carry, logits: Float[Array, "batch logits"])
     logits = read_logits(logits, len(each_row), rules.vocabulary)
     known = logits[:, : len(rules.vocabulary)]
     masked = jnp.where(rules.allowed(rows.position), known, -jnp.inf)
+    if rules.table is not None:  # On a GPU, XLA would otherwise gather the mask again in every reduction.
+        masked = lax.platform_dependent(masked, cuda=lax.optimization_barrier, default=lambda same: same)
     uniforms = carry.uniforms[:, carry.step]
     token, logprob = greedy(masked) if sampler.temperature is None else sample(masked, sampler, uniforms)
     writes = running & jnp.isfinite(logprob)

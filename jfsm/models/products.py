@@ -12,6 +12,7 @@ from jfsm.models.weights import Part
 
 _FEW_ROWS = 64
 _BLOCKS = 8
+_GPU_ROWS = 8
 _LARGE_PRODUCT = 1 << 19
 
 
@@ -27,7 +28,7 @@ def linear(part: Part, x: Float[Array, "batch time inputs"]) -> Float[Array, "ba
     weight = part["weight"]
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
     if len(rows) <= _FEW_ROWS:
-        y = lax.platform_dependent(weight, rows, cpu=_weight_first, default=_rows_first)
+        y = lax.platform_dependent(weight, rows, cpu=_weight_first, cuda=_on_gpu, default=_rows_first)
     else:
         y = _rows_first(weight, rows)
     if "bias" in part:
@@ -39,6 +40,16 @@ def _rows_first(
     weight: Float[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
 ) -> Float[Array, "rows outputs"]:
     return contract("ri,oi->ro", rows, weight)
+
+
+def _on_gpu(
+    weight: Float[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+) -> Float[Array, "rows outputs"]:
+    """XLA widens a single row's operands to float32 and then reads the weights slowly, so it is repeated."""
+    if len(rows) > 1 or weight.dtype == jnp.float32:
+        return _rows_first(weight, rows)
+    repeated = lax.optimization_barrier(rows.repeat(_GPU_ROWS, axis=0))
+    return lax.optimization_barrier(_rows_first(weight, repeated))[:1]
 
 
 def _weight_first(

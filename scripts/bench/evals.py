@@ -1,8 +1,7 @@
 """What evals and RL rely on: a constraint for each row, samples that share a prefill, and streaming."""
 
 import functools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,7 +9,8 @@ import numpy as np
 
 import jfsm
 from bench import subjects
-from bench.timing import Comparison, Timer, compare, seconds, timer
+from bench.step import loop_timer
+from bench.timing import Comparison, compare, seconds, timer
 
 FIELDS = ["name", "title", "city", "country", "author", "email", "phone", "street"]
 FIELDS += ["color", "size", "label", "status", "type", "date", "text", "url"]
@@ -26,14 +26,14 @@ def run(rounds: int) -> Iterator[Comparison]:
 
 def schema_for_each_row(params: Any, rounds: int) -> Comparison:
     table = jfsm.stack([jfsm.json_schema(_records(field)) for field in FIELDS], params)
-    generate = functools.partial(jfsm.generate, params, prompt=["Some records, as JSON:"] * len(FIELDS))
+    prompts = ["Some records, as JSON:"] * len(FIELDS)
     sides = {
-        "free": _step_timer(functools.partial(generate, None)),
-        "16 schemas, budget and stop": _step_timer(
-            functools.partial(generate, table, close_in_budget=True, stop_at="###")
+        "free": loop_timer(params, None, prompts, 3),
+        "16 schemas, budget and stop": loop_timer(
+            params, table, prompts, 3, close_in_budget=True, stop_at="###"
         ),
     }
-    return compare(f"One step of SmolLM2, batch {len(FIELDS)}", "ms", sides, 3 * rounds)
+    return compare(f"One step of SmolLM2, batch {len(FIELDS)}", "ms", sides, 24 * rounds)
 
 
 def shared_prefill(params: Any, rounds: int) -> Comparison:
@@ -68,18 +68,3 @@ def _records(field: str) -> dict[str, Any]:
     fields = {field: {"type": "string", "maxLength": 40}, "count": {"type": "integer"}}
     record = {"type": "object", "properties": fields, "required": [field]}
     return {"type": "array", "items": record, "minItems": 1}
-
-
-def _step_timer(generate: Callable[..., jfsm.Generation]) -> Timer:
-    """A long call less a short one. The short one needs room for a match, so it cannot be of one token."""
-
-    def call(max_tokens: int) -> tuple[float, int]:
-        start = time.perf_counter()
-        steps = int(np.max(jax.device_get(generate(max_tokens=max_tokens).lengths)))
-        return time.perf_counter() - start, steps
-
-    def step() -> float:
-        elapsed, steps = np.subtract(call(20), call(8))
-        return 1e3 * elapsed / steps
-
-    return step

@@ -14,15 +14,17 @@ from bench.timing import Comparison, Timer, compare, seconds
 
 
 def run(rounds: int) -> Iterator[Comparison]:
-    shapes = {"SmolLM2's shape": subjects.SMOLLM_SHAPE}
-    if not subjects.on_cpu():
-        shapes["Llama-3-8B's shape"] = subjects.LLAMA_8B_SHAPE
+    shapes = (
+        {"SmolLM2's shape": subjects.SMOLLM_SHAPE}
+        if subjects.on_cpu()
+        else {"Llama-3-8B's shape": subjects.LLAMA_8B_SHAPE}
+    )
     best, by_product = bandwidth_meters()
     for name, fields in shapes.items():
         params = subjects.random_params(fields)
         for batch in (1,) if subjects.on_cpu() else (1, 64):
             prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (batch, 16))
-            sides = free_and_constrained(params, prompts, tokens=24 if subjects.on_cpu() else 64)
+            sides = free_and_constrained(params, prompts, steps=21 if subjects.on_cpu() else 63)
             if batch == 1:
                 sides = {
                     "reading the weights": functools.partial(_reading, params, fields, best),
@@ -37,8 +39,12 @@ def bandwidth_meters() -> tuple[Timer, Timer]:
     array = jax.random.uniform(jax.random.key(0), (1 << (17 if subjects.on_cpu() else 21), 1024))
 
     def meter(function: Any, passes: int) -> Timer:
-        run = functools.partial(jax.jit(function), array)
-        return lambda: passes * array.nbytes / min(seconds(run), seconds(run))
+        jitted, repeats = jax.jit(function), 1 if subjects.on_cpu() else 3  # A GPU's launches then overlap.
+
+        def run() -> Any:
+            return [jitted(array) for _ in range(repeats)]
+
+        return lambda: passes * repeats * array.nbytes / min(seconds(run), seconds(run))
 
     meters = meter(lambda x: x @ x[0], 1), meter(jnp.sum, 1), meter(jnp.negative, 2)
     return lambda: max(each() for each in meters), meters[0]

@@ -51,7 +51,9 @@ def running_mean(weights, tokens):
     """A causal function in which every earlier token and its position matter."""
     hidden = weights["embed"][tokens] * weights["position"][None, : tokens.shape[1]]
     counts = jnp.arange(1, tokens.shape[1] + 1, dtype=jnp.float32)[None, :, None]
-    return jnp.tanh(jnp.cumsum(hidden, axis=1) / jnp.sqrt(counts)) @ weights["head"]
+    return jnp.dot(
+        jnp.tanh(jnp.cumsum(hidden, axis=1) / jnp.sqrt(counts)), weights["head"], precision="highest"
+    )
 
 
 def random_bound(vocabulary, seed=0, positions=64):

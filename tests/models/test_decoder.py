@@ -12,7 +12,7 @@ from flax import nnx
 from jfsm._errors import Error
 from jfsm.models import load
 from jfsm.models.loading import random_model
-from jfsm.models.products import linear
+from jfsm.models.products import _on_gpu, linear
 from jfsm.tokens import Vocabulary
 
 CASES = [
@@ -119,7 +119,13 @@ def test_a_step_reads_a_prefix_of_a_long_cache_that_holds_all_that_is_filled(ref
         return jax.lax.scan(lambda cache, token: model.step(token, cache)[::-1], cache, tokens[:, 60:].T)[1]
 
     np.testing.assert_allclose(stepped(model)[:, 0], model.forward(tokens, mask)[0, 60:], atol=5e-5)
-    assert "66xf32" in stepped.lower(model).as_text()
+    assert "66xf32" in stepped.trace(model).lower(lowering_platforms=("cpu",)).as_text()
+
+
+def test_a_gpus_product_on_one_row_equals_numpys():
+    weight = np.arange(-6, 6).reshape(4, 3)
+    found = jax.jit(_on_gpu)(weight.astype(jnp.bfloat16), weight[:1].astype(jnp.bfloat16))
+    np.testing.assert_array_equal(found, weight[:1] @ weight.T)
 
 
 def test_a_large_product_on_few_rows_equals_numpys():
@@ -131,6 +137,7 @@ def test_a_large_product_on_few_rows_equals_numpys():
     np.testing.assert_allclose(jax.jit(linear)({"weight": weight}, x), x @ weight.T, atol=1e-5)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the names of a CPU's instructions")
 def test_the_loop_copies_neither_cache_nor_weights(model):
     @jax.jit
     def decode(model, steps):
