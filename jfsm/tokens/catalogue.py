@@ -100,8 +100,8 @@ def _as_table(trie: Trie, vocab_size: int) -> HostTable:
     """Node n is state `START + n`. No states merge, so that each item ends in its own."""
     nodes = len(trie.parent)
     item = np.full(nodes, NO_ITEM, np.int32)
-    ends, first_items = np.unique(trie.end_node, return_index=True)
-    item[ends] = first_items
+    item[trie.end_node] = UNREACHABLE
+    np.minimum.at(item, trie.end_node, np.arange(len(trie.end_node), dtype=np.int32))
     distance = np.where(item == NO_ITEM, UNREACHABLE, 0).astype(np.int32)
     for level in reversed(trie.levels):
         np.minimum.at(distance, trie.parent[level], distance[level] + 1)

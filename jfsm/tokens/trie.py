@@ -39,22 +39,28 @@ def build_trie(
     check_nodes: Callable[[int], None] = lambda _: None,
 ) -> Trie:
     """The trie of sequences that lie end to end in `symbols`."""
-    starts = np.cumsum(lengths) - lengths
     end_node = np.zeros(len(lengths), np.intp)
     edges = [np.zeros(1, np.intp)]  # parent * alphabet_size + symbol
     levels = []
     nodes = 1
-    unfinished = np.arange(len(lengths))
-    for depth in track(range(lengths.max()), "building a trie"):
-        unfinished = unfinished[lengths[unfinished] > depth]
-        steps = end_node[unfinished] * alphabet_size + symbols[starts[unfinished] + depth]
-        order = steps.argsort(kind="stable")  # quick, since the level before left them sorted by parent
-        unfinished, steps = unfinished[order], steps[order]
+    # The unfinished sequences, kept in order of their nodes, so that sorts are quick and reads are in order.
+    index, node = np.arange(len(lengths)), np.zeros(len(lengths), np.intp)
+    end = np.cumsum(lengths)
+    place = end - lengths
+    for _ in track(range(lengths.max()), "building a trie"):
+        if (done := place == end).any():
+            end_node[index[done]] = node[done]
+            index, node, place, end = (array[~done] for array in (index, node, place, end))
+        steps = node * alphabet_size + symbols[place]
+        if (steps[1:] < steps[:-1]).any():
+            order = steps.argsort(kind="stable" if levels else "quicksort")
+            index, steps, place, end = (array[order] for array in (index, steps, place, end))
         is_new = np.diff(steps, prepend=-1) > 0
         distinct = steps[is_new]
-        end_node[unfinished] = nodes - 1 + is_new.cumsum()
+        node, place = nodes - 1 + is_new.cumsum(), place + 1
         edges.append(distinct)
         levels.append(slice(nodes, nodes + len(distinct)))
         nodes += len(distinct)
         check_nodes(nodes)
+    end_node[index] = node
     return Trie(*np.divmod(np.concatenate(edges), alphabet_size), levels, end_node)
