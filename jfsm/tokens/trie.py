@@ -41,7 +41,7 @@ def build_trie(
     """The trie of sequences that lie end to end in `symbols`."""
     end_node = np.zeros(len(lengths), np.intp)
     edges = [np.zeros(1, np.intp)]  # parent * alphabet_size + symbol
-    levels = []
+    levels: list[slice] = []
     nodes = 1
     # The unfinished sequences, kept in order of their nodes, so that sorts are quick and reads are in order.
     index, node = np.arange(len(lengths)), np.zeros(len(lengths), np.intp)
