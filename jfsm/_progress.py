@@ -26,7 +26,9 @@ def building() -> Iterator[None]:
 
 def track(items: Iterable[Item], stage: str) -> Iterator[Item]:
     """Yields the items of one stage."""
-    deadline = (_started.get() or time.monotonic()) + _PATIENCE
+    now = time.monotonic()
+    # A slow build may have thousands of brief stages, which must not each flash a bar.
+    deadline = max((_started.get() or now) + _PATIENCE, now + _PATIENCE / 10)
     rest = iter(items)
     for done, item in enumerate(rest, 1):
         yield item
