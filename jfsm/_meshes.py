@@ -52,15 +52,17 @@ def replicated(tree: Tree, mesh: AbstractMesh) -> Tree:
     return jax.tree.map(lambda leaf: placed(leaf, mesh, PartitionSpec()), tree)
 
 
-def on_mesh(program: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
-    """Makes a function with small results run on its arguments' mesh. It goes under `jax.jit`."""
+def on_mesh(
+    program: Callable[Arguments, Tree], place: Callable[[Any, AbstractMesh], Any] = replicated
+) -> Callable[Arguments, Tree]:
+    """Makes a function run on its arguments' mesh, where `place` puts its results. It goes under `jax.jit`."""
 
     @functools.wraps(program)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
         mesh = mesh_of((args, kwargs))
         with auto_axes((args, kwargs)) as (args, kwargs):
             results = program(*args, **kwargs)
-        return replicated(results, mesh)
+        return place(results, mesh)
 
     return run
 

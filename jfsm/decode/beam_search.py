@@ -5,7 +5,6 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jfsm._meshes import gathered
 from jfsm.decode.beams import Search, beam_loop
 from jfsm.decode.call import result_shape, unpad
 from jfsm.decode.generation import Generation
@@ -49,7 +48,7 @@ def beam_search(
     require_model(params)
     width, max_tokens = read_count("num_beams", num_beams, _MAX_BEAMS), read_count("max_tokens", max_tokens)
     penalty = read_scalar("length_penalty", length_penalty)
-    prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
+    prompts, single = read_prompts(prompt, prompt_mask, params)
     prompts, capacity = fit_shapes(params, prompts, max_tokens, _MIN_CAPACITY)
     batch_size = len(prompts.tokens)
     rules = read_rules(

@@ -47,7 +47,7 @@ def read_call(
     max_tokens = read_count("max_tokens", max_tokens)
     samples = None if num_samples is None else read_count("num_samples", num_samples)
     sampler = read_sampler(key is not None, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
+    prompts, single = read_prompts(prompt, prompt_mask, params)
     prompts, capacity = fit_shapes(params, prompts, max_tokens)
     batch_size = len(prompts.tokens)
     key = None if key is None else read_key(gathered(key), batch_size)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 from jaxtyping import Bool, Float, Int, Key, PyTree
 
-from jfsm._meshes import auto_axes, mesh_of, on_mesh, replicated
+from jfsm._meshes import on_mesh, replicated
 from jfsm.decode.generation import Generation
 from jfsm.decode.options import sampler_is_valid
 from jfsm.decode.prompts import Prompts
@@ -58,22 +59,24 @@ def decode_loop(params: Model, request: Request, sizes: Sizes) -> Generation:
     return as_generation(carry.rows, request.rules)
 
 
-@functools.partial(jax.jit, static_argnames="sizes")
-def first_chunk(params: Model, request: Request, sizes: Sizes) -> tuple[Carry, Generation]:
-    mesh = mesh_of((params, request))
-    with auto_axes((params, request)) as (params, request):
-        carry = _begin(params, request, sizes)
-        so_far = as_generation(carry.rows, request.rules)
+def _share_results(chunk: tuple[Carry, Generation], mesh: AbstractMesh) -> tuple[Carry, Generation]:
+    """The carry stays where it lies, for the next chunk."""
+    carry, so_far = chunk
     return carry, replicated(so_far, mesh)
+
+
+@functools.partial(jax.jit, static_argnames="sizes")
+@functools.partial(on_mesh, place=_share_results)
+def first_chunk(params: Model, request: Request, sizes: Sizes) -> tuple[Carry, Generation]:
+    carry = _begin(params, request, sizes)
+    return carry, as_generation(carry.rows, request.rules)
 
 
 @functools.partial(jax.jit, donate_argnames="carry")
+@functools.partial(on_mesh, place=_share_results)
 def next_chunk(params: Model, request: Request, carry: Carry, steps: int) -> tuple[Carry, Generation]:
-    mesh = mesh_of((params, request))
-    with auto_axes((params, request, carry)) as (params, request, carry):
-        carry = _run(params, request, carry, until=carry.step + steps)
-        so_far = as_generation(carry.rows, request.rules)
-    return carry, replicated(so_far, mesh)
+    carry = _run(params, request, carry, until=carry.step + steps)
+    return carry, as_generation(carry.rows, request.rules)
 
 
 def first_rows(prompts: Prompts, rules: Rules, copies: int, capacity: int, valid: Bool[Array, ""]) -> Rows:

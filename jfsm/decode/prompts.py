@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from jfsm._errors import Error
+from jfsm._meshes import gathered
 from jfsm._tracing import is_traced
 from jfsm.tokens import Vocabulary
 
@@ -45,7 +46,7 @@ class _Ids(NamedTuple):
 
 def read_prompts(prompt: Any, mask: Any, params: Any) -> tuple[Prompts, bool]:
     """The rows, and whether the prompt was a single one, whose results have no batch axis."""
-    vocabulary = params.vocabulary
+    prompt, mask, vocabulary = gathered(prompt), gathered(mask), params.vocabulary
     # A tokenizer may end in added tokens that the model has no embedding for.
     known = _Ids(min(len(vocabulary), getattr(params, "_embeddings", len(vocabulary))), vocabulary._bos_id)
     if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):

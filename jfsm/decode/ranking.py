@@ -12,7 +12,6 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
-from jfsm._meshes import gathered
 from jfsm.decode.completions import read_completions
 from jfsm.decode.prompts import read_prompts
 from jfsm.decode.protocol import Model, require_model
@@ -51,7 +50,7 @@ def rank_choices(
         prompt_mask: As in `generate`.
     """
     require_model(params)
-    prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
+    prompts, single = read_prompts(prompt, prompt_mask, params)
     questions = _read_options(options, len(prompts.tokens))
     counts = np.array([len(question) for question in questions])
     texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]

@@ -77,7 +77,7 @@ def score(
     """
     require_model(params)
     sampler = read_sampler(True, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    prompts, single = read_prompts(gathered(prompt), gathered(prompt_mask), params)
+    prompts, single = read_prompts(prompt, prompt_mask, params)
     batch_size = len(prompts.tokens)
     generation = jax.tree.map(gathered, generation)
     completions, copies = read_completions(generation, batch_size, single, params.vocabulary)

@@ -3,7 +3,6 @@
 Data axes split the rows of a batch, and tensor axes split the weights. No result depends on these choices.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jfsm._errors import Error
-from jfsm._meshes import Arguments, Tree, auto_axes, mesh_of, placed
+from jfsm._meshes import Arguments, Tree, on_mesh, placed
 
 DATA_NAMES = ("data", "batch", "dp", "fsdp", "replica")
 TENSOR_NAMES = ("model", "tensor", "tp")
@@ -86,19 +85,14 @@ def hint(kind: str, array: jax.Array) -> jax.Array:
 def keeps_shards(program: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
     """As `on_mesh`, for a decoder's own programs, whose results are too large to replicate."""
 
-    @functools.wraps(program)
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
-        mesh = mesh_of((args, kwargs))
-        with auto_axes((args, kwargs)) as (args, kwargs):
-            results = program(*args, **kwargs)
-
-        def place(leaf: jax.Array) -> jax.Array:
+    def place(results: Tree, mesh: AbstractMesh) -> Tree:
+        def place_leaf(leaf: jax.Array) -> jax.Array:
             kind = "heads" if leaf.ndim == 4 else "stream"
             return placed(leaf, mesh, activation_spec(mesh, kind, leaf.shape, even=True))
 
-        return jax.tree.map(place, results) if mesh.explicit_axes else results
+        return jax.tree.map(place_leaf, results) if mesh.explicit_axes else results
 
-    return run
+    return on_mesh(program, place)
 
 
 def _named(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> tuple[str, ...]:

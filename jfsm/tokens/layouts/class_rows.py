@@ -89,9 +89,8 @@ class ClassRows:
 
         def by_lanes(starts: Int[Array, "batch"]) -> Bool[Array, "batch columns"]:
             """A TPU makes a loop of unaligned slices, so it reads whole lanes and then shifts them."""
-            lanes = (starts // _LANE)[:, None] + jnp.arange(-(-self.width // _LANE) + 1, dtype=jnp.int32)[
-                None
-            ]
+            count = -(-self.width // _LANE) + 1
+            lanes = (starts // _LANE)[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
             rows = self.next_state.reshape(-1, _LANE).take(lanes, axis=0, mode="clip")
             return _shifted(is_allowed(rows.reshape(len(starts), -1)), starts % _LANE)[:, : self.width]
 
