@@ -55,7 +55,7 @@ def replicated(tree: Tree, mesh: AbstractMesh) -> Tree:
 def on_mesh(
     program: Callable[Arguments, Tree], place: Callable[[Any, AbstractMesh], Any] = replicated
 ) -> Callable[Arguments, Tree]:
-    """Makes a function run on its arguments' mesh, where `place` puts its results. It goes under `jax.jit`."""
+    """Runs a function on its arguments' mesh, where `place` puts its results. It goes under `jax.jit`."""
 
     @functools.wraps(program)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:

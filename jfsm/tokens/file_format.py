@@ -140,7 +140,7 @@ def _fault(header: Header, table: HostTable) -> str | None:
         return "a reserved state has the wrong distance"
     if ((table.move_class < 0) | (table.move_class >= table.classes[table.part[table.source]])).any():
         return "a move's class is out of range"
-    if table.in_order() is not table:
+    if not table.is_in_order:
         return "the moves are out of order"
     if not all(type(id_) is int and 0 <= id_ < vocab for id_ in header.eos_ids):
         return "an end-of-text id is out of range"

@@ -4,6 +4,8 @@ import contextlib
 
 import numpy as np
 from jaxtyping import Bool, Int
+from scipy import sparse
+from scipy.sparse import csgraph
 
 from jfsm import _limits
 from jfsm._errors import UnsatisfiableError
@@ -85,24 +87,10 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
 def _distances(
     source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"], accepting: Bool[np.ndarray, "states"]
 ) -> Int[np.ndarray, "states"]:
-    """Searches backwards from the matches. Plain Python, as long chains have a level for every few states."""
-    bits = 8 * source.itemsize
-    edges = target.astype(f"u{bits // 4}")
-    edges <<= bits
-    edges |= source.astype(edges.dtype)
-    edges.sort()
-    edges = np.concatenate([edges[:1], edges[1:][edges[1:] != edges[:-1]]])
-    first = np.searchsorted(edges >> bits, np.arange(len(accepting) + 1)).tolist()
-    sources = (edges & ((1 << bits) - 1)).data
-
-    distance = np.where(accepting, 0, UNREACHABLE).tolist()
-    queue = np.flatnonzero(accepting).tolist()
-    for state in queue:
-        for earlier in sources[first[state] : first[state + 1]]:
-            if distance[earlier] == UNREACHABLE:
-                distance[earlier] = distance[state] + 1
-                queue.append(earlier)
-    return np.array(distance, np.int32)
+    """The fewest tokens from each state to a match."""
+    backwards = sparse.csr_array((np.ones(len(source), bool), (target, source)), (len(accepting),) * 2)
+    distance = csgraph.dijkstra(backwards, indices=np.flatnonzero(accepting), min_only=True)
+    return distance.clip(max=UNREACHABLE).astype(np.int32)
 
 
 def _hint(dfa: ByteDFA, vocabulary: Vocabulary) -> str:
