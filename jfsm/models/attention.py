@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jfsm.models.products import contract
 
 _SHORTEST = 64
-_GROWTH = 3  # from one length of cache that can be read to the next
+_CPU_GROWTH, _ACCELERATOR_GROWTH = 2, 3  # from one length of cache that can be read to the next
 # An accelerator waits for the choice of a branch, which takes as long as reading this much.
 _ACCELERATOR_BRANCH_BYTES = 128 << 20
 
@@ -46,11 +46,26 @@ def attend(
     cap: float | None,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
     """The query heads that share keys and values are rows of one product, so nothing is repeated."""
-    scores = capped(contract("bkgth,bksh->bkgts", queries, seen.keys) * scale, cap)
+    scores = capped(_scores(queries, seen.keys) * scale, cap)
     # A finite floor, because padding may see nothing, and a row of -inf would give NaN.
     scores = jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
     shares = jax.nn.softmax(scores, axis=-1).astype(seen.values.dtype)
     return contract("bkgts,bksh->bkgth", shares, seen.values)
+
+
+def _scores(
+    queries: Float[Array, "batch kv_heads group time head_width"],
+    keys: Float[Array, "batch kv_heads slots head_width"],
+) -> Float[Array, "batch kv_heads group time slots"]:
+    def queries_first() -> Array:
+        return contract("bkgth,bksh->bkgts", queries, keys)
+
+    def keys_first() -> Array:
+        """On a CPU, XLA copies the right operand into another order, so in a step the keys go on the left."""
+        return jnp.moveaxis(lax.optimization_barrier(contract("bksh,bkgth->bksgt", keys, queries)), 2, -1)
+
+    is_step = queries.shape[3] == 1
+    return lax.platform_dependent(cpu=keys_first, default=queries_first) if is_step else queries_first()
 
 
 def capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
@@ -78,14 +93,16 @@ def attend_to_filled(
         prefix = jax.tree.map(lambda array: array[:, :, :length], seen)
         return attend(queries, prefix, visible[:, :, :length], scale, cap)
 
-    def choose(negligible_bytes: int) -> Array:
+    def choose(growth: int, negligible_bytes: int) -> Array:
         lengths = [slots]
         while lengths[0] * bytes_per_slot > negligible_bytes and lengths[0] > 2 * _SHORTEST:
-            lengths.insert(0, max(lengths[0] // _GROWTH, _SHORTEST))
+            lengths.insert(0, max(lengths[0] // growth, _SHORTEST))
         too_short = (jnp.array(lengths[:-1], jnp.int32) < filled).sum()
         return lax.switch(too_short, [functools.partial(over, length) for length in lengths])
 
     return lax.platform_dependent(
-        cpu=functools.partial(choose, negligible_bytes),
-        default=functools.partial(choose, max(negligible_bytes, _ACCELERATOR_BRANCH_BYTES)),
+        cpu=functools.partial(choose, _CPU_GROWTH, negligible_bytes),
+        default=functools.partial(
+            choose, _ACCELERATOR_GROWTH, max(negligible_bytes, _ACCELERATOR_BRANCH_BYTES)
+        ),
     )

@@ -243,7 +243,7 @@ def _layer(
         attended = attend(queries, seen, view.visible, scale, config.score_cap)
     else:
         seen = jax.tree.map(lambda old, new: hint("heads", written(old, new, slot)), past, seen)
-        small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 3
+        small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 8
         attended = attend_to_filled(
             queries, seen, view.visible, scale, config.score_cap, filled=slot + 1, negligible_bytes=small
         )

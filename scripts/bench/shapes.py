@@ -46,7 +46,8 @@ def bandwidth_meters() -> tuple[Timer, Timer]:
 
         return lambda: passes * repeats * array.nbytes / min(seconds(run), seconds(run))
 
-    meters = meter(lambda x: x @ x[0], 1), meter(jnp.sum, 1), meter(jnp.negative, 2)
+    reads = (lambda x: x @ x[0], jnp.sum, lambda x: x.sum(1))
+    meters = [*(meter(read, 1) for read in reads), meter(jnp.negative, 2)]
     return lambda: max(each() for each in meters), meters[0]
 
 

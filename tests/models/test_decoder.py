@@ -114,12 +114,12 @@ def test_a_step_reads_a_prefix_of_a_long_cache_that_holds_all_that_is_filled(ref
     mask = np.ones(tokens.shape, bool)
 
     @jax.jit
-    def stepped(model):  # The shortest prefix has 66 slots.
+    def stepped(model):  # The shortest prefix has 75 slots.
         _, cache = model.prefill(tokens[:, :60], mask[:, :60], 600)
         return jax.lax.scan(lambda cache, token: model.step(token, cache)[::-1], cache, tokens[:, 60:].T)[1]
 
     np.testing.assert_allclose(stepped(model)[:, 0], model.forward(tokens, mask)[0, 60:], atol=5e-5)
-    assert "66xf32" in stepped.trace(model).lower(lowering_platforms=("cpu",)).as_text()
+    assert "75xf32" in stepped.trace(model).lower(lowering_platforms=("cpu",)).as_text()
 
 
 def test_a_gpus_product_on_one_row_equals_numpys():
