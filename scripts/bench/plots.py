@@ -19,11 +19,11 @@ def draw(results: dict[str, Any], folder: pathlib.Path) -> None:
             len(bars), figsize=size, height_ratios=bars, layout="constrained", squeeze=False
         )
         for axes, comparison in zip(rows[:, 0], comparisons, strict=True):
-            names = sorted(comparison["sides"], key=lambda name: name == "jfsm")
+            names = sorted(comparison["sides"], key=lambda name: name.startswith("jfsm"))
             low, medians, high = (
                 [comparison["sides"][name][key] for name in names] for key in ("q1", "median", "q3")
             )
-            axes.barh(names, medians, color=["C0" if name == "jfsm" else "0.75" for name in names])
+            axes.barh(names, medians, color=["C0" if name.startswith("jfsm") else "0.75" for name in names])
             axes.hlines(names, low, high, color="black", linewidth=1)
             for name, median, end in zip(names, medians, high, strict=True):
                 label = f"{median:,.{int(median < 100)}f} {comparison['unit']}"

@@ -15,6 +15,7 @@ from bench import subjects
 from bench.timing import Comparison, compare, rate
 
 TOKENS = 32
+_jitted_generate = jax.jit(functools.partial(jfsm.generate, max_tokens=TOKENS))
 
 
 def run(rounds: int) -> Iterator[Comparison]:
@@ -39,6 +40,9 @@ def run(rounds: int) -> Iterator[Comparison]:
             }
             if name == "words, greedy":
                 sides["transformers, no constraint"] = rate(functools.partial(theirs, None))
+            if name == "JSON, greedy":
+                arguments = params, jfsm.compile(fsm, params), ids["input_ids"].numpy()
+                sides["jfsm under jit"] = rate(functools.partial(_jfsm_under_jit, *arguments))
             yield compare(f"Batch {batch}, {name}", "tokens/s", sides, rounds)
 
 
@@ -46,6 +50,11 @@ def _jfsm(params: Any, fsm: jfsm.Automaton, batch: int, top_p: float | None) -> 
     sampling = {"key": jax.random.key(0), "top_p": top_p} if top_p else {}
     out = jfsm.generate(params, fsm, [subjects.PROMPT] * batch, max_tokens=TOKENS, **sampling)
     return int(jax.device_get(out.lengths).sum())
+
+
+def _jfsm_under_jit(params: Any, table: jfsm.TokenFSM, ids: Any) -> int:
+    """Traced prompts are not padded to a bucket."""
+    return int(jax.device_get(_jitted_generate(params, table, ids).lengths).sum())
 
 
 @torch.inference_mode()
