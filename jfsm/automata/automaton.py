@@ -190,5 +190,6 @@ def to_automaton(constraint: object) -> Automaton:
         return from_interegular(constraint)
     raise Error(
         f"A constraint is an Automaton or an interegular.FSM, not {type(constraint).__name__}. "
-        "Use `jfsm.regex(pattern)` for a pattern, or `jfsm.choice([text, ...])` for literal texts."
+        "Use `jfsm.regex(pattern)` for a pattern, `jfsm.choice([text, ...])` for literal texts, "
+        "or `jfsm.json_schema(schema)` for a schema or a type."
     )

@@ -55,6 +55,11 @@ def read_constraint(fsm: Any, batch_size: int, vocabulary: Vocabulary) -> Table 
         if table is not None and table._rows is not None:
             _check_count(table._rows, batch_size)
         return table
+    if any(isinstance(each, str) for each in fsm):
+        raise Error(
+            "A list holds a constraint for each row, and a str is not one. "
+            "Use `jfsm.choice([text, ...])` for one of several texts, or `jfsm.regex(pattern)` for a pattern."
+        )
     _check_count(len(fsm), batch_size)
     if all(each is None for each in fsm):
         return None

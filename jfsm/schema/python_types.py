@@ -127,7 +127,7 @@ def adapter_for(hint: Any) -> Any:
         import pydantic
         import pydantic_core
     except ImportError:
-        raise UnsupportedError(f"The type {hint!r} needs Pydantic: `pip install 'jfsm[pydantic]'`.") from None
+        raise UnsupportedError(f"The type {hint!r} needs Pydantic: `pip install pydantic`.") from None
     try:
         return pydantic.TypeAdapter(hint)
     except pydantic.PydanticUserError as error:
