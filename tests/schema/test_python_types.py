@@ -161,7 +161,7 @@ def test_plain_types_need_no_pydantic(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic", None)
     assert parse(list[Tree | Film], '[{"colour": 0}]') == [Tree(Colour.NONE)]
     assert jfsm.json_schema(list[Tree | Film]).accepts('[{"title": "Up"}]')
-    with pytest.raises(jfsm.UnsupportedError, match=r"jfsm\[pydantic\]"):
+    with pytest.raises(jfsm.UnsupportedError, match="pip install pydantic"):
         to_schema(list[datetime.date])
 
 
