@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, Int
+
+from jfsm.decode.cutoff import cutoff
 
 # A token is found in two levels, first its block and then its place there, because reductions over
 # plain values vectorise and those that track an index do not.
 _BLOCK = 256
-_SIGN = 1 << 31
 
 
 class Sampler(NamedTuple):
@@ -56,13 +57,13 @@ def log_weights(
     scaled = (logits - peak[:, None]) / jnp.where(sampling, sampler.temperature, 1.0)
     dropped = jnp.zeros(logits.shape, bool)
     if sampler.top_k is not None:
-        dropped |= logits < _cutoff(lax.stop_gradient(logits), sampler.top_k.astype(jnp.float32), count=True)
+        dropped |= logits < cutoff(lax.stop_gradient(logits), sampler.top_k.astype(jnp.float32), count=True)
     if sampler.top_p is not None:
         # The barrier keeps XLA from working the weights out a second time, with other rounding.
         weights = lax.optimization_barrier(lax.stop_gradient(jnp.where(dropped, 0.0, jnp.exp(scaled))))
-        cutoff = _cutoff(weights, sampler.top_p * weights.sum(axis=1), count=False)
+        least = cutoff(weights, sampler.top_p * weights.sum(axis=1), count=False)
         # At 1 nothing may go, though rounding lets a sum reach the total without the tail.
-        dropped |= (weights < cutoff) & (sampler.top_p < 1)
+        dropped |= (weights < least) & (sampler.top_p < 1)
     if sampler.min_p is not None:
         dropped |= scaled < jnp.log(sampler.min_p)
     return jnp.where(dropped & sampling, -jnp.inf, scaled)
@@ -104,25 +105,3 @@ def _likeliest_by_blocks(
     block = peaks.argmax(axis=1)
     token = block * _BLOCK + blocks[jnp.arange(len(blocks)), block].argmax(axis=1)
     return token.astype(jnp.int32), peaks.max(axis=1)
-
-
-def _cutoff(
-    values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], *, count: bool
-) -> Float[Array, "batch 1"]:
-    """The highest value such that those at or above it have the `needed` sum, or with `count`, number.
-
-    It is found one bit at a time. If no value will do, the result is NaN, which no value is below.
-    """
-
-    def try_bit(index: Int[Array, ""], rank: UInt32[Array, "batch"]) -> UInt32[Array, "batch"]:
-        raised = rank | (jnp.uint32(_SIGN) >> index.astype(jnp.uint32))
-        kept = jnp.where(values >= _float_of_rank(raised)[:, None], 1.0 if count else values, 0.0).sum(axis=1)
-        return jnp.where((kept >= needed) & (kept > 0), raised, rank)
-
-    return _float_of_rank(lax.fori_loop(0, 32, try_bit, jnp.zeros(len(values), jnp.uint32)))[:, None]
-
-
-def _float_of_rank(rank: UInt32[Array, "batch"]) -> Float[Array, "batch"]:
-    """The float32 that stands at this place when all of them are put in order."""
-    sign = jnp.uint32(_SIGN)
-    return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
