@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jfsm.automata.budget import Budget
-from jfsm.automata.byte_dfa import ByteDFA
+from jfsm.automata.byte_dfa import START, ByteDFA
 from jfsm.automata.dfa import DFA
 
 Ranges = tuple[tuple[int, int, int], ...]  # (low, high, slot) in order, where a slot is a place in a row
@@ -88,6 +88,7 @@ def _spread(
 
 
 def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
+    """State s of `dfa` becomes `START + s`, and the states inside characters follow those."""
     ordered = [sorted(chars) for chars in dfa.charsets]
     narrow = [[(low, min(high, 0x7F)) for low, high in ranges if low < 0x80] for ranges in ordered]
     wide = [tuple([(max(low, 0x80), high) for low, high in ranges if high >= 0x80]) for ranges in ordered]
@@ -106,13 +107,13 @@ def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
     inner = sources[np.searchsorted(sources, dfa.states) :]
     names = np.concatenate([np.arange(dfa.states), inner[np.diff(inner, prepend=-1) > 0]])
     budget.check_states(len(names))
-    accepting = np.zeros(len(names) + 1, bool)
-    accepting[1 : dfa.states + 1] = dfa.accepting
+    accepting = np.zeros(START + len(names), bool)
+    accepting[START : START + dfa.states] = dfa.accepting
     return ByteDFA(
-        source=(np.searchsorted(names, sources) + 1).astype(np.int32),
+        source=(START + np.searchsorted(names, sources)).astype(np.int32),
         low=lows[kept],
         high=highs[kept],
-        target=(np.searchsorted(names, targets[kept]) + 1).astype(np.int32),
+        target=(START + np.searchsorted(names, targets[kept])).astype(np.int32),
         accepting=accepting,
     )
 

@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from jfsm import _limits
 from jfsm._errors import Error
-from jfsm.automata import ByteDFA
+from jfsm.automata import START, ByteDFA
 from jfsm.tokens import Vocabulary, token_classes
 
 _MIN_ENTRIES = 1 << 16
@@ -47,18 +47,17 @@ def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabul
     next_node, stop_length = search_automaton(stops)
     nodes = len(next_node)
     # Past a stop string the automaton only counts bytes: state `counting + n` has n bytes to cut.
-    counting = 1 + nodes
+    counting = START + nodes
+    searching = np.arange(START, counting)
     counts = int(stop_length.max()) + len(vocabulary._trie.levels) + 1
-    state_of_node = np.where(
-        stop_length > 0, counting + stop_length * (not include_stop), 1 + np.arange(nodes)
-    )
+    state_of_node = np.where(stop_length > 0, counting + stop_length * (not include_stop), searching)
     count_on = np.minimum(np.arange(1, counts + 1), counts - 1) + counting
     next_state = np.vstack([state_of_node[next_node], np.repeat(count_on[:, None], 256, axis=1)])
     token_class, targets = token_classes(as_edges(next_state), vocabulary, origins=counting)
 
-    rows = targets[1:].astype(np.int32)
-    rows[:, 0] = 1 + np.arange(nodes)  # tokens without bytes leave the search where it was
-    entries = np.where(rows >= counting, ~(rows - counting), (rows - 1) * rows.shape[1]).ravel()
+    rows = targets[START:].astype(np.int32)
+    rows[:, 0] = searching  # tokens without bytes leave the search where it was
+    entries = np.where(rows >= counting, ~(rows - counting), (rows - START) * rows.shape[1]).ravel()
     size = _MIN_ENTRIES
     while size < len(entries):
         size *= 4
@@ -95,7 +94,7 @@ def search_automaton(
 
 
 def as_edges(next_state: Int[np.ndarray, "live_states 256"]) -> ByteDFA:
-    """The automaton whose states, from 1 on, have these rows."""
+    """The automaton whose states, from `START` on, have these rows."""
     row, low = np.nonzero(np.diff(next_state, axis=1, prepend=-1))
     high = (np.roll(low, -1) - 1) % 256
-    return ByteDFA(row + 1, low, high, next_state[row, low], np.zeros(len(next_state) + 1, bool))
+    return ByteDFA(START + row, low, high, next_state[row, low], np.zeros(START + len(next_state), bool))

@@ -62,14 +62,14 @@ def _for_token(marker: int, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
 @functools.lru_cache(maxsize=8)
 def _for_text(marker: bytes, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
     size = len(marker)
-    # Byte states are numbered from 1, and are one below the table's. Nothing follows the whole marker, so a
-    # token that runs past it is masked: its last bytes would escape the constraint.
+    # Nothing follows the whole marker, so a token that runs past it is masked: its last bytes would escape
+    # the constraint.
     next_byte = np.zeros((2 * size + 1, 256), np.int32)
-    next_byte[:-1:2] = 1 + 2 * search_automaton((marker,))[0][:size]
-    next_byte[1 + 2 * np.arange(size), list(marker)] = 2 + 2 * np.arange(1, size + 1)
-    next_byte[-2, marker[-1]] = 1 + 2 * size
+    next_byte[:-1:2] = START + 2 * search_automaton((marker,))[0][:size]
+    next_byte[1 + 2 * np.arange(size), list(marker)] = START + 1 + 2 * np.arange(1, size + 1)
+    next_byte[-2, marker[-1]] = START + 2 * size
     token_class, targets = token_classes(as_edges(next_byte), vocabulary)
-    next_state = np.where(targets > 0, targets + 1, DEAD)[1:-1]
+    next_state = targets[START:-1]
     # Tokens without bytes get a class that leaves the search where it was.
     token_class[vocabulary._trie.end_node == 0] = next_state.shape[1]
     staying = np.zeros(len(next_state), int)

@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from jfsm import _limits
 from jfsm._progress import track
-from jfsm.automata.byte_dfa import ByteDFA
+from jfsm.automata import DEAD, START, ByteDFA
 from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.trie import Trie
 from jfsm.tokens.vocabulary import Vocabulary
@@ -48,9 +48,9 @@ class TokenMoves:
 def token_classes(
     dfa: ByteDFA, vocabulary: Vocabulary, origins: int | None = None
 ) -> tuple[Int[np.ndarray, "vocab"], Int[np.ndarray, "origins classes"]]:
-    """Each token's class, and the state that each class leads to from the first `origins` states."""
-    origins = len(dfa.accepting) if origins is None else origins
-    moves = token_moves(byte_table(dfa), vocabulary._trie, np.arange(1, origins))
+    """Each token's class, and the state that each class leads to from the states below `origins`."""
+    origins = dfa.states if origins is None else origins
+    moves = token_moves(byte_table(dfa), vocabulary._trie, np.arange(START, origins))
     _limits.check("max_table_bytes", 4 * origins * moves.classes, "The token table")
     next_state = np.zeros((origins, moves.classes), np.int32)
     next_state[moves.source, moves.move_class] = moves.target
@@ -92,7 +92,7 @@ def byte_table(dfa: ByteDFA) -> ByteTable:
     starts_class[dfa.low] = starts_class[dfa.high.astype(np.intp) + 1] = True
     starts_class[0] = False
     byte_class = np.cumsum(starts_class[:256])
-    states = len(dfa.accepting)
+    states = dfa.states
     dtype = index_dtype(states)
     classes = int(byte_class[-1]) + 1
     _limits.check("max_table_bytes", classes * states * dtype.itemsize, "The automaton's byte table")
@@ -169,7 +169,7 @@ class _Maps:
             moves = np.frombuffer(bytearray().join(parts[chunk]), self._step.dtype)
             targets = self._step.take((byte[chunk] * self._states).repeat(counts[chunk]) + moves[1::2])
             moves[1::2] = targets
-            alive = (targets != 0).nonzero()[0]
+            alive = (targets != DEAD).nonzero()[0]
             cuts = alive.searchsorted(ends[chunk] - done) * self._pair.itemsize
             ids = self._intern(moves.view(self._pair).take(alive).tobytes(), cuts.tolist())
             self._followed[keys[chunk]] = ids

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy import sparse
 
-DEAD = 0
-ENDED = 1  # after end-of-text
-START = 2
+from jfsm.automata import DEAD as DEAD
+from jfsm.automata import ENDED as ENDED
+from jfsm.automata import START as START
+
 UNREACHABLE = np.iinfo(np.int32).max
 NO_ITEM = -1
 
@@ -24,8 +25,8 @@ def index_dtype(count: int) -> np.dtype:
 class HostTable:
     """The moves that do not die, in any order. None touches `DEAD` or `ENDED`, and none is for end-of-text.
 
-    The states fall into parts, which each sort the tokens into classes of their own. Small tables have one
-    part, and a stack has those of all its constraints.
+    States are numbered as in a `ByteDFA`. They fall into parts, which each sort the tokens into classes of
+    their own. Small tables have one part, and a stack has those of all its constraints.
     """
 
     token_class: Int[np.ndarray, "parts vocab"]

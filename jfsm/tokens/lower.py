@@ -9,9 +9,9 @@ from scipy.sparse import csgraph
 
 from jfsm import _limits
 from jfsm._errors import UnsatisfiableError
-from jfsm.automata.byte_dfa import ByteDFA
+from jfsm.automata import DEAD, ENDED, START, ByteDFA
 from jfsm.tokens.classes import TokenMoves, TooManyMoves, byte_table, token_moves
-from jfsm.tokens.host_table import DEAD, START, UNREACHABLE, HostTable, index_dtype
+from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.vocabulary import Vocabulary
 
 _FEW_MOVES = 1 << 20
@@ -27,38 +27,47 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
         np.concatenate([getattr(each, name) for each in moves]) for name in ("source", "move_class", "target")
     )
     distance = _distances(source, target, dfa.accepting)
-    if distance[1] == UNREACHABLE:
+    if distance[START] == UNREACHABLE:
         raise UnsatisfiableError(
             f"The vocabulary cannot spell any text that matches the constraint.{_hint(dfa, vocabulary)}"
         )
 
-    # Dead ends merge into the dead state, and the others keep their order, so the start comes first.
-    alive = np.flatnonzero(distance != UNREACHABLE)
-    states = START + len(alive)
-    renumbered = np.zeros(len(distance), index_dtype(states))
-    renumbered[alive] = np.arange(START, states)
-    target = renumbered.take(target)
-    kept = slice(None) if len(alive) == len(distance) - 1 else target != DEAD
+    distance[ENDED] = 0
+    token_class = np.array([each.token_class for each in moves], move_class.dtype)
+    return _without_dead_ends(
+        HostTable(token_class, part.astype(np.uint16), distance, source, move_class, target)
+    )
+
+
+def _without_dead_ends(table: HostTable) -> HostTable:
+    """Merges the states that cannot reach a match into `DEAD`. The others keep their order."""
+    is_kept = table.distance != UNREACHABLE
+    is_kept[DEAD] = True
+    if is_kept.all():
+        return table
+    kept = np.flatnonzero(is_kept)
+    renumbered = np.full(table.states, DEAD, index_dtype(len(kept)))
+    renumbered[kept] = np.arange(len(kept))
+    target = renumbered.take(table.target)
+    lives = target != DEAD
     return HostTable(
-        token_class=np.array([each.token_class for each in moves], move_class.dtype),
-        part=np.r_[0, 0, part[alive]].astype(np.uint16),
-        distance=np.r_[UNREACHABLE, 0, distance[alive]].astype(np.int32),
-        source=renumbered.take(source[kept]),
-        move_class=move_class[kept],
-        target=target[kept],
+        token_class=table.token_class,
+        part=table.part[kept],
+        distance=table.distance[kept],
+        source=renumbered.take(table.source[lives]),
+        move_class=table.move_class[lives],
+        target=target[lives],
     )
 
 
 def _moves_by_part(
     dfa: ByteDFA, vocabulary: Vocabulary
 ) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
-    table, states = byte_table(dfa), len(dfa.accepting)
+    table, origins = byte_table(dfa), np.arange(START, dfa.states)
     with contextlib.suppress(TooManyMoves):
-        return np.zeros(states, int), [token_moves(table, vocabulary._trie, np.arange(1, states), _FEW_MOVES)]
+        return np.zeros(dfa.states, int), [token_moves(table, vocabulary._trie, origins, _FEW_MOVES)]
     part = _parts(dfa)
-    moves = [
-        token_moves(table, vocabulary._trie, 1 + np.flatnonzero(part[1:] == n)) for n in range(part.max() + 1)
-    ]
+    moves = [token_moves(table, vocabulary._trie, origins[part[START:] == n]) for n in range(part.max() + 1)]
     _limits.check(
         "max_table_bytes", 8 * sum(len(each.source) for each in moves), "The memory to build the token table"
     )
@@ -72,7 +81,7 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
     them. States inside strings allow nearly all tokens, but need only a hundred classes. Together they would
     have the worst of both. Any grouping is correct.
     """
-    low, high, states = dfa.low.astype(np.int64), dfa.high.astype(np.int64), len(dfa.accepting)
+    low, high, states = dfa.low.astype(np.int64), dfa.high.astype(np.int64), dfa.states
     wide = np.flatnonzero(
         np.bincount(dfa.source, (high.clip(max=127) + 1 - low).clip(0), states) >= _WIDE_ROW
     )
@@ -81,7 +90,8 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
     common = np.argsort(-counts, kind="stable")[:_COMMON_SHAPES]
     group = np.zeros(states, int)
     group[wide] = np.where(np.isin(shape, common) & (counts[shape] >= _MIN_STATES_OF_A_SHAPE), 2 + shape, 1)
-    return np.r_[0, np.unique(group[1:], return_inverse=True)[1]]
+    group[START:] = np.unique(group[START:], return_inverse=True)[1]
+    return group
 
 
 def _distances(

@@ -5,6 +5,8 @@ import re
 
 import numpy as np
 
+from jfsm.automata import START
+
 PLAIN = ["a", "b", "a", "b", "c", ".", "[ab]", "[^a]", r"\n", " ", ""]
 UNICODE = [
     *["k", "K", "s", "ſ", "ß", "İ", "ı", "i", "σ", "ς", "é", "٣", "🦊", "𐐀", ".", r"\n", "_"],
@@ -64,13 +66,13 @@ def random_texts(rng, letters, count, longest):
 
 
 def byte_table(automaton):
-    """The next state for each state and byte, and which states accept. State 0 is dead, and 1 the start."""
+    """The next state for each state and byte, and which states accept. Numbered as in `ByteDFA`."""
     dfa = automaton._byte_dfa()
-    table = np.zeros((max(2, len(dfa.accepting)), 256), np.int32)
+    table = np.zeros((max(START + 1, dfa.states), 256), np.int32)
     for source, low, high, target in zip(dfa.source, dfa.low, dfa.high, dfa.target, strict=True):
         table[source, low : high + 1] = target
     accepting = np.zeros(len(table), bool)
-    accepting[: len(dfa.accepting)] = dfa.accepting
+    accepting[: dfa.states] = dfa.accepting
     return table, accepting
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import jfsm
+from jfsm.automata import DEAD, ENDED, START
 from tests.automata import patterns
 
 
 def walk(table, data):
-    state = 1
+    state = START
     for byte in data:
         state = table[state, byte]
     return state
@@ -31,15 +32,17 @@ def test_random_patterns_give_minimal_automata_that_match_as_re(seed):
             expected = text.encode() == data and bool(re.fullmatch(pattern, text))
             assert accepting[walk(table, data)] == expected, (pattern, data)
         if accepting.any():
-            assert patterns.count_distinct_states(table, accepting) == len(table), pattern
-            assert set(table.ravel()) | {0, 1} == set(range(len(table))), pattern
+            # `ENDED` is unused, so it alone is equivalent to another state, `DEAD`.
+            assert patterns.count_distinct_states(table, accepting) == len(table) - 1, pattern
+            assert ENDED not in table, pattern
+            assert set(table.ravel()) | {DEAD, ENDED, START} == set(range(len(table))), pattern
 
 
 @pytest.mark.parametrize("pattern", [".", r"\w", r"[^\d\s]", r"(?i)[^a-zǅ𐐀]", r"(?ai)[\Wk]"])
 def test_every_byte_string_of_one_character(pattern):
     """Lists all that the automaton accepts, so overlong forms and surrogates would show."""
     table, accepting = patterns.byte_table(jfsm.regex(pattern))
-    states, spelled, accepted = np.array([1]), np.zeros((1, 0), np.uint8), b""
+    states, spelled, accepted = np.array([START]), np.zeros((1, 0), np.uint8), b""
     for _ in range(4):
         parent, byte = np.nonzero((table > 0)[states])
         states = table[states[parent], byte]
@@ -56,13 +59,13 @@ def test_edges_are_sorted_and_disjoint():
     starts, ends = dfa.source * 256 + dfa.low, dfa.source * 256 + dfa.high
     assert (starts <= ends).all()
     assert (ends[:-1] < starts[1:]).all()
-    assert dfa.source.min() == 1
-    assert dfa.target.min() >= 1
+    assert dfa.source.min() == START
+    assert dfa.target.min() >= START
 
 
 def test_empty_language_and_empty_text():
-    assert jfsm.regex("(?!)")._byte_dfa().accepting.tolist() == [False]
-    assert jfsm.regex("")._byte_dfa().accepting.tolist() == [False, True]
+    assert jfsm.regex("(?!)")._byte_dfa().accepting.tolist() == [False, False]
+    assert jfsm.regex("")._byte_dfa().accepting.tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize(
