@@ -1,7 +1,21 @@
-"""Regular languages as minimal automata: their front ends, their algebra and their form over bytes."""
+"""Regular languages: `Automaton`, its constructors, and its form over bytes.
 
-from jfsm.automata.automaton import Automaton, choice, from_interegular, regex, to_automaton
-from jfsm.automata.byte_dfa import DEAD, ENDED, START, ByteDFA
+`frontends` read what users write, `algorithms` turn syntax trees into DFAs and combine those, and `display`
+shows them. All three build on `core`, and `automaton` joins them.
+"""
+
+from jfsm.automata.automaton import (
+    Automaton,
+    cache_key,
+    choice,
+    from_dfa,
+    from_interegular,
+    regex,
+    to_automaton,
+    to_byte_dfa,
+    to_dfa,
+)
+from jfsm.automata.core.byte_dfa import DEAD, ENDED, START, ByteDFA
 
 __all__ = [
     "DEAD",
@@ -9,8 +23,12 @@ __all__ = [
     "START",
     "Automaton",
     "ByteDFA",
+    "cache_key",
     "choice",
+    "from_dfa",
     "from_interegular",
     "regex",
     "to_automaton",
+    "to_byte_dfa",
+    "to_dfa",
 ]

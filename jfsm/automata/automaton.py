@@ -11,13 +11,15 @@ from interegular import FSM
 
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
-from jfsm.automata import algebra, describe, drawing, interegular_fsm, python_pattern, strings, utf8
-from jfsm.automata.budget import Budget, showing_progress
-from jfsm.automata.byte_dfa import ByteDFA
-from jfsm.automata.determinize import determinize
-from jfsm.automata.dfa import DFA
-from jfsm.automata.minimize import minimized
-from jfsm.automata.tree import Concat
+from jfsm.automata.algorithms import algebra, utf8
+from jfsm.automata.algorithms.determinize import determinize
+from jfsm.automata.algorithms.minimize import minimized
+from jfsm.automata.core.budget import Budget, showing_progress
+from jfsm.automata.core.byte_dfa import ByteDFA
+from jfsm.automata.core.dfa import DFA
+from jfsm.automata.core.tree import Concat
+from jfsm.automata.display import describe, drawing
+from jfsm.automata.frontends import interegular_fsm, python_pattern, strings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SMALL = 300  # states that can be minimised just to be shown
@@ -54,15 +56,6 @@ class Automaton:
     @functools.cached_property
     def _dfa(self) -> DFA:
         return self._built if self._is_minimal else minimized(self._built, Budget())
-
-    @property
-    def _digest(self) -> str:
-        """A quick key for caches. Automata with the same one are equal, but not the other way round."""
-        return self._built.fingerprint
-
-    def _byte_dfa(self) -> ByteDFA:
-        """A DFA over the texts' UTF-8 bytes. It can be large, so it is not kept."""
-        return utf8.to_bytes(self._built, Budget())
 
     def __or__(self, other: "Automaton | FSM") -> "Automaton":
         return Automaton(algebra.union(self._dfa, to_automaton(other)._dfa, Budget()))
@@ -193,3 +186,26 @@ def to_automaton(constraint: object) -> Automaton:
         "Use `jfsm.regex(pattern)` for a pattern, `jfsm.choice([text, ...])` for literal texts, "
         "or `jfsm.json_schema(schema)` for a schema or a type."
     )
+
+
+# For the other packages of jfsm. As functions, they stay out of the methods that users see.
+
+
+def from_dfa(dfa: DFA) -> Automaton:
+    """The automaton of a DFA that need not be minimal."""
+    return Automaton(dfa, _is_minimal=False)
+
+
+def to_dfa(automaton: Automaton) -> DFA:
+    """The minimal DFA over code points."""
+    return automaton._dfa
+
+
+def to_byte_dfa(automaton: Automaton) -> ByteDFA:
+    """A DFA over the texts' UTF-8 bytes. It can be large, so it is not kept."""
+    return utf8.to_bytes(automaton._built, Budget())
+
+
+def cache_key(automaton: Automaton) -> str:
+    """Quicker than `fingerprint`. Automata with the same key are equal, but not the other way round."""
+    return automaton._built.fingerprint

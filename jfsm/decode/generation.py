@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.decode import display
-from jfsm.schema.parsing import parse_rows
+from jfsm.schema import parse_rows
 from jfsm.tokens import Vocabulary
 
 _ROWS_SHOWN = 20

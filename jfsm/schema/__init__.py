@@ -1,8 +1,10 @@
-"""JSON Schema and Python types to automata.
+"""JSON Schema and Python types to automata, and generated texts back to objects.
 
-`document` reads a schema as nodes, `logic` reduces them to shapes, and `writer` writes those as an automaton.
+`build` runs the stages in order: `python` turns a type into a schema, `read` makes it a graph, `shapes`
+reduces that to sets of values, and `write` spells those. The last two take DFAs from `languages`.
 """
 
 from jfsm.schema.build import json_schema
+from jfsm.schema.python.parsing import parse_rows
 
-__all__ = ["json_schema"]
+__all__ = ["json_schema", "parse_rows"]

@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsupportedError
-from jfsm.automata import Automaton
-from jfsm.automata.budget import Budget, showing_progress
-from jfsm.automata.dfa import DFA
-from jfsm.automata.terms import TooLarge, TooSlow
-from jfsm.schema.document import Document
-from jfsm.schema.logic import Logic
-from jfsm.schema.options import Attempt, Options
-from jfsm.schema.python_types import to_schema
-from jfsm.schema.writer import Writer
+from jfsm.automata import Automaton, from_dfa
+from jfsm.automata.algorithms.terms import TooLarge, TooSlow
+from jfsm.automata.core.budget import Budget, showing_progress
+from jfsm.automata.core.dfa import DFA
+from jfsm.schema.python.type_hints import to_schema
+from jfsm.schema.read.document import Document
+from jfsm.schema.shapes.solver import Logic
+from jfsm.schema.write.options import Attempt, Options
+from jfsm.schema.write.writer import Writer
 
 
 def json_schema(
@@ -102,7 +102,7 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
         cautions.append(
             f"To keep the automaton small, {' '.join(choices)} Give the option to choose for yourself."
         )
-    return Automaton(dfa, _is_minimal=False), cautions
+    return from_dfa(dfa), cautions
 
 
 def _some(reasons: Iterable[str]) -> str:

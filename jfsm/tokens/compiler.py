@@ -10,9 +10,9 @@ import jax
 from jfsm import _limits
 from jfsm._errors import Error
 from jfsm._progress import building, track
-from jfsm.automata import Automaton, to_automaton
+from jfsm.automata import Automaton, cache_key, to_automaton, to_byte_dfa
 from jfsm.tokens.host_table import HostTable, concatenate, free_table
-from jfsm.tokens.lower import lower
+from jfsm.tokens.lowering.lower import lower
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
 
@@ -69,8 +69,8 @@ def compile(constraint: Any, vocabulary: Any) -> TokenFSM:
         constraint._check_fits(vocabulary)
         return constraint
     automaton = to_automaton(constraint)
-    key = "table", automaton._digest, _key_of(vocabulary)
-    return cache.get(key, lambda: _to_device(lower(automaton._byte_dfa(), vocabulary), vocabulary))
+    key = "table", cache_key(automaton), _key_of(vocabulary)
+    return cache.get(key, lambda: _to_device(lower(to_byte_dfa(automaton), vocabulary), vocabulary))
 
 
 def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
@@ -118,7 +118,7 @@ def _read_row(constraint: Any, vocabulary: Vocabulary) -> Automaton | TokenFSM |
 
 def _name(constraint: Automaton | TokenFSM | None) -> Hashable:
     if isinstance(constraint, Automaton):
-        return constraint._digest
+        return cache_key(constraint)
     return None if constraint is None else constraint._identity
 
 
@@ -127,8 +127,8 @@ def _host_table(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary)
         return free_table(len(vocabulary))
     if isinstance(constraint, TokenFSM):
         return constraint._to_host("stack")
-    key = "host", constraint._digest, _key_of(vocabulary)
-    return cache.get(key, lambda: lower(constraint._byte_dfa(), vocabulary))
+    key = "host", cache_key(constraint), _key_of(vocabulary)
+    return cache.get(key, lambda: lower(to_byte_dfa(constraint), vocabulary))
 
 
 def _to_device(table: HostTable, vocabulary: Vocabulary) -> TokenFSM:

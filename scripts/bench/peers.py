@@ -5,7 +5,8 @@ from typing import Any
 
 import jfsm
 from jfsm.automata import automaton
-from jfsm.schema import build, formats, reuse
+from jfsm.schema import build
+from jfsm.schema.languages import cache, formats
 from jfsm.tokens import compiler
 
 
@@ -14,7 +15,7 @@ def clear_caches() -> None:
     automaton._cached_regex.cache_clear()
     build._build.cache_clear()
     formats._language.cache_clear()
-    reuse.clear_cache()
+    cache.clear_cache()
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from jfsm.automata import START
+from jfsm.automata import START, to_byte_dfa
 
 PLAIN = ["a", "b", "a", "b", "c", ".", "[ab]", "[^a]", r"\n", " ", ""]
 UNICODE = [
@@ -67,7 +67,7 @@ def random_texts(rng, letters, count, longest):
 
 def byte_table(automaton):
     """The next state for each state and byte, and which states accept. Numbered as in `ByteDFA`."""
-    dfa = automaton._byte_dfa()
+    dfa = to_byte_dfa(automaton)
     table = np.zeros((max(START + 1, dfa.states), 256), np.int32)
     for source, low, high, target in zip(dfa.source, dfa.low, dfa.high, dfa.target, strict=True):
         table[source, low : high + 1] = target

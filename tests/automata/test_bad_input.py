@@ -8,6 +8,7 @@ import interegular
 import pytest
 
 import jfsm
+from jfsm.automata import to_byte_dfa
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_limits_can_be_changed(name):
 def test_long_repeats_fit_the_default_limits(pattern):
     automaton = jfsm.regex(pattern)
     assert automaton.accepts("aé" * 100)
-    assert automaton._byte_dfa().accepting.any()
+    assert to_byte_dfa(automaton).accepting.any()
 
 
 def test_many_words_fit_the_default_limits():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.automata import DEAD, ENDED, START
+from jfsm.automata import DEAD, ENDED, START, to_byte_dfa
 from tests.automata import patterns
 
 
@@ -55,7 +55,7 @@ def test_every_byte_string_of_one_character(pattern):
 
 
 def test_edges_are_sorted_and_disjoint():
-    dfa = jfsm.regex(r"(\w|é🦊)+[^α-ω]")._byte_dfa()
+    dfa = to_byte_dfa(jfsm.regex(r"(\w|é🦊)+[^α-ω]"))
     starts, ends = dfa.source * 256 + dfa.low, dfa.source * 256 + dfa.high
     assert (starts <= ends).all()
     assert (ends[:-1] < starts[1:]).all()
@@ -64,8 +64,8 @@ def test_edges_are_sorted_and_disjoint():
 
 
 def test_empty_language_and_empty_text():
-    assert jfsm.regex("(?!)")._byte_dfa().accepting.tolist() == [False, False]
-    assert jfsm.regex("")._byte_dfa().accepting.tolist() == [False, False, True]
+    assert to_byte_dfa(jfsm.regex("(?!)")).accepting.tolist() == [False, False]
+    assert to_byte_dfa(jfsm.regex("")).accepting.tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import jfsm
-from jfsm.automata.budget import Budget
-from jfsm.schema.ecma import search_language
+from jfsm.automata.core.budget import Budget
+from jfsm.schema.languages.ecma import search_language
 
 # A pattern, strings in which ECMA-262 finds it, and strings in which it does not.
 CASES = [

@@ -9,7 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from jfsm.schema.formats import format_language
+from jfsm.schema.languages.formats import format_language
 from tests.schema.samples import samples
 
 CHECKER = jsonschema.Draft202012Validator.FORMAT_CHECKER

@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 
 import jfsm
-from jfsm.automata.budget import Budget
-from jfsm.schema.numbers import Bound, excluding, number_language
+from jfsm.automata.core.budget import Budget
+from jfsm.schema.languages.numbers import Bound, excluding, number_language
 from tests.schema.samples import samples
 
 BOUNDS = [

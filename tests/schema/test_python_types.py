@@ -14,8 +14,9 @@ import pydantic
 import pytest
 
 import jfsm
-from jfsm.schema.parsing import parse_rows
-from jfsm.schema.python_types import to_schema
+from jfsm.automata import to_dfa
+from jfsm.schema.python.parsing import parse_rows
+from jfsm.schema.python.type_hints import to_schema
 from tests.decode.toys import reciting, vocabulary_of
 from tests.schema.samples import samples
 
@@ -124,7 +125,7 @@ def test_a_type_gives_a_schema_and_takes_its_documents_back(hint, data, value, i
 
 @pytest.mark.parametrize("hint", [Tree, Person, Exotic, Home])
 def test_every_document_parses(hint):
-    for text in samples(jfsm.json_schema(hint)._dfa, 100, lengths=(20, 100, 300)):
+    for text in samples(to_dfa(jfsm.json_schema(hint)), 100, lengths=(20, 100, 300)):
         assert isinstance(parse(hint, text), hint)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.tokens import compiler, lower
+from jfsm.tokens import compiler
+from jfsm.tokens.lowering import lower
 
 CHARACTERS = "abcé🦊"
 EOS_IDS = (1, 6)

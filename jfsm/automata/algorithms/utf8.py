@@ -1,0 +1,172 @@
+"""Expands a DFA over code points to one over UTF-8 bytes.
+
+The new states lie inside characters. Each is a *kind*, which says how the bytes still to come lead to its
+first, second, ... target, and a *binding*, which says what states those are. Two are equivalent only if
+both agree, so naming them by that pair keeps the automaton minimal. Rows with the same characters share a
+template, which NumPy then fills in for all of them.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.byte_dfa import START, ByteDFA
+from jfsm.automata.core.dfa import DFA
+
+Ranges = tuple[tuple[int, int, int], ...]  # (low, high, slot) in order, where a slot is a place in a row
+Place = tuple[int, int]  # a kind, and an index into the template's groups of slots
+
+_WHOLE = 0  # the kind of the original states
+# For each length of encoding: its code points, the bits of the first byte, and the bits that come after it.
+_ENCODINGS = [(0x80, 0x7FF, 0xC0, 6), (0x800, 0xFFFF, 0xE0, 12), (0x10000, 0x10FFFF, 0xF0, 18)]
+
+
+class _Template:
+    """The edges that spell the non-ASCII characters of one row."""
+
+    def __init__(self, ranges: Ranges, kinds: dict[tuple[int, Ranges], int]) -> None:
+        self.groups: dict[tuple[int, ...], int] = {}  # the slots that make up each binding
+        self.first: list[tuple[int, ...]] = []  # low, high, *target
+        self.later: list[tuple[int, ...]] = []  # low, high, *target, *source
+        self._kinds = kinds
+        self._places: dict[tuple[int, Ranges], Place] = {}
+        for start, end, marker, bits in _ENCODINGS:
+            inside = [
+                (max(lo, start), min(hi, end), slot) for lo, hi, slot in ranges if lo <= end and hi >= start
+            ]
+            for low, high, rest in _by_byte(inside, bits):
+                self.first.append((marker | low, marker | high, *self._place(bits, rest)))
+
+    def _place(self, bits: int, ranges: Ranges) -> Place:
+        """The state that reads the last `bits` bits of a character."""
+        if (bits, ranges) not in self._places:
+            order: dict[int, int] = {}
+            renumbered = tuple(
+                [(low, high, order.setdefault(slot, len(order))) for low, high, slot in ranges]
+            )
+            kind = self._kinds.setdefault((bits, renumbered), len(self._kinds) + 1) if bits else _WHOLE
+            place = self._places[bits, ranges] = (
+                kind,
+                self.groups.setdefault(tuple(order), len(self.groups)),
+            )
+            if bits:
+                for low, high, rest in _by_byte(ranges, bits - 6):
+                    self.later.append((0x80 | low, 0x80 | high, *self._place(bits - 6, rest), *place))
+        return self._places[bits, ranges]
+
+
+def _by_byte(ranges: Sequence[tuple[int, int, int]], bits: int) -> Iterator[tuple[int, int, Ranges]]:
+    """Cuts off the last `bits` bits. Yields runs of what is left, each with the ranges of those bits."""
+    full = (1 << bits) - 1
+    runs: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+    for low, high, slot in ranges:
+        while low <= high:
+            fills_block = low & full == 0 and high - low >= full
+            end = ((high + 1) & ~full) - 1 if fills_block else min(high, low | full)
+            runs.setdefault((low >> bits, end >> bits), []).append((low & full, end & full, slot))
+            low = end + 1
+    return ((low, high, tuple(rest)) for (low, high), rest in runs.items())
+
+
+def _spread(
+    tables: Sequence[Sequence[tuple[int, ...]]],
+    columns: int,
+    chosen: Int[np.ndarray, "users"],
+    budget: Budget,
+) -> tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "columns rows"]]:
+    """Joins the table that each user chose. Returns the user of each row, and the columns."""
+    sizes = np.array([len(table) for table in tables], np.int64)
+    counts = sizes[chosen]
+    budget.spend(2 * int(counts.sum()))
+    flat = np.array(list(itertools.chain.from_iterable(tables)), np.int32).reshape(-1, columns)
+    user = np.repeat(np.arange(len(chosen)), counts)
+    shift = (np.cumsum(sizes) - sizes)[chosen] - (np.cumsum(counts) - counts)
+    return user, flat[np.arange(len(user)) + shift[user]].T
+
+
+def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
+    """State s of `dfa` becomes `START + s`, and the states inside characters follow those."""
+    ordered = [sorted(chars) for chars in dfa.charsets]
+    narrow = [[(low, min(high, 0x7F)) for low, high in ranges if low < 0x80] for ranges in ordered]
+    wide = [tuple([(max(low, 0x80), high) for low, high in ranges if high >= 0x80]) for ranges in ordered]
+    source = np.repeat(np.arange(dfa.states), np.diff(dfa.offsets))
+
+    edge, (low, high) = _spread(narrow, 2, dfa.label, budget)
+    parts = [(source[edge], low, high, dfa.target[edge])]
+    if any(wide):
+        parts += _wide_edges(dfa, source, wide, budget)
+    sources, lows, highs, targets = (np.concatenate(column) for column in zip(*parts, strict=True))
+    del parts
+
+    # Templates that meet in a state each bring its edges, so keep one copy.
+    _, kept = np.unique(sources * 256 + lows, return_index=True)
+    sources = sources[kept]
+    inner = sources[np.searchsorted(sources, dfa.states) :]
+    names = np.concatenate([np.arange(dfa.states), inner[np.diff(inner, prepend=-1) > 0]])
+    budget.check_states(len(names))
+    accepting = np.zeros(START + len(names), bool)
+    accepting[START : START + dfa.states] = dfa.accepting
+    return ByteDFA(
+        source=(START + np.searchsorted(names, sources)).astype(np.int32),
+        low=lows[kept],
+        high=highs[kept],
+        target=(START + np.searchsorted(names, targets[kept])).astype(np.int32),
+        accepting=accepting,
+    )
+
+
+def _wide_edges(
+    dfa: DFA, source: Int[np.ndarray, "edges"], wide: list[tuple[tuple[int, int], ...]], budget: Budget
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+    """The sources, lows, highs and targets for characters past ASCII, as one part for first bytes and one
+    for later bytes. States are named `kind * bindings + binding`, which leaves the original ones as they are.
+    """
+    alike: dict[tuple[tuple[int, int], ...], int] = {}  # labels that differ in ASCII alone share templates
+    like = np.array([alike.setdefault(ranges, label) if ranges else -1 for label, ranges in enumerate(wide)])
+    is_wide = like[dfa.label] >= 0
+    labels, targets = like[dfa.label[is_wide]].tolist(), dfa.target[is_wide].tolist()
+    states, starts = np.unique(source[is_wide], return_index=True)
+
+    kinds: dict[tuple[int, Ranges], int] = {}
+    shapes: dict[tuple[int, ...], int] = {}
+    templates: list[_Template] = []
+    uses: dict[tuple[int, tuple[int, ...]], int] = {}  # a template, with the targets that fill its slots
+    use_of_state = []
+    for start, end in itertools.pairwise([*starts.tolist(), len(labels)]):
+        row = tuple(labels[start:end])
+        shape = shapes.setdefault(row, len(shapes))
+        if shape == len(templates):
+            ranges = [(low, high, slot) for slot, label in enumerate(row) for low, high in wide[label]]
+            budget.spend(10 * len(ranges))
+            templates.append(_Template(tuple(sorted(ranges)), kinds))
+        use_of_state.append(uses.setdefault((shape, tuple(targets[start:end])), len(uses)))
+
+    several: dict[tuple[int, ...], int] = {}  # a binding to one state is that state; the others follow
+    bindings: list[int] = []
+    first_binding = []
+    for shape, filling in uses:
+        first_binding.append(len(bindings))
+        for slots in templates[shape].groups:
+            if len(slots) == 1:
+                bindings.append(filling[slots[0]])
+            else:
+                budget.spend(3 + len(slots) // 2)
+                bound = tuple([filling[slot] for slot in slots])
+                bindings.append(several.setdefault(bound, dfa.states + len(several)))
+    binding, offset = np.array(bindings), np.array(first_binding)
+
+    def name(
+        use: Int[np.ndarray, "rows"], kind: Int[np.ndarray, "rows"], group: Int[np.ndarray, "rows"]
+    ) -> Int[np.ndarray, "rows"]:
+        return kind.astype(np.int64) * (dfa.states + len(several)) + binding[offset[use] + group]
+
+    shape_of_use, use = np.array([shape for shape, _ in uses]), np.array(use_of_state)
+    state, first = _spread([template.first for template in templates], 4, shape_of_use[use], budget)
+    owner, later = _spread([template.later for template in templates], 6, shape_of_use, budget)
+    return [
+        (states[state], first[0], first[1], name(use[state], first[2], first[3])),
+        (name(owner, later[4], later[5]), later[0], later[1], name(owner, later[2], later[3])),
+    ]

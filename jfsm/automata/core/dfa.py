@@ -1,0 +1,119 @@
+"""The canonical form of a regular language."""
+
+import bisect
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jfsm.automata.core.charset import CharSet
+
+Label = TypeVar("Label", bound=Hashable)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DFA:
+    """A minimal DFA over code points. Equal languages have equal fields.
+
+    State 0 is the start, and the rest are numbered breadth first. Every state can reach an accepting one,
+    so the empty language has none. A state has one edge per target, in order of their lowest characters.
+    Only `Terms` makes DFAs that are not in this form, and `minimized` puts them in it.
+    """
+
+    charsets: tuple[CharSet, ...]  # in order of first use
+    offsets: Int[np.ndarray, "states+1"]  # state s has the edges from offsets[s] up to offsets[s + 1]
+    label: Int[np.ndarray, "edges"]  # an index into charsets
+    target: Int[np.ndarray, "edges"]
+    accepting: Bool[np.ndarray, "states"]
+
+    @property
+    def states(self) -> int:
+        return len(self.accepting)
+
+    def edges(self, state: int) -> Iterable[tuple[int, int]]:
+        """The (label, target) pairs of one state."""
+        first, end = self.offsets[state : state + 2].tolist()
+        return zip(self.label[first:end].tolist(), self.target[first:end].tolist(), strict=True)
+
+    def rows(self) -> list[list[tuple[CharSet, int]]]:
+        """The (characters, target) pairs of every state."""
+        charsets = map(self.charsets.__getitem__, self.label.tolist())
+        edges = list(zip(charsets, self.target.tolist(), strict=True))
+        return [edges[first:end] for first, end in itertools.pairwise(self.offsets.tolist())]
+
+    @functools.cached_property
+    def bounds(self) -> list[list[int]]:
+        """For each label, the code points at which its ranges start and end, in order and ends exclusive."""
+        return [[cut for low, high in sorted(chars) for cut in (low, high + 1)] for chars in self.charsets]
+
+    def accepts(self, text: str) -> bool:
+        if not self.states:
+            return False
+        state = 0
+        for point in map(ord, text):
+            for label, target in self.edges(state):
+                if bisect.bisect(self.bounds[label], point) % 2:
+                    state = target
+                    break
+            else:
+                return False
+        return bool(self.accepting[state])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        sizes = [len(bounds) for bounds in self.bounds]
+        cuts = list(itertools.chain.from_iterable(self.bounds))
+        digest = hashlib.sha256()
+        for part in (sizes, cuts, self.offsets, self.label, self.target, self.accepting):
+            digest.update(len(part).to_bytes(8, "little"))
+            digest.update(np.asarray(part, dtype="<i4").tobytes())
+        return digest.hexdigest()
+
+
+def _pack(
+    charsets: Iterable[CharSet],
+    offsets: list[int],
+    label: list[int],
+    target: list[int],
+    accepting: list[bool],
+) -> DFA:
+    arrays = [np.array(part, np.int32) for part in (offsets, label, target)] + [np.array(accepting, bool)]
+    for array in arrays:
+        array.flags.writeable = False
+    return DFA(tuple(charsets), *arrays)
+
+
+EMPTY = _pack([], [0], [], [], [])
+
+
+def number(
+    start: int,
+    row: Callable[[int], tuple[bool, Iterable[tuple[Label, int]]]],
+    charset: Callable[[Label], CharSet],
+) -> DFA:
+    """Puts an automaton that is already minimal into canonical form.
+
+    Args:
+        start: The start state.
+        row: Whether a state accepts, and its (label, target) pairs, one per target, by lowest character.
+        charset: The characters of a label. Different labels have different ones.
+    """
+    order, numbers = [start], {start: 0}
+    labels: dict[Label, int] = {}
+    offsets, edge_labels, targets, accepting = [0], [], [], []
+    for state in order:
+        accepts, edges = row(state)
+        for label, target in edges:
+            index = numbers.setdefault(target, len(order))
+            if index == len(order):
+                order.append(target)
+            edge_labels.append(labels.setdefault(label, len(labels)))
+            targets.append(index)
+        offsets.append(len(targets))
+        accepting.append(accepts)
+    return _pack(map(charset, labels), offsets, edge_labels, targets, accepting)

@@ -1,0 +1,1 @@
+"""DFAs for people to read, in words and as pictures."""

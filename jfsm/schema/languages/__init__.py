@@ -1,0 +1,1 @@
+"""The DFAs of single values: patterns, formats, numbers and quoted strings."""

@@ -1,0 +1,1 @@
+"""The text of a schema as a graph of checked subschemas."""

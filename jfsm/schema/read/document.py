@@ -1,0 +1,174 @@
+"""A schema document as a graph of nodes, joined by subschemas and references."""
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import referencing
+import referencing.exceptions
+import referencing.jsonschema
+
+from jfsm._errors import Error, UnsupportedError
+from jfsm.schema.read import keywords
+
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+_SPECIFICATIONS = {
+    4: referencing.jsonschema.DRAFT4,
+    6: referencing.jsonschema.DRAFT6,
+    7: referencing.jsonschema.DRAFT7,
+    2019: referencing.jsonschema.DRAFT201909,
+}
+_MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas")
+_DATA = ("const", "enum", "dependentRequired")
+
+
+class Node:
+    """One schema within a document. Nodes compare by identity."""
+
+    def __init__(self, document: "Document", raw: Any, draft: int, parent: "Node | None") -> None:
+        self.document, self.raw, self.parent = document, raw, parent
+        self.draft = keywords.draft_of(raw, draft)
+        self.keywords: dict[str, Any] = {"enum": []} if raw is False else {}
+        if isinstance(raw, dict):
+            self.keywords = keywords.assertions(raw, self.draft, lambda: self.pointer)
+
+    def child(self, raw: Any) -> "Node":
+        return self.document.node(raw, self.draft, self)
+
+    def __getitem__(self, keyword: str) -> "Node":
+        return self.child(self.keywords[keyword])
+
+    def children(self, keyword: str) -> list["Node"]:
+        return [self.child(raw) for raw in self.keywords[keyword]]
+
+    @functools.cached_property
+    def binding(self) -> dict[str, Any]:
+        """The keywords that this draft defines. Others are enforced too, but breaking one proves nothing."""
+        return {key: value for key, value in self.keywords.items() if keywords.defines(self.draft, key)}
+
+    @property
+    def pointer(self) -> str:
+        """Where the node is. One that jfsm wrote itself stands where its parent does."""
+        return self.document.pointers.get(id(self.raw)) or (self.parent.pointer if self.parent else "#")
+
+    def refusal(self, keyword: str, reason: object) -> UnsupportedError:
+        return UnsupportedError(f"`{keyword}` at {self.pointer}/{keyword}: {str(reason).rstrip('.')}.")
+
+    @functools.cached_property
+    def resolver(self) -> Any:
+        specification = _SPECIFICATIONS.get(self.draft, referencing.jsonschema.DRAFT202012)
+        resource = specification.create_resource(self.raw)
+        if self.parent:
+            return self.parent.resolver.in_subresource(resource)
+        uri = resource.id() or ""
+        return referencing.Registry().with_resource(uri, resource).resolver(uri)
+
+    def follow(self, keyword: str) -> "Node":
+        """The target of a reference. Nothing is fetched."""
+        if (self, keyword) not in self.document.targets:
+            self.document.targets[self, keyword] = self._resolve(keyword)
+        return self.document.targets[self, keyword]
+
+    def _resolve(self, keyword: str) -> "Node":
+        document, reference = self.document, self.keywords[keyword]
+        anchor = ("$dynamicAnchor", reference.partition("#")[2])
+        if document.count(*(("$recursiveAnchor", True) if keyword == "$recursiveRef" else anchor)) > 1:
+            raise self.refusal(keyword, "its target depends on the path that leads to it")
+        try:
+            resolved = self.resolver.lookup(reference)
+            draft = keywords.draft_of(resolved.resolver.lookup("#").contents, document.root.draft)
+        except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError) as error:
+            if type(error) is referencing.exceptions.Unresolvable and not reference.startswith("#"):
+                raise self.refusal(
+                    keyword, f"{reference!r} is outside the document, and is never fetched"
+                ) from None
+            raise Error(str(self.refusal(keyword, f"{reference!r} leads nowhere"))) from None
+        if not isinstance(resolved.contents, dict | bool):
+            raise Error(str(self.refusal(keyword, f"{reference!r} leads to something that is not a schema")))
+        target = document.node(resolved.contents, draft, None)
+        target.__dict__.setdefault("resolver", resolved.resolver)
+        return target
+
+    @functools.cached_property
+    def is_recursive(self) -> bool:
+        """Whether references lead from within this schema back to it."""
+        seen, waiting = set(), list(self._referred)
+        while waiting:
+            node = waiting.pop()
+            if node is self:
+                return True
+            if node not in seen:
+                seen.add(node)
+                waiting += node._referred
+        return False
+
+    @functools.cached_property
+    def _referred(self) -> set["Node"]:
+        found, waiting = set(), [self]
+        while waiting:
+            node = waiting.pop()
+            for keyword, value in node.keywords.items():
+                if keyword in REFERENCES:
+                    try:
+                        found.add(node.follow(keyword))
+                    except UnsupportedError:
+                        continue  # refused where it is applied
+                elif isinstance(value, dict | list) and keyword not in _DATA:
+                    parts = (
+                        value if isinstance(value, list) else value.values() if keyword in _MAPS else [value]
+                    )  # type: ignore[attr-defined]
+                    waiting += [node.child(part) for part in parts if isinstance(part, dict)]
+        return found
+
+
+Literal = tuple[Node, bool]  # a schema, and whether a value must pass it or fail it
+Demands = tuple[Literal, ...]  # all that is asked of one value
+
+
+def joined(demands: Demands, *more: Literal) -> Demands:
+    added = [literal for literal in more if literal[0].keywords or not literal[1]]
+    return tuple(dict.fromkeys((*demands, *added)))
+
+
+class Document:
+    """Parses its own copy of the schema, so that every place in it has an identity of its own."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._nodes: dict[int, Node] = {}
+        self._made: dict[Any, Node] = {}
+        self._counts: dict[tuple[str, Any], int] = {}
+        self.targets: dict[tuple[Node, str], Node] = {}
+        self._raw = json.loads(text)
+        self.root = self.node(self._raw, keywords.UNDECLARED, None)
+
+    def node(self, raw: Any, draft: int, parent: Node | None) -> Node:
+        if id(raw) not in self._nodes:
+            self._nodes[id(raw)] = Node(self, raw, draft, parent)
+        return self._nodes[id(raw)]
+
+    def made(self, raw: dict[str, Any], parent: Node) -> Node:
+        """A schema that jfsm writes itself, to restate a keyword of `parent`. It holds no reference."""
+        key = repr(raw)
+        if key not in self._made:
+            self._made[key] = self.node(raw, keywords.NEWEST, parent)
+        return self._made[key]
+
+    def count(self, keyword: str, value: Any) -> int:
+        """How often the document has this member."""
+        if (keyword, value) not in self._counts:
+            self._counts[keyword, value] = self._text.count(json.dumps({keyword: value})[1:-1])
+        return self._counts[keyword, value]
+
+    @functools.cached_property
+    def pointers(self) -> dict[int, str]:
+        return dict(_places(self._raw, "#"))
+
+
+def _places(value: Any, pointer: str) -> Iterator[tuple[int, str]]:
+    if isinstance(value, dict | list):
+        yield id(value), pointer
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _places(part, f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}")

@@ -1,0 +1,160 @@
+"""The shape of objects. It holds demands on the members, which are worked out when needed."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+from jfsm._errors import UnsupportedError
+from jfsm.automata.core.dfa import DFA
+from jfsm.schema.read.document import Demands, Node, joined
+from jfsm.schema.shapes.shape import Context, Sized, Violation, Whole, listed
+
+Matcher = Callable[[DFA], bool]  # whether a key is in the language of a pattern
+
+
+class MemberRule(NamedTuple):
+    """What one schema asks of members."""
+
+    node: Node
+    named: dict[str, Any]
+    patterns: tuple[tuple[DFA, Node], ...]
+    rest: Node | None
+    evaluated: tuple["MemberRule", ...] = ()  # `rest` does not apply where one of these does
+
+    def at(self, name: str | None, matches: Matcher) -> list[Node]:
+        found = [node for pattern, node in self.patterns if matches(pattern)]
+        if name in self.named:
+            found.append(self.node.child(self.named[name]))
+        if found or not self.rest or any(rule.at(name, matches) for rule in self.evaluated):
+            return found
+        return [self.rest]
+
+    def of(self, name: str) -> list[Node]:
+        return self.at(name, lambda pattern: pattern.accepts(name))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Object(Sized):
+    type = "object"
+    counted = "Properties"
+    rules: tuple[MemberRule, ...] = ()
+    required: tuple[str, ...] = ()
+    absent: frozenset[str] = frozenset()
+    failing: tuple[tuple[str, Node], ...] = ()  # schemas that a member must fail
+    keys: Demands = ()
+    filled_by: tuple[Node, str] | None = None  # the schema and the keyword that `least` comes from
+
+    @property
+    def names(self) -> dict[str, None]:
+        """The declared keys, in order."""
+        return dict.fromkeys(itertools.chain(*(rule.named for rule in self.rules), self.required))
+
+    def member(self, name: str) -> Demands:
+        passing = [(node, True) for rule in self.rules for node in rule.of(name)]
+        return joined((), *passing, *((node, False) for at, node in self.failing if at == name))
+
+    def undeclared(self, matches: Matcher) -> Demands:
+        return joined((), *((node, True) for rule in self.rules for node in rule.at(None, matches)))
+
+    def takes_any_key(self, context: Context) -> bool:
+        """Whether keys that nothing declares or matches are wanted, if they are valid."""
+        return (
+            context.additional_properties
+            or bool(self.keys)
+            or any(rule.rest for rule in self.rules)
+            or not self.rules
+            or self.least > len(self.names)
+        )
+
+    def sized(self, least: int, most: int | None, node: Node) -> Self | None:
+        shape = super().sized(least, most, node)
+        if shape and least > self.least:
+            keyword = "minProperties" if node.keywords.get("minProperties") == least else "maxProperties"
+            return shape.but(filled_by=(node, keyword))
+        return shape
+
+    def having(self, *names: str) -> Self | None:
+        if not self.absent.isdisjoint(names):
+            return None
+        return self.but(required=tuple(dict.fromkeys(self.required + names)))
+
+    def lacking(self, name: str) -> Self | None:
+        return None if name in self.required else self.but(absent=self.absent | {name})
+
+    def meet(self, node: Node, context: Context) -> Self | None:
+        keys = (
+            joined(self.keys, (node["propertyNames"], True))
+            if "propertyNames" in node.keywords
+            else self.keys
+        )
+        shape = self.but(rules=self.rules + _member_rules(node, context), keys=keys)
+        filled = shape.having(*node.keywords.get("required", ()))
+        return filled.meet_size(node) if filled else None
+
+    def unevaluated(self, node: Node, since: int) -> Self:
+        """Applies `unevaluatedProperties`. The node's own rules are those from index `since` on."""
+        if "unevaluatedProperties" not in node.keywords:
+            return self
+        rule = MemberRule(node, {}, (), node["unevaluatedProperties"], self.rules[since:])
+        return self.but(rules=(*self.rules, rule))
+
+    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+        names, required = self.names, node.keywords.get("required", ())
+        for name in required:
+            if shape := self.lacking(name):
+                # To give up one undeclared key is a small loss, and keeps `oneOf` from being exponential.
+                spare = name not in names and not _discriminates(node, name)
+                whole = spare or name in self.absent or context.is_empty(self.member(name))
+                yield Whole(shape) if whole else shape
+        yield from self.size_violations(node)
+        try:
+            for rule in _member_rules(node, context):
+                yield from self._member_violations(rule, context)
+        except UnsupportedError as error:
+            yield error
+        for keyword in ("propertyNames", "unevaluatedProperties"):
+            if node.binding.get(keyword, True) is not True:
+                yield node.refusal(keyword, "objects that break it cannot be listed")
+
+    def _member_violations(self, rule: MemberRule, context: Context) -> Iterator[Violation]:
+        def failing(name: str, node: Node) -> "Object | None":
+            return self.but(failing=(*self.failing, (name, node))).having(name)
+
+        # A member that tells the schemas apart is most often one with listed values.
+        for name in sorted(self.required, key=lambda name: not _discriminates(rule.node, name)):
+            for node in rule.of(name):
+                if context.is_empty(joined(self.member(name), (node, True))) and (
+                    shape := failing(name, node)
+                ):
+                    yield Whole(shape)
+        for name in self.names | rule.named:
+            for node in rule.of(name):
+                if not context.is_empty(joined(self.member(name), (node, False))):
+                    yield failing(name, node)
+        if self.takes_any_key(context) or any(own.patterns for own in self.rules):
+            others = self.undeclared(lambda pattern: False)
+            if rule.rest and not context.is_empty(joined(others, (rule.rest, False))):
+                yield rule.node.refusal("additionalProperties", "only declared keys can be made to break it")
+            if rule.patterns and rule.node not in [own.node for own in self.rules]:
+                yield rule.node.refusal("patternProperties", "only declared keys can be made to break it")
+
+    def is_empty(self, context: Context) -> bool:
+        return any(context.is_empty(self.member(name)) for name in self.required)
+
+
+def _member_rules(node: Node, context: Context) -> tuple[MemberRule, ...]:
+    keywords = node.keywords
+    if keywords.keys().isdisjoint(("properties", "patternProperties", "additionalProperties")):
+        return ()
+    patterns = tuple(
+        (context.pattern(node, "patternProperties", pattern), node.child(raw))
+        for pattern, raw in keywords.get("patternProperties", {}).items()
+    )
+    rest = node["additionalProperties"] if "additionalProperties" in keywords else None
+    return (MemberRule(node, keywords.get("properties", {}), patterns, rest),)
+
+
+def _discriminates(node: Node, name: str) -> bool:
+    member = node.keywords.get("properties", {}).get(name)
+    return isinstance(member, dict) and any(listed(member))

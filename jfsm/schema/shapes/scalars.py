@@ -1,0 +1,261 @@
+"""The shapes of null, booleans, strings and numbers."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, Self
+
+from jfsm._errors import UnsupportedError
+from jfsm.automata import regex, to_dfa
+from jfsm.automata.algorithms import algebra
+from jfsm.automata.core.dfa import DFA
+from jfsm.automata.frontends import strings
+from jfsm.schema.languages.formats import format_language
+from jfsm.schema.languages.numbers import Bound
+from jfsm.schema.read.document import Node
+from jfsm.schema.shapes.shape import Context, Shape, Sized, Violation, Whole, listed, type_of
+
+# Every string of a format matches its outline, so a string that does not is sure to fail the format.
+_OUTLINES = {
+    "date": r"\d{4}-\d\d-\d\d",
+    "date-time": r"\d{4}-\d\d-\d\d.\d\d:.*",
+    "time": r"\d\d:\d\d.*",
+    "duration": r"[+-]?[Pp].*",
+    "email": r".*@.*",
+    "hostname": r"[^:/@ ]+",
+    "ipv4": r"\d+\.\d+\.\d+\.\d+",
+    "ipv6": r".*:.*",
+    "uri": r".*:.*",
+    "uuid": r".{8}-.*",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Null(Shape):
+    type = "null"
+    values: tuple[bool | None, ...] = (None,)
+
+    def meet(self, node: Node, context: Context) -> Self | None:
+        values = self.values
+        for allowed in listed(node.keywords):
+            values = tuple(value for value in values if any(value is other for other in allowed))
+        return self.but(values=values) if values else None
+
+    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+        for allowed in listed(node.binding):
+            values = tuple(value for value in self.values if all(value is not other for other in allowed))
+            if values:
+                yield Whole(self) if values == self.values else self.but(values=values)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Boolean(Null):
+    type = "boolean"
+    values: tuple[bool | None, ...] = (True, False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class String(Sized):
+    """Either a list of values, or a length and a language."""
+
+    type = "string"
+    counted = "Length"
+    values: tuple[str, ...] | None = None
+    language: DFA | None = None  # of decoded strings; None for all
+
+    def meet(self, node: Node, context: Context) -> Self | None:
+        shape: Self | None = self
+        for allowed in listed(node.keywords):
+            shape = shape and shape._among([value for value in allowed if isinstance(value, str)])
+        shape = shape and shape.meet_size(node)
+        if shape and "pattern" in node.keywords:
+            shape = shape._within(context.pattern(node, "pattern", node.keywords["pattern"]), context)
+        if shape and (language := _format(node)):
+            shape = shape._within(language, context)
+        return shape
+
+    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+        for allowed in listed(node.binding):
+            values = {value for value in allowed if isinstance(value, str)}
+            if self.values is not None:
+                yield self._found(self._among([value for value in self.values if value not in values]))
+            else:
+                texts = [value for value in values if algebra.ALL_TEXT.accepts(value)]
+                yield self._found(self._outside(strings.from_strings(texts, context.budget), context))
+        yield from self.size_violations(node)
+        try:
+            if "pattern" in node.keywords:
+                pattern = context.pattern(node, "pattern", node.keywords["pattern"])
+                yield self._found(self._outside(pattern, context))
+            if (name := node.keywords.get("format")) in _OUTLINES:
+                yield self._found(self._outside(to_dfa(regex(f"(?s){_OUTLINES[name]}")), context))
+            elif _format(node):
+                yield node.refusal("format", "strings that break this format cannot be listed")
+        except UnsupportedError as error:
+            yield error
+
+    def sized(self, least: int, most: int | None, node: Node) -> Self | None:
+        if self.values is None:
+            return super().sized(least, most, node)
+        return self._among([v for v in self.values if least <= len(v) <= (len(v) if most is None else most)])
+
+    def _found(self, shape: Self | None) -> Violation:
+        return Whole(self) if shape is self else shape
+
+    def _among(self, values: list[str]) -> Self | None:
+        if self.values is not None:
+            wanted = set(values)
+            kept = tuple(value for value in self.values if value in wanted)
+        else:
+            most = math.inf if self.most is None else self.most
+            kept = tuple(value for value in values if self.least <= len(value) <= most)
+            kept = tuple(filter(self.language.accepts, kept)) if self.language else kept
+        if not kept:
+            return None
+        return self if kept == self.values else self.but(values=kept)
+
+    def _within(self, language: DFA, context: Context) -> Self | None:
+        if self.values is not None:
+            return self._among(list(filter(language.accepts, self.values)))
+        if self.language:
+            language = algebra.intersection(self.language, language, context.budget)
+        return self._with_language(language)
+
+    def _outside(self, language: DFA, context: Context) -> Self | None:
+        if self.values is not None:
+            # A DFA rejects surrogates whatever its pattern says, so that proves nothing.
+            return self._among(
+                [v for v in self.values if not language.accepts(v) and algebra.ALL_TEXT.accepts(v)]
+            )
+        return self._with_language(
+            algebra.difference(self.language or algebra.ALL_TEXT, language, context.budget)
+        )
+
+    def _with_language(self, language: DFA) -> Self | None:
+        if language.fingerprint == (self.language or algebra.ALL_TEXT).fingerprint:
+            return self
+        return self.but(language=language) if language.states else None
+
+
+def _format(node: Node) -> DFA | None:
+    try:
+        return format_language(node.keywords["format"]) if "format" in node.keywords else None
+    except UnsupportedError as error:
+        raise node.refusal("format", error) from None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Number(Shape):
+    type = "number"
+    values: tuple[float, ...] | None = None
+    excluded: frozenset[float] = frozenset()
+    integer: bool | None = None  # False for numbers that are not integers, None for all
+    lower: Bound | None = None
+    upper: Bound | None = None
+    multiple_of: tuple[float, ...] = ()
+    no_multiple_of: tuple[int, ...] = ()  # only for integers
+    limited_by: Node | None = None  # where the last of `multiple_of` comes from, or else a bound
+
+    def integers(self, wanted: bool) -> Self | None:
+        if self.integer is not None:
+            return self if self.integer == wanted else None
+        return self.but(integer=wanted)._settled()
+
+    def meet(self, node: Node, context: Context) -> Self | None:
+        shape: Self | None = self
+        for allowed in listed(node.keywords):
+            shape = shape and shape._among(_numbers(allowed))
+        for side, bound in _bounds(node):
+            shape = shape and shape._bounded(side, bound, node)
+        if shape and "multipleOf" in node.keywords:
+            multiple_of = (*shape.multiple_of, node.keywords["multipleOf"])
+            shape = shape.but(multiple_of=multiple_of, limited_by=node)._settled()
+        return shape
+
+    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+        for allowed in listed(node.binding):
+            others = self.but(excluded=self.excluded.union(_numbers(allowed)))._settled()
+            yield self._found(others) if self.values or not _numbers(allowed) else others
+        for side, bound in _bounds(node):
+            other_side = "upper" if side == "lower" else "lower"
+            shape = self._bounded(other_side, Bound(bound.value, not bound.exclusive), node)
+            yield self._found(shape) if self.values or shape is self else shape
+        if step := node.keywords.get("multipleOf"):
+            if self.values:
+                yield self._found(
+                    self._among([value for value in self.values if not any(_divides(step, value))])
+                )
+            elif step not in self.multiple_of:
+                yield self.integers(False) if step == int(step) else None
+                if isinstance(step, int):
+                    integers = self.integers(True) if step > 1 else None
+                    yield integers and integers.but(no_multiple_of=(*self.no_multiple_of, step))
+                else:
+                    yield node.refusal("multipleOf", "only an integer step can be negated")
+
+    def _found(self, shape: Self | None) -> Violation:
+        return Whole(self) if shape and shape.values == self.values else shape
+
+    def _among(self, values: list[float]) -> Self | None:
+        wanted = set(values)
+        kept = values if self.values is None else [value for value in self.values if value in wanted]
+        return self.but(values=tuple(kept))._settled()
+
+    def _bounded(self, side: str, bound: Bound, node: Node) -> Self | None:
+        sign, old = (1, self.lower) if side == "lower" else (-1, self.upper)
+        if old and (sign * old.value, old.exclusive) >= (sign * bound.value, bound.exclusive):
+            return self
+        return self.but(**{side: bound}, limited_by=self.limited_by or node)._settled()
+
+    def _settled(self) -> Self | None:
+        if self.values is not None:
+            values = tuple(filter(self._holds, self.values))
+            return self.but(values=values) if values else None
+        lower, upper = self.lower, self.upper
+        if lower and upper and (lower.value, lower.exclusive or upper.exclusive) > (upper.value, False):
+            return None
+        return self
+
+    def _holds(self, value: float) -> bool:
+        lower, upper = self.lower, self.upper
+        return (
+            value not in self.excluded
+            and self.integer in (None, value == int(value))
+            and (not lower or (exact(value), False) >= (lower.value, lower.exclusive))
+            and (not upper or (exact(value), upper.exclusive) <= (upper.value, False))
+            and all(value % step for step in self.no_multiple_of)
+            and all(all(_divides(step, value)) for step in self.multiple_of)
+        )
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def exact(number: float) -> Fraction:
+    """The number as it was written, so that 0.1 is a tenth."""
+    return Fraction(repr(number))
+
+
+def _numbers(values: list[Any]) -> list[float]:
+    return [v for v in values if type_of(v) == "number" and (isinstance(v, int) or math.isfinite(v))]
+
+
+def _divides(step: float, value: float) -> tuple[bool, bool]:
+    """The verdicts of decimal and of floating-point arithmetic, since validators use either."""
+    in_decimal = exact(value) % exact(step) == 0
+    try:
+        return in_decimal, (value / step).is_integer() if isinstance(step, float) else value % step == 0
+    except OverflowError:
+        return in_decimal, in_decimal
+
+
+def _bounds(node: Node) -> Iterator[tuple[str, Bound]]:
+    for side, inclusive, exclusive in (
+        ("lower", "minimum", "exclusiveMinimum"),
+        ("upper", "maximum", "exclusiveMaximum"),
+    ):
+        strict = node.keywords.get(exclusive, False)  # a flag in draft 4, and a bound of its own later
+        if inclusive in node.keywords:
+            yield side, Bound(exact(node.keywords[inclusive]), strict is True)
+        if not isinstance(strict, bool):
+            yield side, Bound(exact(strict), True)

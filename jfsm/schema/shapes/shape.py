@@ -1,0 +1,108 @@
+"""What all shapes have in common.
+
+A *shape* is a set of values of one JSON type, in a form that can be written as an automaton. Each step from
+a schema to shapes keeps a subset of the values that it should, so no step can let in an invalid one.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+from jfsm._errors import UnsupportedError
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.dfa import DFA
+from jfsm.schema.read.document import Demands, Node
+
+
+class Context(Protocol):
+    """What shapes need to know of the rest of the document."""
+
+    budget: Budget
+    additional_properties: bool
+
+    def pattern(self, node: Node, keyword: str, pattern: str) -> DFA:
+        """The strings in which a pattern is found."""
+
+    def is_empty(self, demands: Demands) -> bool:
+        """Whether no value meets them. It only guides choices, so a wrong answer loses values at worst."""
+
+
+class Whole(NamedTuple):
+    """One way to fail a schema that keeps (nearly) all of a shape, so the other ways are not needed."""
+
+    shape: "Shape"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shape:
+    type: ClassVar[str]
+
+    def meet(self, node: Node, context: Context) -> Self | None:
+        """The values that pass the node's own keywords for this type."""
+        raise NotImplementedError
+
+    def violations(self, node: Node, context: Context) -> Iterator["Violation"]:
+        """For each way to fail those keywords, the values that do. An error stands for a way left out."""
+        raise NotImplementedError
+
+    def is_empty(self, context: Context) -> bool:
+        return False
+
+    def but(self, **changes: object) -> Self:
+        # As `dataclasses.replace`, at a fifth of the cost.
+        changed = object.__new__(self.__class__)
+        changed.__dict__.update(self.__dict__, **changes)
+        return changed
+
+
+Violation = Shape | Whole | UnsupportedError | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sized(Shape):
+    """A shape whose values have a length."""
+
+    counted: ClassVar[str]  # what follows "min" and "max" in its keywords
+    least: int = 0
+    most: int | None = None
+    bounded_by: Node | None = None  # where `most` comes from
+
+    def sized(self, least: int, most: int | None, node: Node) -> Self | None:
+        shape = self.but(least=least) if least > self.least else self
+        if most is not None and (self.most is None or most < self.most):
+            shape = shape.but(most=most, bounded_by=node)
+        return shape if shape.most is None or shape.least <= shape.most else None
+
+    def meet_size(self, node: Node) -> Self | None:
+        least, most = node.keywords.get("min" + self.counted, 0), node.keywords.get("max" + self.counted)
+        return self.sized(int(least), None if most is None else int(most), node)
+
+    def size_violations(self, node: Node) -> Iterator[Violation]:
+        least, most = node.keywords.get("min" + self.counted), node.keywords.get("max" + self.counted)
+        shorter = self.sized(0, int(least) - 1, node) if least else None
+        longer = self.sized(int(most) + 1, None, node) if most is not None else None
+        for shape in shorter, longer:
+            yield Whole(self) if shape is self else shape
+
+
+def listed(keywords: dict[str, object]) -> Iterator[list]:
+    """The lists of values that `enum` and `const` allow."""
+    if isinstance(values := keywords.get("enum"), list):
+        yield values
+    if "const" in keywords:
+        yield [keywords["const"]]
+
+
+def type_of(value: object) -> str:
+    return _TYPES[type(value)]
+
+
+_TYPES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+}

@@ -1,0 +1,1 @@
+"""Writes shapes as the syntax tree of JSON text, within bounds that keep its automaton small."""

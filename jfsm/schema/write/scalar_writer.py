@@ -1,0 +1,177 @@
+"""Writes the shapes of null, booleans, strings and numbers."""
+
+import functools
+import graphlib
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from jfsm._errors import UnsupportedError
+from jfsm.automata import regex, to_dfa
+from jfsm.automata.algorithms import algebra
+from jfsm.automata.algorithms.minimize import explore
+from jfsm.automata.algorithms.terms import NOTHING, RETURN, Term, Terms
+from jfsm.automata.core import charset
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.charset import Alphabet
+from jfsm.automata.core.dfa import DFA
+from jfsm.automata.frontends import strings
+from jfsm.schema.languages import numbers
+from jfsm.schema.languages.quoting import quoted
+from jfsm.schema.shapes.scalars import Null, Number, String, exact
+from jfsm.schema.write.options import Attempt
+
+_CHARACTER = r'[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f])'  # as `quoted` spells it
+_CHARACTER_STATES = 7
+_FRACTION = r"-?(0|[1-9][0-9]{0,7})\.[0-9]{0,6}[1-9]"  # too short to be rounded to an integer
+
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def dumps(value: object) -> str:
+    """Escapes lone surrogates, which UTF-8 cannot spell."""
+    return _encode(value).encode("utf-8", "backslashreplace").decode()
+
+
+def spellings(value: Any, integer: bool | None = None) -> list[str]:
+    """The texts of a listed value, the plainest first."""
+    if isinstance(value, float) and value.is_integer():
+        return [repr(int(value))] if integer else [repr(int(value)), repr(value)]
+    return [dumps(value)]
+
+
+class ScalarWriter:
+    """A string is written from after its opening quote to `RETURN`, with a rough count of its states."""
+
+    def __init__(self, terms: Terms, attempt: Attempt, leaves: dict[Any, DFA]) -> None:
+        self.terms, self.attempt, self.budget = terms, attempt, terms.budget
+        self._leaves = leaves  # kept from one attempt to the next
+        self._lengths: dict[tuple[int, int | None], Term] = {}
+
+    def words(self, shape: Null | Number) -> list[str | DFA]:
+        if isinstance(shape, Null):
+            return [dumps(value) for value in shape.values]
+        if shape.values:
+            texts = [text for value in shape.values for text in spellings(value, shape.integer)]
+            return [strings.from_strings(texts, self.budget)]
+        key = (
+            shape.integer,
+            shape.lower,
+            shape.upper,
+            shape.multiple_of,
+            shape.no_multiple_of,
+            shape.excluded,
+        )
+        if key not in self._leaves:
+            try:
+                self._leaves[key] = _number_language(shape, self.budget)
+            except UnsupportedError as error:
+                keyword = "multipleOf" if shape.multiple_of else "minimum" if shape.lower else "maximum"
+                self.attempt.lose([shape.limited_by.refusal(keyword, error) if shape.limited_by else error])
+                return []
+        return [self._leaves[key]] if self._leaves[key].states else []
+
+    def string(self, shape: String) -> tuple[Term, int]:
+        if shape.values:
+            return self.one_of(shape.values), len(shape.values)
+        language = shape.language or algebra.ALL_TEXT
+        body = self.within(language)
+        if not shape.least and shape.most is None:
+            return body, language.states + _CHARACTER_STATES
+        shortest, longest = _length_range(language)
+        if shape.most is not None and longest <= shape.most:
+            shape = shape.but(most=None)
+        if shape.most is None and shape.least <= shortest:
+            return body, language.states
+        if shape.least > longest or (shape.most is not None and shape.most < shortest):
+            return NOTHING, 0
+        shape = shape.but(least=max(shape.least, shortest))
+        # Each state of the language is counted separately.
+        most = self.attempt.most(shape, "max_length", weight=min(8, 1 + language.states // 8))
+        length = self._length(shape.least, most)
+        if shape.language:
+            return self.terms.both(body, length), language.states + (most or 0)
+        return length, _CHARACTER_STATES * (most or shape.least)
+
+    def one_of(self, values: Iterable[str]) -> Term:
+        return self.terms.embed(strings.from_strings([dumps(v)[1:] for v in values], self.budget), RETURN)
+
+    def within(self, language: DFA) -> Term:
+        if language.fingerprint not in self._leaves:
+            plain = language is algebra.ALL_TEXT
+            self._leaves[language.fingerprint] = _any_string() if plain else quoted(language, self.budget)
+        return self.terms.embed(self._leaves[language.fingerprint], RETURN, state=1)
+
+    def _length(self, least: int, most: int | None) -> Term:
+        if (least, most) not in self._lengths:
+            terms, character = self.terms, to_dfa(regex(_CHARACTER))
+            self.budget.spend(20 * (most or least))
+            close = terms.text('"', RETURN)
+            body = self.within(algebra.ALL_TEXT) if most is None else close
+            for length in reversed(range(least if most is None else most)):
+                body = terms.union(terms.embed(character, body), close if length >= least else NOTHING)
+            self._lengths[least, most] = body
+        return self._lengths[least, most]
+
+
+def _length_range(language: DFA) -> tuple[int, float]:
+    """The lengths of the shortest and the longest string."""
+    rows = [[target for _, target in row] for row in language.rows()]
+    nearest = {0: 0}
+    for state, row in enumerate(rows):  # states are numbered breadth first
+        for target in row:
+            nearest.setdefault(target, nearest[state] + 1)
+    shortest = nearest[int(language.accepting.argmax())]
+    farthest: dict[int, int] = {}
+    try:
+        for state in graphlib.TopologicalSorter(dict(enumerate(rows))).static_order():
+            farthest[state] = max((farthest[target] + 1 for target in rows[state]), default=0)
+    except graphlib.CycleError:
+        return shortest, math.inf
+    return shortest, farthest[0]
+
+
+def _number_language(shape: Number, budget: Budget) -> DFA:
+    if shape.lower or shape.upper or shape.multiple_of:
+        language = numbers.number_language(
+            integer=bool(shape.integer),
+            lower=shape.lower,
+            upper=shape.upper,
+            multiple_of=[exact(step) for step in shape.multiple_of],
+            budget=budget,
+        )
+    else:
+        language = _any_number(bool(shape.integer))
+    if shape.integer is False:
+        language = algebra.intersection(language, to_dfa(regex(_FRACTION)), budget)
+    for divisor in shape.no_multiple_of:
+        language = algebra.intersection(language, _with_remainder(divisor, budget), budget)
+    if shape.excluded:
+        language = numbers.excluding(language, sorted(map(exact, shape.excluded)), budget)
+    return language
+
+
+def _with_remainder(divisor: int, budget: Budget) -> DFA:
+    """Digits and minus signs, where the digits spell no multiple of `divisor`."""
+    symbols = [charset.single(symbol) for symbol in "-0123456789"]
+    alphabet = Alphabet(symbols, budget)
+    minus, *digits = (alphabet.masks[symbol] for symbol in symbols)
+
+    def step(rest: int) -> tuple[bool, list[tuple[int, int]]]:
+        return rest > 0, [
+            (minus, rest),
+            *((mask, (10 * rest + d) % divisor) for d, mask in enumerate(digits)),
+        ]
+
+    return explore(0, step, alphabet, budget)
+
+
+@functools.cache
+def _any_number(integer: bool) -> DFA:
+    return numbers.number_language(integer=integer, lower=None, upper=None, multiple_of=(), budget=Budget())
+
+
+@functools.cache
+def _any_string() -> DFA:
+    return quoted(algebra.ALL_TEXT, Budget())

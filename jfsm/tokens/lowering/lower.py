@@ -1,0 +1,110 @@
+"""Turns an automaton over bytes into a table over tokens, on the host."""
+
+import contextlib
+
+import numpy as np
+from jaxtyping import Bool, Int
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from jfsm import _limits
+from jfsm._errors import UnsatisfiableError
+from jfsm.automata import DEAD, ENDED, START, ByteDFA
+from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
+from jfsm.tokens.lowering.byte_table import byte_table
+from jfsm.tokens.lowering.classes import TokenMoves, TooManyMoves, token_moves
+from jfsm.tokens.vocabulary import Vocabulary
+
+_FEW_MOVES = 1 << 20
+_WIDE_ROW = 24  # ASCII bytes
+_COMMON_SHAPES, _MIN_STATES_OF_A_SHAPE = 4, 32
+
+
+def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
+    if not dfa.accepting.any():
+        raise UnsatisfiableError("The constraint matches no text at all.")
+    part, moves = _moves_by_part(dfa, vocabulary)
+    source, move_class, target = (
+        np.concatenate([getattr(each, name) for each in moves]) for name in ("source", "move_class", "target")
+    )
+    distance = _distances(source, target, dfa.accepting)
+    if distance[START] == UNREACHABLE:
+        raise UnsatisfiableError(
+            f"The vocabulary cannot spell any text that matches the constraint.{_hint(dfa, vocabulary)}"
+        )
+
+    distance[ENDED] = 0
+    token_class = np.array([each.token_class for each in moves], move_class.dtype)
+    return _without_dead_ends(
+        HostTable(token_class, part.astype(np.uint16), distance, source, move_class, target)
+    )
+
+
+def _without_dead_ends(table: HostTable) -> HostTable:
+    """Merges the states that cannot reach a match into `DEAD`. The others keep their order."""
+    is_kept = table.distance != UNREACHABLE
+    is_kept[DEAD] = True
+    if is_kept.all():
+        return table
+    kept = np.flatnonzero(is_kept)
+    renumbered = np.full(table.states, DEAD, index_dtype(len(kept)))
+    renumbered[kept] = np.arange(len(kept))
+    target = renumbered.take(table.target)
+    lives = target != DEAD
+    return HostTable(
+        token_class=table.token_class,
+        part=table.part[kept],
+        distance=table.distance[kept],
+        source=renumbered.take(table.source[lives]),
+        move_class=table.move_class[lives],
+        target=target[lives],
+    )
+
+
+def _moves_by_part(
+    dfa: ByteDFA, vocabulary: Vocabulary
+) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
+    table, origins = byte_table(dfa), np.arange(START, dfa.states)
+    with contextlib.suppress(TooManyMoves):
+        return np.zeros(dfa.states, int), [token_moves(table, vocabulary._trie, origins, _FEW_MOVES)]
+    part = _parts(dfa)
+    moves = [token_moves(table, vocabulary._trie, origins[part[START:] == n]) for n in range(part.max() + 1)]
+    _limits.check(
+        "max_table_bytes", 8 * sum(len(each.source) for each in moves), "The memory to build the token table"
+    )
+    return part, moves
+
+
+def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
+    """Groups the states that tell tokens apart alike, so that each group can have classes of its own.
+
+    The keys of a large schema split the tokens into thousands of classes, but each state there allows few of
+    them. States inside strings allow nearly all tokens, but need only a hundred classes. Together they would
+    have the worst of both. Any grouping is correct.
+    """
+    low, high, states = dfa.low.astype(np.int64), dfa.high.astype(np.int64), dfa.states
+    wide = np.flatnonzero(
+        np.bincount(dfa.source, (high.clip(max=127) + 1 - low).clip(0), states) >= _WIDE_ROW
+    )
+    shape = np.bincount(dfa.source, (low * 256 + high) ** 2, states)[wide]
+    _, shape, counts = np.unique(shape, return_inverse=True, return_counts=True)
+    common = np.argsort(-counts, kind="stable")[:_COMMON_SHAPES]
+    group = np.zeros(states, int)
+    group[wide] = np.where(np.isin(shape, common) & (counts[shape] >= _MIN_STATES_OF_A_SHAPE), 2 + shape, 1)
+    group[START:] = np.unique(group[START:], return_inverse=True)[1]
+    return group
+
+
+def _distances(
+    source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"], accepting: Bool[np.ndarray, "states"]
+) -> Int[np.ndarray, "states"]:
+    """The fewest tokens from each state to a match."""
+    backwards = sparse.csr_array((np.ones(len(source), bool), (target, source)), (len(accepting),) * 2)
+    distance = csgraph.dijkstra(backwards, indices=np.flatnonzero(accepting), min_only=True)
+    return distance.clip(max=UNREACHABLE).astype(np.int32)
+
+
+def _hint(dfa: ByteDFA, vocabulary: Vocabulary) -> str:
+    named = set(dfa.low[dfa.low == dfa.high].tolist())
+    missing = bytes(sorted(named - set(vocabulary._trie.byte[1:])))
+    return f" No token holds any of the bytes {missing!r}." if missing else ""
