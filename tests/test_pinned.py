@@ -64,7 +64,7 @@ def catalogue():
 
 
 def fingerprints():
-    constraints = [WORDS, NUMBER | NAME, ~NUMBER, EACH[3], jfsm.regex(r"\w+é"), jfsm.json_schema(SCHEMA)]
+    constraints = [WORDS, NUMBER | NAME, ~NUMBER, EACH[3], jfsm.regex("[α-ω]+é"), jfsm.json_schema(SCHEMA)]
     return [each.fingerprint for each in [*constraints, jfsm.json_schema(list[str])]]
 
 
