@@ -1,16 +1,18 @@
 """`json_schema`."""
 
+import contextlib
 import functools
+import gc
 import json
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsupportedError
 from jfsm.automata import Automaton, from_dfa
-from jfsm.automata.algorithms.terms import TooLarge, TooSlow
+from jfsm.automata.algorithms.derivatives import TooLarge, TooSlow
 from jfsm.automata.core.budget import Budget, showing_progress
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.python.type_hints import to_schema
@@ -84,7 +86,8 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
     attempt = Attempt(options)
     while True:
         try:
-            dfa = Writer(logic, attempt, leaves).document(root)
+            with _collector_paused():
+                dfa = Writer(logic, attempt, leaves).document(root)
             break
         except TooLarge as failure:
             attempt = attempt.smaller(logic.budget.spent, was_slow=isinstance(failure, TooSlow))
@@ -103,6 +106,18 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
             f"To keep the automaton small, {' '.join(choices)} Give the option to choose for yourself."
         )
     return from_dfa(dfa), cautions
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large tree has a million nodes, which Python's cycle collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _some(reasons: Iterable[str]) -> str:

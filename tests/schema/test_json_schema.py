@@ -1,5 +1,6 @@
 """Each keyword and option, on documents whose verdicts are written by hand."""
 
+import gc
 import json
 import warnings
 
@@ -245,3 +246,16 @@ def test_deep_nests():
     for schema in nest(10_000), '{"items":' * 10_000 + "{}" + "}" * 10_000:
         with pytest.raises(jfsm.LimitError, match="nested too deeply"):
             jfsm.json_schema(schema)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        jfsm.json_schema({"const": f"collector {enabled}"})
+        assert gc.isenabled() == enabled
+        with jfsm.limits(max_states=5), pytest.raises(jfsm.LimitError):
+            jfsm.json_schema({"const": "longer than five states"})
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -1,4 +1,4 @@
-"""Boolean operations on DFAs. For concatenation and repetition, put DFAs in a pattern tree."""
+"""Boolean operations on DFAs. For concatenation and repetition, put DFAs in a syntax tree."""
 
 import operator
 from collections.abc import Callable

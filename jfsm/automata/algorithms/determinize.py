@@ -1,4 +1,4 @@
-"""From pattern trees and NFAs to minimal DFAs, by the subset construction."""
+"""From any syntax tree to its minimal DFA, by the subset construction."""
 
 from jfsm.automata.algorithms.lookaround import determinize_guarded
 from jfsm.automata.algorithms.minimize import explore
@@ -14,13 +14,12 @@ Step = tuple[bool, list[tuple[int, Subset]]]
 
 def determinize(tree: Node, budget: Budget) -> DFA:
     """The texts that `tree` matches from start to end."""
-    nfa = NFA(budget)
-    return determinize_nfa(nfa, nfa.add(tree))
+    nfa = NFA(budget, determinize)
+    start = nfa.add(tree)
+    return determinize_guarded(nfa, start) if nfa.guards else _determinize_plain(nfa, start)
 
 
-def determinize_nfa(nfa: NFA, start: int) -> DFA:
-    if nfa.guards:
-        return determinize_guarded(nfa, start)
+def _determinize_plain(nfa: NFA, start: int) -> DFA:
     budget, moves, jumps = nfa.budget, nfa.moves, nfa.jumps
     alphabet = Alphabet(nfa.charsets(), budget)
     masks = alphabet.masks

@@ -1,13 +1,14 @@
-"""Builds nondeterministic automata, from pattern trees or state by state."""
+"""Builds nondeterministic automata, from syntax trees or state by state."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from jfsm.automata.algorithms import algebra
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import DFA
-from jfsm.automata.core.tree import Chars, Concat, Either, Look, Node, Repeat
+from jfsm.automata.core.tree import Both, Chars, Concat, DFAState, Either, Look, Node, Ref, Repeat, Without
 
 ACCEPT = 0
 
@@ -20,8 +21,10 @@ class NFA:
     It begins with the one accepting state, `ACCEPT`. For a loop, append to the lists in `moves` or `jumps`.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, determinize: Callable[[Node, Budget], DFA]) -> None:
         self.budget = budget
+        self._determinize = determinize  # for the sides of `Both` and `Without`, which have no NFA
+        self._refs: dict[tuple[Ref, int], int] = {}
         self.moves: list[list[tuple[CharSet, int]]] = [[]]
         self.jumps: list[list[int]] = [[]]  # edges that take no character
         self.guards: dict[int, Look] = {}  # what must hold to take a state's jumps
@@ -58,6 +61,17 @@ class NFA:
             return self._repeat(node, then)
         if isinstance(node, DFA):
             return self._embed(node, then)
+        if isinstance(node, DFAState):
+            return self._embed(node.dfa, then) + node.state
+        if isinstance(node, Both | Without):
+            combine = algebra.intersection if isinstance(node, Both) else algebra.difference
+            left, right = (self._determinize(side, self.budget) for side in (node.left, node.right))
+            return self._embed(combine(left, right, self.budget), then)
+        if isinstance(node, Ref):
+            if (node, then) not in self._refs:
+                loop = self._refs[node, then] = self.state()
+                self.jumps[loop].append(self.add(node.target, then))
+            return self._refs[node, then]
         guarded = self.state(jumps=[then])
         self.guards[guarded] = node
         return guarded

@@ -22,7 +22,7 @@ class DFA:
 
     State 0 is the start, and the rest are numbered breadth first. Every state can reach an accepting one,
     so the empty language has none. A state has one edge per target, in order of their lowest characters.
-    Only `Terms` makes DFAs that are not in this form, and `minimized` puts them in it.
+    Only `derivatives` makes DFAs that are not in this form, and `minimized` puts them in it.
     """
 
     charsets: tuple[CharSet, ...]  # in order of first use

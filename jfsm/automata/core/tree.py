@@ -1,7 +1,7 @@
-"""Pattern trees, free of any syntax. Front ends make them, and `determinize` turns them into DFAs.
+"""The syntax tree of a language. Patterns, numbers and JSON documents are all written in it.
 
 Nodes compare by identity, and one node may stand in several places. A `str` is a node that matches itself,
-and a finished `DFA` is one too.
+and a finished `DFA` is one too. No node changes once it is made, except that a `Ref` gets its target.
 """
 
 import dataclasses
@@ -11,27 +11,55 @@ from typing import TypeAlias
 from jfsm.automata.core.charset import ANY, CharSet
 from jfsm.automata.core.dfa import DFA
 
+# A large schema has a node for each character of its keys, and frozen classes are slower to make.
 
-@dataclasses.dataclass(frozen=True, eq=False)
+
+@dataclasses.dataclass(eq=False, slots=True)
 class Chars:
     """One character from a set."""
 
     chars: CharSet
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
+class DFAState:
+    """What a DFA accepts from one of its states on."""
+
+    dfa: DFA
+    state: int
+
+
+@dataclasses.dataclass(eq=False, slots=True)
 class Concat:
+    """The items one after another. With none, it matches the empty text."""
+
     items: tuple["Node", ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Either:
     """Any one of the options. With none, it matches nothing."""
 
     options: tuple["Node", ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
+class Both:
+    """What both sides match. A lookaround in a side sees only the text that the side matches."""
+
+    left: "Node"
+    right: "Node"
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Without:
+    """What `left` matches and `right` does not. Lookarounds see what they do in `Both`."""
+
+    left: "Node"
+    right: "Node"
+
+
+@dataclasses.dataclass(eq=False)
 class Repeat:
     item: "Node"
     least: int = 0
@@ -43,17 +71,35 @@ class Repeat:
         return self.least if self.least and not _always_matches_empty(self.item) else 0
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Look:
-    """Takes no text, and holds where a match of `item` starts, or with `behind`, where one ends."""
+    """A lookaround. It takes no text, and holds where a match of `item` starts, or with `behind`, ends."""
 
     item: "Node"
     behind: bool = False
     negated: bool = False
 
 
-Node: TypeAlias = str | DFA | Chars | Concat | Either | Repeat | Look
+@dataclasses.dataclass(eq=False, slots=True)
+class Ref:
+    """Stands for a node that is made later, which is how loops are written.
 
+    Within its own target it may only come last, so that the language stays regular.
+    """
+
+    target: "Node"
+
+
+Node: TypeAlias = str | DFA | Chars | DFAState | Concat | Either | Both | Without | Repeat | Look | Ref
+
+
+class _Nothing(Either):
+    def __bool__(self) -> bool:
+        return False
+
+
+NOTHING: Node = _Nothing(())  # it is false, so `if node` asks whether a node may match
+EMPTY_TEXT: Node = Concat(())
 TEXT_START = Look(Chars(ANY), behind=True, negated=True)
 TEXT_END = Look(Chars(ANY), negated=True)
 

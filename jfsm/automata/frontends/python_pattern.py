@@ -1,4 +1,4 @@
-"""Turns Python's regular expressions into pattern trees. Only this module touches the insides of `re`."""
+"""Turns Python's regular expressions into syntax trees. Only this module touches the insides of `re`."""
 
 import functools
 import re

@@ -24,23 +24,23 @@ _MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas")
 _DATA = ("const", "enum", "dependentRequired")
 
 
-class Node:
+class SchemaNode:
     """One schema within a document. Nodes compare by identity."""
 
-    def __init__(self, document: "Document", raw: Any, draft: int, parent: "Node | None") -> None:
+    def __init__(self, document: "Document", raw: Any, draft: int, parent: "SchemaNode | None") -> None:
         self.document, self.raw, self.parent = document, raw, parent
         self.draft = keywords.draft_of(raw, draft)
         self.keywords: dict[str, Any] = {"enum": []} if raw is False else {}
         if isinstance(raw, dict):
             self.keywords = keywords.assertions(raw, self.draft, lambda: self.pointer)
 
-    def child(self, raw: Any) -> "Node":
+    def child(self, raw: Any) -> "SchemaNode":
         return self.document.node(raw, self.draft, self)
 
-    def __getitem__(self, keyword: str) -> "Node":
+    def __getitem__(self, keyword: str) -> "SchemaNode":
         return self.child(self.keywords[keyword])
 
-    def children(self, keyword: str) -> list["Node"]:
+    def children(self, keyword: str) -> list["SchemaNode"]:
         return [self.child(raw) for raw in self.keywords[keyword]]
 
     @functools.cached_property
@@ -65,13 +65,13 @@ class Node:
         uri = resource.id() or ""
         return referencing.Registry().with_resource(uri, resource).resolver(uri)
 
-    def follow(self, keyword: str) -> "Node":
+    def follow(self, keyword: str) -> "SchemaNode":
         """The target of a reference. Nothing is fetched."""
         if (self, keyword) not in self.document.targets:
             self.document.targets[self, keyword] = self._resolve(keyword)
         return self.document.targets[self, keyword]
 
-    def _resolve(self, keyword: str) -> "Node":
+    def _resolve(self, keyword: str) -> "SchemaNode":
         document, reference = self.document, self.keywords[keyword]
         anchor = ("$dynamicAnchor", reference.partition("#")[2])
         if document.count(*(("$recursiveAnchor", True) if keyword == "$recursiveRef" else anchor)) > 1:
@@ -105,7 +105,7 @@ class Node:
         return False
 
     @functools.cached_property
-    def _referred(self) -> set["Node"]:
+    def _referred(self) -> set["SchemaNode"]:
         found, waiting = set(), [self]
         while waiting:
             node = waiting.pop()
@@ -123,7 +123,7 @@ class Node:
         return found
 
 
-Literal = tuple[Node, bool]  # a schema, and whether a value must pass it or fail it
+Literal = tuple[SchemaNode, bool]  # a schema, and whether a value must pass it or fail it
 Demands = tuple[Literal, ...]  # all that is asked of one value
 
 
@@ -137,19 +137,19 @@ class Document:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._nodes: dict[int, Node] = {}
-        self._made: dict[Any, Node] = {}
+        self._nodes: dict[int, SchemaNode] = {}
+        self._made: dict[Any, SchemaNode] = {}
         self._counts: dict[tuple[str, Any], int] = {}
-        self.targets: dict[tuple[Node, str], Node] = {}
+        self.targets: dict[tuple[SchemaNode, str], SchemaNode] = {}
         self._raw = json.loads(text)
         self.root = self.node(self._raw, keywords.UNDECLARED, None)
 
-    def node(self, raw: Any, draft: int, parent: Node | None) -> Node:
+    def node(self, raw: Any, draft: int, parent: SchemaNode | None) -> SchemaNode:
         if id(raw) not in self._nodes:
-            self._nodes[id(raw)] = Node(self, raw, draft, parent)
+            self._nodes[id(raw)] = SchemaNode(self, raw, draft, parent)
         return self._nodes[id(raw)]
 
-    def made(self, raw: dict[str, Any], parent: Node) -> Node:
+    def made(self, raw: dict[str, Any], parent: SchemaNode) -> SchemaNode:
         """A schema that jfsm writes itself, to restate a keyword of `parent`. It holds no reference."""
         key = repr(raw)
         if key not in self._made:

@@ -5,18 +5,18 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from jfsm.schema.read.document import Demands, Literal, Node, joined
+from jfsm.schema.read.document import Demands, Literal, SchemaNode, joined
 from jfsm.schema.shapes.shape import Context, Sized, Violation, Whole
 
 
 class ItemRule(NamedTuple):
     """What one schema asks of items."""
 
-    prefix: tuple[Node, ...]
-    rest: Node | None
+    prefix: tuple[SchemaNode, ...]
+    rest: SchemaNode | None
     start: int  # the index from which `rest` applies
 
-    def at(self, index: int) -> Node | None:
+    def at(self, index: int) -> SchemaNode | None:
         return self.prefix[index] if index < len(self.prefix) else self.rest if index >= self.start else None
 
 
@@ -37,9 +37,9 @@ class Array(Sized):
     type = "array"
     counted = "Items"
     rules: tuple[ItemRule, ...] = ()
-    failing: tuple[tuple[int, Node], ...] = ()  # schemas that the item at an index must fail
+    failing: tuple[tuple[int, SchemaNode], ...] = ()  # schemas that the item at an index must fail
     counts: tuple[Count, ...] = ()
-    unique: Node | None = None  # the schema that asks for it
+    unique: SchemaNode | None = None  # the schema that asks for it
 
     @property
     def head(self) -> int:
@@ -68,7 +68,7 @@ class Array(Sized):
     def is_complete(self, length: int, tally: Tally) -> bool:
         return length >= self.least and all(n >= c.least for n, c in zip(tally, self.counts, strict=True))
 
-    def meet(self, node: Node, context: Context) -> Self | None:
+    def meet(self, node: SchemaNode, context: Context) -> Self | None:
         rules = self.rules + _item_rules(node, node.binding)
         counts = self.counts + _counts(node, node.keywords)
         # An older draft ignores these, and so asks no less of `items`, `unevaluatedItems` and `contains`.
@@ -79,7 +79,7 @@ class Array(Sized):
         unique = node if node.keywords.get("uniqueItems") else self.unique
         return self.but(rules=rules, counts=counts, unique=unique).meet_size(node)
 
-    def unevaluated(self, node: Node, since: int) -> Self:
+    def unevaluated(self, node: SchemaNode, since: int) -> Self:
         """Applies `unevaluatedItems`. The node's own rules are those from index `since` on."""
         own = self.rules[since:]
         if "unevaluatedItems" not in node.keywords or any(rule.rest for rule in own):
@@ -87,7 +87,7 @@ class Array(Sized):
         start = max((rule.start for rule in own), default=0)
         return self.but(rules=(*self.rules, ItemRule((), node["unevaluatedItems"], start)))
 
-    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         yield from self.size_violations(node)
         for rule in _item_rules(node, node.binding):
             for index in range(max(len(rule.prefix), min(self.least, 1))):
@@ -115,7 +115,7 @@ class Array(Sized):
         return any(context.is_empty(self.item(index)) for index in range(min(self.least, self.head + 1)))
 
 
-def _item_rules(node: Node, keywords: dict[str, Any]) -> tuple[ItemRule, ...]:
+def _item_rules(node: SchemaNode, keywords: dict[str, Any]) -> tuple[ItemRule, ...]:
     prefix = tuple(node.children("prefixItems")) if "prefixItems" in keywords else ()
     rest = node["items"] if isinstance(keywords.get("items"), dict | bool) else None
     rules = (ItemRule(prefix, rest, len(prefix)),) if prefix or rest else ()
@@ -125,7 +125,7 @@ def _item_rules(node: Node, keywords: dict[str, Any]) -> tuple[ItemRule, ...]:
     return rules
 
 
-def _counts(node: Node, keywords: dict[str, Any]) -> tuple[Count, ...]:
+def _counts(node: SchemaNode, keywords: dict[str, Any]) -> tuple[Count, ...]:
     if "contains" not in keywords:
         return ()
     least, most = keywords.get("minContains", 1), keywords.get("maxContains")

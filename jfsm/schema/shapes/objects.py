@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from jfsm._errors import UnsupportedError
 from jfsm.automata.core.dfa import DFA
-from jfsm.schema.read.document import Demands, Node, joined
+from jfsm.schema.read.document import Demands, SchemaNode, joined
 from jfsm.schema.shapes.shape import Context, Sized, Violation, Whole, listed
 
 Matcher = Callable[[DFA], bool]  # whether a key is in the language of a pattern
@@ -16,13 +16,13 @@ Matcher = Callable[[DFA], bool]  # whether a key is in the language of a pattern
 class MemberRule(NamedTuple):
     """What one schema asks of members."""
 
-    node: Node
+    node: SchemaNode
     named: dict[str, Any]
-    patterns: tuple[tuple[DFA, Node], ...]
-    rest: Node | None
+    patterns: tuple[tuple[DFA, SchemaNode], ...]
+    rest: SchemaNode | None
     evaluated: tuple["MemberRule", ...] = ()  # `rest` does not apply where one of these does
 
-    def at(self, name: str | None, matches: Matcher) -> list[Node]:
+    def at(self, name: str | None, matches: Matcher) -> list[SchemaNode]:
         found = [node for pattern, node in self.patterns if matches(pattern)]
         if name in self.named:
             found.append(self.node.child(self.named[name]))
@@ -30,7 +30,7 @@ class MemberRule(NamedTuple):
             return found
         return [self.rest]
 
-    def of(self, name: str) -> list[Node]:
+    def of(self, name: str) -> list[SchemaNode]:
         return self.at(name, lambda pattern: pattern.accepts(name))
 
 
@@ -41,9 +41,9 @@ class Object(Sized):
     rules: tuple[MemberRule, ...] = ()
     required: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
-    failing: tuple[tuple[str, Node], ...] = ()  # schemas that a member must fail
+    failing: tuple[tuple[str, SchemaNode], ...] = ()  # schemas that a member must fail
     keys: Demands = ()
-    filled_by: tuple[Node, str] | None = None  # the schema and the keyword that `least` comes from
+    filled_by: tuple[SchemaNode, str] | None = None  # the schema and the keyword that `least` comes from
 
     @property
     def names(self) -> dict[str, None]:
@@ -67,7 +67,7 @@ class Object(Sized):
             or self.least > len(self.names)
         )
 
-    def sized(self, least: int, most: int | None, node: Node) -> Self | None:
+    def sized(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
         shape = super().sized(least, most, node)
         if shape and least > self.least:
             keyword = "minProperties" if node.keywords.get("minProperties") == least else "maxProperties"
@@ -82,7 +82,7 @@ class Object(Sized):
     def lacking(self, name: str) -> Self | None:
         return None if name in self.required else self.but(absent=self.absent | {name})
 
-    def meet(self, node: Node, context: Context) -> Self | None:
+    def meet(self, node: SchemaNode, context: Context) -> Self | None:
         keys = (
             joined(self.keys, (node["propertyNames"], True))
             if "propertyNames" in node.keywords
@@ -92,14 +92,14 @@ class Object(Sized):
         filled = shape.having(*node.keywords.get("required", ()))
         return filled.meet_size(node) if filled else None
 
-    def unevaluated(self, node: Node, since: int) -> Self:
+    def unevaluated(self, node: SchemaNode, since: int) -> Self:
         """Applies `unevaluatedProperties`. The node's own rules are those from index `since` on."""
         if "unevaluatedProperties" not in node.keywords:
             return self
         rule = MemberRule(node, {}, (), node["unevaluatedProperties"], self.rules[since:])
         return self.but(rules=(*self.rules, rule))
 
-    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         names, required = self.names, node.keywords.get("required", ())
         for name in required:
             if shape := self.lacking(name):
@@ -118,7 +118,7 @@ class Object(Sized):
                 yield node.refusal(keyword, "objects that break it cannot be listed")
 
     def _member_violations(self, rule: MemberRule, context: Context) -> Iterator[Violation]:
-        def failing(name: str, node: Node) -> "Object | None":
+        def failing(name: str, node: SchemaNode) -> "Object | None":
             return self.but(failing=(*self.failing, (name, node))).having(name)
 
         # A member that tells the schemas apart is most often one with listed values.
@@ -143,7 +143,7 @@ class Object(Sized):
         return any(context.is_empty(self.member(name)) for name in self.required)
 
 
-def _member_rules(node: Node, context: Context) -> tuple[MemberRule, ...]:
+def _member_rules(node: SchemaNode, context: Context) -> tuple[MemberRule, ...]:
     keywords = node.keywords
     if keywords.keys().isdisjoint(("properties", "patternProperties", "additionalProperties")):
         return ()
@@ -155,6 +155,6 @@ def _member_rules(node: Node, context: Context) -> tuple[MemberRule, ...]:
     return (MemberRule(node, keywords.get("properties", {}), patterns, rest),)
 
 
-def _discriminates(node: Node, name: str) -> bool:
+def _discriminates(node: SchemaNode, name: str) -> bool:
     member = node.keywords.get("properties", {}).get(name)
     return isinstance(member, dict) and any(listed(member))

@@ -14,7 +14,7 @@ from jfsm.automata.core.dfa import DFA
 from jfsm.automata.frontends import strings
 from jfsm.schema.languages.formats import format_language
 from jfsm.schema.languages.numbers import Bound
-from jfsm.schema.read.document import Node
+from jfsm.schema.read.document import SchemaNode
 from jfsm.schema.shapes.shape import Context, Shape, Sized, Violation, Whole, listed, type_of
 
 # Every string of a format matches its outline, so a string that does not is sure to fail the format.
@@ -37,13 +37,13 @@ class Null(Shape):
     type = "null"
     values: tuple[bool | None, ...] = (None,)
 
-    def meet(self, node: Node, context: Context) -> Self | None:
+    def meet(self, node: SchemaNode, context: Context) -> Self | None:
         values = self.values
         for allowed in listed(node.keywords):
             values = tuple(value for value in values if any(value is other for other in allowed))
         return self.but(values=values) if values else None
 
-    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         for allowed in listed(node.binding):
             values = tuple(value for value in self.values if all(value is not other for other in allowed))
             if values:
@@ -65,7 +65,7 @@ class String(Sized):
     values: tuple[str, ...] | None = None
     language: DFA | None = None  # of decoded strings; None for all
 
-    def meet(self, node: Node, context: Context) -> Self | None:
+    def meet(self, node: SchemaNode, context: Context) -> Self | None:
         shape: Self | None = self
         for allowed in listed(node.keywords):
             shape = shape and shape._among([value for value in allowed if isinstance(value, str)])
@@ -76,7 +76,7 @@ class String(Sized):
             shape = shape._within(language, context)
         return shape
 
-    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         for allowed in listed(node.binding):
             values = {value for value in allowed if isinstance(value, str)}
             if self.values is not None:
@@ -96,7 +96,7 @@ class String(Sized):
         except UnsupportedError as error:
             yield error
 
-    def sized(self, least: int, most: int | None, node: Node) -> Self | None:
+    def sized(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
         if self.values is None:
             return super().sized(least, most, node)
         return self._among([v for v in self.values if least <= len(v) <= (len(v) if most is None else most)])
@@ -139,7 +139,7 @@ class String(Sized):
         return self.but(language=language) if language.states else None
 
 
-def _format(node: Node) -> DFA | None:
+def _format(node: SchemaNode) -> DFA | None:
     try:
         return format_language(node.keywords["format"]) if "format" in node.keywords else None
     except UnsupportedError as error:
@@ -156,14 +156,14 @@ class Number(Shape):
     upper: Bound | None = None
     multiple_of: tuple[float, ...] = ()
     no_multiple_of: tuple[int, ...] = ()  # only for integers
-    limited_by: Node | None = None  # where the last of `multiple_of` comes from, or else a bound
+    limited_by: SchemaNode | None = None  # where the last of `multiple_of` comes from, or else a bound
 
     def integers(self, wanted: bool) -> Self | None:
         if self.integer is not None:
             return self if self.integer == wanted else None
         return self.but(integer=wanted)._settled()
 
-    def meet(self, node: Node, context: Context) -> Self | None:
+    def meet(self, node: SchemaNode, context: Context) -> Self | None:
         shape: Self | None = self
         for allowed in listed(node.keywords):
             shape = shape and shape._among(_numbers(allowed))
@@ -174,7 +174,7 @@ class Number(Shape):
             shape = shape.but(multiple_of=multiple_of, limited_by=node)._settled()
         return shape
 
-    def violations(self, node: Node, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         for allowed in listed(node.binding):
             others = self.but(excluded=self.excluded.union(_numbers(allowed)))._settled()
             yield self._found(others) if self.values or not _numbers(allowed) else others
@@ -203,7 +203,7 @@ class Number(Shape):
         kept = values if self.values is None else [value for value in self.values if value in wanted]
         return self.but(values=tuple(kept))._settled()
 
-    def _bounded(self, side: str, bound: Bound, node: Node) -> Self | None:
+    def _bounded(self, side: str, bound: Bound, node: SchemaNode) -> Self | None:
         sign, old = (1, self.lower) if side == "lower" else (-1, self.upper)
         if old and (sign * old.value, old.exclusive) >= (sign * bound.value, bound.exclusive):
             return self
@@ -249,7 +249,7 @@ def _divides(step: float, value: float) -> tuple[bool, bool]:
         return in_decimal, in_decimal
 
 
-def _bounds(node: Node) -> Iterator[tuple[str, Bound]]:
+def _bounds(node: SchemaNode) -> Iterator[tuple[str, Bound]]:
     for side, inclusive, exclusive in (
         ("lower", "minimum", "exclusiveMinimum"),
         ("upper", "maximum", "exclusiveMaximum"),

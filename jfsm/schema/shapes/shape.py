@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 from jfsm._errors import UnsupportedError
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
-from jfsm.schema.read.document import Demands, Node
+from jfsm.schema.read.document import Demands, SchemaNode
 
 
 class Context(Protocol):
@@ -20,7 +20,7 @@ class Context(Protocol):
     budget: Budget
     additional_properties: bool
 
-    def pattern(self, node: Node, keyword: str, pattern: str) -> DFA:
+    def pattern(self, node: SchemaNode, keyword: str, pattern: str) -> DFA:
         """The strings in which a pattern is found."""
 
     def is_empty(self, demands: Demands) -> bool:
@@ -37,11 +37,11 @@ class Whole(NamedTuple):
 class Shape:
     type: ClassVar[str]
 
-    def meet(self, node: Node, context: Context) -> Self | None:
+    def meet(self, node: SchemaNode, context: Context) -> Self | None:
         """The values that pass the node's own keywords for this type."""
         raise NotImplementedError
 
-    def violations(self, node: Node, context: Context) -> Iterator["Violation"]:
+    def violations(self, node: SchemaNode, context: Context) -> Iterator["Violation"]:
         """For each way to fail those keywords, the values that do. An error stands for a way left out."""
         raise NotImplementedError
 
@@ -65,19 +65,19 @@ class Sized(Shape):
     counted: ClassVar[str]  # what follows "min" and "max" in its keywords
     least: int = 0
     most: int | None = None
-    bounded_by: Node | None = None  # where `most` comes from
+    bounded_by: SchemaNode | None = None  # where `most` comes from
 
-    def sized(self, least: int, most: int | None, node: Node) -> Self | None:
+    def sized(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
         shape = self.but(least=least) if least > self.least else self
         if most is not None and (self.most is None or most < self.most):
             shape = shape.but(most=most, bounded_by=node)
         return shape if shape.most is None or shape.least <= shape.most else None
 
-    def meet_size(self, node: Node) -> Self | None:
+    def meet_size(self, node: SchemaNode) -> Self | None:
         least, most = node.keywords.get("min" + self.counted, 0), node.keywords.get("max" + self.counted)
         return self.sized(int(least), None if most is None else int(most), node)
 
-    def size_violations(self, node: Node) -> Iterator[Violation]:
+    def size_violations(self, node: SchemaNode) -> Iterator[Violation]:
         least, most = node.keywords.get("min" + self.counted), node.keywords.get("max" + self.counted)
         shorter = self.sized(0, int(least) - 1, node) if least else None
         longer = self.sized(int(most) + 1, None, node) if most is not None else None

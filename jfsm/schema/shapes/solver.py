@@ -12,7 +12,7 @@ from jfsm.automata.algorithms import algebra
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.languages.ecma import search_language
-from jfsm.schema.read.document import REFERENCES, Demands, Node
+from jfsm.schema.read.document import REFERENCES, Demands, SchemaNode
 from jfsm.schema.shapes.arrays import Array
 from jfsm.schema.shapes.objects import Object
 from jfsm.schema.shapes.scalars import Boolean, Null, Number, String
@@ -26,8 +26,8 @@ _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _APPLICATORS = frozenset({"allOf", "anyOf", "oneOf", "not", "if", *_DEPENDENCIES, *REFERENCES})
 _DESCRIBES = {"properties": "object", "items": "array", "prefixItems": "array"}
 
-Trail = tuple[Node, ...]  # the references followed without going into the value
-Step = Callable[["Case", Node, Trail], list["Case"]]
+Trail = tuple[SchemaNode, ...]  # the references followed without going into the value
+Step = Callable[["Case", SchemaNode, Trail], list["Case"]]
 
 
 class Case(NamedTuple):
@@ -35,12 +35,12 @@ class Case(NamedTuple):
     recursive: bool = False  # whether a recursive reference led here
     meant: bool | None = None  # True if a schema asks for this type, else False if one describes another
     # Steps that split a shape wait until all else is known of it, when far fewer of the parts are alive.
-    later: tuple[tuple[Step, Node, Trail], ...] = ()
+    later: tuple[tuple[Step, SchemaNode, Trail], ...] = ()
 
     def narrowed(self, shape: Shape | None) -> list["Case"]:
         return [Case(shape, self.recursive, self.meant, self.later)] if shape else []
 
-    def deferring(self, step: Step, node: Node, trail: Trail) -> "Case":
+    def deferring(self, step: Step, node: SchemaNode, trail: Trail) -> "Case":
         return Case(self.shape, self.recursive, self.meant, (*self.later, (step, node, trail)))
 
 
@@ -94,7 +94,7 @@ class Logic:
             self._probing -= 1
         return self._empty[demands]
 
-    def pattern(self, node: Node, keyword: str, pattern: str) -> DFA:
+    def pattern(self, node: SchemaNode, keyword: str, pattern: str) -> DFA:
         if pattern not in self._patterns:
             try:
                 self._patterns[pattern] = search_language(pattern, self.budget)
@@ -129,17 +129,17 @@ class Logic:
             waiting = self._capped(split, node) if len(split) > len(waiting) else split
         return done
 
-    def _capped(self, cases: list[Case], node: Node) -> list[Case]:
+    def _capped(self, cases: list[Case], node: SchemaNode) -> list[Case]:
         cases = [case for case in cases if not case.shape.is_empty(self)]
         if len(cases) > MAX_CASES:
             reason = f"the conditions at {node.pointer} make more than {MAX_CASES} cases"
             self._losses.append(UnsupportedError(f"`not`, `oneOf`, `if` or a dependency: {reason}."))
         return cases[:MAX_CASES]
 
-    def _all_pass(self, cases: list[Case], node: Node, trail: Trail) -> list[Case]:
+    def _all_pass(self, cases: list[Case], node: SchemaNode, trail: Trail) -> list[Case]:
         return [passed for case in cases for passed in self._pass(case, node, trail)]
 
-    def _pass(self, case: Case, node: Node, trail: Trail) -> list[Case]:
+    def _pass(self, case: Case, node: SchemaNode, trail: Trail) -> list[Case]:
         """The values of a case that pass a schema."""
         keywords, before = node.keywords, case.shape
         shape = _of_type(before, keywords["type"]) if "type" in keywords else before
@@ -163,7 +163,7 @@ class Logic:
             cases = [c._replace(shape=c.shape.unevaluated(node, len(before.rules))) for c in cases]  # type: ignore[attr-defined]
         return cases
 
-    def _apply(self, case: Case, node: Node, keyword: str | None, trail: Trail) -> list[Case]:
+    def _apply(self, case: Case, node: SchemaNode, keyword: str | None, trail: Trail) -> list[Case]:
         """The values that pass one applicator, or for None, the keywords of their own type."""
         if keyword is None:
             cases = case.narrowed(case.shape.meet(node, self))
@@ -193,7 +193,7 @@ class Logic:
             return [part for parts in passed for part in parts]
         return list(self._alone(options, passed, trail))
 
-    def _alone(self, options: list[Node], passed: list[list[Case]], trail: Trail) -> Iterator[Case]:
+    def _alone(self, options: list[SchemaNode], passed: list[list[Case]], trail: Trail) -> Iterator[Case]:
         """Makes the values that passed each option of a `oneOf` fail the others."""
         # A long list of constants takes linear time, as each is held only against the options that allow it.
         listing, unlisted = collections.defaultdict(list), []
@@ -214,7 +214,7 @@ class Logic:
                 yield part._replace(later=(*part.later, *(failures[n] for n in rivals if n != index)))
 
     def _depend(
-        self, case: Case, node: Node, name: str, needs: Any, keyword: str, trail: Trail
+        self, case: Case, node: SchemaNode, name: str, needs: Any, keyword: str, trail: Trail
     ) -> list[Case]:
         shape = case.shape
         assert isinstance(shape, Object)
@@ -229,7 +229,7 @@ class Logic:
             present = [part.deferring(self._pass, node.child(needs), trail) for part in present]
         return case.narrowed(shape.lacking(name)) + present
 
-    def _branch(self, case: Case, node: Node, trail: Trail) -> list[Case]:
+    def _branch(self, case: Case, node: SchemaNode, trail: Trail) -> list[Case]:
         if "then" not in node.keywords and "else" not in node.keywords:
             return [case]
         taken, not_taken = self._pass(case, node["if"], trail), self._fail(case, node["if"], trail)
@@ -239,7 +239,7 @@ class Logic:
             not_taken = self._all_pass(not_taken, node["else"], trail)
         return taken + not_taken
 
-    def _fail(self, case: Case, node: Node, trail: Trail) -> list[Case]:
+    def _fail(self, case: Case, node: SchemaNode, trail: Trail) -> list[Case]:
         """The values of a case that fail a schema."""
         self.budget.spend(_CASE_WORK + len(node.keywords.get("enum", ())))
         cases: list[Case] = []
@@ -251,7 +251,7 @@ class Logic:
             cases += way
         return cases
 
-    def _all_fail(self, case: Case, nodes: list[Node], trail: Trail) -> list[Case]:
+    def _all_fail(self, case: Case, nodes: list[SchemaNode], trail: Trail) -> list[Case]:
         cases: list[Case] = _All([case])
         for node in nodes:
             ways = [self._fail(part, node, trail) for part in cases]
@@ -260,7 +260,7 @@ class Logic:
             cases = _All(parts) if whole else self._capped(parts, node)
         return cases
 
-    def _ways_to_fail(self, case: Case, node: Node, trail: Trail) -> Iterator[list[Case]]:
+    def _ways_to_fail(self, case: Case, node: SchemaNode, trail: Trail) -> Iterator[list[Case]]:
         keywords, shape = node.binding, case.shape
         if "type" in keywords:
             if not _of_type(shape, keywords["type"]):
@@ -287,7 +287,7 @@ class Logic:
             self._losses.append(node.refusal(foreign[0], "this draft ignores it, so no value can break it"))
 
     def _ways_to_fail_applicator(
-        self, case: Case, node: Node, keyword: str, trail: Trail
+        self, case: Case, node: SchemaNode, keyword: str, trail: Trail
     ) -> Iterator[list[Case]]:
         shape = case.shape
         if keyword in REFERENCES:
@@ -335,14 +335,16 @@ def _is_meant(case: Case, keywords: dict[str, Any]) -> bool | None:
     return case.shape.type in described if described else case.meant
 
 
-def _follow(case: Case, node: Node, keyword: str, trail: Trail) -> tuple[Case, Node, Trail]:
+def _follow(case: Case, node: SchemaNode, keyword: str, trail: Trail) -> tuple[Case, SchemaNode, Trail]:
     target = node.follow(keyword)
     if target in trail:
         raise Error(str(node.refusal(keyword, "it leads back to itself without going into the value")))
     return case._replace(recursive=case.recursive or target.is_recursive), target, (*trail, target)
 
 
-def _listed_containers(shape: Shape, node: Node, keywords: dict[str, Any]) -> Iterator[list[Node]]:
+def _listed_containers(
+    shape: Shape, node: SchemaNode, keywords: dict[str, Any]
+) -> Iterator[list[SchemaNode]]:
     """For `enum` and for `const`, a schema for each array or object that it lists."""
     if isinstance(shape, Array | Object):
         for values in listed(keywords):

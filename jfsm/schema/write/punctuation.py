@@ -3,71 +3,74 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jfsm.automata.algorithms.terms import NOTHING, RETURN, Term, Terms
+from jfsm.automata.core.tree import NOTHING, Node
+from jfsm.automata.core.tree_builder import TreeBuilder
 
 
 class Slot(NamedTuple):
     """An entry that may come once."""
 
-    put: Callable[[Term], Term]  # the entry, before a term
+    put: Callable[[Node], Node]  # the entry, before a given node
     required: bool
 
 
-Tail = Callable[[int], Term]  # the entries that may follow so many slots, up to and with the closing bracket
+Tail = Callable[[int], Node]  # the entries that may follow so many slots, up to and with the closing bracket
 
 
 class Syntax(NamedTuple):
-    """The inside of one array or object, from after its opening bracket to `RETURN`."""
+    """The inside of one array or object, from after its opening bracket to its closing one."""
 
-    terms: Terms
+    builder: TreeBuilder
     whitespace: str
     closer: str
     indent: int
 
-    def first(self, may_close: bool, entry: Term) -> Term:
+    def first(self, may_close: bool, entry: Node) -> Node:
         """What follows the opening bracket."""
-        close = self.terms.text(self.closer, RETURN) if may_close else NOTHING
-        return self.terms.union(close, self._line(self.indent, entry))
+        close = self.builder.text(self.closer) if may_close else NOTHING
+        return self.builder.either(close, self._line(self.indent, entry))
 
-    def next(self, may_close: bool, entry: Term) -> Term:
+    def next(self, may_close: bool, entry: Node) -> Node:
         """What follows an entry."""
-        close = self._line(self.indent - 2, self.terms.text(self.closer, RETURN)) if may_close else NOTHING
-        return self.terms.union(close, self.terms.text(",", self._space(self._line(self.indent, entry))))
+        close = self._line(self.indent - 2, self.builder.text(self.closer)) if may_close else NOTHING
+        return self.builder.either(close, self.builder.text(",", self._space(self._line(self.indent, entry))))
 
-    def colon(self, value: Term) -> Term:
-        return self.terms.text(": " if self.whitespace == "indented" else ":", self._space(value))
+    def colon(self, value: Node) -> Node:
+        return self.builder.text(": " if self.whitespace == "indented" else ":", self._space(value))
 
-    def _space(self, then: Term) -> Term:
-        return self.terms.union(then, self.terms.text(" ", then)) if self.whitespace == "default" else then
+    def _space(self, then: Node) -> Node:
+        return (
+            self.builder.either(then, self.builder.text(" ", then)) if self.whitespace == "default" else then
+        )
 
-    def _line(self, indent: int, then: Term) -> Term:
-        return self.terms.text("\n" + " " * indent, then) if self.whitespace == "indented" else then
+    def _line(self, indent: int, then: Node) -> Node:
+        return self.builder.text("\n" + " " * indent, then) if self.whitespace == "indented" else then
 
-    def in_order(self, slots: list[Slot], least: int, most: int | None, tail: Tail) -> Term:
+    def in_order(self, slots: list[Slot], least: int, most: int | None, tail: Tail) -> Node:
         top = min(least if most is None else most, len(slots))  # entries are counted up to here
-        self.terms.budget.spend(20 * len(slots) * (top + 1))
+        self.builder.budget.spend(20 * len(slots) * (top + 1))
         # What may come at one slot is that slot and all that may come at the next, so time is linear.
         entries, complete = [tail(size) for size in range(top + 1)], True
         for put, required in reversed(slots):
             after = [self.next(complete and size >= least, entry) for size, entry in enumerate(entries)]
             after.append(after[-1] if most is None else NOTHING)
             entries = [
-                self.terms.union(put(then), NOTHING if required else skipped)
+                self.builder.either(put(then), NOTHING if required else skipped)
                 for then, skipped in zip(after[1:], entries, strict=True)
             ]
             complete &= not required
         return self.first(complete and not least, entries[0])
 
-    def in_any_order(self, slots: list[Slot], least: int, most: int | None, tail: Tail) -> Term:
+    def in_any_order(self, slots: list[Slot], least: int, most: int | None, tail: Tail) -> Node:
         """Has a place for each set of slots that are used, which is a mask of bits."""
-        self.terms.budget.foresee(50 * len(slots) << len(slots))
+        self.builder.budget.foresee(50 * len(slots) << len(slots))
         needed = sum(slot.required << index for index, slot in enumerate(slots))
-        after: dict[int, Term] = {}
+        after: dict[int, Node] = {}
         for used in reversed(range(1 << len(slots))):
             size, complete = used.bit_count(), used & needed == needed
             entry = tail(size if most is not None else min(size, least)) if complete else NOTHING
             for index, slot in enumerate(slots if most is None or size < most else ()):
                 if not used >> index & 1:
-                    entry = self.terms.union(entry, slot.put(after[used | 1 << index]))
+                    entry = self.builder.either(entry, slot.put(after[used | 1 << index]))
             after[used] = (self.next if used else self.first)(complete and size >= least, entry)
         return after[0]

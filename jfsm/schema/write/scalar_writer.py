@@ -11,11 +11,12 @@ from jfsm._errors import UnsupportedError
 from jfsm.automata import regex, to_dfa
 from jfsm.automata.algorithms import algebra
 from jfsm.automata.algorithms.minimize import explore
-from jfsm.automata.algorithms.terms import NOTHING, RETURN, Term, Terms
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA
+from jfsm.automata.core.tree import NOTHING, Node
+from jfsm.automata.core.tree_builder import TreeBuilder
 from jfsm.automata.frontends import strings
 from jfsm.schema.languages import numbers
 from jfsm.schema.languages.quoting import quoted
@@ -42,12 +43,12 @@ def spellings(value: Any, integer: bool | None = None) -> list[str]:
 
 
 class ScalarWriter:
-    """A string is written from after its opening quote to `RETURN`, with a rough count of its states."""
+    """A string's node leaves out the opening quote, and comes with a rough count of its states."""
 
-    def __init__(self, terms: Terms, attempt: Attempt, leaves: dict[Any, DFA]) -> None:
-        self.terms, self.attempt, self.budget = terms, attempt, terms.budget
+    def __init__(self, builder: TreeBuilder, attempt: Attempt, leaves: dict[Any, DFA]) -> None:
+        self.builder, self.attempt, self.budget = builder, attempt, builder.budget
         self._leaves = leaves  # kept from one attempt to the next
-        self._lengths: dict[tuple[int, int | None], Term] = {}
+        self._lengths: dict[tuple[int, int | None], Node] = {}
 
     def words(self, shape: Null | Number) -> list[str | DFA]:
         if isinstance(shape, Null):
@@ -72,7 +73,7 @@ class ScalarWriter:
                 return []
         return [self._leaves[key]] if self._leaves[key].states else []
 
-    def string(self, shape: String) -> tuple[Term, int]:
+    def string(self, shape: String) -> tuple[Node, int]:
         if shape.values:
             return self.one_of(shape.values), len(shape.values)
         language = shape.language or algebra.ALL_TEXT
@@ -91,26 +92,26 @@ class ScalarWriter:
         most = self.attempt.most(shape, "max_length", weight=min(8, 1 + language.states // 8))
         length = self._length(shape.least, most)
         if shape.language:
-            return self.terms.both(body, length), language.states + (most or 0)
+            return self.builder.both(body, length), language.states + (most or 0)
         return length, _CHARACTER_STATES * (most or shape.least)
 
-    def one_of(self, values: Iterable[str]) -> Term:
-        return self.terms.embed(strings.from_strings([dumps(v)[1:] for v in values], self.budget), RETURN)
+    def one_of(self, values: Iterable[str]) -> Node:
+        return self.builder.dfa(strings.from_strings([dumps(v)[1:] for v in values], self.budget))
 
-    def within(self, language: DFA) -> Term:
+    def within(self, language: DFA) -> Node:
         if language.fingerprint not in self._leaves:
             plain = language is algebra.ALL_TEXT
             self._leaves[language.fingerprint] = _any_string() if plain else quoted(language, self.budget)
-        return self.terms.embed(self._leaves[language.fingerprint], RETURN, state=1)
+        return self.builder.dfa(self._leaves[language.fingerprint], state=1)
 
-    def _length(self, least: int, most: int | None) -> Term:
+    def _length(self, least: int, most: int | None) -> Node:
         if (least, most) not in self._lengths:
-            terms, character = self.terms, to_dfa(regex(_CHARACTER))
+            builder, character = self.builder, to_dfa(regex(_CHARACTER))
             self.budget.spend(20 * (most or least))
-            close = terms.text('"', RETURN)
+            close = builder.text('"')
             body = self.within(algebra.ALL_TEXT) if most is None else close
             for length in reversed(range(least if most is None else most)):
-                body = terms.union(terms.embed(character, body), close if length >= least else NOTHING)
+                body = builder.either(builder.dfa(character, body), close if length >= least else NOTHING)
             self._lengths[least, most] = body
         return self._lengths[least, most]
 
