@@ -6,6 +6,7 @@ shows them. All three build on `core`, and `automaton` joins them.
 
 from jfsm.automata.automaton import (
     Automaton,
+    AutomatonLike,
     cache_key,
     choice,
     from_dfa,
@@ -22,6 +23,7 @@ __all__ = [
     "ENDED",
     "START",
     "Automaton",
+    "AutomatonLike",
     "ByteDFA",
     "cache_key",
     "choice",

@@ -6,6 +6,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from interegular import FSM
 
@@ -22,7 +23,7 @@ from jfsm.automata.display import describe, drawing
 from jfsm.automata.frontends import interegular_fsm, python_pattern, strings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SMALL = 300  # states that can be minimised just to be shown
+_MAX_SHOWN_STATES = 300  # states that can be minimised just to be shown
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -31,8 +32,16 @@ class Automaton:
 
     `a | b`, `a & b`, `a - b` and `a ^ b` work as on sets, `a + b` concatenates, and `~a` is all other text.
     Automata are equal when they accept the same texts.
+
+    Example:
+        >>> name = jfsm.regex("[a-z]+") - jfsm.choice(["if", "else"])
+        >>> name.accepts("elsewhere"), name.accepts("else")
+        (True, False)
+        >>> jfsm.regex("a") + jfsm.regex("a*") == jfsm.regex("a+")
+        True
     """
 
+    # Pickles hold these fields by name.
     _built: DFA
     _is_minimal: bool = True  # minimising can cost more than compiling, so it waits until needed
 
@@ -41,35 +50,51 @@ class Automaton:
             raise Error("Make an Automaton with `jfsm.regex`, `jfsm.choice` or `jfsm.from_interegular`.")
 
     def accepts(self, text: str | bytes) -> bool:
-        """Whether the whole of `text` matches. Bytes are read as UTF-8, and never match if they are not."""
+        """Whether the whole of `text` matches. Bytes are read as UTF-8, and never match if they are not.
+
+        Example:
+            >>> digits = jfsm.regex("[0-9]+")
+            >>> digits.accepts("42"), digits.accepts("42nd")
+            (True, False)
+        """
         return self._built.accepts(_read_text("accepts", text))
 
     def explain(self, text: str | bytes) -> str:
-        """Says at which character `text` can no longer match, and what could have come there."""
+        """Says at which character `text` can no longer match, and what could have come there.
+
+        Example:
+            >>> print(jfsm.regex("[0-9]+ kg").explain("12 lb"))
+            Rejected at index 3, after '12 ': found 'l', expected 'kg'.
+        """
         return describe.explain(self._built, _read_text("explain", text))
 
     @property
     def fingerprint(self) -> str:
-        """A hex digest of the set of texts, the same in every process."""
+        """A hex digest of the set of texts, the same in every process.
+
+        Example:
+            >>> jfsm.regex("yes|no").fingerprint == jfsm.choice(["no", "yes"]).fingerprint
+            True
+        """
         return self._dfa.fingerprint
 
     @functools.cached_property
     def _dfa(self) -> DFA:
         return self._built if self._is_minimal else minimized(self._built, Budget())
 
-    def __or__(self, other: "Automaton | FSM") -> "Automaton":
+    def __or__(self, other: "AutomatonLike") -> "Automaton":
         return Automaton(algebra.union(self._dfa, to_automaton(other)._dfa, Budget()))
 
-    def __and__(self, other: "Automaton | FSM") -> "Automaton":
+    def __and__(self, other: "AutomatonLike") -> "Automaton":
         return Automaton(algebra.intersection(self._dfa, to_automaton(other)._dfa, Budget()))
 
-    def __sub__(self, other: "Automaton | FSM") -> "Automaton":
+    def __sub__(self, other: "AutomatonLike") -> "Automaton":
         return Automaton(algebra.difference(self._dfa, to_automaton(other)._dfa, Budget()))
 
-    def __xor__(self, other: "Automaton | FSM") -> "Automaton":
+    def __xor__(self, other: "AutomatonLike") -> "Automaton":
         return Automaton(algebra.symmetric_difference(self._dfa, to_automaton(other)._dfa, Budget()))
 
-    def __add__(self, other: "Automaton | FSM") -> "Automaton":
+    def __add__(self, other: "AutomatonLike") -> "Automaton":
         return Automaton(determinize(Concat((self._dfa, to_automaton(other)._dfa)), Budget()))
 
     def __invert__(self) -> "Automaton":
@@ -84,7 +109,7 @@ class Automaton:
         return int(self.fingerprint[:15], 16)
 
     def __repr__(self) -> str:
-        is_minimal = self._is_minimal or self._built.states <= _SMALL
+        is_minimal = self._is_minimal or self._built.states <= _MAX_SHOWN_STATES
         dfa = self._dfa if is_minimal else self._built
         if not dfa.states:
             return "Automaton(no text)"
@@ -95,7 +120,10 @@ class Automaton:
         return f"Automaton({size}, such as {example[:60]!r}{'…' * (len(example) > 60)})"
 
     def _repr_svg_(self) -> str | None:
-        return drawing.as_svg(self._dfa) if self._built.states <= _SMALL else None
+        return drawing.as_svg(self._dfa) if self._built.states <= _MAX_SHOWN_STATES else None
+
+
+AutomatonLike: TypeAlias = Automaton | FSM
 
 
 def _read_text(method: str, text: str | bytes) -> str:
@@ -113,6 +141,10 @@ def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:
         UnsupportedError: For a back reference, conditional, atomic group or possessive quantifier.
         LimitError: If the automaton is too large.
         Error: If the pattern is not valid.
+
+    Example:
+        >>> jfsm.regex("[0-9]{3}-[0-9]{4}")
+        Automaton(9 states, such as '000-0000')
     """
     if not isinstance(flags, int) or flags < 0:
         raise Error(f"flags must be flags of `re`, such as re.IGNORECASE, not {flags!r}.")
@@ -144,7 +176,13 @@ def _cached_regex(pattern: str, flags: int, limits: _limits.Limits) -> Automaton
 
 
 def choice(options: Iterable[str]) -> Automaton:
-    """Exactly these strings, taken literally. Their order and any duplicates make no difference."""
+    """Exactly these strings, taken literally. Their order and any duplicates make no difference.
+
+    Example:
+        >>> version = jfsm.choice(["1.0", "2.0"])
+        >>> version.accepts("1.0"), version.accepts("1x0")
+        (True, False)
+    """
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
         raise Error(f"`choice` takes a list of strings, such as ['yes', 'no'], not {type(options).__name__}.")
     options = list(options)
@@ -163,7 +201,14 @@ _converted: dict[int, Automaton] = {}
 
 
 def from_interegular(fsm: FSM) -> Automaton:
-    """Exactly the texts that `fsm.accepts`."""
+    """Exactly the texts that `fsm.accepts`.
+
+    Example:
+        >>> import interegular
+        >>> fsm = interegular.parse_pattern("(ab)+").to_fsm()
+        >>> jfsm.from_interegular(fsm).accepts("abab")
+        True
+    """
     if not isinstance(fsm, FSM):
         raise Error(
             f"`from_interegular` takes an interegular.FSM, not {type(fsm).__name__}. "

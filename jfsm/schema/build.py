@@ -1,4 +1,4 @@
-"""`json_schema`."""
+"""`json_schema`, which runs the stages and tightens the bounds until the automaton is small enough."""
 
 import contextlib
 import functools
@@ -15,15 +15,16 @@ from jfsm.automata import Automaton, from_dfa
 from jfsm.automata.algorithms.derivatives import TooLarge, TooSlow
 from jfsm.automata.core.budget import Budget, showing_progress
 from jfsm.automata.core.dfa import DFA
-from jfsm.schema.python.type_hints import to_schema
+from jfsm.schema.python.type_hints import SchemaLike, to_schema
 from jfsm.schema.read.document import Document
-from jfsm.schema.shapes.solver import Logic
-from jfsm.schema.write.options import Attempt, Options
+from jfsm.schema.shapes.solver import Solver
+from jfsm.schema.write.attempt import Attempt
+from jfsm.schema.write.options import Options
 from jfsm.schema.write.writer import Writer
 
 
 def json_schema(
-    schema: Any,
+    schema: SchemaLike,
     *,
     additional_properties: bool = False,
     key_order: Literal["declared", "any"] = "declared",
@@ -53,20 +54,27 @@ def json_schema(
         UnsupportedError: If no document can do without a keyword that cannot be enforced.
         LimitError: If the automaton is too large, or the schema is nested too deeply.
         Error: If the schema is not valid.
+
+    Example:
+        >>> grade = jfsm.json_schema({"type": "integer", "minimum": 1, "maximum": 5})
+        >>> grade.accepts("4"), grade.accepts("6")
+        (True, False)
+        >>> jfsm.json_schema(list[bool]).accepts("[true, false]")
+        True
     """
     options = Options(
         additional_properties, key_order, whitespace, max_depth, max_free_depth, max_length, max_items
     )
     try:
         with showing_progress("reading the schema"):
-            automaton, cautions = _build(_text(to_schema(schema)), options, _limits.current())
+            automaton, notices = _build(_text(to_schema(schema)), options, _limits.current())
     except RecursionError:
         raise LimitError(
             f"The schema is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "
             "Flatten it, or raise the limit with `sys.setrecursionlimit`."
         ) from None
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=2)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
     return automaton
 
 
@@ -81,31 +89,35 @@ def _text(schema: dict[str, Any] | bool) -> str:
 def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
     root = Document(text).root
-    logic = Logic(Budget(), options.additional_properties)
-    leaves: dict[Any, DFA] = {}
+    solver = Solver(Budget(), options.additional_properties)
+    scalar_dfas: dict[Any, DFA] = {}
     attempt = Attempt(options)
     while True:
         try:
             with _collector_paused():
-                dfa = Writer(logic, attempt, leaves).document(root)
+                dfa = Writer(solver, attempt, scalar_dfas).document(root)
             break
         except TooLarge as failure:
-            attempt = attempt.smaller(logic.budget.spent, was_slow=isinstance(failure, TooSlow))
+            attempt = attempt.smaller(solver.budget.spent, was_slow=isinstance(failure, TooSlow))
 
     if not dfa.accepting.any():
-        if attempt.losses:
-            raise UnsupportedError(f"No document of this schema can be enforced. {_some(attempt.losses)}")
-        if "max_depth" in attempt.cuts:
+        if attempt.omissions:
+            raise UnsupportedError(
+                f"No document of this schema can be enforced. {_summary(attempt.omissions)}"
+            )
+        if "max_depth" in attempt.bounds_hit:
             raise LimitError(
-                f"No document of this schema fits in max_depth={attempt.reach.max_depth}. "
+                f"No document of this schema fits in max_depth={attempt.bounds.max_depth}. "
                 "Raise it, or give the recursion a way to end."
             )
-    cautions = [f"Some valid documents are left out. {_some(attempt.losses)}"] if attempt.losses else []
-    if choices := attempt.choices():
-        cautions.append(
-            f"To keep the automaton small, {' '.join(choices)} Give the option to choose for yourself."
+    notices = (
+        [f"Some valid documents are left out. {_summary(attempt.omissions)}"] if attempt.omissions else []
+    )
+    if lowered := attempt.lowered_bounds():
+        notices.append(
+            f"To keep the automaton small, {' '.join(lowered)} Give the option to choose for yourself."
         )
-    return from_dfa(dfa), cautions
+    return from_dfa(dfa), notices
 
 
 @contextlib.contextmanager
@@ -120,6 +132,6 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _some(reasons: Iterable[str]) -> str:
+def _summary(reasons: Iterable[str]) -> str:
     listed = list(reasons)
     return " ".join(listed[:10]) + (f" And {len(listed) - 10:,} more." if len(listed) > 10 else "")

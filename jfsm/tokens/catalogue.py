@@ -1,11 +1,11 @@
 """`from_token_sequences`: a set of items, each with one spelling in tokens."""
 
 import itertools
-from collections.abc import Iterable, Set
-from typing import Any
+from collections.abc import Iterable, Sequence, Set
+from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Int
 
 from jfsm import _limits
 from jfsm._errors import Error, UnsatisfiableError
@@ -15,12 +15,16 @@ from jfsm.tokens.host_table import NO_ITEM, START, UNREACHABLE, HostTable, index
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.trie import Trie, build_trie
 from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
+from jfsm.tokens.vocabulary_like import VocabularyLike
+
+Item: TypeAlias = str | Sequence[int] | Int[np.ndarray | Array, "_length"]
+Sequences: TypeAlias = Int[np.ndarray | Array, "items length"] | Iterable[Item]
 
 _BYTES_PER_NODE = 21  # packed, before padding
 _STRINGS_AT_ONCE = 10_000
 
 
-def from_token_sequences(sequences: Any, vocabulary: Any) -> TokenFSM:
+def from_token_sequences(sequences: Sequences, vocabulary: VocabularyLike) -> TokenFSM:
     """A table that allows exactly these sequences of tokens. A result's `.item` says which it is.
 
     Args:
@@ -28,6 +32,12 @@ def from_token_sequences(sequences: Any, vocabulary: Any) -> TokenFSM:
             tokenisation. The ids need not be text, but none may be end-of-text. Of equal items, the first
             one's index is reported.
         vocabulary: A `Vocabulary`, a tokenizer or `params`.
+
+    Example:
+        >>> vocabulary = jfsm.Vocabulary([None, b"a", b"b", b"ab"], eos_ids=0)
+        >>> table = jfsm.from_token_sequences([[1, 2], [2]], vocabulary)
+        >>> table.allowed(table.init(1)).tolist()  # "ab" is spelled only as it was given
+        [[False, True, True, False]]
     """
     vocabulary = to_vocabulary(vocabulary)
 
@@ -43,7 +53,9 @@ def from_token_sequences(sequences: Any, vocabulary: Any) -> TokenFSM:
         )
 
 
-def _read(sequences: Any, vocabulary: Vocabulary) -> tuple[Int[np.ndarray, "ids"], Int[np.ndarray, "items"]]:
+def _read(
+    sequences: Sequences, vocabulary: Vocabulary
+) -> tuple[Int[np.ndarray, "ids"], Int[np.ndarray, "items"]]:
     """All the ids end to end, and the length of each item."""
     wrong = "`from_token_sequences` takes an Int[N, L], a list of lists of ids, or a list of strings"
     if isinstance(sequences, str | bytes | Set) or not isinstance(sequences, Iterable):

@@ -10,11 +10,12 @@ import jax
 from jfsm import _limits
 from jfsm._errors import Error
 from jfsm._progress import building, track
-from jfsm.automata import Automaton, cache_key, to_automaton, to_byte_dfa
+from jfsm.automata import Automaton, AutomatonLike, cache_key, to_automaton, to_byte_dfa
 from jfsm.tokens.host_table import HostTable, concatenate, free_table
 from jfsm.tokens.lowering.lower import lower
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
+from jfsm.tokens.vocabulary_like import VocabularyLike
 
 Table = TypeVar("Table", TokenFSM, HostTable)
 
@@ -53,7 +54,7 @@ class _TableCache:
 cache = _TableCache(max_bytes=256 << 20)
 
 
-def compile(constraint: Any, vocabulary: Any) -> TokenFSM:
+def compile(constraint: AutomatonLike | TokenFSM, vocabulary: VocabularyLike) -> TokenFSM:
     """Turns a constraint into device tables for one vocabulary. Recent results are cached.
 
     Args:
@@ -63,17 +64,23 @@ def compile(constraint: Any, vocabulary: Any) -> TokenFSM:
     Raises:
         UnsatisfiableError: Nothing matches, or the vocabulary cannot spell any match.
         LimitError: The table would be past `max_table_bytes`.
+
+    Example:
+        >>> vocabulary = jfsm.Vocabulary([None, b"a", b"b", b"ab"], eos_ids=0)
+        >>> table = jfsm.compile(jfsm.regex("ab+"), vocabulary)
+        >>> table.allowed(table.init(1)).tolist()
+        [[False, True, False, True]]
     """
     vocabulary = to_vocabulary(vocabulary)
     if isinstance(constraint, TokenFSM):
         constraint._check_fits(vocabulary)
         return constraint
     automaton = to_automaton(constraint)
-    key = "table", cache_key(automaton), _key_of(vocabulary)
+    key = "table", cache_key(automaton), _vocabulary_key(vocabulary)
     return cache.get(key, lambda: _to_device(lower(to_byte_dfa(automaton), vocabulary), vocabulary))
 
 
-def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
+def stack(constraints: Iterable[AutomatonLike | TokenFSM | None], vocabulary: VocabularyLike) -> TokenFSM:
     """Compiles many constraints into one table, with a row for each.
 
     `table[indices]` picks rows from it, by indices that may be traced, and copies nothing. Equal constraints
@@ -82,13 +89,19 @@ def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
     Args:
         constraints: Each is what `compile` takes, or `None` for free text.
         vocabulary: A `Vocabulary`, a tokenizer or `params`.
+
+    Example:
+        >>> vocabulary = jfsm.Vocabulary([None, b"a", b"b"], eos_ids=0)
+        >>> table = jfsm.stack([jfsm.regex("a+"), jfsm.regex("b+")], vocabulary)
+        >>> table.allowed(table.init(2)).tolist()
+        [[False, True, False], [False, False, True]]
     """
     vocabulary = to_vocabulary(vocabulary)
     if isinstance(constraints, str) or not isinstance(constraints, Iterable):
         raise Error(f"`stack` takes a list of constraints, not {type(constraints).__name__}.")
     listed = [_read_row(each, vocabulary) for each in constraints]
     distinct: dict[Hashable, int] = {}
-    rows = [distinct.setdefault(_name(each), len(distinct)) for each in listed]
+    rows = [distinct.setdefault(_constraint_key(each), len(distinct)) for each in listed]
     if not rows:
         raise Error("The list of constraints is empty.")
     what = f"A stack of {len(distinct):,} different constraints"
@@ -104,10 +117,12 @@ def stack(constraints: Iterable[Any], vocabulary: Any) -> TokenFSM:
                 raise type(error)(f"Constraint {index}: {error}") from None
         return _to_device(concatenate(tables, rows), vocabulary)
 
-    return cache.get(("stack", tuple(distinct), tuple(rows), _key_of(vocabulary)), build)
+    return cache.get(("stack", tuple(distinct), tuple(rows), _vocabulary_key(vocabulary)), build)
 
 
-def _read_row(constraint: Any, vocabulary: Vocabulary) -> Automaton | TokenFSM | None:
+def _read_row(
+    constraint: AutomatonLike | TokenFSM | None, vocabulary: Vocabulary
+) -> Automaton | TokenFSM | None:
     if not isinstance(constraint, TokenFSM):
         return None if constraint is None else to_automaton(constraint)
     constraint._check_fits(vocabulary)
@@ -116,7 +131,7 @@ def _read_row(constraint: Any, vocabulary: Vocabulary) -> Automaton | TokenFSM |
     return constraint
 
 
-def _name(constraint: Automaton | TokenFSM | None) -> Hashable:
+def _constraint_key(constraint: Automaton | TokenFSM | None) -> Hashable:
     if isinstance(constraint, Automaton):
         return cache_key(constraint)
     return None if constraint is None else constraint._identity
@@ -127,7 +142,7 @@ def _host_table(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary)
         return free_table(len(vocabulary))
     if isinstance(constraint, TokenFSM):
         return constraint._to_host("stack")
-    key = "host", cache_key(constraint), _key_of(vocabulary)
+    key = "host", cache_key(constraint), _vocabulary_key(vocabulary)
     return cache.get(key, lambda: lower(to_byte_dfa(constraint), vocabulary))
 
 
@@ -135,5 +150,5 @@ def _to_device(table: HostTable, vocabulary: Vocabulary) -> TokenFSM:
     return TokenFSM._from_host(table, vocabulary._token_digest, vocabulary.eos_ids)
 
 
-def _key_of(vocabulary: Vocabulary) -> Hashable:
+def _vocabulary_key(vocabulary: Vocabulary) -> Hashable:
     return vocabulary._token_digest, vocabulary.eos_ids

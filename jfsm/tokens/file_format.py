@@ -86,7 +86,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
     if header.layout not in LAYOUTS:
         raise Error(f"{path} has the layout {header.layout!r}, which needs a newer jfsm.")
     table = HostTable(**arrays)
-    if fault := _fault(header, table):
+    if fault := _broken_invariant(header, table):
         raise Error(f"{path} is damaged: {fault}.")
     return header, table
 
@@ -110,7 +110,7 @@ def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> Non
         )
 
 
-def _fault(header: Header, table: HostTable) -> str | None:
+def _broken_invariant(header: Header, table: HostTable) -> str | None:
     """The first broken invariant. The device clamps a bad index in silence, so none may reach it."""
     start = np.array(START) if table.start is None else table.start
     if start.ndim > 1 or any(getattr(table, name).ndim != rank for name, rank in _RANKS.items()):

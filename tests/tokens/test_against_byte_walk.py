@@ -138,7 +138,7 @@ def test_masks_and_transitions(compile_, seed):
 
 
 def test_a_table_whose_states_are_split_into_parts(in_layout, monkeypatch, tmp_path):
-    monkeypatch.setattr(lower, "_FEW_MOVES", 0)
+    monkeypatch.setattr(lower, "_MAX_MOVES_IN_ONE_PART", 0)
     monkeypatch.setattr(lower, "_WIDE_ROW", 2)
     monkeypatch.setattr(lower, "_MIN_STATES_OF_A_SHAPE", 1)
     compiler.cache.clear()

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from jfsm.automata.algorithms.minimize import explore
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import ANY, Alphabet
-from jfsm.automata.core.dfa import DFA, number
+from jfsm.automata.core.dfa import DFA, canonical_dfa
 
-ALL_TEXT = number(0, lambda state: (True, [(ANY, state)]), lambda chars: chars)
+ALL_TEXT = canonical_dfa(0, lambda state: (True, [(ANY, state)]), lambda chars: chars)
 
 _DEAD = -1
 

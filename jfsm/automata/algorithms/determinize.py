@@ -1,6 +1,6 @@
 """From any syntax tree to its minimal DFA, by the subset construction."""
 
-from jfsm.automata.algorithms.lookaround import determinize_guarded
+from jfsm.automata.algorithms.lookaround import determinize_with_lookarounds
 from jfsm.automata.algorithms.minimize import explore
 from jfsm.automata.algorithms.nfa import ACCEPT, NFA
 from jfsm.automata.core.budget import Budget
@@ -8,7 +8,7 @@ from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Node
 
-Subset = tuple[int, ...]  # NFA states, before their jumps are followed
+Subset = tuple[int, ...]  # NFA states, before their epsilon edges are followed
 Step = tuple[bool, list[tuple[int, Subset]]]
 
 
@@ -16,11 +16,11 @@ def determinize(tree: Node, budget: Budget) -> DFA:
     """The texts that `tree` matches from start to end."""
     nfa = NFA(budget, determinize)
     start = nfa.add(tree)
-    return determinize_guarded(nfa, start) if nfa.guards else _determinize_plain(nfa, start)
+    return determinize_with_lookarounds(nfa, start) if nfa.lookarounds else _determinize_plain(nfa, start)
 
 
 def _determinize_plain(nfa: NFA, start: int) -> DFA:
-    budget, moves, jumps = nfa.budget, nfa.moves, nfa.jumps
+    budget, moves, epsilons = nfa.budget, nfa.moves, nfa.epsilons
     alphabet = Alphabet(nfa.charsets(), budget)
     masks = alphabet.masks
     known: list[Step | None] = [None] * len(moves)
@@ -35,7 +35,7 @@ def _determinize_plain(nfa: NFA, start: int) -> DFA:
             return overlapping
         parts = alphabet.split(overlapping)
         budget.spend(sum(5 + len(targets) // 2 for targets in parts.values()))
-        return [(mask, nfa.essential(targets)) for mask, targets in parts.items()]
+        return [(mask, nfa.without_subsumed(targets)) for mask, targets in parts.items()]
 
     def step_alone(state: int) -> Step:
         reached, seen = [state], {state}
@@ -44,7 +44,7 @@ def _determinize_plain(nfa: NFA, start: int) -> DFA:
         for source in reached:
             for chars, target in moves[source]:
                 found.append((masks[chars], (target,)))
-            for target in jumps[source]:
+            for target in epsilons[source]:
                 work += 2
                 if target not in seen:
                     seen.add(target)

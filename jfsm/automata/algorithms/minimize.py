@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet
-from jfsm.automata.core.dfa import DFA, EMPTY, number
+from jfsm.automata.core.dfa import DFA, EMPTY, canonical_dfa
 
 State = TypeVar("State", bound=Hashable)
 Row = dict[int, int]  # from the state at the other end of an edge to its mask
@@ -45,7 +45,7 @@ def explore(
         budget.check_states(len(order))
     del order, numbers
 
-    block_of, blocks = _by_distance(incoming, accepting)
+    block_of, blocks = _partition_by_distance(incoming, accepting)
     if block_of[0] < 0:
         return EMPTY
     _refine(block_of, blocks, incoming)
@@ -61,7 +61,7 @@ def explore(
             edges.sort(key=lambda edge: edge[0] & -edge[0])
         return accepting[state], edges
 
-    return number(block_of[0], merged_row, alphabet.charset)
+    return canonical_dfa(block_of[0], merged_row, alphabet.charset)
 
 
 def minimized(dfa: DFA, budget: Budget) -> DFA:
@@ -77,8 +77,8 @@ def minimized(dfa: DFA, budget: Budget) -> DFA:
     return explore(0, step, alphabet, budget)
 
 
-def _by_distance(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:
-    """A first partition, by distance to a match. It settles chains, and leaves dead ends in block -1."""
+def _partition_by_distance(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:
+    """A first partition, which is already final for a chain of states. Dead ends are left in block -1."""
     block_of = [-1] * len(accepting)
     blocks: list[set[int]] = []
     level = {state for state, accepts in enumerate(accepting) if accepts}

@@ -18,7 +18,7 @@ _STATE_WORK = 8
 class NFA:
     """An automaton that is built from the end backwards, so that paths can share what follows them.
 
-    It begins with the one accepting state, `ACCEPT`. For a loop, append to the lists in `moves` or `jumps`.
+    It begins with the one accepting state, `ACCEPT`. For a loop, append to `moves` or `epsilons`.
     """
 
     def __init__(self, budget: Budget, determinize: Callable[[Node, Budget], DFA]) -> None:
@@ -26,17 +26,17 @@ class NFA:
         self._determinize = determinize  # for the sides of `Both` and `Without`, which have no NFA
         self._refs: dict[tuple[Ref, int], int] = {}
         self.moves: list[list[tuple[CharSet, int]]] = [[]]
-        self.jumps: list[list[int]] = [[]]  # edges that take no character
-        self.guards: dict[int, Look] = {}  # what must hold to take a state's jumps
-        # A family is one place in all the optional copies of a repeat.
-        # Its higher states have more copies left, so they accept all that the lower ones do.
+        self.epsilons: list[list[int]] = [[]]  # edges that take no character
+        self.lookarounds: dict[int, Look] = {}  # what must hold to take a state's epsilon edges
+        # A family is the same state in each optional copy of a repeat. Its higher states have more copies
+        # left, so they subsume the lower ones: they accept all that those do.
         self._families: dict[int, list[int]] = {}
         self._family_names = itertools.count()
 
-    def state(self, moves: Iterable[tuple[CharSet, int]] = (), jumps: Iterable[int] = ()) -> int:
+    def state(self, moves: Iterable[tuple[CharSet, int]] = (), epsilons: Iterable[int] = ()) -> int:
         self.budget.spend(_STATE_WORK)
         self.moves.append(list(moves))
-        self.jumps.append(list(jumps))
+        self.epsilons.append(list(epsilons))
         return len(self.moves) - 1
 
     def add(self, node: Node, then: int = ACCEPT) -> int:
@@ -48,7 +48,7 @@ class NFA:
             self.budget.spend(_STATE_WORK * len(node))
             for character in reversed(node):
                 self.moves.append([(charset.single(character), then)])
-                self.jumps.append([])
+                self.epsilons.append([])
                 then = len(self.moves) - 1
             return then
         if isinstance(node, Concat):
@@ -56,7 +56,7 @@ class NFA:
                 then = self.add(item, then)
             return then
         if isinstance(node, Either):
-            return self.state(jumps=[self.add(option, then) for option in node.options])
+            return self.state(epsilons=[self.add(option, then) for option in node.options])
         if isinstance(node, Repeat):
             return self._repeat(node, then)
         if isinstance(node, DFA):
@@ -70,16 +70,16 @@ class NFA:
         if isinstance(node, Ref):
             if (node, then) not in self._refs:
                 loop = self._refs[node, then] = self.state()
-                self.jumps[loop].append(self.add(node.target, then))
+                self.epsilons[loop].append(self.add(node.target, then))
             return self._refs[node, then]
-        guarded = self.state(jumps=[then])
-        self.guards[guarded] = node
-        return guarded
+        lookaround = self.state(epsilons=[then])
+        self.lookarounds[lookaround] = node
+        return lookaround
 
     def charsets(self) -> Iterator[CharSet]:
         return (chars for moves in self.moves for chars, _ in moves)
 
-    def essential(self, states: Sequence[int]) -> tuple[int, ...]:
+    def without_subsumed(self, states: Sequence[int]) -> tuple[int, ...]:
         """Sorts a set of states, without those that add nothing to its language.
 
         This keeps `(\\w+ ?){1,200}` linear and `.*a.{0,50}` from being exponential.
@@ -104,16 +104,16 @@ class NFA:
         self.budget.spend(_STATE_WORK * dfa.states + 3 * len(dfa.target) + 20)
         first = len(self.moves)
         self.moves += [[(chars, first + target) for chars, target in row] for row in dfa.rows()]
-        self.jumps += [[then] if accepts else [] for accepts in dfa.accepting.tolist()]
+        self.epsilons += [[then] if accepts else [] for accepts in dfa.accepting.tolist()]
         return first
 
     def _repeat(self, node: Repeat, then: int) -> int:
         if node.most is not None:
             optional = self._copies(node.item, node.most - node.needed, then, optional=True)
             return self._copies(node.item, node.needed, optional, optional=False)
-        loop = self.state(jumps=[then])
+        loop = self.state(epsilons=[then])
         body = self.add(node.item, loop)
-        self.jumps[loop].append(body)
+        self.epsilons[loop].append(body)
         return self._copies(node.item, node.needed - 1, body, optional=False) if node.needed else loop
 
     def _copies(self, item: Node, count: int, then: int, *, optional: bool) -> int:
@@ -123,9 +123,9 @@ class NFA:
             if start == then:  # the item is empty, however often it comes
                 return then
             if optional:
-                start = self.state(jumps=[start, then])
+                start = self.state(epsilons=[start, then])
             if copy == 0:
-                self.budget.foresee((self.budget.spent - spent) * (count - 1))
+                self.budget.check_ahead((self.budget.spent - spent) * (count - 1))
         if optional and count > 1:
             added = len(self.moves) - first
             self.budget.spend(4 * added)

@@ -1,9 +1,12 @@
 """Expands a DFA over code points to one over UTF-8 bytes.
 
-The new states lie inside characters. Each is a *kind*, which says how the bytes still to come lead to its
-first, second, ... target, and a *binding*, which says what states those are. Two are equivalent only if
-both agree, so naming them by that pair keeps the automaton minimal. Rows with the same characters share a
-template, which NumPy then fills in for all of them.
+The new states lie inside characters. Each is a pair:
+
+- its *kind* says which of the bytes still to come lead to its first target, which to its second, and so on;
+- its *binding* says what states those targets are.
+
+Two states are equivalent only if both agree, so one state for each pair keeps the automaton minimal. Rows
+with the same characters share a template, whose *slots* NumPy then fills with each row's targets.
 """
 
 import itertools
@@ -19,7 +22,7 @@ from jfsm.automata.core.dfa import DFA
 Ranges = tuple[tuple[int, int, int], ...]  # (low, high, slot) in order, where a slot is a place in a row
 Place = tuple[int, int]  # a kind, and an index into the template's groups of slots
 
-_WHOLE = 0  # the kind of the original states
+_BETWEEN_CHARACTERS = 0  # the kind of the original states
 # For each length of encoding: its code points, the bits of the first byte, and the bits that come after it.
 _ENCODINGS = [(0x80, 0x7FF, 0xC0, 6), (0x800, 0xFFFF, 0xE0, 12), (0x10000, 0x10FFFF, 0xF0, 18)]
 
@@ -47,7 +50,11 @@ class _Template:
             renumbered = tuple(
                 [(low, high, order.setdefault(slot, len(order))) for low, high, slot in ranges]
             )
-            kind = self._kinds.setdefault((bits, renumbered), len(self._kinds) + 1) if bits else _WHOLE
+            kind = (
+                self._kinds.setdefault((bits, renumbered), len(self._kinds) + 1)
+                if bits
+                else _BETWEEN_CHARACTERS
+            )
             place = self._places[bits, ranges] = (
                 kind,
                 self.groups.setdefault(tuple(order), len(self.groups)),
@@ -71,33 +78,35 @@ def _by_byte(ranges: Sequence[tuple[int, int, int]], bits: int) -> Iterator[tupl
     return ((low, high, tuple(rest)) for (low, high), rest in runs.items())
 
 
-def _spread(
+def _expand(
     tables: Sequence[Sequence[tuple[int, ...]]],
     columns: int,
-    chosen: Int[np.ndarray, "users"],
+    chosen: Int[np.ndarray, "choices"],
     budget: Budget,
 ) -> tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "columns rows"]]:
-    """Joins the table that each user chose. Returns the user of each row, and the columns."""
+    """Concatenates `tables[i]` for each i in `chosen`. Gives each row's place in it, and the columns."""
     sizes = np.array([len(table) for table in tables], np.int64)
     counts = sizes[chosen]
     budget.spend(2 * int(counts.sum()))
     flat = np.array(list(itertools.chain.from_iterable(tables)), np.int32).reshape(-1, columns)
-    user = np.repeat(np.arange(len(chosen)), counts)
+    place = np.repeat(np.arange(len(chosen)), counts)
     shift = (np.cumsum(sizes) - sizes)[chosen] - (np.cumsum(counts) - counts)
-    return user, flat[np.arange(len(user)) + shift[user]].T
+    return place, flat[np.arange(len(place)) + shift[place]].T
 
 
 def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
     """State s of `dfa` becomes `START + s`, and the states inside characters follow those."""
     ordered = [sorted(chars) for chars in dfa.charsets]
-    narrow = [[(low, min(high, 0x7F)) for low, high in ranges if low < 0x80] for ranges in ordered]
-    wide = [tuple([(max(low, 0x80), high) for low, high in ranges if high >= 0x80]) for ranges in ordered]
+    ascii_ranges = [[(low, min(high, 0x7F)) for low, high in ranges if low < 0x80] for ranges in ordered]
+    non_ascii = [
+        tuple([(max(low, 0x80), high) for low, high in ranges if high >= 0x80]) for ranges in ordered
+    ]
     source = np.repeat(np.arange(dfa.states), np.diff(dfa.offsets))
 
-    edge, (low, high) = _spread(narrow, 2, dfa.label, budget)
+    edge, (low, high) = _expand(ascii_ranges, 2, dfa.label, budget)
     parts = [(source[edge], low, high, dfa.target[edge])]
-    if any(wide):
-        parts += _wide_edges(dfa, source, wide, budget)
+    if any(non_ascii):
+        parts += _non_ascii_edges(dfa, source, non_ascii, budget)
     sources, lows, highs, targets = (np.concatenate(column) for column in zip(*parts, strict=True))
     del parts
 
@@ -118,17 +127,21 @@ def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
     )
 
 
-def _wide_edges(
-    dfa: DFA, source: Int[np.ndarray, "edges"], wide: list[tuple[tuple[int, int], ...]], budget: Budget
+def _non_ascii_edges(
+    dfa: DFA, source: Int[np.ndarray, "edges"], non_ascii: list[tuple[tuple[int, int], ...]], budget: Budget
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
     """The sources, lows, highs and targets for characters past ASCII, as one part for first bytes and one
     for later bytes. States are named `kind * bindings + binding`, which leaves the original ones as they are.
     """
-    alike: dict[tuple[tuple[int, int], ...], int] = {}  # labels that differ in ASCII alone share templates
-    like = np.array([alike.setdefault(ranges, label) if ranges else -1 for label, ranges in enumerate(wide)])
-    is_wide = like[dfa.label] >= 0
-    labels, targets = like[dfa.label[is_wide]].tolist(), dfa.target[is_wide].tolist()
-    states, starts = np.unique(source[is_wide], return_index=True)
+    first_label: dict[
+        tuple[tuple[int, int], ...], int
+    ] = {}  # labels that differ in ASCII alone share templates
+    shared_label = np.array(
+        [first_label.setdefault(ranges, label) if ranges else -1 for label, ranges in enumerate(non_ascii)]
+    )
+    is_non_ascii = shared_label[dfa.label] >= 0
+    labels, targets = shared_label[dfa.label[is_non_ascii]].tolist(), dfa.target[is_non_ascii].tolist()
+    states, starts = np.unique(source[is_non_ascii], return_index=True)
 
     kinds: dict[tuple[int, Ranges], int] = {}
     shapes: dict[tuple[int, ...], int] = {}
@@ -139,12 +152,12 @@ def _wide_edges(
         row = tuple(labels[start:end])
         shape = shapes.setdefault(row, len(shapes))
         if shape == len(templates):
-            ranges = [(low, high, slot) for slot, label in enumerate(row) for low, high in wide[label]]
+            ranges = [(low, high, slot) for slot, label in enumerate(row) for low, high in non_ascii[label]]
             budget.spend(10 * len(ranges))
             templates.append(_Template(tuple(sorted(ranges)), kinds))
         use_of_state.append(uses.setdefault((shape, tuple(targets[start:end])), len(uses)))
 
-    several: dict[tuple[int, ...], int] = {}  # a binding to one state is that state; the others follow
+    multi_bindings: dict[tuple[int, ...], int] = {}  # a binding to one state is that state; the others follow
     bindings: list[int] = []
     first_binding = []
     for shape, filling in uses:
@@ -155,17 +168,17 @@ def _wide_edges(
             else:
                 budget.spend(3 + len(slots) // 2)
                 bound = tuple([filling[slot] for slot in slots])
-                bindings.append(several.setdefault(bound, dfa.states + len(several)))
+                bindings.append(multi_bindings.setdefault(bound, dfa.states + len(multi_bindings)))
     binding, offset = np.array(bindings), np.array(first_binding)
 
     def name(
         use: Int[np.ndarray, "rows"], kind: Int[np.ndarray, "rows"], group: Int[np.ndarray, "rows"]
     ) -> Int[np.ndarray, "rows"]:
-        return kind.astype(np.int64) * (dfa.states + len(several)) + binding[offset[use] + group]
+        return kind.astype(np.int64) * (dfa.states + len(multi_bindings)) + binding[offset[use] + group]
 
     shape_of_use, use = np.array([shape for shape, _ in uses]), np.array(use_of_state)
-    state, first = _spread([template.first for template in templates], 4, shape_of_use[use], budget)
-    owner, later = _spread([template.later for template in templates], 6, shape_of_use, budget)
+    state, first = _expand([template.first for template in templates], 4, shape_of_use[use], budget)
+    owner, later = _expand([template.later for template in templates], 6, shape_of_use, budget)
     return [
         (states[state], first[0], first[1], name(use[state], first[2], first[3])),
         (name(owner, later[4], later[5]), later[0], later[1], name(owner, later[2], later[3])),

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from jfsm import _limits
 from jfsm._progress import building, track
 
-_TICK = 100_000  # the work for which a progress bar moves by one
+_WORK_PER_TICK = 100_000  # the work for which a progress bar moves by one
 _bar: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar("jfsm_work_bar", default=None)
 
 
@@ -26,23 +26,23 @@ def showing_progress(stage: str) -> Iterator[None]:
 
 
 class Budget:
-    """Callers weigh their steps so that a unit is about one Python operation, or up to 50 bytes kept."""
+    """The work spent on one build. A unit is about one Python operation, or up to 50 bytes kept."""
 
     def __init__(self) -> None:
         self._limits = _limits.current()
-        self._next_look = min(_TICK, self._limits.max_work)
+        self._next_check = min(_WORK_PER_TICK, self._limits.max_work)
         self.spent = 0
 
     def spend(self, work: int) -> None:
         self.spent += work
-        if self.spent > self._next_look:
-            self.foresee(0)
-            self._next_look = min(self.spent + _TICK, self._limits.max_work)
+        if self.spent > self._next_check:
+            self.check_ahead(0)
+            self._next_check = min(self.spent + _WORK_PER_TICK, self._limits.max_work)
             if ticks := _bar.get():
                 next(ticks)
 
-    def foresee(self, work: int) -> None:
-        """Fails now if `work` that is sure to come will not fit."""
+    def check_ahead(self, work: int) -> None:
+        """Fails early if `work`, which is sure to be spent later, will not fit."""
         _limits.check("max_work", self.spent + work, "The work of building this automaton")
 
     def check_states(self, states: int) -> None:

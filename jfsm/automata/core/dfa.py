@@ -1,4 +1,4 @@
-"""The canonical form of a regular language."""
+"""DFAs over code points, and their canonical form."""
 
 import bisect
 import dataclasses
@@ -18,11 +18,15 @@ Label = TypeVar("Label", bound=Hashable)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DFA:
-    """A minimal DFA over code points. Equal languages have equal fields.
+    """A DFA over code points. State 0 is the start, and a character without an edge is rejected.
 
-    State 0 is the start, and the rest are numbered breadth first. Every state can reach an accepting one,
-    so the empty language has none. A state has one edge per target, in order of their lowest characters.
-    Only `derivatives` makes DFAs that are not in this form, and `minimized` puts them in it.
+    In canonical form, equal languages have equal fields:
+
+    - It is minimal. Every state can reach an accepting one, so the empty language has no state.
+    - States are numbered breadth first.
+    - A state has one edge per target, in order of their lowest characters.
+
+    Only `determinize_by_derivatives` makes DFAs that are not in this form, and `minimized` puts them in it.
     """
 
     charsets: tuple[CharSet, ...]  # in order of first use
@@ -91,7 +95,7 @@ def _pack(
 EMPTY = _pack([], [0], [], [], [])
 
 
-def number(
+def canonical_dfa(
     start: int,
     row: Callable[[int], tuple[bool, Iterable[tuple[Label, int]]]],
     charset: Callable[[Label], CharSet],

@@ -10,10 +10,10 @@ from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import DFA
 
 _CONTEXT = 30  # the characters of a text that are quoted
-_SEARCHED_STATES = 20_000  # an example is not worth a wait
+_SEARCHED_STATES = 20_000  # so that `repr` stays quick
 
 
-def spell(chars: CharSet, max_ranges: int) -> str:
+def as_class(chars: CharSet, max_ranges: int) -> str:
     """A class as `re` would write it. A … stands for the ranges past `max_ranges`."""
     others = charset.complement(chars)
     if not others:
@@ -31,7 +31,7 @@ def spell(chars: CharSet, max_ranges: int) -> str:
     return f"[{'^' * negated}{body}{'…' * (len(ranges) > max_ranges)}]"
 
 
-def only_character(chars: CharSet) -> str | None:
+def single_character(chars: CharSet) -> str | None:
     low, high = min(chars)
     return chr(low) if len(chars) == 1 and low == high else None
 
@@ -59,7 +59,7 @@ def shortest_text(dfa: DFA) -> str | None:
             backwards = []
             while state:
                 state, label = came_from[state]
-                backwards.append(_plainest(dfa.charsets[label]))
+                backwards.append(_example_character(dfa.charsets[label]))
             return "".join(reversed(backwards))
         if len(order) > _SEARCHED_STATES:
             break
@@ -71,7 +71,7 @@ def shortest_text(dfa: DFA) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _plainest(chars: CharSet) -> str:
+def _example_character(chars: CharSet) -> str:
     plain = (point for point in b"aA0 " for low, high in chars if low <= point <= high)
     return chr(next(plain, min(chars)[0]))
 
@@ -99,11 +99,11 @@ def explain(dfa: DFA, text: str) -> str:
     expected = ["the end of the text"] * bool(dfa.accepting[state])
     if chars := next_characters(state):
         literal = ""  # as far as there is no choice, so that a whole key or word is named
-        while len(literal) < _CONTEXT and (character := only_character(next_characters(state))):
+        while len(literal) < _CONTEXT and (character := single_character(next_characters(state))):
             literal, state = literal + character, moves(state)[0][1]
             if dfa.accepting[state]:
                 break
-        expected.insert(0, repr(literal) if literal else spell(chars, max_ranges=40))
+        expected.insert(0, repr(literal) if literal else as_class(chars, max_ranges=40))
     before = text[max(index - _CONTEXT, 0) : index]
     place = f", after {'…' * (index > _CONTEXT)}{before!r}" if index else ""
     found = repr(text[index]) if index < len(text) else "the end of the text"

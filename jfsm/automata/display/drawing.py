@@ -74,27 +74,27 @@ def as_svg(dfa: DFA) -> str | None:
 
 
 def _joined_edges(dfa: DFA) -> list[_Edge]:
-    """The edges, with each run of single characters that has no way in or out as one."""
+    """The edges. A chain of single characters without branches becomes one edge."""
     rows = dfa.rows()
     entered_by: list[list[str | None]] = [[] for _ in rows]
     for chars, target in itertools.chain(*rows):
-        entered_by[target].append(describe.only_character(chars))
+        entered_by[target].append(describe.single_character(chars))
     inner = {
         state: character
         for state, (row, entries) in enumerate(zip(rows, entered_by, strict=True))
         if state and not dfa.accepting[state] and len(row) == len(entries) == 1 and entries[0]
-        if (character := describe.only_character(row[0][0]))
+        if (character := describe.single_character(row[0][0]))
     }
     edges = []
     for source in sorted(set(range(dfa.states)) - set(inner)):
         for chars, target in rows[source]:
-            if literal := describe.only_character(chars):
+            if literal := describe.single_character(chars):
                 while target in inner:
                     literal, target = literal + inner[target], rows[target][0][1]
                 label = "".join(map(describe.visible, literal[:_MAX_LITERAL]))
                 label += "…" * (len(literal) > _MAX_LITERAL)
             else:
-                label = describe.spell(chars, max_ranges=7)
+                label = describe.as_class(chars, max_ranges=7)
             edges.append(_Edge(source, target, label.replace(" ", "␣"), bool(literal)))
     return edges
 
@@ -149,14 +149,14 @@ def _place(slots: list[_Slot]) -> tuple[float, float]:
             for slot in column:
                 pulls = [other.y for other in slot.neighbours if side in (0, other.column - slot.column)]
                 slot.y = statistics.fmean(pulls or [slot.y])
-            _spread(column)
+            _separate(column)
     top = min(slot.y - slot.above for slot in slots) - _MARGIN / 2
     for slot in slots:
         slot.y -= top
     return x - _GAP + _MARGIN, max(slot.y + slot.below for slot in slots) + _MARGIN / 2
 
 
-def _spread(column: list[_Slot]) -> None:
+def _separate(column: list[_Slot]) -> None:
     """Moves the slots apart, as little as possible: those that touch move as one."""
     column.sort(key=lambda slot: slot.y)
     offsets = [0, *itertools.accumulate(a.below + b.above for a, b in itertools.pairwise(column))]

@@ -34,7 +34,7 @@ _LINE_END = Look(_NOT_NEWLINE, negated=True)
 _END_OR_LAST_NEWLINE = Look(Concat((Repeat("\n", 0, 1), TEXT_END)))
 
 # By the parser's name for it: what a construct is called, and how it is written.
-_REFUSED = {
+_UNSUPPORTED = {
     "GROUPREF": ("back reference", r"\\(?![0-7]{3})[1-9][0-9]?|\(\?P=\w+\)"),
     "GROUPREF_EXISTS": ("conditional group", r"\(\?\(\w+\)"),
     "ATOMIC_GROUP": ("atomic group", r"\(\?>"),
@@ -84,7 +84,7 @@ class _Translator:
             case "LITERAL" | "NOT_LITERAL" | "IN":
                 key = (kind, tuple(argument) if kind is _parser.IN else argument, flags)
                 if key not in self._characters:
-                    self._characters[key] = Chars(_matching(*key, self._budget))
+                    self._characters[key] = Chars(_characters_of(*key, self._budget))
                 return self._characters[key]
             case "ANY":
                 return Chars(ANY) if flags & _DOTALL else _NOT_NEWLINE
@@ -113,9 +113,9 @@ class _Translator:
         )
 
     def _describe(self, kind: str) -> str:
-        if kind not in _REFUSED:
+        if kind not in _UNSUPPORTED:
             return f"construct {kind}"
-        name, syntax = _REFUSED[kind]
+        name, syntax = _UNSUPPORTED[kind]
         # The parser keeps no positions, so look for the construct outside escapes, sets and comments.
         skipped = r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?#[^)]*\)" + (r"|#[^\n]*" if self._verbose else "")
         for found in re.finditer(f"({syntax})|{skipped}", self._pattern, re.DOTALL):
@@ -140,7 +140,7 @@ def _anchor(name: str, flags: int) -> Node:
     }[name]
 
 
-def _matching(kind: Any, argument: Any, flags: int, budget: Budget) -> CharSet:
+def _characters_of(kind: Any, argument: Any, flags: int, budget: Budget) -> CharSet:
     """The characters that an item of one character matches."""
     members = argument if kind is _parser.IN else [(_parser.LITERAL, argument)]
     negated = kind is _parser.NOT_LITERAL
@@ -160,7 +160,7 @@ def _matching(kind: Any, argument: Any, flags: int, budget: Budget) -> CharSet:
         return chars
 
     # Case folding in `re` has quirks that change between versions, so it is asked about each cased character.
-    cased_text, cased = _cased()
+    cased_text, cased = _cased_characters()
     if kind is not _parser.IN and chr(argument) not in cased_text:
         return chars
     spans = [value for member, value in members if member is _parser.RANGE]
@@ -195,7 +195,7 @@ def _category(category: Any, ascii_flag: int) -> CharSet:
 
 
 @functools.cache
-def _cased() -> tuple[str, CharSet]:
+def _cased_characters() -> tuple[str, CharSet]:
     """Every character that a change of case reads or writes, as text and as a set."""
     text = _every_code_point()
     found: set[str] = set()

@@ -8,7 +8,7 @@ from typing import Any
 from jfsm._progress import track
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
-from jfsm.automata.core.dfa import DFA, EMPTY, number
+from jfsm.automata.core.dfa import DFA, EMPTY, canonical_dfa
 
 
 def from_strings(strings: Iterable[str], budget: Budget) -> DFA:
@@ -48,4 +48,4 @@ def from_strings(strings: Iterable[str], budget: Budget) -> DFA:
             by_target.setdefault(target, []).append(character)
         return state[0], [("".join(characters), target) for target, characters in by_target.items()]
 
-    return number(len(states) - 1, row, charset.of)
+    return canonical_dfa(len(states) - 1, row, charset.of)

@@ -9,19 +9,19 @@ from jfsm import _limits
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 
-_paid: weakref.WeakKeyDictionary[Budget, set[Hashable]] = weakref.WeakKeyDictionary()
+_charged: weakref.WeakKeyDictionary[Budget, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
-def reused(build: Callable[..., DFA], *arguments: Hashable, budget: Budget) -> DFA:
+def cached_dfa(build: Callable[..., DFA], *arguments: Hashable, budget: Budget) -> DFA:
     """`build(*arguments, budget)`, cached.
 
     Each budget pays for the work once, cached or not, so what is refused does not depend on earlier builds.
     """
     dfa, work = _built(build, arguments, _limits.current())
-    paid = _paid.setdefault(budget, set())
-    if (build, arguments) not in paid:
+    charged = _charged.setdefault(budget, set())
+    if (build, arguments) not in charged:
         budget.spend(work)
-        paid.add((build, arguments))
+        charged.add((build, arguments))
     return dfa
 
 

@@ -28,7 +28,7 @@ from jfsm.automata.core.tree import (
     Repeat,
     word_boundary,
 )
-from jfsm.schema.languages.cache import reused
+from jfsm.schema.languages.cache import cached_dfa
 
 _MAX_NESTING = 100
 
@@ -67,7 +67,7 @@ _ESCAPE = re.compile(
 
 def search_language(pattern: str, budget: Budget) -> DFA:
     """The strings in which `pattern` is found."""
-    return reused(_search_language, pattern, budget=budget)
+    return cached_dfa(_search_language, pattern, budget=budget)
 
 
 def _search_language(pattern: str, budget: Budget) -> DFA:
@@ -122,8 +122,8 @@ class _Parser:
         self._at += found * len(text)
         return found
 
-    def _take(self, syntax: re.Pattern[str]) -> re.Match[str] | None:
-        if found := syntax.match(self._pattern, self._at):
+    def _take(self, punctuation: re.Pattern[str]) -> re.Match[str] | None:
+        if found := punctuation.match(self._pattern, self._at):
             self._at = found.end()
         return found
 

@@ -15,14 +15,14 @@ from jfsm.automata.core.dfa import DFA, EMPTY
 from jfsm.automata.core.tree import Concat, Either, Node, Repeat
 from jfsm.automata.frontends import strings
 from jfsm.schema.languages import numerals
-from jfsm.schema.languages.cache import reused
+from jfsm.schema.languages.cache import cached_dfa
 from jfsm.schema.languages.numerals import TEN
 
 _ZERO, _ONE = Fraction(0), Fraction(1)
 _LARGEST = Fraction(repr(sys.float_info.max))
 _EXACT_INTEGERS = 2**53
 _MOST_LISTED = 20_001  # multiples that are checked one by one: enough for -100 to 100 by 0.01
-_LARGEST_AMOUNT = 10**9
+_LARGEST_DECIMAL_MULTIPLE = 10**9
 
 
 class Bound(NamedTuple):
@@ -39,7 +39,7 @@ def number_language(
     budget: Budget,
 ) -> DFA:
     """Texts of the numbers within the bounds that are multiples of every step."""
-    return reused(_number_language, integer, lower, upper, tuple(multiple_of), budget=budget)
+    return cached_dfa(_number_language, integer, lower, upper, tuple(multiple_of), budget=budget)
 
 
 def excluding(language: DFA, values: Sequence[Fraction], budget: Budget) -> DFA:
@@ -63,8 +63,8 @@ def _number_language(
     integer: bool, lower: Bound | None, upper: Bound | None, steps: tuple[Fraction, ...], budget: Budget
 ) -> DFA:
     def inclusive(fraction: bool) -> tuple[Fraction | None, Fraction | None]:
-        low = None if lower is None else -_greatest(Bound(-lower.value, lower.exclusive), fraction)
-        return low, None if upper is None else _greatest(upper, fraction)
+        low = None if lower is None else -_inclusive_upper(Bound(-lower.value, lower.exclusive), fraction)
+        return low, None if upper is None else _inclusive_upper(upper, fraction)
 
     if integer:
         steps = tuple(step for step in steps if step != 1)
@@ -84,8 +84,8 @@ def _neighbour(value: Fraction, towards: float) -> Fraction:
     return Fraction(repr(after)) if math.isfinite(after) else 2 * value
 
 
-def _greatest(upper: Bound, fraction: bool) -> Fraction:
-    """The greatest safe value. Python rounds texts and bounds unless they are written as integers."""
+def _inclusive_upper(upper: Bound, fraction: bool) -> Fraction:
+    """The greatest value that is in bounds even once rounded, as Python rounds all but integers."""
     value = upper.value
     if abs(value) > _LARGEST:
         return min(value - 1, _LARGEST) if fraction else Fraction(math.floor(value) - upper.exclusive)
@@ -98,8 +98,8 @@ def _greatest(upper: Bound, fraction: bool) -> Fraction:
     return value if fraction else Fraction(math.floor(value))
 
 
-def _sides(low: Fraction | None, high: Fraction | None) -> list[tuple[str, Fraction, Fraction | None]]:
-    """Cuts a range at zero, into signs and ranges of sizes."""
+def _by_sign(low: Fraction | None, high: Fraction | None) -> list[tuple[str, Fraction, Fraction | None]]:
+    """Splits a range at zero. Gives each side's sign, and its least and greatest absolute value."""
     sides = []
     if high is None or high >= 0:
         sides.append(("", max(low or _ZERO, _ZERO), high))
@@ -110,26 +110,26 @@ def _sides(low: Fraction | None, high: Fraction | None) -> list[tuple[str, Fract
 
 def _signed(low: Fraction | None, high: Fraction | None, fraction: bool, budget: Budget) -> Node:
     options = []
-    for sign, least, most in _sides(low, high):
+    for sign, least, most in _by_sign(low, high):
         if fraction:
-            sizes: Node = reused(_reals, least, most, budget=budget)
+            sizes: Node = cached_dfa(_unsigned_reals, least, most, budget=budget)
         else:
             least = max(least, _ONE) if sign else least
-            sizes = numerals.plain(least, _shortened(least, most), budget, fraction=False)
+            sizes = numerals.plain(least, _capped_digits(least, most), budget, fraction=False)
         options.append(Concat((sign, sizes)))
     return Either(tuple(options))
 
 
-def _shortened(least: Fraction, most: Fraction | None) -> Fraction | None:
+def _capped_digits(least: Fraction, most: Fraction | None) -> Fraction | None:
     """A bound such as 1.79e308 means "any size", and counting its digits would take a state for each."""
     if most is None or most < TEN**40:
         return most
     return min(most, max(TEN**21 - 1, 10 * least))
 
 
-def _reals(least: Fraction, most: Fraction | None, budget: Budget) -> DFA:
+def _unsigned_reals(least: Fraction, most: Fraction | None, budget: Budget) -> DFA:
     shortest = TEN**-12 if 0 < least < TEN**-40 else least
-    forms: list[Node] = [numerals.plain(shortest, _shortened(least, most), budget, fraction=True)]
+    forms: list[Node] = [numerals.plain(shortest, _capped_digits(least, most), budget, fraction=True)]
     if least >= TEN**16 or (most is not None and most < TEN**-4):
         smallest, mantissas = TEN**-324, (_ONE, TEN)
     else:
@@ -156,19 +156,24 @@ def _multiples(
     if low is not None and high is not None:
         first, last = math.ceil(low / step), math.floor(high / step)
         if last - first < (min(step.numerator, _MOST_LISTED) if divides else _MOST_LISTED):
-            return _listed([step * count for count in range(first, last + 1)], steps, integer, budget)
+            return _checked_multiples(
+                [step * count for count in range(first, last + 1)], steps, integer, budget
+            )
     if divides:
         largest = TEN ** (15 - len(str(denominator - 1).lstrip("0"))) - 1  # float64 holds these exactly
         multiples = determinize(numerals.multiples(step, budget), budget)
     elif set(steps) == {step} and 1000 % (1 / step) == 0 and step.numerator == 1:
-        largest, multiples = Fraction(_LARGEST_AMOUNT), reused(_amounts, denominator, budget=budget)
+        largest, multiples = (
+            Fraction(_LARGEST_DECIMAL_MULTIPLE),
+            cached_dfa(_decimal_multiples, denominator, budget=budget),
+        )
     else:
         raise UnsupportedError(
             f"`multipleOf` {', '.join(str(float(each)) for each in steps)} is inexact in float64, so each "
             f"multiple is checked. Give bounds that leave at most {_MOST_LISTED:,}, or count in integers."
         )
     options = []
-    for sign, least, most in _sides(low, high):
+    for sign, least, most in _by_sign(low, high):
         least = max(least, step) if sign else least
         most = largest if most is None else min(most, largest)
         sizes = numerals.plain(least, most, budget, fraction=not integer)
@@ -179,14 +184,14 @@ def _multiples(
     return language
 
 
-def _amounts(parts: int, budget: Budget) -> DFA:
+def _decimal_multiples(parts: int, budget: Budget) -> DFA:
     """Multiples of 1 / `parts`, such as prices, that a validator would find to be multiples.
 
     While neither a number nor its quotient crosses a power of two, the quotient's error for given decimals
     is linear in the whole part. So decimals that pass at both ends of such a stretch pass all along it.
     """
     cuts = {cut for power in range(40) for cut in (2**power, 2**power // parts, 2**power // parts + 1)}
-    ordered = sorted({min(cut, _LARGEST_AMOUNT + 1) for cut in (0, *cuts)})
+    ordered = sorted({min(cut, _LARGEST_DECIMAL_MULTIPLE + 1) for cut in (0, *cuts)})
     stretches = []
     for first, end in itertools.pairwise(ordered):
         budget.spend(20 * parts)
@@ -201,7 +206,9 @@ def _amounts(parts: int, budget: Budget) -> DFA:
     return determinize(Either(tuple(stretches)), budget)
 
 
-def _listed(values: list[Fraction], steps: tuple[Fraction, ...], integer: bool, budget: Budget) -> DFA:
+def _checked_multiples(
+    values: list[Fraction], steps: tuple[Fraction, ...], integer: bool, budget: Budget
+) -> DFA:
     """Those of `values` that a validator would find to be multiples."""
     budget.spend(100 * len(values))
     divisors = [float(step) for step in steps]

@@ -12,7 +12,7 @@ from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA, EMPTY
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
-from jfsm.schema.languages.cache import reused
+from jfsm.schema.languages.cache import cached_dfa
 
 TEN = Fraction(10)
 
@@ -26,7 +26,7 @@ def plain(low: Fraction, high: Fraction | None, budget: Budget, *, fraction: boo
     """Every text such as `12`, or with `fraction` `12.50`, from `low` to `high` inclusive."""
     if high is not None and high < low:
         return EMPTY
-    return reused(_plain, low, high, fraction, budget=budget)
+    return cached_dfa(_plain, low, high, fraction, budget=budget)
 
 
 def scientific(low: Fraction, high: Fraction, mantissas: tuple[Fraction, Fraction], budget: Budget) -> Node:
@@ -39,7 +39,7 @@ def scientific(low: Fraction, high: Fraction, mantissas: tuple[Fraction, Fractio
         least, most = max(least, mantissas[0]), min(most, mantissas[1])
         if most < least or last < first:
             return EMPTY
-        return Concat((reused(_mantissa, least, most, budget=budget), _exponent(first, last, budget)))
+        return Concat((cached_dfa(_mantissa, least, most, budget=budget), _exponent(first, last, budget)))
 
     if high < low:
         return EMPTY
@@ -57,7 +57,7 @@ def multiples(step: Fraction, budget: Budget) -> Node:
     modulus, zeros = int(step * 10**places), 0
     while not places and modulus % 10 == 0:  # trailing zeros cost one state each, not ten times as many
         modulus, zeros = modulus // 10, zeros + 1
-    budget.foresee(50 * modulus)
+    budget.check_ahead(50 * modulus)
 
     def moves(state: tuple[int, int | None]) -> tuple[bool, Moves]:
         remainder, read = state  # `read` counts the digits after the point

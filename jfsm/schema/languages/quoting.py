@@ -10,7 +10,7 @@ from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA, EMPTY
-from jfsm.schema.languages.cache import reused
+from jfsm.schema.languages.cache import cached_dfa
 
 # What follows the backslash, for each character that JSON cannot write as itself.
 _ESCAPES = {character: json.dumps(character)[2:-1] for character in ['"', "\\", *map(chr, range(32))]}
@@ -21,7 +21,7 @@ _OPEN, _CLOSED = "open", "closed"
 
 def quoted(decoded: DFA, budget: Budget) -> DFA:
     """The literals of these strings, quotes included, as `json.dumps(s, ensure_ascii=False)` writes them."""
-    return reused(_quoted, decoded, budget=budget) if decoded.states else EMPTY
+    return cached_dfa(_quoted, decoded, budget=budget) if decoded.states else EMPTY
 
 
 def _quoted(decoded: DFA, budget: Budget) -> DFA:

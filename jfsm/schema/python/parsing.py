@@ -12,6 +12,7 @@ from jaxtyping import Bool
 
 from jfsm._errors import Error
 from jfsm.schema.python.type_hints import (
+    SchemaLike,
     adapter_for,
     arguments_of,
     fields_of,
@@ -23,7 +24,10 @@ from jfsm.schema.python.type_hints import (
 
 
 def parse_rows(
-    schema: Any, texts: Any, out_of_tokens: Bool[np.ndarray, "*batch"], matched: Bool[np.ndarray, "*batch"]
+    schema: SchemaLike,
+    texts: str | list[Any],
+    out_of_tokens: Bool[np.ndarray, "*batch"],
+    matched: Bool[np.ndarray, "*batch"],
 ) -> Any:
     """Parses nested lists of texts, and keeps their shape."""
     parse = _parser(schema)

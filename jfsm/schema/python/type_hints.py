@@ -10,11 +10,20 @@ import functools
 import json
 import types
 import typing
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 from jfsm._errors import Error, LimitError, UnsupportedError
 
+
+@typing.runtime_checkable
+class TypeForm(Protocol):
+    """A type that is not a class, such as `Literal["a"]` or `int | None`. All that they share is `|`."""
+
+    def __or__(self, other: Any, /) -> object: ...
+
+
 Schema = dict[str, Any]
+SchemaLike: TypeAlias = Schema | bool | str | bytes | type | TypeForm
 
 _SCALARS = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 _LISTS = (list, collections.abc.Sequence)
@@ -22,7 +31,7 @@ _DICTS = (dict, collections.abc.Mapping)
 _UNIONS = (typing.Union, types.UnionType)
 
 
-def to_schema(schema: Any) -> Schema | bool:
+def to_schema(schema: SchemaLike) -> Schema | bool:
     """The JSON Schema for a dict, a boolean, JSON text, a Pydantic model or a Python type."""
     if isinstance(schema, str | bytes):
         schema = _loads(schema)
@@ -35,7 +44,7 @@ def to_schema(schema: Any) -> Schema | bool:
             "A schema is a dict, a boolean, JSON text, a Pydantic model or a Python type, "
             f"not a value of type {type(schema).__name__}."
         )
-    return _Types().document(schema)
+    return _SchemaBuilder().document(schema)
 
 
 def _loads(text: str | bytes) -> Any:
@@ -63,7 +72,7 @@ def arguments_of(hint: Any) -> list[Any]:
 
 
 def kind_of(hint: Any) -> str:
-    """Which of the walkers' cases takes this type."""
+    """The case by which a type is turned into a schema, and by which its values are parsed."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if hint is Any or hint is object:
         return "any"
@@ -138,7 +147,7 @@ def adapter_for(hint: Any) -> Any:
         raise Error(f"The type {hint!r} is not valid. Pydantic says: {error}") from None
 
 
-class _Types:
+class _SchemaBuilder:
     """Walks a type. Records go into `$defs`, so that they may refer to themselves."""
 
     def __init__(self) -> None:

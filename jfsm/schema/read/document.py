@@ -44,16 +44,19 @@ class SchemaNode:
         return [self.child(raw) for raw in self.keywords[keyword]]
 
     @functools.cached_property
-    def binding(self) -> dict[str, Any]:
-        """The keywords that this draft defines. Others are enforced too, but breaking one proves nothing."""
+    def draft_keywords(self) -> dict[str, Any]:
+        """The keywords that this draft defines.
+
+        Those of other drafts are enforced too. But validators ignore them, so breaking one fails no schema.
+        """
         return {key: value for key, value in self.keywords.items() if keywords.defines(self.draft, key)}
 
     @property
     def pointer(self) -> str:
-        """Where the node is. One that jfsm wrote itself stands where its parent does."""
+        """Where the node is. A synthetic one stands where its parent does."""
         return self.document.pointers.get(id(self.raw)) or (self.parent.pointer if self.parent else "#")
 
-    def refusal(self, keyword: str, reason: object) -> UnsupportedError:
+    def unsupported(self, keyword: str, reason: object) -> UnsupportedError:
         return UnsupportedError(f"`{keyword}` at {self.pointer}/{keyword}: {str(reason).rstrip('.')}.")
 
     @functools.cached_property
@@ -75,18 +78,20 @@ class SchemaNode:
         document, reference = self.document, self.keywords[keyword]
         anchor = ("$dynamicAnchor", reference.partition("#")[2])
         if document.count(*(("$recursiveAnchor", True) if keyword == "$recursiveRef" else anchor)) > 1:
-            raise self.refusal(keyword, "its target depends on the path that leads to it")
+            raise self.unsupported(keyword, "its target depends on the path that leads to it")
         try:
             resolved = self.resolver.lookup(reference)
             draft = keywords.draft_of(resolved.resolver.lookup("#").contents, document.root.draft)
         except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError) as error:
             if type(error) is referencing.exceptions.Unresolvable and not reference.startswith("#"):
-                raise self.refusal(
+                raise self.unsupported(
                     keyword, f"{reference!r} is outside the document, and is never fetched"
                 ) from None
-            raise Error(str(self.refusal(keyword, f"{reference!r} leads nowhere"))) from None
+            raise Error(str(self.unsupported(keyword, f"{reference!r} leads nowhere"))) from None
         if not isinstance(resolved.contents, dict | bool):
-            raise Error(str(self.refusal(keyword, f"{reference!r} leads to something that is not a schema")))
+            raise Error(
+                str(self.unsupported(keyword, f"{reference!r} leads to something that is not a schema"))
+            )
         target = document.node(resolved.contents, draft, None)
         target.__dict__.setdefault("resolver", resolved.resolver)
         return target
@@ -123,12 +128,13 @@ class SchemaNode:
         return found
 
 
-Literal = tuple[SchemaNode, bool]  # a schema, and whether a value must pass it or fail it
-Demands = tuple[Literal, ...]  # all that is asked of one value
+Demand = tuple[SchemaNode, bool]  # a schema, and whether a value must pass it or fail it
+Demands = tuple[Demand, ...]  # all that is asked of one value
 
 
-def joined(demands: Demands, *more: Literal) -> Demands:
-    added = [literal for literal in more if literal[0].keywords or not literal[1]]
+def with_demands(demands: Demands, *more: Demand) -> Demands:
+    """Leaves out repeats, and demands to pass a schema that asks for nothing."""
+    added = [demand for demand in more if demand[0].keywords or not demand[1]]
     return tuple(dict.fromkeys((*demands, *added)))
 
 
@@ -138,7 +144,7 @@ class Document:
     def __init__(self, text: str) -> None:
         self._text = text
         self._nodes: dict[int, SchemaNode] = {}
-        self._made: dict[Any, SchemaNode] = {}
+        self._synthetic: dict[Any, SchemaNode] = {}
         self._counts: dict[tuple[str, Any], int] = {}
         self.targets: dict[tuple[SchemaNode, str], SchemaNode] = {}
         self._raw = json.loads(text)
@@ -149,15 +155,15 @@ class Document:
             self._nodes[id(raw)] = SchemaNode(self, raw, draft, parent)
         return self._nodes[id(raw)]
 
-    def made(self, raw: dict[str, Any], parent: SchemaNode) -> SchemaNode:
+    def synthetic(self, raw: dict[str, Any], parent: SchemaNode) -> SchemaNode:
         """A schema that jfsm writes itself, to restate a keyword of `parent`. It holds no reference."""
         key = repr(raw)
-        if key not in self._made:
-            self._made[key] = self.node(raw, keywords.NEWEST, parent)
-        return self._made[key]
+        if key not in self._synthetic:
+            self._synthetic[key] = self.node(raw, keywords.NEWEST, parent)
+        return self._synthetic[key]
 
     def count(self, keyword: str, value: Any) -> int:
-        """How often the document has this member."""
+        """How often `keyword` has this value anywhere in the document."""
         if (keyword, value) not in self._counts:
             self._counts[keyword, value] = self._text.count(json.dumps({keyword: value})[1:-1])
         return self._counts[keyword, value]

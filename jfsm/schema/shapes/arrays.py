@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from jfsm.schema.read.document import Demands, Literal, SchemaNode, joined
-from jfsm.schema.shapes.shape import Context, Sized, Violation, Whole
+from jfsm.schema.read.document import Demand, Demands, SchemaNode, with_demands
+from jfsm.schema.shapes.shape import Context, Covering, Sized, Violation
 
 
 class ItemRule(NamedTuple):
@@ -20,64 +20,64 @@ class ItemRule(NamedTuple):
         return self.prefix[index] if index < len(self.prefix) else self.rest if index >= self.start else None
 
 
-class Count(NamedTuple):
-    """How many items, from index `start` on, must meet a literal."""
+class Contains(NamedTuple):
+    """How many items, from index `start` on, must meet a demand."""
 
-    literal: Literal
+    demand: Demand
     least: int = 1
     most: int | None = None
     start: int = 0
 
 
-Tally = tuple[int, ...]  # for each count of an array, how many items have met it so far
+Tally = tuple[int, ...]  # for each `Contains` of an array, how many items have met it so far
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array(Sized):
     type = "array"
-    counted = "Items"
+    keyword_suffix = "Items"
     rules: tuple[ItemRule, ...] = ()
     failing: tuple[tuple[int, SchemaNode], ...] = ()  # schemas that the item at an index must fail
-    counts: tuple[Count, ...] = ()
-    unique: SchemaNode | None = None  # the schema that asks for it
+    contains: tuple[Contains, ...] = ()
+    unique: SchemaNode | None = None  # the schema that asks for `uniqueItems`
 
     @property
-    def head(self) -> int:
+    def prefix_length(self) -> int:
         """The index from which all items are alike."""
         starts = [max(rule.start, len(rule.prefix)) for rule in self.rules]
-        starts += [count.start for count in self.counts]
+        starts += [count.start for count in self.contains]
         return max([0, *starts, *(index + 1 for index, _ in self.failing)])
 
     def item(self, index: int) -> Demands:
         passing = [(node, True) for rule in self.rules if (node := rule.at(index))]
-        return joined((), *passing, *((node, False) for at, node in self.failing if at == index))
+        return with_demands((), *passing, *((node, False) for at, node in self.failing if at == index))
 
-    def ways(self, index: int, tally: Tally) -> Iterator[tuple[Demands, Tally]]:
+    def item_choices(self, index: int, tally: Tally) -> Iterator[tuple[Demands, Tally]]:
         """The demands on an item for each way in which it can add to the tally."""
         choices = []
-        for so_far, ((node, passes), least, most, start) in zip(tally, self.counts, strict=True):
+        for so_far, ((node, passes), least, most, start) in zip(tally, self.contains, strict=True):
             # With no upper bound, it does no harm to miss a match.
             miss: Demands = () if most is None or index < start else ((node, not passes),)
             choices.append([(miss, so_far)])
             if index >= start and so_far < (least if most is None else most):
                 choices[-1].append((((node, passes),), so_far + 1))
         for choice in itertools.product(*choices):
-            literals = [literal for demands, _ in choice for literal in demands]
-            yield joined(self.item(index), *literals), tuple(counted for _, counted in choice)
+            added_demands = [demand for demands, _ in choice for demand in demands]
+            yield with_demands(self.item(index), *added_demands), tuple(counted for _, counted in choice)
 
     def is_complete(self, length: int, tally: Tally) -> bool:
-        return length >= self.least and all(n >= c.least for n, c in zip(tally, self.counts, strict=True))
+        return length >= self.least and all(n >= c.least for n, c in zip(tally, self.contains, strict=True))
 
-    def meet(self, node: SchemaNode, context: Context) -> Self | None:
-        rules = self.rules + _item_rules(node, node.binding)
-        counts = self.counts + _counts(node, node.keywords)
+    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
+        rules = self.rules + _item_rules(node, node.draft_keywords)
+        contains = self.contains + _contains_rules(node, node.keywords)
         # An older draft ignores these, and so asks no less of `items`, `unevaluatedItems` and `contains`.
-        if "prefixItems" in node.keywords and "prefixItems" not in node.binding:
+        if "prefixItems" in node.keywords and "prefixItems" not in node.draft_keywords:
             rules += (ItemRule(tuple(node.children("prefixItems")), None, 0),)
-        if "minContains" in node.keywords and "minContains" not in node.binding:
-            counts += _counts(node, node.binding)
+        if "minContains" in node.keywords and "minContains" not in node.draft_keywords:
+            contains += _contains_rules(node, node.draft_keywords)
         unique = node if node.keywords.get("uniqueItems") else self.unique
-        return self.but(rules=rules, counts=counts, unique=unique).meet_size(node)
+        return self.replace(rules=rules, contains=contains, unique=unique).narrow_size(node)
 
     def unevaluated(self, node: SchemaNode, since: int) -> Self:
         """Applies `unevaluatedItems`. The node's own rules are those from index `since` on."""
@@ -85,34 +85,39 @@ class Array(Sized):
         if "unevaluatedItems" not in node.keywords or any(rule.rest for rule in own):
             return self
         start = max((rule.start for rule in own), default=0)
-        return self.but(rules=(*self.rules, ItemRule((), node["unevaluatedItems"], start)))
+        return self.replace(rules=(*self.rules, ItemRule((), node["unevaluatedItems"], start)))
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         yield from self.size_violations(node)
-        for rule in _item_rules(node, node.binding):
-            for index in range(max(len(rule.prefix), min(self.least, 1))):
-                if (item := rule.at(index)) and not context.is_empty(joined(self.item(index), (item, False))):
-                    shape = self.but(failing=(*self.failing, (index, item))).sized(index + 1, None, node)
-                    whole = index < self.least and context.is_empty(joined(self.item(index), (item, True)))
-                    yield Whole(shape) if shape and whole else shape
-            later = range(rule.start, max(self.head, rule.start) + 1)
-            if rule.rest and not all(
-                context.is_empty(joined(self.item(i), (rule.rest, False))) for i in later
-            ):
-                shape = self.but(counts=(*self.counts, Count((rule.rest, False), start=rule.start)))
-                yield shape.sized(rule.start + 1, None, node)
-        for count in _counts(node, node.binding):
+        for rule in _item_rules(node, node.draft_keywords):
+            yield from self._item_violations(rule, node, context)
+        for count in _contains_rules(node, node.draft_keywords):
             if count.least:
-                yield self.but(counts=(*self.counts, Count(count.literal, 0, count.least - 1)))
+                yield self.replace(contains=(*self.contains, Contains(count.demand, 0, count.least - 1)))
             if count.most is not None:
-                yield self.but(counts=(*self.counts, Count(count.literal, count.most + 1)))
-        if node.binding.get("uniqueItems") and not self.unique:
-            yield node.refusal("uniqueItems", "arrays that break it cannot be listed")
-        if node.binding.get("unevaluatedItems", True) is not True:
-            yield node.refusal("unevaluatedItems", "arrays that break it cannot be listed")
+                yield self.replace(contains=(*self.contains, Contains(count.demand, count.most + 1)))
+        if node.draft_keywords.get("uniqueItems") and not self.unique:
+            yield node.unsupported("uniqueItems", "arrays that break it cannot be listed")
+        if node.draft_keywords.get("unevaluatedItems", True) is not True:
+            yield node.unsupported("unevaluatedItems", "arrays that break it cannot be listed")
+
+    def _item_violations(self, rule: ItemRule, node: SchemaNode, context: Context) -> Iterator[Violation]:
+        def may_meet(index: int, demand: Demand) -> bool:
+            return not context.is_empty(with_demands(self.item(index), demand))
+
+        for index in range(max(len(rule.prefix), min(self.least, 1))):
+            if (item := rule.at(index)) and may_meet(index, (item, False)):
+                shape = self.replace(failing=(*self.failing, (index, item))).with_size(index + 1, None, node)
+                covers = index < self.least and not may_meet(index, (item, True))
+                yield Covering(shape) if shape and covers else shape
+        later = range(rule.start, max(self.prefix_length, rule.start) + 1)
+        if rule.rest and any(may_meet(index, (rule.rest, False)) for index in later):
+            one_fails = Contains((rule.rest, False), start=rule.start)
+            yield self.replace(contains=(*self.contains, one_fails)).with_size(rule.start + 1, None, node)
 
     def is_empty(self, context: Context) -> bool:
-        return any(context.is_empty(self.item(index)) for index in range(min(self.least, self.head + 1)))
+        needed = range(min(self.least, self.prefix_length + 1))
+        return any(context.is_empty(self.item(index)) for index in needed)
 
 
 def _item_rules(node: SchemaNode, keywords: dict[str, Any]) -> tuple[ItemRule, ...]:
@@ -125,8 +130,8 @@ def _item_rules(node: SchemaNode, keywords: dict[str, Any]) -> tuple[ItemRule, .
     return rules
 
 
-def _counts(node: SchemaNode, keywords: dict[str, Any]) -> tuple[Count, ...]:
+def _contains_rules(node: SchemaNode, keywords: dict[str, Any]) -> tuple[Contains, ...]:
     if "contains" not in keywords:
         return ()
     least, most = keywords.get("minContains", 1), keywords.get("maxContains")
-    return (Count((node["contains"], True), int(least), None if most is None else int(most)),)
+    return (Contains((node["contains"], True), int(least), None if most is None else int(most)),)

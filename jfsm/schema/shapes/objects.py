@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 
 from jfsm._errors import UnsupportedError
 from jfsm.automata.core.dfa import DFA
-from jfsm.schema.read.document import Demands, SchemaNode, joined
-from jfsm.schema.shapes.shape import Context, Sized, Violation, Whole, listed
+from jfsm.schema.read.document import Demands, SchemaNode, with_demands
+from jfsm.schema.shapes.shape import Context, Covering, Sized, Violation, listed_values
 
-Matcher = Callable[[DFA], bool]  # whether a key is in the language of a pattern
+KeyTest = Callable[[DFA], bool]  # whether a key is in the language of a pattern
 
 
 class MemberRule(NamedTuple):
@@ -22,7 +22,7 @@ class MemberRule(NamedTuple):
     rest: SchemaNode | None
     evaluated: tuple["MemberRule", ...] = ()  # `rest` does not apply where one of these does
 
-    def at(self, name: str | None, matches: Matcher) -> list[SchemaNode]:
+    def at(self, name: str | None, matches: KeyTest) -> list[SchemaNode]:
         found = [node for pattern, node in self.patterns if matches(pattern)]
         if name in self.named:
             found.append(self.node.child(self.named[name]))
@@ -37,13 +37,13 @@ class MemberRule(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Object(Sized):
     type = "object"
-    counted = "Properties"
+    keyword_suffix = "Properties"
     rules: tuple[MemberRule, ...] = ()
     required: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
     failing: tuple[tuple[str, SchemaNode], ...] = ()  # schemas that a member must fail
     keys: Demands = ()
-    filled_by: tuple[SchemaNode, str] | None = None  # the schema and the keyword that `least` comes from
+    least_from: tuple[SchemaNode, str] | None = None  # the schema and the keyword that `least` comes from
 
     @property
     def names(self) -> dict[str, None]:
@@ -52,10 +52,10 @@ class Object(Sized):
 
     def member(self, name: str) -> Demands:
         passing = [(node, True) for rule in self.rules for node in rule.of(name)]
-        return joined((), *passing, *((node, False) for at, node in self.failing if at == name))
+        return with_demands((), *passing, *((node, False) for at, node in self.failing if at == name))
 
-    def undeclared(self, matches: Matcher) -> Demands:
-        return joined((), *((node, True) for rule in self.rules for node in rule.at(None, matches)))
+    def undeclared(self, matches: KeyTest) -> Demands:
+        return with_demands((), *((node, True) for rule in self.rules for node in rule.at(None, matches)))
 
     def takes_any_key(self, context: Context) -> bool:
         """Whether keys that nothing declares or matches are wanted, if they are valid."""
@@ -67,46 +67,46 @@ class Object(Sized):
             or self.least > len(self.names)
         )
 
-    def sized(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
-        shape = super().sized(least, most, node)
+    def with_size(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
+        shape = super().with_size(least, most, node)
         if shape and least > self.least:
             keyword = "minProperties" if node.keywords.get("minProperties") == least else "maxProperties"
-            return shape.but(filled_by=(node, keyword))
+            return shape.replace(least_from=(node, keyword))
         return shape
 
-    def having(self, *names: str) -> Self | None:
+    def with_keys(self, *names: str) -> Self | None:
         if not self.absent.isdisjoint(names):
             return None
-        return self.but(required=tuple(dict.fromkeys(self.required + names)))
+        return self.replace(required=tuple(dict.fromkeys(self.required + names)))
 
-    def lacking(self, name: str) -> Self | None:
-        return None if name in self.required else self.but(absent=self.absent | {name})
+    def without_key(self, name: str) -> Self | None:
+        return None if name in self.required else self.replace(absent=self.absent | {name})
 
-    def meet(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
         keys = (
-            joined(self.keys, (node["propertyNames"], True))
+            with_demands(self.keys, (node["propertyNames"], True))
             if "propertyNames" in node.keywords
             else self.keys
         )
-        shape = self.but(rules=self.rules + _member_rules(node, context), keys=keys)
-        filled = shape.having(*node.keywords.get("required", ()))
-        return filled.meet_size(node) if filled else None
+        shape = self.replace(rules=self.rules + _member_rules(node, context), keys=keys)
+        filled = shape.with_keys(*node.keywords.get("required", ()))
+        return filled.narrow_size(node) if filled else None
 
     def unevaluated(self, node: SchemaNode, since: int) -> Self:
         """Applies `unevaluatedProperties`. The node's own rules are those from index `since` on."""
         if "unevaluatedProperties" not in node.keywords:
             return self
         rule = MemberRule(node, {}, (), node["unevaluatedProperties"], self.rules[since:])
-        return self.but(rules=(*self.rules, rule))
+        return self.replace(rules=(*self.rules, rule))
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         names, required = self.names, node.keywords.get("required", ())
         for name in required:
-            if shape := self.lacking(name):
+            if shape := self.without_key(name):
                 # To give up one undeclared key is a small loss, and keeps `oneOf` from being exponential.
-                spare = name not in names and not _discriminates(node, name)
-                whole = spare or name in self.absent or context.is_empty(self.member(name))
-                yield Whole(shape) if whole else shape
+                spare = name not in names and not _has_listed_values(node, name)
+                covers = spare or name in self.absent or context.is_empty(self.member(name))
+                yield Covering(shape) if covers else shape
         yield from self.size_violations(node)
         try:
             for rule in _member_rules(node, context):
@@ -114,30 +114,30 @@ class Object(Sized):
         except UnsupportedError as error:
             yield error
         for keyword in ("propertyNames", "unevaluatedProperties"):
-            if node.binding.get(keyword, True) is not True:
-                yield node.refusal(keyword, "objects that break it cannot be listed")
+            if node.draft_keywords.get(keyword, True) is not True:
+                yield node.unsupported(keyword, "objects that break it cannot be listed")
 
     def _member_violations(self, rule: MemberRule, context: Context) -> Iterator[Violation]:
         def failing(name: str, node: SchemaNode) -> "Object | None":
-            return self.but(failing=(*self.failing, (name, node))).having(name)
+            return self.replace(failing=(*self.failing, (name, node))).with_keys(name)
 
         # A member that tells the schemas apart is most often one with listed values.
-        for name in sorted(self.required, key=lambda name: not _discriminates(rule.node, name)):
+        for name in sorted(self.required, key=lambda name: not _has_listed_values(rule.node, name)):
             for node in rule.of(name):
-                if context.is_empty(joined(self.member(name), (node, True))) and (
-                    shape := failing(name, node)
-                ):
-                    yield Whole(shape)
+                always_fails = context.is_empty(with_demands(self.member(name), (node, True)))
+                if always_fails and (shape := failing(name, node)):
+                    yield Covering(shape)
         for name in self.names | rule.named:
             for node in rule.of(name):
-                if not context.is_empty(joined(self.member(name), (node, False))):
+                if not context.is_empty(with_demands(self.member(name), (node, False))):
                     yield failing(name, node)
         if self.takes_any_key(context) or any(own.patterns for own in self.rules):
+            reason = "only declared keys can be made to break it"
             others = self.undeclared(lambda pattern: False)
-            if rule.rest and not context.is_empty(joined(others, (rule.rest, False))):
-                yield rule.node.refusal("additionalProperties", "only declared keys can be made to break it")
+            if rule.rest and not context.is_empty(with_demands(others, (rule.rest, False))):
+                yield rule.node.unsupported("additionalProperties", reason)
             if rule.patterns and rule.node not in [own.node for own in self.rules]:
-                yield rule.node.refusal("patternProperties", "only declared keys can be made to break it")
+                yield rule.node.unsupported("patternProperties", reason)
 
     def is_empty(self, context: Context) -> bool:
         return any(context.is_empty(self.member(name)) for name in self.required)
@@ -155,6 +155,6 @@ def _member_rules(node: SchemaNode, context: Context) -> tuple[MemberRule, ...]:
     return (MemberRule(node, keywords.get("properties", {}), patterns, rest),)
 
 
-def _discriminates(node: SchemaNode, name: str) -> bool:
+def _has_listed_values(node: SchemaNode, name: str) -> bool:
     member = node.keywords.get("properties", {}).get(name)
-    return isinstance(member, dict) and any(listed(member))
+    return isinstance(member, dict) and any(listed_values(member))

@@ -15,10 +15,10 @@ from jfsm.automata.frontends import strings
 from jfsm.schema.languages.formats import format_language
 from jfsm.schema.languages.numbers import Bound
 from jfsm.schema.read.document import SchemaNode
-from jfsm.schema.shapes.shape import Context, Shape, Sized, Violation, Whole, listed, type_of
+from jfsm.schema.shapes.shape import Context, Covering, Shape, Sized, Violation, listed_values, type_of
 
-# Every string of a format matches its outline, so a string that does not is sure to fail the format.
-_OUTLINES = {
+# Every string of a format matches its pattern here, so a string that does not is sure to fail the format.
+_FORMAT_SUPERSETS = {
     "date": r"\d{4}-\d\d-\d\d",
     "date-time": r"\d{4}-\d\d-\d\d.\d\d:.*",
     "time": r"\d\d:\d\d.*",
@@ -37,17 +37,17 @@ class Null(Shape):
     type = "null"
     values: tuple[bool | None, ...] = (None,)
 
-    def meet(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
         values = self.values
-        for allowed in listed(node.keywords):
+        for allowed in listed_values(node.keywords):
             values = tuple(value for value in values if any(value is other for other in allowed))
-        return self.but(values=values) if values else None
+        return self.replace(values=values) if values else None
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
-        for allowed in listed(node.binding):
+        for allowed in listed_values(node.draft_keywords):
             values = tuple(value for value in self.values if all(value is not other for other in allowed))
             if values:
-                yield Whole(self) if values == self.values else self.but(values=values)
+                yield Covering(self) if values == self.values else self.replace(values=values)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,15 +61,15 @@ class String(Sized):
     """Either a list of values, or a length and a language."""
 
     type = "string"
-    counted = "Length"
+    keyword_suffix = "Length"
     values: tuple[str, ...] | None = None
     language: DFA | None = None  # of decoded strings; None for all
 
-    def meet(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
         shape: Self | None = self
-        for allowed in listed(node.keywords):
+        for allowed in listed_values(node.keywords):
             shape = shape and shape._among([value for value in allowed if isinstance(value, str)])
-        shape = shape and shape.meet_size(node)
+        shape = shape and shape.narrow_size(node)
         if shape and "pattern" in node.keywords:
             shape = shape._within(context.pattern(node, "pattern", node.keywords["pattern"]), context)
         if shape and (language := _format(node)):
@@ -77,32 +77,33 @@ class String(Sized):
         return shape
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
-        for allowed in listed(node.binding):
+        for allowed in listed_values(node.draft_keywords):
             values = {value for value in allowed if isinstance(value, str)}
             if self.values is not None:
-                yield self._found(self._among([value for value in self.values if value not in values]))
+                yield self._as_violation(self._among([value for value in self.values if value not in values]))
             else:
                 texts = [value for value in values if algebra.ALL_TEXT.accepts(value)]
-                yield self._found(self._outside(strings.from_strings(texts, context.budget), context))
+                yield self._as_violation(self._outside(strings.from_strings(texts, context.budget), context))
         yield from self.size_violations(node)
         try:
             if "pattern" in node.keywords:
                 pattern = context.pattern(node, "pattern", node.keywords["pattern"])
-                yield self._found(self._outside(pattern, context))
-            if (name := node.keywords.get("format")) in _OUTLINES:
-                yield self._found(self._outside(to_dfa(regex(f"(?s){_OUTLINES[name]}")), context))
+                yield self._as_violation(self._outside(pattern, context))
+            if (name := node.keywords.get("format")) in _FORMAT_SUPERSETS:
+                superset = to_dfa(regex(f"(?s){_FORMAT_SUPERSETS[name]}"))
+                yield self._as_violation(self._outside(superset, context))
             elif _format(node):
-                yield node.refusal("format", "strings that break this format cannot be listed")
+                yield node.unsupported("format", "strings that break this format cannot be listed")
         except UnsupportedError as error:
             yield error
 
-    def sized(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
+    def with_size(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
         if self.values is None:
-            return super().sized(least, most, node)
+            return super().with_size(least, most, node)
         return self._among([v for v in self.values if least <= len(v) <= (len(v) if most is None else most)])
 
-    def _found(self, shape: Self | None) -> Violation:
-        return Whole(self) if shape is self else shape
+    def _as_violation(self, shape: Self | None) -> Violation:
+        return Covering(self) if shape is self else shape
 
     def _among(self, values: list[str]) -> Self | None:
         if self.values is not None:
@@ -114,7 +115,7 @@ class String(Sized):
             kept = tuple(filter(self.language.accepts, kept)) if self.language else kept
         if not kept:
             return None
-        return self if kept == self.values else self.but(values=kept)
+        return self if kept == self.values else self.replace(values=kept)
 
     def _within(self, language: DFA, context: Context) -> Self | None:
         if self.values is not None:
@@ -136,14 +137,14 @@ class String(Sized):
     def _with_language(self, language: DFA) -> Self | None:
         if language.fingerprint == (self.language or algebra.ALL_TEXT).fingerprint:
             return self
-        return self.but(language=language) if language.states else None
+        return self.replace(language=language) if language.states else None
 
 
 def _format(node: SchemaNode) -> DFA | None:
     try:
         return format_language(node.keywords["format"]) if "format" in node.keywords else None
     except UnsupportedError as error:
-        raise node.refusal("format", error) from None
+        raise node.unsupported("format", error) from None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -161,58 +162,57 @@ class Number(Shape):
     def integers(self, wanted: bool) -> Self | None:
         if self.integer is not None:
             return self if self.integer == wanted else None
-        return self.but(integer=wanted)._settled()
+        return self.replace(integer=wanted)._simplified()
 
-    def meet(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
         shape: Self | None = self
-        for allowed in listed(node.keywords):
+        for allowed in listed_values(node.keywords):
             shape = shape and shape._among(_numbers(allowed))
         for side, bound in _bounds(node):
             shape = shape and shape._bounded(side, bound, node)
         if shape and "multipleOf" in node.keywords:
             multiple_of = (*shape.multiple_of, node.keywords["multipleOf"])
-            shape = shape.but(multiple_of=multiple_of, limited_by=node)._settled()
+            shape = shape.replace(multiple_of=multiple_of, limited_by=node)._simplified()
         return shape
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
-        for allowed in listed(node.binding):
-            others = self.but(excluded=self.excluded.union(_numbers(allowed)))._settled()
-            yield self._found(others) if self.values or not _numbers(allowed) else others
+        for allowed in listed_values(node.draft_keywords):
+            others = self.replace(excluded=self.excluded.union(_numbers(allowed)))._simplified()
+            yield self._as_violation(others) if self.values or not _numbers(allowed) else others
         for side, bound in _bounds(node):
             other_side = "upper" if side == "lower" else "lower"
             shape = self._bounded(other_side, Bound(bound.value, not bound.exclusive), node)
-            yield self._found(shape) if self.values or shape is self else shape
+            yield self._as_violation(shape) if self.values or shape is self else shape
         if step := node.keywords.get("multipleOf"):
             if self.values:
-                yield self._found(
-                    self._among([value for value in self.values if not any(_divides(step, value))])
-                )
+                indivisible = [value for value in self.values if not any(_divides(step, value))]
+                yield self._as_violation(self._among(indivisible))
             elif step not in self.multiple_of:
                 yield self.integers(False) if step == int(step) else None
                 if isinstance(step, int):
                     integers = self.integers(True) if step > 1 else None
-                    yield integers and integers.but(no_multiple_of=(*self.no_multiple_of, step))
+                    yield integers and integers.replace(no_multiple_of=(*self.no_multiple_of, step))
                 else:
-                    yield node.refusal("multipleOf", "only an integer step can be negated")
+                    yield node.unsupported("multipleOf", "only an integer step can be negated")
 
-    def _found(self, shape: Self | None) -> Violation:
-        return Whole(self) if shape and shape.values == self.values else shape
+    def _as_violation(self, shape: Self | None) -> Violation:
+        return Covering(self) if shape and shape.values == self.values else shape
 
     def _among(self, values: list[float]) -> Self | None:
         wanted = set(values)
         kept = values if self.values is None else [value for value in self.values if value in wanted]
-        return self.but(values=tuple(kept))._settled()
+        return self.replace(values=tuple(kept))._simplified()
 
     def _bounded(self, side: str, bound: Bound, node: SchemaNode) -> Self | None:
         sign, old = (1, self.lower) if side == "lower" else (-1, self.upper)
         if old and (sign * old.value, old.exclusive) >= (sign * bound.value, bound.exclusive):
             return self
-        return self.but(**{side: bound}, limited_by=self.limited_by or node)._settled()
+        return self.replace(**{side: bound}, limited_by=self.limited_by or node)._simplified()
 
-    def _settled(self) -> Self | None:
+    def _simplified(self) -> Self | None:
         if self.values is not None:
             values = tuple(filter(self._holds, self.values))
-            return self.but(values=values) if values else None
+            return self.replace(values=values) if values else None
         lower, upper = self.lower, self.upper
         if lower and upper and (lower.value, lower.exclusive or upper.exclusive) > (upper.value, False):
             return None

@@ -27,8 +27,8 @@ class Context(Protocol):
         """Whether no value meets them. It only guides choices, so a wrong answer loses values at worst."""
 
 
-class Whole(NamedTuple):
-    """One way to fail a schema that keeps (nearly) all of a shape, so the other ways are not needed."""
+class Covering(NamedTuple):
+    """A violation that covers all of a shape, or nearly all, so that no other violation is needed."""
 
     shape: "Shape"
 
@@ -37,55 +37,61 @@ class Whole(NamedTuple):
 class Shape:
     type: ClassVar[str]
 
-    def meet(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
         """The values that pass the node's own keywords for this type."""
         raise NotImplementedError
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator["Violation"]:
-        """For each way to fail those keywords, the values that do. An error stands for a way left out."""
+        """For each way to fail those keywords, the values that do. An error stands for an omitted way."""
         raise NotImplementedError
 
     def is_empty(self, context: Context) -> bool:
         return False
 
-    def but(self, **changes: object) -> Self:
+    def replace(self, **changes: object) -> Self:
         # As `dataclasses.replace`, at a fifth of the cost.
         changed = object.__new__(self.__class__)
         changed.__dict__.update(self.__dict__, **changes)
         return changed
 
 
-Violation = Shape | Whole | UnsupportedError | None
+Violation = Shape | Covering | UnsupportedError | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sized(Shape):
-    """A shape whose values have a length."""
+    """A shape whose values have from `least` to `most` characters, items or members."""
 
-    counted: ClassVar[str]  # what follows "min" and "max" in its keywords
+    keyword_suffix: ClassVar[str]  # what follows "min" and "max" in its keywords
     least: int = 0
     most: int | None = None
-    bounded_by: SchemaNode | None = None  # where `most` comes from
+    most_from: SchemaNode | None = None  # the schema that `most` comes from
 
-    def sized(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
-        shape = self.but(least=least) if least > self.least else self
+    def with_size(self, least: int, most: int | None, node: SchemaNode) -> Self | None:
+        shape = self.replace(least=least) if least > self.least else self
         if most is not None and (self.most is None or most < self.most):
-            shape = shape.but(most=most, bounded_by=node)
+            shape = shape.replace(most=most, most_from=node)
         return shape if shape.most is None or shape.least <= shape.most else None
 
-    def meet_size(self, node: SchemaNode) -> Self | None:
-        least, most = node.keywords.get("min" + self.counted, 0), node.keywords.get("max" + self.counted)
-        return self.sized(int(least), None if most is None else int(most), node)
+    def narrow_size(self, node: SchemaNode) -> Self | None:
+        least, most = (
+            node.keywords.get("min" + self.keyword_suffix, 0),
+            node.keywords.get("max" + self.keyword_suffix),
+        )
+        return self.with_size(int(least), None if most is None else int(most), node)
 
     def size_violations(self, node: SchemaNode) -> Iterator[Violation]:
-        least, most = node.keywords.get("min" + self.counted), node.keywords.get("max" + self.counted)
-        shorter = self.sized(0, int(least) - 1, node) if least else None
-        longer = self.sized(int(most) + 1, None, node) if most is not None else None
+        least, most = (
+            node.keywords.get("min" + self.keyword_suffix),
+            node.keywords.get("max" + self.keyword_suffix),
+        )
+        shorter = self.with_size(0, int(least) - 1, node) if least else None
+        longer = self.with_size(int(most) + 1, None, node) if most is not None else None
         for shape in shorter, longer:
-            yield Whole(self) if shape is self else shape
+            yield Covering(self) if shape is self else shape
 
 
-def listed(keywords: dict[str, object]) -> Iterator[list]:
+def listed_values(keywords: dict[str, object]) -> Iterator[list]:
     """The lists of values that `enum` and `const` allow."""
     if isinstance(values := keywords.get("enum"), list):
         yield values

@@ -16,7 +16,7 @@ from jfsm.schema.read.document import REFERENCES, Demands, SchemaNode
 from jfsm.schema.shapes.arrays import Array
 from jfsm.schema.shapes.objects import Object
 from jfsm.schema.shapes.scalars import Boolean, Null, Number, String
-from jfsm.schema.shapes.shape import Shape, Whole, listed, type_of
+from jfsm.schema.shapes.shape import Covering, Shape, listed_values, type_of
 
 MAX_CASES = 48  # how many cases negations and conditions may split one into
 
@@ -26,60 +26,68 @@ _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _APPLICATORS = frozenset({"allOf", "anyOf", "oneOf", "not", "if", *_DEPENDENCIES, *REFERENCES})
 _DESCRIBES = {"properties": "object", "items": "array", "prefixItems": "array"}
 
-Trail = tuple[SchemaNode, ...]  # the references followed without going into the value
-Step = Callable[["Case", SchemaNode, Trail], list["Case"]]
+RefPath = tuple[SchemaNode, ...]  # the references followed without going into the value
+Step = Callable[["Case", SchemaNode, RefPath], list["Case"]]
 
 
 class Case(NamedTuple):
+    """One shape of a union, with how it was reached."""
+
     shape: Shape
     recursive: bool = False  # whether a recursive reference led here
-    meant: bool | None = None  # True if a schema asks for this type, else False if one describes another
-    # Steps that split a shape wait until all else is known of it, when far fewer of the parts are alive.
-    later: tuple[tuple[Step, SchemaNode, Trail], ...] = ()
+    # True if a schema asks for this type. Else False if one has `properties` or `items` for another type.
+    intended: bool | None = None
+    # Steps that split a shape run last: by then it is narrow, so most of its parts come out empty.
+    deferred: tuple[tuple[Step, SchemaNode, RefPath], ...] = ()
 
     def narrowed(self, shape: Shape | None) -> list["Case"]:
-        return [Case(shape, self.recursive, self.meant, self.later)] if shape else []
+        return [Case(shape, self.recursive, self.intended, self.deferred)] if shape else []
 
-    def deferring(self, step: Step, node: SchemaNode, trail: Trail) -> "Case":
-        return Case(self.shape, self.recursive, self.meant, (*self.later, (step, node, trail)))
+    def deferring(self, step: Step, node: SchemaNode, refs: RefPath) -> "Case":
+        return Case(self.shape, self.recursive, self.intended, (*self.deferred, (step, node, refs)))
 
 
-class Form(NamedTuple):
+class Solution(NamedTuple):
+    """The values that meet some demands."""
+
     cases: list[Case]
-    losses: list[UnsupportedError]  # why some valid values are in no case
+    omissions: list[UnsupportedError]  # why some valid values are in no case
 
 
-class _All(list[Case]):
+class _CoveringCases(list[Case]):
     """Cases that keep all of the one they came from, so that other ways to fail add nothing."""
 
 
 _ANYTHING = [Case(shape) for shape in (Object(), Array(), String(), Number(), Boolean(), Null())]
 
 
-class Logic:
+class Solver:
+    """Solves the demands of one document, each once. It is the `Context` that shapes are given."""
+
     def __init__(self, budget: Budget, additional_properties: bool) -> None:
         self.budget, self.additional_properties = budget, additional_properties
-        self._forms: dict[Demands, Form] = {}
+        self._solutions: dict[Demands, Solution] = {}
         self._empty: dict[Demands, bool] = {(): False}
         self._patterns: dict[str, DFA] = {}
-        self._regions: dict[tuple[DFA, ...], dict[frozenset[DFA], DFA]] = {
+        self._partitions: dict[tuple[DFA, ...], dict[frozenset[DFA], DFA]] = {
             (): {frozenset(): algebra.ALL_TEXT}
         }
-        self._losses: list[UnsupportedError] = []
+        self._omissions: list[UnsupportedError] = []
         self._probing = 0
 
-    def form(self, demands: Demands) -> Form:
-        if demands not in self._forms:
-            outer, self._losses = self._losses, []
+    def solve(self, demands: Demands) -> Solution:
+        if demands not in self._solutions:
+            outer, self._omissions = self._omissions, []
             cases = _ANYTHING
             for node, passes in demands:
                 if passes:
                     cases = self._all_pass(cases, node, ())
                 else:
                     cases = [case.deferring(self._fail, node, ()) for case in cases]
-            self._forms[demands] = Form([done for case in cases for done in self._settle(case)], self._losses)
-            self._losses = outer
-        return self._forms[demands]
+            cases = [done for case in cases for done in self._run_deferred(case)]
+            self._solutions[demands] = Solution(cases, self._omissions)
+            self._omissions = outer
+        return self._solutions[demands]
 
     def is_empty(self, demands: Demands) -> bool:
         if demands not in self._empty:
@@ -89,8 +97,8 @@ class Logic:
                 return False
             self._empty[demands] = False  # the answer for a schema that asks about itself
             self._probing += 1
-            cases, losses = self.form(demands)
-            self._empty[demands] = not losses and all(case.shape.is_empty(self) for case in cases)
+            cases, omissions = self.solve(demands)
+            self._empty[demands] = not omissions and all(case.shape.is_empty(self) for case in cases)
             self._probing -= 1
         return self._empty[demands]
 
@@ -99,31 +107,31 @@ class Logic:
             try:
                 self._patterns[pattern] = search_language(pattern, self.budget)
             except Error as error:
-                raise type(error)(str(node.refusal(keyword, error))) from None
+                raise type(error)(str(node.unsupported(keyword, error))) from None
         return self._patterns[pattern]
 
-    def regions(self, patterns: tuple[DFA, ...]) -> dict[frozenset[DFA], DFA]:
+    def partition_keys(self, patterns: tuple[DFA, ...]) -> dict[frozenset[DFA], DFA]:
         """Splits all strings by which of the patterns they match."""
-        if patterns not in self._regions:
-            self._regions[patterns] = {
+        if patterns not in self._partitions:
+            self._partitions[patterns] = {
                 matched: part
-                for before, language in self.regions(patterns[:-1]).items()
+                for before, language in self.partition_keys(patterns[:-1]).items()
                 for matched, part in (
                     (before | {patterns[-1]}, algebra.intersection(language, patterns[-1], self.budget)),
                     (before, algebra.difference(language, patterns[-1], self.budget)),
                 )
                 if part.states
             }
-        return self._regions[patterns]
+        return self._partitions[patterns]
 
-    def _settle(self, first: Case) -> list[Case]:
+    def _run_deferred(self, first: Case) -> list[Case]:
         done, waiting = [], [first]
         while waiting:
             split = []
             for case in waiting:
-                if case.later:
-                    step, node, trail = case.later[0]
-                    split += step(case._replace(later=case.later[1:]), node, trail)
+                if case.deferred:
+                    step, node, refs = case.deferred[0]
+                    split += step(case._replace(deferred=case.deferred[1:]), node, refs)
                 else:
                     done.append(case)
             waiting = self._capped(split, node) if len(split) > len(waiting) else split
@@ -133,13 +141,13 @@ class Logic:
         cases = [case for case in cases if not case.shape.is_empty(self)]
         if len(cases) > MAX_CASES:
             reason = f"the conditions at {node.pointer} make more than {MAX_CASES} cases"
-            self._losses.append(UnsupportedError(f"`not`, `oneOf`, `if` or a dependency: {reason}."))
+            self._omissions.append(UnsupportedError(f"`not`, `oneOf`, `if` or a dependency: {reason}."))
         return cases[:MAX_CASES]
 
-    def _all_pass(self, cases: list[Case], node: SchemaNode, trail: Trail) -> list[Case]:
-        return [passed for case in cases for passed in self._pass(case, node, trail)]
+    def _all_pass(self, cases: list[Case], node: SchemaNode, refs: RefPath) -> list[Case]:
+        return [passed for case in cases for passed in self._pass(case, node, refs)]
 
-    def _pass(self, case: Case, node: SchemaNode, trail: Trail) -> list[Case]:
+    def _pass(self, case: Case, node: SchemaNode, refs: RefPath) -> list[Case]:
         """The values of a case that pass a schema."""
         keywords, before = node.keywords, case.shape
         shape = _of_type(before, keywords["type"]) if "type" in keywords else before
@@ -150,171 +158,174 @@ class Logic:
         # Keys are declared in the order of the text, so what stands before `properties` goes first.
         order = list(keywords)
         early = [k for k in applicators if "properties" in order[order.index(k) :]] if applicators else []
-        cases = [Case(shape, case.recursive, _is_meant(case, keywords), case.later)]
+        cases = [Case(shape, case.recursive, _is_intended(case, keywords), case.deferred)]
         for keyword in (*early, None, *applicators[len(early) :]):
             narrowed = []
             for part in cases:
                 try:
-                    narrowed += self._apply(part, node, keyword, trail)
+                    narrowed += self._apply(part, node, keyword, refs)
                 except UnsupportedError as error:
-                    self._losses.append(error)
+                    self._omissions.append(error)
             cases = narrowed
         if isinstance(before, Array | Object):
             cases = [c._replace(shape=c.shape.unevaluated(node, len(before.rules))) for c in cases]  # type: ignore[attr-defined]
         return cases
 
-    def _apply(self, case: Case, node: SchemaNode, keyword: str | None, trail: Trail) -> list[Case]:
+    def _apply(self, case: Case, node: SchemaNode, keyword: str | None, refs: RefPath) -> list[Case]:
         """The values that pass one applicator, or for None, the keywords of their own type."""
         if keyword is None:
-            cases = case.narrowed(case.shape.meet(node, self))
+            cases = case.narrowed(case.shape.narrow(node, self))
             for options in _listed_containers(case.shape, node, node.keywords):
-                cases = [part.deferring(self._pass, option, trail) for part in cases for option in options]
+                cases = [part.deferring(self._pass, option, refs) for part in cases for option in options]
             return cases
         if keyword in REFERENCES:
-            return self._pass(*_follow(case, node, keyword, trail))
+            return self._pass(*_follow(case, node, keyword, refs))
         if keyword == "not":
-            return [case.deferring(self._fail, node["not"], trail)]
+            return [case.deferring(self._fail, node["not"], refs)]
         if keyword == "if":
-            return [case.deferring(self._branch, node, trail)]
+            return [case.deferring(self._branch, node, refs)]
         if keyword in _DEPENDENCIES:
             cases = [case]
             for name, needs in node.keywords[keyword].items() if isinstance(case.shape, Object) else ():
-                cases = [p for part in cases for p in self._depend(part, node, name, needs, keyword, trail)]
+                cases = [p for part in cases for p in self._depend(part, node, name, needs, keyword, refs)]
                 cases = self._capped(cases, node)
             return cases
         options = node.children(keyword)
         if keyword == "allOf":
             cases = [case]
             for option in options:
-                cases = self._all_pass(cases, option, trail)
+                cases = self._all_pass(cases, option, refs)
             return cases
-        passed = [self._pass(case, option, trail) for option in options]
+        passed = [self._pass(case, option, refs) for option in options]
         if keyword == "anyOf":
             return [part for parts in passed for part in parts]
-        return list(self._alone(options, passed, trail))
+        return list(self._exactly_one(options, passed, refs))
 
-    def _alone(self, options: list[SchemaNode], passed: list[list[Case]], trail: Trail) -> Iterator[Case]:
+    def _exactly_one(
+        self, options: list[SchemaNode], passed: list[list[Case]], refs: RefPath
+    ) -> Iterator[Case]:
         """Makes the values that passed each option of a `oneOf` fail the others."""
         # A long list of constants takes linear time, as each is held only against the options that allow it.
         listing, unlisted = collections.defaultdict(list), []
         for index, option in enumerate(options):
-            values = next(listed(option.binding), None)
+            values = next(listed_values(option.draft_keywords), None)
             if values is None:
                 unlisted.append(index)
             for value in values or ():
                 if not isinstance(value, list | dict):
                     listing[value].append(index)
-        failures = [(self._fail, option, trail) for option in options]
+        failures = [(self._fail, option, refs) for option in options]
         for index, parts in enumerate(passed):
             for part in parts:
                 rivals: Sequence[int] = range(len(options))
                 if values := getattr(part.shape, "values", None):
                     rivals = sorted(set(unlisted).union(*(listing[value] for value in values)))
                 self.budget.spend(len(rivals))
-                yield part._replace(later=(*part.later, *(failures[n] for n in rivals if n != index)))
+                yield part._replace(deferred=(*part.deferred, *(failures[n] for n in rivals if n != index)))
 
     def _depend(
-        self, case: Case, node: SchemaNode, name: str, needs: Any, keyword: str, trail: Trail
+        self, case: Case, node: SchemaNode, name: str, needs: Any, keyword: str, refs: RefPath
     ) -> list[Case]:
         shape = case.shape
         assert isinstance(shape, Object)
         if isinstance(needs, list):
             if set(needs) <= {name, *shape.required}:
                 return [case]
-            return case.narrowed(shape.lacking(name)) + case.narrowed(shape.having(name, *needs))
-        present = case.narrowed(shape.having(name))
-        if keyword in node.binding:
-            present = self._all_pass(present, node.child(needs), trail)
+            return case.narrowed(shape.without_key(name)) + case.narrowed(shape.with_keys(name, *needs))
+        present = case.narrowed(shape.with_keys(name))
+        if keyword in node.draft_keywords:
+            present = self._all_pass(present, node.child(needs), refs)
         else:  # `unevaluatedProperties` must not see what the draft ignores
-            present = [part.deferring(self._pass, node.child(needs), trail) for part in present]
-        return case.narrowed(shape.lacking(name)) + present
+            present = [part.deferring(self._pass, node.child(needs), refs) for part in present]
+        return case.narrowed(shape.without_key(name)) + present
 
-    def _branch(self, case: Case, node: SchemaNode, trail: Trail) -> list[Case]:
+    def _branch(self, case: Case, node: SchemaNode, refs: RefPath) -> list[Case]:
         if "then" not in node.keywords and "else" not in node.keywords:
             return [case]
-        taken, not_taken = self._pass(case, node["if"], trail), self._fail(case, node["if"], trail)
+        taken, not_taken = self._pass(case, node["if"], refs), self._fail(case, node["if"], refs)
         if "then" in node.keywords:
-            taken = self._all_pass(taken, node["then"], trail)
+            taken = self._all_pass(taken, node["then"], refs)
         if "else" in node.keywords:
-            not_taken = self._all_pass(not_taken, node["else"], trail)
+            not_taken = self._all_pass(not_taken, node["else"], refs)
         return taken + not_taken
 
-    def _fail(self, case: Case, node: SchemaNode, trail: Trail) -> list[Case]:
+    def _fail(self, case: Case, node: SchemaNode, refs: RefPath) -> list[Case]:
         """The values of a case that fail a schema."""
         self.budget.spend(_CASE_WORK + len(node.keywords.get("enum", ())))
         cases: list[Case] = []
-        losses = len(self._losses)
-        for way in self._ways_to_fail(case, node, trail):
-            if isinstance(way, _All):
-                del self._losses[losses:]
+        omissions = len(self._omissions)
+        for way in self._ways_to_fail(case, node, refs):
+            if isinstance(way, _CoveringCases):
+                del self._omissions[omissions:]
                 return way
             cases += way
         return cases
 
-    def _all_fail(self, case: Case, nodes: list[SchemaNode], trail: Trail) -> list[Case]:
-        cases: list[Case] = _All([case])
+    def _all_fail(self, case: Case, nodes: list[SchemaNode], refs: RefPath) -> list[Case]:
+        cases: list[Case] = _CoveringCases([case])
         for node in nodes:
-            ways = [self._fail(part, node, trail) for part in cases]
-            whole = isinstance(cases, _All) and all(isinstance(way, _All) for way in ways)
+            ways = [self._fail(part, node, refs) for part in cases]
+            covers = all(isinstance(each, _CoveringCases) for each in (cases, *ways))
             parts = [part for way in ways for part in way]
-            cases = _All(parts) if whole else self._capped(parts, node)
+            cases = _CoveringCases(parts) if covers else self._capped(parts, node)
         return cases
 
-    def _ways_to_fail(self, case: Case, node: SchemaNode, trail: Trail) -> Iterator[list[Case]]:
-        keywords, shape = node.binding, case.shape
+    def _ways_to_fail(self, case: Case, node: SchemaNode, refs: RefPath) -> Iterator[list[Case]]:
+        keywords, shape = node.draft_keywords, case.shape
         if "type" in keywords:
             if not _of_type(shape, keywords["type"]):
-                yield _All([case])
+                yield _CoveringCases([case])
             elif isinstance(shape, Number) and "number" not in _as_list(keywords["type"]):
                 yield case.narrowed(shape.integers(False))
         for violation in shape.violations(node, self):
             self.budget.spend(_CASE_WORK)
-            if isinstance(violation, Whole):
-                yield _All(case.narrowed(violation.shape))
+            if isinstance(violation, Covering):
+                yield _CoveringCases(case.narrowed(violation.shape))
             elif isinstance(violation, UnsupportedError):
-                self._losses.append(violation)
+                self._omissions.append(violation)
             else:
                 yield case.narrowed(violation)
         for options in _listed_containers(shape, node, keywords):
-            yield self._all_fail(case, options, trail)
+            yield self._all_fail(case, options, refs)
         for keyword in keywords:
             if keyword in _APPLICATORS:
                 try:
-                    yield from self._ways_to_fail_applicator(case, node, keyword, trail)
+                    yield from self._ways_to_fail_applicator(case, node, keyword, refs)
                 except UnsupportedError as error:
-                    self._losses.append(error)
+                    self._omissions.append(error)
         if foreign := [k for k in node.keywords if k not in keywords]:
-            self._losses.append(node.refusal(foreign[0], "this draft ignores it, so no value can break it"))
+            reason = "this draft ignores it, so no value can break it"
+            self._omissions.append(node.unsupported(foreign[0], reason))
 
     def _ways_to_fail_applicator(
-        self, case: Case, node: SchemaNode, keyword: str, trail: Trail
+        self, case: Case, node: SchemaNode, keyword: str, refs: RefPath
     ) -> Iterator[list[Case]]:
         shape = case.shape
         if keyword in REFERENCES:
-            yield self._fail(*_follow(case, node, keyword, trail))
+            yield self._fail(*_follow(case, node, keyword, refs))
         elif keyword == "not":
-            yield self._pass(case, node["not"], trail)
+            yield self._pass(case, node["not"], refs)
         elif keyword == "allOf":
-            yield from (self._fail(case, option, trail) for option in node.children(keyword))
+            yield from (self._fail(case, option, refs) for option in node.children(keyword))
         elif keyword in ("anyOf", "oneOf"):
             options = node.children(keyword)
-            yield self._all_fail(case, options, trail)
+            yield self._all_fail(case, options, refs)
             for index, option in enumerate(options if keyword == "oneOf" else ()):
-                if passed := self._capped(self._pass(case, option, trail), node):
+                if passed := self._capped(self._pass(case, option, refs), node):
                     for other in options[:index]:
-                        yield self._capped(self._all_pass(passed, other, trail), node)
+                        yield self._capped(self._all_pass(passed, other, refs), node)
         elif keyword == "if":
             if "then" in node.keywords:
-                taken = self._pass(case, node["if"], trail)
-                yield [failed for part in taken for failed in self._fail(part, node["then"], trail)]
+                taken = self._pass(case, node["if"], refs)
+                yield [failed for part in taken for failed in self._fail(part, node["then"], refs)]
             if "else" in node.keywords:
-                yield self._all_fail(case, [node["if"], node["else"]], trail)
+                yield self._all_fail(case, [node["if"], node["else"]], refs)
         elif isinstance(shape, Object):
             for name, needs in node.keywords[keyword].items():
-                if (present := shape.having(name)) and isinstance(needs, list):
-                    yield from (case.narrowed(present.lacking(needed)) for needed in needs)
+                if (present := shape.with_keys(name)) and isinstance(needs, list):
+                    yield from (case.narrowed(present.without_key(needed)) for needed in needs)
                 elif present:
-                    yield list(self._fail(case._replace(shape=present), node.child(needs), trail))
+                    yield list(self._fail(case._replace(shape=present), node.child(needs), refs))
 
 
 def _as_list(types: str | list[str]) -> list[str]:
@@ -328,18 +339,18 @@ def _of_type(shape: Shape, types: str | list[str]) -> Shape | None:
     return shape.integers(True) if "integer" in types and isinstance(shape, Number) else None
 
 
-def _is_meant(case: Case, keywords: dict[str, Any]) -> bool | None:
-    if case.meant or "type" in keywords or "enum" in keywords or "const" in keywords:
+def _is_intended(case: Case, keywords: dict[str, Any]) -> bool | None:
+    if case.intended or "type" in keywords or "enum" in keywords or "const" in keywords:
         return True
     described = [kind for keyword, kind in _DESCRIBES.items() if keyword in keywords]
-    return case.shape.type in described if described else case.meant
+    return case.shape.type in described if described else case.intended
 
 
-def _follow(case: Case, node: SchemaNode, keyword: str, trail: Trail) -> tuple[Case, SchemaNode, Trail]:
+def _follow(case: Case, node: SchemaNode, keyword: str, refs: RefPath) -> tuple[Case, SchemaNode, RefPath]:
     target = node.follow(keyword)
-    if target in trail:
-        raise Error(str(node.refusal(keyword, "it leads back to itself without going into the value")))
-    return case._replace(recursive=case.recursive or target.is_recursive), target, (*trail, target)
+    if target in refs:
+        raise Error(str(node.unsupported(keyword, "it leads back to itself without going into the value")))
+    return case._replace(recursive=case.recursive or target.is_recursive), target, (*refs, target)
 
 
 def _listed_containers(
@@ -347,8 +358,8 @@ def _listed_containers(
 ) -> Iterator[list[SchemaNode]]:
     """For `enum` and for `const`, a schema for each array or object that it lists."""
     if isinstance(shape, Array | Object):
-        for values in listed(keywords):
-            yield [node.document.made(_schema_of(v), node) for v in values if type_of(v) == shape.type]
+        for values in listed_values(keywords):
+            yield [node.document.synthetic(_schema_of(v), node) for v in values if type_of(v) == shape.type]
 
 
 def _schema_of(value: list[Any] | dict[str, Any]) -> dict[str, Any]:

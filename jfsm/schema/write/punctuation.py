@@ -10,14 +10,14 @@ from jfsm.automata.core.tree_builder import TreeBuilder
 class Slot(NamedTuple):
     """An entry that may come once."""
 
-    put: Callable[[Node], Node]  # the entry, before a given node
+    followed_by: Callable[[Node], Node]  # the entry, and then the given node
     required: bool
 
 
-Tail = Callable[[int], Node]  # the entries that may follow so many slots, up to and with the closing bracket
+Tail = Callable[[int], Node]  # by the number of slots used: the undeclared entries, and the closing bracket
 
 
-class Syntax(NamedTuple):
+class Punctuation(NamedTuple):
     """The inside of one array or object, from after its opening bracket to its closing one."""
 
     builder: TreeBuilder
@@ -51,19 +51,19 @@ class Syntax(NamedTuple):
         self.builder.budget.spend(20 * len(slots) * (top + 1))
         # What may come at one slot is that slot and all that may come at the next, so time is linear.
         entries, complete = [tail(size) for size in range(top + 1)], True
-        for put, required in reversed(slots):
+        for followed_by, required in reversed(slots):
             after = [self.next(complete and size >= least, entry) for size, entry in enumerate(entries)]
             after.append(after[-1] if most is None else NOTHING)
             entries = [
-                self.builder.either(put(then), NOTHING if required else skipped)
+                self.builder.either(followed_by(then), NOTHING if required else skipped)
                 for then, skipped in zip(after[1:], entries, strict=True)
             ]
             complete &= not required
         return self.first(complete and not least, entries[0])
 
     def in_any_order(self, slots: list[Slot], least: int, most: int | None, tail: Tail) -> Node:
-        """Has a place for each set of slots that are used, which is a mask of bits."""
-        self.builder.budget.foresee(50 * len(slots) << len(slots))
+        """Makes a node for each set of slots that may have been used so far. A set is a mask of bits."""
+        self.builder.budget.check_ahead(50 * len(slots) << len(slots))
         needed = sum(slot.required << index for index, slot in enumerate(slots))
         after: dict[int, Node] = {}
         for used in reversed(range(1 << len(slots))):
@@ -71,6 +71,6 @@ class Syntax(NamedTuple):
             entry = tail(size if most is not None else min(size, least)) if complete else NOTHING
             for index, slot in enumerate(slots if most is None or size < most else ()):
                 if not used >> index & 1:
-                    entry = self.builder.either(entry, slot.put(after[used | 1 << index]))
+                    entry = self.builder.either(entry, slot.followed_by(after[used | 1 << index]))
             after[used] = (self.next if used else self.first)(complete and size >= least, entry)
         return after[0]

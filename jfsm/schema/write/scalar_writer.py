@@ -21,7 +21,7 @@ from jfsm.automata.frontends import strings
 from jfsm.schema.languages import numbers
 from jfsm.schema.languages.quoting import quoted
 from jfsm.schema.shapes.scalars import Null, Number, String, exact
-from jfsm.schema.write.options import Attempt
+from jfsm.schema.write.attempt import Attempt
 
 _CHARACTER = r'[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f])'  # as `quoted` spells it
 _CHARACTER_STATES = 7
@@ -45,12 +45,12 @@ def spellings(value: Any, integer: bool | None = None) -> list[str]:
 class ScalarWriter:
     """A string's node leaves out the opening quote, and comes with a rough count of its states."""
 
-    def __init__(self, builder: TreeBuilder, attempt: Attempt, leaves: dict[Any, DFA]) -> None:
+    def __init__(self, builder: TreeBuilder, attempt: Attempt, scalar_dfas: dict[Any, DFA]) -> None:
         self.builder, self.attempt, self.budget = builder, attempt, builder.budget
-        self._leaves = leaves  # kept from one attempt to the next
+        self._dfas = scalar_dfas  # kept from one attempt to the next
         self._lengths: dict[tuple[int, int | None], Node] = {}
 
-    def words(self, shape: Null | Number) -> list[str | DFA]:
+    def bare_values(self, shape: Null | Number) -> list[str | DFA]:
         if isinstance(shape, Null):
             return [dumps(value) for value in shape.values]
         if shape.values:
@@ -64,14 +64,15 @@ class ScalarWriter:
             shape.no_multiple_of,
             shape.excluded,
         )
-        if key not in self._leaves:
+        if key not in self._dfas:
             try:
-                self._leaves[key] = _number_language(shape, self.budget)
+                self._dfas[key] = _number_language(shape, self.budget)
             except UnsupportedError as error:
                 keyword = "multipleOf" if shape.multiple_of else "minimum" if shape.lower else "maximum"
-                self.attempt.lose([shape.limited_by.refusal(keyword, error) if shape.limited_by else error])
+                node = shape.limited_by
+                self.attempt.omit([node.unsupported(keyword, error) if node else error])
                 return []
-        return [self._leaves[key]] if self._leaves[key].states else []
+        return [self._dfas[key]] if self._dfas[key].states else []
 
     def string(self, shape: String) -> tuple[Node, int]:
         if shape.values:
@@ -82,14 +83,14 @@ class ScalarWriter:
             return body, language.states + _CHARACTER_STATES
         shortest, longest = _length_range(language)
         if shape.most is not None and longest <= shape.most:
-            shape = shape.but(most=None)
+            shape = shape.replace(most=None)
         if shape.most is None and shape.least <= shortest:
             return body, language.states
         if shape.least > longest or (shape.most is not None and shape.most < shortest):
             return NOTHING, 0
-        shape = shape.but(least=max(shape.least, shortest))
+        shape = shape.replace(least=max(shape.least, shortest))
         # Each state of the language is counted separately.
-        most = self.attempt.most(shape, "max_length", weight=min(8, 1 + language.states // 8))
+        most = self.attempt.capped_size(shape, "max_length", weight=min(8, 1 + language.states // 8))
         length = self._length(shape.least, most)
         if shape.language:
             return self.builder.both(body, length), language.states + (most or 0)
@@ -99,10 +100,10 @@ class ScalarWriter:
         return self.builder.dfa(strings.from_strings([dumps(v)[1:] for v in values], self.budget))
 
     def within(self, language: DFA) -> Node:
-        if language.fingerprint not in self._leaves:
+        if language.fingerprint not in self._dfas:
             plain = language is algebra.ALL_TEXT
-            self._leaves[language.fingerprint] = _any_string() if plain else quoted(language, self.budget)
-        return self.builder.dfa(self._leaves[language.fingerprint], state=1)
+            self._dfas[language.fingerprint] = _any_string() if plain else quoted(language, self.budget)
+        return self.builder.dfa(self._dfas[language.fingerprint], state=1)  # after the opening quote
 
     def _length(self, least: int, most: int | None) -> Node:
         if (least, most) not in self._lengths:

@@ -24,12 +24,12 @@ _CHUNK = 1 << 15  # moves worked on at once, so that temporaries stay in the pro
 
 
 class TooManyMoves(Exception):
-    pass
+    """The classes would take more moves than the caller allowed."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenMoves:
-    """Every move that does not die, by class. Class 0 has none: special and empty tokens are in it."""
+    """The allowed moves, by class. Class 0 has none: special and empty tokens are in it."""
 
     token_class: Int[np.ndarray, "vocab"]
     classes: int
@@ -51,11 +51,11 @@ def token_classes(
 
 
 def token_moves(
-    table: ByteTable, trie: Trie, origins: Int[np.ndarray, "origins"], most_moves: float = math.inf
+    table: ByteTable, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf
 ) -> TokenMoves:
-    """The moves from some states, in rising order. Raises `TooManyMoves` once it holds over `most_moves`."""
+    """The moves from `origins`, which are sorted. Raises `TooManyMoves` past `max_moves`."""
     byte_class, step = table
-    maps = _Maps(step, origins, most_moves)
+    maps = _Maps(step, origins, max_moves)
     node_byte = np.frombuffer(trie.byte.translate(byte_class), np.uint8)
     node_map = np.zeros(len(trie.parent), np.intp)
     node_map[0] = maps.identity
@@ -91,7 +91,7 @@ class _Maps:
         self,
         step: Int[np.ndarray, "byte_classes states"],
         origins: Int[np.ndarray, "origins"],
-        most_moves: float,
+        max_moves: float,
     ) -> None:
         self._byte_classes, self._states = step.shape
         self._step = step.ravel()
@@ -101,10 +101,10 @@ class _Maps:
         self.identity = self._ids.setdefault(identity, 1)
         self.moves = list(self._ids)
         self._held_bytes = len(identity)
-        self._most_moves = most_moves
+        self._max_moves = max_moves
         # At `map * byte_classes + byte`: that map followed by that byte.
-        self._followed = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
-        self._followed[: self._byte_classes] = 0
+        self._successors = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
+        self._successors[: self._byte_classes] = 0
 
     def follow(
         self, maps: Int[np.ndarray, "nodes"], byte: Int[np.ndarray, "nodes"]
@@ -113,28 +113,28 @@ class _Maps:
         keys = maps
         keys *= self._byte_classes
         keys += byte
-        found = self._followed.take(keys)
+        found = self._successors.take(keys)
         missing = (found == _UNKNOWN).nonzero()[0]
         if len(missing):
             keys = keys.take(missing)
             # Of equal keys only one keeps its mark, which drops the repeats without a sort.
-            self._followed[keys] = missing
-            self._work_out(keys[self._followed.take(keys) == missing])
-            found[missing] = self._followed.take(keys)
+            self._successors[keys] = missing
+            self._compute(keys[self._successors.take(keys) == missing])
+            found[missing] = self._successors.take(keys)
         return found
 
     def moves_of(self, maps: Int[np.ndarray, "maps"]) -> tuple[Int[np.ndarray, "moves 2"], np.ndarray]:
         """The pairs of these maps end to end, and how many each has."""
-        parts, counts = self._parts(maps)
+        parts, counts = self._packed(maps)
         return np.frombuffer(b"".join(parts), self._step.dtype).reshape(-1, 2), counts
 
-    def _parts(self, maps: Int[np.ndarray, "maps"]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
+    def _packed(self, maps: Int[np.ndarray, "maps"]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
         parts = list(map(self.moves.__getitem__, maps.tolist()))
         return parts, np.fromiter(map(len, parts), np.intp, len(parts)) // self._pair.itemsize
 
-    def _work_out(self, keys: Int[np.ndarray, "keys"]) -> None:
+    def _compute(self, keys: Int[np.ndarray, "keys"]) -> None:
         maps, byte = np.divmod(keys, self._byte_classes)
-        parts, counts = self._parts(maps)
+        parts, counts = self._packed(maps)
         ends = counts.cumsum()
         start = done = 0
         while start < len(keys):
@@ -146,7 +146,7 @@ class _Maps:
             alive = (targets != DEAD).nonzero()[0]
             cuts = alive.searchsorted(ends[chunk] - done) * self._pair.itemsize
             ids = self._intern(moves.view(self._pair).take(alive).tobytes(), cuts.tolist())
-            self._followed[keys[chunk]] = ids
+            self._successors[keys[chunk]] = ids
             start, done = stop, ends[stop - 1]
 
     def _intern(self, data: bytes, cuts: list[int]) -> list[int]:
@@ -156,12 +156,12 @@ class _Maps:
             new = list(itertools.islice(reversed(ids), len(ids) - len(self.moves)))
             self.moves += reversed(new)
             self._held_bytes += sum(map(len, new))
-            if self._held_bytes > self._most_moves * self._pair.itemsize:
+            if self._held_bytes > self._max_moves * self._pair.itemsize:
                 raise TooManyMoves
             needed = len(ids) * self._byte_classes
-            scratch = self._held_bytes + needed * self._followed.itemsize
+            scratch = self._held_bytes + needed * self._successors.itemsize
             _limits.check("max_table_bytes", scratch, "The memory to build the token table")
-            if needed > len(self._followed):
-                more = np.full(2 * needed - len(self._followed), _UNKNOWN, np.intp)
-                self._followed = np.concatenate([self._followed, more])
+            if needed > len(self._successors):
+                more = np.full(2 * needed - len(self._successors), _UNKNOWN, np.intp)
+                self._successors = np.concatenate([self._successors, more])
         return found

@@ -15,12 +15,13 @@ from jfsm.tokens.lowering.byte_table import byte_table
 from jfsm.tokens.lowering.classes import TokenMoves, TooManyMoves, token_moves
 from jfsm.tokens.vocabulary import Vocabulary
 
-_FEW_MOVES = 1 << 20
-_WIDE_ROW = 24  # ASCII bytes
+_MAX_MOVES_IN_ONE_PART = 1 << 20
+_WIDE_ROW = 24  # a state that allows this many ASCII bytes is likely to be inside a string
 _COMMON_SHAPES, _MIN_STATES_OF_A_SHAPE = 4, 32
 
 
 def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
+    """The table of the token sequences that spell what `dfa` accepts."""
     if not dfa.accepting.any():
         raise UnsatisfiableError("The constraint matches no text at all.")
     part, moves = _moves_by_part(dfa, vocabulary)
@@ -30,7 +31,8 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
     distance = _distances(source, target, dfa.accepting)
     if distance[START] == UNREACHABLE:
         raise UnsatisfiableError(
-            f"The vocabulary cannot spell any text that matches the constraint.{_hint(dfa, vocabulary)}"
+            "The vocabulary cannot spell any text that matches the constraint."
+            + _missing_bytes_hint(dfa, vocabulary)
         )
 
     distance[ENDED] = 0
@@ -66,7 +68,9 @@ def _moves_by_part(
 ) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
     table, origins = byte_table(dfa), np.arange(START, dfa.states)
     with contextlib.suppress(TooManyMoves):
-        return np.zeros(dfa.states, int), [token_moves(table, vocabulary._trie, origins, _FEW_MOVES)]
+        return np.zeros(dfa.states, int), [
+            token_moves(table, vocabulary._trie, origins, _MAX_MOVES_IN_ONE_PART)
+        ]
     part = _parts(dfa)
     moves = [token_moves(table, vocabulary._trie, origins[part[START:] == n]) for n in range(part.max() + 1)]
     _limits.check(
@@ -76,7 +80,7 @@ def _moves_by_part(
 
 
 def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
-    """Groups the states that tell tokens apart alike, so that each group can have classes of its own.
+    """Groups states with similar edges, so that each group can have token classes of its own.
 
     The keys of a large schema split the tokens into thousands of classes, but each state there allows few of
     them. States inside strings allow nearly all tokens, but need only a hundred classes. Together they would
@@ -86,6 +90,7 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
     wide = np.flatnonzero(
         np.bincount(dfa.source, (high.clip(max=127) + 1 - low).clip(0), states) >= _WIDE_ROW
     )
+    # A state's shape is a hash of the ranges of its edges.
     shape = np.bincount(dfa.source, (low * 256 + high) ** 2, states)[wide]
     _, shape, counts = np.unique(shape, return_inverse=True, return_counts=True)
     common = np.argsort(-counts, kind="stable")[:_COMMON_SHAPES]
@@ -104,7 +109,7 @@ def _distances(
     return distance.clip(max=UNREACHABLE).astype(np.int32)
 
 
-def _hint(dfa: ByteDFA, vocabulary: Vocabulary) -> str:
+def _missing_bytes_hint(dfa: ByteDFA, vocabulary: Vocabulary) -> str:
     named = set(dfa.low[dfa.low == dfa.high].tolist())
     missing = bytes(sorted(named - set(vocabulary._trie.byte[1:])))
     return f" No token holds any of the bytes {missing!r}." if missing else ""
