@@ -1,5 +1,6 @@
 """Constrained decoding for JAX, in one compiled loop."""
 
+from jfsm import processors
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm._limits import limits
 from jfsm.automata import Automaton, choice, from_interegular, regex
@@ -48,6 +49,7 @@ __all__ = [
     "json_schema",
     "limits",
     "load",
+    "processors",
     "rank_choices",
     "regex",
     "score",

@@ -1,5 +1,8 @@
 """The errors that jfsm raises on bad input."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(ValueError):
     """The base of every error that jfsm raises on bad input."""
@@ -15,3 +18,13 @@ class LimitError(Error):
 
 class UnsatisfiableError(Error):
     """Nothing matches the constraint, or the vocabulary cannot spell any match."""
+
+
+@contextlib.contextmanager
+def raised_by(function: str) -> Iterator[None]:
+    """Puts the name of a public function in front of the message of an `Error` from this block."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{function}: {error}",)
+        raise

@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt,
             max_tokens=arguments.max_tokens,
             stop_at=arguments.stop_at,
-            key=jax.random.key(arguments.seed % 2**32),
+            key=jax.random.key(arguments.seed % 2**32) if arguments.temperature else None,
             temperature=arguments.temperature,
         )
     except (jfsm.Error, OSError) as error:

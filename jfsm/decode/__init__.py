@@ -3,10 +3,11 @@
 from jfsm.decode.beam_search import beam_search
 from jfsm.decode.consistency import check_model
 from jfsm.decode.generate import generate
-from jfsm.decode.generation import Finish, Generation
-from jfsm.decode.protocol import Model
-from jfsm.decode.ranking import Ranking, rank_choices
-from jfsm.decode.scoring import Scores, score
+from jfsm.decode.model import Model
+from jfsm.decode.ranking import rank_choices
+from jfsm.decode.results.generation import Finish, Generation
+from jfsm.decode.results.scores import Ranking, Scores
+from jfsm.decode.scoring import score
 from jfsm.decode.streaming import Stream, generate_batches, stream
 
 __all__ = [

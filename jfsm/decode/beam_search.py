@@ -1,20 +1,32 @@
 """`beam_search`: turns a call into arguments for the compiled search."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Never
 
-from jax.typing import ArrayLike
+from jaxtyping import ArrayLike, Float
 
-from jfsm.decode.beams import Search, beam_loop
-from jfsm.decode.call import result_shape, unpad
-from jfsm.decode.generation import Generation
-from jfsm.decode.options import bucket, fit_shapes, read_count, read_scalar
-from jfsm.decode.prompts import read_prompts
-from jfsm.decode.protocol import Model, require_model
-from jfsm.decode.rules import read_rules
-from jfsm.decode.stops import read_stops
-from jfsm.decode.text_digest import spellings
+from jfsm._errors import UnsupportedError, raised_by
+from jfsm._values import Range, read_count
+from jfsm.decode.inputs.call import read_request
+from jfsm.decode.inputs.constraints import read_stops
+from jfsm.decode.inputs.options import (
+    Constraints,
+    Options,
+    Prompt,
+    PromptMask,
+    options_among,
+    read_options,
+    refuse_unknown,
+)
+from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.inputs.shapes import bucket, fit_shapes
+from jfsm.decode.model import Model
+from jfsm.decode.results.generation import Generation
+from jfsm.decode.results.unpad import result_shape, unpad
+from jfsm.decode.search.beams import Search, beam_loop
+from jfsm.decode.search.text_digest import spellings
 
+_LENGTH_PENALTY = Range("a number from -8 to 8", lambda value: (value >= -8) & (value <= 8))
 _MIN_CAPACITY = 16  # small, because every step reorders the whole cache
 _MIN_REACH = 16
 _MAX_BEAMS = 4096  # Beams are compared in pairs, so memory grows with their square.
@@ -22,47 +34,54 @@ _MAX_BEAMS = 4096  # Beams are compared in pairs, so memory grows with their squ
 
 def beam_search(
     params: Model,
-    fsm: Any,
-    prompt: Any,
+    fsm: Constraints,
+    prompt: Prompt,
     *,
     num_beams: int,
-    max_tokens: int = 256,
-    length_penalty: ArrayLike = 0.0,
+    max_tokens: int = Options.max_tokens,
+    length_penalty: Float[ArrayLike, ""] = 0.0,
     stop_at: str | Sequence[str] | None = None,
-    include_stop: bool = True,
-    prompt_mask: Any = None,
-    close_in_budget: bool = False,
+    include_stop: bool = Options.include_stop,
+    prompt_mask: PromptMask | None = None,
+    close_in_budget: bool = Options.close_in_budget,
+    **refused: Never,
 ) -> Generation:
     """The likeliest distinct texts under a constraint, best first, from one compiled loop.
 
     The result has an axis of `num_beams` after the batch axis, and `.scores`: the model's own log-probability
     of each text and its ending. An empty slot has a score of -inf.
 
-    The other arguments are those of `generate`.
+    The other arguments are those of `generate`. Its options that are not listed here are refused.
 
     Args:
         num_beams: How many texts are followed at once, and how many are returned.
         length_penalty: Scores are divided by `length ** length_penalty`, where the length is in tokens and
             counts the ending. Above 0, it favours longer texts.
+
+    Example:
+        >>> answer = jfsm.choice([" yes", " no"])
+        >>> beams = jfsm.beam_search(params, answer, "Is it?", num_beams=4, max_tokens=8)
+        >>> sorted(beams.text[:2])
+        [' no', ' yes']
     """
-    require_model(params)
-    width, max_tokens = read_count("num_beams", num_beams, _MAX_BEAMS), read_count("max_tokens", max_tokens)
-    penalty = read_scalar("length_penalty", length_penalty)
-    prompts, single = read_prompts(prompt, prompt_mask, params)
-    prompts, capacity = fit_shapes(params, prompts, max_tokens, _MIN_CAPACITY)
-    batch_size = len(prompts.tokens)
-    rules = read_rules(
-        fsm,
-        batch_size,
-        params.vocabulary,
-        max_tokens=max_tokens,
-        stop_at=stop_at,
-        include_stop=include_stop,
-        close_in_budget=close_in_budget,
-    )
-    stops = read_stops(stop_at)
-    reach = bucket(max(map(len, stops)), _MIN_REACH) if stops else 0
-    results = beam_loop(
-        params, Search(prompts, rules, spellings(params.vocabulary), penalty), width, capacity, reach
-    )
-    return unpad(results, result_shape(batch_size, single, width), max_tokens)
+    refuse_unknown("beam_search", refused)
+    with raised_by("beam_search"):
+        if refused:
+            raise UnsupportedError(
+                f"`{next(iter(refused))}` is not supported, since beams are whole answers ranked by the raw "
+                "model. Use `generate`."
+            )
+        options = read_options(**options_among(locals()))
+        width = read_count("num_beams", num_beams, _MAX_BEAMS)
+        penalty = _LENGTH_PENALTY.read("length_penalty", length_penalty)
+        prompts, single = read_prompts(params, prompt, prompt_mask)
+        prompts, capacity = fit_shapes(params, prompts, options.max_tokens, _MIN_CAPACITY)
+        request = read_request(
+            params.vocabulary, fsm, prompts.requiring(_LENGTH_PENALTY.holds(penalty)), options
+        )
+        stops = read_stops(stop_at)
+        reach = bucket(max(map(len, stops)), _MIN_REACH) if stops else 0
+        results = beam_loop(
+            params, Search(request, spellings(params.vocabulary), penalty), width, capacity, reach
+        )
+        return unpad(results, result_shape(len(prompts.tokens), single, width), options.max_tokens)

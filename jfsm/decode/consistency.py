@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
-from jfsm.decode.options import read_count
-from jfsm.decode.protocol import Model, read_logits, require_model, take_rows
+from jfsm._values import read_count
+from jfsm.decode.model import Model, optional_members, read_logits, require_model, take_rows
 
 _SHORTEST = 4  # One token of padding, one of prompt, and two steps.
 _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.1
@@ -34,9 +34,12 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
             its size. Never more than the model's `context_length`.
         tolerance: The root mean square difference allowed between two rows of logits, as a share of their
             standard deviation. By default 0.001, or 0.1 if any weight or cache has under 32 bits.
+
+    Example:
+        >>> jfsm.check_model(params, length=4)
     """
     require_model(params)
-    length = min(read_count("length", length), getattr(params, "context_length", None) or length)
+    length = min(read_count("length", length), optional_members(params).context_length or length)
     if length < _SHORTEST:
         raise Error(f"`length` and the model's `context_length` must be at least {_SHORTEST}, not {length}.")
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < np.inf):
@@ -53,7 +56,7 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
         _check_cache(params, alone, tolerance)
         batch = _check_padding(params, alone, texts, padding, tolerance)
         _check_take(params, batch, tolerance)
-        if hasattr(params, "forward"):
+        if optional_members(params).forward is not None:
             _check_forward(params, batch, tolerance)
 
 
@@ -116,7 +119,7 @@ def _check_padding(
 
 def _check_take(params: Model, batch: _Run, tolerance: float) -> None:
     rows = np.array([2, 0, 0, 1, 2], np.int32)
-    if hasattr(params, "take"):
+    if optional_members(params).take is not None:
         name, cause = "`take`", "`take` leaves out a part of the cache, or indexes the wrong axis."
     else:
         name = "the default `take`"

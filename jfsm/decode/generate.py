@@ -1,36 +1,48 @@
 """`generate`: the whole loop as one program."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from jax import Array
-from jax.typing import ArrayLike
-from jaxtyping import Key
+from jaxtyping import ArrayLike, Int
 
-from jfsm.decode.call import read_call, unpad
-from jfsm.decode.generation import Generation
-from jfsm.decode.loop import decode_loop
-from jfsm.decode.protocol import Model
+from jfsm._errors import raised_by
+from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.inputs.call import read_call
+from jfsm.decode.inputs.options import (
+    Constraints,
+    Floats,
+    Integers,
+    Keys,
+    Options,
+    Prompt,
+    PromptMask,
+    options_among,
+)
+from jfsm.decode.model import Model
+from jfsm.decode.results.generation import Generation
+from jfsm.decode.results.unpad import unpad
+from jfsm.processors import Processor
 
 
 def generate(
     params: Model,
-    fsm: Any,
-    prompt: Any,
+    fsm: Constraints,
+    prompt: Prompt,
     *,
-    max_tokens: int = 256,
+    max_tokens: int = Options.max_tokens,
     stop_at: str | Sequence[str] | None = None,
-    include_stop: bool = True,
-    prompt_mask: Any = None,
-    key: Key[Array, "#batch"] | None = None,
-    temperature: ArrayLike | None = None,
-    top_k: ArrayLike | None = None,
-    top_p: ArrayLike | None = None,
-    min_p: ArrayLike | None = None,
+    include_stop: bool = Options.include_stop,
+    prompt_mask: PromptMask | None = None,
+    key: Keys | None = None,
+    temperature: Floats | None = None,
+    top_k: Integers | None = None,
+    top_p: Floats | None = None,
+    min_p: Floats | None = None,
+    processors: Sequence[Processor] | None = None,
+    top_logprobs: int | None = None,
     num_samples: int | None = None,
-    close_in_budget: bool = False,
+    close_in_budget: bool = Options.close_in_budget,
     think_until: str | int | None = None,
-    think_tokens: ArrayLike | None = None,
+    think_tokens: Int[ArrayLike, ""] | None = None,
 ) -> Generation:
     """Continues the prompts under a constraint, in one compiled loop.
 
@@ -43,32 +55,24 @@ def generate(
         include_stop: Whether `.text` keeps the stop string.
         prompt_mask: With ids, which of them are real. Padding may be on either side.
         key: One random key, or one for each row. Without it, decoding is greedy.
-        temperature: 1 by default when there is a key. 0 is greedy.
+        temperature: 1 by default when there is a key. 0 is greedy. This and the next three are one value,
+            or one for each prompt.
         top_k: Keeps the k likeliest allowed tokens, and any that tie with the last.
         top_p: Then keeps the fewest likeliest tokens that hold this share of the probability, and any ties.
         min_p: Then keeps the tokens that are at least this fraction as likely as the likeliest.
+        processors: Change the logits in order, before the mask. See `jfsm.processors`.
+        top_logprobs: Also reports this many of the likeliest tokens at each place.
         num_samples: Adds an axis of this many samples after the batch axis. Each prompt is read once.
         close_in_budget: Masks every token after which no match fits in `max_tokens`.
         think_until: A string, or a special token's name or id. Rows write freely up to this marker, and
             `fsm` and `stop_at` apply after it.
         think_tokens: Forces the marker after this many tokens. They count towards `max_tokens`.
+
+    Example:
+        >>> out = jfsm.generate(params, jfsm.regex("[0-9]{4}"), ["Born in ", "Died in "], max_tokens=8)
+        >>> [len(text) for text in out.text], out.matched.tolist()
+        ([4, 4], [True, True])
     """
-    call = read_call(
-        params,
-        fsm,
-        prompt,
-        max_tokens=max_tokens,
-        stop_at=stop_at,
-        include_stop=include_stop,
-        prompt_mask=prompt_mask,
-        key=key,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        num_samples=num_samples,
-        close_in_budget=close_in_budget,
-        think_until=think_until,
-        think_tokens=think_tokens,
-    )
-    return unpad(decode_loop(params, call.request, call.sizes), call.shape, call.max_tokens)
+    with raised_by("generate"):
+        call = read_call(params, fsm, prompt, **options_among(locals()))
+        return unpad(decode_loop(params, call.request, call.sizes), call.shape, call.options.max_tokens)

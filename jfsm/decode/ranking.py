@@ -1,6 +1,5 @@
 """`rank_choices`: the probability of each whole option of a question."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,35 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from jfsm._errors import Error
-from jfsm.decode.completions import read_completions
-from jfsm.decode.prompts import read_prompts
-from jfsm.decode.protocol import Model, require_model
-from jfsm.decode.rules import read_rules
-from jfsm.decode.sampling import Sampler
-from jfsm.decode.scoring import fit_completions, score_rows
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Ranking:
-    """The options of each question, in the order given, as a pytree. A single prompt has no batch axis.
-
-    Attributes:
-        logprobs: Of the model writing each whole option and then ending. -inf past a question's options.
-        probs: The same as probabilities that add up to 1 over each question's options.
-        best: The index of the likeliest option, or -1 if none is possible, as for an invalid traced prompt.
-    """
-
-    logprobs: Float[Array, "*batch options"]
-    probs: Float[Array, "*batch options"]
-    best: Int[Array, "*batch"]
+from jfsm._errors import Error, raised_by
+from jfsm.decode.engine.replay import score_rows
+from jfsm.decode.inputs.call import read_request
+from jfsm.decode.inputs.completions import fit_completions, read_completions
+from jfsm.decode.inputs.options import Options, Prompt, PromptMask
+from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.model import Model
+from jfsm.decode.results.scores import Ranking
 
 
 def rank_choices(
-    params: Model, options: Sequence[str] | Sequence[Sequence[str]], prompt: Any, *, prompt_mask: Any = None
+    params: Model,
+    options: Sequence[str] | Sequence[Sequence[str]],
+    prompt: Prompt,
+    *,
+    prompt_mask: PromptMask | None = None,
 ) -> Ranking:
     """Compares whole options, where greedy decoding of a `choice` commits to one at its first token.
 
@@ -48,23 +36,27 @@ def rank_choices(
         options: Strings for all the prompts, or a list of them for each. Those may differ in length.
         prompt: As in `generate`.
         prompt_mask: As in `generate`.
+
+    Example:
+        >>> ranking = jfsm.rank_choices(params, [" Paris", " Rome"], "The capital of France is")
+        >>> ranking.probs.shape, round(float(ranking.probs.sum()), 3)
+        ((2,), 1.0)
     """
-    require_model(params)
-    prompts, single = read_prompts(prompt, prompt_mask, params)
-    questions = _read_options(options, len(prompts.tokens))
-    counts = np.array([len(question) for question in questions])
-    texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]
-    prompts, completions = fit_completions(
-        params, prompts, read_completions(texts, len(texts), False, params.vocabulary)[0]
-    )
-    rules = read_rules(
-        None, len(texts), params.vocabulary, max_tokens=completions.tokens.shape[1], stop_at=None
-    )
-    scores = score_rows(params, prompts, completions, rules, Sampler(), stepwise=True)
+    with raised_by("rank_choices"):
+        prompts, single = read_prompts(params, prompt, prompt_mask)
+        questions = _read_questions(options, len(prompts.tokens))
+        counts = np.array([len(question) for question in questions])
+        texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]
+        completions, _ = read_completions(texts, len(texts), False, params.vocabulary)
+        prompts, completions = fit_completions(params, prompts, completions)
+        request = read_request(
+            params.vocabulary, None, prompts, Options(max_tokens=completions.tokens.shape[1])
+        )
+        scores = score_rows(params, request, completions, stepwise=True)
     return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], single)
 
 
-def _read_options(options: Any, prompts: int) -> list[Sequence[str]]:
+def _read_questions(options: Any, prompts: int) -> list[Sequence[str]]:
     def is_list_of(kind: Any, value: Any) -> bool:
         return isinstance(value, list | tuple) and len(value) > 0 and all(isinstance(x, kind) for x in value)
 

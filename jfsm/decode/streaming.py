@@ -1,26 +1,26 @@
 """The loop in chunks: `stream` for text as it comes, and `generate_batches` for long runs."""
 
-import codecs
-import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Unpack
 
 import jax
 import numpy as np
-from jaxtyping import Int
 from tqdm.auto import tqdm
 
-from jfsm._errors import Error
+from jfsm._errors import Error, raised_by
 from jfsm._tracing import is_traced
-from jfsm.decode.call import Call, read_call, result_shape, unpad
-from jfsm.decode.generation import Generation, token_bytes
-from jfsm.decode.loop import Request, Sizes, first_chunk, next_chunk
-from jfsm.decode.options import fit_shapes, read_count
-from jfsm.decode.protocol import Model
-from jfsm.decode.randomness import row_keys
-from jfsm.decode.rules import RUNNING
-from jfsm.decode.stops import read_stops
-from jfsm.tokens import TokenFSM
+from jfsm._values import read_count
+from jfsm.decode.engine.loop import first_chunk, next_chunk
+from jfsm.decode.engine.randomness import row_keys
+from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.inputs.call import Call, read_call
+from jfsm.decode.inputs.constraints import read_stops
+from jfsm.decode.inputs.options import Constraints, Keywords, Prompt, refuse_unknown
+from jfsm.decode.inputs.shapes import fit_shapes
+from jfsm.decode.model import Model
+from jfsm.decode.results.generation import RUNNING, Generation
+from jfsm.decode.results.growing_text import GrowingText
+from jfsm.decode.results.unpad import result_shape, unpad
 
 _TOKENS_BETWEEN_INTERRUPTS = 8
 
@@ -32,41 +32,54 @@ class Stream(Iterator[Any]):
         generation: The `Generation`, once the stream has been read to its end. None before that.
     """
 
-    def __init__(
-        self, params: Model, call: Call, chunk_tokens: int, removed_stops: tuple[bytes, ...]
-    ) -> None:
+    def __init__(self, params: Model, call: Call, chunk_tokens: int) -> None:
         self.generation: Generation | None = None
-        self._pieces = self._read(params, call, chunk_tokens, removed_stops)
+        self._pieces = self._read(params, call, chunk_tokens)
 
     def __next__(self) -> Any:
-        return next(self._pieces)
+        with raised_by("stream"):
+            return next(self._pieces)
 
-    def _read(self, params: Model, call: Call, chunk_tokens: int, stops: tuple[bytes, ...]) -> Iterator[Any]:
-        texts = [_GrowingText(stops) for _ in np.ndindex(call.shape)]
+    def _read(self, params: Model, call: Call, chunk_tokens: int) -> Iterator[Any]:
+        stops = () if call.options.include_stop else read_stops(call.options.stop_at)
+        texts = [GrowingText(stops) for _ in np.ndindex(call.shape)]
         for chunk in _chunks(params, call.request, call.sizes, chunk_tokens):
             so_far = jax.device_get(chunk)
             pieces = [text.grow(so_far, row) for row, text in enumerate(texts)]
             if any(pieces):
                 yield np.array(pieces, object).reshape(call.shape).tolist()
-        self.generation = unpad(chunk, call.shape, call.max_tokens)
+        self.generation = unpad(chunk, call.shape, call.options.max_tokens)
 
 
-def stream(params: Model, fsm: Any, prompt: Any, *, chunk_tokens: int = 4, **options: Any) -> Stream:
+def stream(
+    params: Model, fsm: Constraints, prompt: Prompt, *, chunk_tokens: int = 4, **options: Unpack[Keywords]
+) -> Stream:
     """As `generate`, with the same options and tokens, but yields the text as it comes.
 
     A piece never ends in half a character, or in text that a stop string later removes.
 
     Args:
         chunk_tokens: How many tokens the device writes between two pieces.
+
+    Example:
+        >>> pieces = jfsm.stream(params, jfsm.regex("[0-9]{6}"), "Pi is 3.", max_tokens=8, chunk_tokens=2)
+        >>> "".join(pieces) == pieces.generation.text
+        True
     """
-    chunk_tokens = read_count("chunk_tokens", chunk_tokens)
-    call = _read_eager_call("stream", params, fsm, prompt, options)
-    removed_stops = () if options.get("include_stop", True) else read_stops(options.get("stop_at"))
-    return Stream(params, call, chunk_tokens, removed_stops)
+    refuse_unknown("stream", options)
+    with raised_by("stream"):
+        chunk_tokens = read_count("chunk_tokens", chunk_tokens)
+        return Stream(params, _read_eager_call(params, fsm, prompt, options), chunk_tokens)
 
 
 def generate_batches(
-    params: Model, fsm: Any, prompts: Any, *, batch_size: int = 16, progress: bool = True, **options: Any
+    params: Model,
+    fsm: Constraints,
+    prompts: Prompt,
+    *,
+    batch_size: int = 16,
+    progress: bool = True,
+    **options: Unpack[Keywords],
 ) -> Iterator[Generation]:
     """As `generate` over many prompts, but yields a `Generation` for each batch of them, in order.
 
@@ -75,42 +88,43 @@ def generate_batches(
     Args:
         batch_size: How many prompts run at once.
         progress: Whether to show a progress bar.
-    """
-    batch_size = read_count("batch_size", batch_size)
-    call = _read_eager_call("generate_batches", params, fsm, prompts, options)
-    count = len(call.request.prompts.tokens)
-    batch_size = min(batch_size, count)
-    keys = None if call.request.key is None else row_keys(call.request.key, count)
 
-    def batches() -> Iterator[Generation]:
-        with tqdm(total=count, unit="prompt", disable=not progress) as bar:
-            for first in range(0, count, batch_size):
-                # The last batch repeats its last row, so that it runs the same program.
-                rows = np.arange(first, first + batch_size).clip(max=count - 1)
-                request, sizes = _select(params, call._replace(request=call.request._replace(key=keys)), rows)
+    Example:
+        >>> year, prompts = jfsm.regex("[0-9]{4}"), ["Born in ", "Died in ", "Built in "]
+        >>> batches = jfsm.generate_batches(params, year, prompts, batch_size=2, progress=False)
+        >>> [len(batch.text) for batch in batches]
+        [2, 1]
+    """
+    refuse_unknown("generate_batches", options)
+    with raised_by("generate_batches"):
+        batch_size = read_count("batch_size", batch_size)
+        return _batches(params, _read_eager_call(params, fsm, prompts, options), batch_size, progress)
+
+
+def _batches(params: Model, call: Call, batch_size: int, progress: bool) -> Iterator[Generation]:
+    whole, max_tokens = call.request, call.options.max_tokens
+    count = len(whole.prompts.tokens)
+    batch_size = min(batch_size, count)
+    whole = whole._replace(key=None if whole.key is None else row_keys(whole.key, count))
+    with tqdm(total=count, unit="prompt", disable=not progress) as bar:
+        for first in range(0, count, batch_size):
+            # The last batch repeats its last row, so that it runs the same program.
+            request = whole.take(np.arange(first, first + batch_size).clip(max=count - 1))
+            prompts, capacity = fit_shapes(params, request.prompts, max_tokens)
+            request, sizes = request._replace(prompts=prompts), call.sizes._replace(capacity=capacity)
+            with raised_by("generate_batches"):
                 for chunk in _chunks(params, request, sizes, _TOKENS_BETWEEN_INTERRUPTS):
                     result = chunk
-                done = min(batch_size, count - first)
-                bar.update(done)
-                yield unpad(result, result_shape(done, False, sizes.samples), call.max_tokens)
-
-    return batches()
+            done = min(batch_size, count - first)
+            bar.update(done)
+            yield unpad(result, result_shape(done, False, sizes.samples), max_tokens)
 
 
-def _read_eager_call(name: str, params: Model, fsm: Any, prompt: Any, options: dict[str, Any]) -> Call:
+def _read_eager_call(params: Model, fsm: Constraints, prompt: Prompt, options: Mapping[str, Any]) -> Call:
     call = read_call(params, fsm, prompt, **options)
     if is_traced((params, call.request)):
-        raise Error(f"`{name}` returns to the host between chunks, so it cannot be traced. Use `generate`.")
+        raise Error("It returns to the host between chunks, so it cannot be traced. Use `generate`.")
     return call
-
-
-def _select(params: Model, call: Call, rows: Int[np.ndarray, "batch"]) -> tuple[Request, Sizes]:
-    prompts, rules, sampler, keys = call.request
-    prompts, capacity = fit_shapes(params, prompts.select(rows), call.max_tokens)
-    if isinstance(rules.table, TokenFSM) and rules.table._rows is not None:
-        rules = dataclasses.replace(rules, table=rules.table[rows])
-    request = Request(prompts, rules, sampler, None if keys is None else keys[rows])
-    return request, call.sizes._replace(capacity=capacity)
 
 
 def _chunks(params: Model, request: Request, sizes: Sizes, steps: int) -> Iterator[Generation]:
@@ -121,31 +135,3 @@ def _chunks(params: Model, request: Request, sizes: Sizes, steps: int) -> Iterat
         carry, so_far = next_chunk(params, request, carry, steps)
         yield ready
     yield so_far
-
-
-class _GrowingText:
-    """One row's text. It holds back an unfinished character, and what may yet become a stop string."""
-
-    def __init__(self, removed_stops: tuple[bytes, ...]) -> None:
-        self._stops = removed_stops
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = b""
-        self._tokens_read = 0
-
-    def grow(self, so_far: Generation, row: int) -> str:
-        first, length = max(self._tokens_read, int(so_far._thought[row])), int(so_far.lengths[row])
-        data = self._held + token_bytes(so_far._vocabulary, so_far.tokens[row, first:length])
-        if so_far.finish_reason[row] == RUNNING:
-            sure = len(data) - self._unsure(data)
-            self._held = data[sure:]
-        else:
-            sure = max(len(data) - int(so_far._cut[row]), 0)
-            self._held = b""
-        self._tokens_read = length
-        return self._decoder.decode(data[:sure])
-
-    def _unsure(self, data: bytes) -> int:
-        """The length of the longest ending that a stop string begins with."""
-        return max(
-            (n for stop in self._stops for n in range(len(stop)) if data.endswith(stop[:n])), default=0
-        )

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
-from jfsm.tokens import Vocabulary, to_vocabulary
+from jfsm.tokens import Vocabulary, encoder_digest, to_vocabulary
 
 ApplyFn = Callable[[PyTree, Int[Array, "batch width"]], Float[Array, "batch width logits"]]
 
@@ -29,10 +29,10 @@ class Bound:
     vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     _apply_fn: ApplyFn = dataclasses.field(metadata={"static": True})
     # Equal vocabularies can encode differently, and `jit` must not swap one for the other.
-    _encoder_digest: Any = dataclasses.field(metadata={"static": True}, repr=False)
+    _encoder_digest: str = dataclasses.field(metadata={"static": True}, repr=False)
 
     # The function may have no position past the prompt's width plus max_tokens, so nothing is bucketed.
-    _needs_exact_shapes: ClassVar[bool] = True
+    needs_exact_shapes: ClassVar[bool] = True
 
     def prefill(
         self, tokens: Int[Array, "batch width"], mask: Bool[Array, "batch width"], max_len: int
@@ -93,4 +93,4 @@ def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: Any) -> Bound:
     if not callable(apply_fn):
         raise Error(f"`apply_fn` must be a function of (weights, tokens), not a {type(apply_fn).__name__}.")
     vocabulary = to_vocabulary(vocabulary)
-    return Bound(weights, vocabulary, apply_fn, vocabulary._encoder_digest)
+    return Bound(weights, vocabulary, apply_fn, encoder_digest(vocabulary))

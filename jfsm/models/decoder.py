@@ -20,7 +20,7 @@ from jfsm.models.config import ACTIVATIONS, Attention, Config
 from jfsm.models.products import linear
 from jfsm.models.sharding import hint, keeps_shards
 from jfsm.models.weights import Layer, Part, Weights
-from jfsm.tokens import Vocabulary
+from jfsm.tokens import Vocabulary, encoder_digest, tokenizer_of
 
 
 class Cache(NamedTuple):
@@ -50,34 +50,36 @@ class Decoder(nnx.Module):
         self._config = config
         self.vocabulary = vocabulary
         # Equal vocabularies may encode prompts differently, and jit must not swap one for the other.
-        self._encoder_digest = vocabulary._encoder_digest
+        self._encoder_digest = encoder_digest(vocabulary)
         # One variable for all: every jitted call flattens the model, and NNX does so in Python, per node.
         self._weights = nnx.Param(weights)
 
     @property
     def tokenizer(self) -> Any:
-        return self.vocabulary._tokenizer
+        return tokenizer_of(self.vocabulary)
 
     @property
     def context_length(self) -> int:
         return self._config.context_length
 
     @property
-    def _embeddings(self) -> int:
+    def num_input_ids(self) -> int:
         return self._config.vocab_size
 
     def forward(
         self, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
     ) -> Float[Array, "batch time vocab"]:
         """The logits after each token. `mask` is false on padding, which may be on either side."""
-        return self._head(self._features(tokens, mask))
+        return self.hidden_to_logits(self.forward_hidden(tokens, mask))
 
-    def _features(
+    def forward_hidden(
         self, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
     ) -> Float[Array, "batch time width"]:
         return _features(self._config, self._weights.get_value(), *_checked(tokens, mask))
 
-    def _head(self, features: Float[Array, "batch time width"]) -> Float[Array, "batch time vocab"]:
+    def hidden_to_logits(
+        self, features: Float[Array, "batch time width"]
+    ) -> Float[Array, "batch time vocab"]:
         return _logits(self._config, self._weights.get_value(), features)
 
     def prefill(

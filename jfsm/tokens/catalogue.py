@@ -11,6 +11,7 @@ from jfsm import _limits
 from jfsm._errors import Error, UnsatisfiableError
 from jfsm._progress import building, track
 from jfsm._tracing import is_traced
+from jfsm.tokens.encoding import encode
 from jfsm.tokens.host_table import NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.trie import Trie, build_trie
@@ -85,7 +86,7 @@ def _encoded(items: list[Any], vocabulary: Vocabulary) -> list[Any]:
     strings = [index for index, item in enumerate(items) if isinstance(item, str)]
     for first in track(range(0, len(strings), _STRINGS_AT_ONCE), "encoding"):
         indices = strings[first : first + _STRINGS_AT_ONCE]
-        encoded = vocabulary._encode([items[index] for index in indices], add_special_tokens=False)
+        encoded = encode(vocabulary, [items[index] for index in indices], add_special_tokens=False)
         for index, ids in zip(indices, encoded, strict=True):
             if not all(map(vocabulary.tokens.__getitem__, ids)):
                 raise Error(

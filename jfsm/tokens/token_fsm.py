@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
@@ -45,13 +45,24 @@ class TokenFSM:
         _check_size("batch_size", batch_size)
         if self._rows not in (None, batch_size):
             raise Error(f"This table has a constraint for each of {self._rows} rows, not {batch_size}.")
-        return State(self._initial(batch_size))
+        return State(jnp.full(batch_size, self.start, jnp.int32))
 
-    def allowed(self, state: State, width: int | None = None) -> Bool[Array, "batch width"]:
-        """The tokens that may come next. `width` cuts the mask, or pads it with False, to fit the logits."""
-        width = self._vocab_size if width is None else width
+    def allowed(
+        self, state: State, width: int | None = None, *, tokens_left: Int[ArrayLike, "*#batch"] | None = None
+    ) -> Bool[Array, "batch width"]:
+        """The tokens that may come next.
+
+        Args:
+            state: From `init` or `advance`.
+            width: Cuts the mask, or pads it with False, to fit the logits.
+            tokens_left: Keeps only the tokens after which a match fits in this many, the next one included.
+        """
+        states, width = _position(state), self._vocab_size if width is None else width
         _check_size("width", width)
-        return _allowed(self, _position(state), int(width))
+        left = None if tokens_left is None else jnp.asarray(tokens_left)
+        if left is not None and (left.shape not in ((), states.shape) or left.dtype.kind not in "iu"):
+            raise Error(f"`tokens_left` must be an integer, or one for each row, not {tokens_left!r}.")
+        return _allowed(self, states, left, int(width))
 
     def advance(self, state: State, tokens: Int[ArrayLike, "batch"]) -> State:
         """The state after one token per row. A forbidden token leads to the dead state, for good."""
@@ -66,6 +77,19 @@ class TokenFSM:
     def accepting(self, state: State) -> Bool[Array, "batch"]:
         """Whether each row's text so far is a full match."""
         return _accepting(self, _position(state))
+
+    def distance(self, state: State) -> Int[Array, "batch"]:
+        """The fewest tokens from each row to a match: 0 when accepting, and the largest int32 when dead."""
+        return _at(self._layout.distance, _position(state))
+
+    def exhausted(self, state: State) -> Bool[Array, "batch"]:
+        """Whether each row is a match that only end-of-text can follow."""
+        return _at(self._layout.final, _position(state))
+
+    def item(self, state: State) -> Int[Array, "batch"]:
+        """The index of the item of `from_token_sequences` that each row spells, or -1. Ending forgets it."""
+        states = _position(state)
+        return jnp.full_like(states, NO_ITEM) if self._item is None else _at(self._item, states)
 
     def dense(self) -> "TokenFSM":
         """The same constraint with one column per token, which has `.next_state` and `.allow`."""
@@ -133,8 +157,6 @@ class TokenFSM:
             f"TokenFSM({rows}{states:,} states, {self._vocab_size:,} tokens, {kind}, {self.nbytes:,} bytes)"
         )
 
-    # The loop's view: plain state indices, and text tokens only, since its end-of-text ids are the model's.
-
     @property
     def _rows(self) -> int | None:
         """How many rows have a constraint of their own, or None if one serves any batch."""
@@ -151,29 +173,11 @@ class TokenFSM:
         with jax.ensure_compile_time_eval():
             return np.asarray(self._layout.distance[self.start])
 
-    def _initial(self, batch_size: int) -> Int[Array, "batch"]:
-        return jnp.full(batch_size, self.start, jnp.int32)
-
-    def _text_mask(
-        self, states: Int[Array, "batch"], tokens_left: Int[Array, "batch"] | None = None
-    ) -> Bool[Array, "batch vocab"]:
-        """With `tokens_left`, which counts the token being chosen: only those after which a match fits."""
-        return self._layout.mask(states, tokens_left)
-
     def _next(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        """Where tokens lead as text, which end-of-text ids are only in a free row."""
         in_range = tokens.clip(0, self._vocab_size - 1).astype(jnp.int32)
         following = self._layout.lookup(states, in_range).astype(jnp.int32)
         return jnp.where((tokens >= 0) & (tokens < self._vocab_size) & (following > ENDED), following, DEAD)
-
-    def _distance_of(self, states: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        """Tokens to the nearest match: 0 when accepting, and the largest int32 when dead."""
-        return self._layout.distance[states]
-
-    def _is_final(self, states: Int[Array, "batch"]) -> Bool[Array, "batch"]:
-        return self._layout.final[states]
-
-    def _item_of(self, states: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        return jnp.full_like(states, NO_ITEM) if self._item is None else self._item[states]
 
     def _check_fits(self, vocabulary: Vocabulary) -> None:
         if vocabulary._token_digest != self._token_digest:
@@ -205,25 +209,66 @@ class TokenFSM:
         return self._layout
 
 
+def table_from_host(table: HostTable, vocabulary: Vocabulary, eos_ids: tuple[int, ...]) -> TokenFSM:
+    return TokenFSM._from_host(table, vocabulary._token_digest, eos_ids)
+
+
+def with_eos_ids(table: TokenFSM, eos_ids: tuple[int, ...]) -> TokenFSM:
+    """The same arrays, under the end-of-text ids of another vocabulary with the same tokens."""
+    return table if table._eos_ids == eos_ids else dataclasses.replace(table, _eos_ids=eos_ids)
+
+
+def stacked_rows(table: TokenFSM) -> int | None:
+    """How many rows have a constraint of their own, or None if one serves any batch."""
+    return table._rows
+
+
+def fewest_tokens(table: TokenFSM) -> Int[np.ndarray, "*rows"]:
+    """The length of the shortest match of a table that is not traced."""
+    return table._fewest_tokens
+
+
+def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "batch"]:
+    """False for the rows of a stack that were given `None`. Only they have a move for end-of-text."""
+    if not table._eos_ids:
+        return jnp.ones_like(state.position, bool)
+    return table._next(state.position, jnp.full_like(state.position, table._eos_ids[0])) == DEAD
+
+
+def is_among(tokens: Int[Array, "*shape"], ids: tuple[int, ...]) -> Bool[Array, "*shape"]:
+    """`isin` for a few static ids, as comparisons that fuse with whatever reads them."""
+    return functools.reduce(jnp.logical_or, (tokens == id_ for id_ in ids), jnp.zeros_like(tokens, bool))
+
+
 @functools.partial(jax.jit, static_argnames="width")
-def _allowed(table: TokenFSM, states: Int[Array, "batch"], width: int) -> Bool[Array, "batch width"]:
-    mask = table._text_mask(states.ravel()).reshape(*states.shape, table._vocab_size)
-    for eos_id in table._eos_ids:
-        mask = mask.at[..., eos_id].set(_accepting(table, states))
-    return jnp.pad(mask[..., :width], [(0, 0)] * states.ndim + [(0, max(0, width - table._vocab_size))])
+def _allowed(
+    table: TokenFSM, states: Int[Array, "*batch"], tokens_left: Int[Array, "*#batch"] | None, width: int
+) -> Bool[Array, "*batch width"]:
+    rows, size = states.ravel(), table._vocab_size
+    within = None if tokens_left is None else jnp.broadcast_to(tokens_left, states.shape).ravel()
+    is_eos = is_among(jnp.arange(size, dtype=jnp.int32), table._eos_ids)
+    mask = jnp.where(is_eos[None], _accepting(table, rows)[:, None], table._layout.mask(rows, within))
+    return jnp.pad(mask[:, :width], ((0, 0), (0, max(0, width - size)))).reshape(*states.shape, width)
 
 
 @jax.jit
-def _advance(table: TokenFSM, states: Int[Array, "batch"], ids: Int[Array, "batch"]) -> Int[Array, "batch"]:
+def _advance(
+    table: TokenFSM, states: Int[Array, "*batch"], ids: Int[Array, "*batch"]
+) -> Int[Array, "*batch"]:
     if ids.dtype.itemsize < 4:  # too narrow to compare with the vocabulary's size
         ids = ids.astype(jnp.int32)
-    ends = jnp.isin(ids, jnp.array(table._eos_ids, ids.dtype)) & _accepting(table, states)
+    ends = is_among(ids, table._eos_ids) & _accepting(table, states)
     return jnp.where(ends, ENDED, table._next(states.ravel(), ids.ravel()).reshape(states.shape))
 
 
 @jax.jit
-def _accepting(table: TokenFSM, states: Int[Array, "batch"]) -> Bool[Array, "batch"]:
-    return table._distance_of(states) == 0
+def _accepting(table: TokenFSM, states: Int[Array, "*batch"]) -> Bool[Array, "*batch"]:
+    return table._layout.distance[states] == 0
+
+
+@jax.jit
+def _at(values: Shaped[Array, "states"], states: Int[Array, "*batch"]) -> Shaped[Array, "*batch"]:
+    return values[states]
 
 
 def _position(state: State) -> Int[Array, "batch"]:

@@ -4,10 +4,11 @@ import copy
 import functools
 import hashlib
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from jfsm._errors import Error
 from jfsm.tokens.pieces import backend_of, definition, read_tokens
@@ -79,50 +80,12 @@ class Vocabulary:
         settings = repr(_settings(self._tokenizer, backend)).encode()
         return hashlib.sha256(definition(backend.model) + settings).hexdigest()
 
-    def _encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
-        tokenizer = self._tokenizer
-        if tokenizer is None:
-            raise Error(
-                "This vocabulary has no encoder, so text must be given as token ids. "
-                "`Vocabulary.from_tokenizer` makes one that takes strings."
-            )
-        for text in texts:
-            _check_encodable(text)
-        if not texts:
-            return []
-        if tokenizer is not backend_of(tokenizer):
-            return tokenizer(
-                list(texts), add_special_tokens=add_special_tokens, padding=False, truncation=False
-            )["input_ids"]
-        if tokenizer.padding or tokenizer.truncation:
-            tokenizer = self._tokenizer_without_padding
-        return [row.ids for row in tokenizer.encode_batch(list(texts), add_special_tokens=add_special_tokens)]
-
     @functools.cached_property
     def _tokenizer_without_padding(self) -> Any:
         tokenizer = copy.deepcopy(self._tokenizer)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
-
-    def _special_id(self, name: str) -> int | None:
-        """The id of the special token of this name, if there is one."""
-        _check_encodable(name)
-        id_ = None if self._tokenizer is None else backend_of(self._tokenizer).token_to_id(name)
-        return id_ if id_ is not None and self._tokens[id_] is None else None
-
-    def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        if not getattr(self._tokenizer, "chat_template", None):
-            raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
-        import jinja2  # Only chats need it.
-
-        try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise Error(f"The chat template refused these messages: {error}") from error
-        return self._encode([text], add_special_tokens=False)[0]  # The template writes the start token.
 
 
 def to_vocabulary(source: Any) -> Vocabulary:
@@ -133,6 +96,21 @@ def to_vocabulary(source: Any) -> Vocabulary:
     if not hasattr(source, "get_vocab"):
         raise Error(f"Expected a `Vocabulary`, a tokenizer or `params`, not {type(source).__name__}.")
     return Vocabulary.from_tokenizer(source)
+
+
+def have_same_tokens(first: Vocabulary, second: Vocabulary) -> bool:
+    """Whether ids stand for the same bytes in both, whatever their end-of-text ids."""
+    return first._token_digest == second._token_digest
+
+
+def longest_token(vocabulary: Vocabulary) -> int:
+    """In bytes."""
+    return len(vocabulary._trie.levels)
+
+
+def without_bytes(vocabulary: Vocabulary) -> Bool[np.ndarray, "vocab"]:
+    """Which tokens are special or empty."""
+    return vocabulary._trie.end_node == 0
 
 
 def _checked_tokens(tokens: Iterable[bytes | None]) -> list[bytes | None]:
@@ -156,13 +134,6 @@ def _as_ids(ids: Any) -> tuple[int, ...]:
         return tuple(dict.fromkeys(map(operator.index, listed)))
     except TypeError:
         raise Error(f"`eos_ids` must be a token id or several, not {ids!r}.") from None
-
-
-def _check_encodable(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise Error(f"Text with a lone surrogate (at index {error.start}) cannot be encoded.") from None
 
 
 def _settings(tokenizer: Any, backend: Any) -> tuple[Any, ...]:

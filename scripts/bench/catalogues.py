@@ -13,6 +13,7 @@ import numpy as np
 import jfsm
 from bench import peers, subjects
 from bench.timing import Comparison, Timer, compare, timer
+from jfsm.tokens import encode
 
 IDS, LENGTH, ROWS = 2048, 8, 2 * 70
 REPEATS = 20  # of all the steps within one timed program, so that launching it does not count
@@ -36,7 +37,7 @@ def run(rounds: int) -> Iterator[Comparison]:
         names(100_000, text),
         np.random.default_rng(0).integers(0, IDS, (1_000_000, LENGTH)),
     )
-    long_enough = [row[:4] for row in text._encode(all_names[:ROWS], add_special_tokens=False)]
+    long_enough = [row[:4] for row in encode(text, all_names[:ROWS], add_special_tokens=False)]
     sets: dict[str, tuple[Any, Callable[[Any], jfsm.TokenFSM], Any]] = {
         "names by choice": (all_names, lambda items: jfsm.compile(jfsm.choice(items), text), long_enough),
         "names as tokens": (all_names, lambda items: jfsm.from_token_sequences(items, text), long_enough),

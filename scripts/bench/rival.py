@@ -18,7 +18,7 @@ from llguidance import LLExecutor, LLMatcher
 import jfsm
 from bench import peers, subjects
 from bench.timing import Comparison, compare, rate
-from jfsm.decode.sampling import Sampler, greedy, sample
+from jfsm.decode.engine.sampling import Sampler, greedy, sample
 
 BATCH, TOKENS = 64, 64
 

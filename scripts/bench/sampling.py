@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bench.timing import Comparison, compare, timer
-from jfsm.decode.sampling import Sampler, sample
+from jfsm.decode.engine.sampling import Sampler, sample
 
 BATCH, VOCAB = 16, 131_072
 

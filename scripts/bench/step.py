@@ -8,9 +8,9 @@ import jax
 import jfsm
 from bench import subjects
 from bench.timing import Comparison, Timer, compare, seconds
-from jfsm.decode.call import read_call
-from jfsm.decode.loop import first_chunk, next_chunk
-from jfsm.decode.rules import RUNNING
+from jfsm.decode.engine.loop import first_chunk, next_chunk
+from jfsm.decode.inputs.call import read_call
+from jfsm.decode.results.generation import RUNNING
 
 
 def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1e3, **options: Any) -> Timer:

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.call import read_call
-from jfsm.decode.loop import decode_loop
+from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.inputs.call import read_call
 from tests.decode.toys import Script, constant, vocabulary_of
 
 PIECES = [*'abc019 ,:.-"[]{}\n', "ab", '",', '"]', '{"', '":', "true", "10"]

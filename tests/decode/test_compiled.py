@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.loop import decode_loop
-from jfsm.decode.options import fit_shapes
-from jfsm.decode.prompts import Prompts
+from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.inputs.shapes import fit_shapes
+from jfsm.decode.model import Prompts
 from tests.decode.toys import Script, constant, random_bound, vocabulary_of
 
 LETTERS = vocabulary_of("a", "b", "c", "ab", " ")

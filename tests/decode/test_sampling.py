@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.sampling import Sampler, inverse_cdf, sample
+from jfsm.decode.engine.sampling import Sampler, inverse_cdf, sample
 from tests.decode.toys import constant, vocabulary_of
 
 SAMPLERS = [

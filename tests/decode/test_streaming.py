@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.call import read_call
 from tests.decode.toys import constant, reciting, tiny_llama, vocabulary_of
 
 FOX = "🦊".encode()
@@ -61,7 +60,3 @@ def test_bad_input_raises_before_anything_is_read(function):
         function(params, None, [[0]] * 40 + [[99]])
     with pytest.raises(jfsm.Error, match="cannot be traced"):
         jax.jit(lambda prompt: function(params, None, prompt))(np.array([[0]]))
-
-
-def test_the_options_have_the_defaults_of_generate():
-    assert read_call.__kwdefaults__ == jfsm.generate.__kwdefaults__

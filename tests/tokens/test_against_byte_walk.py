@@ -92,9 +92,9 @@ def probe(table, state):
         "allowed": table.allowed(state)[0],
         "accepting": table.accepting(state)[0],
         "following": table.advance(copies, jnp.arange(vocab)),
-        "distance": table._distance_of(state.position)[0],
-        "final": table._is_final(state.position)[0],
-        "in_budget": table._text_mask(state.position, jnp.array([BUDGET]))[0],
+        "distance": table.distance(state)[0],
+        "final": table.exhausted(state)[0],
+        "in_budget": table.allowed(state, tokens_left=BUDGET)[0],
     }
 
 
@@ -110,7 +110,8 @@ def compare(table, oracle):
         assert got["accepting"] == accepting
         assert got["distance"] == oracle.distance.get(ours, np.iinfo(np.int32).max)
         assert got["final"] == (accepting and not any(by_text))
-        assert got["in_budget"].tolist() == [oracle.distance.get(s, BUDGET) < BUDGET for s in by_text]
+        fits = [oracle.distance.get(state, BUDGET) < BUDGET for state in following]
+        assert got["in_budget"].tolist() == fits
         for id_, state in enumerate(following):
             row = jax.tree.map(lambda leaf, id_=id_: leaf[id_ : id_ + 1], got["following"])
             pair = state, *(leaf.tobytes() for leaf in jax.tree.leaves(row))

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jfsm.decode.cutoff import cutoff
+from jfsm._trees import repeat_rows
+from jfsm.decode.engine.cutoff import cutoff
 
 # A token is found in two levels, first its block and then its place there, because reductions over
 # plain values vectorise and those that track an index do not.
@@ -14,59 +16,96 @@ _BLOCK = 256
 
 
 class Sampler(NamedTuple):
-    """The options that shape the distribution. Values are traced; only being `None` is static."""
+    """The options that shape the distribution: scalars, or one value for each prompt or row.
 
-    temperature: Float[Array, ""] | None = None  # None is greedy, and so is 0
-    top_k: Int[Array, ""] | None = None
-    top_p: Float[Array, ""] | None = None
-    min_p: Float[Array, ""] | None = None
+    Values are traced. Only their shapes and being `None` are static.
+    """
+
+    temperature: Float[Array | np.ndarray, "*#batch"] | None = None  # None is greedy, and so is 0
+    top_k: Int[Array | np.ndarray, "*#batch"] | None = None
+    top_p: Float[Array | np.ndarray, "*#batch"] | None = None
+    min_p: Float[Array | np.ndarray, "*#batch"] | None = None
+
+    def for_rows(self, rows: int) -> "Sampler":
+        """Repeats each prompt's values for its rows, which lie together."""
+        return Sampler(*(x if x is None or not x.ndim else repeat_rows(x, rows // len(x)) for x in self))
 
 
 class Draw(NamedTuple):
     token: Int[Array, "batch"]
     logprob: Float[Array, "batch"]  # not finite if the logits were all -inf, or held NaN or +inf
+    top_tokens: Int[Array, "batch top"] | None = None
+    top_logprobs: Float[Array, "batch top"] | None = None
 
 
-def greedy(logits: Float[Array, "batch vocab"]) -> Draw:
-    """The likeliest token in each row. Forbidden tokens come with a logit of -inf."""
+def pick(
+    logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"], top: int
+) -> Draw:
+    """A token for each row, and its `top` likeliest. Forbidden tokens come with a logit of -inf."""
+    if sampler.temperature is None:
+        return greedy(logits, top)
+    return sample(logits, sampler.for_rows(len(logits)), uniforms, top)
+
+
+def greedy(logits: Float[Array, "batch vocab"], top: int = 0) -> Draw:
     token, peak = _likeliest(logits)
-    return Draw(token, -jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1)))
+    shifted = logits - peak[:, None]
+    total = jnp.log(jnp.exp(shifted).sum(axis=1))
+    return Draw(token, -total, *likeliest_few(shifted, total, top))
 
 
-def sample(logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"]) -> Draw:
-    """Draws a token in each row. Forbidden tokens come with a logit of -inf."""
+def sample(
+    logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"], top: int = 0
+) -> Draw:
     assert sampler.temperature is not None
     rows = jnp.arange(len(logits))
     likeliest, peak = _likeliest(logits)
-    weights = jnp.exp(_in_blocks(log_weights(logits, peak, sampler)))
+    filtered = log_weights(logits, peak, sampler)
+    weights = jnp.exp(_in_blocks(filtered))
     block_weights = weights.sum(axis=2)
     block = inverse_cdf(block_weights, uniforms[:, 0])
     drawn = block * _BLOCK + inverse_cdf(weights[rows, block], uniforms[:, 1])
     token = jnp.where(sampler.temperature > 0, drawn, likeliest)
     # No filter drops a token that was drawn, and scaling it again spares XLA from storing all the others.
     scaled = log_weights(logits[rows, token][:, None], peak, Sampler(sampler.temperature))[:, 0]
-    return Draw(token, scaled - jnp.log(block_weights.sum(axis=1)))
+    total = jnp.log(block_weights.sum(axis=1))
+    return Draw(token, scaled - total, *likeliest_few(filtered, total, top))
 
 
 def log_weights(
     logits: Float[Array, "batch vocab"], peak: Float[Array, "batch"], sampler: Sampler
 ) -> Float[Array, "batch vocab"]:
     """Applies the temperature, then top-k, top-p and min-p. Gives 0 at the peak and -inf where filtered."""
-    assert sampler.temperature is not None
-    sampling = sampler.temperature > 0
-    scaled = (logits - peak[:, None]) / jnp.where(sampling, sampler.temperature, 1.0)
+    temperature, top_k, top_p, min_p = (x if x is None else jnp.reshape(x, (-1, 1)) for x in sampler)
+    assert temperature is not None
+    sampling = temperature > 0
+    scaled = (logits - peak[:, None]) / jnp.where(sampling, temperature, 1.0)
     dropped = jnp.zeros(logits.shape, bool)
-    if sampler.top_k is not None:
-        dropped |= logits < cutoff(lax.stop_gradient(logits), sampler.top_k.astype(jnp.float32), count=True)
-    if sampler.top_p is not None:
+    if top_k is not None:
+        dropped |= logits < cutoff(lax.stop_gradient(logits), top_k[:, 0].astype(jnp.float32), count=True)
+    if top_p is not None:
         # The barrier keeps XLA from working the weights out a second time, with other rounding.
         weights = lax.optimization_barrier(lax.stop_gradient(jnp.where(dropped, 0.0, jnp.exp(scaled))))
-        least = cutoff(weights, sampler.top_p * weights.sum(axis=1), count=False)
+        least = cutoff(weights, top_p[:, 0] * weights.sum(axis=1), count=False)
         # At 1 nothing may go, though rounding lets a sum reach the total without the tail.
-        dropped |= (weights < least) & (sampler.top_p < 1)
-    if sampler.min_p is not None:
-        dropped |= scaled < jnp.log(sampler.min_p)
+        dropped |= (weights < least) & (top_p < 1)
+    if min_p is not None:
+        dropped |= scaled < jnp.log(min_p)
     return jnp.where(dropped & sampling, -jnp.inf, scaled)
+
+
+def likeliest_few(
+    weights: Float[Array, "batch vocab"], total: Float[Array, "batch"], count: int
+) -> tuple[Int[Array, "batch top"], Float[Array, "batch top"]] | tuple[None, None]:
+    """The likeliest tokens and their log-probabilities, from log-weights and the log of their sum.
+
+    Places past the possible tokens hold -1 and -inf.
+    """
+    if not count:
+        return None, None
+    best, tokens = lax.top_k(weights, count)
+    possible = best > -jnp.inf
+    return jnp.where(possible, tokens, -1), jnp.where(possible, best - total[:, None], -jnp.inf)
 
 
 def inverse_cdf(weights: Float[Array, "batch n"], uniform: Float[Array, "batch"]) -> Int[Array, "batch"]:

@@ -1,14 +1,15 @@
-"""What the loop needs from a model."""
+"""What jfsm needs from a model, and what it gives one."""
 
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Bool, Float, Int, PyTree
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
-from jfsm.decode.prompts import Prompts
+from jfsm._tracing import is_traced
 from jfsm.tokens import Vocabulary
 
 
@@ -17,11 +18,15 @@ class Model(Protocol):
     """A causal language model: a pytree whose leaves are its weights.
 
     The cache is opaque to jfsm. It owns the positions and attention masks, and keeps its shapes from step
-    to step. A model may also have:
+    to step. A model may also have these members, and jfsm looks for no others:
 
     - `context_length`: the most positions that it can take.
+    - `num_input_ids`: how many ids it can read, if the last tokens of the vocabulary have no embedding.
+    - `needs_exact_shapes`: if true, the prompts' width and `max_tokens` are not rounded up.
     - `take(cache, rows)`: the cache of those rows. By default, every leaf but a scalar is indexed on axis 0.
     - `forward(tokens, mask) -> logits[B, T, V]`: without it, `score` scans `step`.
+    - `forward_hidden(tokens, mask) -> hidden[B, T, D]` and `hidden_to_logits(hidden)`: the two halves of
+      `forward`. With both, `score` holds only a chunk of the logits at a time.
     """
 
     @property
@@ -36,6 +41,56 @@ class Model(Protocol):
     def step(self, token: Int[Array, "batch"], cache: PyTree) -> tuple[Float[Array, "batch logits"], PyTree]:
         """Reads one more token in each row. Gives the next token's logits and the updated cache."""
         ...
+
+
+class OptionalMembers(NamedTuple):
+    """Those of a `Model`, with what stands for each when it is missing."""
+
+    context_length: int | None = None
+    num_input_ids: int | None = None
+    needs_exact_shapes: bool = False
+    take: Callable[[PyTree, Int[Array, "rows"]], PyTree] | None = None
+    forward: Callable[[Int[Array, "b t"], Bool[Array, "b t"]], Float[Array, "b t logits"]] | None = None
+    forward_hidden: Callable[[Int[Array, "b t"], Bool[Array, "b t"]], Float[Array, "b t hidden"]] | None = (
+        None
+    )
+    hidden_to_logits: Callable[[Float[Array, "b t hidden"]], Float[Array, "b t logits"]] | None = None
+
+
+def optional_members(params: Model) -> OptionalMembers:
+    return OptionalMembers(
+        **{name: getattr(params, name) for name in OptionalMembers._fields if hasattr(params, name)}
+    )
+
+
+class Prompts(NamedTuple):
+    """NumPy arrays when the prompts are known on the host, and traced arrays when they are not."""
+
+    tokens: Int[Array | np.ndarray, "batch width"]  # padded on the left with 0
+    mask: Bool[Array | np.ndarray, "batch width"]
+    invalid: Bool[Array | np.ndarray, "batch"]  # a traced input would have raised on the host
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.tokens, np.ndarray)
+
+    def requiring(self, *conditions: Bool[ArrayLike, "..."]) -> "Prompts":
+        """Marks as invalid the prompts for which a condition fails. Each is a scalar, or one for each."""
+        invalid: Any = self.invalid
+        for holds in conditions:
+            invalid = invalid | (jnp if is_traced(holds) else np).logical_not(holds)
+        return self._replace(invalid=invalid)
+
+    def widened(self, width: int) -> "Prompts":
+        if width == self.tokens.shape[1]:
+            return self
+        padding = ((0, 0), (width - self.tokens.shape[1], 0))
+        return Prompts(np.pad(self.tokens, padding), np.pad(self.mask, padding), self.invalid)
+
+    def take(self, rows: Int[np.ndarray, "rows"]) -> "Prompts":
+        """Of prompts on the host: these rows, without the padding that all of them have."""
+        width = self.mask[rows].sum(axis=1).max()
+        return Prompts(self.tokens[rows, -width:], self.mask[rows, -width:], self.invalid[rows])
 
 
 def require_model(params: Any) -> None:
@@ -71,8 +126,8 @@ def prefill_copies(
 
 
 def take_rows(params: Model, cache: PyTree, rows: Int[Array, "batch"]) -> PyTree:
-    if hasattr(params, "take"):
-        return params.take(cache, rows)
+    if (take := optional_members(params).take) is not None:
+        return take(cache, rows)
     return jax.tree.map(lambda leaf: leaf[rows] if jnp.ndim(leaf) else leaf, cache)
 
 

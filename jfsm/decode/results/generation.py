@@ -15,9 +15,11 @@ from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
-from jfsm.decode import display
+from jfsm.decode.results import display
 from jfsm.schema import parse_rows
 from jfsm.tokens import Vocabulary
+
+RUNNING = 0  # the `finish_reason` of a row that is still being written
 
 _ROWS_SHOWN = 20
 
@@ -44,12 +46,15 @@ class Generation:
         tokens: The sampled ids, filled up with an end-of-text id.
         lengths: How many were sampled, a sampled end-of-text id included.
         finish_reason: Codes of `Finish`.
-        matched: The tokens spell a full match, before any cut by `stop_at`.
+        matched: The tokens spell a full match, before any cut by `stop_at`. False while a row thinks.
         forced: At some step, `close_in_budget` masked the token that the constraint alone made likeliest.
         item: Under `from_token_sequences`, the index of the item that the row spells. Otherwise -1.
         logprobs: Of each token under the distribution that it was drawn from. 0 past a row's length.
         model_logprobs: Of each token under the raw model. 0 past a row's length.
         scores: From `beam_search` only: each beam's score, or -inf for an empty slot.
+        top_tokens: With `top_logprobs=k`: the k likeliest at each place, best first, under the distribution
+            that was sampled. -1 where fewer were possible, and an end-of-text id past a row's length.
+        top_logprobs: Their log-probabilities: -inf where fewer were possible, and 0 past a row's length.
     """
 
     tokens: Int[Array, "*batch max_tokens"]
@@ -65,6 +70,8 @@ class Generation:
     _marker_size: Int[Array, "*batch"]  # bytes, or 0 if the marker never came
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     scores: Float[Array, "*batch"] | None = None
+    top_tokens: Int[Array, "*batch max_tokens k"] | None = None
+    top_logprobs: Float[Array, "*batch max_tokens k"] | None = None
 
     @property
     def text(self) -> Any:
@@ -137,19 +144,22 @@ def _row(place: tuple[int, ...], row: Generation) -> display.Row:
 def _holds_rows(generation: Generation) -> bool:
     """JAX also builds this class around tracers, shapes, axes and whatever `jax.tree.map` gives."""
     fields = {name: value for name, value in vars(generation).items() if name != "_vocabulary"}
-    if generation.scores is None:
-        del fields["scores"]
+    for name in ("scores", "top_tokens", "top_logprobs"):
+        if fields[name] is None:
+            del fields[name]
     if is_traced(generation) or not all(
         isinstance(value, np.ndarray | np.generic) or (isinstance(value, Array) and not value.is_deleted())
         for value in fields.values()
     ):
         return False
     per_token = [fields.pop(name) for name in ("tokens", "logprobs", "model_logprobs")]
+    per_rank = [fields.pop(name) for name in ("top_tokens", "top_logprobs") if name in fields]
     tokens = np.asarray(generation.tokens)
     return (
         tokens.ndim > 0
         and tokens.dtype.kind == "i"
         and all(value.shape == tokens.shape for value in per_token)
+        and all(value.shape[:-1] == tokens.shape for value in per_rank)
         and all(value.shape == tokens.shape[:-1] for value in fields.values())
         and bool(((tokens >= 0) & (tokens < len(generation._vocabulary))).all())
         and bool(np.isin(generation.finish_reason, list(Finish)).all())

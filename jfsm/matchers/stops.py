@@ -1,23 +1,24 @@
 """Stop strings: an Aho-Corasick automaton over bytes, lowered to a table over tokens."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int
 
 from jfsm import _limits
-from jfsm._errors import Error
 from jfsm.automata import START, ByteDFA
-from jfsm.tokens import Vocabulary, token_classes
+from jfsm.matchers.matcher import Status
+from jfsm.tokens import Vocabulary, longest_token, token_classes
 
 _MIN_ENTRIES = 1 << 16
 
 
-class StopTable(NamedTuple):
-    """Follows the search for stop strings, one token at a time.
+class Stops(NamedTuple):
+    """Allows everything, and stops a row at the first token that completes a stop string.
 
     A state is the offset of its row in `entries`, and the search starts at 0. A negative entry says that
     the token completes a stop string: its complement is the number of bytes to cut from the text's end.
@@ -26,30 +27,30 @@ class StopTable(NamedTuple):
     token_class: Int[Array, "vocab"]
     entries: Int[Array, "entries"]
 
+    def init(self, prompts: int) -> Int[Array, "prompts"]:
+        return jnp.zeros(prompts, jnp.int32)
+
+    def allowed(self, state: Int[Array, "batch"], tokens_left: Int[Array, "batch"] | None) -> None:
+        return None
+
     def advance(self, state: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        return self.entries[state + self.token_class[tokens]]
+        return jnp.where(state < 0, state, self.entries[state + self.token_class[tokens]])
 
+    def status(self, state: Int[Array, "batch"]) -> Status:
+        return Status(stopped=state < 0, cut_bytes=jnp.maximum(~state, 0))
 
-def read_stops(stop_at: Any) -> tuple[bytes, ...]:
-    stops = () if stop_at is None else (stop_at,) if isinstance(stop_at, str) else stop_at
-    if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(s, str) for s in stops):
-        raise Error(f"`stop_at` must be a string or a list of strings, not {stop_at!r}.")
-    if "" in stops:
-        raise Error("A stop string is empty, so it would stop every row before its first token.")
-    try:
-        return tuple(sorted({stop.encode() for stop in stops}))
-    except UnicodeEncodeError as error:
-        raise Error(f"The stop string {error.object!r} is not valid Unicode.") from None
+    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Stops":
+        return self
 
 
 @functools.lru_cache(maxsize=64)
-def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> StopTable:
+def stop_matcher(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> Stops:
     next_node, stop_length = search_automaton(stops)
     nodes = len(next_node)
     # Past a stop string the automaton only counts bytes: state `counting + n` has n bytes to cut.
     counting = START + nodes
     searching = np.arange(START, counting)
-    counts = int(stop_length.max()) + len(vocabulary._trie.levels) + 1
+    counts = int(stop_length.max()) + longest_token(vocabulary) + 1
     state_of_node = np.where(stop_length > 0, counting + stop_length * (not include_stop), searching)
     count_on = np.minimum(np.arange(1, counts + 1), counts - 1) + counting
     next_state = np.vstack([state_of_node[next_node], np.repeat(count_on[:, None], 256, axis=1)])
@@ -63,7 +64,7 @@ def stop_table(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabul
         size *= 4
     with jax.ensure_compile_time_eval():
         arrays = token_class.astype(np.int32), np.pad(entries, (0, size - len(entries)))
-        return StopTable(*jax.device_put(arrays))
+        return Stops(*jax.device_put(arrays))
 
 
 def search_automaton(

@@ -15,16 +15,16 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._meshes import on_mesh
-from jfsm.decode.beam_rows import Beams, Texts, best_distinct, joined
-from jfsm.decode.generation import Finish, Generation
-from jfsm.decode.loop import as_generation, first_rows
-from jfsm.decode.options import is_in_range
-from jfsm.decode.prompts import Prompts
-from jfsm.decode.protocol import Model, prefill_copies, read_logits, take_rows
-from jfsm.decode.rules import RUNNING, Rules
-from jfsm.decode.sampling import greedy
-from jfsm.decode.text_digest import Digest, Spellings
-from jfsm.tokens.host_table import NO_ITEM
+from jfsm._trees import where_rows
+from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.engine.rows import Record, append, as_generation, first_rows
+from jfsm.decode.engine.sampling import greedy
+from jfsm.decode.engine.step import Cursor, Rules
+from jfsm.decode.model import Model, prefill_copies, take_rows
+from jfsm.decode.results.generation import RUNNING, Finish, Generation
+from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
+from jfsm.decode.search.text_digest import Digest, Spellings
+from jfsm.tokens import NO_ITEM
 
 _REMEMBERED_STEPS = 4  # Two tokenisations of a text seldom differ by more tokens than this.
 
@@ -32,12 +32,15 @@ _REMEMBERED_STEPS = 4  # Two tokenisations of a text seldom differ by more token
 class Search(NamedTuple):
     """What a call asks for. All of it is traced."""
 
-    prompts: Prompts
-    rules: Rules
+    request: Request
     spellings: Spellings
-    length_penalty: Float[Array | np.floating, ""]
+    length_penalty: Float[Array, ""] | np.float32
 
-    def penalised(self, beams: Beams, length: Int[Array | np.integer, ""]) -> Beams:
+    @property
+    def rules(self) -> Rules:
+        return self.request.rules
+
+    def penalised(self, beams: Beams, length: Int[Array, ""] | np.int32) -> Beams:
         return beams._replace(score=beams.score / jnp.float32(length) ** self.length_penalty)
 
 
@@ -65,18 +68,17 @@ class _Choices(NamedTuple):
 def beam_loop(params: Model, search: Search, width: int, capacity: int, reach: int) -> Generation:
     """`reach` is at least the longest stop string's size, and 0 if there is none."""
     params, search = lax.stop_gradient((params, search))
-    rules, prompts = search.rules, len(search.prompts.tokens)
-    valid = is_in_range("length_penalty", search.length_penalty)
-    rows = first_rows(search.prompts, rules, width, capacity, valid)
+    rules, prompts = search.rules, len(search.request.prompts.tokens)
+    rows = first_rows(search.request, Sizes(capacity, width))
     each_row = jnp.arange(prompts * width, dtype=jnp.int32)
     empty = Beams(rows, Digest.empty(len(each_row), reach), jnp.full((prompts, width), -jnp.inf, jnp.float32))
 
     def step(carry: _Carry) -> _Carry:
-        token = carry.live.rows.tokens[:, carry.step - 1]
+        token = carry.live.rows.history.token[:, carry.step - 1]
         logits, cache = params.step(token, take_rows(params, carry.cache, carry.parent))
         return _select(search, carry._replace(cache=cache), logits)
 
-    logits, cache = prefill_copies(params, search.prompts, capacity, width)
+    logits, cache = prefill_copies(params, search.request.prompts, capacity, width)
     carry = _Carry(
         step=jnp.int32(0),
         cache=cache,
@@ -92,10 +94,7 @@ def beam_loop(params: Model, search: Search, width: int, capacity: int, reach: i
     pool = carry.pool.only(~carry.failed)
     filled = pool.score.ravel() > -jnp.inf
     blank = rows._replace(finish=jnp.full_like(rows.finish, Finish.ERROR))
-    rows = jax.tree.map(
-        lambda a, b: jnp.where(jnp.expand_dims(filled, range(1, a.ndim)), a, b), pool.rows, blank
-    )
-    results = as_generation(rows, rules)
+    results = as_generation(rules, where_rows(filled, pool.rows, blank))
     item = jnp.where(filled, results.item, NO_ITEM)
     return dataclasses.replace(
         results, matched=results.matched & filled, item=item, scores=pool.score.ravel()
@@ -111,8 +110,8 @@ def _select(search: Search, carry: _Carry, logits: Float[Array, "rows logits"]) 
 
     # Under a constraint every ending counts. In free text the shortest would then always win, so there it
     # must be as likely as one of the extensions.
-    is_free = carry.live.by_prompt(rules.is_free(carry.live.rows.position))[:, :1]
-    bar = jnp.where(is_free, grown.score[:, -1:], -jnp.inf)
+    constrained = carry.live.by_prompt(rules.status(carry.live.rows.cursor).constrained)[:, :1]
+    bar = jnp.where(constrained, -jnp.inf, grown.score[:, -1:])
     finished = joined([ended, *stopped])
     finished = search.penalised(finished.only(finished.score >= bar), step + 1)
     # A text that `max_tokens` cut short of a match is a result only when there is no other.
@@ -125,27 +124,25 @@ def _select(search: Search, carry: _Carry, logits: Float[Array, "rows logits"]) 
         *(search.penalised(grown, length).score for length in (step + 2, rules.max_tokens + 1))
     )
     carry = carry._replace(step=step + 1, pool=pool, failed=failed)
-    return _keep(carry, grown.only(~failed & (hope > pool.score[:, -1:])), parent)
+    return _keep(rules, carry, grown.only(~failed & (hope > pool.score[:, -1:])), parent)
 
 
 def _read_choices(
     rules: Rules, carry: _Carry, logits: Float[Array, "rows logits"]
 ) -> tuple[_Choices, Bool[Array, "prompts 1"]]:
     """The choices, and which prompts have met a NaN or +inf by now."""
-    live, position = carry.live, carry.live.rows.position
-    logits = read_logits(logits, live.score.size, rules.vocabulary)
-    total = jax.nn.logsumexp(logits, axis=1)
+    live, cursor = carry.live, carry.live.rows.cursor
+    candidates = rules.candidates(cursor, logits)
+    total = jax.nn.logsumexp(candidates.raw, axis=1)
     alive, has_room = live.score.ravel() > -jnp.inf, carry.step < rules.max_tokens
-    known = logits[:, : len(rules.vocabulary)]
-    masked = jnp.where(rules.allowed(position) & (alive & jnp.isfinite(total))[:, None], known, -jnp.inf)
-    if rules.close_in_budget:
-        forced = live.rows.forced | (has_room & rules.overrules(position, known, masked))
-        live = live._replace(rows=live.rows._replace(forced=forced))
+    forced = live.rows.forced | (has_room & rules.is_forced(cursor, candidates))
+    live = live._replace(rows=live.rows._replace(forced=forced))
+    masked = jnp.where((alive & jnp.isfinite(total))[:, None], candidates.masked, -jnp.inf)
     logprobs = masked - jnp.where(jnp.isfinite(total), total, 0.0)[:, None]
     allowed_total = jax.nn.logsumexp(logprobs, axis=1)
     if live.score.shape[1] == 1:  # One beam is greedy: it has only its likeliest token, or all the endings.
         best, ids = greedy(masked).token, jnp.arange(masked.shape[1], dtype=jnp.int32)
-        ends = (rules.is_eos(best) | ~has_room)[:, None] & rules.is_eos(ids)[None]
+        ends = (rules.is_eos()[best] | ~has_room)[:, None] & rules.is_eos()[None]
         logprobs = jnp.where(ends | (best[:, None] == ids[None]), logprobs, -jnp.inf)
     failed = live.by_prompt(alive & ~(total < jnp.inf)).any(axis=1, keepdims=True)
     return _Choices(carry.step, live, logprobs, allowed_total), carry.failed | failed
@@ -155,19 +152,18 @@ def _extend(search: Search, choices: _Choices) -> tuple[Beams, Int[Array, "promp
     """The best extensions that go on, the beam that each continues, and those that a stop string ends."""
     rules, live = search.rules, choices.beams
     (prompts, width), vocab = live.score.shape, len(rules.vocabulary)
-    is_text = ~rules.is_eos(jnp.arange(vocab, dtype=jnp.int32)) & (choices.step < rules.max_tokens)
+    is_text = ~rules.is_eos() & (choices.step < rules.max_tokens)
     scores = jnp.where(is_text[None], live.score.reshape(-1, 1) + choices.logprobs, -jnp.inf)
 
     def best(scores: Float[Array, "rows vocab"]) -> tuple[Beams, Int[Array, "prompts n"]]:
         score, index = lax.top_k(scores.reshape(prompts, -1), width * min(2, vocab))  # twice, as some merge
         beam, token = jnp.divmod(index, vocab)
-        return _append(search, choices, beam, token.ravel(), score.ravel() > -jnp.inf)._replace(
-            score=score
-        ), beam
+        grown = _append(search, choices, beam, token.ravel(), score.ravel() > -jnp.inf)
+        return grown._replace(score=score), beam
 
-    if rules.stops is None or not live.digest.tail.size:
+    if not live.digest.tail.size:
         return *best(scores), []
-    stops = rules.stops.advance(live.rows.position.stop_state[:, None], jnp.arange(vocab)[None]) < 0
+    stops = _stopping_tokens(rules, live.rows.cursor)
     stopping = jnp.where(stops, scores, -jnp.inf)
     # Thousands of tokens may stop one beam with the same text, so each beam's best is taken as well.
     own = _append(search, choices, _each(live), stopping.argmax(axis=1), stopping.max(axis=1) > -jnp.inf)
@@ -175,32 +171,40 @@ def _extend(search: Search, choices: _Choices) -> tuple[Beams, Int[Array, "promp
     return *best(jnp.where(stops, -jnp.inf, scores)), [best(stopping)[0], own]
 
 
+def _stopping_tokens(rules: Rules, cursor: Cursor) -> Bool[Array, "rows vocab"]:
+    def stops(token: Int[Array, ""]) -> Bool[Array, "rows"]:
+        state = rules.matcher.advance(cursor.matcher, jnp.full_like(cursor.length, token))
+        return rules.status(cursor._replace(matcher=state)).stopped
+
+    return jax.vmap(stops, out_axes=1)(jnp.arange(len(rules.vocabulary), dtype=jnp.int32))
+
+
 def _end(search: Search, choices: _Choices) -> Beams:
     """Each live beam once it has paid for ending."""
     rules, live = search.rules, choices.beams
-    position = live.rows.position
-    can_grow = ~rules.is_exhausted(position) & (choices.step < rules.max_tokens)
+    status = rules.status(live.rows.cursor)
+    can_grow = ~status.exhausted & (choices.step < rules.max_tokens)
     if not rules.vocabulary.eos_ids:  # Nothing can be paid, and a row ends only when it must, or on an item.
-        on_item = (rules.item(position) != NO_ITEM) & (live.score.shape[1] > 1)
+        on_item = (status.item != NO_ITEM) & (live.score.shape[1] > 1)
         finish = jnp.where(live.rows.finish == RUNNING, np.int32(Finish.END), live.rows.finish)
         ended = live._replace(rows=live.rows._replace(finish=finish))
-        return ended.only(live.by_prompt(rules.matched(position) & (~can_grow | on_item)))
+        return ended.only(live.by_prompt(status.matched & (~can_grow | on_item)))
     ids = jnp.array(rules.vocabulary.eos_ids, jnp.int32)
     endings = choices.logprobs[:, ids]
     ended = _append(search, choices, _each(live), ids[endings.argmax(axis=1)], writes=can_grow)
     return ended._replace(score=live.score + live.by_prompt(jax.nn.logsumexp(endings, axis=1)))
 
 
-def _keep(carry: _Carry, grown: Beams, parent: Int[Array, "prompts n"]) -> _Carry:
+def _keep(rules: Rules, carry: _Carry, grown: Beams, parent: Int[Array, "prompts n"]) -> _Carry:
     """Fills the live slots. A second tokenisation of a text gets one only if there is one to spare."""
     before, width = carry.live, carry.live.score.shape[1]
-    texts = grown.texts(grown.rows.position.state)
+    texts = grown.texts(rules.status(grown.rows.cursor).tag)
     has_grown = grown.by_prompt(grown.digest.size > before.digest.size[before.flat(parent)])
     repeats = texts.repeats() | (has_grown & texts.is_beaten_by(carry.recent).any(axis=2))
     rank = jnp.where(grown.score > -jnp.inf, repeats.astype(jnp.int32), 2)
     kept = jnp.argsort(rank, axis=1, stable=True)[:, :width]
     live = grown.take(kept)
-    newest = live.texts(live.rows.position.state)
+    newest = live.texts(rules.status(live.rows.cursor).tag)
     recent = jax.tree.map(lambda old, new: jnp.hstack([old[:, width:], new]), carry.recent, newest)
     return carry._replace(
         live=live, parent=before.flat(jnp.take_along_axis(parent, kept, axis=1)), recent=recent
@@ -215,22 +219,14 @@ def _append(
     writes: Bool[Array, "rows"],
 ) -> Beams:
     """These live beams, each with one more token where `writes` holds. Their scores are left as they were."""
-    rules, step, parent = search.rules, choices.step, choices.beams.flat(beam)
+    rules, parent = search.rules, choices.beams.flat(beam)
     rows, digest, score = choices.beams.take(beam)
     token = token.astype(jnp.int32)
-    position, logprob = rules.after(rows.position, token, writes), choices.logprobs[parent, token]
-
-    def record(history: Array, values: Array) -> Array:
-        return history.at[:, step].set(jnp.where(writes, values, history[:, step]), mode="drop")
-
-    rows = rows._replace(
-        position=position,
-        finish=rules.finish(position, failed=jnp.zeros_like(writes)),
-        tokens=record(rows.tokens, token),
-        logprobs=record(rows.logprobs, logprob - choices.allowed_total[parent]),
-        model_logprobs=record(rows.model_logprobs, logprob),
-    )
-    digest = search.spellings.extend(digest, jnp.where(writes, token, rules.filler), position.cut)
+    logprob = choices.logprobs[parent, token]
+    record = Record(token, logprob - choices.allowed_total[parent], logprob)
+    rows = append(rules, rows, record, writes, fails=jnp.zeros_like(writes))
+    cut = rules.status(rows.cursor).cut_bytes
+    digest = search.spellings.extend(digest, jnp.where(writes, token, rules.filler), cut)
     return Beams(rows, digest, score)
 
 

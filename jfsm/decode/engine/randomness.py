@@ -1,4 +1,4 @@
-"""Every random number of a call, drawn at once. Each depends only on its row's key and its step."""
+"""Every random number of a call, drawn at once. Each depends only on its row's key and its token's index."""
 
 import functools
 from collections.abc import Callable
@@ -11,12 +11,12 @@ from jaxtyping import Float, Int, Key
 _THREEFRY = "threefry2x32"
 
 
-def row_keys(key: Key[Array, "#prompts"], prompts: int) -> Key[Array, "prompts"]:
+def row_keys(key: Key[Array, "*#prompts"], prompts: int) -> Key[Array, "prompts"]:
     return key.reshape(prompts) if key.size == prompts else jax.random.split(key, prompts)
 
 
 def draw_uniforms(
-    key: Key[Array, "#prompts"] | None, prompts: int, samples: int | None, steps: int
+    key: Key[Array, "*#prompts"] | None, prompts: int, samples: int | None, steps: int
 ) -> Float[Array, "batch steps 2"]:
     if key is None:
         return jnp.zeros((prompts * (samples or 1), steps, 2), jnp.float32)

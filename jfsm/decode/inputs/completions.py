@@ -1,25 +1,19 @@
 """The completions that are to be scored, as rows of ids."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Int
 
 from jfsm._errors import Error
-from jfsm.decode.generation import Generation
-from jfsm.tokens import Vocabulary
+from jfsm.decode.engine.replay import ANY_END, Completions
+from jfsm.decode.inputs.shapes import fit_shapes
+from jfsm.decode.model import Model, Prompts
+from jfsm.decode.results.generation import Generation
+from jfsm.tokens import Vocabulary, encode, have_same_tokens
 
-ANY_END = -1  # stands for all the end-of-text ids together
-
-
-class Completions(NamedTuple):
-    """The rows of one prompt lie together."""
-
-    tokens: Int[Array | np.ndarray, "batch width"]
-    lengths: Int[Array | np.ndarray, "batch"]
+_MIN_WIDTH = 8
 
 
 def read_completions(
@@ -27,7 +21,7 @@ def read_completions(
 ) -> tuple[Completions, int | None]:
     """The rows, and how many each prompt has if they come with an axis for that."""
     if isinstance(given, Generation):
-        if given._vocabulary._token_digest != vocabulary._token_digest:
+        if not have_same_tokens(given._vocabulary, vocabulary):
             raise Error("This Generation holds ids of another vocabulary. Score its `.text` instead.")
         shape = given.lengths.shape
         copies = _copies(shape, prompts, single)
@@ -36,15 +30,24 @@ def read_completions(
     texts = np.array(given, object)
     if not texts.size or not all(isinstance(text, str) for text in texts.flat):
         raise Error(
-            "Completions must be a Generation, a string, a list of strings, or equally long lists of them."
+            "`generation` must be a Generation, a string, a list of strings, or equally long lists of them."
         )
     copies = _copies(texts.shape, prompts, single)
-    encoded = vocabulary._encode(list(texts.flat), add_special_tokens=False)
+    encoded = encode(vocabulary, list(texts.flat), add_special_tokens=False)
     lengths = np.array([len(ids) + 1 for ids in encoded], np.int32)
     tokens = np.full((len(encoded), lengths.max()), ANY_END, np.int32)
     for row, ids in zip(tokens, encoded, strict=True):
         row[: len(ids)] = ids
     return Completions(tokens, lengths), copies
+
+
+def fit_completions(params: Model, prompts: Prompts, completions: Completions) -> tuple[Prompts, Completions]:
+    """Rounds the widths up, as `generate` does. That of a `Generation` seldom varies, so it stays."""
+    tokens = completions.tokens
+    prompts, width = fit_shapes(params, prompts, tokens.shape[1], _MIN_WIDTH)
+    if isinstance(tokens, np.ndarray):
+        tokens = np.pad(tokens, ((0, 0), (0, width - tokens.shape[1])))
+    return prompts, completions._replace(tokens=tokens)
 
 
 def _copies(shape: tuple[int, ...], prompts: int, single: bool) -> int | None:

@@ -6,37 +6,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from jfsm._errors import Error
 from jfsm._meshes import gathered
 from jfsm._tracing import is_traced
-from jfsm.tokens import Vocabulary
+from jfsm.decode.model import Model, Prompts, optional_members, require_model
+from jfsm.tokens import Vocabulary, encode, encode_chat, start_id
 
 _FORMS = "a string, chat messages, token ids, or a list of one of those"
-
-
-class Prompts(NamedTuple):
-    """NumPy arrays when the prompts are known on the host, and traced arrays when they are not."""
-
-    tokens: Int[Array | np.ndarray, "batch width"]  # padded on the left with 0
-    mask: Bool[Array | np.ndarray, "batch width"]
-    invalid: Bool[Array | np.ndarray, "batch"]  # traced rows that would have raised on the host
-
-    @property
-    def on_host(self) -> bool:
-        return isinstance(self.tokens, np.ndarray)
-
-    def widened(self, width: int) -> "Prompts":
-        if width == self.tokens.shape[1]:
-            return self
-        padding = ((0, 0), (width - self.tokens.shape[1], 0))
-        return Prompts(np.pad(self.tokens, padding), np.pad(self.mask, padding), self.invalid)
-
-    def select(self, rows: Int[np.ndarray, "rows"]) -> "Prompts":
-        """Of prompts on the host: these rows, without the padding that all of them have."""
-        width = self.mask[rows].sum(axis=1).max()
-        return Prompts(self.tokens[rows, -width:], self.mask[rows, -width:], self.invalid[rows])
 
 
 class _Ids(NamedTuple):
@@ -44,11 +22,12 @@ class _Ids(NamedTuple):
     start: int | None
 
 
-def read_prompts(prompt: Any, mask: Any, params: Any) -> tuple[Prompts, bool]:
+def read_prompts(params: Model, prompt: Any, mask: Any) -> tuple[Prompts, bool]:
     """The rows, and whether the prompt was a single one, whose results have no batch axis."""
+    require_model(params)
     prompt, mask, vocabulary = gathered(prompt), gathered(mask), params.vocabulary
-    # A tokenizer may end in added tokens that the model has no embedding for.
-    known = _Ids(min(len(vocabulary), getattr(params, "_embeddings", len(vocabulary))), vocabulary._bos_id)
+    readable = optional_members(params).num_input_ids or len(vocabulary)
+    known = _Ids(min(len(vocabulary), readable), start_id(vocabulary))
     if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
@@ -82,8 +61,8 @@ def _encode(texts: Sequence[Any], vocabulary: Vocabulary) -> list[list[int]]:
     if not all(map(_is_text, texts)):
         raise Error(f"`prompt` mixes text with something else. It must be {_FORMS}.")
     strings = [str(text) for text in texts if isinstance(text, str)]
-    encoded = iter(vocabulary._encode(strings) if strings else ())
-    return [next(encoded) if isinstance(text, str) else vocabulary._encode_chat(list(text)) for text in texts]
+    encoded = iter(encode(vocabulary, strings) if strings else ())
+    return [next(encoded) if isinstance(text, str) else encode_chat(vocabulary, list(text)) for text in texts]
 
 
 def _as_ids(value: Any, ndims: tuple[int, ...]) -> Int[np.ndarray, "..."]:

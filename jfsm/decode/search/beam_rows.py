@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, UInt32
 
-from jfsm.decode.loop import Rows
-from jfsm.decode.rules import Rules
-from jfsm.decode.text_digest import Digest
+from jfsm.decode.engine.rows import Rows
+from jfsm.decode.engine.step import Rules
+from jfsm.decode.search.text_digest import Digest
 
 
 class Beams(NamedTuple):
@@ -64,7 +64,7 @@ def joined(groups: list[Beams]) -> Beams:
 
 def best_distinct(beams: Beams, count: int, rules: Rules) -> Beams:
     """The best texts of each prompt, each with its best tokenisation."""
-    texts = beams.texts(rules.item(beams.rows.position))
+    texts = beams.texts(rules.status(beams.rows.cursor).item)
     score, order = lax.top_k(beams.score, beams.score.shape[1])
     repeats = Texts(jnp.take_along_axis(texts.key, order[..., None], axis=1), score).repeats()
     score, kept = lax.top_k(jnp.where(repeats, -jnp.inf, score), count)

@@ -1,0 +1,67 @@
+"""Checks numeric arguments, whether they are known on the host or traced."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, Bool
+
+from jfsm._errors import Error
+from jfsm._meshes import gathered
+from jfsm._tracing import is_traced
+
+_MAX_COUNT = 1 << 24
+_INT32 = np.iinfo(np.int32)
+
+
+class Range(NamedTuple):
+    """The values that an argument may have. `holds` takes host and traced arrays alike, and NaN fails it."""
+
+    description: str
+    holds: Callable[[Any], Bool[ArrayLike, "..."]]
+    dtype: type[np.int32] | type[np.float32] = np.float32
+
+    def read(self, name: str, value: Any, prompts: int | None = None) -> Any:
+        """A scalar of `dtype`, or if `prompts` is given, perhaps one for each.
+
+        The range of a traced value is left for the caller to test, with `holds`.
+        """
+        each = "" if prompts is None else ", or one of those for each prompt"
+        wrong = Error(f"`{name}` must be {self.description}{each}, not {reprlib.repr(value)}.")
+        traced = is_traced(value)
+        try:
+            array: Any = jnp.asarray(gathered(value)) if traced else np.asarray(gathered(value))
+        except (TypeError, ValueError):
+            raise wrong from None
+        kinds = (jnp.integer,) if self.dtype == np.int32 else (jnp.integer, jnp.floating)
+        if array.ndim > (prompts is not None) or not any(jnp.issubdtype(array.dtype, k) for k in kinds):
+            raise wrong
+        if array.ndim and len(array) != prompts:
+            raise Error(f"`{name}` has {len(array)} values for {prompts} prompts. Give one, or one for each.")
+        if traced:
+            return array.astype(self.dtype)
+        wide = array.astype(np.float64)
+        narrow = wide.clip(_INT32.min, _INT32.max).astype(self.dtype)
+        if not (np.all(self.holds(wide)) and np.all(self.holds(narrow))):
+            raise wrong
+        return narrow
+
+
+NATURAL = Range("an integer, 0 or more", lambda value: value >= 0, np.int32)
+
+
+def read_count(name: str, value: Any, most: int = _MAX_COUNT, least: int = 1) -> int:
+    if is_traced(value):
+        raise Error(f"`{name}` sets a shape, so under `jit` it must be static.")
+    array = np.asarray(None if isinstance(value, list | tuple) else value)
+    if array.shape or array.dtype.kind not in "iu" or not least <= int(array) <= most:
+        raise Error(f"`{name}` must be an integer from {least} to {most:,}, not {value!r}.")
+    return int(array)
+
+
+def read_flag(name: str, value: Any) -> bool:
+    if is_traced(value):
+        raise Error(f"Under `jit`, `{name}` must be static.")
+    return bool(value)

@@ -1,0 +1,1 @@
+"""The compiled programs, and the step that they share: process, mask, pick, advance."""

@@ -1,0 +1,77 @@
+"""The rows of a result while they are being written. Each is written at its own length."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.engine.step import Cursor, Rules
+from jfsm.decode.results.generation import Finish, Generation
+
+
+class Record(NamedTuple):
+    """What is kept of a token: of one in each row, or with an axis of places, of all so far."""
+
+    token: Int[Array, "batch *places"]
+    logprob: Float[Array, "batch *places"]
+    model_logprob: Float[Array, "batch *places"]
+    top_tokens: Int[Array, "batch *places top"] | None = None
+    top_logprobs: Float[Array, "batch *places top"] | None = None
+
+
+class Rows(NamedTuple):
+    cursor: Cursor
+    finish: Int[Array, "batch"]
+    forced: Bool[Array, "batch"]
+    history: Record
+
+
+def first_rows(request: Request, sizes: Sizes) -> Rows:
+    rules = request.rules
+    cursor, failed = rules.start(request.prompts, sizes.samples or 1)
+
+    def blank(*axes: int) -> tuple[Array, Array]:
+        shape = (len(failed), sizes.capacity, *axes)
+        return jnp.full(shape, rules.filler, jnp.int32), jnp.zeros(shape, jnp.float32)
+
+    tokens, zeros = blank()
+    history = Record(tokens, zeros, zeros, *(blank(sizes.top) if sizes.top else ()))
+    return Rows(cursor, rules.finish(cursor, failed), jnp.zeros_like(failed), history)
+
+
+def append(
+    rules: Rules, rows: Rows, record: Record, writes: Bool[Array, "batch"], fails: Bool[Array, "batch"]
+) -> Rows:
+    """Adds a token to the rows in `writes`, and ends those in `fails`. The others stay as they were."""
+    places = jnp.arange(rows.history.token.shape[1], dtype=jnp.int32)
+    # A select fuses with its neighbours, where a scatter is a kernel of its own, or on a TPU a loop.
+    here = writes[:, None] & (places[None] == rows.cursor.length[:, None])
+
+    def write(old: Array, new: Array) -> Array:
+        return jnp.where(jnp.expand_dims(here, range(2, old.ndim)), new[:, None], old)
+
+    cursor = rules.advance(rows.cursor, record.token, writes)
+    finish = rules.finish(cursor, failed=fails | (rows.finish == Finish.ERROR))
+    return Rows(cursor, finish, rows.forced, jax.tree.map(write, rows.history, record))
+
+
+def as_generation(rules: Rules, rows: Rows) -> Generation:
+    status, history = rules.status(rows.cursor), rows.history
+    return Generation(
+        tokens=history.token,
+        lengths=rows.cursor.length,
+        finish_reason=rows.finish,
+        matched=status.matched,
+        forced=rows.forced,
+        item=status.item,
+        logprobs=history.logprob,
+        model_logprobs=history.model_logprob,
+        top_tokens=history.top_tokens,
+        top_logprobs=history.top_logprobs,
+        _cut=status.cut_bytes,
+        _thought=status.text_start,
+        _marker_size=status.marker_bytes,
+        _vocabulary=rules.vocabulary,
+    )

@@ -1,0 +1,110 @@
+"""One step: process, mask, pick, advance.
+
+Sampling, scoring and beams differ only in how they pick, so the rest of the step is here.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jfsm._trees import repeat_rows, where_rows
+from jfsm.decode.engine.sampling import greedy
+from jfsm.decode.model import Prompts, read_logits
+from jfsm.decode.results.generation import RUNNING, Finish
+from jfsm.matchers import Matcher, Status
+from jfsm.processors import Chain, Step
+from jfsm.tokens import UNREACHABLE, Vocabulary, is_among
+
+
+class Cursor(NamedTuple):
+    """Where each row stands. Every leaf has a leading axis of rows, and none is shared between them."""
+
+    length: Int[Array, "batch"]
+    matcher: PyTree
+    processors: PyTree
+
+
+class Candidates(NamedTuple):
+    """The logits of the next token, at each stage. XLA keeps only those that are read."""
+
+    raw: Float[Array, "batch logits"]
+    processed: Float[Array, "batch vocab"]
+    masked: Float[Array, "batch vocab"]
+    allowed: Bool[Array, "batch vocab"] | None  # None if everything is
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What shapes a row's choices. Values are traced, so that other ones run the same program."""
+
+    matcher: Matcher
+    processors: Chain
+    max_tokens: Int[Array, ""] | np.int32
+    close_in_budget: bool = dataclasses.field(metadata={"static": True})
+    vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
+
+    def start(self, prompts: Prompts, copies: int) -> tuple[Cursor, Bool[Array, "batch"]]:
+        """The cursor of `copies` rows for each prompt, and which of them fail before their first token."""
+        tokens, mask = jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask)
+        processors = self.processors.init(tokens, mask, len(self.vocabulary))
+        cursor = Cursor(jnp.zeros(len(tokens), jnp.int32), self.matcher.init(len(tokens)), processors)
+        return repeat_rows((cursor, prompts.invalid | (self.status(cursor).distance == UNREACHABLE)), copies)
+
+    def candidates(self, cursor: Cursor, logits: Float[Array, "batch given"]) -> Candidates:
+        """Processes, then masks."""
+        raw = read_logits(logits, len(cursor.length), self.vocabulary)
+        tokens_left = self.max_tokens - cursor.length if self.close_in_budget else None
+        allowed = self.matcher.allowed(cursor.matcher, tokens_left)
+        known = raw[:, : len(self.vocabulary)]
+        step = Step(cursor.length, jnp.ones(known.shape, bool) if allowed is None else allowed, self.is_eos())
+        processed = self.processors.process(cursor.processors, known, step)
+        return Candidates(raw, processed, mask_logits(processed, allowed), allowed)
+
+    def advance(self, cursor: Cursor, token: Int[Array, "batch"], writes: Bool[Array, "batch"]) -> Cursor:
+        """The cursor once the rows in `writes` have taken their token."""
+        matcher = self.matcher.advance(cursor.matcher, token)
+        processors = self.processors.advance(cursor.processors, token)
+        return where_rows(writes, Cursor(cursor.length + 1, matcher, processors), cursor)
+
+    def status(self, cursor: Cursor) -> Status:
+        return self.matcher.status(cursor.matcher).for_rows(len(cursor.length))
+
+    def finish(self, cursor: Cursor, failed: Bool[Array, "batch"]) -> Int[Array, "batch"]:
+        """The first reason to finish that holds, or `RUNNING`."""
+        status = self.status(cursor)
+        reasons = {
+            Finish.ERROR: failed,
+            Finish.STOP: status.stopped,
+            Finish.END: status.ended | status.exhausted,
+            Finish.LENGTH: cursor.length >= self.max_tokens,
+        }
+        finish = jnp.int32(RUNNING)
+        for reason, holds in reversed(reasons.items()):
+            finish = jnp.where(holds, np.int32(reason), finish)
+        return finish
+
+    def is_forced(self, cursor: Cursor, candidates: Candidates) -> Bool[Array, "batch"]:
+        """Whether the budget has masked the token that would be likeliest without it."""
+        if not self.close_in_budget:
+            return jnp.zeros_like(cursor.length, bool)
+        wish = greedy(mask_logits(candidates.processed, self.matcher.allowed(cursor.matcher, None))).token
+        return candidates.masked[jnp.arange(len(wish)), wish] == -jnp.inf
+
+    def is_eos(self) -> Bool[Array, "vocab"]:
+        return is_among(jnp.arange(len(self.vocabulary), dtype=jnp.int32), self.vocabulary.eos_ids)
+
+    @property
+    def filler(self) -> int:
+        """The id that fills a row up past its end."""
+        return self.vocabulary.eos_ids[0] if self.vocabulary.eos_ids else 0
+
+
+def mask_logits(
+    logits: Float[Array, "batch vocab"], allowed: Bool[Array, "batch vocab"] | None
+) -> Float[Array, "batch vocab"]:
+    return logits if allowed is None else jnp.where(allowed, logits, -jnp.inf)

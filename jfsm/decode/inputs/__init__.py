@@ -1,0 +1,1 @@
+"""Reads and checks the arguments of a call, on the host."""

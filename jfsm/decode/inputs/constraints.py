@@ -1,0 +1,130 @@
+"""`fsm`, `stop_at` and `think_until`, in all their forms, as one matcher."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Bool
+
+from jfsm._errors import Error, UnsatisfiableError
+from jfsm._tracing import is_traced
+from jfsm._values import NATURAL, read_flag
+from jfsm.decode.inputs.options import Constraints, Options
+from jfsm.matchers import (
+    EachPrompt,
+    EndOfText,
+    Marker,
+    Matcher,
+    Table,
+    Then,
+    Together,
+    marker_table,
+    stop_matcher,
+)
+from jfsm.tokens import (
+    UNREACHABLE,
+    TokenFSM,
+    Vocabulary,
+    compile,
+    fewest_tokens,
+    special_id,
+    stack,
+    stacked_rows,
+    with_eos_ids,
+)
+
+
+def read_matcher(
+    fsm: Constraints, prompts: int, vocabulary: Vocabulary, options: Options
+) -> tuple[Matcher, Bool[ArrayLike, ""]]:
+    """The matcher, and whether its traced values are valid."""
+    stops, include_stop = read_stops(options.stop_at), read_flag("include_stop", options.include_stop)
+    marker = _read_marker(options.think_until, options.think_tokens, vocabulary)
+    tables = _read_tables(fsm, prompts, vocabulary)
+    if options.close_in_budget:
+        _check_budget(tables, marker, options.max_tokens)
+
+    parts: list[Matcher] = [EndOfText(vocabulary.eos_ids)]
+    if tables:
+        each = tuple(Table(with_eos_ids(table, vocabulary.eos_ids)) for table in tables)
+        parts.append(each[0] if len(each) == 1 else EachPrompt(each))
+    if stops or tables:  # A constrained call always searches, so that adding a stop string compiles nothing.
+        parts.append(stop_matcher(stops, include_stop, vocabulary))
+    answer = Together(tuple(parts))
+    return (answer, np.True_) if marker is None else (Then(marker, answer), NATURAL.holds(marker.due))
+
+
+def read_stops(stop_at: Any) -> tuple[bytes, ...]:
+    stops = () if stop_at is None else (stop_at,) if isinstance(stop_at, str) else stop_at
+    if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(s, str) for s in stops):
+        raise Error(f"`stop_at` must be a string or a list of strings, not {stop_at!r}.")
+    if "" in stops:
+        raise Error("A stop string is empty, so it would stop every row before its first token.")
+    try:
+        return tuple(sorted({stop.encode() for stop in stops}))
+    except UnicodeEncodeError as error:
+        raise Error(f"The stop string {error.object!r} is not valid Unicode.") from None
+
+
+def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary) -> list[TokenFSM]:
+    """No table for free text, one for each prompt if the host cannot stack them, and otherwise one."""
+    if fsm is None:
+        return []
+    if not isinstance(fsm, list | tuple):
+        table = compile(fsm, vocabulary)  # type: ignore[arg-type]
+        if (rows := stacked_rows(table)) is not None:
+            _check_count(rows, prompts)
+        return [table]
+    if any(isinstance(each, str) for each in fsm):
+        raise Error(
+            "A list holds a constraint for each row, and a str is not one. "
+            "Use `jfsm.choice([text, ...])` for one of several texts, or `jfsm.regex(pattern)` for a pattern."
+        )
+    _check_count(len(fsm), prompts)
+    if all(each is None for each in fsm):
+        return []
+    if not is_traced(fsm):
+        return [stack(fsm, vocabulary)]
+    tables = [stack([None], vocabulary) if each is None else compile(each, vocabulary) for each in fsm]
+    if any(stacked_rows(table) not in (None, 1) for table in tables):
+        raise Error("A row takes one constraint, not a stack of them. Pick one with `table[index]`.")
+    return tables
+
+
+def _check_count(constraints: int, prompts: int) -> None:
+    if constraints != prompts:
+        raise Error(
+            f"`fsm` has {constraints} constraints for {prompts} prompts. Give one for all the prompts, or a "
+            "list of the same length."
+        )
+
+
+def _read_marker(think_until: Any, think_tokens: Any, vocabulary: Vocabulary) -> Marker | None:
+    if think_until is None:
+        if think_tokens is not None:
+            raise Error("`think_tokens` needs `think_until`, the marker that ends the thinking.")
+        return None
+    marker: bytes | int | None
+    if isinstance(think_until, str) and think_until:
+        marker = special_id(vocabulary, think_until)
+        marker = think_until.encode() if marker is None else marker
+    elif isinstance(think_until, bool) or not isinstance(think_until, numbers.Integral):
+        raise Error(
+            f"`think_until` must be a string that is not empty, or a token's id, not {think_until!r}."
+        )
+    elif not 0 <= (marker := int(think_until)) < len(vocabulary):
+        raise Error(f"`think_until`={think_until} is out of range: ids are 0 to {len(vocabulary) - 1}.")
+    table, size = marker_table(marker, vocabulary)
+    due = NATURAL.read("think_tokens", UNREACHABLE if think_tokens is None else think_tokens)
+    return Marker(table, np.int32(size), due)
+
+
+def _check_budget(tables: list[TokenFSM], marker: Marker | None, max_tokens: int) -> None:
+    needed = np.ravel(fewest_tokens(tables[0]) if tables and not is_traced(tables) else 0).astype(np.int64)
+    needed += 0 if marker is None else fewest_tokens(marker.table)
+    if needed.max() > max_tokens:
+        where = f" of row {needed.argmax()}" if len(needed) > 1 else ""
+        raise UnsatisfiableError(
+            f"No match fits in max_tokens={max_tokens}, as `close_in_budget` asks: the shortest{where} "
+            f"takes {needed.max()} tokens{'' if marker is None else ', with the marker of `think_until`'}."
+        )

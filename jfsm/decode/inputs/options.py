@@ -1,0 +1,90 @@
+"""The arguments that the public functions share: their types, and their defaults."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from interegular import FSM
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
+
+from jfsm._values import read_count
+from jfsm.automata import Automaton
+from jfsm.processors import Processor
+from jfsm.tokens import TokenFSM
+
+Constraint: TypeAlias = Automaton | TokenFSM | FSM | None
+Constraints: TypeAlias = Constraint | Sequence[Constraint]
+Chat: TypeAlias = Sequence[Mapping[str, object]]
+Ids: TypeAlias = Sequence[int] | Int[ArrayLike, "*batch width"]
+Prompt: TypeAlias = str | Chat | Ids | Sequence[str | Chat] | Sequence[Ids]
+PromptMask: TypeAlias = (
+    Bool[ArrayLike, "*batch width"] | Int[ArrayLike, "*batch width"] | Sequence[int] | Sequence[Sequence[int]]
+)
+Keys: TypeAlias = Key[Array, "*batch"] | UInt32[ArrayLike, "*batch words"]
+# One value for all the prompts, or one for each.
+Floats: TypeAlias = float | Sequence[float] | Float[ArrayLike, "*batch"]
+Integers: TypeAlias = int | Sequence[int] | Int[ArrayLike, "*batch"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `generate`, as given. Signatures take their defaults from here."""
+
+    max_tokens: int = 256
+    stop_at: str | Sequence[str] | None = None
+    include_stop: bool = True
+    prompt_mask: PromptMask | None = None
+    key: Keys | None = None
+    temperature: Floats | None = None
+    top_k: Integers | None = None
+    top_p: Floats | None = None
+    min_p: Floats | None = None
+    processors: Sequence[Processor] | None = None
+    top_logprobs: int | None = None
+    num_samples: int | None = None
+    close_in_budget: bool = False
+    think_until: str | int | None = None
+    think_tokens: Int[ArrayLike, ""] | None = None
+
+
+class Keywords(TypedDict, total=False):
+    """`Options`, for type checkers to read in `**options`."""
+
+    max_tokens: int
+    stop_at: str | Sequence[str] | None
+    include_stop: bool
+    prompt_mask: PromptMask | None
+    key: Keys | None
+    temperature: Floats | None
+    top_k: Integers | None
+    top_p: Floats | None
+    min_p: Floats | None
+    processors: Sequence[Processor] | None
+    top_logprobs: int | None
+    num_samples: int | None
+    close_in_budget: bool
+    think_until: str | int | None
+    think_tokens: Int[ArrayLike, ""] | None
+
+
+OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
+
+
+def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks the options out of a public function's `locals()`, so that none can be left behind."""
+    return {name: value for name, value in arguments.items() if name in OPTIONS}
+
+
+def read_options(**given: Any) -> Options:
+    """Checks the options that set shapes. The others need the prompts, and `read_request` checks them."""
+    given["max_tokens"] = read_count("max_tokens", given.get("max_tokens", Options.max_tokens))
+    for name, least in (("num_samples", 1), ("top_logprobs", 0)):
+        if given.get(name) is not None:
+            given[name] = read_count(name, given[name], least=least)
+    return Options(**given)
+
+
+def refuse_unknown(function: str, given: Mapping[str, object]) -> None:
+    """Raises what Python would, if the function listed its options."""
+    for name in given.keys() - OPTIONS:
+        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")

@@ -1,0 +1,44 @@
+"""What `score` and `rank_choices` return."""
+
+import dataclasses
+
+import jax
+from jaxtyping import Array, Float, Int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scores:
+    """Figures for each token of some completions, as a pytree. All are 0 past a row's length.
+
+    Attributes:
+        logprobs: Under the distribution that `generate` samples. -inf for a token that it cannot give.
+        model_logprobs: Under the raw model.
+        allowed_mass: The probability that the raw model put on the allowed tokens.
+        lengths: The tokens in each row. For a string, the last one is its ending.
+        top_tokens: With `top_logprobs=k`, as in a `Generation`.
+        top_logprobs: Likewise.
+    """
+
+    logprobs: Float[Array, "*batch width"]
+    model_logprobs: Float[Array, "*batch width"]
+    allowed_mass: Float[Array, "*batch width"]
+    lengths: Int[Array, "*batch"]
+    top_tokens: Int[Array, "*batch width k"] | None = None
+    top_logprobs: Float[Array, "*batch width k"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ranking:
+    """The options of each question, in the order given, as a pytree. A single prompt has no batch axis.
+
+    Attributes:
+        logprobs: Of the model writing each whole option and then ending. -inf past a question's options.
+        probs: The same as probabilities that add up to 1 over each question's options.
+        best: The index of the likeliest option, or -1 if none is possible, as for an invalid traced prompt.
+    """
+
+    logprobs: Float[Array, "*batch options"]
+    probs: Float[Array, "*batch options"]
+    best: Int[Array, "*batch"]

@@ -1,0 +1,27 @@
+"""Gives the flat, padded rows of a compiled program the shape that the caller asked for."""
+
+import functools
+import math
+from typing import TypeVar
+
+import jax
+from jax import Array
+
+Tree = TypeVar("Tree")
+
+
+def result_shape(prompts: int, single: bool, copies: int | None) -> tuple[int, ...]:
+    """The axes that come before the tokens'."""
+    return (() if single else (prompts,)) + (() if copies is None else (copies,))
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "length"))
+def unpad(results: Tree, shape: tuple[int, ...], length: int) -> Tree:
+    """Keeps the rows that fill `shape`, and the first `length` tokens of each."""
+
+    def unpad_leaf(leaf: Array) -> Array:
+        leaf = leaf[: math.prod(shape)]
+        leaf = leaf if leaf.ndim == 1 else leaf[:, :length]
+        return leaf.reshape((*shape, *leaf.shape[1:]))
+
+    return jax.tree.map(unpad_leaf, results)

@@ -1,0 +1,1 @@
+"""Searches that pick many tokens at each step."""

@@ -1,0 +1,92 @@
+"""A list of processors as one, which holds each of them to the protocol."""
+
+import numbers
+import reprlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from jfsm._errors import Error
+from jfsm.processors.processor import Processor, Step
+from jfsm.tokens import Vocabulary
+
+_METHODS = ("init", "process", "advance")
+
+
+class Chain(NamedTuple):
+    """What `chain` gives."""
+
+    parts: tuple[Processor, ...]
+
+    def check(self, vocabulary: Vocabulary) -> Bool[ArrayLike, ""]:
+        valid: Any = np.True_
+        for index, part in enumerate(self.parts):
+            try:
+                valid &= part.check(vocabulary) if hasattr(part, "check") else True
+            except Error as error:
+                raise type(error)(f"`processors[{index}]`: {error}") from None
+        return valid
+
+    def init(
+        self, tokens: Int[Array, "prompts width"], mask: Bool[Array, "prompts width"], vocab_size: int
+    ) -> PyTree:
+        states = tuple(jax.tree.map(jnp.asarray, part.init(tokens, mask, vocab_size)) for part in self.parts)
+        for index, state in enumerate(states):
+            if any(leaf.shape[:1] != (len(tokens),) for leaf in jax.tree.leaves(state)):
+                raise self._fault(index, "init", f"leaves with a leading axis of {len(tokens)} rows", state)
+        return states
+
+    def process(
+        self, state: PyTree, logits: Float[Array, "batch vocab"], step: Step
+    ) -> Float[Array, "batch vocab"]:
+        for index, part in enumerate(self.parts):
+            result = part.process(state[index], logits, step)
+            if getattr(result, "shape", None) != logits.shape:
+                raise self._fault(index, "process", f"logits of shape {logits.shape}", result)
+            logits = jnp.asarray(result, logits.dtype)
+        return logits
+
+    def advance(self, state: PyTree, tokens: Int[Array, "batch"]) -> PyTree:
+        states = tuple(part.advance(own, tokens) for part, own in zip(self.parts, state, strict=True))
+        for index, (old, new) in enumerate(zip(state, states, strict=True)):
+            if jax.tree.flatten(_shapes(new)) != jax.tree.flatten(_shapes(old)):
+                raise self._fault(index, "advance", f"a state of the same shapes, {_shapes(old)}", new)
+        return jax.tree.map(jnp.asarray, states)
+
+    def _fault(self, index: int, method: str, expected: str, found: PyTree) -> Error:
+        name = f"{type(self.parts[index]).__name__}.{method}"
+        return Error(f"`processors[{index}]`: `{name}` must give {expected}, not {_shapes(found)}.")
+
+
+def chain(processors: Sequence[Processor]) -> Chain:
+    """One processor that applies these in order, as `processors=` does.
+
+    Example:
+        >>> from jfsm.processors import chain, min_tokens, repetition_penalty
+        >>> gentle = chain([repetition_penalty(1.1), min_tokens(3)])
+        >>> int(jfsm.generate(params, None, "Hello", max_tokens=3, processors=[gentle]).lengths)
+        3
+    """
+    if hasattr(processors, "process") or not isinstance(processors, list | tuple):
+        raise Error(f"`processors` must be a list of processors, not {reprlib.repr(processors)}.")
+    for index, part in enumerate(processors):
+        if isinstance(part, type) or not all(callable(getattr(part, name, None)) for name in _METHODS):
+            raise Error(
+                f"`processors[{index}]` must be an object with the methods init, process and advance, such "
+                f"as `jfsm.processors.min_tokens(5)`, not {reprlib.repr(part)}."
+            )
+        leaves = jax.tree.leaves(part)
+        if not all(isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number) for leaf in leaves):
+            raise Error(
+                f"`processors[{index}]`, a {type(part).__name__}, must be a pytree of arrays and numbers. "
+                "Make it a NamedTuple, or register it with `jax.tree_util.register_dataclass`."
+            )
+    return Chain(tuple(processors))
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: list(np.shape(leaf)), tree)

@@ -1,0 +1,68 @@
+"""Text to ids, by the tokenizer that a vocabulary was read from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jfsm._errors import Error
+from jfsm.tokens.pieces import backend_of
+from jfsm.tokens.vocabulary import Vocabulary
+
+
+def tokenizer_of(vocabulary: Vocabulary) -> Any:
+    """None if the vocabulary was made from bytes."""
+    return vocabulary._tokenizer
+
+
+def encoder_digest(vocabulary: Vocabulary) -> str:
+    """Tells apart equal vocabularies that turn prompts into different ids."""
+    return vocabulary._encoder_digest
+
+
+def start_id(vocabulary: Vocabulary) -> int | None:
+    return vocabulary._bos_id
+
+
+def special_id(vocabulary: Vocabulary, name: str) -> int | None:
+    """The id of the special token of this name, if there is one."""
+    _check_encodable(name)
+    id_ = None if vocabulary._tokenizer is None else backend_of(vocabulary._tokenizer).token_to_id(name)
+    return id_ if id_ is not None and vocabulary.tokens[id_] is None else None
+
+
+def encode(vocabulary: Vocabulary, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+    tokenizer = vocabulary._tokenizer
+    if tokenizer is None:
+        raise Error(
+            "This vocabulary has no encoder, so text must be given as token ids. "
+            "`Vocabulary.from_tokenizer` makes one that takes strings."
+        )
+    for text in texts:
+        _check_encodable(text)
+    if not texts:
+        return []
+    if tokenizer is not backend_of(tokenizer):
+        batch = tokenizer(list(texts), add_special_tokens=add_special_tokens, padding=False, truncation=False)
+        return batch["input_ids"]
+    if tokenizer.padding or tokenizer.truncation:
+        tokenizer = vocabulary._tokenizer_without_padding
+    return [row.ids for row in tokenizer.encode_batch(list(texts), add_special_tokens=add_special_tokens)]
+
+
+def encode_chat(vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    tokenizer = vocabulary._tokenizer
+    if not getattr(tokenizer, "chat_template", None):
+        raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
+    import jinja2  # Only chats need it.
+
+    try:
+        text = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+    except (jinja2.TemplateError, TypeError) as error:
+        raise Error(f"The chat template refused these messages: {error}") from error
+    return encode(vocabulary, [text], add_special_tokens=False)[0]  # The template writes the start token.
+
+
+def _check_encodable(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"Text with a lone surrogate (at index {error.start}) cannot be encoded.") from None
