@@ -43,6 +43,12 @@ def limits(
         max_states: The states of any one automaton.
         max_work: The elementary steps that building one automaton may take.
         max_table_bytes: The size of one token table.
+
+    Example:
+        >>> with jfsm.limits(max_states=10):
+        ...     jfsm.regex("[ab]{50}c")
+        Traceback (most recent call last):
+        jfsm._errors.LimitError: ... is past the limit max_states=10. ...
     """
     given = {"max_states": max_states, "max_work": max_work, "max_table_bytes": max_table_bytes}
     changes = {name: value for name, value in given.items() if value is not None}

@@ -2,15 +2,28 @@ import os
 
 import jax
 import pytest
+from jaxtyping import install_import_hook
 
-import jfsm
-from jfsm.tokens.layouts import PackedRows
+from tests import shapes
+
+with install_import_hook(shapes.PACKAGES, "tests.shapes.checked"):
+    import jfsm
+    from jfsm.tokens.layouts import PackedRows
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The programs here are tiny, so compiling them is nearly all of the time.
 if jax.__version_info__ < (0, 11):  # Its older emitters take half as long, and later versions lack them.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+
+
+@pytest.fixture
+def optimised():
+    """Compiles as users do. It leaves alone the programs that earlier tests have compiled."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

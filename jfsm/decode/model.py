@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
@@ -27,6 +27,10 @@ class Model(Protocol):
     - `forward(tokens, mask) -> logits[B, T, V]`: without it, `score` scans `step`.
     - `forward_hidden(tokens, mask) -> hidden[B, T, D]` and `hidden_to_logits(hidden)`: the two halves of
       `forward`. With both, `score` holds only a chunk of the logits at a time.
+
+    Example:
+        >>> isinstance(params, jfsm.Model)
+        True
     """
 
     @property
@@ -115,7 +119,7 @@ def require_model(params: Any) -> None:
 
 def prefill_copies(
     params: Model, prompts: Prompts, capacity: int, copies: int
-) -> tuple[Float[Array, "batch logits"], PyTree]:
+) -> tuple[Shaped[Array, "*given"], PyTree]:
     """Reads each prompt once, and gives it `copies` rows with room for `capacity` more tokens."""
     tokens, mask = jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask)
     logits, cache = params.prefill(tokens, mask, tokens.shape[1] + capacity)
@@ -132,7 +136,7 @@ def take_rows(params: Model, cache: PyTree, rows: Int[Array, "batch"]) -> PyTree
 
 
 def read_logits(
-    logits: Float[Array, "batch logits"], batch_size: int, vocabulary: Vocabulary
+    logits: Shaped[Array, "*given"], batch_size: int, vocabulary: Vocabulary
 ) -> Float[Array, "batch at_least_vocab"]:
     if logits.ndim != 2 or len(logits) != batch_size:
         raise Error(f"The model must give logits of shape [{batch_size}, V], not {list(logits.shape)}.")

@@ -89,6 +89,14 @@ def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: Any) -> Bound:
         apply_fn: The model's function. Programs are cached by its identity, so define it once.
         weights: Any pytree of arrays. They are the leaves of the result, and its `.weights`.
         vocabulary: A `Vocabulary` or a tokenizer.
+
+    Example:
+        >>> def bigram(weights, tokens):
+        ...     return weights[tokens]
+        >>> vocabulary = jfsm.Vocabulary([b"a", b"b", None], eos_ids=2)
+        >>> toy = jfsm.bind(bigram, jnp.array([[0.0, 1, 0], [1, 0, 0], [0, 0, 0]]), vocabulary)
+        >>> jfsm.generate(toy, None, [0], max_tokens=3).text
+        'bab'
     """
     if not callable(apply_fn):
         raise Error(f"`apply_fn` must be a function of (weights, tokens), not a {type(apply_fn).__name__}.")

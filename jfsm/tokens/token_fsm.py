@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,12 @@ class TokenFSM:
     """A constraint compiled for one vocabulary, as a pytree of device arrays. Made by `jfsm.compile`.
 
     Pass it to jitted functions as an argument: tables of a similar size then share one compilation.
+
+    Example:
+        >>> table = jfsm.compile(jfsm.regex("ab+"), jfsm.Vocabulary([None, b"a", b"b"], eos_ids=0))
+        >>> state = table.advance(table.init(1), [1])
+        >>> table.allowed(state).tolist(), table.distance(state).tolist()
+        ([[False, False, True]], [1])
     """
 
     _layout: Layout
@@ -49,7 +56,7 @@ class TokenFSM:
 
     def allowed(
         self, state: State, width: int | None = None, *, tokens_left: Int[ArrayLike, "*#batch"] | None = None
-    ) -> Bool[Array, "batch width"]:
+    ) -> Bool[Array, "*batch width"]:
         """The tokens that may come next.
 
         Args:
@@ -64,7 +71,7 @@ class TokenFSM:
             raise Error(f"`tokens_left` must be an integer, or one for each row, not {tokens_left!r}.")
         return _allowed(self, states, left, int(width))
 
-    def advance(self, state: State, tokens: Int[ArrayLike, "batch"]) -> State:
+    def advance(self, state: State, tokens: Int[ArrayLike, "*batch"] | Sequence[int]) -> State:
         """The state after one token per row. A forbidden token leads to the dead state, for good."""
         states = _position(state)
         ids = jnp.asarray(tokens) if is_traced(tokens) or isinstance(tokens, Array) else np.asarray(tokens)
@@ -74,19 +81,19 @@ class TokenFSM:
             ids = ids.astype(np.int64).clip(-1, self._vocab_size).astype(np.int32)
         return State(_advance(self, states, ids))
 
-    def accepting(self, state: State) -> Bool[Array, "batch"]:
+    def accepting(self, state: State) -> Bool[Array, "*batch"]:
         """Whether each row's text so far is a full match."""
         return _accepting(self, _position(state))
 
-    def distance(self, state: State) -> Int[Array, "batch"]:
+    def distance(self, state: State) -> Int[Array, "*batch"]:
         """The fewest tokens from each row to a match: 0 when accepting, and the largest int32 when dead."""
         return _at(self._layout.distance, _position(state))
 
-    def exhausted(self, state: State) -> Bool[Array, "batch"]:
+    def exhausted(self, state: State) -> Bool[Array, "*batch"]:
         """Whether each row is a match that only end-of-text can follow."""
         return _at(self._layout.final, _position(state))
 
-    def item(self, state: State) -> Int[Array, "batch"]:
+    def item(self, state: State) -> Int[Array, "*batch"]:
         """The index of the item of `from_token_sequences` that each row spells, or -1. Ending forgets it."""
         states = _position(state)
         return jnp.full_like(states, NO_ITEM) if self._item is None else _at(self._item, states)
@@ -97,21 +104,15 @@ class TokenFSM:
             return self
         return self._from_host(self._to_host("dense"), self._token_digest, self._eos_ids, DenseRows)
 
-    def __getitem__(self, index: Any) -> "TokenFSM":
+    def __getitem__(self, index: int | slice | Sequence[int] | Int[ArrayLike, "*rows"]) -> "TokenFSM":
         """Of a stack: the constraint at an index, or one for each row by an array of them or a slice.
 
         A traced index that is out of range gives a row that is dead from the start.
         """
         if self._start is None or self._rows is None:
             raise Error("Only a table from `jfsm.stack` has rows to pick from.")
-        if not isinstance(index, slice):
-            index = jnp.asarray(index) if is_traced(index) else np.asarray(index)
-            if index.ndim > 1 or not jnp.issubdtype(index.dtype, jnp.integer):
-                raise Error(f"Pick rows by an integer or an Int[B], not {index.dtype}{list(index.shape)}.")
-            if not is_traced(index) and ((index < -self._rows) | (index >= self._rows)).any():
-                raise Error(f"An index is out of range for a stack of {self._rows} constraints: {index}.")
-            index = index.astype(np.int32) if index.dtype.itemsize < 4 else index
-        return dataclasses.replace(self, _start=self._start.at[index].get(mode="fill", fill_value=DEAD))
+        picked = index if isinstance(index, slice) else _read_index(index, self._rows)
+        return dataclasses.replace(self, _start=self._start.at[picked].get(mode="fill", fill_value=DEAD))
 
     __iter__ = None  # or Python would make one from `__getitem__`
 
@@ -228,7 +229,7 @@ def fewest_tokens(table: TokenFSM) -> Int[np.ndarray, "*rows"]:
     return table._fewest_tokens
 
 
-def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "batch"]:
+def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "*batch"]:
     """False for the rows of a stack that were given `None`. Only they have a move for end-of-text."""
     if not table._eos_ids:
         return jnp.ones_like(state.position, bool)
@@ -271,10 +272,19 @@ def _at(values: Shaped[Array, "states"], states: Int[Array, "*batch"]) -> Shaped
     return values[states]
 
 
-def _position(state: State) -> Int[Array, "batch"]:
+def _position(state: State) -> Int[Array, "*batch"]:
     if not isinstance(state, State):
         raise Error(f"Expected a state from `init` or `advance`, not {type(state).__name__}.")
     return state.position
+
+
+def _read_index(given: Any, rows: int) -> Int[Array | np.ndarray, "*picked"]:
+    index = jnp.asarray(given) if is_traced(given) else np.asarray(given)
+    if index.ndim > 1 or not jnp.issubdtype(index.dtype, jnp.integer):
+        raise Error(f"Pick rows by an integer or an Int[B], not {index.dtype}{list(index.shape)}.")
+    if not is_traced(index) and ((index < -rows) | (index >= rows)).any():
+        raise Error(f"An index is out of range for a stack of {rows} constraints: {index}.")
+    return index.astype(np.int32) if index.dtype.itemsize < 4 else index
 
 
 def _check_size(name: str, size: int) -> None:

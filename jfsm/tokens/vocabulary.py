@@ -21,6 +21,10 @@ class Vocabulary:
     Args:
         tokens: `tokens[id]` is that token's bytes, or `None` for a special token.
         eos_ids: The end-of-text id, or several. They count as special tokens whatever their bytes.
+
+    Example:
+        >>> jfsm.Vocabulary([b"a", b"b", b"ab", None], eos_ids=3)
+        Vocabulary(4 tokens, eos_ids=(3,))
     """
 
     def __init__(self, tokens: Iterable[bytes | None], eos_ids: int | Iterable[int]) -> None:

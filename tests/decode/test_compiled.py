@@ -7,14 +7,18 @@ import types
 
 import jax
 import jax.numpy as jnp
+import jaxtyping
 import numpy as np
 import pytest
 
 import jfsm
 from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.engine.sampling import Sampler, sample
 from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Prompts
 from tests.decode.toys import Script, constant, random_bound, vocabulary_of
+
+pytestmark = pytest.mark.usefixtures("optimised")
 
 LETTERS = vocabulary_of("a", "b", "c", "ab", " ")
 PROMPTS = np.array([[0, 1], [2, 3], [4, 0]])
@@ -149,3 +153,8 @@ def test_no_bucket_passes_the_context_length(width, max_tokens):
     assert width + max_tokens <= lengths[0] <= 20
     with pytest.raises(jfsm.LimitError, match="context_length of 20"):
         jfsm.generate(params, None, [0] * width, max_tokens=21 - width)
+
+
+def test_named_shapes_are_checked_in_tests():
+    with pytest.raises(jaxtyping.TypeCheckError, match="uniforms"):
+        sample(jnp.zeros((3, 5)), Sampler(jnp.float32(1)), jnp.zeros((1, 2)))

@@ -42,6 +42,12 @@ def test_a_row_that_never_stops_thinking_has_no_answer():
     )
 
 
+@pytest.mark.parametrize("fsm", [None, jfsm.regex("[12]*")])
+def test_a_row_that_is_still_thinking_is_no_match_even_if_an_empty_answer_would_be(fsm):
+    assert not recite(*"x" * 12, fsm=fsm).matched
+    assert recite(*"x" * 10, "</", ">", fsm=fsm).matched
+
+
 @pytest.mark.parametrize("marker", [SPECIAL, EOS])
 def test_a_token_as_the_marker(marker):
     params = reciting(VOCABULARY, [7, marker, 8, 8], [0] * 4)

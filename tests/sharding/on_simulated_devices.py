@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jfsm
 from jfsm.models.loading import random_model
+from tests import test_features
 
 MODELS = Path(__file__).parents[2] / "models"
 FOLDER = MODELS / "llama-untied"  # 4 query heads and 2 key-value heads
@@ -91,10 +92,13 @@ def test_samples_scores_and_gradients_under_a_users_jit():
         assert gradient.sharding.is_equivalent_to(weight.sharding, weight.ndim)
 
 
-def test_streams_equal_one_devices_text():
-    stream = jfsm.stream(model(SQUARE), FSM, PROMPTS[:3], max_tokens=12)
-    texts = ["".join(pieces) for pieces in zip(*stream, strict=True)]
-    assert texts == stream.generation.text == jfsm.generate(model(), FSM, PROMPTS[:3], max_tokens=12).text
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [("a constraint for each row, stops and a budget", test_features.searched)]
+    + [("everything", way) for way in test_features.WAYS],
+)
+def test_the_features_give_what_they_do_on_one_device(name, way):
+    way(name, model(SQUARE))
 
 
 def test_rankings_equal_one_devices():

@@ -1,0 +1,119 @@
+"""Imports point one way, and a package uses only another's public members."""
+
+import ast
+import pathlib
+
+import pytest
+
+from jfsm.decode import model
+
+ROOT = pathlib.Path(__file__).parents[1]
+# What each package may import. The modules `jfsm._*` lie under all of them, and import none.
+BELOW = {
+    "automata": set(),
+    "schema": {"automata"},
+    "tokens": {"automata"},
+    "matchers": {"automata", "tokens"},
+    "processors": {"tokens"},
+    "models": {"tokens"},
+    "decode": {"automata", "schema", "tokens", "matchers", "processors"},
+}
+DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
+# Those of NamedTuple and of Python's parser of patterns, whose underscores do not mean private.
+NOT_OURS = {"_asdict", "_fields", "_make", "_replace", "_parser", "_constants"}
+
+SOURCES = {
+    path.relative_to(ROOT).with_suffix("").parts[1:]: ast.parse(path.read_text(encoding="utf-8"))
+    for path in sorted((ROOT / "jfsm").rglob("*.py"))
+}
+
+
+def package_of(module):
+    return module[0] if module and module[0] in BELOW else None
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def imports(tree):
+    """Each as the parts of its dotted name after `jfsm`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "Imports are absolute."
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = ((start + alias.name).split(".") for alias in node.names)
+            yield from (tuple(name[1:]) for name in names if name[0] == "jfsm")
+
+
+def test_every_package_has_a_place():
+    assert {module[0] for module in SOURCES if len(module) > 1} == set(BELOW)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for module, tree in SOURCES.items():
+        if module in (("__init__",), ("cli",)):
+            continue
+        own = package_of(module)
+        for name in imports(tree):
+            other = package_of(name)
+            if not (name and is_private(name[0])) and (own is None or other not in {own, *BELOW[own]}):
+                wrong.append((module, name))
+            elif own == other == "decode" and module[1] in DECODE_STAGES:
+                earlier = DECODE_STAGES[: DECODE_STAGES.index(module[1]) + 1]
+                wrong += [(module, name)] * (name[1] not in earlier)
+    assert not wrong
+
+
+def test_no_private_name_is_imported_from_another_package():
+    assert not [
+        (module, name)
+        for module, tree in SOURCES.items()
+        for name in imports(tree)
+        if package_of(name) != package_of(module) and any(map(is_private, name[1:]))
+    ]
+
+
+def defined(tree):
+    """The attributes that the classes of a module have."""
+    for owner in ast.walk(tree):
+        for node in ast.walk(owner) if isinstance(owner, ast.ClassDef) else ():
+            if isinstance(node, ast.FunctionDef):
+                yield node.name
+            elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+                yield node.id if isinstance(node, ast.Name) else node.attr
+
+
+def used(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in (
+            "getattr",
+            "hasattr",
+            "setattr",
+        ):
+            yield str(getattr(node.args[1], "value", ""))
+
+
+@pytest.mark.parametrize("package", [*BELOW, None])
+def test_a_package_uses_no_private_attribute_but_its_own(package):
+    trees = [tree for module, tree in SOURCES.items() if package_of(module) == package]
+    own = {name for tree in trees for name in defined(tree)}
+    assert not {name for tree in trees for name in used(tree) if is_private(name)} - own - NOT_OURS
+
+
+def test_decode_asks_a_model_only_for_declared_members():
+    optional = set(model.OptionalMembers._fields)
+    asked = {
+        node.attr
+        for module, tree in SOURCES.items()
+        for node in ast.walk(tree)
+        if module[0] == "decode"
+        and isinstance(node, ast.Attribute)
+        and getattr(node.value, "id", 0) == "params"
+    }
+    assert {"vocabulary", "prefill", "step"} <= asked <= {"vocabulary", "prefill", "step", *optional}
+    manual = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
+    assert all(f"`{name}" in text for name in optional for text in (model.Model.__doc__, manual))

@@ -1,0 +1,76 @@
+"""Every public function has real types, and an example in its docstring that runs.
+
+Examples start with `jax`, `jnp`, `np`, `jfsm`, and as `params`, a tiny model with SmolLM2's tokenizer.
+"""
+
+import dataclasses
+import doctest
+import inspect
+import typing
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jfsm
+from jfsm.decode.inputs.options import Keywords, Options
+from tests.test_docs import SMOLLM, stand_in
+
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (jfsm, jfsm.processors)
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+FUNCTIONS = [name for name, value in PUBLIC.items() if inspect.isfunction(value)]
+
+
+def examples(name):
+    """Those of a function, or of a class and its members."""
+    return [test for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs={}) if test.examples]
+
+
+def needs_a_model(name):
+    code = "".join(example.source for test in examples(name) for example in test.examples)
+    return "params" in code or "jfsm.load(" in code
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.hub] * needs_a_model(name))
+        for name in PUBLIC
+        if name in FUNCTIONS or examples(name)
+    ],
+)
+def test_the_examples_run(name, request, monkeypatch, tmp_path):
+    tests, names = examples(name), {"jax": jax, "jnp": jnp, "np": np, "jfsm": jfsm}
+    assert tests, f"`{name}` has no example."
+    if needs_a_model(name):
+        names["params"] = params = stand_in(request.getfixturevalue("smollm").vocabulary, None)
+        load = jfsm.load
+        monkeypatch.setattr(
+            jfsm, "load", lambda name, **options: params if name == SMOLLM else load(name, **options)
+        )
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for test in tests:
+        test.globs.update(names)
+        assert not runner.run(test).failed
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_no_argument_is_any(name):
+    hints = typing.get_type_hints(PUBLIC[name])
+    assert hints.keys() == {*inspect.signature(PUBLIC[name]).parameters, "return"}
+    assert typing.Any not in hints.values()
+
+
+def test_the_functions_share_their_options():
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    assert jfsm.generate.__kwdefaults__ == defaults
+    assert Keywords.__annotations__ == Options.__annotations__
+    assert Options.__annotations__.items() <= jfsm.generate.__annotations__.items()
+    assert jfsm.score.__kwdefaults__.items() - defaults.items() == {("max_tokens", None)}
+    assert jfsm.beam_search.__kwdefaults__.items() - defaults.items() == {("length_penalty", 0.0)}
