@@ -1,14 +1,16 @@
-"""Attention over keys and values, which reads little more of a cache than has been filled."""
+"""Attention among a prompt's tokens, and from a new token to a cache."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jfsm.models import cudnn
+from jfsm.models.cache import KeysValues
+from jfsm.models.chunks import in_chunks
+from jfsm.models.config import Attention
 from jfsm.models.products import contract
 
 _SHORTEST = 64
@@ -17,31 +19,84 @@ _CPU_GROWTH, _ACCELERATOR_GROWTH = 2, 3  # from one length of cache that can be 
 _ACCELERATOR_BRANCH_BYTES = 128 << 20
 
 
-class KeysValues(NamedTuple):
-    keys: Float[Array, "batch kv_heads slots head_width"]
-    values: Float[Array, "batch kv_heads slots head_width"]
-
-
-def written(
-    cache: Float[Array, "batch kv_heads slots head_width"],
-    new: Float[Array, "batch kv_heads 1 head_width"],
-    slot: Int[Array, ""] | int,
-) -> Float[Array, "batch kv_heads slots head_width"]:
-    def by_slice() -> Array:
-        return lax.dynamic_update_slice_in_dim(cache, new, slot, axis=2, allow_negative_indices=False)
-
-    def by_scatter() -> Array:
-        rows, heads = np.indices(cache.shape[:2])
-        return cache.at[rows, heads, slot].set(new[:, :, 0], unique_indices=True, mode="clip")
-
-    # On a CPU, XLA fuses the dropping of an axis of 1 with a slice's update, and must then copy the cache.
-    return lax.platform_dependent(cpu=by_scatter, default=by_slice) if 1 in cache.shape[:2] else by_slice()
-
-
-def attend(
+def attend_causally(
     queries: Float[Array, "batch kv_heads group time head_width"],
     seen: KeysValues,
-    visible: Bool[Array, "batch time slots"],
+    attention: Attention,
+    cap: float | None,
+) -> Float[Array, "batch kv_heads group time head_width"]:
+    """Each token sees itself and those before it, so padding on the right needs no mask."""
+
+    def plain(queries: Array, seen: KeysValues) -> Array:
+        def from_chunk(chunk: Array, first: Int[Array, ""] | int) -> Array:
+            distance = first + jnp.arange(chunk.shape[3])[:, None] - jnp.arange(seen.slots)[None]
+            visible = (distance >= 0) & (distance < (attention.window or seen.slots))
+            return _attend(chunk, seen, visible[None], attention.scale, cap)
+
+        return in_chunks(from_chunk, queries, bytes_per_token=4 * queries.size // queries.shape[-1])
+
+    if seen.slots == 1 or not cudnn.can_attend(queries, cap):
+        return plain(queries, seen)
+    return cudnn.in_place_of(plain, functools.partial(cudnn.attend_causally, attention=attention))(
+        queries, seen
+    )
+
+
+def attend_to_filled(
+    queries: Float[Array, "batch kv_heads group 1 head_width"],
+    seen: KeysValues,
+    filled: Int[Array, "batch"],
+    scale: float,
+    cap: float | None,
+    negligible_bytes: int,
+) -> Float[Array, "batch kv_heads group 1 head_width"]:
+    """Over each row's first `filled` slots. It reads little more of the cache than those."""
+    plain = functools.partial(_attend_to_prefix, scale=scale, cap=cap, negligible_bytes=negligible_bytes)
+    if seen.slots == 1 or not cudnn.can_attend(queries, cap):
+        return plain(queries, seen, filled)
+    return cudnn.in_place_of(plain, functools.partial(cudnn.attend_to_filled, scale=scale))(
+        queries, seen, filled
+    )
+
+
+def _attend_to_prefix(
+    queries: Float[Array, "batch kv_heads group 1 head_width"],
+    seen: KeysValues,
+    filled: Int[Array, "batch"],
+    *,
+    scale: float,
+    cap: float | None,
+    negligible_bytes: int,
+) -> Float[Array, "batch kv_heads group 1 head_width"]:
+    """Reads the shortest of a few prefixes of the cache that holds every row.
+
+    Each prefix is a branch to compile, so none is made to save fewer than `negligible_bytes`.
+    """
+    bytes_per_slot = sum(array.nbytes for array in seen) // seen.slots
+
+    def over(length: int) -> Array:
+        prefix = jax.tree.map(lambda array: array[:, :, :length], seen)
+        return _attend(queries, prefix, jnp.arange(length)[None, None] < filled[:, None, None], scale, cap)
+
+    def choose(growth: int, negligible_bytes: int) -> Array:
+        lengths = [seen.slots]
+        while lengths[0] * bytes_per_slot > negligible_bytes and lengths[0] > 2 * _SHORTEST:
+            lengths.insert(0, max(lengths[0] // growth, _SHORTEST))
+        too_short = (jnp.array(lengths[:-1], jnp.int32) < filled.max()).sum()
+        return lax.switch(too_short, [functools.partial(over, length) for length in lengths])
+
+    return lax.platform_dependent(
+        cpu=functools.partial(choose, _CPU_GROWTH, negligible_bytes),
+        default=functools.partial(
+            choose, _ACCELERATOR_GROWTH, max(negligible_bytes, _ACCELERATOR_BRANCH_BYTES)
+        ),
+    )
+
+
+def _attend(
+    queries: Float[Array, "batch kv_heads group time head_width"],
+    seen: KeysValues,
+    visible: Bool[Array, "#batch time slots"],
     scale: float,
     cap: float | None,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
@@ -50,7 +105,7 @@ def attend(
     # A finite floor, because padding may see nothing, and a row of -inf would give NaN.
     scores = jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
     shares = jax.nn.softmax(scores, axis=-1).astype(seen.values.dtype)
-    return contract("bkgts,bksh->bkgth", shares, seen.values)
+    return contract("bkgts,bksh->bkgth", shares, seen.values).astype(queries.dtype)
 
 
 def _scores(
@@ -70,39 +125,3 @@ def _scores(
 
 def capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
     return x if cap is None else cap * jnp.tanh(x / cap)
-
-
-def attend_to_filled(
-    queries: Float[Array, "batch kv_heads group 1 head_width"],
-    seen: KeysValues,
-    visible: Bool[Array, "batch 1 slots"],
-    scale: float,
-    cap: float | None,
-    *,
-    filled: Int[Array, ""] | int,
-    negligible_bytes: int,
-) -> Float[Array, "batch kv_heads group 1 head_width"]:
-    """As `attend`, over the shortest of a few prefixes of the cache that holds its `filled` slots.
-
-    Each prefix is a branch to compile, so none is made to save fewer than `negligible_bytes`.
-    """
-    slots = visible.shape[2]
-    bytes_per_slot = sum(array.nbytes for array in seen) // slots
-
-    def over(length: int) -> Array:
-        prefix = jax.tree.map(lambda array: array[:, :, :length], seen)
-        return attend(queries, prefix, visible[:, :, :length], scale, cap)
-
-    def choose(growth: int, negligible_bytes: int) -> Array:
-        lengths = [slots]
-        while lengths[0] * bytes_per_slot > negligible_bytes and lengths[0] > 2 * _SHORTEST:
-            lengths.insert(0, max(lengths[0] // growth, _SHORTEST))
-        too_short = (jnp.array(lengths[:-1], jnp.int32) < filled).sum()
-        return lax.switch(too_short, [functools.partial(over, length) for length in lengths])
-
-    return lax.platform_dependent(
-        cpu=functools.partial(choose, _CPU_GROWTH, negligible_bytes),
-        default=functools.partial(
-            choose, _ACCELERATOR_GROWTH, max(negligible_bytes, _ACCELERATOR_BRANCH_BYTES)
-        ),
-    )

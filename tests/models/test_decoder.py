@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 from flax import nnx
 
 from jfsm._errors import Error
-from jfsm.models import load
+from jfsm.models import chunks, load
 from jfsm.models.loading import random_model
 from jfsm.models.products import _on_gpu, linear
 from jfsm.tokens import Vocabulary
@@ -29,9 +31,9 @@ def model(request, references):
     return load(references / request.param)
 
 
-def stepped_logits(model, prompts, mask, continuation):
+def stepped_logits(model, prompts, mask, continuation, max_len=None):
     """The logits after the prompts and after each further token, through the cache."""
-    first, cache = model.prefill(prompts, mask, prompts.shape[1] + continuation.shape[1])
+    first, cache = model.prefill(prompts, mask, max_len or prompts.shape[1] + continuation.shape[1])
     _, rest = jax.lax.scan(lambda cache, token: model.step(token, cache)[::-1], cache, continuation.T)
     return jnp.concatenate([first[None], rest]).swapaxes(0, 1)
 
@@ -154,7 +156,7 @@ def test_the_loop_copies_neither_cache_nor_weights(model):
     large = {tuple(sorted(x.shape)) for x in jax.tree.leaves((model, cache)) if x.ndim > 1}
     names = [name for name, shape in made if tuple(sorted(map(int, shape.split(",")))) in large]
     assert len(names) == len(jax.tree.leaves(cache))
-    assert all("dynamic-update-slice" in name for name in names)
+    assert all("scatter" in name for name in names)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -170,17 +172,56 @@ def test_accelerators_get_exact_float32_products_unless_the_user_says_otherwise(
         assert {"HIGHEST" in line for line in products()} == {False}
 
 
-def test_cache_leaves_have_a_batch_axis_or_none(model):
+def test_cache_leaves_have_a_batch_axis(model):
     _, cache = jax.eval_shape(lambda: model.prefill(TOKENS, ALL, 20))
-    assert {leaf.shape[:1] for leaf in jax.tree.leaves(cache)} == {(3,), ()}
+    assert {leaf.shape[:1] for leaf in jax.tree.leaves(cache)} == {(3,)}
 
 
 def test_running_out_of_cache_or_learned_positions_gives_nan(references):
     model = load(references / "gpt2")
     tokens, mask = np.zeros((2, 128), int), np.arange(128) >= np.array([[0], [9]])
-    logits, cache = model.step(tokens[:, 0], model.prefill(tokens, mask, 129)[1])
+    logits, _ = model.step(tokens[:, 0], model.prefill(tokens, mask, 129)[1])
     assert np.isnan(logits).any(1).tolist() == [True, False]
-    assert np.isnan(model.step(tokens[:, 0], cache)[0]).all()
+
+    mask = np.arange(4) >= np.array([[0], [1]])  # Padding takes no slot, so the second row has one more.
+    logits = stepped_logits(model, tokens[:, :4], mask, tokens[:, :3], max_len=5)
+    assert np.isnan(logits).all(2).tolist() == [[False, False, True, True], [False, False, False, True]]
+
+
+def test_rows_of_one_cache_stand_at_positions_of_their_own(model):
+    def after(length, steps):
+        _, cache = model.prefill(TOKENS[:1, :length], ALL[:1, :length], 14)
+        for token in TOKENS[:1, length : length + steps].T:
+            _, cache = model.step(token, cache)
+        return cache
+
+    cache = jax.tree.map(lambda *rows: jnp.concatenate(rows), after(2, 0), after(2, 9), after(7, 1))
+    logits, _ = model.step(TOKENS[0, [2, 11, 8]], cache)
+    np.testing.assert_allclose(logits, model.forward(TOKENS[:1], ALL[:1])[0, [2, 11, 8]], atol=5e-5)
+
+
+def test_a_sliding_layer_keeps_only_its_window(references):
+    model = load(references / "gemma3-text")
+    _, cache = jax.eval_shape(lambda: model.prefill(TOKENS, ALL, 500))
+    assert [layer.slots for layer in cache.layers] == [4, 500]
+
+
+def test_long_rows_in_chunks_give_the_same_logits_and_gradients(model, monkeypatch):
+    def loss(model):
+        logits = model.forward(TOKENS, np.arange(14) >= np.array([[0], [4], [9]]))
+        return jnp.square(logits).mean(), logits
+
+    whole = jax.grad(loss, has_aux=True)(model)
+    monkeypatch.setattr(chunks, "_BYTES", 0)
+    monkeypatch.setattr(chunks, "_FEWEST_TOKENS", 5)
+    # The decoder's programs are cached by its config, so another name makes it trace them again.
+    model = copy.copy(model)
+    model._config = dataclasses.replace(model._config, family="in chunks")
+    assert "scan" in str(jax.make_jaxpr(loss)(model))
+    for found, expected in zip(
+        *map(jax.tree.leaves, (jax.grad(loss, has_aux=True)(model), whole)), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=5e-5)
 
 
 def test_bad_shapes(references):

@@ -1,0 +1,31 @@
+"""Long rows a few tokens at a time, so that what is large for each token never exists for all of them."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+_BYTES = 1 << 30
+_FEWEST_TOKENS = 128
+
+
+def in_chunks(
+    function: Callable[[Array, Int[Array, ""] | int], Array],
+    x: Float[Array, "*leading time width"],
+    bytes_per_token: int,
+) -> Float[Array, "*leading time width"]:
+    """Applies `function(chunk, index of its first token)`, whose temporaries take `bytes_per_token`.
+
+    A gradient works each chunk's temporaries out again.
+    """
+    *leading, time, width = x.shape
+    count = -(-time // max(_BYTES // bytes_per_token, _FEWEST_TOKENS))
+    if count == 1:
+        return function(x, 0)
+    size = -(-time // count)
+    padded = jnp.pad(x, [*[(0, 0)] * len(leading), (0, count * size - time), (0, 0)])
+    chunks = jnp.moveaxis(padded.reshape(*leading, count, size, width), -3, 0)
+    results = lax.map(jax.checkpoint(lambda pair: function(*pair)), (chunks, size * jnp.arange(count)))
+    return jnp.moveaxis(results, 0, -3).reshape(padded.shape)[..., :time, :]
