@@ -6,9 +6,10 @@ import importlib
 import json
 import pathlib
 
-from bench import plots, report
+from bench import plots, record, report
 
 SCHEMA_SECTIONS = ["schemas", "maskbench"]
+TINY_SECTIONS = ["shapes", "rival", "sampling", "long_prompts"]
 SECTIONS = [
     "step",
     "throughput",
@@ -19,6 +20,7 @@ SECTIONS = [
     "shapes",
     "scaling",
     "rival",
+    "long_prompts",
     "overheads",
     *SCHEMA_SECTIONS,
 ]
@@ -40,22 +42,28 @@ def main() -> None:
         help="MaskBench as a .jsonl.gz file, with `id` and `schema` on each line",
     )
     parser.add_argument("--plots", type=pathlib.Path, metavar="FOLDER", help="draw the figures here")
+    parser.add_argument(
+        "--tiny", action="store_true", help=f"only try {', '.join(TINY_SECTIONS)}, at toy sizes"
+    )
     arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(SECTIONS):
+    known = TINY_SECTIONS if arguments.tiny else SECTIONS
+    if unknown := set(arguments.sections) - set(known):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
 
     path = arguments.json
-    results = json.loads(path.read_text()) if path and path.exists() else {}
-    for name in arguments.sections or SECTIONS:
+    results = record.read(path)
+    for name in arguments.sections or known:
         print(f"\n== {name}", flush=True)
         if name in SCHEMA_SECTIONS and not arguments.schemas:
             print("Skipped: give the file of schemas with --schemas.")
             continue
         data = [read_schemas(arguments.schemas)] if name in SCHEMA_SECTIONS else []
-        comparisons = importlib.import_module(f"bench.{name}").run(arguments.rounds, *data)
-        results[name] = {"machine": report.machine(), "comparisons": list(map(report.show, comparisons))}
-        if path:
-            path.write_text(json.dumps(results, indent=1) + "\n")
+        sizes = {"tiny": True} if arguments.tiny else {}
+        results[name] = {"machine": report.machine(), "tiny": arguments.tiny, "comparisons": []}
+        for comparison in importlib.import_module(f"bench.{name}").run(arguments.rounds, *data, **sizes):
+            results[name]["comparisons"].append(report.show(comparison))
+            if path:
+                record.update(path, name, **results[name])
     if arguments.plots:
         plots.draw(results, arguments.plots)
 

@@ -55,10 +55,14 @@ def one_loop(params: Any, table: jfsm.TokenFSM, prompts: np.ndarray, key: Any) -
     return int(np.asarray(jfsm.generate(params, table, prompts, max_tokens=TOKENS, key=key).lengths).sum())
 
 
-def run(rounds: int) -> Iterator[Comparison]:
-    params = subjects.random_params(subjects.TINY, subjects.tekken())
+def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
+    params = (
+        subjects.random_params(subjects.TOY)
+        if tiny
+        else subjects.random_params(subjects.TINY, subjects.tekken())
+    )
     tokenizer, executor = peers.llguidance_tokenizer(params.vocabulary), LLExecutor()
-    prompts = np.random.default_rng(0).integers(1000, len(params.vocabulary), (BATCH, 16), np.int32)
+    prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (BATCH, 16), np.int32)
     compact = LLMatcher.grammar_from_json_schema(
         json.dumps(subjects.PEOPLE), defaults={"whitespace_pattern": " ?"}
     )

@@ -10,33 +10,35 @@ import numpy as np
 
 from bench import subjects
 from bench.step import free_and_constrained
-from bench.timing import Comparison, Timer, compare, seconds
+from bench.timing import Comparison, Timer, compare, seconds, warm_together
 
 
-def run(rounds: int) -> Iterator[Comparison]:
-    shapes = (
-        {"SmolLM2's shape": subjects.SMOLLM_SHAPE}
-        if subjects.on_cpu()
-        else {"Llama-3-8B's shape": subjects.LLAMA_8B_SHAPE}
-    )
-    best, by_product = bandwidth_meters()
-    for name, fields in shapes.items():
-        params = subjects.random_params(fields)
-        for batch in (1,) if subjects.on_cpu() else (1, 64):
-            prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (batch, 16))
-            sides = free_and_constrained(params, prompts, steps=21 if subjects.on_cpu() else 63)
-            if batch == 1:
-                sides = {
-                    "reading the weights": functools.partial(_reading, params, fields, best),
-                    "the same as one matrix product": functools.partial(_reading, params, fields, by_product),
-                    **sides,
-                }
-            yield compare(f"One step at {name}, batch {batch}", "ms", sides, 2 * rounds)
+def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
+    if tiny:
+        name, fields, batches, steps, rows = "a toy's shape", subjects.TOY, [1], 3, 1 << 8
+    elif subjects.on_cpu():
+        name, fields, batches, steps, rows = "SmolLM2's shape", subjects.SMOLLM_SHAPE, [1], 21, 1 << 17
+    else:
+        name, fields, batches, steps, rows = (
+            "Llama-3-8B's shape",
+            subjects.LLAMA_8B_SHAPE,
+            [1, 8, 64],
+            63,
+            1 << 21,
+        )
+    params = subjects.random_params(fields)
+    prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (max(batches), 16))
+    loops = {batch: free_and_constrained(params, prompts[:batch], steps) for batch in batches}
+    warm_together(side for sides in loops.values() for side in sides.values())
+    reading = {"reading the weights": functools.partial(_reading, params, fields, _bandwidth_meter(rows))}
+    for batch, sides in loops.items():
+        sides = reading | sides if batch == 1 else sides
+        yield compare(f"One step at {name}, batch {batch}", "ms", sides, 2 * rounds)
 
 
-def bandwidth_meters() -> tuple[Timer, Timer]:
-    """Bytes a second over an array that no cache holds: the best of a few ways, and by a product."""
-    array = jax.random.uniform(jax.random.key(0), (1 << (17 if subjects.on_cpu() else 21), 1024))
+def _bandwidth_meter(rows: int) -> Timer:
+    """Bytes a second over an array that no cache holds: the best of a copy, a product and two sums."""
+    array = jax.random.uniform(jax.random.key(0), (rows, 1024))
 
     def meter(function: Any, passes: int) -> Timer:
         jitted, repeats = jax.jit(function), 1 if subjects.on_cpu() else 3  # A GPU's launches then overlap.
@@ -48,7 +50,7 @@ def bandwidth_meters() -> tuple[Timer, Timer]:
 
     reads = (lambda x: x @ x[0], jnp.sum, lambda x: x.sum(1))
     meters = [*(meter(read, 1) for read in reads), meter(jnp.negative, 2)]
-    return lambda: max(each() for each in meters), meters[0]
+    return lambda: max(each() for each in meters)
 
 
 def _reading(params: Any, fields: dict[str, Any], bandwidth: Timer) -> float:

@@ -15,7 +15,7 @@ from jfsm.decode.results.generation import RUNNING
 
 def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1e3, **options: Any) -> Timer:
     """The time of a step, from a few at a time, so that sides can take turns before the machine drifts."""
-    call = read_call(params, fsm, prompts, max_tokens=64, **options)
+    call = read_call(params, fsm, prompts, **{"max_tokens": 64, **options})
     carry: Any = None
 
     def advance() -> Any:

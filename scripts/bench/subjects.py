@@ -35,6 +35,7 @@ TINY = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+TOY = {**TINY, "vocab_size": 512, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SMOLLM_SHAPE = {
     **TINY,
     "vocab_size": 49_152,

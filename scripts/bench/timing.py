@@ -2,7 +2,8 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -50,6 +51,12 @@ def step_timer(generate: Callable[[int], jfsm.Generation], tokens: int = 64, sca
         return scale * (whole - seconds(lambda: generate(1))) / (int(results[0].lengths.max()) - 1)
 
     return step
+
+
+def warm_together(sides: Iterable[Timer]) -> None:
+    """Runs each side once, all at the same time, since XLA compiles a program on one core."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda side: side(), sides))
 
 
 def compare(title: str, unit: str, sides: Mapping[str, Timer], rounds: int, warm: bool = True) -> Comparison:
