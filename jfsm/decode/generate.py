@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from jaxtyping import ArrayLike, Int
-
 from jfsm._errors import raised_by
 from jfsm.decode.engine.loop import decode_loop
 from jfsm.decode.inputs.call import read_call
 from jfsm.decode.inputs.options import (
     Constraints,
+    Count,
     Floats,
     Integers,
     Keys,
@@ -42,7 +41,7 @@ def generate(
     num_samples: int | None = None,
     close_in_budget: bool = Options.close_in_budget,
     think_until: str | int | None = None,
-    think_tokens: Int[ArrayLike, ""] | None = None,
+    think_tokens: Count | None = None,
 ) -> Generation:
     """Continues the prompts under a constraint, in one compiled loop.
 

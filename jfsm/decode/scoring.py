@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import jax
-from jaxtyping import ArrayLike, Int
 
 from jfsm._errors import raised_by
 from jfsm._meshes import gathered
@@ -12,6 +11,7 @@ from jfsm.decode.inputs.call import read_request
 from jfsm.decode.inputs.completions import fit_completions, read_completions
 from jfsm.decode.inputs.options import (
     Constraints,
+    Count,
     Floats,
     Integers,
     Options,
@@ -46,7 +46,7 @@ def score(
     top_logprobs: int | None = None,
     close_in_budget: bool = Options.close_in_budget,
     think_until: str | int | None = None,
-    think_tokens: Int[ArrayLike, ""] | None = None,
+    think_tokens: Count | None = None,
 ) -> Scores:
     """Scores completions in one forward pass, under the masks of `generate`. Differentiable in `params`.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
-from jfsm.tokens import Vocabulary, encoder_digest, to_vocabulary
+from jfsm.tokens import Vocabulary, VocabularyLike, encoder_digest, to_vocabulary
 
 ApplyFn = Callable[[PyTree, Int[Array, "batch width"]], Float[Array, "batch width logits"]]
 
@@ -79,7 +79,7 @@ def _pad_on_right(
     return jnp.take_along_axis(jnp.where(mask, tokens, 0), jnp.argsort(~mask, axis=1, stable=True), axis=1)
 
 
-def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: Any) -> Bound:
+def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: VocabularyLike) -> Bound:
     """Makes `params` from a causal `apply_fn(weights, tokens[B, T]) -> logits[B, T, V]`.
 
     Rows are padded on the right, so the function needs no mask. There is no cache, and each step costs a

@@ -35,6 +35,11 @@ def load(
 
     Returns:
         `params` for `generate`: a Flax NNX module, and a pytree whose leaves are the weights.
+
+    Example:
+        >>> params = jfsm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> params.vocabulary
+        Vocabulary(49,152 tokens, eos_ids=(2,))
     """
     check_mesh(mesh)
     if dtype is None and jax.default_backend() == "cpu":

@@ -19,6 +19,7 @@ from jfsm.tokens.token_fsm import (
     with_eos_ids,
 )
 from jfsm.tokens.vocabulary import Vocabulary, have_same_tokens, longest_token, to_vocabulary, without_bytes
+from jfsm.tokens.vocabulary_like import VocabularyLike
 
 __all__ = [
     "NO_ITEM",
@@ -27,6 +28,7 @@ __all__ = [
     "State",
     "TokenFSM",
     "Vocabulary",
+    "VocabularyLike",
     "compile",
     "encode",
     "encode_chat",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Int, Integer, Shaped
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
@@ -174,7 +174,7 @@ class TokenFSM:
         with jax.ensure_compile_time_eval():
             return np.asarray(self._layout.distance[self.start])
 
-    def _next(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+    def _next(self, states: Int[Array, "batch"], tokens: Integer[Array, "batch"]) -> Int[Array, "batch"]:
         """Where tokens lead as text, which end-of-text ids are only in a free row."""
         in_range = tokens.clip(0, self._vocab_size - 1).astype(jnp.int32)
         following = self._layout.lookup(states, in_range).astype(jnp.int32)
@@ -236,14 +236,14 @@ def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "*batch"]:
     return table._next(state.position, jnp.full_like(state.position, table._eos_ids[0])) == DEAD
 
 
-def is_among(tokens: Int[Array, "*shape"], ids: tuple[int, ...]) -> Bool[Array, "*shape"]:
+def is_among(tokens: Integer[Array, "*shape"], ids: tuple[int, ...]) -> Bool[Array, "*shape"]:
     """`isin` for a few static ids, as comparisons that fuse with whatever reads them."""
     return functools.reduce(jnp.logical_or, (tokens == id_ for id_ in ids), jnp.zeros_like(tokens, bool))
 
 
 @functools.partial(jax.jit, static_argnames="width")
 def _allowed(
-    table: TokenFSM, states: Int[Array, "*batch"], tokens_left: Int[Array, "*#batch"] | None, width: int
+    table: TokenFSM, states: Int[Array, "*batch"], tokens_left: Integer[Array, "*#batch"] | None, width: int
 ) -> Bool[Array, "*batch width"]:
     rows, size = states.ravel(), table._vocab_size
     within = None if tokens_left is None else jnp.broadcast_to(tokens_left, states.shape).ravel()
@@ -254,7 +254,7 @@ def _allowed(
 
 @jax.jit
 def _advance(
-    table: TokenFSM, states: Int[Array, "*batch"], ids: Int[Array, "*batch"]
+    table: TokenFSM, states: Int[Array, "*batch"], ids: Integer[Array, "*batch"]
 ) -> Int[Array, "*batch"]:
     if ids.dtype.itemsize < 4:  # too narrow to compare with the vocabulary's size
         ids = ids.astype(jnp.int32)
@@ -278,7 +278,7 @@ def _position(state: State) -> Int[Array, "*batch"]:
     return state.position
 
 
-def _read_index(given: Any, rows: int) -> Int[Array | np.ndarray, "*picked"]:
+def _read_index(given: Any, rows: int) -> Integer[Array | np.ndarray, "*picked"]:
     index = jnp.asarray(given) if is_traced(given) else np.asarray(given)
     if index.ndim > 1 or not jnp.issubdtype(index.dtype, jnp.integer):
         raise Error(f"Pick rows by an integer or an Int[B], not {index.dtype}{list(index.shape)}.")

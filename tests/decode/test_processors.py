@@ -32,7 +32,7 @@ def log_softmax(logits):
     ],
 )
 def test_the_repetition_penalty_equals_that_of_transformers(penalty, expected):
-    """`expected` is what `RepetitionPenaltyLogitsProcessor` of transformers 5.27.1 gave for each row alone."""
+    """`expected` is from `RepetitionPenaltyLogitsProcessor` of transformers 5.27.1, one row at a time."""
     logits = np.zeros((3, 6))
     logits[[2, 0]] = [[2, -1.5, 0.5, -0.25, 3, 0], [-2, 1.25, -0.5, 4, -3, 1]]
     options = {"max_tokens": 1, "top_logprobs": 6, "processors": [repetition_penalty(penalty)]}

@@ -21,6 +21,7 @@ PromptMask: TypeAlias = (
     Bool[ArrayLike, "*batch width"] | Int[ArrayLike, "*batch width"] | Sequence[int] | Sequence[Sequence[int]]
 )
 Keys: TypeAlias = Key[Array, "*batch"] | UInt32[ArrayLike, "*batch words"]
+Count: TypeAlias = Int[ArrayLike, ""]
 # One value for all the prompts, or one for each.
 Floats: TypeAlias = float | Sequence[float] | Float[ArrayLike, "*batch"]
 Integers: TypeAlias = int | Sequence[int] | Int[ArrayLike, "*batch"]
@@ -44,7 +45,7 @@ class Options:
     num_samples: int | None = None
     close_in_budget: bool = False
     think_until: str | int | None = None
-    think_tokens: Int[ArrayLike, ""] | None = None
+    think_tokens: Count | None = None
 
 
 class Keywords(TypedDict, total=False):
@@ -64,7 +65,7 @@ class Keywords(TypedDict, total=False):
     num_samples: int | None
     close_in_budget: bool
     think_until: str | int | None
-    think_tokens: Int[ArrayLike, ""] | None
+    think_tokens: Count | None
 
 
 OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))

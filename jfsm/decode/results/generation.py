@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
@@ -83,7 +83,7 @@ class Generation:
         """The text before the marker of `think_until`, in the same form as `.text`."""
         return self._spell(np.zeros(self.lengths.shape, int), self._thought, self._marker_size)
 
-    def _spell(self, *span: Int[Array | np.ndarray, "*batch"]) -> Any:
+    def _spell(self, *span: Int[ArrayLike, "*batch"]) -> Any:
         """Each row's text from one token up to another, less some bytes and an unfinished last character."""
         if is_traced(self):
             raise Error("Text is made on the host. Return the Generation from `jit` and read it there.")

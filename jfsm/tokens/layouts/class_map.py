@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Int, Integer, UInt32
 
 from jfsm.tokens.host_table import HostTable, index_dtype
 from jfsm.tokens.layouts.layout import padded, round_up
@@ -20,8 +20,8 @@ _MAX_PRODUCT_COLUMNS, _MAX_SELECT_COLUMNS = 1 << 14, 1 << 12
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ClassMap:
-    token_class: Int[Array, "*parts vocab"]  # without that axis if there is one part
-    part: Int[Array, "states"] | None  # None if there is one part
+    token_class: Integer[Array, "*parts vocab"]  # without that axis if there is one part
+    part: Integer[Array, "states"] | None  # None if there is one part
 
     @staticmethod
     def nbytes_for(table: HostTable, states: int, columns: int) -> int:
@@ -36,7 +36,9 @@ class ClassMap:
         token_class = padded(table.token_class, parts, index_dtype(columns))
         return cls(token_class if parts > 1 else token_class[0], part)
 
-    def to_host(self, states: int) -> tuple[Int[np.ndarray, "parts vocab"], Int[np.ndarray, "states"]]:
+    def to_host(
+        self, states: int
+    ) -> tuple[Integer[np.ndarray, "parts vocab"], Integer[np.ndarray, "states"]]:
         part = np.zeros(states, np.uint16) if self.part is None else np.asarray(self.part)[:states]
         return np.atleast_2d(np.asarray(self.token_class))[: int(part.max()) + 1], part
 
@@ -58,12 +60,12 @@ class ClassMap:
         return lax.platform_dependent(columns, token_class, tpu=on_tpu, default=gather)
 
 
-def _gather(row: Bool[Array, "columns"], token_class: Int[Array, "vocab"]) -> Bool[Array, "vocab"]:
+def _gather(row: Bool[Array, "columns"], token_class: Integer[Array, "vocab"]) -> Bool[Array, "vocab"]:
     return row.at[token_class].get(mode="promise_in_bounds")
 
 
 def _by_product(
-    columns: Bool[Array, "batch columns"], token_class: Int[Array, "vocab"]
+    columns: Bool[Array, "batch columns"], token_class: Integer[Array, "vocab"]
 ) -> Bool[Array, "batch vocab"]:
     """A one-hot product gives each token the byte that holds its column. bfloat16 holds a byte exactly."""
     packed = _packed(columns, 8).astype(jnp.bfloat16)
@@ -73,7 +75,7 @@ def _by_product(
 
 
 def _by_selects(
-    columns: Bool[Array, "batch columns"], token_class: Int[Array, "batch vocab"]
+    columns: Bool[Array, "batch columns"], token_class: Integer[Array, "batch vocab"]
 ) -> Bool[Array, "batch vocab"]:
     """Rows with classes of their own share no product, so each token selects among its row's words."""
     packed = _packed(columns, 32)

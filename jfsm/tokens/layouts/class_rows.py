@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Integer
 
 from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts.class_map import ClassMap
@@ -31,7 +31,7 @@ class ClassRows:
     name: ClassVar[str] = "classes"
 
     classes: ClassMap
-    next_state: Int[Array, "entries"]
+    next_state: Integer[Array, "entries"]
     row_start: Int[Array, "states"]
     distance: Int[Array, "states"]
     final: Bool[Array, "states"]
@@ -77,9 +77,9 @@ class ClassRows:
         return states, classes
 
     def mask(
-        self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
+        self, states: Int[Array, "batch"], within: Integer[Array, "batch"] | None
     ) -> Bool[Array, "batch vocab"]:
-        def is_allowed(rows: Int[Array, "batch columns"]) -> Bool[Array, "batch columns"]:
+        def is_allowed(rows: Integer[Array, "batch columns"]) -> Bool[Array, "batch columns"]:
             return rows != DEAD if within is None else self.distance[rows] < within[:, None]
 
         def by_slices(starts: Int[Array, "batch"]) -> Bool[Array, "batch columns"]:
@@ -97,11 +97,11 @@ class ClassRows:
         columns = lax.platform_dependent(self.row_start[states], tpu=by_lanes, default=by_slices)
         return self.classes.spread(states, columns)
 
-    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Integer[Array, "batch"]:
         return self.next_state[self.row_start[states] + self.classes.column(states, tokens)]
 
 
-def _shifted(flags: Bool[Array, "batch n"], by: Int[Array, "batch"]) -> Bool[Array, "batch n-lane"]:
+def _shifted(flags: Bool[Array, "batch n"], by: Int[Array, "batch"]) -> Bool[Array, "batch fewer"]:
     """Moves each row left by less than a lane. A product with a permutation turns every lane at once."""
     source = jnp.arange(_LANE, dtype=jnp.int32)[None, None] + by[:, None, None]
     turn = jnp.arange(_LANE, dtype=jnp.int32)[None, :, None] == source % _LANE

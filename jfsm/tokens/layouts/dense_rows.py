@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Integer
 
 from jfsm import _limits
 from jfsm.tokens.host_table import DEAD, ENDED, HostTable
@@ -52,7 +52,7 @@ class DenseRows:
         return states, vocab
 
     def mask(
-        self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
+        self, states: Int[Array, "batch"], within: Integer[Array, "batch"] | None
     ) -> Bool[Array, "batch vocab"]:
         rows = self.next_state[states]
         return rows > ENDED if within is None else (rows > ENDED) & (self.distance[rows] < within[:, None])

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Integer
 
 from jfsm import _limits
 from jfsm._errors import LimitError
@@ -33,11 +33,11 @@ class Layout(Protocol):
         """States and columns without padding."""
 
     def mask(
-        self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
+        self, states: Int[Array, "batch"], within: Integer[Array, "batch"] | None
     ) -> Bool[Array, "batch vocab"]:
         """The tokens that lead to a live state, whose distance is below `within` if that is given."""
 
-    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Integer[Array, "batch"]:
         """The next state, for tokens that are in range."""
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, UInt
+from jaxtyping import Array, Bool, Int, Integer, UInt
 
 from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts.class_map import ClassMap
@@ -31,9 +31,9 @@ class PackedRows:
 
     classes: ClassMap | None  # None when each token has its own column
     row_start: Int[Array, "states"]  # with one more for the end
-    column: Int[Array, "moves"]
-    target: Int[Array, "moves"]
-    long_row: Int[Array, "states"]  # 0 for a short row, which stands for a row without moves
+    column: Integer[Array, "moves"]
+    target: Integer[Array, "moves"]
+    long_row: Integer[Array, "states"]  # 0 for a short row, which stands for a row without moves
     long_distance: UInt[Array, "long_rows columns"]  # each target's distance, or the type's maximum
     distance: Int[Array, "states"]
     final: Bool[Array, "states"]
@@ -97,7 +97,7 @@ class PackedRows:
         return states, classes
 
     def mask(
-        self, states: Int[Array, "batch"], within: Int[Array, "batch"] | None
+        self, states: Int[Array, "batch"], within: Integer[Array, "batch"] | None
     ) -> Bool[Array, "batch vocab"]:
         moves = self.row_start[states][:, None] + jnp.arange(self.short, dtype=jnp.int32)[None]
         live = moves < self.row_start[states + 1][:, None]
@@ -110,7 +110,7 @@ class PackedRows:
         columns = columns.at[jnp.arange(len(states))[:, None], places].set(True, mode="drop")
         return columns if self.classes is None else self.classes.spread(states, columns)
 
-    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+    def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Integer[Array, "batch"]:
         wanted = tokens if self.classes is None else self.classes.column(states, tokens)
         end = self.row_start[states + 1]
 
