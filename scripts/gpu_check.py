@@ -17,6 +17,8 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 SECTIONS = ["tests", "shapes", "rival", "sampling", "long_prompts"]  # The most valuable first.
 TESTS = [
     "tests/models/test_attention.py",
+    "tests/test_platforms.py",
+    "tests/test_pinned.py",
     "tests/models/test_decoder.py",
     "tests/decode/test_sampling.py",
     "tests/decode/test_scoring.py",

@@ -9,14 +9,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import jfsm
-from jfsm.tokens.layouts import class_map
 
 PROGRAMS = Path(__file__).parent / "sharding"
 MODELS = Path(__file__).parents[1] / "models"
@@ -61,33 +59,3 @@ def test_loading_bfloat16_peaks_below_one_and_a_half_times_the_weights(tmp_path)
     fields = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(fields | {"vocab_size": rows}))
     assert 1 <= float(python(PROGRAMS / "loading_peak.py", folder, "bfloat16", 4)) <= 1.5
-
-
-@pytest.mark.parametrize("width", [5, 2049])
-def test_a_tpus_masks_equal_indexing(width):
-    random = np.random.default_rng(width)
-    columns = random.random((4, width)) < np.array([0, 0.5, 0.9, 1])[:, None]
-    classes = random.permuted(np.tile(np.arange(width, dtype=np.uint16), (4, 2)), axis=1)
-    shared, by_row = jax.jit(class_map._by_product), jax.jit(class_map._by_selects)
-    np.testing.assert_array_equal(shared(columns, classes[0]), columns[:, classes[0]])
-    np.testing.assert_array_equal(by_row(columns, classes), np.take_along_axis(columns, classes, axis=1))
-
-
-def test_a_tpus_branches_give_the_same_tokens(monkeypatch):
-    def generate(params, fsm):
-        return jfsm.generate(params, fsm, ["Once", "upon a"], max_tokens=12)
-
-    params, fsm = jfsm.load(MODELS / "llama-untied"), jfsm.regex("[a-z]{3,9}[0-9]+")
-    expected, taken = generate(params, fsm), set()
-
-    def as_on_tpu(*arguments, default, tpu=None, **_):
-        taken.add(getattr(tpu or default, "__name__", None))
-        return (tpu or default)(*arguments)
-
-    monkeypatch.setattr(jax.lax, "platform_dependent", as_on_tpu)
-    # A setting of its own keeps these traces from other tests.
-    with jax.default_matmul_precision("F32_F32_F32"):
-        found = generate(params, fsm)
-    assert taken >= {"by_lanes", "_by_product", "_likeliest_at_once", "_rows_first"}
-    np.testing.assert_array_equal(found.tokens, expected.tokens)
-    np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-4)

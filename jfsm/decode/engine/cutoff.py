@@ -1,10 +1,14 @@
 """Where top-k and top-p cut a row, found without sorting it."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, UInt32
 
 _SIGN = 1 << 31
+_GPU_BITS = 4
+_GPU_BLOCK = 4096
 
 
 def cutoff(
@@ -12,18 +16,45 @@ def cutoff(
 ) -> Float[Array, "batch 1"]:
     """The highest value such that those at or above it have the `needed` sum, or with `count`, number.
 
-    It is found one bit at a time. If no value will do, the result is NaN, which no value is below.
+    It is found from its highest bit down. If no value will do, the result is NaN, which no value is below.
     """
-
-    def try_bit(index: Int[Array, ""], rank: UInt32[Array, "batch"]) -> UInt32[Array, "batch"]:
-        raised = rank | (jnp.uint32(_SIGN) >> index.astype(jnp.uint32))
-        kept = jnp.where(values >= _float_of_rank(raised)[:, None], 1.0 if count else values, 0.0).sum(axis=1)
-        return jnp.where((kept >= needed) & (kept > 0), raised, rank)
-
-    return _float_of_rank(lax.fori_loop(0, 32, try_bit, jnp.zeros(len(values), jnp.uint32)))[:, None]
+    # A GPU pays for each kernel that it launches, and a CPU for each comparison.
+    wide, narrow = (functools.partial(search, count=count) for search in (_in_wide_rounds, _bit_by_bit))
+    return _float_of_rank(lax.platform_dependent(values, needed, cuda=wide, default=narrow))[:, None]
 
 
-def _float_of_rank(rank: UInt32[Array, "batch"]) -> Float[Array, "batch"]:
+def _bit_by_bit(
+    values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
+) -> UInt32[Array, "batch"]:
+    def try_bit(rank: UInt32[Array, "batch"], bit: UInt32[Array, ""]) -> tuple[UInt32[Array, "batch"], None]:
+        kept = _kept(values, _float_of_rank(rank | bit), count)
+        return jnp.where((kept >= needed) & (kept > 0), rank | bit, rank), None
+
+    bits = jnp.uint32(_SIGN) >> jnp.arange(32, dtype=jnp.uint32)
+    return lax.scan(try_bit, jnp.zeros(len(values), jnp.uint32), bits)[0]
+
+
+def _in_wide_rounds(
+    values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
+) -> UInt32[Array, "batch"]:
+    """Each round tries every value of the next few bits. Blocks let a lone row fill the card."""
+    padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % _GPU_BLOCK)), constant_values=jnp.nan)
+    blocks = padded.reshape(len(values), 1, -1, _GPU_BLOCK)
+    digits = jnp.arange(1, 1 << _GPU_BITS, dtype=jnp.uint32)[None]
+    rank = jnp.zeros((len(values), 1), jnp.uint32)
+    for shift in reversed(range(0, 32, _GPU_BITS)):
+        tried = rank | (digits << shift)
+        kept = lax.optimization_barrier(_kept(blocks, _float_of_rank(tried)[:, :, None], count)).sum(axis=2)
+        enough = (kept >= needed[:, None]) & (kept > 0)
+        rank = lax.optimization_barrier(jnp.where(enough, tried, rank).max(axis=1, keepdims=True))
+    return rank[:, 0]
+
+
+def _kept(values: Float[Array, "..."], least: Float[Array, "..."], count: bool) -> Float[Array, "..."]:
+    return jnp.where(values >= least[..., None], 1.0 if count else values, 0.0).sum(axis=-1)
+
+
+def _float_of_rank(rank: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The float32 that stands at this place when all of them are put in order."""
     sign = jnp.uint32(_SIGN)
     return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)

@@ -57,11 +57,18 @@ class ClassMap:
         else:
             token_class, gather = self.token_class[self.part[states]], jax.vmap(_gather)
             on_tpu = _by_selects if columns.shape[1] <= _MAX_SELECT_COLUMNS else gather
-        return lax.platform_dependent(columns, token_class, tpu=on_tpu, default=gather)
+        return lax.platform_dependent(columns, token_class, tpu=on_tpu, cuda=_by_entries, default=gather)
 
 
 def _gather(row: Bool[Array, "columns"], token_class: Integer[Array, "vocab"]) -> Bool[Array, "vocab"]:
     return row.at[token_class].get(mode="promise_in_bounds")
+
+
+def _by_entries(
+    columns: Bool[Array, "batch columns"], token_class: Int[Array, "*rows vocab"]
+) -> Bool[Array, "batch vocab"]:
+    """A gather of whole columns comes out transposed, and on a GPU the logits are transposed to match."""
+    return jax.vmap(_gather)(columns, jnp.broadcast_to(token_class, (len(columns), token_class.shape[-1])))
 
 
 def _by_product(
