@@ -8,7 +8,7 @@ import pathlib
 
 from bench import plots, record, report
 
-SCHEMA_SECTIONS = ["schemas", "maskbench"]
+NEEDS = {"schemas": "schemas", "maskbench": "schemas", "revision": "against"}  # A section's flag.
 TINY_SECTIONS = ["shapes", "rival", "sampling", "long_prompts"]
 SECTIONS = [
     "step",
@@ -22,11 +22,11 @@ SECTIONS = [
     "rival",
     "long_prompts",
     "overheads",
-    *SCHEMA_SECTIONS,
+    *NEEDS,
 ]
 
 
-def read_schemas(path: pathlib.Path) -> dict[str, object]:
+def read_schemas(path: str) -> dict[str, object]:
     with gzip.open(path) as lines:
         return {case["id"]: case["schema"] for case in map(json.loads, lines)}
 
@@ -38,9 +38,10 @@ def main() -> None:
     parser.add_argument("--json", type=pathlib.Path, help="write the figures here, beside any it holds")
     parser.add_argument(
         "--schemas",
-        type=pathlib.Path,
+        type=read_schemas,
         help="MaskBench as a .jsonl.gz file, with `id` and `schema` on each line",
     )
+    parser.add_argument("--against", metavar="REVISION", help="a git revision to time this tree beside")
     parser.add_argument("--plots", type=pathlib.Path, metavar="FOLDER", help="draw the figures here")
     parser.add_argument(
         "--tiny", action="store_true", help=f"only try {', '.join(TINY_SECTIONS)}, at toy sizes"
@@ -54,10 +55,10 @@ def main() -> None:
     results = record.read(path)
     for name in arguments.sections or known:
         print(f"\n== {name}", flush=True)
-        if name in SCHEMA_SECTIONS and not arguments.schemas:
-            print("Skipped: give the file of schemas with --schemas.")
+        data = [getattr(arguments, NEEDS[name])] if name in NEEDS else []
+        if None in data:
+            print(f"Skipped: it needs --{NEEDS[name]}.")
             continue
-        data = [read_schemas(arguments.schemas)] if name in SCHEMA_SECTIONS else []
         sizes = {"tiny": True} if arguments.tiny else {}
         results[name] = {"machine": report.machine(), "tiny": arguments.tiny, "comparisons": []}
         for comparison in importlib.import_module(f"bench.{name}").run(arguments.rounds, *data, **sizes):

@@ -15,12 +15,9 @@ os.environ.update(
 
 import argparse
 import collections
-import dataclasses
-import itertools
 import math
 import re
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -31,20 +28,12 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jfsm
+from bench import subjects
+from bench.hlo import Instruction, Program
 from jfsm.models.decoder import Decoder
 from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500_000.0,
-}
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}},
@@ -56,103 +45,30 @@ MAX_OVERHEAD = 0.01
 COLLECTIVE = re.compile(r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?")
 
 
-@dataclasses.dataclass(frozen=True)
-class Instruction:
-    """One line of the compiled program's text."""
-
-    name: str
-    result: str
-    opcode: str
-    rest: str
-
-    @property
-    def arrays(self) -> list[tuple[str, tuple[int, ...], str]]:
-        """The dtype, shape and layout of each array in the result."""
-        found = re.findall(r"(\w+)\[([\d,]*)\](\{[^}]*\})?", self.result)
-        return [(dtype, tuple(map(int, re.findall(r"\d+", shape))), layout) for dtype, shape, layout in found]
-
-    @property
-    def cycles(self) -> int:
-        found = re.search(r'"estimated_cycles":"(\d+)"', self.rest)
-        return int(found[1]) if found else 0
-
-    def callee(self, role: str) -> str:
-        return re.findall(rf"\b{role}=%([\w.-]+)", self.rest)[0]
-
-
-class Program:
-    def __init__(self, text: str) -> None:
-        self.computations: dict[str, list[Instruction]] = {}
-        for name, body in re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S):
-            lines = re.findall(r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)$", body, re.M)
-            self.computations[name] = [Instruction(*line) for line in lines]
-        loops = [each for each in itertools.chain(*self.computations.values()) if each.opcode == "while"]
-        self.loop = max(loops, key=lambda loop: len(loop.arrays))  # It carries all the weights.
-
-    def step(self, loop: Instruction | None = None, times: int = 1) -> Iterator[tuple[Instruction, int]]:
-        """The instructions of one step of the decoding loop, with how many times each runs."""
-        for instruction in self.computations[(loop or self.loop).callee("body")]:
-            if instruction.opcode == "while":
-                yield from self.step(instruction, times * self.trips(instruction))
-            else:
-                yield instruction, times
-
-    def trips(self, loop: Instruction) -> int:
-        """An inner loop counts up to the one constant in its condition."""
-        (limit,) = (each for each in self.computations[loop.callee("condition")] if each.opcode == "constant")
-        return int(limit.rest.partition(")")[0])
-
-    def cycles(self) -> int:
-        return sum(instruction.cycles * times for instruction, times in self.step())
-
-    def collectives(self) -> collections.Counter[str]:
-        counts: collections.Counter[str] = collections.Counter()
-        for instruction, times in self.step():
-            for each in self.with_fused(instruction):
-                if found := COLLECTIVE.fullmatch(each.opcode):
-                    dtype, shape, _ = each.arrays[0]
-                    counts[f"{found[1]} {dtype}{list(shape)}"] += times
-        return counts
-
-    def with_fused(self, instruction: Instruction) -> list[Instruction]:
-        if instruction.opcode != "fusion":
-            return [instruction]
-        inside = self.computations[instruction.callee("calls")]
-        return [instruction, *itertools.chain(*map(self.with_fused, inside))]
-
-    def is_write_back(self, instruction: Instruction) -> bool:
-        """The compiler may fetch an array into on-chip memory, update it there, and then put it back."""
-        start = instruction.rest.partition(")")[0].removeprefix("%")
-        return instruction.opcode == "copy-done" and any(
-            each.name == start and "S(1)" in each.arrays[1][2] for each, _ in self.step()
-        )
-
-    def copies(self, elements: int) -> list[Instruction]:
-        """What writes a new bfloat16 array of at least this size to main memory in each step.
-
-        Updates in place do not count, and nor do prefetches into on-chip memory, whose layouts say `S(n)`.
-        """
-        views = ("parameter", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
-        return [
-            instruction
-            for instruction, _ in self.step()
-            if instruction.opcode not in views
-            and not instruction.opcode.endswith("-start")
-            and not any(each.opcode == "dynamic-update-slice" for each in self.with_fused(instruction))
-            and any(
-                dtype == "bf16" and math.prod(shape) >= elements and "S(" not in layout
-                for dtype, shape, layout in instruction.arrays
-            )
-        ]
-
-
-def made_up_vocabulary(size: int) -> jfsm.Vocabulary:
-    """Only its size matters to the compiler: a table's arrays are arguments, padded to fixed shapes."""
-    printable = itertools.product(range(32, 127), repeat=3)
-    tokens = [bytes([byte]) for byte in range(256)] + list(
-        map(bytes, itertools.islice(printable, size - 257))
+def cycles(program: Program) -> int:
+    return sum(
+        int(found[1]) * times
+        for instruction, times in program.step()
+        if (found := re.search(r'"estimated_cycles":"(\d+)"', instruction.rest))
     )
-    return jfsm.Vocabulary([*tokens, None], eos_ids=size - 1)
+
+
+def collectives(program: Program) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for instruction, times in program.step():
+        for each in program.with_fused(instruction):
+            if found := COLLECTIVE.fullmatch(each.opcode):
+                dtype, shape, _ = each.arrays[0]
+                counts[f"{found[1]} {dtype}{list(shape)}"] += times
+    return counts
+
+
+def is_write_back(program: Program, instruction: Instruction) -> bool:
+    """The compiler may fetch an array into on-chip memory, update it there, and then put it back."""
+    start = instruction.rest.partition(")")[0].removeprefix("%")
+    return instruction.opcode == "copy-done" and any(
+        each.name == start and "S(1)" in each.arrays[1][2] for each, _ in program.step()
+    )
 
 
 def lower_generate(params: Decoder, table: Any, mesh: Mesh, options: argparse.Namespace) -> Any:
@@ -181,19 +97,19 @@ def report(name: str, compiled: Any, smallest: int) -> tuple[int, bool]:
         "code and results": memory.generated_code_size_in_bytes + memory.output_size_in_bytes,
     }
     total, writes = sum(parts.values()), program.copies(smallest)
-    copies = [each for each in writes if not program.is_write_back(each)]
+    copies = [each for each in writes if not is_write_back(program, each)]
     print(f"\n{name}")
     print(f"  memory per chip: {total / 1e9:.2f} GB of {CHIP_BYTES / 1e9:.0f}", end=" ")
     print(f"({', '.join(f'{part} {size / 1e9:.2f}' for part, size in parts.items())})")
     print("  collectives in a step:")
-    for collective, count in program.collectives().most_common():
+    for collective, count in collectives(program).most_common():
         print(f"    {count:3} x {collective}")
     print(f"  copies of the cache or the weights in a step: {len(copies)}")
     for copy in copies:
         print(f"    {copy.name} = {copy.result} {copy.opcode}")
     print(f"  cache arrays updated on the chip and written back: {len(writes) - len(copies)}")
-    print(f"  estimated cycles a step: {program.cycles():,}", flush=True)
-    return program.cycles(), total <= CHIP_BYTES and not copies
+    print(f"  estimated cycles a step: {cycles(program):,}", flush=True)
+    return cycles(program), total <= CHIP_BYTES and not copies
 
 
 def main() -> int:
@@ -209,9 +125,9 @@ def main() -> int:
 
     chips = topologies.get_topology_desc("v5e:2x2", "tpu").devices
     mesh = jax.make_mesh((options.data, len(chips) // options.data), ("data", "model"), devices=chips)
-    config = read_config({**LLAMA_3_8B, "num_hidden_layers": options.layers})
+    config = read_config({**subjects.LLAMA_8B_SHAPE, "num_hidden_layers": options.layers})
     weights = weight_shapes(config, jnp.bfloat16, mesh)
-    params = Decoder(config, weights, made_up_vocabulary(config.vocab_size))
+    params = Decoder(config, weights, subjects.made_up(config.vocab_size))
     positions = options.prompt_tokens + options.max_tokens
     cached = options.batch * config.kv_heads * positions * config.head_width // len(chips)
     matrices = (leaf.sharding.shard_shape(leaf.shape) for leaf in jax.tree.leaves(weights) if leaf.ndim == 2)
