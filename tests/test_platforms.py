@@ -34,9 +34,9 @@ def test_a_cutoff_is_where_sorting_puts_it(search):
     random, rows = np.random.default_rng(0), np.arange(4)
     logits = random.normal(size=(4, 5000)).astype(np.float32)
     logits[:, ::2] = -np.inf
-    counts = np.array([1, 40, 2500, 2501])
+    counts = np.array([1, 40, 2000, 2500])
     np.testing.assert_array_equal(found(logits, counts, True), -np.sort(-logits)[rows, counts - 1])
-    assert np.isnan(found(logits, [5001], True)).all()
+    assert np.isnan(found(logits, [2501], True)).all()
 
     weights = random.integers(0, 3000, (4, 5000)).astype(np.float32) / 4096  # Their sums are exact.
     descending = -np.sort(-weights)

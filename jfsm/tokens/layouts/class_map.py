@@ -65,7 +65,7 @@ def _gather(row: Bool[Array, "columns"], token_class: Integer[Array, "vocab"]) -
 
 
 def _by_entries(
-    columns: Bool[Array, "batch columns"], token_class: Int[Array, "*rows vocab"]
+    columns: Bool[Array, "batch columns"], token_class: Integer[Array, "*rows vocab"]
 ) -> Bool[Array, "batch vocab"]:
     """A gather of whole columns comes out transposed, and on a GPU the logits are transposed to match."""
     return jax.vmap(_gather)(columns, jnp.broadcast_to(token_class, (len(columns), token_class.shape[-1])))
