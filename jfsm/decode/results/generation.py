@@ -16,7 +16,7 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.decode.results import display
-from jfsm.schema import parse_rows
+from jfsm.schema import SchemaLike, parse_rows
 from jfsm.tokens import Vocabulary
 
 RUNNING = 0  # the `finish_reason` of a row that is still being written
@@ -96,7 +96,7 @@ class Generation:
             )
         return texts.tolist()
 
-    def parse(self, schema: Any) -> Any:
+    def parse(self, schema: SchemaLike) -> Any:
         """The texts as objects, in the shape of the batch. Host only.
 
         Args:
@@ -104,6 +104,11 @@ class Generation:
 
         Raises:
             Error: Naming the first row that was cut off by `max_tokens` or is not valid.
+
+        Example:
+            >>> out = jfsm.generate(params, jfsm.json_schema(bool), ["Is it?", "Was it?"], max_tokens=8)
+            >>> [type(answer) for answer in out.parse(bool)]
+            [<class 'bool'>, <class 'bool'>]
         """
         texts = self.text
         finish_reason, matched = jax.device_get((self.finish_reason, self.matched))
@@ -143,7 +148,8 @@ def _row(place: tuple[int, ...], row: Generation) -> display.Row:
 
 def _holds_rows(generation: Generation) -> bool:
     """JAX also builds this class around tracers, shapes, axes and whatever `jax.tree.map` gives."""
-    fields = {name: value for name, value in vars(generation).items() if name != "_vocabulary"}
+    names = (field.name for field in dataclasses.fields(generation) if field.name != "_vocabulary")
+    fields = {name: getattr(generation, name) for name in names}
     for name in ("scores", "top_tokens", "top_logprobs"):
         if fields[name] is None:
             del fields[name]
