@@ -21,10 +21,10 @@ class UnsatisfiableError(Error):
 
 
 @contextlib.contextmanager
-def raised_by(function: str) -> Iterator[None]:
-    """Puts the name of a public function in front of the message of an `Error` from this block."""
+def raised_by(name: str) -> Iterator[None]:
+    """Puts the name of a public function or argument before the message of an `Error` from this block."""
     try:
         yield
     except Error as error:
-        error.args = (f"{function}: {error}",)
+        error.args = (f"{name}: {error}",)
         raise

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jfsm._errors import Error
+from jfsm._errors import Error, raised_by
 from jfsm._values import read_count
 from jfsm.decode.model import Model, optional_members, read_logits, require_model, take_rows
 
@@ -26,7 +26,7 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
     """Raises an `Error` if the model is inconsistent, naming the property that fails and its likely cause.
 
     On random tokens and under `jit`, it compares cached steps with a fresh `prefill`, a padded row in a batch
-    with that row alone, the rows of `take` with their originals, and `forward`, if there is one, with steps.
+    with that row alone, the rows of `take` with their originals, and any `forward` and its halves with steps.
 
     Args:
         params: Anything that follows the `Model` protocol.
@@ -38,12 +38,8 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
     Example:
         >>> jfsm.check_model(params, length=4)
     """
-    require_model(params)
-    length = min(read_count("length", length), optional_members(params).context_length or length)
-    if length < _SHORTEST:
-        raise Error(f"`length` and the model's `context_length` must be at least {_SHORTEST}, not {length}.")
-    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < np.inf):
-        raise Error(f"`tolerance` must be a finite number from 0 up, not {tolerance!r}.")
+    with raised_by("check_model"):
+        length = _read_arguments(params, length, tolerance)
     ids = [index for index, token in enumerate(params.vocabulary.tokens) if token]
     texts = np.random.default_rng(0).choice(np.array(ids or [0], np.int32), (3, length))
     padding = width = length // 4
@@ -56,8 +52,22 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
         _check_cache(params, alone, tolerance)
         batch = _check_padding(params, alone, texts, padding, tolerance)
         _check_take(params, batch, tolerance)
-        if optional_members(params).forward is not None:
+        members = optional_members(params)
+        if members.forward is not None:
             _check_forward(params, batch, tolerance)
+            if members.forward_hidden is not None and members.hidden_to_logits is not None:
+                _check_halves(params, batch, tolerance)
+
+
+def _read_arguments(params: Model, length: int, tolerance: float | None) -> int:
+    """Gives the length to use."""
+    require_model(params)
+    length = min(read_count("length", length), optional_members(params).context_length or length)
+    if length < _SHORTEST:
+        raise Error(f"`length` and the model's `context_length` must be at least {_SHORTEST}, not {length}.")
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < np.inf):
+        raise Error(f"`tolerance` must be a finite number from 0 up, not {tolerance!r}.")
+    return length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +153,18 @@ def _check_forward(params: Model, batch: _Run, tolerance: float) -> None:
     ):
         claim = f"`forward` differs from `prefill` and `step` on {kind}"
         _compare(found[rows], batch.logits[rows], tolerance, claim, cause)
+
+
+def _check_halves(params: Model, batch: _Run, tolerance: float) -> None:
+    with _explained("`hidden_to_logits` of `forward_hidden`"):
+        logits = _jit_last_logits(params, batch.tokens, batch.mask)
+    _compare(
+        _read(params, logits, len(batch.tokens), "hidden_to_logits"),
+        batch.logits[:, -1],
+        tolerance,
+        "`hidden_to_logits` of `forward_hidden` differs from `forward`",
+        "The last norm or a cap is in both halves or in neither, or `hidden_to_logits` mixes positions.",
+    )
 
 
 def _run(params: Model, tokens: Int[np.ndarray, "batch length"], paddings: list[int], width: int) -> _Run:
@@ -231,4 +253,7 @@ def _jit_prefill(params: Model, tokens: jax.Array, mask: jax.Array, max_len: int
 
 _jit_step = jax.jit(lambda params, token, cache: params.step(token, cache))
 _jit_forward = jax.jit(lambda params, tokens, mask: params.forward(tokens, mask))
+_jit_last_logits = jax.jit(
+    lambda params, tokens, mask: params.hidden_to_logits(params.forward_hidden(tokens, mask)[:, -1:])[:, 0]
+)
 _jit_take = jax.jit(take_rows)

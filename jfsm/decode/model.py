@@ -1,7 +1,7 @@
 """What jfsm needs from a model, and what it gives one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class Model(Protocol):
     - `take(cache, rows)`: the cache of those rows. By default, every leaf but a scalar is indexed on axis 0.
     - `forward(tokens, mask) -> logits[B, T, V]`: without it, `score` scans `step`.
     - `forward_hidden(tokens, mask) -> hidden[B, T, D]` and `hidden_to_logits(hidden)`: the two halves of
-      `forward`. With both, `score` holds only a chunk of the logits at a time.
+      `forward`. With all three, `score` holds only a chunk of the logits at a time.
 
     Example:
         >>> isinstance(params, jfsm.Model)
@@ -47,6 +47,9 @@ class Model(Protocol):
         ...
 
 
+_ReadsRows: TypeAlias = Callable[[Int[Array, "b t"], Bool[Array, "b t"]], Float[Array, "b t outputs"]]
+
+
 class OptionalMembers(NamedTuple):
     """Those of a `Model`, with what stands for each when it is missing."""
 
@@ -54,10 +57,8 @@ class OptionalMembers(NamedTuple):
     num_input_ids: int | None = None
     needs_exact_shapes: bool = False
     take: Callable[[PyTree, Int[Array, "rows"]], PyTree] | None = None
-    forward: Callable[[Int[Array, "b t"], Bool[Array, "b t"]], Float[Array, "b t logits"]] | None = None
-    forward_hidden: Callable[[Int[Array, "b t"], Bool[Array, "b t"]], Float[Array, "b t hidden"]] | None = (
-        None
-    )
+    forward: _ReadsRows | None = None
+    forward_hidden: _ReadsRows | None = None
     hidden_to_logits: Callable[[Float[Array, "b t hidden"]], Float[Array, "b t logits"]] | None = None
 
 

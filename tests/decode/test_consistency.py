@@ -23,6 +23,7 @@ FAULTS = {
     "take forgets the mask": "Rows copied by `take` differ",
     "forward is not causal": "`forward` differs.*unpadded row.*not causal",
     "forward ignores the mask": "`forward` differs.*padded rows.*ignores `mask`",
+    "the head scales twice": "`hidden_to_logits` of `forward_hidden` differs",
     "step is a little off": r"by 0.02 of their spread \(tolerance=0.001\)",
     "step gives nan": "`step` gives NaN",
     "step rules out a token": "which of them are -inf",
@@ -73,6 +74,12 @@ class Averager:
         causal = jnp.tri(mask.shape[1], dtype=bool) | self.faults["forward is not causal"]
         values = self.embed(tokens, jnp.cumsum(mask, axis=1) - 1)
         return self.mean(values[:, None], mask[:, None] & causal[None])
+
+    def forward_hidden(self, tokens, mask):
+        return self.forward(tokens, mask) / 2
+
+    def hidden_to_logits(self, hidden):
+        return hidden * jnp.where(self.faults["the head scales twice"], 4, 2)
 
 
 def averager(fault=None):
@@ -149,5 +156,5 @@ def test_a_broken_protocol_is_named(model, message):
     "options", [{"length": 3}, {"length": "8"}, {"tolerance": -1}, {"tolerance": np.nan}, {"tolerance": "1"}]
 )
 def test_bad_options(options):
-    with pytest.raises(jfsm.Error, match=next(iter(options))):
+    with pytest.raises(jfsm.Error, match=f"^check_model: `{next(iter(options))}`"):
         jfsm.check_model(averager(), **options)
