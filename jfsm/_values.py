@@ -1,7 +1,7 @@
 """Checks numeric arguments, whether they are known on the host or traced."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -64,4 +64,7 @@ def read_count(name: str, value: Any, most: int = _MAX_COUNT, least: int = 1) ->
 def read_flag(name: str, value: Any) -> bool:
     if is_traced(value):
         raise Error(f"Under `jit`, `{name}` must be static.")
+    # A list or a string would pass for true, and a list looks like one flag for each prompt.
+    if isinstance(value, str | bytes | list | tuple | Set | Mapping) or np.ndim(value):
+        raise Error(f"`{name}` must be True or False, for all the prompts, not {reprlib.repr(value)}.")
     return bool(value)

@@ -60,6 +60,18 @@ def test_the_examples_run(name, request, monkeypatch, tmp_path):
         assert not runner.run(test).failed
 
 
+def test_no_argument_of_a_method_is_any():
+    assert not [
+        (name, method, argument)
+        for name, owner in PUBLIC.items()
+        if inspect.isclass(owner)
+        for method, function in inspect.getmembers(owner, inspect.isroutine)
+        if not method.startswith("_")
+        for argument, hint in getattr(function, "__annotations__", {}).items()
+        if hint is typing.Any and argument != "return"
+    ]
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_no_argument_is_any(name):
     hints = typing.get_type_hints(PUBLIC[name])

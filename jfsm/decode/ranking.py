@@ -65,7 +65,7 @@ def _read_questions(options: Any, prompts: int) -> list[Sequence[str]]:
     if not (is_list_of(list | tuple, options) and all(is_list_of(str, each) for each in options)):
         raise Error("`options` must be a list of strings, or such a list for each prompt. None may be empty.")
     if len(options) != prompts:
-        raise Error(f"There are {len(options)} lists of options for {prompts} prompts.")
+        raise Error(f"`options` has {len(options)} lists of options for {prompts} prompts.")
     return list(options)
 
 

@@ -88,8 +88,11 @@ def repetition_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
     It is the penalty of `transformers`, except that a prompt's padding does not count. 1 changes nothing.
 
     Example:
-        >>> penalty = jfsm.processors.repetition_penalty(1.3)
-        >>> out = jfsm.generate(params, None, "Tea, tea,", max_tokens=8, processors=[penalty])
+        >>> vocabulary = jfsm.Vocabulary([b"a", b"b", None], eos_ids=2)
+        >>> prefers_a = jfsm.bind(lambda table, ids: table[ids], jnp.array([[3.0, 2, 0]] * 3), vocabulary)
+        >>> penalty = jfsm.processors.repetition_penalty(2)
+        >>> jfsm.generate(prefers_a, None, [0], max_tokens=3, processors=[penalty]).text
+        'baa'
     """
     with raised_by("repetition_penalty"):
         return _RepetitionPenalty(_POSITIVE.read("penalty", penalty))
@@ -112,8 +115,11 @@ def frequency_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
     """Subtracts `penalty` from a token's logit for each time that a row has generated it.
 
     Example:
-        >>> varied = jfsm.processors.frequency_penalty(0.5)
-        >>> out = jfsm.generate(params, None, "Fruit:", max_tokens=8, processors=[varied])
+        >>> vocabulary = jfsm.Vocabulary([b"a", b"b", None], eos_ids=2)
+        >>> prefers_a = jfsm.bind(lambda table, ids: table[ids], jnp.array([[3.0, 2, 0]] * 3), vocabulary)
+        >>> penalty = jfsm.processors.frequency_penalty(0.6)
+        >>> jfsm.generate(prefers_a, None, [0], max_tokens=5, processors=[penalty]).text
+        'aabab'
     """
     with raised_by("frequency_penalty"):
         return _FrequencyPenalty(_FINITE.read("penalty", penalty))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jfsm import _limits
-from jfsm._errors import Error, UnsatisfiableError
+from jfsm._errors import Error, UnsatisfiableError, raised_by
 from jfsm._progress import building, track
 from jfsm._tracing import is_traced
 from jfsm.tokens.encoding import encode
@@ -45,7 +45,7 @@ def from_token_sequences(sequences: Sequences, vocabulary: VocabularyLike) -> To
     def check_nodes(nodes: int) -> None:
         _limits.check("max_table_bytes", nodes * _BYTES_PER_NODE, "The table of these sequences")
 
-    with building():
+    with raised_by("from_token_sequences"), building():
         ids, lengths = _read(sequences, vocabulary)
         _check_ids(ids, lengths, vocabulary)
         trie = build_trie(ids.astype(np.int32), lengths, len(vocabulary), check_nodes)
@@ -58,7 +58,7 @@ def _read(
     sequences: Sequences, vocabulary: Vocabulary
 ) -> tuple[Int[np.ndarray, "ids"], Int[np.ndarray, "items"]]:
     """All the ids end to end, and the length of each item."""
-    wrong = "`from_token_sequences` takes an Int[N, L], a list of lists of ids, or a list of strings"
+    wrong = "`sequences` takes an Int[N, L], a list of lists of ids, or a list of strings"
     if isinstance(sequences, str | bytes | Set) or not isinstance(sequences, Iterable):
         raise Error(f"{wrong}, not {type(sequences).__name__}.")
     if getattr(sequences, "ndim", None) == 2:
@@ -76,7 +76,7 @@ def _read(
         except (TypeError, ValueError):
             raise Error(f"{wrong}, and some item is none of those.") from None
     if not len(lengths):
-        raise UnsatisfiableError("`from_token_sequences` needs at least one sequence.")
+        raise UnsatisfiableError("`sequences` needs at least one sequence.")
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise Error(f"{wrong}, but its items hold {ids.dtype if ids.ndim == 1 else 'lists'}.")
     return ids, lengths
@@ -103,7 +103,7 @@ def _check_ids(
     def refuse(found: Bool[np.ndarray, "ids"], fault: str) -> None:
         if found.any():
             item = np.cumsum(lengths).searchsorted(found.argmax(), "right")
-            raise Error(f"Item {item} holds the id {ids[found.argmax()]}, which {fault}.")
+            raise Error(f"`sequences`: Item {item} holds the id {ids[found.argmax()]}, which {fault}.")
 
     refuse((ids < 0) | (ids >= len(vocabulary)), f"is out of range: ids are 0 to {len(vocabulary) - 1}")
     refuse(np.isin(ids, vocabulary.eos_ids), "is end-of-text. Leave it out: it follows every item")

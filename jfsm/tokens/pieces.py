@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from jfsm._errors import Error, UnsupportedError
 
@@ -14,6 +14,13 @@ _TO_LATIN_1 = {0x100 + rank: byte for rank, byte in enumerate(_UNPRINTABLE)}
 _TO_LATIN_1 |= dict.fromkeys(_UNPRINTABLE, 0xFFFD)  # outside the alphabet, so encoding must fail
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WAY_OUT = "Give each token's bytes yourself: `jfsm.Vocabulary(tokens, eos_ids)`."
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    """A tokenizer of `transformers` or of `tokenizers`."""
+
+    def get_vocab(self) -> dict[str, int]: ...
 
 
 def backend_of(tokenizer: Any) -> Any:

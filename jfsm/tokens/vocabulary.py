@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jfsm._errors import Error
-from jfsm.tokens.pieces import backend_of, definition, read_tokens
+from jfsm.tokens.pieces import Tokenizer, backend_of, definition, read_tokens
 from jfsm.tokens.trie import Trie, trie_of_tokens
 
 
@@ -32,7 +32,9 @@ class Vocabulary:
         self._eos_ids = _as_ids(eos_ids)
         for id_ in self._eos_ids:
             if not 0 <= id_ < len(listed):
-                raise Error(f"End-of-text id {id_} is outside the vocabulary of {len(listed):,} tokens.")
+                raise Error(
+                    f"`eos_ids` holds {id_}, which is outside the vocabulary of {len(listed):,} tokens."
+                )
             listed[id_] = None
         self._tokens = tuple(listed)
         lengths = np.array([-1 if token is None else len(token) for token in listed], "<i8")
@@ -42,8 +44,13 @@ class Vocabulary:
         self._bos_id: int | None = None
 
     @staticmethod
-    def from_tokenizer(tokenizer: Any, *, eos_ids: int | Iterable[int] = ()) -> "Vocabulary":
-        """Reads a `transformers` or `tokenizers` tokenizer. `eos_ids` are added to the tokenizer's own."""
+    def from_tokenizer(tokenizer: Tokenizer, *, eos_ids: int | Iterable[int] = ()) -> "Vocabulary":
+        """Reads a `transformers` or `tokenizers` tokenizer. `eos_ids` are added to the tokenizer's own.
+
+        Example:
+            >>> jfsm.Vocabulary.from_tokenizer(params.tokenizer, eos_ids=0)
+            Vocabulary(49,152 tokens, eos_ids=(2, 0))
+        """
         backend = backend_of(tokenizer)
         own_eos = getattr(tokenizer, "eos_token_id", None)
         all_eos = _as_ids(() if own_eos is None else own_eos) + _as_ids(eos_ids)

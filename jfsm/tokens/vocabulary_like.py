@@ -2,14 +2,8 @@
 
 from typing import Protocol, TypeAlias, runtime_checkable
 
+from jfsm.tokens.pieces import Tokenizer
 from jfsm.tokens.vocabulary import Vocabulary
-
-
-@runtime_checkable
-class Tokenizer(Protocol):
-    """A tokenizer of `transformers` or of `tokenizers`."""
-
-    def get_vocab(self) -> dict[str, int]: ...
 
 
 @runtime_checkable

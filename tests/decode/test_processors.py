@@ -1,9 +1,11 @@
 """Processors, `top_logprobs` and sampling options for each prompt, against NumPy in float64."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import jaxtyping
 import numpy as np
 import pytest
 
@@ -114,6 +116,16 @@ def test_a_bias_on_a_masked_token_changes_nothing_and_new_values_compile_nothing
     assert decode_loop._cache_size() == programs
 
 
+def test_it_all_runs_without_jit(monkeypatch):
+    options = {"top_k": [3, 2, 6], "top_p": 0.8, "processors": [repetition_penalty(1.3)], "top_logprobs": 2}
+    arguments = PARAMS, jfsm.regex("[abc]+"), np.array([[1], [3], [2]])
+    expected = jfsm.generate(*arguments, key=KEY, max_tokens=2, **options)
+    monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)  # NumPy's arrays now reach the loop.
+    with jax.disable_jit():
+        found = jfsm.generate(*arguments, key=KEY, max_tokens=2, **options)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), found, expected)
+
+
 def test_min_tokens_gives_way_where_only_the_end_can_follow():
     params = constant(LETTERS, [0, 0, 0, 0, 8, 9])
     fsms = [jfsm.regex("a+"), jfsm.regex("ab"), jfsm.regex("a(bbbbbbb)?"), None]
@@ -193,6 +205,10 @@ def test_a_bad_option_is_named_with_its_function(function):
         ("top_k", [1, [2, 3], 3], "an integer"),
         ("top_p", [1, None, 1], "a number"),
         ("min_p", ["0"] * 3, "a number"),
+        ("close_in_budget", [True, False, True], "True or False"),
+        ("include_stop", "no", "True or False"),
+        ("stop_at", [["a"]] * 3, "a list of strings"),
+        ("think_until", 6, "out of range"),
         ("top_logprobs", 7, "6 tokens"),
         ("top_logprobs", -1, "an integer from 0"),
         ("top_logprobs", True, "an integer from 0"),

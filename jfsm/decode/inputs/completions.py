@@ -54,7 +54,7 @@ def _copies(shape: tuple[int, ...], prompts: int, single: bool) -> int | None:
     expected = () if single else (prompts,)
     if shape[: len(expected)] != expected or len(shape) > len(expected) + 1:
         raise Error(
-            f"The completions have the shape {shape}, but the prompts have the shape {expected}. "
-            "Give one completion for each prompt, or the same number for each."
+            f"The completions in `generation` have the shape {shape}, but the prompts have the shape "
+            f"{expected}. Give one completion for each prompt, or the same number for each."
         )
     return shape[-1] if len(shape) > len(expected) else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Bool
 
-from jfsm._errors import Error, UnsatisfiableError
+from jfsm._errors import Error, UnsatisfiableError, raised_by
 from jfsm._tracing import is_traced
 from jfsm._values import NATURAL, read_flag
 from jfsm.decode.inputs.options import Constraints, Options
@@ -40,7 +40,8 @@ def read_matcher(
     """The matcher, and whether its traced values are valid."""
     stops, include_stop = read_stops(options.stop_at), read_flag("include_stop", options.include_stop)
     marker = _read_marker(options.think_until, options.think_tokens, vocabulary)
-    tables = _read_tables(fsm, prompts, vocabulary)
+    with raised_by("`fsm`"):
+        tables = _read_tables(fsm, prompts, vocabulary)
     if options.close_in_budget:
         _check_budget(tables, marker, options.max_tokens)
 
@@ -59,11 +60,11 @@ def read_stops(stop_at: Any) -> tuple[bytes, ...]:
     if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(s, str) for s in stops):
         raise Error(f"`stop_at` must be a string or a list of strings, not {stop_at!r}.")
     if "" in stops:
-        raise Error("A stop string is empty, so it would stop every row before its first token.")
+        raise Error("A string in `stop_at` is empty, so it would stop every row before its first token.")
     try:
         return tuple(sorted({stop.encode() for stop in stops}))
     except UnicodeEncodeError as error:
-        raise Error(f"The stop string {error.object!r} is not valid Unicode.") from None
+        raise Error(f"`stop_at` holds {error.object!r}, which is not valid Unicode.") from None
 
 
 def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary) -> list[TokenFSM]:
@@ -94,7 +95,7 @@ def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary) -> list
 def _check_count(constraints: int, prompts: int) -> None:
     if constraints != prompts:
         raise Error(
-            f"`fsm` has {constraints} constraints for {prompts} prompts. Give one for all the prompts, or a "
+            f"There are {constraints} constraints for {prompts} prompts. Give one for all the prompts, or a "
             "list of the same length."
         )
 

@@ -38,10 +38,10 @@ def read_prompts(params: Model, prompt: Any, mask: Any) -> tuple[Prompts, bool]:
             raise Error("Traced rows of ids must have one width. Pad them, and give a `prompt_mask`.")
         tokens, mask, single = _as_batch(jnp.asarray(prompt), None if mask is None else jnp.asarray(mask))
         return _align_traced(tokens, mask, known), single
-    if mask is None and _is_list(prompt) and any(map(np.ndim, prompt)):
+    if mask is None and _is_list(prompt) and any(_is_list(row) or np.ndim(row) for row in prompt):
         return _pad([_as_ids(row, ndims=(1,)) for row in prompt], known), False
     tokens, mask, single = _as_batch(
-        _as_ids(prompt, ndims=(1, 2)), None if mask is None else np.asarray(mask)
+        _as_ids(prompt, ndims=(1, 2)), None if mask is None else _as_array("prompt_mask", mask)
     )
     if not np.isin(mask, (0, 1)).all():
         raise Error("`prompt_mask` must hold booleans, or 0 and 1.")
@@ -65,11 +65,18 @@ def _encode(texts: Sequence[Any], vocabulary: Vocabulary) -> list[list[int]]:
     return [next(encoded) if isinstance(text, str) else encode_chat(vocabulary, list(text)) for text in texts]
 
 
-def _as_ids(value: Any, ndims: tuple[int, ...]) -> Int[np.ndarray, "..."]:
+def _as_array(name: str, value: Any) -> np.ndarray:
     try:
-        ids = np.asarray(value)
+        return np.asarray(value)
     except ValueError:
-        raise Error("Rows of ids that come with a `prompt_mask` must all have its width.") from None
+        raise Error(
+            f"`{name}` holds lists of unequal shapes. Rows of ids must be flat, and if they come with a "
+            "`prompt_mask`, must all have its width."
+        ) from None
+
+
+def _as_ids(value: Any, ndims: tuple[int, ...]) -> Int[np.ndarray, "..."]:
+    ids = _as_array("prompt", value)
     if ids.ndim not in ndims or (ids.size and ids.dtype.kind not in "iu"):
         raise Error(
             f"`prompt` must be {_FORMS}, not a {type(value).__name__} of {ids.dtype} with shape {ids.shape}."
@@ -79,7 +86,9 @@ def _as_ids(value: Any, ndims: tuple[int, ...]) -> Int[np.ndarray, "..."]:
 
 def _as_batch(tokens: Any, mask: Any) -> tuple[Any, Any, bool]:
     if tokens.ndim not in (1, 2) or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise Error(f"Prompt ids must be Int[T] or Int[B, T], not {tokens.dtype}{list(tokens.shape)}.")
+        raise Error(
+            f"The ids of `prompt` must be Int[T] or Int[B, T], not {tokens.dtype}{list(tokens.shape)}."
+        )
     if mask is None:
         mask = np.ones(tokens.shape, bool)
     if mask.shape != tokens.shape:
@@ -105,8 +114,8 @@ def _pad(rows: Sequence[Any], known: _Ids) -> Prompts:
     outside = np.argwhere((tokens < 0) | (tokens >= known.size))
     if len(outside):
         raise Error(
-            f"Prompt {outside[0, 0]} holds the id {tokens[tuple(outside[0])]}, which is out of range: the "
-            f"model has ids 0 to {known.size - 1}. Mark padding with `prompt_mask`."
+            f"Prompt {outside[0, 0]} holds the id {tokens[tuple(outside[0])]}, which is out of range: "
+            f"`prompt` takes ids 0 to {known.size - 1}. Mark padding with `prompt_mask`."
         )
     return Prompts(tokens.astype(np.int32), mask, np.zeros(len(rows), bool))
 
