@@ -43,7 +43,7 @@ class Range(NamedTuple):
         if traced:
             return array.astype(self.dtype)
         wide = array.astype(np.float64)
-        narrow = wide.clip(_INT32.min, _INT32.max).astype(self.dtype)
+        narrow = np.where(np.isinf(wide), wide, wide.clip(_INT32.min, _INT32.max)).astype(self.dtype)
         if not (np.all(self.holds(wide)) and np.all(self.holds(narrow))):
             raise wrong
         return narrow

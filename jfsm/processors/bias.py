@@ -86,7 +86,10 @@ def logit_bias(biases: Mapping[int, Float[ArrayLike, ""]]) -> Processor:
         for id_ in biases:
             if isinstance(id_, bool) or not isinstance(id_, numbers.Integral) or not 0 <= id_ < 2**31:
                 raise Error(f"The keys of `biases` must be token ids, not {id_!r}.")
-        values = [_BIAS.read(f"biases[{id_}]", value) for id_, value in biases.items()]
+        try:  # All at once, since there may be one for every token.
+            values = _BIAS.read("biases", list(biases.values()), len(biases))
+        except Error:
+            values = [_BIAS.read(f"biases[{id_}]", value) for id_, value in biases.items()]
     padding = (0, max(_MIN_ENTRIES, 1 << (len(values) - 1).bit_length()) - len(values))
     arrays = jnp if is_traced(values) else np
     return _LogitBias(

@@ -116,6 +116,18 @@ def test_a_bias_on_a_masked_token_changes_nothing_and_new_values_compile_nothing
     assert decode_loop._cache_size() == programs
 
 
+def test_a_bias_of_minus_infinity_bars_a_token_even_when_it_is_the_only_one():
+    params, fsms, prompts = random_bound(LETTERS), [jfsm.regex("b"), jfsm.regex("ab*")], [[0], [0]]
+    options = {"processors": [logit_bias({1: -np.inf}), min_tokens(3)]}
+    out = jfsm.generate(params, fsms, prompts, max_tokens=3, **options)
+    assert (out.text, out.finish_reason.tolist()) == (["", "a"], [Finish.ERROR, Finish.END])
+
+    def loss(params):
+        return jfsm.score(params, fsms, prompts, out, **options).logprobs.sum()
+
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.grad(loss)(params)))
+
+
 def test_it_all_runs_without_jit(monkeypatch):
     options = {"top_k": [3, 2, 6], "top_p": 0.8, "processors": [repetition_penalty(1.3)], "top_logprobs": 2}
     arguments = PARAMS, jfsm.regex("[abc]+"), np.array([[1], [3], [2]])
@@ -245,7 +257,8 @@ def test_beam_search_refuses_what_it_cannot_honour(name):
         (logit_bias, [1], "biases"),
         (logit_bias, {"a": 1}, "biases"),
         (logit_bias, {-1: 1}, "biases"),
-        (logit_bias, {1: np.inf}, "biases"),
+        (logit_bias, {0: 1, 1: np.inf}, r"biases\[1\]"),
+        (logit_bias, {1: [1, 2]}, r"biases\[1\]"),
     ],
 )
 def test_a_processor_checks_its_own_argument(make, value, name):
