@@ -11,7 +11,7 @@ from jfsm import _limits
 from jfsm._errors import Error, UnsatisfiableError, raised_by
 from jfsm._progress import building, track
 from jfsm._tracing import is_traced
-from jfsm.tokens.encoding import encode
+from jfsm.tokens.continuations import encode_continuations
 from jfsm.tokens.host_table import NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.trie import Trie, build_trie
@@ -30,8 +30,8 @@ def from_token_sequences(sequences: Sequences, vocabulary: VocabularyLike) -> To
 
     Args:
         sequences: An `Int[N, L]`, lists of ids of any lengths, or strings, which take the tokenizer's own
-            tokenisation. The ids need not be text, but none may be end-of-text. Of equal items, the first
-            one's index is reported.
+            tokens for exactly their bytes. The ids need not be text, but none may be end-of-text. Of equal
+            items, the first one's index is reported.
         vocabulary: A `Vocabulary`, a tokenizer or `params`.
 
     Example:
@@ -86,13 +86,8 @@ def _encoded(items: list[Any], vocabulary: Vocabulary) -> list[Any]:
     strings = [index for index, item in enumerate(items) if isinstance(item, str)]
     for first in track(range(0, len(strings), _STRINGS_AT_ONCE), "encoding"):
         indices = strings[first : first + _STRINGS_AT_ONCE]
-        encoded = encode(vocabulary, [items[index] for index in indices], add_special_tokens=False)
+        encoded = encode_continuations(vocabulary, [items[index] for index in indices])
         for index, ids in zip(indices, encoded, strict=True):
-            if not all(map(vocabulary.tokens.__getitem__, ids)):
-                raise Error(
-                    f"Item {index}, {items[index]!r}, is encoded with an unknown or special token, so its "
-                    "text would be lost. If that is meant, give the item as ids."
-                )
             items[index] = ids
     return items
 

@@ -24,20 +24,24 @@ def start_id(vocabulary: Vocabulary) -> int | None:
 
 def special_id(vocabulary: Vocabulary, name: str) -> int | None:
     """The id of the special token of this name, if there is one."""
-    _check_encodable(name)
+    check_encodable(name)
     id_ = None if vocabulary._tokenizer is None else backend_of(vocabulary._tokenizer).token_to_id(name)
     return id_ if id_ is not None and vocabulary.tokens[id_] is None else None
 
 
-def encode(vocabulary: Vocabulary, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
-    tokenizer = vocabulary._tokenizer
-    if tokenizer is None:
+def require_tokenizer(vocabulary: Vocabulary) -> Any:
+    if vocabulary._tokenizer is None:
         raise Error(
             "This vocabulary has no encoder, so text must be given as token ids. "
             "`Vocabulary.from_tokenizer` makes one that takes strings."
         )
+    return vocabulary._tokenizer
+
+
+def encode(vocabulary: Vocabulary, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+    tokenizer = require_tokenizer(vocabulary)
     for text in texts:
-        _check_encodable(text)
+        check_encodable(text)
     if not texts:
         return []
     if tokenizer is not backend_of(tokenizer):
@@ -61,7 +65,7 @@ def encode_chat(vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]]) -
     return encode(vocabulary, [text], add_special_tokens=False)[0]  # The template writes the start token.
 
 
-def _check_encodable(text: str) -> None:
+def check_encodable(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -56,7 +56,6 @@ def test_strings_take_only_their_own_tokenisation():
         ([[1], [], [2, 999]], "Item 2 holds the id 999, which is out of range"),
         (np.array([[1], [-1]]), "Item 1 holds the id -1"),
         ([[256]], "end-of-text"),
-        (["a", "b<mark>"], "Item 1, .* special token"),
     ],
 )
 def test_bad_input(sequences, message):
