@@ -4,9 +4,10 @@ What only other packages need from a `Vocabulary` or a `TokenFSM` is a function 
 """
 
 from jfsm.tokens.catalogue import from_token_sequences
+from jfsm.tokens.chats import encode_chat
 from jfsm.tokens.compiler import compile, stack
 from jfsm.tokens.continuations import encode_continuations
-from jfsm.tokens.encoding import encode, encode_chat, encoder_digest, special_id, start_id, tokenizer_of
+from jfsm.tokens.encoding import encode, encode_prompts, encoder_digest, special_id, start_id, tokenizer_of
 from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
 from jfsm.tokens.token_fsm import (
@@ -34,6 +35,7 @@ __all__ = [
     "encode",
     "encode_chat",
     "encode_continuations",
+    "encode_prompts",
     "encoder_digest",
     "fewest_tokens",
     "from_token_sequences",

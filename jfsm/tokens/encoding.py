@@ -1,6 +1,6 @@
 """Text to ids, by the tokenizer that a vocabulary was read from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jfsm._errors import Error
@@ -52,17 +52,13 @@ def encode(vocabulary: Vocabulary, texts: Sequence[str], add_special_tokens: boo
     return [row.ids for row in tokenizer.encode_batch(list(texts), add_special_tokens=add_special_tokens)]
 
 
-def encode_chat(vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    tokenizer = vocabulary._tokenizer
-    if not getattr(tokenizer, "chat_template", None):
-        raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
-    import jinja2  # Only chats need it.
-
-    try:
-        text = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
-    except (jinja2.TemplateError, TypeError) as error:
-        raise Error(f"The chat template refused these messages: {error}") from error
-    return encode(vocabulary, [text], add_special_tokens=False)[0]  # The template writes the start token.
+def encode_prompts(vocabulary: Vocabulary, texts: Sequence[str]) -> list[list[int]]:
+    """With the special tokens that the tokenizer adds, unless a text spells the start token itself."""
+    rows = encode(vocabulary, texts)
+    for index, ids in enumerate(rows):
+        if len(ids) > 1 and ids[0] == ids[1] and vocabulary.tokens[ids[0]] is None:
+            [rows[index]] = encode(vocabulary, [texts[index]], add_special_tokens=False)
+    return rows
 
 
 def check_encodable(text: str) -> None:

@@ -16,7 +16,8 @@ Constraint: TypeAlias = Automaton | TokenFSM | FSM | None
 Constraints: TypeAlias = Constraint | Sequence[Constraint]
 Chat: TypeAlias = Sequence[Mapping[str, object]]
 Ids: TypeAlias = Sequence[int] | Int[ArrayLike, "*batch width"]
-Prompt: TypeAlias = str | Chat | Ids | Sequence[str | Chat] | Sequence[Ids]
+Encoded: TypeAlias = Mapping[str, Any]  # a tokenizer's output: "input_ids", and maybe "attention_mask"
+Prompt: TypeAlias = str | Chat | Ids | Encoded | Sequence[str | Chat] | Sequence[Ids] | Sequence[Encoded]
 PromptMask: TypeAlias = (
     Bool[ArrayLike, "*batch width"] | Int[ArrayLike, "*batch width"] | Sequence[int] | Sequence[Sequence[int]]
 )

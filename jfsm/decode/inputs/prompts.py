@@ -12,9 +12,11 @@ from jfsm._errors import Error
 from jfsm._meshes import gathered
 from jfsm._tracing import is_traced
 from jfsm.decode.model import Model, Prompts, optional_members, require_model
-from jfsm.tokens import Vocabulary, encode, encode_chat, start_id
+from jfsm.tokens import Vocabulary, encode_chat, encode_prompts, start_id
 
-_FORMS = "a string, chat messages, token ids, or a list of one of those"
+_FORMS = "a string, chat messages, token ids, a tokenizer's output, or a list of one of those"
+# What else a tokenizer may give. None of it changes what a causal model reads.
+_BOOKKEEPING = {"assistant_masks", "length", "offset_mapping", "special_tokens_mask", "token_type_ids"}
 
 
 class _Ids(NamedTuple):
@@ -22,9 +24,14 @@ class _Ids(NamedTuple):
     start: int | None
 
 
-def read_prompts(params: Model, prompt: Any, mask: Any) -> tuple[Prompts, bool]:
+def read_prompts(
+    params: Model, prompt: Any, mask: Any, chat_options: Mapping[str, Any] | None = None
+) -> tuple[Prompts, bool]:
     """The rows, and whether the prompt was a single one, whose results have no batch axis."""
     require_model(params)
+    if isinstance(prompt, Mapping) or (_is_list(prompt) and any(map(_is_encoded, prompt))):
+        prompt, mask = _ids_and_mask(prompt, mask)
+    chat_options = _read_chat_options(chat_options, prompt)
     prompt, mask, vocabulary = gathered(prompt), gathered(mask), params.vocabulary
     readable = optional_members(params).num_input_ids or len(vocabulary)
     known = _Ids(min(len(vocabulary), readable), start_id(vocabulary))
@@ -32,37 +39,92 @@ def read_prompts(params: Model, prompt: Any, mask: Any) -> tuple[Prompts, bool]:
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
         single = _is_text(prompt)
-        return _pad(_encode([prompt] if single else prompt, vocabulary), known), single
+        return _pad(_encode([prompt] if single else prompt, vocabulary, chat_options), known), single
     if is_traced((prompt, mask)):
         if _is_list(prompt) and len({jnp.asarray(row).shape for row in prompt}) > 1:
             raise Error("Traced rows of ids must have one width. Pad them, and give a `prompt_mask`.")
         tokens, mask, single = _as_batch(jnp.asarray(prompt), None if mask is None else jnp.asarray(mask))
         return _align_traced(tokens, mask, known), single
-    if mask is None and _is_list(prompt) and any(_is_list(row) or np.ndim(row) for row in prompt):
-        return _pad([_as_ids(row, ndims=(1,)) for row in prompt], known), False
+    if _is_rows(prompt) and (mask is None or (_is_rows(mask) and len(mask) == len(prompt))):
+        masks = [None] * len(prompt) if mask is None else mask
+        rows = [_unmasked(ids, kept, ndims=(1,))[0][0] for ids, kept in zip(prompt, masks, strict=True)]
+        return _pad(rows, known), False
+    rows, single = _unmasked(prompt, mask, ndims=(1, 2))
+    return _pad(rows, known), single
+
+
+def _unmasked(ids: Any, mask: Any, ndims: tuple[int, ...]) -> tuple[list[Int[np.ndarray, "_length"]], bool]:
     tokens, mask, single = _as_batch(
-        _as_ids(prompt, ndims=(1, 2)), None if mask is None else _as_array("prompt_mask", mask)
+        _as_ids(ids, ndims), None if mask is None else _as_array("prompt_mask", mask)
     )
     if not np.isin(mask, (0, 1)).all():
         raise Error("`prompt_mask` must hold booleans, or 0 and 1.")
-    return _pad([row[kept != 0] for row, kept in zip(tokens, mask, strict=True)], known), single
+    return [row[kept != 0] for row, kept in zip(tokens, mask, strict=True)], single
+
+
+def _ids_and_mask(prompt: Any, mask: Any) -> tuple[Any, Any]:
+    """Takes apart a tokenizer's output, or a list with one for each row."""
+    rows = [prompt] if isinstance(prompt, Mapping) else prompt
+    for row in rows:
+        if not _is_encoded(row):
+            raise Error(
+                f"`prompt` must be {_FORMS}. A tokenizer's output has 'input_ids', and a chat is a list of "
+                "messages, even if there is only one."
+            )
+        if unknown := row.keys() - {"input_ids", "attention_mask"} - _BOOKKEEPING:
+            raise Error(
+                f"`prompt` has {min(map(repr, unknown))}, which jfsm cannot give to a model. "
+                "Keep only 'input_ids' and 'attention_mask'."
+            )
+    ids, masks = [row["input_ids"] for row in rows], [row.get("attention_mask") for row in rows]
+    if all(own is None for own in masks):
+        return ids[0] if isinstance(prompt, Mapping) else ids, mask
+    if mask is not None:
+        raise Error("`prompt` has its own 'attention_mask', so it takes no `prompt_mask`.")
+    if any(own is None for own in masks):
+        raise Error("Either every row of `prompt` has an 'attention_mask', or none does.")
+    return (ids[0], masks[0]) if isinstance(prompt, Mapping) else (ids, masks)
+
+
+def _read_chat_options(options: Any, prompt: Any) -> Mapping[str, Any]:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise Error(f"`chat_options` must be a dict of the chat template's arguments, not {options!r}.")
+    if options and not (_is_chat(prompt) or (_is_list(prompt) and any(map(_is_chat, prompt)))):
+        raise Error("`chat_options` go to the chat template, but `prompt` holds no chat messages.")
+    return options
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OUT")
 
 
+def _is_rows(value: Any) -> bool:
+    return _is_list(value) and any(_is_list(row) or np.ndim(row) for row in value)
+
+
+def _is_encoded(value: Any) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def _is_chat(value: Any) -> bool:
+    return _is_list(value) and len(value) > 0 and isinstance(value[0], Mapping)
+
+
 def _is_text(value: Any) -> bool:
-    """A string or one chat."""
-    return isinstance(value, str) or (_is_list(value) and len(value) > 0 and isinstance(value[0], Mapping))
+    return isinstance(value, str) or _is_chat(value)
 
 
-def _encode(texts: Sequence[Any], vocabulary: Vocabulary) -> list[list[int]]:
+def _encode(texts: Sequence[Any], vocabulary: Vocabulary, chat_options: Mapping[str, Any]) -> list[list[int]]:
     if not all(map(_is_text, texts)):
         raise Error(f"`prompt` mixes text with something else. It must be {_FORMS}.")
     strings = [str(text) for text in texts if isinstance(text, str)]
-    encoded = iter(encode(vocabulary, strings) if strings else ())
-    return [next(encoded) if isinstance(text, str) else encode_chat(vocabulary, list(text)) for text in texts]
+    encoded = iter(encode_prompts(vocabulary, strings) if strings else ())
+    return [
+        next(encoded) if isinstance(text, str) else encode_chat(vocabulary, list(text), chat_options)
+        for text in texts
+    ]
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
@@ -70,8 +132,8 @@ def _as_array(name: str, value: Any) -> np.ndarray:
         return np.asarray(value)
     except ValueError:
         raise Error(
-            f"`{name}` holds lists of unequal shapes. Rows of ids must be flat, and if they come with a "
-            "`prompt_mask`, must all have its width."
+            f"`{name}` holds lists of unequal shapes. Rows of ids must be flat, and a `prompt_mask` must "
+            "have their shape."
         ) from None
 
 

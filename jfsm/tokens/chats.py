@@ -1,0 +1,92 @@
+"""Chat messages to ids, by the tokenizer's chat template."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jfsm._errors import Error
+from jfsm.tokens.encoding import encode, tokenizer_of
+from jfsm.tokens.vocabulary import Vocabulary
+
+# Arguments of `apply_chat_template` that the template never sees. jfsm does their work itself.
+_RESERVED = {
+    "conversation",
+    "max_length",
+    "messages",
+    "padding",
+    "return_assistant_tokens_mask",
+    "return_dict",
+    "return_tensors",
+    "sanitize_control_tokens",
+    "tokenize",
+    "tokenizer_kwargs",
+    "truncation",
+}
+_ENDINGS = {"add_generation_prompt", "continue_final_message"}
+
+
+def encode_chat(
+    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
+) -> list[int]:
+    """Opens an assistant's turn, or leaves the last turn open if it is one. `options` may say otherwise."""
+    tokenizer = tokenizer_of(vocabulary)
+    if not options.get("chat_template", getattr(tokenizer, "chat_template", None)):
+        raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise Error("Chat messages need a vocabulary that was read from a `transformers` tokenizer.")
+    if reserved := sorted(_RESERVED & options.keys()):
+        raise Error(f"`chat_options` cannot set {reserved[0]!r}: jfsm encodes and pads the chat itself.")
+    if not all(isinstance(message, Mapping) for message in messages):
+        raise Error("Each message of a chat must be a dict, such as {'role': 'user', 'content': 'Hi'}.")
+    import jinja2  # Only chats need it.
+
+    try:
+        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        names = _names_in(template)
+        text = _write(tokenizer, list(messages), options)
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise Error(f"The chat template refused these messages: {error}") from error
+    if "chat_template" in options and "messages" not in names:
+        raise Error(f"The chat template {template[:80]!r} is no template's name, and never reads `messages`.")
+    for name in sorted(options.keys() - names - _ENDINGS - {"chat_template"}):
+        if options[name] is not None:
+            warnings.warn(f"`chat_options` has {name!r}, which this chat template never reads.", stacklevel=2)
+    return encode(vocabulary, [text], add_special_tokens=False)[0]  # The template writes the start token.
+
+
+def _write(tokenizer: Any, messages: list[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+    last = messages[-1]
+    # A call of a tool comes after the content, so that turn's text is over.
+    is_open = last.get("role") == "assistant" and not last.get("tool_calls")
+    goes_on = options.get("continue_final_message", is_open and not options.get("add_generation_prompt"))
+    settings = {"add_generation_prompt": not goes_on, **options, "continue_final_message": goes_on}
+    apply = functools.partial(tokenizer.apply_chat_template, tokenize=False, **settings)
+    if not goes_on or isinstance(goes_on, str):  # A string names a field to continue, such as the reasoning.
+        return apply(messages)
+    # Templates trim the content, and transformers then trims the text, even into the turn's header.
+    begun = _last_text(last.get("content"))
+    if is_open and not begun.strip() and _is_only(last, begun):
+        return apply(messages[:-1], add_generation_prompt=True, continue_final_message=False) + begun
+    text = apply(messages)
+    return text.rstrip() + begun[len(begun.rstrip()) :] if begun.strip() else text
+
+
+def _last_text(content: Any) -> str:
+    """Content is a string, or a list of parts."""
+    if isinstance(content, list | tuple):
+        content = next((part["text"] for part in reversed(content) if "text" in part), "")
+    return content if isinstance(content, str) else ""
+
+
+def _is_only(message: Mapping[str, Any], text: str) -> bool:
+    """Whether the message holds nothing else, such as reasoning."""
+    alone = (text, [{"type": "text", "text": text}])
+    return all(not value or value in alone for name, value in message.items() if name != "role")
+
+
+@functools.lru_cache(maxsize=8)
+def _names_in(template: str) -> frozenset[str]:
+    import jinja2
+
+    return frozenset(value for _, kind, value in jinja2.Environment().lex(template) if kind == "name")
