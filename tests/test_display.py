@@ -133,7 +133,7 @@ def test_a_generation_shows_each_text_and_why_it_ended(rows):
 
 def test_a_generation_shows_beams_and_thinking(rows):
     scores, thought = np.array([-1.5, -2, -np.inf]), np.array([0, 2, 0])
-    lines = repr(dataclasses.replace(rows, scores=scores, _thought=thought)).splitlines()
+    lines = repr(dataclasses.replace(rows, scores=scores, _text_start=thought)).splitlines()
     assert "score -1.50" in lines[1]
     assert lines[2].endswith("thinking 'aa', then 'a'")
     assert "empty slot" in lines[3]

@@ -7,8 +7,10 @@ from jaxtyping import ArrayLike, Float
 
 from jfsm._errors import UnsupportedError, raised_by
 from jfsm._values import Range, read_count
-from jfsm.decode.inputs.call import read_request
+from jfsm.decode.engine.request import Sizes
+from jfsm.decode.inputs.call import for_batch, read_request
 from jfsm.decode.inputs.constraints import read_stops
+from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import (
     Constraints,
     Options,
@@ -24,7 +26,7 @@ from jfsm.decode.model import Model
 from jfsm.decode.results.generation import Generation
 from jfsm.decode.results.unpad import result_shape, unpad
 from jfsm.decode.search.beams import Search, beam_loop
-from jfsm.decode.search.text_digest import spellings
+from jfsm.tokens import spellings
 
 _LENGTH_PENALTY = Range("a number from -8 to 8", lambda value: (value >= -8) & (value <= 8))
 _MIN_CAPACITY = 16  # small, because every step reorders the whole cache
@@ -44,6 +46,7 @@ def beam_search(
     include_stop: bool = Options.include_stop,
     prompt_mask: PromptMask | None = None,
     close_in_budget: bool = Options.close_in_budget,
+    heal: bool = Options.heal,
     **refused: Never,
 ) -> Generation:
     """The likeliest distinct texts under a constraint, best first, from one compiled loop.
@@ -79,9 +82,10 @@ def beam_search(
         request = read_request(
             params.vocabulary, fsm, prompts.requiring(_LENGTH_PENALTY.holds(penalty)), options
         )
+        check_memory(params, prompts, Sizes(capacity, width), "Lower `num_beams` or `max_tokens`.")
         stops = read_stops(stop_at)
         reach = bucket(max(map(len, stops)), _MIN_REACH) if stops else 0
         results = beam_loop(
-            params, Search(request, spellings(params.vocabulary), penalty), width, capacity, reach
+            params, Search(for_batch(request), spellings(params.vocabulary), penalty), width, capacity, reach
         )
         return unpad(results, result_shape(len(prompts.tokens), single, width), options.max_tokens)

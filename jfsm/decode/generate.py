@@ -42,6 +42,7 @@ def generate(
     close_in_budget: bool = Options.close_in_budget,
     think_until: str | int | None = None,
     think_tokens: Count | None = None,
+    heal: bool = Options.heal,
 ) -> Generation:
     """Continues the prompts under a constraint, in one compiled loop.
 
@@ -66,6 +67,8 @@ def generate(
         think_until: A string, or a special token's name or id. Rows write freely up to this marker, and
             `fsm` and `stop_at` apply after it.
         think_tokens: Forces the marker after this many tokens. They count towards `max_tokens`.
+        heal: Takes the prompt's last token back and has the row spell it again, so that a token may span the
+            boundary. `.text` is still what follows the prompt as given.
 
     Example:
         >>> out = jfsm.generate(params, jfsm.regex("[0-9]{4}"), ["Born in ", "Died in "], max_tokens=8)

@@ -12,8 +12,9 @@ from jaxtyping import Bool, Float
 
 from jfsm._errors import Error, raised_by
 from jfsm.decode.engine.replay import score_rows
-from jfsm.decode.inputs.call import read_request
+from jfsm.decode.inputs.call import for_batch, read_request
 from jfsm.decode.inputs.completions import fit_completions, read_completions
+from jfsm.decode.inputs.healing import warn_of_split_tokens
 from jfsm.decode.inputs.options import Options, Prompt, PromptMask
 from jfsm.decode.inputs.prompts import read_prompts
 from jfsm.decode.model import Model
@@ -26,6 +27,7 @@ def rank_choices(
     prompt: Prompt,
     *,
     prompt_mask: PromptMask | None = None,
+    heal: bool = Options.heal,
 ) -> Ranking:
     """Compares whole options, where greedy decoding of a `choice` commits to one at its first token.
 
@@ -36,6 +38,7 @@ def rank_choices(
         options: Strings for all the prompts, or a list of them for each. Those may differ in length.
         prompt: As in `generate`.
         prompt_mask: As in `generate`.
+        heal: Tokenises each option together with the prompt's last token, whose probability it then includes.
 
     Example:
         >>> ranking = jfsm.rank_choices(params, [" Paris", " Rome"], "The capital of France is")
@@ -47,12 +50,15 @@ def rank_choices(
         questions = _read_questions(options, len(prompts.tokens))
         counts = np.array([len(question) for question in questions])
         texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]
-        completions, _ = read_completions(texts, len(texts), False, params.vocabulary)
+        completions, _ = read_completions(texts, prompts, False, heal, params.vocabulary)
         prompts, completions = fit_completions(params, prompts, completions)
         request = read_request(
-            params.vocabulary, None, prompts, Options(max_tokens=completions.tokens.shape[1])
+            params.vocabulary, None, prompts, Options(max_tokens=completions.tokens.shape[1], heal=heal)
         )
-        scores = score_rows(params, request, completions, stepwise=True)
+        if not heal:
+            starts = [{text.encode()[0] for text in question if text} for question in questions]
+            warn_of_split_tokens(prompts, starts.__getitem__, params.vocabulary)
+        scores = score_rows(params, for_batch(request), completions, stepwise=True)
     return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], single)
 
 

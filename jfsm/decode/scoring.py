@@ -7,7 +7,7 @@ import jax
 from jfsm._errors import raised_by
 from jfsm._meshes import gathered
 from jfsm.decode.engine.replay import score_rows
-from jfsm.decode.inputs.call import read_request
+from jfsm.decode.inputs.call import for_batch, read_request
 from jfsm.decode.inputs.completions import fit_completions, read_completions
 from jfsm.decode.inputs.options import (
     Constraints,
@@ -47,6 +47,7 @@ def score(
     close_in_budget: bool = Options.close_in_budget,
     think_until: str | int | None = None,
     think_tokens: Count | None = None,
+    heal: bool = Options.heal,
 ) -> Scores:
     """Scores completions in one forward pass, under the masks of `generate`. Differentiable in `params`.
 
@@ -54,7 +55,8 @@ def score(
 
     Args:
         generation: A `Generation`, or strings: one for each prompt, or a list for each. A string takes the
-            tokenizer's own tokenisation, and one more position, which pays for ending.
+            tokenizer's own tokenisation, and one more position, which pays for ending. With `heal`, it is
+            tokenised together with the prompt's last token.
         max_tokens: By default the width of a `Generation`. For strings it is 256, or the longest's length.
 
     Example:
@@ -66,14 +68,14 @@ def score(
         prompts, single = read_prompts(params, prompt, prompt_mask)
         count = len(prompts.tokens)
         completions, copies = read_completions(
-            jax.tree.map(gathered, generation), count, single, params.vocabulary
+            jax.tree.map(gathered, generation), prompts, single, heal, params.vocabulary
         )
         width = completions.tokens.shape[1]
         if max_tokens is None:
             max_tokens = width if isinstance(generation, Generation) else max(width, Options.max_tokens)
         options = read_options(**options_among(locals()))
         prompts, completions = fit_completions(params, prompts, completions)
-        request = read_request(params.vocabulary, fsm, prompts, options, scoring=True)
+        request = for_batch(read_request(params.vocabulary, fsm, prompts, options, scoring=True))
         stepwise = optional_members(params).forward is None
         scores = score_rows(params, request, completions, stepwise, options.top_logprobs or 0)
         return unpad(scores, result_shape(count, single, copies), width)

@@ -1,6 +1,6 @@
 """The loop in chunks: `stream` for text as it comes, and `generate_batches` for long runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Unpack
 
 import jax
@@ -13,14 +13,16 @@ from jfsm._values import read_count, read_flag
 from jfsm.decode.engine.loop import first_chunk, next_chunk
 from jfsm.decode.engine.randomness import row_keys
 from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.inputs.call import Call, read_call
+from jfsm.decode.inputs.call import Call, for_batch, read_call, read_whole_call
 from jfsm.decode.inputs.constraints import read_stops
+from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import Constraints, Keywords, Prompt, refuse_unknown
 from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model
 from jfsm.decode.results.generation import RUNNING, Generation
 from jfsm.decode.results.growing_text import GrowingText
 from jfsm.decode.results.unpad import result_shape, unpad
+from jfsm.matchers import stop_beginnings
 
 _TOKENS_BETWEEN_INTERRUPTS = 8
 
@@ -42,7 +44,8 @@ class Stream(Iterator[Any]):
 
     def _read(self, params: Model, call: Call, chunk_tokens: int) -> Iterator[Any]:
         stops = () if call.options.include_stop else read_stops(call.options.stop_at)
-        texts = [GrowingText(stops) for _ in np.ndindex(call.shape)]
+        beginnings = sorted(stop_beginnings(stops, params.vocabulary))
+        texts = [GrowingText(beginnings) for _ in np.ndindex(call.shape)]
         for chunk in _chunks(params, call.request, call.sizes, chunk_tokens):
             so_far = jax.device_get(chunk)
             pieces = [text.grow(so_far, row) for row, text in enumerate(texts)]
@@ -69,7 +72,7 @@ def stream(
     refuse_unknown("stream", options)
     with raised_by("stream"):
         chunk_tokens = read_count("chunk_tokens", chunk_tokens)
-        return Stream(params, _read_eager_call(params, fsm, prompt, options), chunk_tokens)
+        return Stream(params, _eager(params, read_call(params, fsm, prompt, **options)), chunk_tokens)
 
 
 def generate_batches(
@@ -98,7 +101,8 @@ def generate_batches(
     refuse_unknown("generate_batches", options)
     with raised_by("generate_batches"):
         batch_size, progress = read_count("batch_size", batch_size), read_flag("progress", progress)
-        return _batches(params, _read_eager_call(params, fsm, prompts, options), batch_size, progress)
+        call = _eager(params, read_whole_call(params, fsm, prompts, **options))
+        return _batches(params, call, batch_size, progress)
 
 
 def _batches(params: Model, call: Call, batch_size: int, progress: bool) -> Iterator[Generation]:
@@ -113,15 +117,15 @@ def _batches(params: Model, call: Call, batch_size: int, progress: bool) -> Iter
             prompts, capacity = fit_shapes(params, request.prompts, max_tokens)
             request, sizes = request._replace(prompts=prompts), call.sizes._replace(capacity=capacity)
             with raised_by("generate_batches"):
-                for chunk in _chunks(params, request, sizes, _TOKENS_BETWEEN_INTERRUPTS):
+                check_memory(params, prompts, sizes, "Lower `batch_size`, `num_samples` or `max_tokens`.")
+                for chunk in _chunks(params, for_batch(request), sizes, _TOKENS_BETWEEN_INTERRUPTS):
                     result = chunk
             done = min(batch_size, count - first)
             bar.update(done)
             yield unpad(result, result_shape(done, False, sizes.samples), max_tokens)
 
 
-def _read_eager_call(params: Model, fsm: Constraints, prompt: Prompt, options: Mapping[str, Any]) -> Call:
-    call = read_call(params, fsm, prompt, **options)
+def _eager(params: Model, call: Call) -> Call:
     if is_traced((params, call.request)):
         raise Error("It returns to the host between chunks, so it cannot be traced. Use `generate`.")
     return call

@@ -1,22 +1,27 @@
 """What a row may write next, and when it ends: tables, stop strings, markers, and ways to join them."""
 
-from jfsm.matchers.combinators import EachPrompt, Then, Together
+from jfsm.matchers.combinators import EachPrompt, Together
 from jfsm.matchers.end_of_text import EndOfText
-from jfsm.matchers.marker import Marker, marker_table
+from jfsm.matchers.healing import NO_TOKEN, Healing
+from jfsm.matchers.marker import Marker, marker_matcher
 from jfsm.matchers.matcher import Matcher, Status
-from jfsm.matchers.stops import Stops, stop_matcher
+from jfsm.matchers.stops import stop_beginnings, stop_matchers
 from jfsm.matchers.table import Table
+from jfsm.matchers.then import Then, bridged
 
 __all__ = [
+    "NO_TOKEN",
     "EachPrompt",
     "EndOfText",
+    "Healing",
     "Marker",
     "Matcher",
     "Status",
-    "Stops",
     "Table",
     "Then",
     "Together",
-    "marker_table",
-    "stop_matcher",
+    "bridged",
+    "marker_matcher",
+    "stop_beginnings",
+    "stop_matchers",
 ]

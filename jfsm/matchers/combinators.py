@@ -1,4 +1,4 @@
-"""Matchers made of matchers."""
+"""Matchers that run side by side."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jfsm._trees import where_rows
 from jfsm.matchers.matcher import Matcher, Status
-from jfsm.tokens import UNREACHABLE
 
 
 class Together(NamedTuple):
@@ -45,51 +43,6 @@ class Together(NamedTuple):
 
     def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Together":
         return Together(tuple(part.take(prompts) for part in self.parts))
-
-
-class Then(NamedTuple):
-    """`first` has a row up to its first match, and `second` has it from the next token on."""
-
-    first: Matcher
-    second: Matcher
-
-    def init(self, prompts: int) -> PyTree:
-        return self.first.init(prompts), self.second.init(prompts)
-
-    def allowed(
-        self, state: PyTree, tokens_left: Int[Array, "batch"] | None
-    ) -> Bool[Array, "batch vocab"] | None:
-        first, second = state
-        spare = None if tokens_left is None else tokens_left - self.second.status(second).distance
-        masks = self.first.allowed(first, spare), self.second.allowed(second, tokens_left)
-        if all(mask is None for mask in masks):
-            return None
-        before, after = (True if mask is None else mask for mask in masks)
-        return jnp.where(self._is_in_first(state)[:, None], before, after)
-
-    def advance(self, state: PyTree, tokens: Int[Array, "batch"]) -> PyTree:
-        (first, second), in_first = state, self._is_in_first(state)
-        return (
-            where_rows(in_first, self.first.advance(first, tokens), first),
-            where_rows(in_first, second, self.second.advance(second, tokens)),
-        )
-
-    def status(self, state: PyTree) -> Status:
-        first, second = self.first.status(state[0]), self.second.status(state[1])
-        return second._replace(
-            distance=first.distance + jnp.minimum(second.distance, UNREACHABLE - first.distance),
-            exhausted=first.matched & second.exhausted,
-            item=jnp.where(first.matched, second.item, Status().item),
-            tag=jnp.where(first.matched, second.tag, ~first.tag),
-            text_start=first.text_start + second.text_start,
-            marker_bytes=first.marker_bytes + second.marker_bytes,
-        )
-
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Then":
-        return Then(self.first.take(prompts), self.second.take(prompts))
-
-    def _is_in_first(self, state: PyTree) -> Bool[Array, "batch"]:
-        return jnp.asarray(~self.first.status(state[0]).matched)
 
 
 class EachPrompt(NamedTuple):

@@ -1,31 +1,47 @@
 """The free text before an answer, as a small table that ends at its marker."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jfsm._errors import UnsatisfiableError
+from jfsm._errors import LimitError, UnsatisfiableError
 from jfsm.automata import DEAD, START
-from jfsm.matchers.matcher import Status
-from jfsm.matchers.stops import as_edges, search_automaton
+from jfsm.matchers.matcher import Count, Rests, Status
+from jfsm.matchers.search import as_edges, search_automaton, search_by_tokens
 from jfsm.tokens import (
     UNREACHABLE,
     HostTable,
+    Spellings,
     State,
     TokenFSM,
     Vocabulary,
+    spellings,
     table_from_host,
     token_classes,
+    token_sizes,
     without_bytes,
 )
+
+_MAX_BYTES = 1024
+_MIN_LAYERS, _MIN_SLOTS, _MIN_STATES = 4, 256, 128  # so that markers share a program
 
 
 class _Thought(NamedTuple):
     search: State
-    length: Int[Array, "batch"]
+    length: Count
+    size: Int[Array, "batch"]  # bytes, up to the marker's end
+
+
+class _Crossings(NamedTuple):
+    """The tokens that run past the marker. States in which they are the same share a layer."""
+
+    layer: Int[Array, "states"]
+    slot: Int[Array, "layers vocab"]
+    rests: Rests
 
 
 class Marker(NamedTuple):
@@ -37,39 +53,96 @@ class Marker(NamedTuple):
     """
 
     table: TokenFSM
+    crossings: _Crossings | None
+    spellings: Spellings
     size: Int[Array, ""] | np.int32  # the bytes that it takes up in the text
     due: Int[Array, ""] | np.int32  # it is forced after this many tokens
 
     def init(self, prompts: int) -> _Thought:
-        return _Thought(self.table.init(prompts), jnp.zeros(prompts, jnp.int32))
+        zeros = jnp.zeros(prompts, jnp.int32)
+        return _Thought(State(zeros + START + (self.due <= 0)), Count(zeros), zeros)
 
     def allowed(self, state: _Thought, tokens_left: Int[Array, "batch"] | None) -> Bool[Array, "batch vocab"]:
-        overdue = state.length >= self.due
-        within = jnp.where(overdue, self.table.distance(state.search), UNREACHABLE)
+        within = jnp.where(state.length.tokens >= self.due, self.table.distance(state.search), UNREACHABLE)
         within = within if tokens_left is None else jnp.minimum(within, tokens_left)
-        return self.table.allowed(
-            State(state.search.position + overdue.astype(jnp.int32)), tokens_left=within
-        )
+        return self.table.allowed(State(self._position(state)), tokens_left=within)
 
     def advance(self, state: _Thought, tokens: Int[Array, "batch"]) -> _Thought:
-        return _Thought(self.table.advance(state.search, tokens), state.length + 1)
+        search, size = self.table.advance(state.search, tokens), state.size + self.spellings.size[tokens]
+        if self.crossings is not None:
+            slot = self.slot(state, tokens[:, None])[:, 0]
+            search = State(jnp.where(slot > 0, START + 2 * self.size, search.position))
+            size -= self.crossings.rests.size[0, slot]
+        return _Thought(search, Count(state.length.tokens + 1), size)
 
     def status(self, state: _Thought) -> Status:
         distance = self.table.distance(state.search)
         return Status(
             distance=distance,
             tag=state.search.position,
-            text_start=state.length,
+            text_start=state.size,
             marker_bytes=jnp.where(distance == 0, self.size, 0),
         )
 
     def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Marker":
         return self
 
+    @property
+    def may_be_crossed(self) -> bool:
+        return self.crossings is not None
 
-def marker_table(marker: bytes | int, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
-    """The table of a text or a token's id, and the marker's size in bytes."""
-    return _for_text(marker, vocabulary) if isinstance(marker, bytes) else _for_token(marker, vocabulary)
+    def slot(self, state: _Thought, tokens: Int[Array, "#batch n"]) -> Int[Array, "batch n"]:
+        assert self.crossings is not None
+        return self.crossings.slot[self.crossings.layer[self._position(state)][:, None], tokens]
+
+    def rests(self, prompts: int) -> Rests:
+        assert self.crossings is not None
+        return self.crossings.rests
+
+    def _position(self, state: _Thought) -> Int[Array, "batch"]:
+        return state.search.position | (state.length.tokens >= self.due)
+
+
+def marker_matcher(
+    marker: bytes | int, due: Int[Array, ""] | np.int32, may_be_crossed: bool, vocabulary: Vocabulary
+) -> Marker:
+    """For a text, or a token's id."""
+    if isinstance(marker, int):
+        (table, size), crossings = _for_token(marker, vocabulary), None
+    elif len(marker) > _MAX_BYTES:
+        raise LimitError(f"`think_until` has {len(marker):,} bytes, and may have at most {_MAX_BYTES:,}.")
+    else:
+        table, size = _for_text(marker, vocabulary)
+        crossings = _crossings(marker, vocabulary) if may_be_crossed else None
+    return Marker(table, crossings, spellings(vocabulary), np.int32(size), due)
+
+
+@functools.lru_cache(maxsize=8)
+def _crossings(marker: bytes, vocabulary: Vocabulary) -> _Crossings | None:
+    token_class, next_node = search_by_tokens([marker], False, vocabulary)
+    past, size = np.maximum(~next_node[: len(marker)], 0), token_sizes(vocabulary)
+    if not past.any():
+        return None
+    # Tokens of a class end alike, so the bytes past the marker are the class's. A strict state also asks
+    # that those before them are just the marker's rest.
+    layers = {bytes(4 * len(size)): 0}
+    layer = np.zeros(START + 2 * len(marker) + 2, int)
+    for seen in np.flatnonzero(past.any(axis=1)):
+        free = past[seen, token_class].astype(np.int32)
+        for twin, cuts in enumerate([free, free * (size - free == len(marker) - seen)]):
+            layer[START + 2 * seen + twin] = layers.setdefault(cuts.tobytes(), len(layers))
+    cuts = np.frombuffer(b"".join(layers), np.int32).reshape(len(layers), -1)
+    places, first, slot = np.unique(np.where(cuts, size.cumsum() - cuts, 0), True, True)
+
+    def padded(array: np.ndarray, least: int) -> Any:
+        spare = max(least, 1 << (len(array) - 1).bit_length()) - len(array)
+        return np.pad(array, [(0, spare), *[(0, 0)] * (array.ndim - 1)]).astype(np.int32)
+
+    rests = Rests(*(padded(array, _MIN_SLOTS)[None] for array in (places, cuts.flat[first])))
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(
+            _Crossings(padded(layer, _MIN_STATES), padded(slot.reshape(cuts.shape), _MIN_LAYERS), rests)
+        )
 
 
 @functools.lru_cache(maxsize=8)
@@ -83,8 +156,7 @@ def _for_token(marker: int, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
 @functools.lru_cache(maxsize=8)
 def _for_text(marker: bytes, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
     size = len(marker)
-    # Nothing follows the whole marker, so a token that runs past it is masked: its last bytes would escape
-    # the constraint.
+    # Nothing follows the whole marker: a token that runs past it is for the next matcher to judge.
     next_byte = np.zeros((2 * size + 1, 256), np.int32)
     next_byte[:-1:2] = START + 2 * search_automaton((marker,))[0][:size]
     next_byte[1 + 2 * np.arange(size), list(marker)] = START + 1 + 2 * np.arange(1, size + 1)

@@ -26,8 +26,9 @@ class Status(NamedTuple):
     constrained: Flags = np.False_
     item: Counts = np.int32(NO_ITEM)
     tag: Counts = np.int32(0)  # differs between rows that have the same text but not the same future
-    text_start: Counts = np.int32(0)  # the tokens that come before `.text`
-    marker_bytes: Counts = np.int32(0)  # those of the marker at the end of them
+    text_start: Counts = np.int32(0)  # the bytes that come before `.text`
+    healed_bytes: Counts = np.int32(0)  # those at their start that belong to the prompt
+    marker_bytes: Counts = np.int32(0)  # those of the marker at their end
     cut_bytes: Counts = np.int32(0)  # those to leave out at the end of `.text`
 
     @property
@@ -64,3 +65,36 @@ class Matcher(Protocol):
 
     def take(self, prompts: Int[np.ndarray, "prompts"]) -> Self:
         """The matcher of these prompts alone."""
+
+
+class Count(NamedTuple):
+    """A part of a state that counts tokens. A token that a matcher is given in pieces counts once."""
+
+    tokens: Int[Array, "batch"]
+
+
+class Rests(NamedTuple):
+    """What is left of some tokens past a match: where it lies in `Spellings`, and its bytes."""
+
+    place: Int[Array, "*slots"]
+    size: Int[Array, "*slots"]
+
+
+class Opening(Matcher, Protocol):
+    """A matcher that can come before another. Each token that runs past its match has a slot.
+
+    `allowed` leaves those tokens out, since only the next matcher can judge them, and `advance` takes them.
+    """
+
+    def allowed(
+        self, state: PyTree, tokens_left: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"]: ...
+
+    @property
+    def may_be_crossed(self) -> bool: ...
+
+    def slot(self, state: PyTree, tokens: Int[Array, "#batch n"]) -> Int[Array, "batch n"]:
+        """0 for a token that does not run past the match."""
+
+    def rests(self, prompts: int) -> Rests:
+        """Of shape [prompts or 1, slots]. Slot 0, and any other that is not used, has no bytes."""

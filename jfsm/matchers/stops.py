@@ -1,31 +1,34 @@
-"""Stop strings: an Aho-Corasick automaton over bytes, lowered to a table over tokens."""
+"""Stop strings. A few are a table over tokens, and many are searched for byte by byte."""
 
 import functools
-from typing import NamedTuple
+import re
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Int
 
-from jfsm import _limits
-from jfsm.automata import START, ByteDFA
-from jfsm.matchers.matcher import Status
-from jfsm.tokens import Vocabulary, longest_token, token_classes
+from jfsm.matchers.matcher import Matcher, Status
+from jfsm.matchers.search import BYTES, search_automaton, search_by_tokens
+from jfsm.tokens import Spellings, Vocabulary, special_ids, spellings
 
 _MIN_ENTRIES = 1 << 16
+_MAX_TABLE_BYTES = 512  # of all the strings. A table over tokens grows with about the square of this.
+_UNROLL = 16
 
 
 class Stops(NamedTuple):
     """Allows everything, and stops a row at the first token that completes a stop string.
 
-    A state is the offset of its row in `entries`, and the search starts at 0. A negative entry says that
-    the token completes a stop string: its complement is the number of bytes to cut from the text's end.
+    A state is the offset of its row in `entries`, and the search starts at 0. A negative one has stopped:
+    its complement is the number of bytes to cut from the text's end.
     """
 
-    token_class: Int[Array, "vocab"]
     entries: Int[Array, "entries"]
+    column: Int[Array, "vocab"]
+    spellings: Spellings
 
     def init(self, prompts: int) -> Int[Array, "prompts"]:
         return jnp.zeros(prompts, jnp.int32)
@@ -34,68 +37,87 @@ class Stops(NamedTuple):
         return None
 
     def advance(self, state: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        return jnp.where(state < 0, state, self.entries[state + self.token_class[tokens]])
+        return jnp.where(
+            state < 0, state - self.spellings.size[tokens], self.entries[state + self.column[tokens]]
+        )
 
     def status(self, state: Int[Array, "batch"]) -> Status:
         return Status(stopped=state < 0, cut_bytes=jnp.maximum(~state, 0))
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Stops":
+    def take(self, prompts: Int[np.ndarray, "prompts"]) -> Self:
         return self
 
 
-@functools.lru_cache(maxsize=64)
-def stop_matcher(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> Stops:
-    next_node, stop_length = search_automaton(stops)
-    nodes = len(next_node)
-    # Past a stop string the automaton only counts bytes: state `counting + n` has n bytes to cut.
-    counting = START + nodes
-    searching = np.arange(START, counting)
-    counts = int(stop_length.max()) + longest_token(vocabulary) + 1
-    state_of_node = np.where(stop_length > 0, counting + stop_length * (not include_stop), searching)
-    count_on = np.minimum(np.arange(1, counts + 1), counts - 1) + counting
-    next_state = np.vstack([state_of_node[next_node], np.repeat(count_on[:, None], 256, axis=1)])
-    token_class, targets = token_classes(as_edges(next_state), vocabulary, origins=counting)
+class ByteStops(Stops):
+    """Its columns are the bytes, then the special tokens that it looks for, then one that changes nothing."""
 
-    rows = targets[START:].astype(np.int32)
-    rows[:, 0] = searching  # tokens without bytes leave the search where it was
-    entries = np.where(rows >= counting, ~(rows - counting), (rows - START) * rows.shape[1]).ravel()
+    def advance(self, state: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        def read(state: Array, byte_and_real: tuple[Array, Array]) -> tuple[Array, None]:
+            byte, real = byte_and_real
+            return jnp.where(real, jnp.where(state < 0, state - 1, self.entries[state + byte]), state), None
+
+        real = jnp.arange(self.spellings.longest)[:, None] < self.spellings.size[tokens][None]
+        state = jnp.where(state < 0, state, self.entries[state + self.column[tokens]])
+        return lax.scan(read, state, (self.spellings.window(tokens).T, real), unroll=_UNROLL)[0]
+
+
+def stop_matchers(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> list[Matcher]:
+    """A special token's name stands for that token, and for its spelling as text too."""
+    search = _by_tokens if sum(map(len, stops)) <= _MAX_TABLE_BYTES else _by_bytes
+    matchers: list[Matcher] = [search(stops, include_stop, vocabulary)]
+    if named := _with_special_tokens(stops, vocabulary):
+        matchers.append(_by_bytes(named, include_stop, vocabulary))
+    return matchers
+
+
+def stop_beginnings(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> set[bytes]:
+    """A text that ends in a prefix of one of these may yet be cut there. Special tokens have no bytes."""
+    unfinished = (stop[:-1] for stop in (*stops, *_with_special_tokens(stops, vocabulary)))
+    return {bytes(symbol for symbol in stop if symbol < BYTES) for stop in unfinished}
+
+
+def _with_special_tokens(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> tuple[tuple[int, ...], ...]:
+    """The stop strings that name one, as bytes and `BYTES + id`."""
+    if not stops:
+        return ()
+    text = b"".join(stops)
+    ids = {name: id_ for name, id_ in special_ids(vocabulary).items() if name in text}
+    if not ids:
+        return ()
+    symbol = re.compile(b"|".join([*map(re.escape, sorted(ids, key=len, reverse=True)), b"."]), re.DOTALL)
+    split = (tuple(BYTES + ids[x] if x in ids else x[0] for x in symbol.findall(stop)) for stop in stops)
+    ends = {(BYTES + id_,) for id_ in vocabulary.eos_ids}  # They end a row anyway, as `Finish.END`.
+    return tuple(stop for stop in split if max(stop) >= BYTES and stop not in ends)
+
+
+@functools.lru_cache(maxsize=64)
+def _by_tokens(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> Stops:
+    token_class, next_node = search_by_tokens(stops, not include_stop, vocabulary)
+    return Stops(*_on_device(next_node, token_class), spellings(vocabulary))
+
+
+@functools.lru_cache(maxsize=4)
+def _by_bytes(
+    stops: tuple[bytes, ...] | tuple[tuple[int, ...], ...], include_stop: bool, vocabulary: Vocabulary
+) -> ByteStops:
+    specials = sorted({symbol for stop in stops for symbol in stop if symbol >= BYTES})
+    columns = {symbol: column for column, symbol in enumerate([*range(BYTES), *specials])}
+    next_node, found = search_automaton(
+        [[columns[symbol] for symbol in stop] for stop in stops], len(columns)
+    )
+    nodes = np.arange(len(found), dtype=np.int32)
+    next_node = np.where(found >= 0, ~(found * (not include_stop)), nodes)[next_node]
+    column = np.full(len(vocabulary), len(columns))
+    column[np.array(specials, int) - BYTES] = range(BYTES, len(columns))
+    return ByteStops(*_on_device(np.column_stack([next_node, nodes]), column), spellings(vocabulary))
+
+
+def _on_device(
+    next_node: Int[np.ndarray, "nodes columns"], column: Int[np.ndarray, "vocab"]
+) -> tuple[Int[Array, "entries"], Int[Array, "vocab"]]:
+    entries = np.where(next_node < 0, next_node, next_node * next_node.shape[1]).ravel()
     size = _MIN_ENTRIES
     while size < len(entries):
         size *= 4
     with jax.ensure_compile_time_eval():
-        arrays = token_class.astype(np.int32), np.pad(entries, (0, size - len(entries)))
-        return Stops(*jax.device_put(arrays))
-
-
-def search_automaton(
-    stops: tuple[bytes, ...],
-) -> tuple[Int[np.ndarray, "nodes 256"], Int[np.ndarray, "nodes"]]:
-    """Each node's successors, and the length of the longest stop string that ends there, or 0."""
-    _limits.check("max_work", 256 * sum(map(len, stops)), "The search for these stop strings")
-    children: list[dict[int, int]] = [{}]
-    ends = {}
-    for stop in stops:
-        node = 0
-        for byte in stop:
-            node = children[node].setdefault(byte, len(children))
-            if node == len(children):
-                children.append({})
-        ends[node] = len(stop)
-
-    next_node = np.zeros((len(children), 256), np.int32)
-    stop_length = np.zeros(len(children), np.int32)
-    queue = [(0, 0)]  # a node, and the node of its longest proper suffix
-    for node, suffix in queue:
-        next_node[node] = next_node[suffix]
-        stop_length[node] = ends.get(node, stop_length[suffix])
-        for byte, child in children[node].items():
-            queue.append((child, next_node[node, byte]))
-            next_node[node, byte] = child
-    return next_node, stop_length
-
-
-def as_edges(next_state: Int[np.ndarray, "live_states 256"]) -> ByteDFA:
-    """The automaton whose states, from `START` on, have these rows."""
-    row, low = np.nonzero(np.diff(next_state, axis=1, prepend=-1))
-    high = (np.roll(low, -1) - 1) % 256
-    return ByteDFA(START + row, low, high, next_state[row, low], np.zeros(START + len(next_state), bool))
+        return jax.device_put((np.pad(entries, (0, size - len(entries))), column.astype(np.int32)))

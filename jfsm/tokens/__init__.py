@@ -10,24 +10,38 @@ from jfsm.tokens.continuations import encode_continuations
 from jfsm.tokens.encoding import encode, encode_prompts, encoder_digest, special_id, start_id, tokenizer_of
 from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
+from jfsm.tokens.special_tokens import special_ids
+from jfsm.tokens.spellings import Spellings, spellings, token_sizes
+from jfsm.tokens.suffixes import Suffixes, suffixes
 from jfsm.tokens.token_fsm import (
     State,
     TokenFSM,
     fewest_tokens,
+    first_bytes,
+    has_items,
     is_among,
     is_constrained,
     stacked_rows,
     table_from_host,
     with_eos_ids,
 )
-from jfsm.tokens.vocabulary import Vocabulary, have_same_tokens, longest_token, to_vocabulary, without_bytes
+from jfsm.tokens.vocabulary import (
+    Vocabulary,
+    have_same_tokens,
+    longest_token,
+    next_bytes,
+    to_vocabulary,
+    without_bytes,
+)
 from jfsm.tokens.vocabulary_like import VocabularyLike
 
 __all__ = [
     "NO_ITEM",
     "UNREACHABLE",
     "HostTable",
+    "Spellings",
     "State",
+    "Suffixes",
     "TokenFSM",
     "Vocabulary",
     "VocabularyLike",
@@ -38,18 +52,25 @@ __all__ = [
     "encode_prompts",
     "encoder_digest",
     "fewest_tokens",
+    "first_bytes",
     "from_token_sequences",
+    "has_items",
     "have_same_tokens",
     "is_among",
     "is_constrained",
     "longest_token",
+    "next_bytes",
     "special_id",
+    "special_ids",
+    "spellings",
     "stack",
     "stacked_rows",
     "start_id",
+    "suffixes",
     "table_from_host",
     "to_vocabulary",
     "token_classes",
+    "token_sizes",
     "tokenizer_of",
     "with_eos_ids",
     "without_bytes",

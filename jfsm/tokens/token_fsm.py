@@ -174,6 +174,10 @@ class TokenFSM:
         with jax.ensure_compile_time_eval():
             return np.asarray(self._layout.distance[self.start])
 
+    @functools.cached_property
+    def _first_bytes(self) -> dict[int, frozenset[int]]:
+        return {}
+
     def _next(self, states: Int[Array, "batch"], tokens: Integer[Array, "batch"]) -> Int[Array, "batch"]:
         """Where tokens lead as text, which end-of-text ids are only in a free row."""
         in_range = tokens.clip(0, self._vocab_size - 1).astype(jnp.int32)
@@ -227,6 +231,23 @@ def stacked_rows(table: TokenFSM) -> int | None:
 def fewest_tokens(table: TokenFSM) -> Int[np.ndarray, "*rows"]:
     """The length of the shortest match of a table that is not traced."""
     return table._fewest_tokens
+
+
+def has_items(table: TokenFSM) -> bool:
+    """Whether it holds a catalogue, which allows its texts only in their own tokens."""
+    return table._item is not None
+
+
+def first_bytes(table: TokenFSM, row: int, vocabulary: Vocabulary) -> frozenset[int]:
+    """Those that a text may begin with, in a table that is not traced. Empty for a row of free text."""
+    row = row if table._rows else 0
+    if row not in table._first_bytes:
+        with jax.ensure_compile_time_eval():
+            start = np.broadcast_to(table.start, table._rows or 1)[[row]].astype(np.int32)
+            allowed = np.asarray(table.allowed(State(jnp.asarray(start))))[0]
+        texts = (vocabulary.tokens[id_] for id_ in np.flatnonzero(allowed).tolist())
+        table._first_bytes[row] = frozenset(() if allowed.all() else (text[0] for text in texts if text))
+    return table._first_bytes[row]
 
 
 def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "*batch"]:

@@ -71,7 +71,8 @@ def as_generation(rules: Rules, rows: Rows) -> Generation:
         top_tokens=history.top_tokens,
         top_logprobs=history.top_logprobs,
         _cut=status.cut_bytes,
-        _thought=status.text_start,
+        _healed=status.healed_bytes,
+        _text_start=status.text_start,
         _marker_size=status.marker_bytes,
         _vocabulary=rules.vocabulary,
     )

@@ -1,6 +1,7 @@
 """The one place where a call's arguments become those of a compiled program."""
 
 import contextlib
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +17,13 @@ from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
 from jfsm.decode.inputs.constraints import read_matcher
+from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import Constraints, Options, Prompt, read_options
 from jfsm.decode.inputs.prompts import read_prompts
 from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model, Prompts
 from jfsm.decode.results.unpad import result_shape
+from jfsm.matchers import bridged
 from jfsm.processors import chain
 from jfsm.tokens import Vocabulary
 
@@ -40,13 +43,28 @@ class Call(NamedTuple):
 
 
 def read_call(params: Model, fsm: Constraints, prompt: Prompt, **given: Any) -> Call:
-    """Reads the arguments of `generate`."""
+    """Reads the arguments of `generate`, for one batch."""
+    call = read_whole_call(params, fsm, prompt, **given)
+    advice = "Lower `num_samples` or `max_tokens`, or use `generate_batches`."
+    check_memory(params, call.request.prompts, call.sizes, advice)
+    return call._replace(request=for_batch(call.request))
+
+
+def read_whole_call(params: Model, fsm: Constraints, prompt: Prompt, **given: Any) -> Call:
+    """For any number of prompts. Each batch of them must go through `for_batch`."""
     options = read_options(**given)
     prompts, single = read_prompts(params, prompt, options.prompt_mask)
     prompts, capacity = fit_shapes(params, prompts, options.max_tokens)
     request = read_request(params.vocabulary, fsm, prompts, options)
     sizes = Sizes(capacity, options.num_samples, options.top_logprobs or 0)
     return Call(request, sizes, result_shape(len(prompts.tokens), single, options.num_samples), options)
+
+
+def for_batch(request: Request) -> Request:
+    """Does the work before the loop that takes too much memory for more than a batch."""
+    rules = request.rules
+    matcher = bridged(rules.matcher, len(request.prompts.tokens), rules.vocabulary)
+    return request._replace(rules=dataclasses.replace(rules, matcher=matcher))
 
 
 def read_request(
@@ -66,11 +84,9 @@ def read_request(
     processors = chain(() if options.processors is None else options.processors)
     processors_are_valid = processors.check(vocabulary)
     close_in_budget = read_flag("close_in_budget", options.close_in_budget)
-    matcher, matcher_is_valid = read_matcher(fsm, count, vocabulary, options)
+    matcher, prompts = read_matcher(fsm, prompts, vocabulary, options)
     rules = Rules(matcher, processors, np.int32(options.max_tokens), close_in_budget, vocabulary)
-    return Request(
-        prompts.requiring(sampler_is_valid, processors_are_valid, matcher_is_valid), rules, sampler, key
-    )
+    return Request(prompts.requiring(sampler_is_valid, processors_are_valid), rules, sampler, key)
 
 
 def _read_sampler(

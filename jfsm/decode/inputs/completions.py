@@ -1,30 +1,35 @@
 """The completions that are to be scored, as rows of ids."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 
 from jfsm._errors import Error
+from jfsm._values import read_flag
 from jfsm.decode.engine.replay import ANY_END, Completions
+from jfsm.decode.inputs.healing import last_tokens
 from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model, Prompts
 from jfsm.decode.results.generation import Generation
-from jfsm.tokens import Vocabulary, encode, have_same_tokens
+from jfsm.matchers import NO_TOKEN
+from jfsm.tokens import Vocabulary, encode_continuations, have_same_tokens, is_among
 
 _MIN_WIDTH = 8
 
 
 def read_completions(
-    given: Any, prompts: int, single: bool, vocabulary: Vocabulary
+    given: Any, prompts: Prompts, single: bool, heal: bool, vocabulary: Vocabulary
 ) -> tuple[Completions, int | None]:
     """The rows, and how many each prompt has if they come with an axis for that."""
     if isinstance(given, Generation):
         if not have_same_tokens(given._vocabulary, vocabulary):
             raise Error("This Generation holds ids of another vocabulary. Score its `.text` instead.")
         shape = given.lengths.shape
-        copies = _copies(shape, prompts, single)
+        copies = _copies(shape, len(prompts.tokens), single)
         rows = jnp.reshape(given.tokens, (math.prod(shape), -1)), jnp.ravel(given.lengths)
         return Completions(*rows), copies
     texts = np.array(given, object)
@@ -32,13 +37,48 @@ def read_completions(
         raise Error(
             "`generation` must be a Generation, a string, a list of strings, or equally long lists of them."
         )
-    copies = _copies(texts.shape, prompts, single)
-    encoded = encode(vocabulary, list(texts.flat), add_special_tokens=False)
+    copies, flat = _copies(texts.shape, len(prompts.tokens), single), list(texts.flat)
+    if not read_flag("heal", heal):
+        return _as_rows(encode_continuations(vocabulary, flat)), copies
+    taken = last_tokens(prompts, vocabulary).repeat(copies or 1)
+    if isinstance(taken, np.ndarray):
+        return _as_rows(_encode_after(taken.tolist(), flat, vocabulary)), copies
+    return _after_traced(taken, flat, vocabulary), copies
+
+
+def _as_rows(encoded: Sequence[Sequence[int]]) -> Completions:
     lengths = np.array([len(ids) + 1 for ids in encoded], np.int32)
     tokens = np.full((len(encoded), lengths.max()), ANY_END, np.int32)
     for row, ids in zip(tokens, encoded, strict=True):
         row[: len(ids)] = ids
-    return Completions(tokens, lengths), copies
+    return Completions(tokens, lengths)
+
+
+def _encode_after(taken: list[int], texts: list[str], vocabulary: Vocabulary) -> list[list[int]]:
+    """Each text together with the token that was taken from its prompt."""
+
+    def split(token: int) -> tuple[list[int], str]:
+        try:
+            return [], "" if token == NO_TOKEN else (vocabulary.tokens[token] or b"").decode()
+        except UnicodeDecodeError:  # A tokenizer cannot be given part of a character.
+            return [token], ""
+
+    kept, starts = zip(*map(split, taken), strict=True)
+    encoded = encode_continuations(
+        vocabulary, [start + text for start, text in zip(starts, texts, strict=True)]
+    )
+    return [first + rest for first, rest in zip(kept, encoded, strict=True)]
+
+
+def _after_traced(taken: Int[Array, "batch"], texts: list[str], vocabulary: Vocabulary) -> Completions:
+    """The host cannot see the token, so each text is tokenised after a space, and alone for any other."""
+    alone = encode_continuations(vocabulary, texts)
+    spaces = [id_ for id_, token in enumerate(vocabulary.tokens) if token == b" "]
+    spaced = encode_continuations(vocabulary, [f" {text}" for text in texts]) if spaces else alone
+    rows = _as_rows([*alone, *([0, *ids] for ids in alone), *spaced])
+    form = jnp.where(taken == NO_TOKEN, 0, 1 + is_among(taken, tuple(spaces)))
+    tokens, lengths = (jnp.asarray(array)[form * len(texts) + jnp.arange(len(texts))] for array in rows)
+    return Completions(tokens.at[:, 0].set(jnp.where(form == 1, taken, tokens[:, 0])), lengths)
 
 
 def fit_completions(params: Model, prompts: Prompts, completions: Completions) -> tuple[Prompts, Completions]:

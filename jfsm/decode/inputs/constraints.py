@@ -1,25 +1,29 @@
-"""`fsm`, `stop_at` and `think_until`, in all their forms, as one matcher."""
+"""`fsm`, `stop_at`, `think_until` and `heal`, in all their forms, as one matcher."""
 
 import numbers
 from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, Bool
+from jaxtyping import Array, Int
 
-from jfsm._errors import Error, UnsatisfiableError, raised_by
+from jfsm._errors import Error, UnsatisfiableError, UnsupportedError, raised_by
 from jfsm._tracing import is_traced
 from jfsm._values import NATURAL, read_flag
+from jfsm.decode.inputs.healing import last_tokens, warn_of_split_tokens, without_last
 from jfsm.decode.inputs.options import Constraints, Options
+from jfsm.decode.model import Prompts
 from jfsm.matchers import (
+    NO_TOKEN,
     EachPrompt,
     EndOfText,
+    Healing,
     Marker,
     Matcher,
     Table,
     Then,
     Together,
-    marker_table,
-    stop_matcher,
+    marker_matcher,
+    stop_matchers,
 )
 from jfsm.tokens import (
     UNREACHABLE,
@@ -27,32 +31,49 @@ from jfsm.tokens import (
     Vocabulary,
     compile,
     fewest_tokens,
+    first_bytes,
+    has_items,
     special_id,
+    spellings,
     stack,
     stacked_rows,
+    suffixes,
     with_eos_ids,
 )
 
 
 def read_matcher(
-    fsm: Constraints, prompts: int, vocabulary: Vocabulary, options: Options
-) -> tuple[Matcher, Bool[ArrayLike, ""]]:
-    """The matcher, and whether its traced values are valid."""
+    fsm: Constraints, prompts: Prompts, vocabulary: Vocabulary, options: Options
+) -> tuple[Matcher, Prompts]:
+    """The matcher, and the prompts as the model is to read them."""
     stops, include_stop = read_stops(options.stop_at), read_flag("include_stop", options.include_stop)
-    marker = _read_marker(options.think_until, options.think_tokens, vocabulary)
     with raised_by("`fsm`"):
-        tables = _read_tables(fsm, prompts, vocabulary)
+        tables = _read_tables(fsm, len(prompts.tokens), vocabulary)
+    has_catalogue = any(map(has_items, tables))
+    marker = _read_marker(options.think_until, options.think_tokens, not has_catalogue, vocabulary)
+    taken = last_tokens(prompts, vocabulary) if read_flag("heal", options.heal) else None
     if options.close_in_budget:
-        _check_budget(tables, marker, options.max_tokens)
+        _check_budget(tables, marker, taken, options.max_tokens)
 
     parts: list[Matcher] = [EndOfText(vocabulary.eos_ids)]
     if tables:
         each = tuple(Table(with_eos_ids(table, vocabulary.eos_ids)) for table in tables)
         parts.append(each[0] if len(each) == 1 else EachPrompt(each))
     if stops or tables:  # A constrained call always searches, so that adding a stop string compiles nothing.
-        parts.append(stop_matcher(stops, include_stop, vocabulary))
-    answer = Together(tuple(parts))
-    return (answer, np.True_) if marker is None else (Then(marker, answer), NATURAL.holds(marker.due))
+        parts += stop_matchers(stops, include_stop, vocabulary)
+    matcher: Matcher = Together(tuple(parts))
+    if marker is not None:
+        matcher, prompts = Then(marker, matcher), prompts.requiring(NATURAL.holds(marker.due))
+    if taken is not None:
+        if has_catalogue and marker is None:
+            raise UnsupportedError(
+                "`heal` changes the first tokens, and `from_token_sequences` fixes them. Use `jfsm.choice`."
+            )
+        healing = Healing(taken, spellings(vocabulary), suffixes(vocabulary))
+        return Then(healing, matcher), without_last(prompts, taken)
+    if tables and marker is None and not has_catalogue and not is_traced(tables):
+        warn_of_split_tokens(prompts, lambda row: first_bytes(tables[0], row, vocabulary), vocabulary)
+    return matcher, prompts
 
 
 def read_stops(stop_at: Any) -> tuple[bytes, ...]:
@@ -100,7 +121,9 @@ def _check_count(constraints: int, prompts: int) -> None:
         )
 
 
-def _read_marker(think_until: Any, think_tokens: Any, vocabulary: Vocabulary) -> Marker | None:
+def _read_marker(
+    think_until: Any, think_tokens: Any, may_be_crossed: bool, vocabulary: Vocabulary
+) -> Marker | None:
     if think_until is None:
         if think_tokens is not None:
             raise Error("`think_tokens` needs `think_until`, the marker that ends the thinking.")
@@ -115,17 +138,25 @@ def _read_marker(think_until: Any, think_tokens: Any, vocabulary: Vocabulary) ->
         )
     elif not 0 <= (marker := int(think_until)) < len(vocabulary):
         raise Error(f"`think_until`={think_until} is out of range: ids are 0 to {len(vocabulary) - 1}.")
-    table, size = marker_table(marker, vocabulary)
     due = NATURAL.read("think_tokens", UNREACHABLE if think_tokens is None else think_tokens)
-    return Marker(table, np.int32(size), due)
+    return marker_matcher(marker, due, may_be_crossed, vocabulary)
 
 
-def _check_budget(tables: list[TokenFSM], marker: Marker | None, max_tokens: int) -> None:
+def _check_budget(
+    tables: list[TokenFSM],
+    marker: Marker | None,
+    taken: Int[Array | np.ndarray, "prompts"] | None,
+    max_tokens: int,
+) -> None:
     needed = np.ravel(fewest_tokens(tables[0]) if tables and not is_traced(tables) else 0).astype(np.int64)
     needed += 0 if marker is None else fewest_tokens(marker.table)
+    if isinstance(taken, np.ndarray):
+        needed = needed + (taken != NO_TOKEN)
     if needed.max() > max_tokens:
+        more = {"the token that `heal` writes again": taken, "the marker of `think_until`": marker}
+        counted = "".join(f", with {name}" for name, value in more.items() if value is not None)
         where = f" of row {needed.argmax()}" if len(needed) > 1 else ""
         raise UnsatisfiableError(
             f"No match fits in max_tokens={max_tokens}, as `close_in_budget` asks: the shortest{where} "
-            f"takes {needed.max()} tokens{'' if marker is None else ', with the marker of `think_until`'}."
+            f"takes {needed.max()} tokens{counted}."
         )

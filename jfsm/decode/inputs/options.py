@@ -47,6 +47,7 @@ class Options:
     close_in_budget: bool = False
     think_until: str | int | None = None
     think_tokens: Count | None = None
+    heal: bool = False
 
 
 class Keywords(TypedDict, total=False):
@@ -67,6 +68,7 @@ class Keywords(TypedDict, total=False):
     close_in_budget: bool
     think_until: str | int | None
     think_tokens: Count | None
+    heal: bool
 
 
 OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import ArrayLike, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.decode.results import display
 from jfsm.schema import SchemaLike, parse_rows
-from jfsm.tokens import Vocabulary
+from jfsm.tokens import Vocabulary, token_sizes
 
 RUNNING = 0  # the `finish_reason` of a row that is still being written
 
@@ -66,7 +66,8 @@ class Generation:
     logprobs: Float[Array, "*batch max_tokens"]
     model_logprobs: Float[Array, "*batch max_tokens"]
     _cut: Int[Array, "*batch"]  # bytes that a stop string removes from the end of the text
-    _thought: Int[Array, "*batch"]  # tokens before the answer, the marker's included
+    _healed: Int[Array, "*batch"]  # bytes at the start that spell the prompt's end again
+    _text_start: Int[Array, "*batch"]  # bytes before the text: those, the thinking and its marker
     _marker_size: Int[Array, "*batch"]  # bytes, or 0 if the marker never came
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     scores: Float[Array, "*batch"] | None = None
@@ -76,24 +77,27 @@ class Generation:
     @property
     def text(self) -> Any:
         """The generated text: a string, or nested lists of them in the shape of the batch. Host only."""
-        return self._spell(self._thought, self.lengths, self._cut)
+        return self._spell(thinking=False)
 
     @property
     def thinking(self) -> Any:
         """The text before the marker of `think_until`, in the same form as `.text`."""
-        return self._spell(np.zeros(self.lengths.shape, int), self._thought, self._marker_size)
+        return self._spell(thinking=True)
 
-    def _spell(self, *span: Int[ArrayLike, "*batch"]) -> Any:
-        """Each row's text from one token up to another, less some bytes and an unfinished last character."""
+    def _spell(self, thinking: bool) -> Any:
+        """One part of each row's bytes as text, less an unfinished last character."""
         if is_traced(self):
             raise Error("Text is made on the host. Return the Generation from `jit` and read it there.")
-        tokens, first, end, cut = jax.device_get((self.tokens, *span))
-        texts = np.empty(np.shape(end), object)
+        tokens, lengths, healed, start, marker, cut = jax.device_get(
+            (self.tokens, self.lengths, self._healed, self._text_start, self._marker_size, self._cut)
+        )
+        texts = np.empty(np.shape(lengths), object)
         for row in np.ndindex(texts.shape):
-            data = token_bytes(self._vocabulary, tokens[row][first[row] : end[row]])
-            texts[row] = codecs.getincrementaldecoder("utf-8")("replace").decode(
-                data[: max(len(data) - cut[row], 0)]
+            data = token_bytes(self._vocabulary, tokens[row][: lengths[row]])
+            first, end = (
+                (healed[row], start[row] - marker[row]) if thinking else (start[row], len(data) - cut[row])
             )
+            texts[row] = codecs.getincrementaldecoder("utf-8")("replace").decode(data[first : max(end, 0)])
         return texts.tolist()
 
     def parse(self, schema: SchemaLike) -> Any:
@@ -113,6 +117,14 @@ class Generation:
         texts = self.text
         finish_reason, matched = jax.device_get((self.finish_reason, self.matched))
         return parse_rows(schema, texts, np.asarray(finish_reason == Finish.LENGTH), np.asarray(matched))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_thought" in fields:  # Version 0.1 counted the tokens before the text.
+            tokens, thought = jax.device_get((fields["tokens"], fields.pop("_thought")))
+            before = np.indices(tokens.shape)[-1] < thought[..., None]
+            start = (token_sizes(fields["_vocabulary"])[tokens] * before).sum(axis=-1, dtype=np.int32)
+            fields |= {"_text_start": start, "_healed": np.zeros_like(start)}
+        vars(self).update(fields)
 
     def __repr__(self) -> str:
         return display.as_text(_summary(self))

@@ -1,5 +1,6 @@
 """A row's text while the row is still being written."""
 
+import bisect
 import codecs
 
 from jfsm.decode.results.generation import RUNNING, Generation, token_bytes
@@ -8,26 +9,25 @@ from jfsm.decode.results.generation import RUNNING, Generation, token_bytes
 class GrowingText:
     """One row's text. It holds back an unfinished character, and what may yet become a stop string."""
 
-    def __init__(self, removed_stops: tuple[bytes, ...]) -> None:
-        self._stops = removed_stops
+    def __init__(self, stop_beginnings: list[bytes]) -> None:
+        """They are sorted."""
+        self._beginnings = stop_beginnings
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = b""
-        self._tokens_read = 0
+        self._data = bytearray()
+        self._tokens_read = self._bytes_given = 0
 
     def grow(self, so_far: Generation, row: int) -> str:
-        first, length = max(self._tokens_read, int(so_far._thought[row])), int(so_far.lengths[row])
-        data = self._held + token_bytes(so_far._vocabulary, so_far.tokens[row, first:length])
+        length = int(so_far.lengths[row])
+        self._data += token_bytes(so_far._vocabulary, so_far.tokens[row, self._tokens_read : length])
+        first = max(self._bytes_given, int(so_far._text_start[row]))
+        new = bytes(self._data[first:])
         if so_far.finish_reason[row] == RUNNING:
-            sure = len(data) - self._unsure(data)
-            self._held = data[sure:]
+            sure = next((n for n in range(len(new)) if self._may_be_cut(new[n:])), len(new))
         else:
-            sure = max(len(data) - int(so_far._cut[row]), 0)
-            self._held = b""
-        self._tokens_read = length
-        return self._decoder.decode(data[:sure])
+            sure = max(len(new) - int(so_far._cut[row]), 0)
+        self._tokens_read, self._bytes_given = length, first + sure
+        return self._decoder.decode(new[:sure])
 
-    def _unsure(self, data: bytes) -> int:
-        """The length of the longest ending that a stop string begins with."""
-        return max(
-            (n for stop in self._stops for n in range(len(stop)) if data.endswith(stop[:n])), default=0
-        )
+    def _may_be_cut(self, ending: bytes) -> bool:
+        index = bisect.bisect_left(self._beginnings, ending)
+        return index < len(self._beginnings) and self._beginnings[index].startswith(ending)

@@ -23,8 +23,8 @@ from jfsm.decode.engine.step import Cursor, Rules
 from jfsm.decode.model import Model, prefill_copies, take_rows
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
-from jfsm.decode.search.text_digest import Digest, Spellings
-from jfsm.tokens import NO_ITEM
+from jfsm.decode.search.text_digest import Digest, extended
+from jfsm.tokens import NO_ITEM, Spellings
 
 _REMEMBERED_STEPS = 4  # Two tokenisations of a text seldom differ by more tokens than this.
 
@@ -226,7 +226,7 @@ def _append(
     record = Record(token, logprob - choices.allowed_total[parent], logprob)
     rows = append(rules, rows, record, writes, fails=jnp.zeros_like(writes))
     cut = rules.status(rows.cursor).cut_bytes
-    digest = search.spellings.extend(digest, jnp.where(writes, token, rules.filler), cut)
+    digest = extended(digest, search.spellings, jnp.where(writes, token, rules.filler), cut)
     return Beams(rows, digest, score)
 
 

@@ -1,0 +1,61 @@
+"""The end of a prompt: taking its last token back, or warning that it will split a token."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Set
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jfsm.decode.model import Prompts
+from jfsm.matchers import NO_TOKEN
+from jfsm.tokens import Vocabulary, next_bytes, spellings, token_sizes
+
+_PROMPTS_CHECKED = 32
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+def last_tokens(prompts: Prompts, vocabulary: Vocabulary) -> Int[Array | np.ndarray, "prompts"]:
+    """Those that healing takes back. A special token stays, and so does a prompt's only one."""
+    xp: Any = np if prompts.on_host else jnp
+    sizes = token_sizes(vocabulary) if prompts.on_host else spellings(vocabulary).size
+    last = prompts.tokens[:, -1]
+    return xp.where((sizes[last] > 0) & (prompts.mask.sum(axis=1) > 1), last, np.int32(NO_TOKEN))
+
+
+def without_last(prompts: Prompts, taken: Int[Array | np.ndarray, "prompts"]) -> Prompts:
+    xp: Any = np if prompts.on_host else jnp
+
+    def shifted(rows: Any) -> Any:
+        return xp.where(taken[:, None] == NO_TOKEN, rows, xp.pad(rows[:, :-1], ((0, 0), (1, 0))))
+
+    return prompts._replace(tokens=shifted(prompts.tokens), mask=shifted(prompts.mask))
+
+
+def warn_of_split_tokens(
+    prompts: Prompts, first_bytes: Callable[[int], Set[int]], vocabulary: Vocabulary
+) -> None:
+    """If most of the bytes that may follow a prompt would share a token with its end."""
+    if not prompts.on_host:
+        return
+    for row, token in enumerate(last_tokens(prompts, vocabulary)[:_PROMPTS_CHECKED].tolist()):
+        joining = set() if token == NO_TOKEN else next_bytes(vocabulary, token)
+        if joining and 2 * len(joining & first_bytes(row)) > len(first_bytes(row)):
+            text = (vocabulary.tokens[token] or b"").decode(errors="replace")
+            message = (
+                f"A prompt ends in {text!r}, which this vocabulary would join to the start of the answer. "
+                "Models answer badly after half a token. Pass `heal=True`."
+            )
+            warnings.warn(message, stacklevel=_depth_of_caller())
+            return
+
+
+def _depth_of_caller() -> int:
+    """Python shows a warning once for each line that it is blamed on, which must be the user's."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, depth = frame.f_back, depth + 1
+    return depth

@@ -1,0 +1,80 @@
+"""Token healing: a row begins by spelling the bytes of a token that was taken from its prompt."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jfsm.matchers.matcher import Rests, Status
+from jfsm.tokens import UNREACHABLE, Spellings, Suffixes
+
+NO_TOKEN = -1
+
+
+class _Owed(NamedTuple):
+    """The suffix of the token that a row has yet to spell."""
+
+    place: Int[Array, "batch"]
+    left: Int[Array, "batch"]  # bytes, or -1 after a token that spelled something else
+    size: Int[Array, "batch"]  # of the whole token
+
+
+class Healing(NamedTuple):
+    """Matches the bytes of one token, in any tokens. It is an `Opening`, so the last may run on."""
+
+    taken: Int[Array | np.ndarray, "prompts"]  # or `NO_TOKEN`
+    spellings: Spellings
+    suffixes: Suffixes
+
+    def init(self, prompts: int) -> _Owed:
+        size = jnp.where(self.taken == NO_TOKEN, 0, self.spellings.size[self.taken])
+        return _Owed(self.spellings.start[self.taken], size, size)
+
+    def allowed(self, state: _Owed, tokens_left: Int[Array, "batch"] | None) -> Bool[Array, "batch vocab"]:
+        tokens = jnp.arange(len(self.spellings.size), dtype=jnp.int32)[None]
+        after = self._distance(self._after(state, tokens))
+        return after < (UNREACHABLE if tokens_left is None else tokens_left[:, None])
+
+    def advance(self, state: _Owed, tokens: Int[Array, "batch"]) -> _Owed:
+        place, left, _ = self._after(state, tokens[:, None])
+        left = jnp.where(self.slot(state, tokens[:, None]) > 0, 0, left)
+        return _Owed(place[:, 0], left[:, 0], state.size)
+
+    def status(self, state: _Owed) -> Status:
+        return Status(self._distance(state), tag=state.left, text_start=state.size, healed_bytes=state.size)
+
+    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Healing":
+        return self._replace(taken=self.taken[prompts])
+
+    @property
+    def may_be_crossed(self) -> bool:
+        return True
+
+    def slot(self, state: _Owed, tokens: Int[Array, "#batch n"]) -> Int[Array, "batch n"]:
+        low, high = self.suffixes.longer[state.place].T[:, :, None]
+        rank, left = self.suffixes.rank[tokens], state.left[:, None]
+        crosses = (left > 0) & (low <= rank) & (rank < high)
+        return jnp.where(crosses, self.suffixes.first_slot[left] + rank - low, 0)
+
+    def rests(self, prompts: int) -> Rests:
+        suffixes, whole, owed = self.suffixes, self.init(prompts), self.suffixes.slot_size[None]
+        longer = suffixes.longer[(whole.place + whole.size)[:, None] - owed]
+        rank = longer[..., 0] + jnp.arange(owed.size, dtype=jnp.int32)[None] - suffixes.first_slot[owed]
+        token = suffixes.by_rank[rank]
+        is_used = (owed > 0) & (owed <= whole.size[:, None]) & (rank < longer[..., 1])
+        return Rests(
+            self.spellings.start[token] + owed, jnp.where(is_used, self.spellings.size[token] - owed, 0)
+        )
+
+    def _after(self, state: _Owed, tokens: Int[Array, "#batch n"]) -> _Owed:
+        """After tokens that do not run on."""
+        family, size = self.suffixes.family[tokens], self.spellings.size[tokens]
+        prefix = self.suffixes.prefix[state.place][:, None]
+        fits = (family[..., 0] <= prefix) & (prefix < family[..., 1]) & (state.left[:, None] > 0)
+        place = state.place[:, None] + jnp.where(fits, size, 0)
+        return _Owed(place, jnp.where(fits, state.left[:, None] - size, -1), state.size)
+
+    def _distance(self, state: _Owed) -> Int[Array, "..."]:
+        pieces = jnp.where(state.left > 0, self.suffixes.pieces[state.place], 0)
+        return jnp.where(state.left < 0, UNREACHABLE, pieces)

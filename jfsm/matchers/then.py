@@ -1,0 +1,133 @@
+"""One matcher after another, where a token may hold the end of the first and the start of the second."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, PyTree
+
+from jfsm._trees import repeat_rows, where_rows
+from jfsm.matchers.matcher import Count, Matcher, Opening, Rests, Status
+from jfsm.tokens import UNREACHABLE, Spellings, Suffixes, Vocabulary, spellings, suffixes
+
+
+class _Entries(NamedTuple):
+    """Where the second matcher stands after the rest of each token that crosses into it."""
+
+    state: PyTree  # with leading axes of prompts and slots
+    distance: Int[Array, "prompts slots"]
+
+
+class Then(NamedTuple):
+    """`first` has a row up to its first match, and `second` has it from the next byte on.
+
+    Tokens cross from one to the other only once `bridged` has filled in the `entries`. Distances do not count
+    on a crossing, so they may be one token too long, but never too short.
+    """
+
+    first: Opening
+    second: Matcher
+    entries: _Entries | None = None
+
+    def init(self, prompts: int) -> PyTree:
+        return self.first.init(prompts), self.second.init(prompts)
+
+    def allowed(self, state: PyTree, tokens_left: Int[Array, "batch"] | None) -> Bool[Array, "batch vocab"]:
+        in_first, after = self._is_in_first(state), self.second.allowed(state[1], tokens_left)
+        before = functools.partial(self._allowed_in_first, state, tokens_left)
+
+        def if_needed() -> Bool[Array, "batch vocab"]:
+            return lax.cond(in_first.any(), before, lambda: jnp.zeros(jax.eval_shape(before).shape, bool))
+
+        # A GPU would wait for the host at a branch, which takes longer than the work that it saves.
+        mask = lax.platform_dependent(cuda=before, default=if_needed)
+        return jnp.where(in_first[:, None], mask, True if after is None else after)
+
+    def advance(self, state: PyTree, tokens: Int[Array, "batch"]) -> PyTree:
+        (first, second), in_first = state, self._is_in_first(state)
+        entered = second
+        if self.entries is not None:
+            at = self._prompt(len(tokens)), self.first.slot(first, tokens[:, None])[:, 0]
+            entered = jax.tree.map(lambda leaf: leaf[at], self.entries.state)
+        return (
+            where_rows(in_first, self.first.advance(first, tokens), first),
+            where_rows(in_first, entered, self.second.advance(second, tokens)),
+        )
+
+    def status(self, state: PyTree) -> Status:
+        first, second = self.first.status(state[0]), self.second.status(state[1])
+        return second._replace(
+            distance=first.distance + jnp.minimum(second.distance, UNREACHABLE - first.distance),
+            exhausted=first.matched & second.exhausted,
+            item=jnp.where(first.matched, second.item, Status().item),
+            tag=jnp.where(first.matched, second.tag, ~first.tag),
+            text_start=first.text_start + second.text_start,
+            healed_bytes=first.healed_bytes + second.healed_bytes,
+            marker_bytes=first.marker_bytes + second.marker_bytes,
+        )
+
+    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Then":
+        entries = jax.tree.map(lambda leaf: leaf[prompts], self.entries)
+        return Then(self.first.take(prompts), self.second.take(prompts), entries)
+
+    def _allowed_in_first(
+        self, state: PyTree, tokens_left: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"]:
+        first, second = state
+        spare = None if tokens_left is None else tokens_left - self.second.status(second).distance
+        mask = self.first.allowed(first, spare)
+        if self.entries is None:
+            return mask
+        slot = self.first.slot(first, jnp.arange(mask.shape[1], dtype=jnp.int32)[None])
+        distance = self.entries.distance[self._prompt(len(mask))[:, None], slot]
+        return mask | (distance < (UNREACHABLE if tokens_left is None else tokens_left[:, None]))
+
+    def _is_in_first(self, state: PyTree) -> Bool[Array, "batch"]:
+        return jnp.asarray(~self.first.status(state[0]).matched)
+
+    def _prompt(self, rows: int) -> Int[Array, "rows"]:
+        assert self.entries is not None
+        prompts = len(self.entries.distance)
+        return jnp.arange(prompts, dtype=jnp.int32).repeat(rows // prompts)
+
+
+def bridged(matcher: Matcher, prompts: int, vocabulary: Vocabulary) -> Matcher:
+    """Works the crossings out for a batch, so that a step only looks them up."""
+    if not isinstance(matcher, Then):
+        return matcher
+    first, second = matcher.first, bridged(matcher.second, prompts, vocabulary)
+    if not first.may_be_crossed:
+        return Then(first, second)
+    return Then(first, second, _enter(first, second, spellings(vocabulary), suffixes(vocabulary), prompts))
+
+
+@functools.partial(jax.jit, static_argnames="prompts")
+def _enter(
+    first: Opening, second: Matcher, spellings: Spellings, suffixes: Suffixes, prompts: int
+) -> _Entries:
+    """Gives `second` every rest, spelled in whole tokens."""
+    rests = first.rests(prompts)
+    slots = rests.size.shape[1]
+    place, size = (jnp.broadcast_to(array, (prompts, slots)).ravel() for array in rests)
+    start = repeat_rows(second.init(prompts), slots)
+
+    def read_piece(carry: tuple[PyTree, Rests]) -> tuple[PyTree, Rests]:
+        state, (place, size) = carry
+        piece = suffixes.piece[place]
+        taken = jnp.where(size > 0, spellings.size[piece], 0)
+        return where_rows(size > 0, second.advance(state, piece), state), Rests(place + taken, size - taken)
+
+    def counted_once(before: PyTree, after: PyTree) -> PyTree:
+        return Count(before.tokens + (size > 0)) if isinstance(before, Count) else after
+
+    state, crosses = start, size > 0
+    if jax.tree.leaves(second):  # A matcher without arrays reads no text.
+        crosses &= suffixes.pieces[place] != UNREACHABLE
+        carry = start, Rests(place, jnp.where(crosses, size, 0))
+        state, _ = lax.while_loop(lambda carry: carry[1].size.any(), read_piece, carry)
+        state = jax.tree.map(counted_once, start, state, is_leaf=lambda node: isinstance(node, Count))
+    entries = _Entries(state, jnp.where(crosses, second.status(state).distance, UNREACHABLE))
+    return jax.tree.map(lambda leaf: leaf.reshape(prompts, slots, *leaf.shape[1:]), entries)
