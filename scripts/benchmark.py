@@ -22,6 +22,7 @@ SECTIONS = [
     "rival",
     "long_prompts",
     "overheads",
+    "boundaries",
     *NEEDS,
 ]
 

@@ -41,12 +41,27 @@ class Case(NamedTuple):
 EACH = ["[a-e]+[0-9]", None, "[a-c]{2,}-[0-9]+"]
 CASES = {
     "one constraint and a budget": Case(["[a-e ]+[.]"], {"max_tokens": 6, "close_in_budget": True}, {}),
-    "a constraint for each row, stops and a budget": Case(
-        EACH, {"max_tokens": 7, "close_in_budget": True, "stop_at": ["ab", "c"], "include_stop": False}, {}
+    "a constraint for each row, stops, healing and a budget": Case(
+        EACH,
+        {
+            "max_tokens": 8,
+            "close_in_budget": True,
+            "stop_at": ["ab", "c"],
+            "include_stop": False,
+            "heal": True,
+        },
+        {},
     ),
     "everything": Case(
         EACH,
-        {"max_tokens": 11, "close_in_budget": True, "stop_at": "ca", "think_until": ": ", "top_logprobs": 3},
+        {
+            "max_tokens": 12,
+            "close_in_budget": True,
+            "stop_at": "ca",
+            "think_until": ": ",
+            "heal": True,
+            "top_logprobs": 3,
+        },
         {
             "think_tokens": 2,
             "temperature": np.array([0.7, 0, 1.5]),
@@ -61,7 +76,7 @@ CASES = {
         samples=2,
     ),
 }
-BEAM_OPTIONS = {"max_tokens", "close_in_budget", "stop_at", "include_stop"}
+BEAM_OPTIONS = {"max_tokens", "close_in_budget", "stop_at", "include_stop", "heal"}
 
 
 @functools.cache

@@ -119,3 +119,22 @@ def test_host_only_values_say_so_under_jit():
         jax.jit(lambda n: jfsm.generate(PARAMS, None, [0], max_tokens=n))(3)
     with pytest.raises(jfsm.Error, match="on the host"):
         jax.jit(lambda ids: jfsm.generate(PARAMS, None, ids).text)(np.array([0]))
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "advice"),
+    [
+        (jfsm.generate, {"num_samples": 10**7, "key": KEY, "max_tokens": 10**5}, "num_samples"),
+        (jfsm.beam_search, {"num_beams": 4096, "max_tokens": 1 << 24}, "num_beams"),
+        (jfsm.generate_batches, {"num_samples": 10**7, "key": KEY, "max_tokens": 10**5}, "batch_size"),
+    ],
+)
+def test_rows_that_cannot_fit_are_refused_with_the_bytes_that_they_need(function, options, advice):
+    params = constant(vocabulary_of("a"), [0, 0])
+    with pytest.raises(jfsm.LimitError, match=f"need at least [0-9,]{{17,}} bytes.*`{advice}`"):
+        list(function(params, None, [[0]] * 16, **options))
+
+
+def test_a_very_long_marker_is_refused():
+    with pytest.raises(jfsm.LimitError, match="`think_until` has 10,000 bytes"):
+        jfsm.generate(constant(vocabulary_of("a"), [0, 0]), None, [0], think_until="a" * 10_000)

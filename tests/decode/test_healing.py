@@ -175,7 +175,7 @@ def test_strings_are_scored_in_the_tokens_that_span_the_boundary():
 
 
 def test_a_prompt_that_would_split_a_token_warns_once_at_the_callers_line():
-    params, fsm = random_bound(WORDS), jfsm.choice(CITIES)
+    params, fsm = constant(WORDS, np.zeros(len(WORDS))), jfsm.choice(CITIES)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         for prompts, constraint, heal in [("to", fsm, False), ("to ", None, False), ("to ", fsm, True)]:

@@ -1,10 +1,12 @@
 import itertools
 import random
+import string
+import tracemalloc
 
 import pytest
 
 import jfsm
-from tests.decode.toys import reciting, vocabulary_of
+from tests.decode.toys import TEXT, TOKENIZER, constant, reciting, vocabulary_of
 
 
 def first_stop(data, stops):
@@ -21,6 +23,7 @@ def test_rows_stop_where_bytes_find_says(seed, include_stop):
     vocabulary = vocabulary_of(*pieces, None)
     special = len(pieces)
     stops = ["".join(rng.choices("abé", k=rng.randint(2, 5))) for _ in range(rng.randint(1, 4))]
+    stops += ["z" * 600] * (seed % 2)  # Past what a table over tokens holds.
     texts = ["".join(rng.choices("abé", k=14)).encode() for _ in range(64)]
     sequences = []
     for rest in texts:
@@ -67,3 +70,44 @@ def test_a_stop_outranks_the_end_and_matched_ignores_the_cut():
     params = reciting(vocabulary_of("a", "bc"), [0, 1])
     out = jfsm.generate(params, jfsm.regex("abc"), [0], stop_at="b", max_tokens=2)
     assert (out.text, out.finish_reason, bool(out.matched)) == ("ab", jfsm.Finish.STOP, True)
+
+
+@pytest.mark.parametrize(
+    ("written", "stop_at", "text", "length", "finish"),
+    [
+        ("hi<mark>there", "<mark>", "hi", 3, "STOP"),
+        ("hi\n<mark>A: x", ["\n<mark>A:", "zz"], "hi", 6, "STOP"),
+        ("hi\n<mark>B", "\n<mark>A:", "hi\nB", 6, "END"),
+        ("hi\n<mark>", "\n<mark>", "hi", 4, "STOP"),
+        ("hx<mark>y", ["xy", "<mark>!"], "h", 4, "STOP"),
+        ("hi<end>", "<end>", "hi", 3, "END"),
+    ],
+)
+def test_a_stop_string_may_name_special_tokens(written, stop_at, text, length, finish):
+    ids = TOKENIZER.encode(written).ids
+    params = reciting(TEXT, ids + [TEXT.eos_ids[0]] * (9 - len(ids)))
+    stream = jfsm.stream(params, None, [0], stop_at=stop_at, include_stop=False, chunk_tokens=1)
+    assert "".join(stream) == stream.generation.text == text
+    assert (stream.generation.lengths, stream.generation.finish_reason) == (length, jfsm.Finish[finish])
+
+
+def test_a_special_tokens_name_also_stops_when_it_is_spelled_out():
+    params = reciting(TEXT, [TOKENIZER.token_to_id(letter) for letter in "hi<mark>!"])
+    assert jfsm.generate(params, None, [0], stop_at="<mark>").text == "hi<mark>"
+
+
+@pytest.mark.parametrize(("count", "size"), [(1000, 10), (1, 10_000)])
+def test_many_or_long_stop_strings_take_megabytes(count, size):
+    rng = random.Random(0)
+    pieces = [
+        "".join(piece) for n in (1, 2, 3) for piece in itertools.product(string.ascii_lowercase, repeat=n)
+    ]
+    stops = ["".join(rng.choices(string.ascii_lowercase, k=size)) for _ in range(count)]
+    vocabulary = vocabulary_of(*pieces, stops[-1][:20])
+    params = constant(vocabulary, [0] * len(pieces) + [1, 0])
+    tracemalloc.start()
+    out = jfsm.generate(params, None, [0], stop_at=stops, max_tokens=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 150e6
+    assert out.text == (stops[-1] if size < 20 else 2 * stops[-1][:20])

@@ -1,5 +1,6 @@
 """The end of a prompt: taking its last token back, or warning that it will split a token."""
 
+import functools
 import os
 import sys
 import warnings
@@ -45,17 +46,21 @@ def warn_of_split_tokens(
         joining = set() if token == NO_TOKEN else next_bytes(vocabulary, token)
         if joining and 2 * len(joining & first_bytes(row)) > len(first_bytes(row)):
             text = (vocabulary.tokens[token] or b"").decode(errors="replace")
-            message = (
+            _warn_once(
                 f"A prompt ends in {text!r}, which this vocabulary would join to the start of the answer. "
                 "Models answer badly after half a token. Pass `heal=True`."
             )
-            warnings.warn(message, stacklevel=_depth_of_caller())
             return
 
 
-def _depth_of_caller() -> int:
-    """Python shows a warning once for each line that it is blamed on, which must be the user's."""
-    frame, depth = sys._getframe(1), 1
+def _warn_once(message: str) -> None:
+    """For each line of the user's. Python forgets what it has shown whenever JAX compiles."""
+    frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, depth = frame.f_back, depth + 1
-    return depth
+        frame = frame.f_back
+    _warn_at(message, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_at(message: str, file: str, line: int, module: str) -> None:
+    warnings.warn_explicit(message, UserWarning, file, line, module)
