@@ -81,7 +81,7 @@ CALLS = {
     "free with stops": toy(None, key=KEY, temperature=3, stop_at=["b", "2:"]),
     "thinking": toy(NUMBER, key=KEY, temperature=3, think_until=": ", think_tokens=4, stop_at="21"),
     "thinking in budget": toy(WORDS, key=KEY, think_until=11, close_in_budget=True),
-    "thinking, then free": toy(None, key=KEY, think_until="a:", think_tokens=2),
+    "thinking, then free": toy(None, key=KEY, think_until="ac", think_tokens=2),
     "budget": toy(jfsm.regex("[abc ]+:[12]"), close_in_budget=True),
     "a constraint for each row": toy(EACH, key=KEY, num_samples=3),
     "traced": traced,

@@ -1,6 +1,6 @@
 """`beam_search`: turns a call into arguments for the compiled search."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Never
 
 from jaxtyping import ArrayLike, Float
@@ -45,6 +45,7 @@ def beam_search(
     stop_at: str | Sequence[str] | None = None,
     include_stop: bool = Options.include_stop,
     prompt_mask: PromptMask | None = None,
+    chat_options: Mapping[str, object] | None = None,
     close_in_budget: bool = Options.close_in_budget,
     heal: bool = Options.heal,
     **refused: Never,
@@ -77,7 +78,7 @@ def beam_search(
         options = read_options(**options_among(locals()))
         width = read_count("num_beams", num_beams, _MAX_BEAMS)
         penalty = _LENGTH_PENALTY.read("length_penalty", length_penalty)
-        prompts, single = read_prompts(params, prompt, prompt_mask)
+        prompts, single = read_prompts(params, prompt, prompt_mask, chat_options)
         prompts, capacity = fit_shapes(params, prompts, options.max_tokens, _MIN_CAPACITY)
         request = read_request(
             params.vocabulary, fsm, prompts.requiring(_LENGTH_PENALTY.holds(penalty)), options

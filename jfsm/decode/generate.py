@@ -1,6 +1,6 @@
 """`generate`: the whole loop as one program."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jfsm._errors import raised_by
 from jfsm.decode.engine.loop import decode_loop
@@ -31,6 +31,7 @@ def generate(
     stop_at: str | Sequence[str] | None = None,
     include_stop: bool = Options.include_stop,
     prompt_mask: PromptMask | None = None,
+    chat_options: Mapping[str, object] | None = None,
     key: Keys | None = None,
     temperature: Floats | None = None,
     top_k: Integers | None = None,
@@ -49,11 +50,12 @@ def generate(
     Args:
         params: A model from `load` or `bind`, or any `Model`.
         fsm: A constraint, a `TokenFSM`, `None` for free text, or a list with one of those for each prompt.
-        prompt: A string, chat messages, token ids, or a batch of one of those.
+        prompt: A string, chat messages, token ids, a tokenizer's output, or a batch of one of those.
         max_tokens: The most tokens that a row may sample.
         stop_at: Strings that end a row when the generated text first holds one.
         include_stop: Whether `.text` keeps the stop string.
         prompt_mask: With ids, which of them are real. Padding may be on either side.
+        chat_options: Arguments for the chat template, such as `tools` or `enable_thinking`.
         key: One random key, or one for each row. Without it, decoding is greedy.
         temperature: 1 by default when there is a key. 0 is greedy. This and the next three are one value,
             or one for each prompt.

@@ -1,7 +1,7 @@
 """`rank_choices`: the probability of each whole option of a question."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ def rank_choices(
     prompt: Prompt,
     *,
     prompt_mask: PromptMask | None = None,
+    chat_options: Mapping[str, object] | None = None,
     heal: bool = Options.heal,
 ) -> Ranking:
     """Compares whole options, where greedy decoding of a `choice` commits to one at its first token.
@@ -38,6 +39,7 @@ def rank_choices(
         options: Strings for all the prompts, or a list of them for each. Those may differ in length.
         prompt: As in `generate`.
         prompt_mask: As in `generate`.
+        chat_options: As in `generate`.
         heal: Tokenises each option together with the prompt's last token, whose probability it then includes.
 
     Example:
@@ -46,7 +48,7 @@ def rank_choices(
         ((2,), 1.0)
     """
     with raised_by("rank_choices"):
-        prompts, single = read_prompts(params, prompt, prompt_mask)
+        prompts, single = read_prompts(params, prompt, prompt_mask, chat_options)
         questions = _read_questions(options, len(prompts.tokens))
         counts = np.array([len(question) for question in questions])
         texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]

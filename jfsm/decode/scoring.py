@@ -1,6 +1,6 @@
 """`score`: the log-probabilities that the loop would have given to known completions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 
@@ -38,6 +38,7 @@ def score(
     stop_at: str | Sequence[str] | None = None,
     include_stop: bool = Options.include_stop,
     prompt_mask: PromptMask | None = None,
+    chat_options: Mapping[str, object] | None = None,
     temperature: Floats | None = None,
     top_k: Integers | None = None,
     top_p: Floats | None = None,
@@ -65,7 +66,7 @@ def score(
         [True, False]
     """
     with raised_by("score"):
-        prompts, single = read_prompts(params, prompt, prompt_mask)
+        prompts, single = read_prompts(params, prompt, prompt_mask, chat_options)
         count = len(prompts.tokens)
         completions, copies = read_completions(
             jax.tree.map(gathered, generation), prompts, single, heal, params.vocabulary

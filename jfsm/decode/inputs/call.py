@@ -53,7 +53,7 @@ def read_call(params: Model, fsm: Constraints, prompt: Prompt, **given: Any) -> 
 def read_whole_call(params: Model, fsm: Constraints, prompt: Prompt, **given: Any) -> Call:
     """For any number of prompts. Each batch of them must go through `for_batch`."""
     options = read_options(**given)
-    prompts, single = read_prompts(params, prompt, options.prompt_mask)
+    prompts, single = read_prompts(params, prompt, options.prompt_mask, options.chat_options)
     prompts, capacity = fit_shapes(params, prompts, options.max_tokens)
     request = read_request(params.vocabulary, fsm, prompts, options)
     sizes = Sizes(capacity, options.num_samples, options.top_logprobs or 0)

@@ -36,6 +36,7 @@ class Options:
     stop_at: str | Sequence[str] | None = None
     include_stop: bool = True
     prompt_mask: PromptMask | None = None
+    chat_options: Mapping[str, object] | None = None
     key: Keys | None = None
     temperature: Floats | None = None
     top_k: Integers | None = None
@@ -57,6 +58,7 @@ class Keywords(TypedDict, total=False):
     stop_at: str | Sequence[str] | None
     include_stop: bool
     prompt_mask: PromptMask | None
+    chat_options: Mapping[str, object] | None
     key: Keys | None
     temperature: Floats | None
     top_k: Integers | None
