@@ -29,6 +29,9 @@ def _parser() -> argparse.ArgumentParser:
     constraint.add_argument(
         "--schema", metavar="FILE", type=pathlib.Path, help="the text must be JSON that fits this JSON Schema"
     )
+    parser.add_argument(
+        "--no-heal", dest="heal", action="store_false", help="do not let a token span the prompt's end"
+    )
     parser.add_argument("--stop-at", metavar="TEXT", action="append", help="a stop string; may be repeated")
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="default: %(default)s")
     parser.add_argument(
@@ -56,7 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             jfsm.load(arguments.model),
             constraint,
             [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt,
-            max_tokens=arguments.max_tokens,
+            # Healing spends a token on the prompt's end.
+            max_tokens=arguments.max_tokens + (arguments.heal and arguments.max_tokens > 0),
+            heal=arguments.heal,
             stop_at=arguments.stop_at,
             key=jax.random.key(arguments.seed % 2**32) if arguments.temperature else None,
             temperature=arguments.temperature,
