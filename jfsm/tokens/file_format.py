@@ -7,6 +7,7 @@ import json
 import os
 import pathlib
 import secrets
+import stat
 
 import numpy as np
 import safetensors
@@ -47,17 +48,33 @@ def write(path: str | os.PathLike[str], header: Header, table: HostTable) -> Non
         "eos_ids": json.dumps(header.eos_ids),
     }
     metadata["checksum"] = checksum(metadata, arrays)
-
-    target = pathlib.Path(path).resolve()
-    partial = target.with_name(f".jfsm-{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("xb") as file:
-            file.write(safetensors.numpy.save(arrays, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        _replace(pathlib.Path(path), safetensors.numpy.save(arrays, metadata))
     except OSError as error:  # Name the caller's path, not the temporary one.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _replace(path: pathlib.Path, content: bytes) -> None:
+    """Writes a file whole or not at all. One that is there keeps its mode, and its owners where we may."""
+    old = path.stat() if path.exists() else None
+    if old is not None and not stat.S_ISREG(old.st_mode):  # A pipe or a device must not become a file.
+        path.write_bytes(content)
+        return
+    target = path.resolve()
+    partial = target.with_name(f".jfsm-{secrets.token_hex(8)}.partial")
+    mode = 0o666 if old is None else 0o600  # Nobody else may open it before it has the old file's mode.
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if old is not None:
+            if hasattr(os, "chown"):
+                for owners in (-1, old.st_gid), (old.st_uid, -1):
+                    with contextlib.suppress(OSError):
+                        os.chown(partial, *owners)
+            partial.chmod(stat.S_IMODE(old.st_mode))
+        partial.replace(target)
     finally:
         with contextlib.suppress(OSError):  # It has been renamed, or was never made.
             partial.unlink()

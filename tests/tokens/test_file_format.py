@@ -46,6 +46,32 @@ def test_round_trip(compile_, path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_file_that_is_there_keeps_its_mode_and_its_links(path, mode):
+    path.touch()
+    path.chmod(mode)
+    link = path.with_name("link")
+    link.symlink_to(path)
+    jfsm.TokenFSM.load(FORMAT_1).save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == mode
+    assert allowed_after(jfsm.TokenFSM.load(path)) == [A]
+
+
+def test_a_new_file_has_the_usual_mode(path):
+    jfsm.TokenFSM.load(FORMAT_1).save(path)
+    path.with_name("other").touch()
+    assert path.stat().st_mode == path.with_name("other").stat().st_mode
+
+
+def test_a_pipe_is_written_to_and_not_replaced(path):
+    os.mkfifo(path)
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        jfsm.TokenFSM.load(FORMAT_1).save(path)
+        assert "distance" in safetensors.numpy.load(pipe.read())
+    assert path.is_fifo()
+
+
 def test_a_format_1_file_opens():
     table = jfsm.compile(jfsm.TokenFSM.load(FORMAT_1), ABC)
     assert [allowed_after(table, *[A, B, C][:n]) for n in range(4)] == [[A], [END, B], [C], [END]]
