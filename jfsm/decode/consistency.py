@@ -22,7 +22,9 @@ _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.1
 Logits = Float[np.ndarray, "*rows vocab"]
 
 
-def check_model(params: Model, *, length: int = 16, tolerance: float | None = None) -> None:
+def check_model(
+    params: Model, *, length: int = 16, tolerance: float | None = None, encoder_decoder: bool = False
+) -> None:
     """Raises an `Error` if the model is inconsistent, naming the property that fails and its likely cause.
 
     On random tokens and under `jit`, it compares cached steps with a fresh `prefill`, a padded row in a batch
@@ -34,12 +36,21 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
             its size. Never more than the model's `context_length`.
         tolerance: The root mean square difference allowed between two rows of logits, as a share of their
             standard deviation. By default 0.001, or 0.1 if any weight or cache has under 32 bits.
+        encoder_decoder: Whether the model reads a prompt otherwise than what it generates, as T5 or a
+            prefix language model does. Its steps are then not compared with a fresh `prefill`.
 
     Example:
         >>> jfsm.check_model(params, length=4)
     """
     with raised_by("check_model"):
         length = _read_arguments(params, length, tolerance)
+        if not isinstance(encoder_decoder, bool):
+            raise Error(f"`encoder_decoder` must be True or False, not {encoder_decoder!r}.")
+        if encoder_decoder and optional_members(params).forward is not None:
+            raise Error(
+                "An encoder-decoder must have no `forward`, which is not told where the prompt ends. "
+                "Without one, `score` uses `prefill` and `step`."
+            )
     ids = [index for index, token in enumerate(params.vocabulary.tokens) if token]
     texts = np.random.default_rng(0).choice(np.array(ids or [0], np.int32), (3, length))
     padding = width = length // 4
@@ -49,7 +60,9 @@ def check_model(params: Model, *, length: int = 16, tolerance: float | None = No
         alone = _run(params, texts[:1, padding:], [0], width)
         if tolerance is None:
             tolerance = _HALF_PRECISION if _has_few_bits((params, alone.cache)) else _FULL_PRECISION
-        _check_cache(params, alone, tolerance)
+        _check_max_len(params, alone, tolerance)
+        if not encoder_decoder:
+            _check_cache(params, alone, tolerance)
         batch = _check_padding(params, alone, texts, padding, tolerance)
         _check_take(params, batch, tolerance)
         members = optional_members(params)
@@ -81,21 +94,31 @@ class _Run:
     logits: Float[np.ndarray, "batch steps+1 vocab"]
 
 
+def _check_max_len(params: Model, alone: _Run, tolerance: float) -> None:
+    width = alone.width
+    _compare(
+        alone.logits[:, 0],
+        _prefill(params, alone.tokens[:, :width], alone.mask[:, :width], width + 1)[0],
+        tolerance,
+        "The logits of `prefill` depend on `max_len`",
+        "Empty slots of the cache are attended to, or the model is not causal.",
+    )
+
+
 def _check_cache(params: Model, alone: _Run, tolerance: float) -> None:
     def uncached(steps: int) -> Logits:
         width = alone.width + steps
         return _prefill(params, alone.tokens[:, :width], alone.mask[:, :width], width + 1)[0]
 
     causes = {
-        0: "Empty slots of the cache are attended to, or the model is not causal.",
-        1: "`step` uses the wrong position or slot, or attends to empty slots, or `prefill` gives the logits "
-        "of a column other than the last.",
+        1: "If the model is an encoder-decoder or a prefix language model, this is no fault: pass "
+        "`encoder_decoder=True`. Otherwise `step` uses the wrong position or slot, or attends to empty "
+        "slots, or `prefill` gives the logits of a column other than the last.",
         alone.logits.shape[1] - 1: "`step` does not store its keys and values or advance its position, or "
         "it applies a sliding window differently.",
     }
     for steps, cause in causes.items():
         claim = f"Cached logits after {steps} steps differ from an uncached `prefill` of the same tokens"
-        claim = claim if steps else "The logits of `prefill` depend on `max_len`"
         _compare(alone.logits[:, steps], uncached(steps), tolerance, claim, cause)
 
 

@@ -111,11 +111,22 @@ def require_model(params: Any) -> None:
             f"`params.vocabulary` must be a jfsm.Vocabulary, not a {type(params.vocabulary).__name__}. "
             "Make one with `jfsm.Vocabulary.from_tokenizer(tokenizer)`."
         )
-    if any(leaf is params for leaf in jax.tree.leaves(params)):
+    leaves = jax.tree.leaves(params)
+    if any(leaf is params for leaf in leaves):
         raise Error(
             f"A {type(params).__name__} is not a pytree, so `jit` cannot take it. Make it an NNX module, or "
             "register it with `jax.tree_util.register_dataclass`, with `vocabulary` as a static field."
         )
+    if not all(map(_is_array, leaves)):
+        path, leaf = next(pair for pair in jax.tree.leaves_with_path(params) if not _is_array(pair[1]))
+        raise Error(
+            f"`params{jax.tree_util.keystr(path)}` is a {type(leaf).__name__}, but `jit` takes only arrays "
+            "as leaves. Make it a static field, or a pytree if it holds arrays."
+        )
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
 
 
 def prefill_copies(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
+from jfsm.models.settings import KeyPath, find_settings, hide_settings, show_settings
 from jfsm.tokens import Vocabulary, VocabularyLike, encoder_digest, to_vocabulary
 
 ApplyFn = Callable[[PyTree, Int[Array, "batch width"]], Float[Array, "batch width logits"]]
@@ -20,19 +21,30 @@ class _History(NamedTuple):
     lengths: Int[Array, "batch"]
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bound:
     """A `Model` that runs `apply_fn` on the whole of each row at every step."""
 
     weights: PyTree = dataclasses.field(repr=False)
-    vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
-    _apply_fn: ApplyFn = dataclasses.field(metadata={"static": True})
+    vocabulary: Vocabulary
+    _apply_fn: ApplyFn
     # Equal vocabularies can encode differently, and `jit` must not swap one for the other.
-    _encoder_digest: str = dataclasses.field(metadata={"static": True}, repr=False)
+    _encoder_digest: str = dataclasses.field(repr=False)
+    _settings: frozenset[KeyPath] = frozenset()  # the leaves of `weights` that are static
 
     # The function may have no position past the prompt's width plus max_tokens, so nothing is bucketed.
     needs_exact_shapes: ClassVar[bool] = True
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], tuple[Any, ...]]:
+        weights = hide_settings(self.weights, self._settings) if self._settings else self.weights
+        static = self.vocabulary, self._apply_fn, self._encoder_digest, self._settings
+        return [(jax.tree_util.GetAttrKey("weights"), weights)], static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[PyTree]) -> "Bound":
+        [weights], settings = children, static[-1]
+        return cls(show_settings(weights) if settings else weights, *static)
 
     def prefill(
         self, tokens: Int[Array, "batch width"], mask: Bool[Array, "batch width"], max_len: int
@@ -87,7 +99,8 @@ def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: VocabularyLike) -> Boun
 
     Args:
         apply_fn: The model's function. Programs are cached by its identity, so define it once.
-        weights: Any pytree of arrays. They are the leaves of the result, and its `.weights`.
+        weights: Any pytree of arrays. They are the leaves of the result, and its `.weights`. Functions,
+            strings and an Equinox module's other settings may be among them, and are static.
         vocabulary: A `Vocabulary` or a tokenizer.
 
     Example:
@@ -101,4 +114,4 @@ def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: VocabularyLike) -> Boun
     if not callable(apply_fn):
         raise Error(f"`apply_fn` must be a function of (weights, tokens), not a {type(apply_fn).__name__}.")
     vocabulary = to_vocabulary(vocabulary)
-    return Bound(weights, vocabulary, apply_fn, encoder_digest(vocabulary))
+    return Bound(weights, vocabulary, apply_fn, encoder_digest(vocabulary), find_settings(weights))

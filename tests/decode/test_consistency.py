@@ -120,6 +120,33 @@ def test_the_tolerance_is_wider_on_request_or_in_half_precision():
     jfsm.check_model(Averager(model.faults | {"weight": jnp.ones(1, jnp.bfloat16)}))
 
 
+@jax.tree_util.register_static
+class EncoderDecoder:
+    """The prompt sets a memory, and the decoder begins at id 0."""
+
+    vocabulary = VOCABULARY
+
+    def __init__(self, masks=True):
+        self.masks = masks
+
+    def prefill(self, tokens, mask, max_len):
+        memory = (jnp.asarray(POSITIONS)[tokens] * (mask | (not self.masks))[..., None]).sum(1)
+        return self.step(jnp.zeros(len(tokens), int), memory)
+
+    def step(self, token, memory):
+        return jnp.asarray(TOKENS)[token] + memory, memory
+
+
+def test_an_encoder_decoder():
+    with pytest.raises(jfsm.Error, match="pass `encoder_decoder=True`"):
+        jfsm.check_model(EncoderDecoder(), length=4)
+    jfsm.check_model(EncoderDecoder(), length=4, encoder_decoder=True)
+    with pytest.raises(jfsm.Error, match="ids in the padding"):
+        jfsm.check_model(EncoderDecoder(masks=False), length=4, encoder_decoder=True)
+    with pytest.raises(jfsm.Error, match="must have no `forward`"):
+        jfsm.check_model(averager(), encoder_decoder=True)
+
+
 def test_a_bound_function_must_be_causal():
     jfsm.check_model(
         jfsm.bind(lambda weights, tokens: weights[tokens].cumsum(1), TOKENS, VOCABULARY), length=4
