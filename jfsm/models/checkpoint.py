@@ -129,9 +129,7 @@ class _Tensor:
 
     def equals(self, other: "_Tensor") -> bool:
         pairs = zip(self._blocks(), other._blocks(), strict=True)
-        return self.shape == other.shape and all(
-            np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs
-        )
+        return all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
 
     def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         step = max(1, _BLOCK_ENTRIES // math.prod(self.shape[1:]))
@@ -158,6 +156,8 @@ def read_weights(config: Config, files: Iterable[Path], dtype: np.dtype | None, 
     if head is not None:
         tensors.setdefault(embedding, head)
     _check(tensors, shapes)
+    if head is not None:
+        _check({embedding: head}, {embedding: shapes[embedding]})
     if head not in (None, tensors[embedding]) and not head.equals(tensors[embedding]):
         raise Error(
             "config.json ties the head to the embedding, but the checkpoint's lm_head.weight differs "

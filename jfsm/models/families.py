@@ -100,8 +100,8 @@ def _gpt2(fields: Mapping[str, Any]) -> Config:
     context_length = _size(fields, "max_position_embeddings", _size(fields, "n_positions", 1024))
     if width % heads:
         raise Error(f"In config.json, n_embd={width} is not a multiple of n_head={heads}.")
-    scale = (width // heads) ** -0.5 if fields.get("scale_attn_weights", True) else 1.0
-    by_depth = fields.get("scale_attn_by_inverse_layer_idx", False)
+    scale = (width // heads) ** -0.5 if _flag(fields, "scale_attn_weights", True) else 1.0
+    by_depth = _flag(fields, "scale_attn_by_inverse_layer_idx", False)
     return Config(
         family="gpt2",
         vocab_size=_size(fields, "vocab_size", 50257),
@@ -119,7 +119,7 @@ def _gpt2(fields: Mapping[str, Any]) -> Config:
         qkv_bias=True,
         out_bias=True,
         mlp_bias=True,
-        tied_head=bool(fields.get("tie_word_embeddings", True)),
+        tied_head=_flag(fields, "tie_word_embeddings", True),
         learned_positions=True,
     )
 
@@ -134,7 +134,7 @@ def _mistral(fields: Mapping[str, Any]) -> Config:
 
 
 def _qwen(fields: Mapping[str, Any]) -> Config:
-    if not fields.get("use_sliding_window"):
+    if not _flag(fields, "use_sliding_window", False):
         fields = {**fields, "sliding_window": None}
     return _llama_like(
         fields,
@@ -240,10 +240,10 @@ def _llama_like(fields: Mapping[str, Any], slides: Callable[[int], bool]) -> Con
         norm_epsilon=_number(fields, "rms_norm_eps", 1e-6),
         activation=_activation(fields, "hidden_act", "silu"),
         gated_mlp=True,
-        qkv_bias=bool(fields.get("attention_bias", False)),
-        out_bias=bool(fields.get("attention_bias", False)),
-        mlp_bias=bool(fields.get("mlp_bias", False)),
-        tied_head=bool(fields.get("tie_word_embeddings", False)),
+        qkv_bias=_flag(fields, "attention_bias", False),
+        out_bias=_flag(fields, "attention_bias", False),
+        mlp_bias=_flag(fields, "mlp_bias", False),
+        tied_head=_flag(fields, "tie_word_embeddings", False),
     )
 
 
@@ -316,6 +316,13 @@ def _size(fields: Mapping[str, Any], name: str, default: int | None = None, leas
         kind = "a positive integer" if least else "an integer from 0 up"
         raise Error(f"In config.json, {name} must be {kind}, not {value!r}.")
     return value
+
+
+def _flag(fields: Mapping[str, Any], name: str, default: bool) -> bool:
+    value = fields.get(name, default)
+    if value not in (True, False):
+        raise Error(f"In config.json, {name} must be true or false, not {value!r}.")
+    return bool(value)
 
 
 def _number(fields: Mapping[str, Any], name: str, default: float | None = None) -> float:

@@ -126,6 +126,9 @@ def test_what_is_unsupported_is_refused_before_the_weights_are_sought(checkpoint
         ({"head_dim": 3}, "odd"),
         ({"hidden_size": "24"}, "hidden_size must be a positive integer"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor must be a positive number"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ({"eos_token_id": "2"}, "In config.json, eos_token_id must be"),
+        ({"eos_token_id": [2, 999]}, "In config.json, eos_token_id has 999"),
     ],
 )
 def test_a_config_that_does_not_fit(checkpoint, changes, message):
@@ -163,6 +166,51 @@ def test_a_truncated_or_missing_file(checkpoint, filename, when_missing, when_cu
     path.unlink()
     with pytest.raises(Error, match=when_missing):
         load(path.parent)
+
+
+@pytest.mark.parametrize("family", ["llama", "llama-untied"])
+@pytest.mark.parametrize("shape", [(263, 24), (24, 264), (264,), ()])
+def test_a_head_of_the_wrong_shape(checkpoint, family, shape):
+    folder = rewrite(checkpoint(family), lambda found: found | {"lm_head.weight": np.ones(shape, np.float32)})
+    with pytest.raises(Error, match=r"lm_head\.weight has the shape"):
+        load(folder)
+
+
+def test_a_config_as_windows_saves_it(checkpoint, references):
+    path = checkpoint() / "config.json"
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert_same(load(path.parent), load(references / "llama"))
+
+
+@pytest.mark.parametrize(
+    "filename", ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_that_transformers_cannot_read(checkpoint, filename, encoding):
+    path = checkpoint() / filename
+    path.write_text(path.read_text("utf-8") if path.exists() else "{}", encoding)
+    with pytest.raises(Error, match=rf"{filename} .* byte-order mark|byte-order mark.*\{path.suffix}"):
+        load(path.parent)
+
+
+def test_a_broken_link_is_not_a_missing_file(checkpoint):
+    path = checkpoint() / "generation_config.json"
+    path.symlink_to("../blobs/gone")
+    with pytest.raises(Error, match=r"generation_config\.json is not a file"):
+        load(path.parent)
+
+
+def test_a_subfolder(references):
+    assert_same(load(references, subfolder="llama"), load(references / "llama"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"revision": "v1"}, {"revision": 1}, {"subfolder": "../gpt2"}, {"subfolder": 1}, {"token": b"secret"}],
+)
+def test_bad_options(references, options):
+    with pytest.raises(Error, match=f"`{next(iter(options))}`"):
+        load(references / "llama", **options)
 
 
 def test_what_is_no_folder(tmp_path, references):

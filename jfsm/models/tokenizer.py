@@ -1,0 +1,106 @@
+"""Opens a checkpoint's tokenizer as its `tokenizer.json` describes it.
+
+`AutoTokenizer` picks a class by the model's family, and that class keeps only the file's vocabulary. It
+splits and normalises text in its own way, which may not be how the model was trained.
+"""
+
+import inspect
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jfsm._errors import Error
+from jfsm.models.source import Source
+
+_OLDER_FORMS = ("vocab.json", "tokenizer.model")
+_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "additional_chat_templates/rag.jinja",
+)
+
+
+def read_tokenizer(source: Source, config: Mapping[str, Any]) -> Any:
+    """transformers is given only a folder: it would take some of the Hub's failures for missing files."""
+    whole = source.find("tokenizer.json")
+    files = [whole] if whole else list(filter(None, map(source.find, _OLDER_FORMS)))
+    if not files:  # transformers would make an empty tokenizer without a word.
+        raise Error(f"{source.name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+    files += filter(None, map(source.find, _SETTINGS if whole else (*_SETTINGS, "merges.txt")))
+    settings = source.read_json("tokenizer_config.json") or {}
+    transformers = _import_quietly()
+    try:
+        if whole:
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source.folder)
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
+        fault = _first_fault([*files, source.folder / "config.json"]) or f"{files[0]}: {error}"
+        raise Error(f"The tokenizer of {source.name} could not be loaded. {fault}") from error
+    if whole:
+        _take_defaults(tokenizer, _named_class(transformers, settings, config))
+    templates = tokenizer.chat_template
+    for template in templates.values() if isinstance(templates, dict) else [templates]:
+        if isinstance(template, str) and template.startswith("\ufeff"):
+            raise Error(
+                f"A chat template of {source.name} starts with a byte-order mark, which would go into every "
+                "prompt. Save its .jinja file as UTF-8 without one."
+            )
+    tokenizer.name_or_path = source.root
+    return tokenizer
+
+
+def _named_class(transformers: Any, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    name = name or transformers.models.auto.tokenization_auto.TOKENIZER_MAPPING_NAMES.get(
+        config["model_type"]
+    )
+    if name == "MistralCommonBackend":  # It has no defaults, and takes seconds to import.
+        return None
+    return getattr(transformers, str(name).removesuffix("Fast"), None)
+
+
+def _take_defaults(tokenizer: Any, named_class: Any) -> None:
+    """Checkpoints leave out what their class knows: GPT-2's files never name its start or its end."""
+    if named_class is None:
+        return
+    backend = tokenizer.backend_tokenizer
+    parameters = inspect.signature(named_class.__init__).parameters
+    for role in parameters.keys() & set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES) - tokenizer.init_kwargs.keys():
+        name = parameters[role].default
+        if isinstance(name, str) and backend.token_to_id(name) is not None:
+            setattr(tokenizer, role, name)
+    if "padding_side" not in tokenizer.init_kwargs:
+        tokenizer.padding_side = vars(named_class).get("padding_side", tokenizer.padding_side)
+
+
+def _first_fault(files: list[Path]) -> str | None:
+    """transformers does not say which file it could not read."""
+    for path in files:
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_text("utf-8"))
+            elif path.suffix != ".model":
+                path.read_text("utf-8")
+        except ValueError as error:
+            return f"{path} must be valid, and in UTF-8 without a byte-order mark: {error}"
+    return None
+
+
+def _import_quietly() -> Any:
+    logger = logging.getLogger("transformers")
+    logger.addFilter(_is_not_about_torch)
+    try:
+        import transformers
+    finally:
+        logger.removeFilter(_is_not_about_torch)
+    return transformers
+
+
+def _is_not_about_torch(record: logging.LogRecord) -> bool:
+    return "PyTorch was not found" not in record.getMessage()
