@@ -1,6 +1,7 @@
 """`Automaton`, and the public ways to make one."""
 
 import dataclasses
+import enum
 import functools
 import re
 import sys
@@ -137,6 +138,8 @@ def _read_text(method: str, text: str | bytes) -> str:
 def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:
     """Exactly the texts that `re.fullmatch(pattern, text, flags)` accepts.
 
+    A pattern may also name Unicode properties, as in `\\p{Lu}` and `\\P{Script=Greek}`.
+
     Raises:
         UnsupportedError: For a back reference, conditional, atomic group or possessive quantifier.
         LimitError: If the automaton is too large.
@@ -175,8 +178,10 @@ def _cached_regex(pattern: str, flags: int, limits: _limits.Limits) -> Automaton
         ) from None
 
 
-def choice(options: Iterable[str]) -> Automaton:
+def choice(options: Iterable[str | enum.Enum] | type[enum.Enum]) -> Automaton:
     """Exactly these strings, taken literally. Their order and any duplicates make no difference.
+
+    An `Enum`, or a member of one, stands for its values, which must be strings.
 
     Example:
         >>> version = jfsm.choice(["1.0", "2.0"])
@@ -185,15 +190,25 @@ def choice(options: Iterable[str]) -> Automaton:
     """
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
         raise Error(f"`choice` takes a list of strings, such as ['yes', 'no'], not {type(options).__name__}.")
-    options = list(options)
-    for index, option in enumerate(options):
-        if not isinstance(option, str):
-            raise Error(f"Option {index} of `choice` must be str, not {type(option).__name__}.")
-        if _SURROGATE.search(option):
-            raise Error(f"Option {index} of `choice` holds a surrogate, which UTF-8 cannot spell.")
-    if not options:
+    texts = [_read_option(index, option) for index, option in enumerate(options)]
+    if not texts:
         raise UnsatisfiableError("`choice` needs at least one option.")
-    return Automaton(strings.from_strings(options, Budget()))
+    return Automaton(strings.from_strings(texts, Budget()))
+
+
+def _read_option(index: int, option: object) -> str:
+    if isinstance(option, enum.Enum):
+        if not isinstance(option.value, str):
+            raise Error(
+                f"`choice` writes an Enum by value, and that of {option!r} is not str. "
+                "Give it the members' names, or give the Enum to `jfsm.json_schema`."
+            )
+        option = option.value
+    if not isinstance(option, str):
+        raise Error(f"Option {index} of `choice` must be str, not {type(option).__name__}.")
+    if _SURROGATE.search(option):
+        raise Error(f"Option {index} of `choice` holds a surrogate, which UTF-8 cannot spell.")
+    return option
 
 
 # By the identity of the FSM, for as long as it lives: FSMs are immutable, but cannot be hashed.

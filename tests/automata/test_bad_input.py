@@ -1,5 +1,6 @@
 """Bad input gets a clear error, and the limits leave room for ordinary input."""
 
+import enum
 import random
 import re
 import string
@@ -28,7 +29,9 @@ def test_unsupported_is_refused_by_name(pattern, message):
         jfsm.regex(pattern)
 
 
-@pytest.mark.parametrize("pattern", ["(", "[b-a]", "a**", r"\p{L}", "(?<=a+)b", "a{2,1}", "a{99999999999}"])
+@pytest.mark.parametrize(
+    "pattern", ["(", "[b-a]", "a**", r"\p{Nonsense}", r"[\p{L}-z]", "(?<=a+)b", "a{2,1}", "a{99999999999}"]
+)
 def test_invalid_pattern(pattern):
     with pytest.raises(jfsm.Error, match="is not valid"):
         jfsm.regex(pattern)
@@ -45,6 +48,9 @@ def test_invalid_pattern(pattern):
         (lambda: jfsm.choice("yes"), "list of strings"),
         (lambda: jfsm.choice([]), "at least one"),
         (lambda: jfsm.choice(["a", 1]), "Option 1"),
+        (lambda: jfsm.choice(enum.Enum("Colour", "RED")), "Colour.RED.* is not str.*names"),
+        (lambda: jfsm.regex(r"\p{L}("), "position 5"),
+        (lambda: jfsm.regex(r"(\p{L})\1"), "position 7"),
         (lambda: jfsm.choice(["\ud800"]), "surrogate"),
         (lambda: jfsm.from_interegular(interegular.parse_pattern("a")), "to_fsm"),
         (lambda: jfsm.regex("a") | "b", "jfsm.regex.*jfsm.choice"),

@@ -1,9 +1,11 @@
 """`regex` against `re.fullmatch`."""
 
+import itertools
 import random
 import re
 
 import pytest
+import regex
 
 import jfsm
 from tests.automata import patterns
@@ -64,3 +66,21 @@ def test_only_utf8_matches():
     assert not anything.accepts("🦊".encode()[:3])
     assert not anything.accepts("\ud800")
     assert jfsm.regex(r"\ud800") == ~anything
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"\p{Lu}+",
+        r"\P{L}\p{Script=Greek}?",
+        r"[^\p{Ll}\d][\p{Nd}-]",
+        r"[]\p{Lu}]{2}",
+        r"(?<!\p{Lu})\\p{2}|.(?<=\p{Lu})",
+        "(?x) # [ \n \\p{Lu} a",
+        r"(?i)\p{Greek}a",
+    ],
+)
+def test_unicode_properties_agree_with_the_regex_package(pattern):
+    automaton = jfsm.regex(pattern)
+    for text in ("".join(each) for size in range(4) for each in itertools.product("aÉβΩ٣-]\\p", repeat=size)):
+        assert automaton.accepts(text) == bool(regex.fullmatch(pattern, text)), text

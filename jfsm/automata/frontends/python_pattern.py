@@ -2,13 +2,10 @@
 
 import functools
 import re
-import sys
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
-import numpy as np
-
-from jfsm._errors import Error, UnsupportedError
+from jfsm._errors import Error, LimitError, UnsupportedError
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import ANY, CharSet
@@ -23,6 +20,13 @@ from jfsm.automata.core.tree import (
     Repeat,
     word_boundary,
 )
+from jfsm.automata.frontends.unicode_sets import (
+    PROPERTY,
+    PROPERTY_WORK,
+    cased_characters,
+    every_code_point,
+    with_property,
+)
 
 # Plain integers: arithmetic on the enum is slow.
 _ASCII, _DOTALL, _IGNORECASE, _MULTILINE = map(int, (re.ASCII, re.DOTALL, re.IGNORECASE, re.MULTILINE))
@@ -32,6 +36,7 @@ _NOT_NEWLINE = Chars(charset.complement(charset.of("\n")))
 _LINE_START = Look(_NOT_NEWLINE, behind=True, negated=True)
 _LINE_END = Look(_NOT_NEWLINE, negated=True)
 _END_OR_LAST_NEWLINE = Look(Concat((Repeat("\n", 0, 1), TEXT_END)))
+_ESCAPE = re.compile(rf"\\(?:({PROPERTY})|.)", re.DOTALL)
 
 # By the parser's name for it: what a construct is called, and how it is written.
 _UNSUPPORTED = {
@@ -44,15 +49,7 @@ _UNSUPPORTED = {
 
 def parse(pattern: str, flags: int, budget: Budget) -> Node:
     """A tree for the strings that `re.fullmatch(pattern, string, flags)` accepts."""
-    if flags & re.LOCALE:
-        raise UnsupportedError("The flag re.LOCALE is not supported: jfsm matches text, not bytes.")
-    if flags & ~_KNOWN_FLAGS:
-        raise UnsupportedError(f"The flag {re.RegexFlag(flags & ~_KNOWN_FLAGS)!r} is not supported.")
-    budget.spend(15 * len(pattern))
-    try:
-        parsed = _parser.parse(pattern, flags)
-    except (re.error, OverflowError, ValueError) as error:
-        raise Error(f"The pattern {_quote(pattern)} is not valid: {error}.") from None
+    parsed = _parsed(pattern, flags, budget)
     # At the two ends of a full match, anchors always hold. Without them most patterns have no lookaround.
     items = list(parsed)
     if items and items[0][0] is _parser.AT and items[0][1].name.startswith("AT_BEGINNING"):
@@ -60,6 +57,58 @@ def parse(pattern: str, flags: int, budget: Budget) -> Node:
     if items and items[-1][0] is _parser.AT and items[-1][1].name.startswith("AT_END"):
         del items[-1]
     return _Translator(pattern, parsed.state.flags, budget).sequence(items, parsed.state.flags)
+
+
+def parse_for_search(pattern: str, flags: int, budget: Budget) -> Node:
+    """A tree that keeps its anchors. A last `$` is the very end, so that it invites no stray newline."""
+    parsed = _parsed(pattern, flags, budget)
+    items, flags = list(parsed), parsed.state.flags
+    if items[-1:] == [(_parser.AT, _parser.AT_END)] and not flags & _MULTILINE:
+        items[-1] = (_parser.AT, _parser.AT_END_STRING)
+    return _Translator(pattern, flags, budget).sequence(items, flags)
+
+
+def without_properties(pattern: str, flags: int, budget: Budget) -> str:
+    """Spells out each `\\p{...}`, which `re` does not know. Raises `re.error` for any other fault."""
+    # Classes of the same length stand in for them, so that errors give positions in the pattern as written.
+    plain = _ESCAPE.sub(lambda found: rf"\w{'_' * (len(found[0]) - 4)}\w" if found[1] else found[0], pattern)
+    if plain == pattern:
+        return pattern
+    _parser.parse(plain, flags)
+
+    def spelled_out(found: re.Match[str]) -> str:
+        if not found[1]:
+            return found[0]
+        budget.spend(PROPERTY_WORK + 15 * found.start())
+        if (chars := with_property(found[0])) is None:
+            raise re.error(f"unknown property {found[0]}", pattern, found.start())
+        ranges = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in sorted(chars)) or r"\ud800"
+        return ranges if _ends_in_brackets(plain[: found.start()], flags) else f"[{ranges}]"
+
+    return _ESCAPE.sub(spelled_out, pattern)
+
+
+def _ends_in_brackets(start: str, flags: int) -> bool:
+    """Only the parser knows which brackets stand in comments."""
+    try:
+        _parser.parse(start, flags)
+    except re.error as error:
+        return error.msg == "unterminated character set"
+    return False
+
+
+def _parsed(pattern: str, flags: int, budget: Budget) -> Any:
+    if flags & re.LOCALE:
+        raise UnsupportedError("The flag re.LOCALE is not supported: jfsm matches text, not bytes.")
+    if flags & ~_KNOWN_FLAGS:
+        raise UnsupportedError(f"The flag {re.RegexFlag(flags & ~_KNOWN_FLAGS)!r} is not supported.")
+    budget.spend(15 * len(pattern))
+    try:
+        return _parser.parse(without_properties(pattern, flags, budget), flags)
+    except LimitError:
+        raise
+    except (re.error, OverflowError, ValueError) as error:
+        raise Error(f"The pattern {_quote(pattern)} is not valid: {error}.") from None
 
 
 def _quote(pattern: str) -> str:
@@ -160,7 +209,7 @@ def _characters_of(kind: Any, argument: Any, flags: int, budget: Budget) -> Char
         return chars
 
     # Case folding in `re` has quirks that change between versions, so it is asked about each cased character.
-    cased_text, cased = _cased_characters()
+    cased_text, cased = cased_characters()
     if kind is not _parser.IN and chr(argument) not in cased_text:
         return chars
     spans = [value for member, value in members if member is _parser.RANGE]
@@ -178,31 +227,13 @@ def _runs_of(item: tuple[Any, Any], flags: int) -> re.Pattern[str]:
     return _compiler.compile(_parser.SubPattern(state, [repeat]), flags)
 
 
-def _every_code_point() -> str:
-    return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-
 @functools.cache
 def _category(category: Any, ascii_flag: int) -> CharSet:
     """The characters of `\\d`, `\\w`, `\\s` or one of their opposites."""
     pattern = _runs_of((_parser.IN, [(_parser.CATEGORY, category)]), ascii_flag or int(re.UNICODE))
-    text = _every_code_point()[:128] + "\x80" if ascii_flag else _every_code_point()
+    text = every_code_point()[:128] + "\x80" if ascii_flag else every_code_point()
     # The last character scanned stands for all that come after it.
     return charset.from_ranges(
         (run.start(), charset.LAST if run.end() == len(text) else run.end() - 1)
         for run in pattern.finditer(text)
     )
-
-
-@functools.cache
-def _cased_characters() -> tuple[str, CharSet]:
-    """Every character that a change of case reads or writes, as text and as a set."""
-    text = _every_code_point()
-    found: set[str] = set()
-    for start in range(0, len(text), 256):
-        block = text[start : start + 256]
-        if not block == block.lower() == block.upper():
-            for character in block:
-                if not character == character.lower() == character.upper():
-                    found.update(character, character.lower(), character.upper())
-    return "".join(sorted(found)), charset.of(found)
