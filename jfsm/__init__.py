@@ -20,7 +20,7 @@ from jfsm.decode import (
     stream,
 )
 from jfsm.models import bind, load
-from jfsm.schema import json_schema
+from jfsm.schema import json_schema, schema_text
 from jfsm.tokens import TokenFSM, Vocabulary, compile, from_token_sequences, stack
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "processors",
     "rank_choices",
     "regex",
+    "schema_text",
     "score",
     "stack",
     "stream",

@@ -3,6 +3,7 @@
 import argparse
 import pathlib
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -32,6 +33,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--no-heal", dest="heal", action="store_false", help="do not let a token span the prompt's end"
     )
+    parser.add_argument(
+        "--dialect",
+        choices=["json-schema", "openapi"],
+        default="json-schema",
+        help="openapi also enforces `nullable` and `discriminator` in the schema",
+    )
     parser.add_argument("--stop-at", metavar="TEXT", action="append", help="a stop string; may be repeated")
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="default: %(default)s")
     parser.add_argument(
@@ -45,7 +52,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | None:
     if arguments.schema is not None:
-        return jfsm.json_schema(arguments.schema.read_bytes())
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            automaton = jfsm.json_schema(arguments.schema.read_bytes(), dialect=arguments.dialect)
+        for warning in caught:
+            print(f"jfsm: {arguments.schema}: {warning.message}", file=sys.stderr)
+        return automaton
     if arguments.regex is not None:
         return jfsm.regex(arguments.regex)
     return None if arguments.choice is None else jfsm.choice(arguments.choice)

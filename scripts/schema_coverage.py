@@ -32,6 +32,7 @@ class Result:
     detail: str = ""
     seconds: float | None = None
     nbytes: int | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def on_alarm(*_: object) -> None:
@@ -100,6 +101,10 @@ def summarize(results: list[Result]) -> None:
         print(f"{outcome:18}{outcomes[outcome]:6} {outcomes[outcome] / len(results):7.1%}")
     for cause, count in collections.Counter(result.cause for result in results if result.cause).most_common():
         print(f"{count:24}  {cause}")
+    # A warning's first words say which kind it is.
+    kinds = [{re.split("[.,]", text)[0] for text in result.warnings} for result in results]
+    for kind, count in collections.Counter(kind for each in kinds for kind in each).most_common():
+        print(f"{'warned':18}{count:6} {count / len(results):7.1%}  {kind}")
     times = [1e3 * result.seconds for result in results if result.seconds]
     sizes = [result.nbytes / 1e6 for result in results if result.nbytes]
     for name, values in ("compile time, ms", times), ("table size, MB", sizes):
@@ -119,6 +124,7 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=10, help="seconds for each schema")
     parser.add_argument("--automaton-only", action="store_true", help="build no token tables")
     parser.add_argument("--verbose", action="store_true", help="print each schema that does not pass")
+    parser.add_argument("--warnings", action="store_true", help="print each warning")
     arguments = parser.parse_args()
 
     with (gzip.open if arguments.file.endswith(".gz") else open)(arguments.file, "rb") as file:
@@ -130,10 +136,13 @@ def main() -> int:
     if speller:  # the vocabulary's trie is built once, on first use
         jfsm.compile(jfsm.regex("a"), speller.vocabulary)
     signal.signal(signal.SIGALRM, on_alarm)
-    warnings.simplefilter("ignore")
     results = []
     for case in cases:
-        results.append(result := check(case, speller, arguments))
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            results.append(result := check(case, speller, arguments))
+        result.warnings = tuple(str(each.message) for each in caught if each.category is UserWarning)
+        for text in result.warnings if arguments.warnings else ():
+            print(f"{case['id']}: warned: {text}", flush=True)
         if result.outcome == "invalid accepted" or (arguments.verbose and result.outcome != "passed"):
             print(f"{case['id']}: {result.outcome}: {result.detail[:200]}", flush=True)
     summarize(results)

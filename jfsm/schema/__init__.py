@@ -4,8 +4,8 @@
 reduces that to sets of values, and `write` spells those. The last two take DFAs from `languages`.
 """
 
-from jfsm.schema.build import json_schema
+from jfsm.schema.build import json_schema, schema_text
 from jfsm.schema.python.parsing import parse_rows
 from jfsm.schema.python.type_hints import SchemaLike
 
-__all__ = ["SchemaLike", "json_schema", "parse_rows"]
+__all__ = ["SchemaLike", "json_schema", "parse_rows", "schema_text"]

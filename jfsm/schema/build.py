@@ -1,4 +1,4 @@
-"""`json_schema`, which runs the stages and tightens the bounds until the automaton is small enough."""
+"""The public functions. `json_schema` runs the stages, and tightens bounds until the automaton is small."""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ from jfsm.automata.core.budget import Budget, showing_progress
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.python.type_hints import SchemaLike, to_schema
 from jfsm.schema.read.document import Document
+from jfsm.schema.read.mistakes import mistakes
 from jfsm.schema.shapes.solver import Solver
 from jfsm.schema.write.attempt import Attempt
 from jfsm.schema.write.options import Options
@@ -26,6 +27,7 @@ from jfsm.schema.write.writer import Writer
 def json_schema(
     schema: SchemaLike,
     *,
+    dialect: Literal["json-schema", "openapi"] = "json-schema",
     additional_properties: bool = False,
     key_order: Literal["declared", "any"] = "declared",
     whitespace: Literal["default", "compact", "indented"] = "default",
@@ -38,9 +40,12 @@ def json_schema(
 
     An optional part that cannot be enforced is left out of the language, with a warning that names it.
     A `max_` option that is None is lowered, with a warning, if its usual value makes the automaton large.
+    A warning also names what is ignored but was plainly meant, such as a misspelt keyword.
 
     Args:
         schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
+            A provider's response format or tool declaration stands for the schema in it.
+        dialect: "openapi" also enforces `nullable` and `discriminator`.
         additional_properties: Allow undeclared keys wherever they are valid, even if nothing asks for them;
             and other types where a schema has `properties` or `items` but no `type`.
         key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
@@ -63,24 +68,59 @@ def json_schema(
         True
     """
     options = Options(
-        additional_properties, key_order, whitespace, max_depth, max_free_depth, max_length, max_items
+        dialect,
+        additional_properties,
+        key_order,
+        whitespace,
+        max_depth,
+        max_free_depth,
+        max_length,
+        max_items,
     )
-    try:
-        with showing_progress("reading the schema"):
+    with _deep_nests_refused(), showing_progress("reading the schema"):
+        try:
             automaton, notices = _build(_text(to_schema(schema)), options, _limits.current())
-    except RecursionError:
-        raise LimitError(
-            f"The schema is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "
-            "Flatten it, or raise the limit with `sys.setrecursionlimit`."
-        ) from None
+        except LimitError as error:
+            if options.costly and "jfsm.limits(" in str(error):
+                error.args = (f"{error}. {' '.join(options.costly)}",)
+            raise
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
     return automaton
 
 
-def _text(schema: dict[str, Any] | bool) -> str:
+def schema_text(schema: SchemaLike, *, indent: int | None = None) -> str:
+    """A schema as JSON text, to put in a prompt. A model that is not told the schema fills it badly.
+
+    Args:
+        schema: Whatever `json_schema` takes. Descriptions are kept, and a provider's envelope is not.
+        indent: As in `json.dumps`. None gives one line, which takes the fewest tokens.
+
+    Example:
+        >>> print(jfsm.schema_text(list[int]))
+        {"type": "array", "items": {"type": "integer"}}
+    """
+    if indent is not None and (type(indent) is not int or indent < 0):
+        raise Error(f"indent must be None or an integer from 0 up, not {indent!r}.")
+    with _deep_nests_refused():
+        text = _text(to_schema(schema, readable=True), indent=indent, ensure_ascii=False)
+    return text.encode("utf-8", "backslashreplace").decode()  # a tokenizer takes no lone surrogate
+
+
+@contextlib.contextmanager
+def _deep_nests_refused() -> Iterator[None]:
     try:
-        return json.dumps(schema)
+        yield
+    except RecursionError:
+        raise LimitError(
+            f"The schema is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "
+            "Flatten it, or raise the limit with `sys.setrecursionlimit`."
+        ) from None
+
+
+def _text(schema: dict[str, Any] | bool, **style: Any) -> str:
+    try:
+        return json.dumps(schema, **style)
     except (TypeError, ValueError) as error:
         raise Error(f"The schema is not JSON: {error}.") from None
 
@@ -88,14 +128,14 @@ def _text(schema: dict[str, Any] | bool) -> str:
 @functools.lru_cache(maxsize=32)
 def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
-    root = Document(text).root
+    document = Document(text, options.dialect)
     solver = Solver(Budget(), options.additional_properties)
     scalar_dfas: dict[Any, DFA] = {}
     attempt = Attempt(options)
     while True:
         try:
             with _collector_paused():
-                dfa = Writer(solver, attempt, scalar_dfas).document(root)
+                dfa = Writer(solver, attempt, scalar_dfas).document(document.root)
             break
         except TooLarge as failure:
             attempt = attempt.smaller(solver.budget.spent, was_slow=isinstance(failure, TooSlow))
@@ -110,9 +150,12 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
                 f"No document of this schema fits in max_depth={attempt.bounds.max_depth}. "
                 "Raise it, or give the recursion a way to end."
             )
-    notices = (
-        [f"Some valid documents are left out. {_summary(attempt.omissions)}"] if attempt.omissions else []
-    )
+    findings = {
+        "Some of the schema is not enforced.": mistakes(document),
+        "Some of the schema can never be written.": attempt.parts.impossible(solver),
+        "Some valid documents are left out.": list(attempt.omissions),
+    }
+    notices = [f"{heading} {_summary(found)}" for heading, found in findings.items() if found]
     if lowered := attempt.lowered_bounds():
         notices.append(
             f"To keep the automaton small, {' '.join(lowered)} Give the option to choose for yourself."

@@ -31,6 +31,14 @@ CASES = [
     (r"^[\w-.]$", ["-", ".", "a"], [","]),
     (r"^[+--a-]$", ["+", ",", "-", "a"], ["."]),
     (r"^a{b}]{1, 2}\-\_\@$", ["a{b}]{1, 2}-_@"], []),
+    ("(?i)^ok$", ["OK", "ok", "o\u212a"], ["no"]),
+    ("^a(?i)b|c", ["aB", "C"], ["AB"]),
+    ("^(a(?i)b)c(?i:d(?-i:e))$", ["aBcDe"], ["aBCde", "abcdE"]),
+    (r"(?i)^[^s]\W$", ["a-"], ["S-", "ſ-", "aſ"]),
+    ("(?i)^iß$", ["Iẞ"], ["İß", "iss"]),
+    ("(?m)^a$", ["b\na\rc"], ["ba"]),
+    ("(?s)^a.(?-s:.)$", ["a\nb"], ["ab\n"]),
+    ("(?x) ^ a + [ ] \\# # note\n b $", ["aa #b"], ["a a #b"]),
 ]
 
 
@@ -60,12 +68,25 @@ def test_random_patterns_agree_with_python_where_the_dialects_do():
             assert dfa.accepts(text) == bool(oracle.search(text)), (pattern, text)
 
 
+def test_random_patterns_with_flags_agree_with_python():
+    rng = random.Random(1)
+    texts = ["".join(text) for length in range(4) for text in itertools.product("aAB\n", repeat=length)]
+    for _ in range(150):
+        flags = rng.choice(["i", "s", "m", "x", "ism"])
+        pattern = rng.choice(["(?{}){}", "(?{}:{})"]).format(flags, random_pattern(rng, 3))
+        dfa = search_language(pattern, Budget())
+        oracle = re.compile(pattern if "m" in flags else pattern.replace("$", r"\Z"))
+        for text in texts:
+            assert dfa.accepts(text) == bool(oracle.search(text)), (pattern, text)
+
+
 @pytest.mark.parametrize(
     ("pattern", "named"),
     [
         (r"(a)\1", r"back reference `\1` at position 3"),
         (r"(?<n>a)\k<n>", "back reference"),
-        ("(?i)a", "inline flag"),
+        ("(?U)a", "inline flag `U`"),
+        ("(?>a)", "unknown group"),
         (r"\Aa", r"escape `\A`"),
         (r"\u{110000}", r"escape `\u`"),
         ("a{,3}", "`{,3}`"),

@@ -12,6 +12,7 @@ from jfsm import _progress
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 TREE = {"type": "array", "items": {"$ref": "#"}}
+WIDE = {"type": "object", "properties": {f"k{n}": INTEGER for n in range(30)}}
 
 
 def record(*required, **members):
@@ -82,7 +83,6 @@ def check(schema, accepted, rejected, **options):
             ['{"k": "n"}'],
         ),
         ({"$ref": "#here", "maximum": 3, "$defs": {"a": {"$anchor": "here", **INTEGER}}}, ["3"], ["4", '""']),
-        ({**DRAFT_4, "$ref": "#/definitions/a", "maximum": 3, "definitions": {"a": INTEGER}}, ["4"], ['""']),
         ({"$id": "urn:a", "$ref": "urn:b", "$defs": {"b": {"$id": "urn:b", **INTEGER}}}, ["3"], ['""']),
     ],
 )
@@ -231,7 +231,9 @@ def nest(depth):
         ({"minimum": float("nan")}, {}, jfsm.Error, "#/minimum"),
         ({**STRING, "minLength": 10**9}, {}, jfsm.LimitError, "max_work"),
         (array(INTEGER, minItems=10**9), {}, jfsm.LimitError, "max_work"),
-        (record(**{f"k{n}": INTEGER for n in range(30)}), {"key_order": "any"}, jfsm.LimitError, "max_work"),
+        (WIDE, {"key_order": "any"}, jfsm.LimitError, 'max_work.*`key_order="any"` doubles'),
+        (array(INTEGER, maxItems=10**8), {"max_items": 10**8}, jfsm.LimitError, "`max_items=100000000`"),
+        (INTEGER, {"dialect": "swagger"}, jfsm.Error, "dialect must be"),
         (INTEGER, {"whitespace": "wide"}, jfsm.Error, "whitespace must be"),
         (INTEGER, {"max_depth": -1}, jfsm.Error, "max_depth must be"),
     ],

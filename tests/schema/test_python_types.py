@@ -129,6 +129,14 @@ def test_every_document_parses(hint):
         assert isinstance(parse(hint, text), hint)
 
 
+def test_an_enum_parses_from_a_choice_too():
+    answer = enum.Enum("Answer", {"YES": "yes", "ONE": "1"})
+    assert jfsm.choice(answer) == jfsm.choice([answer.YES, "1"]) == jfsm.regex("yes|1")
+    assert [parse(answer, text) for text in ("yes", '"yes"', "1")] == [answer.YES, answer.YES, answer.ONE]
+    with pytest.raises(jfsm.Error, match="does not parse"):
+        parse(answer, "no")
+
+
 def test_records_with_one_name_stay_apart():
     first, second = (dataclasses.make_dataclass("Item", [("x", hint)]) for hint in (int, str))
     validator = jsonschema.Draft202012Validator(to_schema(tuple[first, second]))

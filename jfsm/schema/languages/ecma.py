@@ -1,15 +1,12 @@
 """The `pattern` keyword: ECMA-262 regular expressions, read by code point as with the `u` flag.
 
 The lenient syntax of the standard's Annex B is taken too, unless other dialects give it another meaning.
+So are inline flags, such as `(?i)`, which the standard has only in the form `(?i:...)`.
 """
 
-import functools
 import re
 import string
 from typing import NoReturn
-
-import numpy as np
-import regex
 
 from jfsm._errors import UnsupportedError
 from jfsm.automata.algorithms.determinize import determinize
@@ -28,6 +25,7 @@ from jfsm.automata.core.tree import (
     Repeat,
     word_boundary,
 )
+from jfsm.automata.frontends.unicode_sets import PROPERTY, PROPERTY_WORK, in_any_case, with_property
 from jfsm.schema.languages.cache import cached_dfa
 
 _MAX_NESTING = 100
@@ -36,31 +34,29 @@ _LINE_ENDS = "\n\r\u2028\u2029"
 _SPACES = "\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200B)))
 _WORD = charset.of(string.ascii_letters + string.digits + "_")
 _CLASSES = {"d": charset.of(string.digits), "w": _WORD, "s": charset.of(_SPACES + _LINE_ENDS)}
-_CLASSES |= {letter.upper(): charset.complement(chars) for letter, chars in _CLASSES.items()}
 _CONTROLS = {"b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13}  # \b only inside brackets
 _DOT = Chars(charset.complement(charset.of(_LINE_ENDS)))
 _ANYTHING = Repeat(Chars(ANY))
-_ASSERTIONS = {
-    "^": TEXT_START,
-    "$": TEXT_END,
-    r"\b": word_boundary(_WORD),
-    r"\B": word_boundary(_WORD, negated=True),
-}
+_ANCHORS = {"^": TEXT_START, "$": TEXT_END}
+_LINE_ANCHORS = {"^": Look(_DOT, behind=True, negated=True), "$": Look(_DOT, negated=True)}
+_KNOWN_FLAGS = frozenset("imsx")
 _SHORT_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _ASSERTION = re.compile(r"[$^]|\\[bB]")
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]+)(,([0-9]*))?\})\??")
 _NO_LOWER_BOUND = re.compile(r"\{,[0-9]+\}")
 _GROUP = re.compile(r"\((?:\?(?:(?P<look><?[=!])|:|P?<[\w$]+>)|(?!\?))")
+_FLAGS = re.compile(r"\(\?(?=-?[A-Za-z])(?P<on>[A-Za-z]*)(?:-(?P<off>[A-Za-z]+))?(?P<end>[:)])")
+_LAYOUT = re.compile(r"(?:[ \t-\r]|#[^\n]*)*")  # what the flag `x` skips
 _ESCAPE = re.compile(
     r"""\\(?:
         u(?P<pair>[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})
       | (?P<hex>x[0-9a-fA-F]{2} | u[0-9a-fA-F]{4} | u\{0*(?:10|[0-9a-fA-F])?[0-9a-fA-F]{1,4}\})
       | (?P<octal>0[0-7]{0,2})
       | c(?P<control>[A-Za-z])
-      | (?P<property>[pP]\{\w+(?:=\w+)?\})
+      | (?P<property>PROPERTY)
       | (?P<other>.)
-    )""",
+    )""".replace("PROPERTY", PROPERTY),
     re.VERBOSE | re.DOTALL,
 )
 
@@ -103,6 +99,7 @@ class _Parser:
         self._pattern = pattern
         self._budget = budget
         self._at = 0
+        self._flags: set[str] = set()
 
     def whole(self) -> Node:
         tree = self._alternatives(depth=0)
@@ -127,17 +124,42 @@ class _Parser:
             self._at = found.end()
         return found
 
+    def _skip_layout(self) -> None:
+        if "x" in self._flags:
+            self._take(_LAYOUT)
+
+    def _cased(self, chars: CharSet) -> CharSet:
+        if "i" not in self._flags:
+            return chars
+        self._budget.spend(min(sum(high - low + 1 for low, high in chars), 3000))
+        return in_any_case(chars)
+
     def _alternatives(self, depth: int) -> Node:
         options: list[Node] = []
         while not options or self._skip("|"):
             terms = []
-            while self._peek() not in ("", "|", ")"):
+            while self._reach_term():
                 terms.append(self._repeated(self._atom(depth)))
             options.append(terms[0] if len(terms) == 1 else Concat(tuple(terms)))
         return options[0] if len(options) == 1 else Either(tuple(options))
 
+    def _reach_term(self) -> bool:
+        """Whether a term follows. Flags such as `(?i)` before it hold to the end of their group."""
+        self._skip_layout()
+        while (found := _FLAGS.match(self._pattern, self._at)) and found["end"] == ")":
+            self._set_flags(found)
+            self._skip_layout()
+        return self._peek() not in ("", "|", ")")
+
+    def _set_flags(self, found: re.Match[str]) -> None:
+        on, off = set(found["on"]), set(found["off"] or "")
+        if unknown := (on | off) - _KNOWN_FLAGS:
+            self._refuse(f"an inline flag `{min(unknown)}` other than i, m, s and x", found.start())
+        self._flags, self._at = (self._flags | on) - off, found.end()
+
     def _repeated(self, item: Node) -> Node:
         """Laziness changes which match is found, not whether one is."""
+        self._skip_layout()
         found = self._take(_QUANTIFIER)
         if not found:
             return item
@@ -154,7 +176,9 @@ class _Parser:
     def _atom(self, depth: int) -> Node:
         start = self._at
         if found := self._take(_ASSERTION):
-            return _ASSERTIONS[found[0]]
+            if found[0] in _ANCHORS:
+                return (_LINE_ANCHORS if "m" in self._flags else _ANCHORS)[found[0]]
+            return word_boundary(self._cased(_WORD), negated=found[0] == r"\B")
         if found := self._take(_QUANTIFIER):
             self._refuse(f"a quantifier `{found[0]}` with nothing to repeat", start)
         if found := self._take(_NO_LOWER_BOUND):
@@ -162,23 +186,27 @@ class _Parser:
         if self._peek() == "(":
             return self._group(depth + 1)
         if self._skip("."):
-            return _DOT
+            return Chars(ANY) if "s" in self._flags else _DOT
         if self._skip("["):
             return Chars(self._brackets())
         member = self._member()
-        return Chars(charset.single(chr(member)) if isinstance(member, int) else member)
+        return Chars(self._cased(charset.single(chr(member)) if isinstance(member, int) else member))
 
     def _group(self, depth: int) -> Node:
         start = self._at
         if depth > _MAX_NESTING:
             self._refuse(f"groups nested more than {_MAX_NESTING} deep", start)
-        found = self._take(_GROUP)
-        if not found:
-            self._refuse(f"an inline flag or unknown group `{self._pattern[start : start + 4]}`", start)
+        outer_flags, look = self._flags, None
+        if found := self._take(_FLAGS):
+            self._set_flags(found)
+        elif found := self._take(_GROUP):
+            look = found["look"]
+        else:
+            self._refuse(f"an unknown group `{self._pattern[start : start + 4]}`", start)
         item = self._alternatives(depth)
+        self._flags = outer_flags
         if not self._skip(")"):
             self._refuse("an unclosed `(`", start)
-        look = found["look"]
         return Look(item, behind="<" in look, negated="!" in look) if look else item
 
     def _brackets(self) -> CharSet:
@@ -200,7 +228,7 @@ class _Parser:
             for member in members:
                 self._budget.spend(0 if isinstance(member, int) else 5 * len(member))
                 ranges += [(member, member)] if isinstance(member, int) else member
-        chars = charset.from_ranges(ranges)
+        chars = self._cased(charset.from_ranges(ranges))
         return charset.complement(chars) if negated else chars
 
     def _member(self) -> int | CharSet:
@@ -221,14 +249,15 @@ class _Parser:
         if found["control"]:
             return ord(found["control"]) % 32
         if found["property"]:
-            self._budget.spend(20_000)
-            try:
-                return _property(found[0])
-            except regex.error:
+            self._budget.spend(PROPERTY_WORK)
+            if (chars := with_property(found[0])) is None:
                 self._refuse(f"an unknown property `{found[0]}`", start)
+            return chars
         letter = found["other"]
         if letter in _CLASSES:
             return _CLASSES[letter]
+        if letter in "DSW":
+            return charset.complement(self._cased(_CLASSES[letter.lower()]))
         if letter in _CONTROLS:
             return _CONTROLS[letter]
         if letter in "123456789k":
@@ -236,11 +265,3 @@ class _Parser:
         if letter.isascii() and letter.isalpha():
             self._refuse(f"an escape `{found[0]}` that ECMA-262 does not define", start)
         return ord(letter)
-
-
-@functools.lru_cache(maxsize=256)
-def _property(escape: str) -> CharSet:
-    """The characters of `\\p{...}` or `\\P{...}`. `unicodedata` knows no scripts, so `regex` is asked."""
-    runs = regex.compile(escape + "+")
-    text = np.arange(charset.LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-    return charset.from_ranges((run.start(), run.end() - 1) for run in runs.finditer(text))

@@ -18,9 +18,9 @@ _MONTH_AND_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DATE = rf"({_YEAR}-({_MONTH_AND_DAY})|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?"
-_TIME = f"{_LOCAL_TIME}([Zz]|[+-]{_CLOCK})"
-LOCAL_DATE_TIME = f"{_DATE}T{_LOCAL_TIME}"
+LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?"
+_TIME = f"{LOCAL_TIME}([Zz]|[+-]{_CLOCK})"
+LOCAL_DATE_TIME = f"{_DATE}T{LOCAL_TIME}"
 
 _COUNT = r"\d{1,6}"  # so that the sum fits a `timedelta`
 _HOURS_ON = f"T{_COUNT}(H({_COUNT}M({_COUNT}S)?)?|M({_COUNT}S)?|S)"
@@ -49,8 +49,8 @@ def _label(longest: int) -> str:
 _HOSTNAME = rf"{_label(63)}(\.{_label(30)}){{0,6}}"
 _ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 _RESERVED_ENDING = "(?i:arpa|invalid|local|localhost|onion|test)"
-_MAIL_DOMAIN = rf"{_label(40)}(\.{_label(24)}){{0,3}}\.(?!{_RESERVED_ENDING}\Z)[A-Za-z]{{2,14}}"
-_EMAIL = rf"(?=[^@]{{1,64}}@){_ATOM}(\.{_ATOM})*@{_MAIL_DOMAIN}"
+_MAIL_DOMAIN = rf"{_label(40)}(\.{_label(24)}){{0,3}}\.(?!{_RESERVED_ENDING}(?![A-Za-z]))[A-Za-z]{{2,14}}"
+EMAIL = rf"(?=[^@]{{1,64}}@){_ATOM}(\.{_ATOM})*@{_MAIL_DOMAIN}"
 
 _INTERNATIONAL = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef"
 
@@ -101,8 +101,8 @@ _PATTERNS = {
     "time": _TIME,
     "date-time": f"{_DATE}[Tt]{_TIME}",
     "duration": f"P({_YEARS_ON}({_HOURS_ON})?|{_HOURS_ON}|{_COUNT}W)",
-    "email": _EMAIL,
-    "idn-email": _EMAIL,
+    "email": EMAIL,
+    "idn-email": EMAIL,
     "hostname": _HOSTNAME,
     "idn-hostname": _HOSTNAME,
     "ipv4": _IPV4,
@@ -117,6 +117,7 @@ _PATTERNS = {
     "relative-json-pointer": rf"[1-9]?\d(#|{_POINTER})",
     "regex": _regex(depth=2),
 }
+FORMATS = tuple(_PATTERNS)
 
 
 def format_language(name: str) -> DFA | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import string
 import sys
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,9 +11,10 @@ from typing import NamedTuple
 from jfsm._errors import UnsupportedError
 from jfsm.automata.algorithms import algebra
 from jfsm.automata.algorithms.determinize import determinize
+from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA, EMPTY
-from jfsm.automata.core.tree import Concat, Either, Node, Repeat
+from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
 from jfsm.automata.frontends import strings
 from jfsm.schema.languages import numerals
 from jfsm.schema.languages.cache import cached_dfa
@@ -40,6 +42,16 @@ def number_language(
 ) -> DFA:
     """Texts of the numbers within the bounds that are multiples of every step."""
     return cached_dfa(_number_language, integer, lower, upper, tuple(multiple_of), budget=budget)
+
+
+def exact_multiples(step: Fraction, budget: Budget) -> DFA:
+    """Multiples of a finite decimal, with no exponent and no more decimals than it has."""
+    places = next(count for count in itertools.count() if (step * 10**count).denominator == 1)
+    digit = Chars(charset.of(string.digits))
+    decimals = Repeat(Concat((".", Repeat(digit, 1, places))), 0, 1) if places else ""
+    forms = numerals.multiples(step, budget), Concat((Repeat(digit, 1), decimals))
+    multiples, short = (determinize(Concat((Repeat("-", 0, 1), form)), budget) for form in forms)
+    return algebra.intersection(multiples, short, budget)
 
 
 def excluding(language: DFA, values: Sequence[Fraction], budget: Budget) -> DFA:

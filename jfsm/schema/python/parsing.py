@@ -1,6 +1,7 @@
 """From generated texts to objects."""
 
 import contextlib
+import enum
 import json
 import reprlib
 import typing
@@ -55,7 +56,17 @@ def _parser(schema: Any) -> Callable[[str], Any]:
         return json.loads
     if kind_of(schema) == "pydantic":
         return adapter_for(schema).validate_json
+    if isinstance(schema, enum.EnumType):
+        return lambda text: _member(schema, text)
     return lambda text: _value(schema, json.loads(text), "$")
+
+
+def _member(options: Any, text: str) -> Any:
+    """`json_schema` writes a member as JSON, and `choice` writes its value bare."""
+    try:
+        return _value(options, json.loads(text), "$")
+    except ValueError:
+        return _value(options, text, "$")
 
 
 def _value(hint: Any, data: Any, path: str) -> Any:

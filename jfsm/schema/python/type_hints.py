@@ -10,9 +10,11 @@ import functools
 import json
 import types
 import typing
+import warnings
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 from jfsm._errors import Error, LimitError, UnsupportedError
+from jfsm.schema.read.envelopes import unwrapped
 
 
 @typing.runtime_checkable
@@ -31,20 +33,23 @@ _DICTS = (dict, collections.abc.Mapping)
 _UNIONS = (typing.Union, types.UnionType)
 
 
-def to_schema(schema: SchemaLike) -> Schema | bool:
-    """The JSON Schema for a dict, a boolean, JSON text, a Pydantic model or a Python type."""
+def to_schema(schema: SchemaLike, *, readable: bool = False) -> Schema | bool:
+    """The JSON Schema for a dict, a boolean, JSON text, a Pydantic model or a Python type.
+
+    A `readable` one is for a prompt, and lacks the patterns in which jfsm restates Pydantic's rules.
+    """
     if isinstance(schema, str | bytes):
         schema = _loads(schema)
         if not isinstance(schema, dict | bool):
             raise Error(f"A schema is a JSON object or a boolean, not {type(schema).__name__}.")
     if isinstance(schema, dict | bool):
-        return schema
+        return unwrapped(schema)
     if not is_type(schema):
         raise Error(
             "A schema is a dict, a boolean, JSON text, a Pydantic model or a Python type, "
             f"not a value of type {type(schema).__name__}."
         )
-    return _SchemaBuilder().document(schema)
+    return _SchemaBuilder(readable).document(schema)
 
 
 def _loads(text: str | bytes) -> Any:
@@ -52,11 +57,21 @@ def _loads(text: str | bytes) -> Any:
         raise ValueError(f"{constant} is not a JSON number")
 
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=refuse, object_pairs_hook=_members)
     except ValueError as error:
         raise Error(f"The schema is not valid JSON: {error}.") from None
     except RecursionError:
         raise LimitError("The schema is nested too deeply for Python's JSON parser. Flatten it.") from None
+
+
+def _members(pairs: list[tuple[str, Any]]) -> Schema:
+    members = dict(pairs)
+    if lost := [key for key, value in pairs if members[key] != value]:
+        message = (
+            f"Some of the schema is not enforced. An object has `{lost[0]}` twice, and only the last counts."
+        )
+        warnings.warn(message, stacklevel=1)
+    return members
 
 
 def is_type(value: Any) -> bool:
@@ -91,11 +106,21 @@ def kind_of(hint: Any) -> str:
             return "scalar"
         if issubclass(hint, enum.Enum):
             return "literal"
-        if hasattr(hint, "__required_keys__"):  # a TypedDict, from `typing` or `typing_extensions`
-            return "record"
-        if dataclasses.is_dataclass(hint) and not hasattr(hint, "__pydantic_fields__"):
+        # A TypedDict may be from `typing` or from `typing_extensions`.
+        is_record = hasattr(hint, "__required_keys__") or dataclasses.is_dataclass(hint)
+        if is_record and not _is_written_for_pydantic(hint):
             return "record"
     return "pydantic"
+
+
+def _is_written_for_pydantic(record: Any) -> bool:
+    """Whether it has rules that the types of its fields do not show: a config, an alias or a `Field`."""
+    if hasattr(record, "__pydantic_fields__") or hasattr(record, "__pydantic_config__"):
+        return True
+    defaults = [field.default for field in getattr(record, "__dataclass_fields__", {}).values()]
+    notes = [note for hint, _ in fields_of(record).values() for note in getattr(hint, "__metadata__", ())]
+    has_alias = any(getattr(note, "validation_alias", None) for note in notes)
+    return has_alias or any(type(default).__name__ == "FieldInfo" for default in defaults)
 
 
 def options_of(hint: Any) -> list[tuple[Any, Any]]:
@@ -123,12 +148,25 @@ def fields_of(record: Any) -> dict[str, tuple[Any, bool]]:
             field = record.__dataclass_fields__.get(name)
             if field and field.init and (typing.get_origin(hint) or hint) is not typing.ClassVar:
                 required = field.default is field.default_factory is dataclasses.MISSING
-                fields[name] = (hint.type if isinstance(hint, dataclasses.InitVar) else hint, required)
-        elif (marker := typing.get_origin(hint)) in (typing.Required, typing.NotRequired):
-            fields[name] = (typing.get_args(hint)[0], marker is typing.Required)
+                fields[name] = _unqualified(
+                    hint.type if isinstance(hint, dataclasses.InitVar) else hint, required
+                )
         else:
-            fields[name] = (hint, name in record.__required_keys__)
+            fields[name] = _unqualified(hint, name in record.__required_keys__)
     return fields
+
+
+def _unqualified(hint: Any, required: bool) -> tuple[Any, bool]:
+    """Takes off what describes the field and not its type, in whatever order it is nested."""
+    origin, arguments = typing.get_origin(hint), arguments_of(hint)
+    if origin is typing.Annotated:
+        inner, required = _unqualified(arguments[0], required)
+        return typing.Annotated[inner, *hint.__metadata__], required
+    # By name, since `ReadOnly` may be from `typing` or from `typing_extensions`.
+    name = repr(origin).removeprefix("typing.").removeprefix("typing_extensions.")
+    if name in ("Required", "NotRequired", "ReadOnly", "Final"):
+        return _unqualified(arguments[0], {"Required": True, "NotRequired": False}.get(name, required))
+    return hint, required
 
 
 def adapter_for(hint: Any) -> Any:
@@ -150,12 +188,19 @@ def adapter_for(hint: Any) -> Any:
 class _SchemaBuilder:
     """Walks a type. Records go into `$defs`, so that they may refer to themselves."""
 
-    def __init__(self) -> None:
+    def __init__(self, readable: bool) -> None:
+        self._readable = readable
         self._definitions: Schema = {}
         self._names: dict[Any, str] = {}
 
     def document(self, hint: Any) -> Schema:
         schema = self._schema(hint)
+        if self._readable and kind_of(hint) == "record":
+            name = self._names[hint]
+            if json.dumps(schema["$ref"]) not in json.dumps(
+                self._definitions
+            ):  # a prompt is plainer without it
+                schema = self._definitions.pop(name)
         return {**schema, "$defs": self._definitions} if self._definitions else schema
 
     def _schema(self, hint: Any) -> Schema:
@@ -180,10 +225,10 @@ class _SchemaBuilder:
             case "record":
                 return {"$ref": f"#/$defs/{self._names.get(hint) or self._define(hint)}"}
         adapter = adapter_for(hint)
-        from jfsm.schema.python.pydantic_schema import json_schema_of  # it imports Pydantic
+        from jfsm.schema.python.pydantic_types.generator import json_schema_of  # it imports Pydantic
 
         prefix = f"{len(self._definitions)}." if self._definitions else ""
-        schema = json_schema_of(adapter, f"#/$defs/{prefix}{{model}}")
+        schema = json_schema_of(adapter, f"#/$defs/{prefix}{{model}}", readable=self._readable)
         self._definitions |= {prefix + name: each for name, each in schema.pop("$defs", {}).items()}
         return schema
 

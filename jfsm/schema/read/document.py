@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import referencing
 import referencing.exceptions
@@ -11,6 +12,7 @@ import referencing.jsonschema
 
 from jfsm._errors import Error, UnsupportedError
 from jfsm.schema.read import keywords
+from jfsm.schema.read.openapi import OpenAPI
 
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
@@ -31,8 +33,12 @@ class SchemaNode:
         self.document, self.raw, self.parent = document, raw, parent
         self.draft = keywords.draft_of(raw, draft)
         self.keywords: dict[str, Any] = {"enum": []} if raw is False else {}
+        self.unenforced: list[str] = []
         if isinstance(raw, dict):
-            self.keywords = keywords.assertions(raw, self.draft, lambda: self.pointer)
+            plain = document.openapi.restated(raw) if document.openapi else raw
+            self.keywords = keywords.assertions(plain, self.draft, lambda: self.pointer)
+            if isinstance(sentences := plain.get(keywords.UNENFORCED), list):
+                self.unenforced = sentences
 
     def child(self, raw: Any) -> "SchemaNode":
         return self.document.node(raw, self.draft, self)
@@ -55,6 +61,11 @@ class SchemaNode:
     def pointer(self) -> str:
         """Where the node is. A synthetic one stands where its parent does."""
         return self.document.pointers.get(id(self.raw)) or (self.parent.pointer if self.parent else "#")
+
+    @property
+    def position(self) -> int:
+        """Grows along the text."""
+        return self.document.positions[self.pointer]
 
     def unsupported(self, keyword: str, reason: object) -> UnsupportedError:
         return UnsupportedError(f"`{keyword}` at {self.pointer}/{keyword}: {str(reason).rstrip('.')}.")
@@ -141,19 +152,24 @@ def with_demands(demands: Demands, *more: Demand) -> Demands:
 class Document:
     """Parses its own copy of the schema, so that every place in it has an identity of its own."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, dialect: str = "json-schema") -> None:
         self._text = text
         self._nodes: dict[int, SchemaNode] = {}
         self._synthetic: dict[Any, SchemaNode] = {}
         self._counts: dict[tuple[str, Any], int] = {}
         self.targets: dict[tuple[SchemaNode, str], SchemaNode] = {}
         self._raw = json.loads(text)
+        self.openapi = OpenAPI(_places(self._raw, "#")) if dialect == "openapi" else None
         self.root = self.node(self._raw, keywords.UNDECLARED, None)
 
     def node(self, raw: Any, draft: int, parent: SchemaNode | None) -> SchemaNode:
         if id(raw) not in self._nodes:
             self._nodes[id(raw)] = SchemaNode(self, raw, draft, parent)
         return self._nodes[id(raw)]
+
+    def nodes(self) -> list[SchemaNode]:
+        """Those that have been read so far."""
+        return list(self._nodes.values())
 
     def synthetic(self, raw: dict[str, Any], parent: SchemaNode) -> SchemaNode:
         """A schema that jfsm writes itself, to restate a keyword of `parent`. It holds no reference."""
@@ -168,13 +184,26 @@ class Document:
             self._counts[keyword, value] = self._text.count(json.dumps({keyword: value})[1:-1])
         return self._counts[keyword, value]
 
+    def refers_to(self, key: str) -> bool:
+        """Whether the pointer of some reference leads through a key of this name."""
+        return key in self._referred_keys
+
+    @functools.cached_property
+    def _referred_keys(self) -> set[str]:
+        references = (value.get("$ref") for value, _ in _places(self._raw, "#") if isinstance(value, dict))
+        return {key for each in references if isinstance(each, str) for key in unquote(each).split("/")}
+
     @functools.cached_property
     def pointers(self) -> dict[int, str]:
-        return dict(_places(self._raw, "#"))
+        return {id(value): pointer for value, pointer in _places(self._raw, "#")}
+
+    @functools.cached_property
+    def positions(self) -> dict[str, int]:
+        return {pointer: index for index, pointer in enumerate(["#", *self.pointers.values()])}
 
 
-def _places(value: Any, pointer: str) -> Iterator[tuple[int, str]]:
+def _places(value: Any, pointer: str) -> Iterator[tuple[Any, str]]:
     if isinstance(value, dict | list):
-        yield id(value), pointer
+        yield value, pointer
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _places(part, f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}")

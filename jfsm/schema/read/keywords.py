@@ -1,6 +1,7 @@
 """The drafts, their keywords, and the check that a schema uses them properly."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,24 @@ NEWEST = 2020
 UNDECLARED = 2021  # a schema without `$schema` is read as the newest draft, with older spellings allowed
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
+# Two keywords of jfsm's own, for the schemas that it makes from other forms.
+DECIMAL_STEP = "x-jfsm-decimal-step"  # as `multipleOf` in exact arithmetic, with no further decimals
+UNENFORCED = "x-jfsm-unenforced"  # sentences on the rules that were lost on the way
+
+# In lower case, as function declarations spell them: Gemini's, Cohere's, and those made from Python or Java.
+_TYPE_NAMES = {name: name for name in (*TYPES, "any")} | {
+    name: kind
+    for kind, names in {
+        "object": "dict hashmap hashtable",
+        "array": "list tuple arraylist",
+        "string": "str",
+        "number": "float double",
+        "integer": "int long bigint",
+        "boolean": "bool",
+        "null": "none",
+    }.items()
+    for name in names.split()
+}
 _DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "draft/2019-09": 2019, "draft/2020-12": 2020}
 
 
@@ -26,7 +45,17 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_type(value: Any) -> bool:
-    return value in TYPES or (_list_of(TYPES.__contains__)(value) and bool(value))
+    names = value if isinstance(value, list) else [value]
+    return bool(names) and all(isinstance(name, str) and name.lower() in _TYPE_NAMES for name in names)
+
+
+def _standard_type(value: str | list[str]) -> str | list[str]:
+    names = [_TYPE_NAMES[name.lower()] for name in (value if isinstance(value, list) else [value])]
+    return list(TYPES) if "any" in names else names if isinstance(value, list) else names[0]
+
+
+def _is_step(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"(?=.*[1-9])[0-9]+(\.[0-9]+)?", value))
 
 
 def _is(kind: type) -> Callable[[Any], bool]:
@@ -71,9 +100,11 @@ _KEYWORDS: dict[str, tuple[int, int, Callable[[Any], bool]]] = {
         ("if then else", 7, UNDECLARED, _is_schema),
         ("$recursiveRef", 2019, 2019, _is(str)),
         ("$dynamicRef", 2020, UNDECLARED, _is(str)),
+        (DECIMAL_STEP, 0, 0, _is_step),
     ]
     for keyword in keywords.split()
 }
+NAMES = _KEYWORDS.keys()
 
 
 def draft_of(schema: Any, inherited: int) -> int:
@@ -90,6 +121,11 @@ def defines(draft: int, keyword: str) -> bool:
     return first <= draft <= last
 
 
+def asserts(keyword: str, value: Any) -> bool:
+    """Whether this is a keyword of any draft, with a value that it may have."""
+    return keyword in _KEYWORDS and _KEYWORDS[keyword][2](value)
+
+
 def assertions(schema: dict[str, Any], draft: int, pointer: Callable[[], str]) -> dict[str, Any]:
     """The keywords of one schema that assert something, after a check of their values.
 
@@ -100,10 +136,10 @@ def assertions(schema: dict[str, Any], draft: int, pointer: Callable[[], str]) -
     found = {}
     for keyword, value in schema.items():
         if keyword in _KEYWORDS:
-            if _KEYWORDS[keyword][2](value) and not (
+            if asserts(keyword, value) and not (
                 draft == NEWEST and keyword == "items" and _are_schemas(value)
             ):
-                found[keyword] = value
+                found[keyword] = _standard_type(value) if keyword == "type" else value
             elif defines(draft, keyword):
                 raise Error(
                     f"The schema is not valid at {pointer()}/{keyword}: {_fault(keyword, value, draft)}."

@@ -50,6 +50,10 @@ class Object(Sized):
         """The declared keys, in order."""
         return dict.fromkeys(itertools.chain(*(rule.named for rule in self.rules), self.required))
 
+    def declarations(self, name: str) -> list[SchemaNode]:
+        """The schemas that `properties` gives a member."""
+        return [rule.node.child(rule.named[name]) for rule in self.rules if name in rule.named]
+
     def member(self, name: str) -> Demands:
         passing = [(node, True) for rule in self.rules for node in rule.of(name)]
         return with_demands((), *passing, *((node, False) for at, node in self.failing if at == name))

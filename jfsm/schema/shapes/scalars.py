@@ -15,6 +15,7 @@ from jfsm.automata.frontends import strings
 from jfsm.schema.languages.formats import format_language
 from jfsm.schema.languages.numbers import Bound
 from jfsm.schema.read.document import SchemaNode
+from jfsm.schema.read.keywords import DECIMAL_STEP
 from jfsm.schema.shapes.shape import Context, Covering, Shape, Sized, Violation, listed_values, type_of
 
 # Every string of a format matches its pattern here, so a string that does not is sure to fail the format.
@@ -157,6 +158,7 @@ class Number(Shape):
     upper: Bound | None = None
     multiple_of: tuple[float, ...] = ()
     no_multiple_of: tuple[int, ...] = ()  # only for integers
+    decimal_steps: tuple[Fraction, ...] = ()  # as `multiple_of`, but in exact arithmetic alone
     limited_by: SchemaNode | None = None  # where the last of `multiple_of` comes from, or else a bound
 
     def integers(self, wanted: bool) -> Self | None:
@@ -173,6 +175,9 @@ class Number(Shape):
         if shape and "multipleOf" in node.keywords:
             multiple_of = (*shape.multiple_of, node.keywords["multipleOf"])
             shape = shape.replace(multiple_of=multiple_of, limited_by=node)._simplified()
+        if shape and DECIMAL_STEP in node.keywords:
+            steps = (*shape.decimal_steps, Fraction(node.keywords[DECIMAL_STEP]))
+            shape = shape.replace(decimal_steps=steps)._simplified()
         return shape
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
@@ -226,6 +231,7 @@ class Number(Shape):
             and (not lower or (exact(value), False) >= (lower.value, lower.exclusive))
             and (not upper or (exact(value), upper.exclusive) <= (upper.value, False))
             and all(value % step for step in self.no_multiple_of)
+            and not any(exact(value) % step for step in self.decimal_steps)
             and all(all(_divides(step, value)) for step in self.multiple_of)
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from jfsm._errors import UnsupportedError
 from jfsm.schema.shapes.shape import Sized
 from jfsm.schema.write.options import Bounds, Options
+from jfsm.schema.write.parts import Parts
 
 # From loose to tight. The first step whose automaton meets the targets is used, or else the last.
 _STEPS = (
@@ -35,6 +36,8 @@ class Attempt:
         self.bounds = _STEPS[step]._replace(**self.fixed)
         self.omissions: dict[str, None] = {}  # the reasons why valid documents are left out, in order
         self.bounds_hit: dict[str, Sized | None] = {}  # by option; for a size, a shape that it lowered
+        self.losses = 0  # how often something has been left out, or has hit a bound on nesting
+        self.parts = Parts()
         self.keys: set[str] = set()
         self._next_step = len(_STEPS)  # the first step that would make the automaton smaller
 
@@ -61,9 +64,11 @@ class Attempt:
     def omit(self, omissions: Iterable[UnsupportedError]) -> None:
         for omission in omissions:
             self.omissions[str(omission)] = None
+            self.losses += 1
 
     def hit_nesting_bound(self, option: str) -> None:
         self.bounds_hit[option] = None
+        self.losses += 1
         self._note_use(option, getattr(self.bounds, option))
 
     def capped_size(self, shape: Sized, option: str, free: int = 0, weight: int = 1) -> int | None:

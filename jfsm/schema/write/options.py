@@ -15,11 +15,16 @@ class Bounds(NamedTuple):
     max_items: int
 
 
-_CHOICES = {"key_order": ("declared", "any"), "whitespace": ("default", "compact", "indented")}
+_CHOICES = {
+    "dialect": ("json-schema", "openapi"),
+    "key_order": ("declared", "any"),
+    "whitespace": ("default", "compact", "indented"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    dialect: str
     additional_properties: bool
     key_order: str
     whitespace: str
@@ -37,6 +42,17 @@ class Options:
         for name, value in self.fixed.items():
             if type(value) is not int or value < 0:
                 raise Error(f"{name} must be None or an integer from 0 up, not {value!r}.")
+
+    @property
+    def costly(self) -> list[str]:
+        """A sentence on each choice of the caller's that makes automata larger."""
+        found = ['`key_order="any"` doubles the states with each key of an object.'] * (
+            self.key_order == "any"
+        )
+        found += [
+            "`additional_properties=True` adds a free value to each object."
+        ] * self.additional_properties
+        return found + [f"`{name}={value}` is never lowered to fit." for name, value in self.fixed.items()]
 
     @property
     def fixed(self) -> dict[str, int]:

@@ -62,6 +62,7 @@ class ScalarWriter:
             shape.upper,
             shape.multiple_of,
             shape.no_multiple_of,
+            shape.decimal_steps,
             shape.excluded,
         )
         if key not in self._dfas:
@@ -149,6 +150,8 @@ def _number_language(shape: Number, budget: Budget) -> DFA:
         language = algebra.intersection(language, to_dfa(regex(_FRACTION)), budget)
     for divisor in shape.no_multiple_of:
         language = algebra.intersection(language, _with_remainder(divisor, budget), budget)
+    for step in shape.decimal_steps:
+        language = algebra.intersection(language, numbers.exact_multiples(step, budget), budget)
     if shape.excluded:
         language = numbers.excluding(language, sorted(map(exact, shape.excluded)), budget)
     return language

@@ -41,6 +41,7 @@ class Value:
     bodies: dict[str, Node]  # strings, arrays and objects, by the opening character that they follow
     bare_values: list[str | DFA]  # numbers, booleans and null, which nothing closes
     states: int = 0  # a low estimate, by which a hopeless attempt is given up early
+    is_complete: bool = True  # whether no omission and no bound on nesting has taken texts from it
 
     def __bool__(self) -> bool:
         return bool(self.bodies or self.bare_values)
@@ -96,7 +97,9 @@ class Writer:
         if not demands:
             nesting = Nesting(0, nesting.free_depth, nesting.indent)
         if (demands, nesting) in self._values:
+            self.attempt.losses += not self._values[demands, nesting].is_complete
             return self._values[demands, nesting]
+        losses = self.attempt.losses
         cases, omissions = self.solver.solve(demands)
         self.attempt.omit(omissions)
         if not self.options.additional_properties:
@@ -116,7 +119,17 @@ class Writer:
                 value.bodies[opener] = self.builder.either(value.bodies.get(opener, NOTHING), body)
                 sizes[opener] = max(states, sizes.get(opener, 0))
         value.states = sum(sizes.values()) + 4 * len(value.bare_values)
+        value.is_complete = self.attempt.losses == losses
         self._values[demands, nesting] = value
+        return value
+
+    def _part(self, declared: list[SchemaNode], demands: Demands, nesting: Nesting) -> Value:
+        """The value of a member or an item, with a record of whether it has any text."""
+        value = self._value(demands, nesting)
+        if value:
+            self.attempt.parts.written(declared)
+        else:
+            self.attempt.parts.missing(declared, demands, is_sure=value.is_complete)
         return value
 
     def _container(self, shape: Shape, nesting: Nesting) -> tuple[Node, int]:
@@ -160,6 +173,8 @@ class Writer:
             ways = [self._value_then(value, after[counted]) for value, counted in choices]
             return functools.reduce(builder.either, ways)
 
+        if most is None or most > prefix_length:
+            self._part([rule.rest for rule in shape.rules if rule.rest], shape.item(prefix_length), nesting)
         entries = dict.fromkeys(tallies, NOTHING)
         if most is None and self._value(shape.item(prefix_length), nesting):
             loops = {tally: Ref(NOTHING) for tally in tallies}
@@ -194,12 +209,17 @@ class Writer:
             return builder.text(key, builder.piece(rest_of_key, after_key))
 
         self.attempt.keys.update(names)
-        slots = []
+        slots, members = [], []
         for name in names:
-            if self._may_have(shape, name) and (value := self._value(shape.member(name), nesting)):
-                slots.append(Slot(functools.partial(member, dumps(name), value), name in required))
-            elif name in required:
+            if self._may_have(shape, name):
+                members.append((name, demands := shape.member(name)))
+                if value := self._value(demands, nesting):
+                    slots.append(Slot(functools.partial(member, dumps(name), value), name in required))
+                    continue
+            if name in required:
                 return NOTHING
+        for name, demands in members:  # only now, since what an impossible object lacks is no news
+            self._part(shape.declarations(name), demands, nesting)
         others = list(self._undeclared(shape, [*names, *shape.absent], nesting))
         if others:
             most = self.attempt.capped_size(shape, "max_items", free=len(slots))

@@ -1,0 +1,101 @@
+"""Integers, floats, decimals and fractions."""
+
+import decimal
+import math
+import sys
+from fractions import Fraction
+from typing import Any
+
+from jfsm.schema.python.pydantic_types.core import Core, Schema, left_to_parse, narrowed
+from jfsm.schema.read.keywords import DECIMAL_STEP
+
+BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+_FINITE = {"minimum": -sys.float_info.max, "maximum": sys.float_info.max}
+_FINE_FLOATS = 4_000_000  # up to here, floats lie closer than the 1e-9 by which Pydantic lets a multiple miss
+_FLOAT_DIGITS = 15  # Pydantic reads a number with a point as a float first, which keeps this many
+
+
+def _exact(number: Any) -> Fraction:
+    return Fraction(str(number))
+
+
+def _json_number(number: Any, is_lower: bool) -> int | float:
+    """The number, or else the nearest float that is within it as a bound."""
+    if isinstance(number, float) or _exact(number).denominator == 1:
+        return number if isinstance(number, float) else int(_exact(number))
+    nearest = float(_exact(number))
+    if _exact(nearest) != _exact(number) and (_exact(nearest) < _exact(number)) == is_lower:
+        return math.nextafter(nearest, math.inf if is_lower else -math.inf)
+    return nearest
+
+
+def _bounded(core: Core) -> Schema:
+    schema: Schema = {"type": "integer" if core["type"] == "int" else "number"}
+    for name, keyword in BOUNDS.items():
+        if name in core and core[name] not in (math.inf, -math.inf):
+            schema[keyword] = _json_number(core[name], is_lower=name[0] == "g")
+    return schema
+
+
+def plain(core: Core) -> Schema:
+    step = {"multipleOf": _json_number(core["multiple_of"], True)} if "multiple_of" in core else {}
+    return _bounded(core) | step
+
+
+def real(core: Core, config: Core) -> Schema:
+    is_finite = core.get("allow_inf_nan", config.get("allow_inf_nan")) is False
+    schema = _FINITE | plain(core) if is_finite else plain(core)
+    step = schema.get("multipleOf", 1)
+    if Fraction(step) == _exact(step):
+        return schema
+    return schema | {"anyOf": [{"minimum": -_FINE_FLOATS, "maximum": _FINE_FLOATS}, {DECIMAL_STEP: "1"}]}
+
+
+def fraction(core: Core, config: Core) -> Schema:
+    number = _FINITE | _bounded(core)
+    if "multiple_of" in core:
+        return left_to_parse(number, f"multiple_of={core['multiple_of']}")
+    ratio = {"type": "string", "pattern": "^-?(0|[1-9][0-9]*)(/[1-9][0-9]*)?$"}
+    return {"anyOf": [number, ratio]} if core.keys().isdisjoint(BOUNDS) else number
+
+
+def complex_number(core: Core, config: Core) -> Schema:
+    part = r"(0|[1-9][0-9]*)(\.[0-9]+)?"
+    return {"type": "string", "pattern": f"^-?{part}(j|[+-]{part}j)?$"}
+
+
+def decimal_number(core: Core, config: Core) -> Schema:
+    """Pydantic takes a number or a string. A string keeps every digit, but only a number takes bounds."""
+    number, places, digits = _bounded(core), core.get("decimal_places"), core.get("max_digits")
+    if places is not None and number.keys() == {"type"} and "multiple_of" not in core:
+        return _decimal_string(places, digits)
+    if digits is None:
+        has_step = places is not None or "multiple_of" in core
+        return narrowed(_FINITE | number, *([_decimals(core, places, None)] if has_step else []))
+    if places is None:  # the point may then stand anywhere
+        return {**number, "anyOf": [_decimals(core, each, digits - each) for each in range(digits + 1)]}
+    return narrowed(number, _decimals(core, min(places, digits), max(digits - places, 0)))
+
+
+def _decimal_string(places: int, digits: int | None) -> Schema:
+    if digits is not None and digits <= places:
+        return {"type": "string", "pattern": rf"^-?0\.[0-9]{{1,{digits}}}$"}
+    whole = "[1-9][0-9]*" if digits is None else f"[1-9][0-9]{{0,{digits - places - 1}}}"
+    decimals = rf"(\.[0-9]{{1,{places}}})?" if places else ""
+    return {"type": "string", "pattern": f"^-?(0|{whole}){decimals}$"}
+
+
+def _decimals(core: Core, places: int | None, whole: int | None) -> Schema:
+    """Numbers with at most so many digits after the point and before it."""
+    steps = [] if places is None else [Fraction(1, 10**places)]
+    steps += [_exact(core["multiple_of"])] if "multiple_of" in core else []
+    step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
+    text = f"{decimal.Context(prec=400).divide(step.numerator, step.denominator):f}"
+    schema: Schema = {DECIMAL_STEP: text}
+    if "multiple_of" in core:
+        safe = max(_FLOAT_DIGITS - len(text.partition(".")[2]), 0)
+        whole = safe if whole is None else min(whole, safe)
+    if whole is not None:
+        schema |= {"exclusiveMinimum": -(10**whole), "exclusiveMaximum": 10**whole}
+    return schema | {"not": {"const": 0}} if whole == 0 else schema  # Pydantic counts a digit in 0
