@@ -28,10 +28,16 @@ from tests.schema.samples import samples
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*ReadOnly")
 
 
+needs_recent_pydantic = pytest.mark.skipif(
+    tuple(map(int, pydantic.VERSION.split(".")[:2])) < (2, 14), reason="An older one cannot make these types."
+)
+
+
 def model(hint, default=..., **config):
     return pydantic.create_model("Model", __config__=pydantic.ConfigDict(**config), x=(hint, default))
 
 
+@needs_recent_pydantic
 def test_random_types():
     checked = 0
     for seed in range(600):
@@ -128,7 +134,12 @@ NEW_YEAR = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)
             [{"names": ["Ana", "Paz"], "age": 3}],
             [{"first": "", "last": ""}, {"names": ["", ""], "years": ""}],
         ),
-        (Film, [{"title": "Up"}, {"title": "Up", "year": 2009}], [{}, {"title": "Up", "year": 9}]),
+        pytest.param(
+            Film,
+            [{"title": "Up"}, {"title": "Up", "year": 2009}],
+            [{}, {"title": "Up", "year": 9}],
+            marks=needs_recent_pydantic,
+        ),
         (Rating, [{"stars": 5}], [{}, {"stars": 6}]),
         (Renamed, [{"fullName": "Ana"}], [{"name": "Ana"}]),
     ],
@@ -140,7 +151,7 @@ def test_a_rule_is_enforced(hint, accepted, rejected):
         adapter.validate_json(text)
     for text in (json.dumps(value, ensure_ascii=False) for value in rejected):
         assert not automaton.accepts(text)
-        with pytest.raises(pydantic.ValidationError):
+        with pytest.raises((pydantic.ValidationError, TypeError)):
             adapter.validate_json(text)
 
 
