@@ -60,7 +60,9 @@ def compile_generate(layers: int, batch: int, sampler: str, options: argparse.Na
 
     def generate(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
         sampling = {"key": key, **SAMPLERS[sampler]} if SAMPLERS[sampler] else {}
-        return jfsm.generate(params, table, prompts, max_tokens=options.max_tokens, **sampling)
+        return jfsm.generate(
+            params, table, prompts, max_tokens=options.max_tokens, heal=options.heal, **sampling
+        )
 
     def on_card(like: Any) -> jax.ShapeDtypeStruct:
         placed = jax.sharding.SingleDeviceSharding(device)
@@ -93,6 +95,7 @@ def main() -> int:
     parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--heal", action="store_true")
     parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
     options = parser.parse_args()
 

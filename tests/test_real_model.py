@@ -20,6 +20,15 @@ def test_the_command_takes_choices_and_stop_strings(capsys):
     assert capsys.readouterr().out == " Paris,\n"
 
 
+def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
+    arguments = ["The capital of France is ", "--regex", "[A-Z][a-z]{4}"]
+    assert cli.main(arguments) == 0
+    assert capsys.readouterr().out == "Paris\n"
+    assert cli.main(["Apollo 11 landed on the Moon in ", "--regex", "[0-9]{4}", "--max-tokens", "4"]) == 0
+    with pytest.warns(UserWarning, match="heal"):
+        cli.main([*arguments, "--no-heal"])
+
+
 def test_the_command_reports_bad_input_and_unfinished_text(capsys):
     assert cli.main(["x", "--regex", r"(a)\1"]) == 2
     assert "reference" in capsys.readouterr().err

@@ -1,5 +1,9 @@
-"""Attention as one cuDNN kernel, which never stores its scores and skips the slots that are empty."""
+"""Attention as one cuDNN kernel, which never stores its scores and skips the slots that are empty.
 
+It has been compiled for a GPU but never run on one, so it waits for `JFSM_CUDNN=1`.
+"""
+
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +23,8 @@ def can_attend(queries: Float[Array, "*leading head_width"], cap: float | None) 
     """JAX looks for cuDNN while it traces, so this cannot wait until the platform is known."""
     width = queries.shape[-1]
     return (
-        cap is None
+        os.environ.get("JFSM_CUDNN") == "1"
+        and cap is None
         and queries.dtype in (jnp.bfloat16, jnp.float16)
         and width % 8 == 0
         and jax.sharding.get_abstract_mesh().size <= 1

@@ -33,6 +33,7 @@ def machine() -> dict[str, Any]:
     }
     return {
         "device": jax.devices()[0].device_kind,
+        "cudnn": os.environ.get("JFSM_CUDNN") == "1",
         "cores": os.cpu_count(),
         "python": platform.python_version(),
         **{name: installed[name] for name in sorted(_PACKAGES & set(installed))},

@@ -22,6 +22,7 @@ DTYPES = [jnp.bfloat16, jnp.float16] if ON_GPU else [jnp.bfloat16]
 
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
+    monkeypatch.setenv("JFSM_CUDNN", "1")
     if not ON_GPU:
         monkeypatch.setattr(cudnn, "_IMPLEMENTATION", "xla")
 
@@ -76,6 +77,8 @@ def test_cudnn_is_used_only_where_it_can_run(monkeypatch):
         assert not cudnn.can_attend(queries.update(**change), None)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("model",))):
         assert not cudnn.can_attend(queries, None)
+    monkeypatch.delenv("JFSM_CUDNN")
+    assert not cudnn.can_attend(queries, None)
 
 
 def test_a_model_with_the_kernel_maps_and_differentiates_as_one_without(monkeypatch):
