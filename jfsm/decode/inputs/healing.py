@@ -1,8 +1,8 @@
 """The end of a prompt: taking its last token back, or warning that it will split a token."""
 
 import functools
+import inspect
 import os
-import sys
 import warnings
 from collections.abc import Callable, Set
 from typing import Any
@@ -55,7 +55,7 @@ def warn_of_split_tokens(
 
 def _warn_once(message: str) -> None:
     """For each line of the user's. Python forgets what it has shown whenever JAX compiles."""
-    frame = sys._getframe()
+    frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     _warn_at(message, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
