@@ -15,6 +15,7 @@ from jfsm.automata.automaton import (
     to_automaton,
     to_byte_dfa,
     to_dfa,
+    to_pattern,
 )
 from jfsm.automata.core.byte_dfa import DEAD, ENDED, START, ByteDFA
 
@@ -33,4 +34,5 @@ __all__ = [
     "to_automaton",
     "to_byte_dfa",
     "to_dfa",
+    "to_pattern",
 ]

@@ -45,6 +45,7 @@ class Automaton:
     # Pickles hold these fields by name.
     _built: DFA
     _is_minimal: bool = True  # minimising can cost more than compiling, so it waits until needed
+    _pattern: tuple[str, int] | None = None  # what `regex` was given, with its flags
 
     def __post_init__(self) -> None:
         if not isinstance(self._built, DFA):
@@ -170,7 +171,8 @@ def _cached_regex(pattern: str, flags: int, limits: _limits.Limits) -> Automaton
     budget = Budget()
     try:
         with showing_progress("building a pattern"):
-            return Automaton(determinize(python_pattern.parse(pattern, flags, budget), budget))
+            dfa = determinize(python_pattern.parse(pattern, flags, budget), budget)
+        return Automaton(dfa, _pattern=(pattern, flags))
     except RecursionError:
         raise LimitError(
             f"The pattern is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}. "
@@ -254,6 +256,14 @@ def to_automaton(constraint: object) -> Automaton:
 def from_dfa(dfa: DFA) -> Automaton:
     """The automaton of a DFA that need not be minimal."""
     return Automaton(dfa, _is_minimal=False)
+
+
+def to_pattern(automaton: Automaton) -> re.Pattern[str] | None:
+    """The pattern that `regex` made it from, as `re` runs it."""
+    if automaton._pattern is None:
+        return None
+    pattern, flags = automaton._pattern
+    return re.compile(python_pattern.without_properties(pattern, flags, Budget()), flags)
 
 
 def to_dfa(automaton: Automaton) -> DFA:

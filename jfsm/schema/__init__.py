@@ -5,7 +5,7 @@ reduces that to sets of values, and `write` spells those. The last two take DFAs
 """
 
 from jfsm.schema.build import json_schema, schema_text
-from jfsm.schema.python.parsing import parse_rows
+from jfsm.schema.python.parsing import parser_for
 from jfsm.schema.python.type_hints import SchemaLike
 
-__all__ = ["SchemaLike", "json_schema", "parse_rows", "schema_text"]
+__all__ = ["SchemaLike", "json_schema", "parser_for", "schema_text"]

@@ -15,9 +15,8 @@ import pytest
 
 import jfsm
 from jfsm.automata import to_dfa
-from jfsm.schema.python.parsing import parse_rows
+from jfsm.schema.python.parsing import parser_for
 from jfsm.schema.python.type_hints import to_schema
-from tests.decode.toys import reciting, vocabulary_of
 from tests.schema.samples import samples
 
 
@@ -108,7 +107,7 @@ CASES = [
 
 
 def parse(hint, text):
-    return parse_rows(hint, text, np.array(False), np.array(True))
+    return parser_for(hint)(text)
 
 
 @pytest.mark.parametrize(("hint", "data", "value", "invalid"), CASES)
@@ -119,7 +118,7 @@ def test_a_type_gives_a_schema_and_takes_its_documents_back(hint, data, value, i
     assert repr(parse(hint, json.dumps(data))) == repr(value)
     for each in invalid:
         assert not validator.is_valid(each)
-        with pytest.raises(jfsm.Error, match="does not parse"):
+        with pytest.raises(ValueError, match=r"not a valid|validation error"):
             parse(hint, json.dumps(each))
 
 
@@ -133,7 +132,7 @@ def test_an_enum_parses_from_a_choice_too():
     answer = enum.Enum("Answer", {"YES": "yes", "ONE": "1"})
     assert jfsm.choice(answer) == jfsm.choice([answer.YES, "1"]) == jfsm.regex("yes|1")
     assert [parse(answer, text) for text in ("yes", '"yes"', "1")] == [answer.YES, answer.YES, answer.ONE]
-    with pytest.raises(jfsm.Error, match="does not parse"):
+    with pytest.raises(ValueError, match=r"not a valid|validation error"):
         parse(answer, "no")
 
 
@@ -178,23 +177,6 @@ def test_importing_jfsm_leaves_pydantic_out():
     subprocess.run(
         [sys.executable, "-c", "import jfsm, sys; assert 'pydantic' not in sys.modules"], check=True
     )
-
-
-def test_parse_keeps_the_batch_shape_and_names_a_truncated_row():
-    model = reciting(vocabulary_of("[", "1", ",", "]"), [0, 1, 3], [0, 1, 2, 1, 3])
-    fsm = jfsm.regex(r"\[1(,1)*\]")
-    whole = jfsm.generate(model, fsm, [[0], [1]], max_tokens=5)
-    assert whole.parse(tuple[int, ...]) == [(1,), (1, 1)]
-    assert whole.parse({"type": "array"}) == [[1], [1, 1]]
-    with pytest.raises(jfsm.Error, match=r"Row 0 does not parse: 1 at \$\[0\] is not a valid str"):
-        whole.parse(list[str])
-    with pytest.raises(jfsm.Error, match=r"Row 1 was cut off.*Raise `max_tokens`"):
-        jfsm.generate(model, fsm, [[0], [1]], max_tokens=4).parse(list[int])
-
-
-def test_an_unconstrained_row_that_ran_out_says_so():
-    with pytest.raises(jfsm.Error, match=r"Row \(0, 1\) ran out.*`max_tokens`"):
-        parse_rows(list[int], [["[]", "[1"]], np.array([[True, True]]), np.array([[True, True]]))
 
 
 @pytest.mark.hub

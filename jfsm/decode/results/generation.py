@@ -5,8 +5,10 @@ import dataclasses
 import enum
 import itertools
 import operator
+import re
 import reprlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -15,8 +17,9 @@ from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
+from jfsm.automata import Automaton
 from jfsm.decode.results import display
-from jfsm.schema import SchemaLike, parse_rows
+from jfsm.schema import SchemaLike, parser_for
 from jfsm.tokens import Vocabulary, token_sizes
 
 RUNNING = 0  # the `finish_reason` of a row that is still being written
@@ -100,23 +103,36 @@ class Generation:
             texts[row] = codecs.getincrementaldecoder("utf-8")("replace").decode(data[first : max(end, 0)])
         return texts.tolist()
 
-    def parse(self, schema: SchemaLike) -> Any:
+    def parse(
+        self, schema: SchemaLike | Automaton | re.Pattern[str], errors: Literal["raise", "none"] = "raise"
+    ) -> Any:
         """The texts as objects, in the shape of the batch. Host only.
 
         Args:
-            schema: What `json_schema` takes. A type gives its instances, and a schema gives plain data.
+            schema: What `json_schema` takes, or a pattern, from `regex` or `re.compile`. A type gives its
+                instances, a schema gives plain data, and a pattern gives a dict of its named groups.
+            errors: With "none", a row that would raise gives None.
 
         Raises:
-            Error: Naming the first row that was cut off by `max_tokens` or is not valid.
+            Error: Naming the first row that ended in an error, was cut off by `max_tokens` or is not valid.
 
         Example:
             >>> out = jfsm.generate(params, jfsm.json_schema(bool), ["Is it?", "Was it?"], max_tokens=8)
             >>> [type(answer) for answer in out.parse(bool)]
             [<class 'bool'>, <class 'bool'>]
         """
-        texts = self.text
+        if not isinstance(errors, str) or errors not in ("raise", "none"):
+            raise Error(f"`errors` of `parse` must be 'raise' or 'none', not {errors!r}.")
+        parser, texts = parser_for(schema), np.array(self.text, object)
         finish_reason, matched = jax.device_get((self.finish_reason, self.matched))
-        return parse_rows(schema, texts, np.asarray(finish_reason == Finish.LENGTH), np.asarray(matched))
+        parsed = np.empty(texts.shape, object)
+        for row in np.ndindex(texts.shape):
+            try:
+                parsed[row] = _parse_row(parser, row, texts[row], finish_reason[row], matched[row])
+            except Error:
+                if errors == "raise":
+                    raise
+        return parsed.tolist()
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "_thought" in fields:  # Version 0.1 counted the tokens before the text.
@@ -131,6 +147,23 @@ class Generation:
 
     def _repr_html_(self) -> str | None:
         return display.as_html(_summary(self))
+
+
+def _parse_row(
+    parser: Callable[[str], Any], row: tuple[int, ...], text: str, finish: Any, matched: Any
+) -> Any:
+    name = f"Row {row[0] if len(row) == 1 else row}" if row else "The text"
+    advice = "Raise `max_tokens`, or pass `close_in_budget=True`."
+    if finish == Finish.ERROR:
+        raise Error(f"{name} ended in `Finish.ERROR`, so it holds no answer.")
+    if finish == Finish.LENGTH and not matched:
+        raise Error(f"{name} was cut off before its end. {advice}")
+    try:
+        return parser(text)
+    except ValueError as error:
+        if finish == Finish.LENGTH:
+            raise Error(f"{name} ran out of tokens, and does not parse: {error}. {advice}") from error
+        raise Error(f"{name} does not parse: {error}") from error
 
 
 def _summary(generation: Generation) -> display.Summary:

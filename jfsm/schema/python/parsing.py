@@ -3,15 +3,14 @@
 import contextlib
 import enum
 import json
+import re
 import reprlib
 import typing
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from jaxtyping import Bool
-
 from jfsm._errors import Error
+from jfsm.automata import Automaton, regex, to_pattern
 from jfsm.schema.python.type_hints import (
     SchemaLike,
     adapter_for,
@@ -24,33 +23,33 @@ from jfsm.schema.python.type_hints import (
 )
 
 
-def parse_rows(
-    schema: SchemaLike,
-    texts: str | list[Any],
-    out_of_tokens: Bool[np.ndarray, "*batch"],
-    matched: Bool[np.ndarray, "*batch"],
-) -> Any:
-    """Parses nested lists of texts, and keeps their shape."""
-    parse = _parser(schema)
-
-    def parse_at(row: tuple[int, ...], text: Any) -> Any:
-        if not isinstance(text, str):
-            return [parse_at((*row, index), each) for index, each in enumerate(text)]
-        name = f"Row {row[0] if len(row) == 1 else row}" if row else "The text"
-        advice = "Raise `max_tokens`, or pass `close_in_budget=True`."
-        if out_of_tokens[row] and not matched[row]:
-            raise Error(f"{name} was cut off before its end. {advice}")
-        try:
-            return parse(text)
-        except ValueError as error:
-            if out_of_tokens[row]:
-                raise Error(f"{name} ran out of tokens, and does not parse: {error}. {advice}") from error
-            raise Error(f"{name} does not parse: {error}") from error
-
-    return parse_at((), texts)
+def parser_for(form: SchemaLike | Automaton | re.Pattern[str]) -> Callable[[str], Any]:
+    """A function from a text to its object. It raises ValueError for a text that has none."""
+    if isinstance(form, Automaton | re.Pattern):
+        return _groups_parser(form if isinstance(form, Automaton) else regex(form))
+    return _json_parser(form)
 
 
-def _parser(schema: Any) -> Callable[[str], Any]:
+def _groups_parser(automaton: Automaton) -> Callable[[str], dict[str, str | None]]:
+    pattern = to_pattern(automaton)
+    if pattern is None:
+        raise Error(
+            "Of automata, `parse` takes only those straight from `jfsm.regex`: a combination keeps no "
+            "groups. For JSON, give it the schema or the type."
+        )
+    if not pattern.groupindex:
+        raise Error("`parse` gives a pattern's named groups, and this one has none. Write `(?P<name>...)`.")
+
+    def groups(text: str) -> dict[str, str | None]:
+        # The automaton goes first, since `re` can take exponential time to refuse a text.
+        if not (automaton.accepts(text) and (found := pattern.fullmatch(text))):
+            raise Error(automaton.explain(text).removesuffix("."))
+        return found.groupdict()
+
+    return groups
+
+
+def _json_parser(schema: Any) -> Callable[[str], Any]:
     if not is_type(schema):
         to_schema(schema)  # only to refuse what is no schema
         return json.loads
