@@ -35,9 +35,9 @@ def test_an_unknown_architecture_costs_only_its_config(monkeypatch):
 
     download, asked = huggingface_hub.hf_hub_download, []
 
-    def spy(name, filename):
+    def spy(name, filename, **options):
         asked.append(filename)
-        return download(name, filename)
+        return download(name, filename, **options)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", spy)
     with pytest.raises(UnsupportedError, match="'t5'"):
