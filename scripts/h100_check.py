@@ -65,7 +65,7 @@ def compile_generate(layers: int, batch: int, sampler: str, options: argparse.Na
         )
 
     def on_card(like: Any) -> jax.ShapeDtypeStruct:
-        placed = jax.sharding.SingleDeviceSharding(device)
+        placed = jax.sharding.make_single_device_sharding(device)
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
 
     table = jfsm.compile(jfsm.json_schema(subjects.PERSON), params)

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import json
 import random
+import warnings
 from string import ascii_lowercase
 from typing import Any
 
@@ -55,6 +56,9 @@ LLAMA_8B_SHAPE = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": False,
 }
+
+
+warnings.filterwarnings("ignore", "A prompt ends in")  # Peers do not heal, and timed text is never read.
 
 
 def on_cpu() -> bool:
