@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jfsm._errors import Error
+from jfsm._errors import Error, raised_by
 from jfsm.processors.processor import Processor, Step
 from jfsm.tokens import Vocabulary
 
@@ -26,10 +26,14 @@ class Chain(NamedTuple):
         valid: Any = np.True_
         for index, part in enumerate(self.parts):
             try:
-                valid &= part.check(vocabulary) if hasattr(part, "check") else True
+                holds = part.check(vocabulary) if hasattr(part, "check") else None
             except Error as error:
                 raise type(error)(f"`processors[{index}]`: {error}") from None
+            valid &= True if holds is None else holds
         return valid
+
+    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Chain":
+        return self  # Its values serve all the rows.
 
     def init(
         self, tokens: Int[Array, "prompts width"], mask: Bool[Array, "prompts width"], vocab_size: int
@@ -55,6 +59,12 @@ class Chain(NamedTuple):
         for index, (old, new) in enumerate(zip(state, states, strict=True)):
             if jax.tree.flatten(_shapes(new)) != jax.tree.flatten(_shapes(old)):
                 raise self._fault(index, "advance", f"a state of the same shapes, {_shapes(old)}", new)
+            for before, after in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+                if _kind(after) > _kind(before):  # The loop would cast it back, and lose its value.
+                    raise Error(
+                        f"`processors[{index}]`: `{type(self.parts[index]).__name__}.advance` gives "
+                        f"{jnp.result_type(after)} where `init` gives {before.dtype}. Use one dtype in both."
+                    )
         return jax.tree.map(jnp.asarray, states)
 
     def _fault(self, index: int, method: str, expected: str, found: PyTree) -> Error:
@@ -71,6 +81,11 @@ def chain(processors: Sequence[Processor]) -> Chain:
         >>> int(jfsm.generate(params, None, "Hello", max_tokens=3, processors=[gentle]).lengths)
         3
     """
+    with raised_by("chain"):
+        return read_processors(processors)
+
+
+def read_processors(processors: Sequence[Processor]) -> Chain:
     if hasattr(processors, "process") or not isinstance(processors, list | tuple):
         raise Error(f"`processors` must be a list of processors, not {reprlib.repr(processors)}.")
     for index, part in enumerate(processors):
@@ -83,9 +98,14 @@ def chain(processors: Sequence[Processor]) -> Chain:
         if not all(isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number) for leaf in leaves):
             raise Error(
                 f"`processors[{index}]`, a {type(part).__name__}, must be a pytree of arrays and numbers. "
-                "Make it a NamedTuple, or register it with `jax.tree_util.register_dataclass`."
+                "Use a NamedTuple of those, or `jax.tree_util.register_dataclass` with other fields static."
             )
     return Chain(tuple(processors))
+
+
+def _kind(leaf: ArrayLike) -> int:
+    """Booleans, integers and then floats: each holds the values of those before it."""
+    return sum(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in (jnp.number, jnp.inexact))
 
 
 def _shapes(tree: PyTree) -> PyTree:

@@ -16,8 +16,8 @@ class Step(NamedTuple):
 class Processor(Protocol):
     """A pytree, such as a `NamedTuple`, whose methods are pure. Its leaves are traced, and serve all rows.
 
-    Its state is a pytree whose leaves have a leading axis of rows, and keep their shapes. Rows get copied and
-    reordered, so a row's result must depend on its own state alone.
+    Its state is a pytree whose leaves have a leading axis of rows, and keep their shapes and dtypes. Rows get
+    copied and reordered, so a row's result must depend on its own state alone.
 
     It may also have `check(vocabulary)`, which is called before the loop. That raises `jfsm.Error`, or for
     traced values gives a boolean: if it is false, every row ends in `Finish.ERROR`.

@@ -264,3 +264,62 @@ def test_beam_search_refuses_what_it_cannot_honour(name):
 def test_a_processor_checks_its_own_argument(make, value, name):
     with pytest.raises(jfsm.Error, match=f"^{make.__name__}: .*`{name}"):
         make(value)
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        logit_bias({1: -np.inf}),
+        min_tokens(2),
+        presence_penalty(5.0),
+        frequency_penalty(0.5),
+        repetition_penalty(9.0),
+    ],
+)
+def test_healing_that_crosses_nothing_does_not_change_what_processors_do(processor):
+    """The second prompt has no token to take back."""
+    params, prompts = constant(LETTERS, *[[1, 2, 0.5, 0, 1.8, -9]] * 4), [[0, 1], [2], [3, 0]]
+    plain = jfsm.generate(params, None, prompts, max_tokens=4, processors=[processor])
+    options = {"max_tokens": 5, "processors": [processor], "heal": True}
+    healed = jfsm.generate(params, None, prompts, **options)
+    batches = jfsm.generate_batches(params, None, prompts, batch_size=2, progress=False, **options)
+    assert [text[:4] for text in healed.text] == plain.text
+    assert [text for batch in batches for text in batch.text] == healed.text
+    np.testing.assert_allclose(healed.logprobs[::2, 1:], plain.logprobs[::2], atol=1e-6)
+
+
+def test_a_token_that_crosses_the_prompts_end_is_processed_and_counted():
+    params = constant(vocabulary_of("a", " ", " a"), *[[1, 0, 5, 3]] * 2)
+
+    def tokens(*processors):
+        out = jfsm.generate(params, jfsm.regex("a+"), [0, 1], max_tokens=4, heal=True, processors=processors)
+        return out.tokens[: out.lengths].tolist()
+
+    assert tokens(min_tokens(1)) == [2, 3]
+    assert tokens(min_tokens(2)) == [2, 0, 3]
+    assert tokens(logit_bias({2: -np.inf})) == [1, 0, 3]
+
+
+class Fading(NamedTuple):
+    start: float
+
+    def check(self, vocabulary):
+        pass
+
+    def init(self, tokens, mask, vocab_size):
+        return jnp.full((len(tokens), vocab_size), self.start)
+
+    def process(self, state, logits, step):
+        return logits - 5 * state
+
+    def advance(self, state, tokens):
+        return state / 2 + 0.9 * jax.nn.one_hot(tokens, state.shape[1])
+
+
+def test_a_state_is_never_rounded_in_silence():
+    call = functools.partial(
+        jfsm.generate, constant(vocabulary_of("a", "b"), [3, 2, -9]), None, [0], max_tokens=4
+    )
+    assert call(processors=[Fading(0.0)]).text == "abab"
+    with pytest.raises(jfsm.Error, match=r"`Fading\.advance` gives float32 where `init` gives int32"):
+        call(processors=[Fading(0)])

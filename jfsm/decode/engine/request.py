@@ -22,7 +22,8 @@ class Request(NamedTuple):
 
     def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Request":
         """Of a request on the host, with a key for each prompt: the request of these prompts alone."""
-        rules = dataclasses.replace(self.rules, matcher=self.rules.matcher.take(prompts))
+        matcher, processors = self.rules.matcher.take(prompts), self.rules.processors.take(prompts)
+        rules = dataclasses.replace(self.rules, matcher=matcher, processors=processors)
         sampler, key = jax.tree.map(lambda x: x[prompts] if x.ndim else x, (self.sampler, self.key))
         return Request(self.prompts.take(prompts), rules, sampler, key)
 

@@ -17,6 +17,7 @@ from jfsm.decode.model import Prompts, read_logits
 from jfsm.decode.results.generation import RUNNING, Finish
 from jfsm.matchers import Matcher, Status
 from jfsm.processors import Chain, Step
+from jfsm.processors.past_prompt import PastPrompt
 from jfsm.tokens import UNREACHABLE, Vocabulary, is_among
 
 
@@ -43,7 +44,7 @@ class Rules:
     """What shapes a row's choices. Values are traced, so that other ones run the same program."""
 
     matcher: Matcher
-    processors: Chain
+    processors: Chain | PastPrompt
     max_tokens: Int[Array, ""] | np.int32
     close_in_budget: bool = dataclasses.field(metadata={"static": True})
     vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})

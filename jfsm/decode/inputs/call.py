@@ -17,6 +17,7 @@ from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
 from jfsm.decode.inputs.constraints import read_matcher
+from jfsm.decode.inputs.healing import last_tokens
 from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import Constraints, Options, Prompt, read_options
 from jfsm.decode.inputs.prompts import read_prompts
@@ -24,8 +25,9 @@ from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model, Prompts
 from jfsm.decode.results.unpad import result_shape
 from jfsm.matchers import bridged
-from jfsm.processors import chain
-from jfsm.tokens import Vocabulary
+from jfsm.processors.chain import Chain, read_processors
+from jfsm.processors.past_prompt import PastPrompt
+from jfsm.tokens import Vocabulary, spellings
 
 _SAMPLER = {
     "temperature": Range("a finite number, 0 or more", lambda value: (value >= 0) & (value < np.inf)),
@@ -81,12 +83,21 @@ def read_request(
         )
     sampler, sampler_is_valid = _read_sampler(options, count, may_sample=scoring or options.key is not None)
     key = None if options.key is None else _read_key(gathered(options.key), count)
-    processors = chain(() if options.processors is None else options.processors)
-    processors_are_valid = processors.check(vocabulary)
+    processors, processors_are_valid = _read_processors(options, prompts, vocabulary)
     close_in_budget = read_flag("close_in_budget", options.close_in_budget)
     matcher, prompts = read_matcher(fsm, prompts, vocabulary, options)
     rules = Rules(matcher, processors, np.int32(options.max_tokens), close_in_budget, vocabulary)
     return Request(prompts.requiring(sampler_is_valid, processors_are_valid), rules, sampler, key)
+
+
+def _read_processors(
+    options: Options, prompts: Prompts, vocabulary: Vocabulary
+) -> tuple[Chain | PastPrompt, Bool[ArrayLike, ""]]:
+    processors = read_processors(() if options.processors is None else options.processors)
+    valid = processors.check(vocabulary)
+    if processors.parts and read_flag("heal", options.heal):
+        return PastPrompt(processors, last_tokens(prompts, vocabulary), spellings(vocabulary).size), valid
+    return processors, valid
 
 
 def _read_sampler(

@@ -1,0 +1,57 @@
+"""Processors for a row that begins by spelling its prompt's last token again."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jfsm._trees import where_rows
+from jfsm.processors.chain import Chain
+from jfsm.processors.processor import Step
+
+
+class _State(NamedTuple):
+    owed: Int[Array, "batch"]  # bytes of the prompt that the row has yet to spell
+    spent: Int[Array, "batch"]  # tokens that lay wholly in the prompt
+    inner: PyTree
+
+
+class PastPrompt(NamedTuple):
+    """Shows `inner` the prompts as they were given, and keeps from it the tokens that lie wholly in them."""
+
+    inner: Chain
+    taken: Int[Array | np.ndarray, "prompts"]  # negative where no token was
+    sizes: Int[Array, "vocab"]  # each token's bytes
+
+    def init(
+        self, tokens: Int[Array, "prompts width"], mask: Bool[Array, "prompts width"], vocab_size: int
+    ) -> _State:
+        taken = jnp.asarray(self.taken)
+        is_healed = taken >= 0
+        given = where_rows(
+            is_healed,
+            (jnp.column_stack([tokens, taken]), jnp.column_stack([mask, is_healed])),
+            (jnp.pad(tokens, ((0, 0), (1, 0))), jnp.pad(mask, ((0, 0), (1, 0)))),
+        )
+        owed = jnp.where(is_healed, self.sizes[taken], 0).astype(jnp.int32)
+        return _State(owed, jnp.zeros_like(owed), self.inner.init(*given, vocab_size))
+
+    def process(
+        self, state: _State, logits: Float[Array, "batch vocab"], step: Step
+    ) -> Float[Array, "batch vocab"]:
+        processed = self.inner.process(state.inner, logits, step._replace(length=step.length - state.spent))
+        return jnp.where(_fits(self.sizes[None], state.owed[:, None]), logits, processed)
+
+    def advance(self, state: _State, tokens: Int[Array, "batch"]) -> _State:
+        size = self.sizes[tokens]
+        within = _State(state.owed - size, state.spent + 1, state.inner)
+        past = _State(jnp.zeros_like(state.owed), state.spent, self.inner.advance(state.inner, tokens))
+        return where_rows(_fits(size, state.owed), within, past)
+
+    def take(self, prompts: Int[np.ndarray, "rows"]) -> "PastPrompt":
+        return self._replace(taken=self.taken[prompts])
+
+
+def _fits(size: Int[Array, "..."], owed: Int[Array, "..."]) -> Bool[Array, "..."]:
+    return (size > 0) & (size <= owed)
