@@ -31,6 +31,8 @@ _HOLDERS = (
     "responseJsonSchema",
     "response_json_schema",
 )
+# A request's settings. These are also common names of properties, so they count only around an envelope.
+_SETTINGS = ("output_format", "output_config", "text", "generationConfig", "generation_config", "config")
 _OUTPUTS = ("outputSchema", "output_schema", "response", "returns")
 _LISTS = ("tools", "functions", "functionDeclarations", "function_declarations")
 
@@ -49,6 +51,9 @@ def unwrapped(value: Any, is_tool: bool = False) -> Any:
             if key == "json_schema" and "name" in inner and inner.keys() <= {"name", "description", "strict"}:
                 raise Error(f"The response format {inner['name']!r} holds no schema.")
             return unwrapped(inner, is_tool=key in ("function", "toolSpec"))
+    for key in _SETTINGS:
+        if key in value and (inner := unwrapped(value[key])) is not value[key]:
+            return inner
     for key in _LISTS:
         if isinstance(tools := value.get(key), list) and all(isinstance(tool, dict) for tool in tools):
             if len(tools) != 1:

@@ -70,6 +70,11 @@ def _map_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(map(test, value.values()))
 
 
+def _is_digits(value: Any) -> bool:
+    return isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20
+
+
+_SIZES = "minLength maxLength minItems maxItems minProperties maxProperties"
 _are_schemas, _are_names = _list_of(_is_schema), _list_of(_is(str))
 
 # Every keyword that asserts something: the first and last drafts that define it, and a test of its value.
@@ -82,7 +87,7 @@ _KEYWORDS: dict[str, tuple[int, int, Callable[[Any], bool]]] = {
         ("minimum maximum", 4, UNDECLARED, _is_number),
         ("exclusiveMinimum exclusiveMaximum", 4, UNDECLARED, lambda v: _is_number(v) or isinstance(v, bool)),
         ("multipleOf", 4, UNDECLARED, lambda value: _is_number(value) and value > 0),
-        ("minLength maxLength minItems maxItems minProperties maxProperties", 4, UNDECLARED, _is_count),
+        (_SIZES, 4, UNDECLARED, _is_count),
         ("pattern format $ref", 4, UNDECLARED, _is(str)),
         ("items", 4, UNDECLARED, lambda value: _is_schema(value) or _are_schemas(value)),
         ("additionalItems additionalProperties not", 4, UNDECLARED, _is_schema),
@@ -136,6 +141,8 @@ def assertions(schema: dict[str, Any], draft: int, pointer: Callable[[], str]) -
     found = {}
     for keyword, value in schema.items():
         if keyword in _KEYWORDS:
+            if draft == UNDECLARED and keyword in _SIZES.split() and _is_digits(value):
+                value = int(value)  # Gemini's schemas are protobuf, whose JSON puts these in quotes.
             if asserts(keyword, value) and not (
                 draft == NEWEST and keyword == "items" and _are_schemas(value)
             ):
