@@ -63,9 +63,14 @@ class OptionalMembers(NamedTuple):
 
 
 def optional_members(params: Model) -> OptionalMembers:
-    return OptionalMembers(
+    members = OptionalMembers(
         **{name: getattr(params, name) for name in OptionalMembers._fields if hasattr(params, name)}
     )
+    # A wrapper may have a `forward` of its own, and pass other names on to the model in it.
+    owner = getattr(members.forward_hidden, "__self__", params)
+    if owner is not params and owner is not getattr(members.forward, "__self__", None):
+        return members._replace(forward_hidden=None, hidden_to_logits=None)
+    return members
 
 
 class Prompts(NamedTuple):

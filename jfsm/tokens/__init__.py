@@ -10,7 +10,7 @@ from jfsm.tokens.continuations import encode_continuations
 from jfsm.tokens.encoding import encode, encode_prompts, encoder_digest, special_id, start_id, tokenizer_of
 from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
-from jfsm.tokens.special_tokens import special_ids
+from jfsm.tokens.special_tokens import special_ids, split_at_special
 from jfsm.tokens.spellings import Spellings, spellings, token_sizes
 from jfsm.tokens.suffixes import Suffixes, suffixes
 from jfsm.tokens.token_fsm import (
@@ -63,6 +63,7 @@ __all__ = [
     "special_id",
     "special_ids",
     "spellings",
+    "split_at_special",
     "stack",
     "stacked_rows",
     "start_id",

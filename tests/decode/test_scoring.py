@@ -7,7 +7,7 @@ import pytest
 
 import jfsm
 from jfsm.models.loading import random_model
-from tests.decode.toys import TOKENIZER, Wrapped, random_bound, tiny_llama, vocabulary_of
+from tests.decode.toys import TEXT, TOKENIZER, Wrapped, random_bound, reciting, tiny_llama, vocabulary_of
 
 PROMPTS = ["a", "a longer one", "two", "four"]
 CONSTRAINTS = [jfsm.regex(r"[a-c]{3,}\."), None, jfsm.choice(["yes", "no"]), jfsm.regex("[ab ]+")]
@@ -177,3 +177,43 @@ def test_whole_options_are_ranked():
 def test_bad_input(call, message):
     with pytest.raises(jfsm.Error, match=message):
         call(tiny_llama())
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sharper:
+    wrapped: object
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+    def forward(self, tokens, mask):
+        return 30 * self.wrapped.forward(tokens, mask)
+
+
+def test_a_wrappers_own_forward_wins_over_the_halves_that_it_passes_on():
+    sharp = jfsm.score(Sharper(tiny_llama()), None, "a", "yes").logprobs
+    cold = jfsm.score(tiny_llama(), None, "a", "yes", temperature=1 / 30).logprobs
+    np.testing.assert_allclose(sharp[0], cold[0], atol=0.1)
+    assert abs(sharp[0] - jfsm.score(tiny_llama(), None, "a", "yes").logprobs[0]) > 1
+
+
+@pytest.mark.parametrize("heal", [False, True])
+def test_a_special_tokens_name_stands_for_it(heal):
+    ids = TOKENIZER.encode("c" * heal + "hi<mark>yes").ids
+    params = reciting(TEXT, *[ids] * len(TEXT))
+    fsm, options = jfsm.choice(["yes", "no"]), {"think_until": "<mark>", "heal": heal}
+    scores = jfsm.score(params, fsm, "cc", ["hi<mark>yes", "hi<mark>yes<eos>"], **options)
+    assert scores.lengths.tolist() == [len(ids) + 1, len(ids) + 2]
+    assert (scores.logprobs.sum(axis=1) > -0.1).all()
+    assert jfsm.rank_choices(params, ["hi<mark>yes", "hi"], "cc", heal=heal).probs[0] > 0.99
+
+
+def test_a_healed_generation_is_not_scored_without_healing():
+    params, ids = tiny_llama(), np.array([[1, 2]])
+    out = jfsm.generate(params, None, ids, max_tokens=3, heal=True)
+    with pytest.raises(jfsm.Error, match="made with `heal=True`"):
+        jfsm.score(params, None, ids, out)
+    assert jax.jit(jfsm.score)(params, None, ids, out).logprobs[0, 0] == -np.inf

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jfsm._errors import Error
+from jfsm._tracing import is_traced
 from jfsm._values import read_flag
 from jfsm.decode.engine.replay import ANY_END, Completions
 from jfsm.decode.inputs.healing import last_tokens
@@ -16,7 +17,7 @@ from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model, Prompts
 from jfsm.decode.results.generation import Generation
 from jfsm.matchers import NO_TOKEN
-from jfsm.tokens import Vocabulary, encode_continuations, have_same_tokens, is_among
+from jfsm.tokens import Vocabulary, encode_continuations, have_same_tokens, is_among, split_at_special
 
 _MIN_WIDTH = 8
 
@@ -25,25 +26,47 @@ def read_completions(
     given: Any, prompts: Prompts, single: bool, heal: bool, vocabulary: Vocabulary
 ) -> tuple[Completions, int | None]:
     """The rows, and how many each prompt has if they come with an axis for that."""
+    heal = read_flag("heal", heal)
     if isinstance(given, Generation):
         if not have_same_tokens(given._vocabulary, vocabulary):
             raise Error("This Generation holds ids of another vocabulary. Score its `.text` instead.")
         shape = given.lengths.shape
         copies = _copies(shape, len(prompts.tokens), single)
-        rows = jnp.reshape(given.tokens, (math.prod(shape), -1)), jnp.ravel(given.lengths)
-        return Completions(*rows), copies
+        tokens = given.tokens if heal else _unless_healed(given)
+        return Completions(jnp.reshape(tokens, (math.prod(shape), -1)), jnp.ravel(given.lengths)), copies
     texts = np.array(given, object)
     if not texts.size or not all(isinstance(text, str) for text in texts.flat):
         raise Error(
             "`generation` must be a Generation, a string, a list of strings, or equally long lists of them."
         )
     copies, flat = _copies(texts.shape, len(prompts.tokens), single), list(texts.flat)
-    if not read_flag("heal", heal):
-        return _as_rows(encode_continuations(vocabulary, flat)), copies
+    if not heal:
+        return _as_rows(_encode(flat, vocabulary)), copies
     taken = last_tokens(prompts, vocabulary).repeat(copies or 1)
     if isinstance(taken, np.ndarray):
         return _as_rows(_encode_after(taken.tolist(), flat, vocabulary)), copies
     return _after_traced(taken, flat, vocabulary), copies
+
+
+def _unless_healed(given: Generation) -> Int[Array, "*batch width"]:
+    """A healed row's tokens do not follow the prompt as given. Traced, it gets ids that score -inf."""
+    if is_traced(given._healed):
+        return jnp.where(given._healed[..., None] > 0, ANY_END - 1, given.tokens)
+    if np.asarray(given._healed).any():
+        raise Error("This Generation was made with `heal=True`, so it must be scored with it too.")
+    return given.tokens
+
+
+def _encode(texts: list[str], vocabulary: Vocabulary, starts: Sequence[str] = ()) -> list[list[int]]:
+    """A special token's name stands for that token, as in a prompt. Each of `starts` goes before its text."""
+    rows = [split_at_special(vocabulary, text) for text in texts]
+    for row, start in zip(rows, starts, strict=False):
+        row[0] = f"{start}{row[0]}"
+    plain = [part for row in rows for part in row if isinstance(part, str)]
+    encoded = iter(encode_continuations(vocabulary, plain))
+    return [
+        [id_ for part in row for id_ in (next(encoded) if isinstance(part, str) else [part])] for row in rows
+    ]
 
 
 def _as_rows(encoded: Sequence[Sequence[int]]) -> Completions:
@@ -64,17 +87,14 @@ def _encode_after(taken: list[int], texts: list[str], vocabulary: Vocabulary) ->
             return [token], ""
 
     kept, starts = zip(*map(split, taken), strict=True)
-    encoded = encode_continuations(
-        vocabulary, [start + text for start, text in zip(starts, texts, strict=True)]
-    )
-    return [first + rest for first, rest in zip(kept, encoded, strict=True)]
+    return [first + rest for first, rest in zip(kept, _encode(texts, vocabulary, starts), strict=True)]
 
 
 def _after_traced(taken: Int[Array, "batch"], texts: list[str], vocabulary: Vocabulary) -> Completions:
     """The host cannot see the token, so each text is tokenised after a space, and alone for any other."""
-    alone = encode_continuations(vocabulary, texts)
+    alone = _encode(texts, vocabulary)
     spaces = [id_ for id_, token in enumerate(vocabulary.tokens) if token == b" "]
-    spaced = encode_continuations(vocabulary, [f" {text}" for text in texts]) if spaces else alone
+    spaced = _encode(texts, vocabulary, [" "] * len(texts)) if spaces else alone
     rows = _as_rows([*alone, *([0, *ids] for ids in alone), *spaced])
     form = jnp.where(taken == NO_TOKEN, 0, 1 + is_among(taken, tuple(spaces)))
     tokens, lengths = (jnp.asarray(array)[form * len(texts) + jnp.arange(len(texts))] for array in rows)
