@@ -65,6 +65,6 @@ def read_flag(name: str, value: Any) -> bool:
     if is_traced(value):
         raise Error(f"Under `jit`, `{name}` must be static.")
     # A list or a string would pass for true, and a list looks like one flag for each prompt.
-    if isinstance(value, str | bytes | list | tuple | Set | Mapping) or np.ndim(value):
+    if isinstance(value, str | bytes | list | tuple | Set | Mapping) or np.size(value) != 1:
         raise Error(f"`{name}` must be True or False, for all the prompts, not {reprlib.repr(value)}.")
     return bool(value)

@@ -9,6 +9,10 @@ from collections.abc import Sequence
 import jax
 
 import jfsm
+from jfsm.decode.inputs.healing import last_tokens
+from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.matchers import NO_TOKEN
+from jfsm.models.decoder import Decoder
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -62,16 +66,24 @@ def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | None:
     return None if arguments.choice is None else jfsm.choice(arguments.choice)
 
 
+def _with_room_to_heal(max_tokens: int, params: Decoder, prompt: object) -> int:
+    """Healing spends a token on the prompt's end, if it takes one back."""
+    prompts, _ = read_prompts(params, prompt, None)
+    is_taken = last_tokens(prompts, params.vocabulary)[0] != NO_TOKEN
+    return max_tokens + bool(is_taken and 0 < max_tokens < params.context_length - prompts.tokens.shape[1])
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         constraint = _constraint(arguments)  # first, so that a bad pattern fails before a download
+        params, max_tokens = jfsm.load(arguments.model), arguments.max_tokens
+        prompt = [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt
         generation = jfsm.generate(
-            jfsm.load(arguments.model),
+            params,
             constraint,
-            [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt,
-            # Healing spends a token on the prompt's end.
-            max_tokens=arguments.max_tokens + (arguments.heal and arguments.max_tokens > 0),
+            prompt,
+            max_tokens=_with_room_to_heal(max_tokens, params, prompt) if arguments.heal else max_tokens,
             heal=arguments.heal,
             stop_at=arguments.stop_at,
             key=jax.random.key(arguments.seed % 2**32) if arguments.temperature else None,

@@ -1,3 +1,4 @@
+import pathlib
 import re
 
 import pytest
@@ -27,6 +28,13 @@ def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
     assert cli.main(["Apollo 11 landed on the Moon in ", "--regex", "[0-9]{4}", "--max-tokens", "4"]) == 0
     with pytest.warns(UserWarning, match="heal"):
         cli.main([*arguments, "--no-heal"])
+
+
+def test_the_commands_token_for_healing_is_added_only_where_it_is_spent_and_fits(capsys):
+    model = ["--model", str(pathlib.Path(__file__).parents[1] / "models" / "gpt2")]
+    assert cli.main(["a", *model, "--regex", "[0-9]{9}", "--max-tokens", "2"]) == 1
+    assert len(capsys.readouterr().out.strip()) == 2
+    assert cli.main(["ab c", *model, "--regex", "[0-9]{2}", "--max-tokens", "124"]) == 0
 
 
 def test_the_command_reports_bad_input_and_unfinished_text(capsys):

@@ -70,9 +70,9 @@ def beam_search(
     """
     refuse_unknown("beam_search", refused)
     with raised_by("beam_search"):
-        if refused:
+        if given := [name for name in refused if refused[name] is not None]:
             raise UnsupportedError(
-                f"`{next(iter(refused))}` is not supported, since beams are whole answers ranked by the raw "
+                f"`{given[0]}` is not supported, since beams are whole answers ranked by the raw "
                 "model. Use `generate`."
             )
         options = read_options(**options_among(locals()))

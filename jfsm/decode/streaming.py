@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from jfsm._errors import Error, raised_by
 from jfsm._tracing import is_traced
-from jfsm._values import read_count, read_flag
+from jfsm._values import read_count
 from jfsm.decode.engine.loop import first_chunk, next_chunk
 from jfsm.decode.engine.randomness import row_keys
 from jfsm.decode.engine.request import Request, Sizes
@@ -100,7 +100,7 @@ def generate_batches(
     """
     refuse_unknown("generate_batches", options)
     with raised_by("generate_batches"):
-        batch_size, progress = read_count("batch_size", batch_size), read_flag("progress", progress)
+        batch_size = read_count("batch_size", batch_size)
         call = _eager(params, read_whole_call(params, fsm, prompts, **options))
         return _batches(params, call, batch_size, progress)
 

@@ -59,7 +59,10 @@ class Matcher(Protocol):
         """
 
     def advance(self, state: PyTree, tokens: Int[Array, "batch"]) -> PyTree:
-        """The state after one more token in each row. Scoring also gives tokens that were not allowed."""
+        """The state after one more token in each row.
+
+        Scoring and `Then` also give tokens that were not allowed. After one, `distance` is `UNREACHABLE`.
+        """
 
     def status(self, state: PyTree) -> Status: ...
 

@@ -57,9 +57,9 @@ def read_tokenizer(source: Source, config: Mapping[str, Any]) -> Any:
 
 def _named_class(transformers: Any, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
     name = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    name = name or transformers.models.auto.tokenization_auto.TOKENIZER_MAPPING_NAMES.get(
-        config["model_type"]
-    )
+    auto, family = transformers.models.auto.tokenization_auto, config["model_type"]
+    if not name or family in getattr(auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ()):
+        name = auto.TOKENIZER_MAPPING_NAMES.get(family)
     if name == "MistralCommonBackend":  # It has no defaults, and takes seconds to import.
         return None
     return getattr(transformers, str(name).removesuffix("Fast"), None)

@@ -67,7 +67,10 @@ def _write(tokenizer: Any, messages: list[Mapping[str, Any]], options: Mapping[s
     # Templates trim the content, and transformers then trims the text, even into the turn's header.
     begun = _last_text(last.get("content"))
     if is_open and not begun.strip() and _is_only(last, begun):
-        return apply(messages[:-1], add_generation_prompt=True, continue_final_message=False) + begun
+        if not begun:
+            return apply(messages[:-1], add_generation_prompt=True, continue_final_message=False)
+        letter = "x" if isinstance(last["content"], str) else [{"type": "text", "text": "x"}]
+        return apply([*messages[:-1], {**last, "content": letter}]).removesuffix("x") + begun
     text = apply(messages)
     return text.rstrip() + begun[len(begun.rstrip()) :] if begun.strip() else text
 

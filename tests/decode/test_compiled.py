@@ -75,7 +75,7 @@ def compilations_for_twenty_patterns(vocabulary):
     before = decode_loop._cache_size()
     for index, (pattern, stop) in enumerate(zip(PATTERNS, stops, strict=True)):
         prompt = [0] * (1 + index % 9)
-        options = {"max_tokens": 20 + index % 3, "stop_at": stop, "temperature": 0.5 + index / 20}
+        options = {"max_tokens": 20 + index % 3, "stop_at": stop, "temperature": index % 3 * 0.7}
         out = jfsm.generate(params, jfsm.regex(pattern), prompt, key=KEYS[0], **options)
         assert out.finish_reason != jfsm.Finish.ERROR
     return decode_loop._cache_size() - before

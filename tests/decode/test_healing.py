@@ -1,5 +1,6 @@
 """Tokens that span the prompt's end or a marker's, judged by the `regex` package's partial matches."""
 
+import dataclasses
 import itertools
 import warnings
 
@@ -121,7 +122,8 @@ def test_the_model_reads_the_prompt_less_its_last_token_unless_that_is_special_o
     params, fsm = random_bound(VOCABULARY), jfsm.regex("[ab]+")
     prompts = [[1, 2, 3], [1, SPECIAL], [3]]
     healed = jfsm.generate(params, fsm, prompts, heal=True, max_tokens=3)
-    shortened = jfsm.score(params, None, [[1, 2], *prompts[1:]], healed)
+    plain = dataclasses.replace(healed, _healed=0 * healed._healed)
+    shortened = jfsm.score(params, None, [[1, 2], *prompts[1:]], plain)
     np.testing.assert_allclose(healed.model_logprobs, shortened.model_logprobs, atol=1e-5)
     assert [PIECES[token][0] == " " for token in healed.tokens[:, 0]] == [True, False, False]
 
@@ -188,3 +190,10 @@ def test_a_prompt_that_would_split_a_token_warns_once_at_the_callers_line():
     assert [(each.filename, "heal=True" in str(each.message)) for each in caught] == [(__file__, True)]
     with pytest.warns(UserWarning, match="ends in ' '"):
         jfsm.rank_choices(params, CITIES, "to ")
+
+
+def test_a_catalogue_gets_advice_of_its_own():
+    vocabulary = vocabulary_of("a", " ", " a")
+    catalogue = jfsm.from_token_sequences([[0]], vocabulary)
+    with pytest.warns(UserWarning, match="Move it to the start of each item"):
+        jfsm.generate(constant(vocabulary, *[[0, 0, 0, 0]] * 2), catalogue, [0, 1])

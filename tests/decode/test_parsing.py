@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 import re
 
@@ -83,3 +84,14 @@ def test_a_text_that_does_not_match_is_refused_without_backtracking():
 def test_a_bad_call_raises_whatever_the_rows_hold(schema, errors, message):
     with pytest.raises(jfsm.Error, match=message):
         saying("1").parse(schema, errors=errors)
+
+
+def test_a_failed_assertion_costs_only_its_row():
+    @dataclasses.dataclass
+    class Even:
+        n: int
+
+        def __post_init__(self):
+            assert self.n % 2 == 0
+
+    assert saying('{"n": 1}', '{"n": 2}').parse(Even, errors="none") == [None, Even(2)]

@@ -57,6 +57,11 @@ def after(content, **fields):
         (after(""), None, OPENED),
         (after(None), None, OPENED),
         (after("\n"), None, OPENED + "\n"),
+        (
+            after("\n"),
+            {"chat_template": TEMPLATE.replace("{{ m.thinking }}", "|")},
+            "<s>[user]\n\n|Q</s>[assistant]\n\n|\n",
+        ),
         (after("", thinking="so"), None, OPENED + "so"),
         (after("A"), {"add_generation_prompt": True}, OPENED + "A</s>[assistant]\n\n"),
         (after("A"), {"continue_final_message": False}, OPENED + "A</s>[assistant]\n\n"),

@@ -54,6 +54,10 @@ def test_what_the_files_leave_to_their_class(checkpoint):
     assert tokenizer.padding_side == "left"
 
 
+def test_a_family_whose_checkpoints_name_the_wrong_class_still_pads(checkpoint):
+    assert jfsm.load(checkpoint("qwen2")).tokenizer(["a", "abc"], padding=True).attention_mask[0] == [1, 0, 0]
+
+
 def test_gpt2_names_no_token_but_has_a_start_and_an_end(checkpoint):
     folder = checkpoint("gpt2", eos_token_id=None)
     (folder / "tokenizer_config.json").unlink()

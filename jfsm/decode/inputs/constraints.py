@@ -1,5 +1,6 @@
 """`fsm`, `stop_at`, `think_until` and `heal`, in all their forms, as one matcher."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -71,8 +72,9 @@ def read_matcher(
             )
         healing = Healing(taken, spellings(vocabulary), suffixes(vocabulary))
         return Then(healing, matcher), without_last(prompts, taken)
-    if tables and marker is None and not has_catalogue and not is_traced(tables):
-        warn_of_split_tokens(prompts, lambda row: first_bytes(tables[0], row, vocabulary), vocabulary)
+    if tables and marker is None and not is_traced(tables):
+        starts = functools.partial(first_bytes, tables[0], vocabulary=vocabulary)
+        warn_of_split_tokens(prompts, starts, vocabulary, can_heal=not has_catalogue)
     return matcher, prompts
 
 

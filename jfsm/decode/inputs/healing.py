@@ -37,7 +37,7 @@ def without_last(prompts: Prompts, taken: Int[Array | np.ndarray, "prompts"]) ->
 
 
 def warn_of_split_tokens(
-    prompts: Prompts, first_bytes: Callable[[int], Set[int]], vocabulary: Vocabulary
+    prompts: Prompts, first_bytes: Callable[[int], Set[int]], vocabulary: Vocabulary, can_heal: bool = True
 ) -> None:
     """If most of the bytes that may follow a prompt would share a token with its end."""
     if not prompts.on_host:
@@ -46,9 +46,10 @@ def warn_of_split_tokens(
         joining = set() if token == NO_TOKEN else next_bytes(vocabulary, token)
         if joining and 2 * len(joining & first_bytes(row)) > len(first_bytes(row)):
             text = (vocabulary.tokens[token] or b"").decode(errors="replace")
+            advice = "Pass `heal=True`." if can_heal else "Move it to the start of each item."
             _warn_once(
                 f"A prompt ends in {text!r}, which this vocabulary would join to the start of the answer. "
-                "Models answer badly after half a token. Pass `heal=True`."
+                f"Models answer badly after half a token. {advice}"
             )
             return
 

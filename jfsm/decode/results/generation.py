@@ -128,7 +128,7 @@ class Generation:
         parsed = np.empty(texts.shape, object)
         for row in np.ndindex(texts.shape):
             try:
-                parsed[row] = _parse_row(parser, row, texts[row], finish_reason[row], matched[row])
+                parsed[row] = _parse_row(parser, row, texts.item(row), finish_reason[row], matched[row])
             except Error:
                 if errors == "raise":
                     raise
@@ -160,7 +160,7 @@ def _parse_row(
         raise Error(f"{name} was cut off before its end. {advice}")
     try:
         return parser(text)
-    except ValueError as error:
+    except (ValueError, AssertionError) as error:  # As for Pydantic, either is a check that failed.
         if finish == Finish.LENGTH:
             raise Error(f"{name} ran out of tokens, and does not parse: {error}. {advice}") from error
         raise Error(f"{name} does not parse: {error}") from error
