@@ -22,9 +22,9 @@ from jax.experimental import topologies
 import jfsm
 from bench import subjects
 from bench.hlo import VIEWS, Program
-from jfsm.models import cudnn
+from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
-from jfsm.models.families import read_config
+from jfsm.models.layers import cudnn
 from jfsm.models.weights import weight_shapes
 
 CARD = """

@@ -30,8 +30,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jfsm
 from bench import subjects
 from bench.hlo import Instruction, Program
+from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
-from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
 
 SCHEMA = {

@@ -14,6 +14,7 @@ PACKAGES = [
     "jfsm.decode.results",
     "jfsm.decode.model",
     "jfsm.matchers",
+    "jfsm.models.layers",
     "jfsm.processors",
     "jfsm.tokens.layouts",
     "jfsm.tokens.token_fsm",

@@ -19,8 +19,8 @@ import pytest
 
 import jfsm
 from jfsm import cli
+from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
-from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
 
 ROOT = pathlib.Path(__file__).parent.parent

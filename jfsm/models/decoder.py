@@ -13,11 +13,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jfsm._errors import Error
-from jfsm.models.attention import capped
-from jfsm.models.cache import Cache, KeysValues, from_prompts, has_room
 from jfsm.models.config import Config
-from jfsm.models.layer import apply_layer, norm, rotations
-from jfsm.models.products import linear
+from jfsm.models.layers.attention import capped
+from jfsm.models.layers.cache import Cache, KeysValues, from_prompts, has_room
+from jfsm.models.layers.layer import apply_layer, norm, rotations
+from jfsm.models.layers.products import linear
 from jfsm.models.sharding import hint, keeps_shards
 from jfsm.models.weights import Weights
 from jfsm.tokens import Vocabulary, encoder_digest, tokenizer_of

@@ -13,12 +13,12 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jfsm._errors import Error
-from jfsm.models.checkpoint import read_weights
+from jfsm.models.checkpoints.families import read_config
+from jfsm.models.checkpoints.source import Source
+from jfsm.models.checkpoints.tensors import read_weights
+from jfsm.models.checkpoints.tokenizer import read_tokenizer
 from jfsm.models.decoder import Decoder
-from jfsm.models.families import read_config
 from jfsm.models.sharding import check_mesh
-from jfsm.models.source import Source
-from jfsm.models.tokenizer import read_tokenizer
 from jfsm.models.weights import random_weights
 from jfsm.tokens import Vocabulary
 

@@ -4,15 +4,22 @@ What only other packages need from a `Vocabulary` or a `TokenFSM` is a function 
 """
 
 from jfsm.tokens.catalogue import from_token_sequences
-from jfsm.tokens.chats import encode_chat
 from jfsm.tokens.compiler import compile, stack
-from jfsm.tokens.continuations import encode_continuations
-from jfsm.tokens.encoding import encode, encode_prompts, encoder_digest, special_id, start_id, tokenizer_of
 from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
-from jfsm.tokens.special_tokens import special_ids, split_at_special
 from jfsm.tokens.spellings import Spellings, spellings, token_sizes
 from jfsm.tokens.suffixes import Suffixes, suffixes
+from jfsm.tokens.text.chats import encode_chat
+from jfsm.tokens.text.continuations import encode_continuations
+from jfsm.tokens.text.encoding import (
+    encode,
+    encode_prompts,
+    encoder_digest,
+    special_id,
+    start_id,
+    tokenizer_of,
+)
+from jfsm.tokens.text.special_tokens import special_ids, split_at_special
 from jfsm.tokens.token_fsm import (
     State,
     TokenFSM,

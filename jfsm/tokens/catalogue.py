@@ -11,8 +11,8 @@ from jfsm import _limits
 from jfsm._errors import Error, UnsatisfiableError, raised_by
 from jfsm._progress import building, track
 from jfsm._tracing import is_traced
-from jfsm.tokens.continuations import encode_continuations
 from jfsm.tokens.host_table import NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
+from jfsm.tokens.text.continuations import encode_continuations
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.trie import Trie, build_trie
 from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary

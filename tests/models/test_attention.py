@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.models import attention, cudnn
-from jfsm.models.cache import KeysValues
 from jfsm.models.config import Attention
+from jfsm.models.layers import attention, cudnn
+from jfsm.models.layers.cache import KeysValues
 from jfsm.models.loading import random_model
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -68,13 +68,13 @@ def test_a_step_sees_the_filled_slots_of_its_own_row(heads, filled, dtype):
 
 
 def test_cudnn_is_used_only_where_it_can_run(monkeypatch):
-    queries = jax.ShapeDtypeStruct((1, 128), jnp.bfloat16)
+    queries = jnp.zeros((1, 128), jnp.bfloat16)
     assert cudnn.can_attend(queries, None) == ON_GPU
     monkeypatch.setattr(cudnn, "_widest_head", lambda: 128)
     assert cudnn.can_attend(queries, None)
     assert not cudnn.can_attend(queries, 50.0)
-    for change in ({"dtype": jnp.float32}, {"shape": (1, 256)}, {"shape": (1, 100)}):
-        assert not cudnn.can_attend(queries.update(**change), None)
+    for other in (queries.astype(jnp.float32), jnp.zeros((1, 512), jnp.bfloat16), queries[:, :12]):
+        assert not cudnn.can_attend(other, None)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("model",))):
         assert not cudnn.can_attend(queries, None)
     monkeypatch.delenv("JFSM_CUDNN")

@@ -12,9 +12,10 @@ import pytest
 from flax import nnx
 
 from jfsm._errors import Error
-from jfsm.models import chunks, load
+from jfsm.models import load
+from jfsm.models.layers import chunks
+from jfsm.models.layers.products import _on_gpu, linear
 from jfsm.models.loading import random_model
-from jfsm.models.products import _on_gpu, linear
 from jfsm.tokens import Vocabulary
 
 CASES = [

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jfsm
-from jfsm.models.families import read_config
+from jfsm.models.checkpoints.families import read_config
 
 WINDOWED = ["mistral", "qwen2", "qwen3", "gemma2", "gemma3-text", "gemma3"]
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from jfsm._errors import Error
-from jfsm.tokens.encoding import check_encodable, encoder_digest, require_tokenizer
 from jfsm.tokens.pieces import backend_of
+from jfsm.tokens.text.encoding import check_encodable, encoder_digest, require_tokenizer
 from jfsm.tokens.vocabulary import Vocabulary
 
 

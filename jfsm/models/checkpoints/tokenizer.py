@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jfsm._errors import Error
-from jfsm.models.source import Source
+from jfsm.models.checkpoints.source import Source
 
 _OLDER_FORMS = ("vocab.json", "tokenizer.model")
 _SETTINGS = (

@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jfsm.models.attention import attend_causally, attend_to_filled
-from jfsm.models.cache import KeysValues, written
-from jfsm.models.chunks import in_chunks
 from jfsm.models.config import ACTIVATIONS, Attention, Config
-from jfsm.models.products import linear
+from jfsm.models.layers.attention import attend_causally, attend_to_filled
+from jfsm.models.layers.cache import KeysValues, written
+from jfsm.models.layers.chunks import in_chunks
+from jfsm.models.layers.products import linear
 from jfsm.models.sharding import hint
 from jfsm.models.weights import Layer, Part
 

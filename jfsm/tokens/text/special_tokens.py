@@ -3,8 +3,8 @@
 import functools
 import re
 
-from jfsm.tokens.encoding import encoder_digest, require_tokenizer, tokenizer_of
 from jfsm.tokens.pieces import backend_of
+from jfsm.tokens.text.encoding import encoder_digest, require_tokenizer, tokenizer_of
 from jfsm.tokens.vocabulary import Vocabulary
 
 

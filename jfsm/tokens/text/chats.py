@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jfsm._errors import Error
-from jfsm.tokens.encoding import encode, tokenizer_of
+from jfsm.tokens.text.encoding import encode, tokenizer_of
 from jfsm.tokens.vocabulary import Vocabulary
 
 # Arguments of `apply_chat_template` that the template never sees. jfsm does their work itself.

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jfsm.models.cache import KeysValues
 from jfsm.models.config import Attention
+from jfsm.models.layers.cache import KeysValues
 
 _IMPLEMENTATION: Any = "cudnn"
 _WIDEST_HEAD = {8: 128, 9: 256}  # By compute capability, from Ampere on.

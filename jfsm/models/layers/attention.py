@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jfsm.models import cudnn
-from jfsm.models.cache import KeysValues
-from jfsm.models.chunks import in_chunks
 from jfsm.models.config import Attention
-from jfsm.models.products import contract
+from jfsm.models.layers import cudnn
+from jfsm.models.layers.cache import KeysValues
+from jfsm.models.layers.chunks import in_chunks
+from jfsm.models.layers.products import contract
 
 _SHORTEST = 64
 _CPU_GROWTH, _ACCELERATOR_GROWTH = 2, 3  # from one length of cache that can be read to the next

@@ -1,0 +1,1 @@
+"""Reads a checkpoint: where its files are, its config, its tensors and its tokenizer."""

@@ -1,0 +1,1 @@
+"""The arithmetic of a decoder: its layer, attention, cache and matrix products."""
