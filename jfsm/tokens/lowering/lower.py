@@ -91,8 +91,8 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
         np.bincount(dfa.source, (high.clip(max=127) + 1 - low).clip(0), states) >= _WIDE_ROW
     )
     # A state's shape is a hash of the ranges of its edges.
-    shape = np.bincount(dfa.source, (low * 256 + high) ** 2, states)[wide]
-    _, shape, counts = np.unique(shape, return_inverse=True, return_counts=True)
+    hashes = np.bincount(dfa.source, (low * 256 + high) ** 2, states)[wide]
+    _, shape, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     common = np.argsort(-counts, kind="stable")[:_COMMON_SHAPES]
     group = np.zeros(states, int)
     group[wide] = np.where(np.isin(shape, common) & (counts[shape] >= _MIN_STATES_OF_A_SHAPE), 2 + shape, 1)
