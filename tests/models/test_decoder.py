@@ -149,7 +149,9 @@ def test_the_loop_copies_neither_cache_nor_weights(model):
 
         return jax.lax.fori_loop(0, steps, body, model.prefill(TOKENS, ALL, 37))[0]
 
-    text = decode.lower(model, 5).compile().as_text()
+    # The older emitters, which conftest.py picks for their speed, turn each scatter into a loop.
+    as_for_users = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+    text = decode.lower(model, 5).compile(as_for_users).as_text()
     body = re.search(r" while\(.*body=(%[\w.]+)", text)[1]
     instructions = text.split(f"\n{body} ")[1].split("\n}")[0]
     made = re.findall(r"%(\S+) = f32\[([\d,]+)\]\S* (?!get-tuple-element|bitcast)", instructions)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 import jfsm
 from jfsm.decode.inputs.prompts import read_prompts
@@ -54,8 +54,9 @@ def test_what_the_files_leave_to_their_class(checkpoint):
     assert tokenizer.padding_side == "left"
 
 
-def test_a_family_whose_checkpoints_name_the_wrong_class_still_pads(checkpoint):
-    assert jfsm.load(checkpoint("qwen2")).tokenizer(["a", "abc"], padding=True).attention_mask[0] == [1, 0, 0]
+def test_a_family_whose_checkpoints_name_the_wrong_class_pads_as_in_transformers(checkpoint):
+    folder = checkpoint("qwen2")
+    assert jfsm.load(folder).tokenizer.pad_token == AutoTokenizer.from_pretrained(folder).pad_token
 
 
 def test_gpt2_names_no_token_but_has_a_start_and_an_end(checkpoint):
