@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -10,6 +11,7 @@ with install_import_hook(shapes.PACKAGES, "tests.shapes.checked"):
     import jfsm
     from jfsm.tokens.layouts import PackedRows
 
+gc.set_threshold(50_000)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The programs here are tiny, so compiling them is nearly all of the time.
 if jax.__version_info__ < (0, 11):  # Its older emitters take half as long, and later versions lack them.

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[1] / "scripts/gpu_check.py"
 
 
@@ -11,6 +13,7 @@ def check(path, *arguments):
     return process, json.loads(path.read_text()) if path.exists() else None
 
 
+@pytest.mark.slow
 def test_every_section_reaches_its_end_and_is_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     process, results = check(tmp_path / "figures.json", "--tiny")

@@ -55,6 +55,7 @@ def read(name):
     return notebook
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.hub] if case.hub else []) for name, case in CASES.items()]
 )

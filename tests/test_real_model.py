@@ -8,6 +8,7 @@ from jfsm import cli
 
 pytestmark = pytest.mark.hub
 DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+MODELS = pathlib.Path(__file__).parents[1] / "models"
 
 
 def test_the_command_prints_a_date(capsys):
@@ -31,7 +32,7 @@ def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
 
 
 def test_the_commands_token_for_healing_is_added_only_where_it_is_spent_and_fits(capsys):
-    model = ["--model", str(pathlib.Path(__file__).parents[1] / "models" / "gpt2")]
+    model = ["--model", str(MODELS / "gpt2")]
     assert cli.main(["a", *model, "--regex", "[0-9]{9}", "--max-tokens", "2"]) == 1
     assert len(capsys.readouterr().out.strip()) == 2
     assert cli.main(["ab c", *model, "--regex", "[0-9]{2}", "--max-tokens", "124"]) == 0
@@ -40,7 +41,7 @@ def test_the_commands_token_for_healing_is_added_only_where_it_is_spent_and_fits
 def test_the_command_reports_bad_input_and_unfinished_text(capsys):
     assert cli.main(["x", "--regex", r"(a)\1"]) == 2
     assert "reference" in capsys.readouterr().err
-    assert cli.main(["x", "--regex", "[0-9]{300}"]) == 1
+    assert cli.main(["x", "--model", str(MODELS / "llama"), "--regex", "[0-9]{300}"]) == 1
     assert "--max-tokens" in capsys.readouterr().err
 
 

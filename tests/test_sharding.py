@@ -32,10 +32,12 @@ def python(*arguments, **environment):
     return done.stdout.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_on_simulated_devices():
     python("-m", "pytest", "-q", PROGRAMS / "on_simulated_devices.py", JAX_NUM_CPU_DEVICES="8")
 
 
+@pytest.mark.slow
 def test_two_processes_both_read_one_devices_text():
     folder, pattern, ids = MODELS / "llama-untied", "[a-z]{3,9}[0-9]+", [[5, 6, 7], [80, 90, 100]]
     with socket.create_server(("127.0.0.1", 0)) as probe:
