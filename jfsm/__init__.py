@@ -5,6 +5,7 @@ from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm._limits import limits
 from jfsm.automata import Automaton, choice, from_interegular, regex
 from jfsm.decode import (
+    Context,
     Finish,
     Generation,
     Model,
@@ -15,6 +16,7 @@ from jfsm.decode import (
     check_model,
     generate,
     generate_batches,
+    prefill,
     rank_choices,
     score,
     stream,
@@ -25,6 +27,7 @@ from jfsm.tokens import TokenFSM, Vocabulary, compile, from_token_sequences, sta
 
 __all__ = [
     "Automaton",
+    "Context",
     "Error",
     "Finish",
     "Generation",
@@ -49,6 +52,7 @@ __all__ = [
     "json_schema",
     "limits",
     "load",
+    "prefill",
     "processors",
     "rank_choices",
     "regex",

@@ -9,15 +9,19 @@ import pathlib
 from bench import plots, record, report
 
 NEEDS = {"schemas": "schemas", "maskbench": "schemas", "revision": "against"}  # A section's flag.
-TINY_SECTIONS = ["shapes", "rival", "sampling", "long_prompts"]
+TINY_SECTIONS = ["shapes", "wide_passes", "rival", "sampling", "long_prompts"]
 SECTIONS = [
     "step",
     "throughput",
+    "drafts",
+    "batches",
+    "prompts",
     "evals",
     "compiling",
     "sampling",
     "catalogues",
     "shapes",
+    "wide_passes",
     "scaling",
     "rival",
     "long_prompts",

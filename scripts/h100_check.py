@@ -22,6 +22,7 @@ from jax.experimental import topologies
 import jfsm
 from bench import subjects
 from bench.hlo import VIEWS, Program
+from jfsm.decode.inputs import tuning
 from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
 from jfsm.models.layers import cudnn
@@ -60,9 +61,8 @@ def compile_generate(layers: int, batch: int, sampler: str, options: argparse.Na
 
     def generate(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
         sampling = {"key": key, **SAMPLERS[sampler]} if SAMPLERS[sampler] else {}
-        return jfsm.generate(
-            params, table, prompts, max_tokens=options.max_tokens, heal=options.heal, **sampling
-        )
+        given = {name: getattr(options, name) for name in ("max_tokens", "heal", "draft_tokens")}
+        return jfsm.generate(params, table, prompts, **given, **sampling)
 
     def on_card(like: Any) -> jax.ShapeDtypeStruct:
         placed = jax.sharding.make_single_device_sharding(device)
@@ -95,10 +95,12 @@ def main() -> int:
     parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--draft-tokens", type=int, default=0)
     parser.add_argument("--heal", action="store_true")
     parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
     options = parser.parse_args()
 
+    mock.patch.object(tuning, "_device", return_value=tuning._ACCELERATOR).start()
     # Both JAX and jfsm ask the local device whether cuDNN can run.
     mock.patch.object(cudnn, "_widest_head", return_value=256).start()
     mock.patch.multiple(

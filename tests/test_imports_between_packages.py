@@ -20,7 +20,7 @@ BELOW = {
 }
 DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
 # Those of NamedTuple and of Python's parser of patterns, whose underscores do not mean private.
-NOT_OURS = {"_asdict", "_fields", "_make", "_replace", "_parser", "_constants", "_combine_flags"}
+NOT_OURS = {"_asdict", "_fields", "_field_defaults", "_make", "_replace", "_parser", "_constants", "_combine_flags"}
 
 SOURCES = {
     path.relative_to(ROOT).with_suffix("").parts[1:]: ast.parse(path.read_text(encoding="utf-8"))
@@ -105,7 +105,7 @@ def test_a_package_uses_no_private_attribute_but_its_own(package):
 
 
 def test_decode_asks_a_model_only_for_declared_members():
-    optional = set(model.OptionalMembers._fields)
+    optional = {*model.OptionalMembers._fields, *model.Cursors._fields}
     asked = {
         node.attr
         for module, tree in SOURCES.items()

@@ -8,11 +8,12 @@ from jaxtyping import ArrayLike, Float
 from jfsm._errors import UnsupportedError, raised_by
 from jfsm._values import Range, read_count
 from jfsm.decode.engine.request import Sizes
-from jfsm.decode.inputs.call import for_batch, read_request
+from jfsm.decode.inputs.call import read_given, read_request
 from jfsm.decode.inputs.constraints import read_stops
 from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import (
     Constraints,
+    Contexts,
     Options,
     Prompt,
     PromptMask,
@@ -20,7 +21,7 @@ from jfsm.decode.inputs.options import (
     read_options,
     refuse_unknown,
 )
-from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.inputs.passes import unread_width, with_chunks, with_past, with_shared_prefix
 from jfsm.decode.inputs.shapes import bucket, fit_shapes
 from jfsm.decode.model import Model
 from jfsm.decode.results.generation import Generation
@@ -48,6 +49,7 @@ def beam_search(
     chat_options: Mapping[str, object] | None = None,
     close_in_budget: bool = Options.close_in_budget,
     heal: bool = Options.heal,
+    context: Contexts | None = None,
     **refused: Never,
 ) -> Generation:
     """The likeliest distinct texts under a constraint, best first, from one compiled loop.
@@ -70,23 +72,25 @@ def beam_search(
     """
     refuse_unknown("beam_search", refused)
     with raised_by("beam_search"):
-        if given := [name for name in refused if refused[name] is not None]:
+        if names := [name for name in refused if refused[name] is not None and refused[name] is not False]:
             raise UnsupportedError(
-                f"`{given[0]}` is not supported, since beams are whole answers ranked by the raw "
+                f"`{names[0]}` is not supported, since beams are whole answers ranked by the raw "
                 "model. Use `generate`."
             )
         options = read_options(**options_among(locals()))
         width = read_count("num_beams", num_beams, _MAX_BEAMS)
         penalty = _LENGTH_PENALTY.read("length_penalty", length_penalty)
-        prompts, single = read_prompts(params, prompt, prompt_mask, chat_options)
-        prompts, capacity = fit_shapes(params, prompts, options.max_tokens, _MIN_CAPACITY)
+        given = read_given(params, prompt, options, options.max_tokens)
+        prompts, capacity = fit_shapes(params, given.prompts, options.max_tokens, _MIN_CAPACITY)
         request = read_request(
             params.vocabulary, fsm, prompts.requiring(_LENGTH_PENALTY.holds(penalty)), options
         )
-        check_memory(params, prompts, Sizes(capacity, width), "Lower `num_beams` or `max_tokens`.")
+        sizes = Sizes(capacity, width)
+        check_memory(params, prompts, sizes, "Lower `num_beams` or `max_tokens`.")
+        request = with_shared_prefix(params, with_past(request, given.past))
+        sizes = with_chunks(params, request, sizes, unread_width(params, request, given.width))
         stops = read_stops(stop_at)
         reach = bucket(max(map(len, stops)), _MIN_REACH) if stops else 0
-        results = beam_loop(
-            params, Search(for_batch(request), spellings(params.vocabulary), penalty), width, capacity, reach
-        )
-        return unpad(results, result_shape(len(prompts.tokens), single, width), options.max_tokens)
+        search = Search(request.for_batch(), spellings(params.vocabulary), penalty)
+        results = beam_loop(params, search, sizes, reach)
+        return unpad(results, result_shape(len(prompts.tokens), given.single, width), options.max_tokens)

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error, raised_by
 from jfsm._values import read_count
-from jfsm.decode.model import Model, optional_members, read_logits, require_model, take_rows
+from jfsm.decode.model import Model, cursors_of, optional_members, read_logits, require_model, take_rows
 
 _SHORTEST = 4  # One token of padding, one of prompt, and two steps.
 _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.1
@@ -28,7 +28,7 @@ def check_model(
     """Raises an `Error` if the model is inconsistent, naming the property that fails and its likely cause.
 
     On random tokens and under `jit`, it compares cached steps with a fresh `prefill`, a padded row in a batch
-    with that row alone, the rows of `take` with their originals, and any `forward` and its halves with steps.
+    with that row alone, the rows of `take` with their originals, and the optional members with steps.
 
     Args:
         params: Anything that follows the `Model` protocol.
@@ -65,6 +65,8 @@ def check_model(
             _check_cache(params, alone, tolerance)
         batch = _check_padding(params, alone, texts, padding, tolerance)
         _check_take(params, batch, tolerance)
+        if cursors_of(params) is not None:
+            _check_cursors(params, batch, tolerance)
         members = optional_members(params)
         if members.forward is not None:
             _check_forward(params, batch, tolerance)
@@ -161,6 +163,33 @@ def _check_take(params: Model, batch: _Run, tolerance: float) -> None:
         logits, _ = _jit_step(params, batch.tokens[rows, batch.width], _jit_take(params, batch.cache, rows))
     claim = f"Rows copied by {name} differ from their originals"
     _compare(_read(params, logits, len(rows), "step"), batch.logits[rows, 1], tolerance, claim, cause)
+
+
+def _check_cursors(params: Model, batch: _Run, tolerance: float) -> None:
+    """Reads the prompts again, with more tokens that are taken back, and moves them to a larger cache."""
+    width, counts = batch.width, batch.mask[:, : batch.width].sum(axis=1, dtype=np.int32)
+    tokens = np.array(
+        [np.roll(row, count - width)[: width + 2] for row, count in zip(batch.tokens, counts, strict=True)]
+    )
+    with _explained("`new_cache`, `extend`, `commit` or `put`"):
+        extended, stepped = _jit_cursors(
+            params, tokens, counts, batch.tokens[:, width], batch.tokens.shape[1]
+        )
+    rows = np.arange(len(tokens))
+    _compare(
+        _read(params, extended[rows, counts - 1], len(rows), "extend"),
+        batch.logits[:, 0],
+        tolerance,
+        "`extend` of a `new_cache` differs from `prefill`",
+        "`extend` is not causal, or does not start at each row's own position.",
+    )
+    _compare(
+        _read(params, stepped, len(rows), "step"),
+        batch.logits[::-1, 1],
+        tolerance,
+        "`step` after `commit` and `put` differs from `step` after `prefill`",
+        "`commit` keeps more than `counts`, or `put` leaves out a part of the cache.",
+    )
 
 
 def _check_forward(params: Model, batch: _Run, tolerance: float) -> None:
@@ -272,6 +301,17 @@ def _explained(action: str, cause: str = "") -> Iterator[None]:
 @functools.partial(jax.jit, static_argnames="max_len")
 def _jit_prefill(params: Model, tokens: jax.Array, mask: jax.Array, max_len: int) -> tuple[jax.Array, PyTree]:
     return params.prefill(tokens, mask, max_len)
+
+
+@functools.partial(jax.jit, static_argnames="max_len")
+def _jit_cursors(
+    params: Model, tokens: jax.Array, counts: jax.Array, following: jax.Array, max_len: int
+) -> tuple[jax.Array, jax.Array]:
+    cursors, rows = cursors_of(params), jnp.arange(len(tokens))[::-1]
+    assert cursors is not None
+    hidden, extended = cursors.extend(tokens, cursors.new_cache(*tokens.shape))
+    cache = cursors.put(cursors.new_cache(len(rows), max_len), rows, cursors.commit(extended, counts))
+    return cursors.hidden_to_logits(hidden), params.step(following[rows], cache)[0]
 
 
 _jit_step = jax.jit(lambda params, token, cache: params.step(token, cache))

@@ -1,12 +1,13 @@
 """`generate`: the whole loop as one program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jfsm._errors import raised_by
-from jfsm.decode.engine.loop import decode_loop
-from jfsm.decode.inputs.call import read_call
+from jfsm.decode.engine.programs import decode_loop
+from jfsm.decode.inputs.call import Call, read_call
 from jfsm.decode.inputs.options import (
     Constraints,
+    Contexts,
     Count,
     Floats,
     Integers,
@@ -15,10 +16,11 @@ from jfsm.decode.inputs.options import (
     Prompt,
     PromptMask,
     options_among,
+    read_options,
 )
+from jfsm.decode.inputs.windows import Windows, are_many, joined_results
 from jfsm.decode.model import Model
 from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.unpad import unpad
 from jfsm.processors import Processor
 
 
@@ -44,6 +46,10 @@ def generate(
     think_until: str | int | None = None,
     think_tokens: Count | None = None,
     heal: bool = Options.heal,
+    draft_tokens: int | None = None,
+    batch_size: int | None = None,
+    context: Contexts | None = None,
+    keep_context: bool = Options.keep_context,
 ) -> Generation:
     """Continues the prompts under a constraint, in one compiled loop.
 
@@ -71,6 +77,11 @@ def generate(
         think_tokens: Forces the marker after this many tokens. They count towards `max_tokens`.
         heal: Takes the prompt's last token back and has the row spell it again, so that a token may span the
             boundary. `.text` is still what follows the prompt as given.
+        draft_tokens: How many guessed tokens a pass of the model checks. It changes the time, and not the
+            result. 0 is none, and by default jfsm chooses by the model, the batch and the device.
+        batch_size: Runs at most this many rows at once. A finished row's place goes to the next.
+        context: What the prompts follow, from `prefill` or `keep_context`: one row for all, or one for each.
+        keep_context: Whether `.context` is to hold each row's prompt and tokens, for a later call.
 
     Example:
         >>> out = jfsm.generate(params, jfsm.regex("[0-9]{4}"), ["Born in ", "Died in "], max_tokens=8)
@@ -78,5 +89,12 @@ def generate(
         ([4, 4], [True, True])
     """
     with raised_by("generate"):
-        call = read_call(params, fsm, prompt, **options_among(locals()))
-        return unpad(decode_loop(params, call.request, call.sizes), call.shape, call.options.max_tokens)
+        options = options_among(locals())
+        calls: Iterable[Call]
+        if batch_size is not None and are_many(fsm):
+            checked = read_options(**options)
+            calls = Windows(params, fsm, prompt, checked, -(-int(batch_size) // (checked.num_samples or 1)))
+        else:
+            calls = [read_call(params, fsm, prompt, **options)]
+        results = [call.finished(params, *decode_loop(params, call.request, call.sizes)) for call in calls]
+        return joined_results(params, results)

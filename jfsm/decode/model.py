@@ -27,6 +27,9 @@ class Model(Protocol):
     - `forward(tokens, mask) -> logits[B, T, V]`: without it, `score` scans `step`.
     - `forward_hidden(tokens, mask) -> hidden[B, T, D]` and `hidden_to_logits(hidden)`: the two halves of
       `forward`. With all three, `score` holds only a chunk of the logits at a time.
+    - `new_cache(batch_size, max_len)`, `extend(tokens, cache)`, `commit(extended, counts)` and
+      `put(cache, rows, source)`: a cursor for each row. With all four, jfsm drafts, refills rows, reads
+      prompts in chunks and keeps the cache of a context.
 
     Example:
         >>> isinstance(params, jfsm.Model)
@@ -73,6 +76,25 @@ def optional_members(params: Model) -> OptionalMembers:
     return members
 
 
+class Cursors(NamedTuple):
+    """The optional members that give each row of a cache a cursor of its own. They come all together."""
+
+    new_cache: Callable[[int, int], PyTree]
+    extend: Callable[[Int[Array, "b t"], PyTree], tuple[Float[Array, "b t outputs"], PyTree]]
+    commit: Callable[[PyTree, Int[Array, "b"]], PyTree]
+    put: Callable[[PyTree, Int[Array, "rows"], PyTree], PyTree]
+    hidden_to_logits: Callable[[Float[Array, "b t outputs"]], Float[Array, "b t logits"]] = lambda x: x
+
+
+def cursors_of(params: Model) -> Cursors | None:
+    """None too for a wrapper with a `prefill` or `step` of its own, which the inner model's would bypass."""
+    owner, *others = (getattr(method, "__self__", params) for method in (params.step, params.prefill))
+    found = {name: getattr(owner, name) for name in Cursors._fields if hasattr(owner, name)}
+    others += [getattr(method, "__self__", owner) for method in found.values()]
+    is_whole = found.keys() >= set(Cursors._fields) - Cursors._field_defaults.keys()
+    return Cursors(**found) if is_whole and all(other is owner for other in others) else None
+
+
 class Prompts(NamedTuple):
     """NumPy arrays when the prompts are known on the host, and traced arrays when they are not."""
 
@@ -97,10 +119,24 @@ class Prompts(NamedTuple):
         padding = ((0, 0), (width - self.tokens.shape[1], 0))
         return Prompts(np.pad(self.tokens, padding), np.pad(self.mask, padding), self.invalid)
 
-    def take(self, rows: Int[np.ndarray, "rows"]) -> "Prompts":
-        """Of prompts on the host: these rows, without the padding that all of them have."""
-        width = self.mask[rows].sum(axis=1).max()
-        return Prompts(self.tokens[rows, -width:], self.mask[rows, -width:], self.invalid[rows])
+    def take(self, rows: Int[Array | np.ndarray, "rows"]) -> "Prompts":
+        return Prompts(self.tokens[rows], self.mask[rows], self.invalid[rows])
+
+    def trimmed(self) -> "Prompts":
+        """Of prompts on the host: without the padding that all of them have."""
+        width = self.mask.sum(axis=1).max()
+        return Prompts(self.tokens[:, -width:], self.mask[:, -width:], self.invalid)
+
+
+class Past(NamedTuple):
+    """The start of each prompt that the model has read already: a context, or a prefix that they share."""
+
+    cache: PyTree
+    row: Int[Array | np.ndarray, "batch"]  # of the cache
+    length: Int[Array | np.ndarray, "batch"]
+
+    def take(self, rows: Int[Array | np.ndarray, "rows"]) -> "Past":
+        return Past(self.cache, self.row[rows], self.length[rows])
 
 
 def require_model(params: Any) -> None:
@@ -132,18 +168,6 @@ def require_model(params: Any) -> None:
 
 def _is_array(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
-
-
-def prefill_copies(
-    params: Model, prompts: Prompts, capacity: int, copies: int
-) -> tuple[Shaped[Array, "*given"], PyTree]:
-    """Reads each prompt once, and gives it `copies` rows with room for `capacity` more tokens."""
-    tokens, mask = jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask)
-    logits, cache = params.prefill(tokens, mask, tokens.shape[1] + capacity)
-    if copies == 1:
-        return logits, cache
-    rows = jnp.arange(len(tokens)).repeat(copies)
-    return logits[rows], take_rows(params, cache, rows)
 
 
 def take_rows(params: Model, cache: PyTree, rows: Int[Array, "batch"]) -> PyTree:

@@ -12,11 +12,10 @@ from jaxtyping import Bool, Float
 
 from jfsm._errors import Error, raised_by
 from jfsm.decode.engine.replay import score_rows
-from jfsm.decode.inputs.call import for_batch, read_request
+from jfsm.decode.inputs.call import read_given, read_request
 from jfsm.decode.inputs.completions import fit_completions, read_completions
 from jfsm.decode.inputs.healing import warn_of_split_tokens
-from jfsm.decode.inputs.options import Options, Prompt, PromptMask
-from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.inputs.options import Contexts, Options, Prompt, PromptMask
 from jfsm.decode.model import Model
 from jfsm.decode.results.scores import Ranking
 
@@ -29,6 +28,7 @@ def rank_choices(
     prompt_mask: PromptMask | None = None,
     chat_options: Mapping[str, object] | None = None,
     heal: bool = Options.heal,
+    context: Contexts | None = None,
 ) -> Ranking:
     """Compares whole options, where greedy decoding of a `choice` commits to one at its first token.
 
@@ -41,6 +41,7 @@ def rank_choices(
         prompt_mask: As in `generate`.
         chat_options: As in `generate`.
         heal: Tokenises each option together with the prompt's last token, whose probability it then includes.
+        context: As in `score`.
 
     Example:
         >>> ranking = jfsm.rank_choices(params, [" Paris", " Rome"], "The capital of France is")
@@ -48,7 +49,8 @@ def rank_choices(
         ((2,), 1.0)
     """
     with raised_by("rank_choices"):
-        prompts, single = read_prompts(params, prompt, prompt_mask, chat_options)
+        reading = Options(prompt_mask=prompt_mask, chat_options=chat_options, context=context)
+        prompts, single, *_ = read_given(params, prompt, reading, max_tokens=None)
         questions = _read_questions(options, len(prompts.tokens))
         counts = np.array([len(question) for question in questions])
         texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]
@@ -60,7 +62,7 @@ def rank_choices(
         if not heal:
             starts = [{text.encode()[0] for text in question if text} for question in questions]
             warn_of_split_tokens(prompts, starts.__getitem__, params.vocabulary)
-        scores = score_rows(params, for_batch(request), completions, stepwise=True)
+        scores = score_rows(params, request.for_batch(), completions, stepwise=True)
     return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], single)
 
 

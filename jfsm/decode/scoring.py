@@ -1,5 +1,6 @@
 """`score`: the log-probabilities that the loop would have given to known completions."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -7,10 +8,11 @@ import jax
 from jfsm._errors import raised_by
 from jfsm._meshes import gathered
 from jfsm.decode.engine.replay import score_rows
-from jfsm.decode.inputs.call import for_batch, read_request
+from jfsm.decode.inputs.call import read_given, read_request
 from jfsm.decode.inputs.completions import fit_completions, read_completions
 from jfsm.decode.inputs.options import (
     Constraints,
+    Contexts,
     Count,
     Floats,
     Integers,
@@ -20,7 +22,6 @@ from jfsm.decode.inputs.options import (
     options_among,
     read_options,
 )
-from jfsm.decode.inputs.prompts import read_prompts
 from jfsm.decode.model import Model, optional_members
 from jfsm.decode.results.generation import Generation
 from jfsm.decode.results.scores import Scores
@@ -49,6 +50,7 @@ def score(
     think_until: str | int | None = None,
     think_tokens: Count | None = None,
     heal: bool = Options.heal,
+    context: Contexts | None = None,
 ) -> Scores:
     """Scores completions in one forward pass, under the masks of `generate`. Differentiable in `params`.
 
@@ -59,6 +61,7 @@ def score(
             tokenizer's own tokenisation, and one more position, which pays for ending. With `heal`, it is
             tokenised together with the prompt's last token.
         max_tokens: By default the width of a `Generation`. For strings it is 256, or the longest's length.
+        context: Its tokens are read again, so that the gradient reaches them, and any weights will do.
 
     Example:
         >>> scores = jfsm.score(params, jfsm.regex("[0-9]{4}"), "Born in ", ["1969", "soon"])
@@ -66,7 +69,10 @@ def score(
         [True, False]
     """
     with raised_by("score"):
-        prompts, single = read_prompts(params, prompt, prompt_mask, chat_options)
+        reading = Options(prompt_mask=prompt_mask, chat_options=chat_options, context=context)
+        prompts, single, *_ = read_given(params, prompt, reading, max_tokens=None)
+        if isinstance(generation, Generation):
+            generation = dataclasses.replace(generation, context=None)
         count = len(prompts.tokens)
         completions, copies = read_completions(
             jax.tree.map(gathered, generation), prompts, single, heal, params.vocabulary
@@ -76,7 +82,7 @@ def score(
             max_tokens = width if isinstance(generation, Generation) else max(width, Options.max_tokens)
         options = read_options(**options_among(locals()))
         prompts, completions = fit_completions(params, prompts, completions)
-        request = for_batch(read_request(params.vocabulary, fsm, prompts, options, scoring=True))
+        request = read_request(params.vocabulary, fsm, prompts, options, scoring=True).for_batch()
         stepwise = optional_members(params).forward is None
         scores = score_rows(params, request, completions, stepwise, options.top_logprobs or 0)
         return unpad(scores, result_shape(count, single, copies), width)

@@ -41,7 +41,7 @@ class Together(NamedTuple):
         statuses = (part.status(own) for part, own in zip(self.parts, state, strict=True))
         return Status(*map(greatest, Status(), *statuses))
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Together":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Together":
         return Together(tuple(part.take(prompts) for part in self.parts))
 
 
@@ -49,9 +49,10 @@ class EachPrompt(NamedTuple):
     """A matcher for each prompt, all of one kind: for traced tables, which the host cannot stack."""
 
     parts: tuple[Matcher, ...]
+    picks: Int[Array | np.ndarray, "prompts"] | None = None  # each prompt's part, if they are not in order
 
     def init(self, prompts: int) -> PyTree:
-        return self._each(lambda part: part.init(1))
+        return self._each(lambda part: part.init(1 if self.picks is None else prompts))
 
     def allowed(
         self, state: PyTree, tokens_left: Int[Array, "batch"] | None
@@ -62,14 +63,17 @@ class EachPrompt(NamedTuple):
         return self._each(lambda part, *own: part.advance(*own), state, tokens)
 
     def status(self, state: PyTree) -> Status:
-        rows = len(jax.tree.leaves(state)[0]) // len(self.parts)
+        rows = len(jax.tree.leaves(state)[0]) // (len(self.parts) if self.picks is None else 1)
         return self._each(lambda part, own: part.status(own).for_rows(rows), state)
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "EachPrompt":
-        return EachPrompt(tuple(self.parts[prompt] for prompt in prompts))
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "EachPrompt":
+        return EachPrompt(self.parts, prompts if self.picks is None else self.picks[prompts])
 
     def _each(self, method: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         """Calls every part on its own rows of the arguments, and joins the results."""
+        if self.picks is not None:  # No part's rows are known, so each is given them all.
+            everywhere = [method(part, *arguments) for part in self.parts]
+            return jax.tree.map(self._picked, *everywhere)
         leaves, structure = jax.tree.flatten(arguments)
         shares = [jnp.split(leaf, len(self.parts)) for leaf in leaves]
         results = [
@@ -77,3 +81,8 @@ class EachPrompt(NamedTuple):
             for index, part in enumerate(self.parts)
         ]
         return jax.tree.map(lambda *rows: jnp.concatenate(rows), *results)
+
+    def _picked(self, *results: Array) -> Array:
+        assert self.picks is not None
+        rows = len(results[0])
+        return jnp.stack(results)[jnp.repeat(self.picks, rows // len(self.picks)), jnp.arange(rows)]

@@ -30,5 +30,5 @@ class EndOfText:
     def status(self, state: Bool[Array, "batch"]) -> Status:
         return Status(ended=state)
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "EndOfText":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "EndOfText":
         return self

@@ -44,7 +44,7 @@ class Healing(NamedTuple):
     def status(self, state: _Owed) -> Status:
         return Status(self._distance(state), tag=state.left, text_start=state.size, healed_bytes=state.size)
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Healing":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Healing":
         return self._replace(taken=self.taken[prompts])
 
     @property

@@ -84,7 +84,7 @@ class Marker(NamedTuple):
             marker_bytes=jnp.where(distance == 0, self.size, 0),
         )
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Marker":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Marker":
         return self
 
     @property

@@ -66,8 +66,8 @@ class Matcher(Protocol):
 
     def status(self, state: PyTree) -> Status: ...
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> Self:
-        """The matcher of these prompts alone."""
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> Self:
+        """The matcher of these prompts alone. They may be traced, and may repeat."""
 
 
 class Count(NamedTuple):

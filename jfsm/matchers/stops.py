@@ -44,7 +44,7 @@ class Stops(NamedTuple):
     def status(self, state: Int[Array, "batch"]) -> Status:
         return Status(stopped=state < 0, cut_bytes=jnp.maximum(~state, 0))
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> Self:
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> Self:
         return self
 
 

@@ -34,5 +34,5 @@ class Table(NamedTuple):
             tag=state.position,
         )
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Table":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Table":
         return self if stacked_rows(self.fsm) is None else Table(self.fsm[prompts])

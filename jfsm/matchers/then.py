@@ -69,7 +69,7 @@ class Then(NamedTuple):
             marker_bytes=first.marker_bytes + second.marker_bytes,
         )
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Then":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Then":
         entries = jax.tree.map(lambda leaf: leaf[prompts], self.entries)
         return Then(self.first.take(prompts), self.second.take(prompts), entries)
 

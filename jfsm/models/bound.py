@@ -58,6 +58,27 @@ class Bound:
         tokens = cache.tokens.at[jnp.arange(len(token)), cache.lengths].set(token)
         return self._predict(_History(tokens, cache.lengths + 1))
 
+    def new_cache(self, batch_size: int, max_len: int) -> _History:
+        return _History(jnp.zeros((batch_size, max_len), jnp.int32), jnp.zeros(batch_size, jnp.int32))
+
+    def extend(
+        self, tokens: Int[Array, "batch time"], cache: _History
+    ) -> tuple[Float[Array, "batch time logits"], _History]:
+        offsets = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+        places = jnp.arange(len(tokens))[:, None], cache.lengths[:, None] + offsets
+        written = cache.tokens.at[places].set(tokens, mode="drop")
+        return self._apply(written)[places], _History(written, cache.lengths)
+
+    def commit(self, extended: _History, counts: Int[Array, "batch"]) -> _History:
+        lengths = extended.lengths + counts
+        kept = jnp.arange(extended.tokens.shape[1])[None] < lengths[:, None]
+        return _History(jnp.where(kept, extended.tokens, 0), lengths)
+
+    def put(self, cache: _History, rows: Int[Array, "rows"], source: _History) -> _History:
+        max_len = cache.tokens.shape[1]
+        tokens = jnp.pad(source.tokens, ((0, 0), (0, max_len)))[:, :max_len]
+        return _History(cache.tokens.at[rows].set(tokens), cache.lengths.at[rows].set(source.lengths))
+
     def forward(
         self, tokens: Int[Array, "batch width"], mask: Bool[Array, "batch width"]
     ) -> Float[Array, "batch width logits"]:

@@ -13,9 +13,19 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jfsm._errors import Error
-from jfsm.models.config import Config
+from jfsm.models.config import Attention, Config
 from jfsm.models.layers.attention import capped
-from jfsm.models.layers.cache import Cache, KeysValues, from_prompts, has_room
+from jfsm.models.layers.cache import (
+    Cache,
+    Extended,
+    KeysValues,
+    committed,
+    from_prompts,
+    is_ring,
+    resized,
+    room,
+    slots_for,
+)
 from jfsm.models.layers.layer import apply_layer, norm, rotations
 from jfsm.models.layers.products import linear
 from jfsm.models.sharding import hint, keeps_shards
@@ -82,6 +92,27 @@ class Decoder(nnx.Module):
         """The cache of these rows."""
         return _take(cache, rows)
 
+    def new_cache(self, batch_size: int, max_len: int) -> Cache:
+        """One that has read nothing."""
+        return _new_cache(self._config, self._weights.get_value(), batch_size, max_len)
+
+    def extend(
+        self, tokens: Int[Array, "batch time"], cache: Cache
+    ) -> tuple[Float[Array, "batch time width"], Extended]:
+        """The features after each of several more tokens in each row. They are NaN past the cache's end."""
+        tokens = jnp.asarray(tokens)
+        if tokens.shape[:-1] != cache.position.shape:
+            raise Error(f"extend takes tokens of shape [{len(cache.position)}, time], not {tokens.shape}.")
+        return _extend(self._config, self._weights.get_value(), tokens, cache)
+
+    def commit(self, extended: Extended, counts: Int[Array, "batch"]) -> Cache:
+        """The cache with the first `counts` of the tokens that `extend` gave each row."""
+        return _commit(extended, counts)
+
+    def put(self, cache: Cache, rows: Int[Array, "rows"], source: Cache) -> Cache:
+        """The cache with these rows replaced by those of `source`, whose `max_len` may be another."""
+        return _put(cache, rows, source)
+
     def __repr__(self) -> str:
         config, leaves = self._config, jax.tree.leaves(self)
         size = sum(getattr(leaf, "size", 0) for leaf in leaves)
@@ -125,7 +156,7 @@ def _prefill(
     x, layers = _read(config, weights, tokens, mask)
     lengths = mask.sum(1, dtype=jnp.int32)
     layers = [
-        from_prompts(seen, lengths, max_len, attention.window)
+        from_prompts(seen, lengths, slots_for(attention, max_len))
         for seen, attention in zip(layers, config.attention, strict=True)
     ]
     cache = Cache(jax.tree.map(functools.partial(hint, "heads"), layers), lengths)
@@ -140,12 +171,55 @@ def _step(
     positions = cache.position[:, None]
     rotation = rotations(config, positions)
     x = _embed(config, weights, token[:, None], positions)
-    x = jnp.where(has_room(config, cache)[:, None, None], x, jnp.nan)
+    x = jnp.where((positions < room(config, cache))[:, :, None], x, jnp.nan)
     layers = []
     for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
         x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.position)
         layers.append(seen)
     return _logits(config, weights, x)[:, 0], Cache(layers, cache.position + 1)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "batch_size", "max_len"))
+@keeps_shards
+def _new_cache(config: Config, weights: Weights, batch_size: int, max_len: int) -> Cache:
+    def empty(attention: Attention) -> KeysValues:
+        shape = (batch_size, config.kv_heads, slots_for(attention, max_len), config.head_width)
+        zeros = hint("heads", jnp.zeros(shape, weights["layers"][0]["qkv"]["weight"].dtype))
+        return KeysValues(zeros, zeros)
+
+    return Cache([empty(attention) for attention in config.attention], jnp.zeros(batch_size, jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnames="config")
+@keeps_shards
+def _extend(
+    config: Config, weights: Weights, tokens: Int[Array, "batch time"], cache: Cache
+) -> tuple[Float[Array, "batch time width"], Extended]:
+    positions = cache.position[:, None] + jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    rotation = rotations(config, positions)
+    x = _embed(config, weights, tokens, positions)
+    layers, waiting = [], []
+    for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
+        x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.position, True)
+        layers.append(past if is_ring(attention, past) else seen)
+        waiting.append(seen if is_ring(attention, past) else None)
+    x = jnp.where((positions < room(config, cache))[:, :, None], x, jnp.nan)
+    return x, Extended(Cache(layers, cache.position), waiting)
+
+
+@jax.jit
+@keeps_shards
+def _commit(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
+    layers, position = committed(extended, counts.astype(jnp.int32))
+    return Cache(jax.tree.map(functools.partial(hint, "heads"), layers), position)
+
+
+@jax.jit
+@keeps_shards
+def _put(cache: Cache, rows: Int[Array, "rows"], source: Cache) -> Cache:
+    fitted = [resized(new, old.slots) for old, new in zip(cache.layers, source.layers, strict=True)]
+    layers = jax.tree.map(lambda old, new: hint("heads", old.at[rows].set(new)), cache.layers, fitted)
+    return Cache(layers, cache.position.at[rows].set(source.position))
 
 
 @jax.jit

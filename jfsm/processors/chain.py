@@ -32,7 +32,7 @@ class Chain(NamedTuple):
             valid &= True if holds is None else holds
         return valid
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Chain":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Chain":
         return self  # Its values serve all the rows.
 
     def init(

@@ -49,7 +49,7 @@ class PastPrompt(NamedTuple):
         past = _State(jnp.zeros_like(state.owed), state.spent, self.inner.advance(state.inner, tokens))
         return where_rows(_fits(size, state.owed), within, past)
 
-    def take(self, prompts: Int[np.ndarray, "rows"]) -> "PastPrompt":
+    def take(self, prompts: Int[Array | np.ndarray, "rows"]) -> "PastPrompt":
         return self._replace(taken=self.taken[prompts])
 
 

@@ -4,13 +4,13 @@ What only other packages need from a `Vocabulary` or a `TokenFSM` is a function 
 """
 
 from jfsm.tokens.catalogue import from_token_sequences
-from jfsm.tokens.compiler import compile, stack
+from jfsm.tokens.compiler import compile, stack, stack_from
 from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
 from jfsm.tokens.spellings import Spellings, spellings, token_sizes
 from jfsm.tokens.suffixes import Suffixes, suffixes
-from jfsm.tokens.text.chats import encode_chat
-from jfsm.tokens.text.continuations import encode_continuations
+from jfsm.tokens.text.chats import encode_chat, rest_of_chat
+from jfsm.tokens.text.continuations import encode_continuations, encode_following
 from jfsm.tokens.text.encoding import (
     encode,
     encode_prompts,
@@ -19,7 +19,7 @@ from jfsm.tokens.text.encoding import (
     start_id,
     tokenizer_of,
 )
-from jfsm.tokens.text.special_tokens import special_ids, split_at_special
+from jfsm.tokens.text.special_tokens import special_ids
 from jfsm.tokens.token_fsm import (
     State,
     TokenFSM,
@@ -56,6 +56,7 @@ __all__ = [
     "encode",
     "encode_chat",
     "encode_continuations",
+    "encode_following",
     "encode_prompts",
     "encoder_digest",
     "fewest_tokens",
@@ -67,11 +68,12 @@ __all__ = [
     "is_constrained",
     "longest_token",
     "next_bytes",
+    "rest_of_chat",
     "special_id",
     "special_ids",
     "spellings",
-    "split_at_special",
     "stack",
+    "stack_from",
     "stacked_rows",
     "start_id",
     "suffixes",

@@ -96,7 +96,13 @@ def stack(constraints: Iterable[AutomatonLike | TokenFSM | None], vocabulary: Vo
         >>> table.allowed(table.init(2)).tolist()
         [[False, True, False], [False, False, True]]
     """
-    vocabulary = to_vocabulary(vocabulary)
+    return stack_from(0, constraints, to_vocabulary(vocabulary))
+
+
+def stack_from(
+    first: int, constraints: Iterable[AutomatonLike | TokenFSM | None], vocabulary: Vocabulary
+) -> TokenFSM:
+    """For a part of a longer list. Errors count the constraints from `first`."""
     if isinstance(constraints, str) or not isinstance(constraints, Iterable):
         raise Error(f"`stack` takes a list of constraints, not {type(constraints).__name__}.")
     listed = [_read_row(each, vocabulary) for each in constraints]
@@ -114,7 +120,7 @@ def stack(constraints: Iterable[AutomatonLike | TokenFSM | None], vocabulary: Vo
                 if rows[index] == len(tables):
                     tables.append(_host_table(constraint, vocabulary))
             except Error as error:
-                raise type(error)(f"Constraint {index}: {error}") from None
+                raise type(error)(f"Constraint {first + index}: {error}") from None
         return _to_device(concatenate(tables, rows), vocabulary)
 
     return cache.get(("stack", tuple(distinct), tuple(rows), _vocabulary_key(vocabulary)), build)

@@ -13,7 +13,7 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 import jfsm
 from bench import subjects
 from bench.timing import Comparison, compare, timer
-from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.engine.programs import decode_loop
 from jfsm.decode.inputs.call import read_call
 from jfsm.tokens import vocabulary
 

@@ -11,7 +11,7 @@ import outlines_core
 import jfsm
 from bench import peers, subjects
 from bench.timing import Comparison, compare, timer
-from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.engine.programs import decode_loop
 
 OUTLINES_SAMPLE = 15  # it takes about a second a schema
 

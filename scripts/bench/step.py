@@ -8,25 +8,24 @@ import jax
 import jfsm
 from bench import subjects
 from bench.timing import Comparison, Timer, compare, seconds
-from jfsm.decode.engine.loop import first_chunk, next_chunk
+from jfsm.decode.engine.programs import first_chunk, next_chunk
 from jfsm.decode.inputs.call import read_call
-from jfsm.decode.results.generation import RUNNING
 
 
 def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1e3, **options: Any) -> Timer:
     """The time of a step, from a few at a time, so that sides can take turns before the machine drifts."""
-    call = read_call(params, fsm, prompts, **{"max_tokens": 64, **options})
+    call = read_call(params, fsm, prompts, **{"max_tokens": 64, "draft_tokens": 0, **options})
     carry: Any = None
 
     def advance() -> Any:
         nonlocal carry
-        carry, _ = next_chunk(params, call.request, carry, steps)
+        _, carry = next_chunk(params, call.request, call.sizes, carry, steps)
         return carry
 
     def step() -> float:
         nonlocal carry
-        if carry is None or (jax.device_get(carry.rows.finish) != RUNNING).all():
-            carry, _ = jax.block_until_ready(first_chunk(params, call.request, call.sizes))
+        if carry is None or not carry.running.any():
+            _, carry = jax.block_until_ready(first_chunk(params, call.request, call.sizes))
         before = int(carry.step)
         return scale * seconds(advance) / (int(carry.step) - before)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.engine.programs import decode_loop
 from jfsm.decode.inputs.call import read_call
 from tests.decode.toys import Script, constant, vocabulary_of
 
@@ -47,7 +47,7 @@ def test_every_sample_matches_at_every_budget(constraint):
         except jfsm.UnsatisfiableError:
             assert samples == 0
             continue
-        out = decode_loop(RANDOM, call.request, call.sizes)  # one program for all budgets
+        out, _ = decode_loop(RANDOM, call.request, call.sizes)  # one program for all budgets
         assert out.matched.all()
         assert out.lengths.max() <= budget
         assert all(is_valid(constraint, text) for text in out.text)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.engine.programs import decode_loop
 from jfsm.decode.engine.sampling import Sampler, sample
 from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Prompts

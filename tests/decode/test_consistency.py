@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jfsm
+from tests.decode.toys import Wrapped, random_bound
 
 VOCABULARY = jfsm.Vocabulary([bytes([byte]) for byte in range(23)] + [None], eos_ids=23)
 TOKENS, POSITIONS = np.random.default_rng(0).normal(size=(2, 24, 24)).astype(np.float32)
@@ -185,3 +186,38 @@ def test_a_broken_protocol_is_named(model, message):
 def test_bad_options(options):
     with pytest.raises(jfsm.Error, match=f"^check_model: `{next(iter(options))}`"):
         jfsm.check_model(averager(), **options)
+
+
+@pytest.mark.parametrize(
+    ("member", "fault", "message"),
+    [
+        (
+            "extend",
+            lambda inner, tokens, cache: inner.extend(tokens[:, ::-1], cache),
+            "`extend` of a `new_cache`",
+        ),
+        (
+            "commit",
+            lambda inner, extended, counts: inner.commit(extended, counts + 1),
+            "after `commit` and `put`",
+        ),
+        (
+            "put",
+            lambda inner, cache, rows, source: inner.put(cache, rows[::-1], source),
+            "after `commit` and `put`",
+        ),
+    ],
+    ids=["extend", "commit", "put"],
+)
+def test_a_fault_in_the_cursors_is_named(member, fault, message):
+    def method(name):
+        if name == member:
+            return lambda self, *arguments: fault(self.inner, *arguments)
+        return lambda self, *arguments: getattr(self.inner, name)(*arguments)
+
+    kind = type(
+        "Faulty", (Wrapped,), {name: method(name) for name in ("new_cache", "extend", "commit", "put")}
+    )
+    jax.tree_util.register_dataclass(kind, ["inner"], ["kind"])
+    with pytest.raises(jfsm.Error, match=message):
+        jfsm.check_model(kind(random_bound(VOCABULARY), member), length=8)

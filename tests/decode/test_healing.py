@@ -11,7 +11,7 @@ import regex
 
 import jfsm
 from jfsm import Finish
-from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.engine.programs import decode_loop
 from jfsm.matchers import then
 from tests.decode.toys import Wrapped, byte_tokenizer, constant, random_bound, reciting, vocabulary_of
 

@@ -11,7 +11,7 @@ import pytest
 
 import jfsm
 from jfsm import Finish
-from jfsm.decode.engine.loop import decode_loop
+from jfsm.decode.engine.programs import decode_loop
 from jfsm.processors import frequency_penalty, logit_bias, min_tokens, presence_penalty, repetition_penalty
 from tests.decode.toys import Script, constant, random_bound, vocabulary_of
 

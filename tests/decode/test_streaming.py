@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from tests.decode.toys import constant, reciting, tiny_llama, vocabulary_of
+from tests.decode.toys import constant, reciting, vocabulary_of
 
 FOX = "🦊".encode()
 VOCABULARY = vocabulary_of("a", "E", "N", "Dx", "xE", FOX[:1], FOX[1:], "|")
@@ -27,30 +27,6 @@ def test_text_comes_as_soon_as_it_is_certain():
     params = reciting(VOCABULARY, [0, 5, 6, 4, 2, 0, 1, 2, 3])
     pieces = jfsm.stream(params, None, [0], chunk_tokens=1, stop_at="END", include_stop=False)
     assert list(pieces) == ["a", "🦊", "x", "ENa"]
-
-
-def test_batches_equal_one_call_and_show_progress(capsys):
-    prompts = ["a", "bc", "def", "g", "hi"]
-    constraints = [jfsm.regex("[a-z]{12}"), None, jfsm.choice(["yes", "no"]), None, jfsm.regex("[0-9]+")]
-    options = {"key": KEY, "max_tokens": 14, "num_samples": 2}
-    batches = list(jfsm.generate_batches(tiny_llama(), constraints, prompts, batch_size=2, **options))
-    assert [batch.tokens.shape for batch in batches] == [(2, 2, 14), (2, 2, 14), (1, 2, 14)]
-    assert [text for batch in batches for text in batch.text] == jfsm.generate(
-        tiny_llama(), constraints, prompts, **options
-    ).text
-    assert "5/5" in capsys.readouterr().err
-
-
-def test_an_interrupt_keeps_the_finished_batches(monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("jfsm.decode.streaming.next_chunk", interrupt)
-    params, results = reciting(VOCABULARY, [0]), []
-    batches = jfsm.generate_batches(params, [jfsm.regex("a"), jfsm.regex("aa")], [[0], [0]], batch_size=1)
-    with pytest.raises(KeyboardInterrupt):
-        results.extend(batches)
-    assert [batch.text for batch in results] == [["a"]]
 
 
 @pytest.mark.parametrize("function", [jfsm.stream, jfsm.generate_batches])

@@ -10,7 +10,7 @@ import pytest
 import jfsm
 from jfsm.models.config import Attention
 from jfsm.models.layers import attention, cudnn
-from jfsm.models.layers.cache import KeysValues
+from jfsm.models.layers.cache import KeysValues, from_prompts
 from jfsm.models.loading import random_model
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -65,6 +65,23 @@ def test_a_step_sees_the_filled_slots_of_its_own_row(heads, filled, dtype):
         assert_attends(
             jax.jit(attend, static_argnums=3)(queries, seen, filled, SCALE), queries, seen, visible
         )
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("start", [0, 125, 253, 450])
+def test_new_tokens_see_a_prefix_of_the_cache_or_of_a_ring(window, start):
+    position, time = np.array([start, start // 2], np.int32), 4
+    queries, whole = arrays(2, HEADS[0], time, 600)
+    seen, waiting = whole, None
+    if window:
+        seen = from_prompts(jax.tree.map(jnp.asarray, whole), jnp.asarray(position), window)
+        waiting = KeysValues(
+            *(np.stack([x[row, :, at : at + time] for row, at in enumerate(position)]) for x in whole)
+        )
+    distance = (position[:, None] + np.arange(time))[..., None] - np.arange(600)
+    attend = jax.jit(attention.attend_from, static_argnums=(4, 5, 6))
+    found = attend(queries, seen, waiting, position, Attention(SCALE, window=window), None, 0)
+    assert_attends(found, queries, whole, (distance >= 0) & (distance < (window or 600)))
 
 
 def test_cudnn_is_used_only_where_it_can_run(monkeypatch):

@@ -203,6 +203,24 @@ def test_rows_of_one_cache_stand_at_positions_of_their_own(model):
     np.testing.assert_allclose(logits, model.forward(TOKENS[:1], ALL[:1])[0, [2, 11, 8]], atol=5e-5)
 
 
+def test_tokens_that_are_not_committed_leave_no_trace(model):
+    @jax.jit
+    def read(model, tokens, counts):
+        def chunk(cache, arguments):
+            hidden, extended = model.extend(arguments[0], cache)
+            return model.commit(extended, arguments[1]), model.hidden_to_logits(hidden)
+
+        return jax.lax.scan(chunk, model.new_cache(3, 14), (tokens, counts))[1]
+
+    counts = np.array([[6, 0, 1], [1, 5, 2], [6, 6, 0], [1, 3, 6]])  # 6 is longer than Gemma's window.
+    places = (counts.cumsum(0) - counts)[..., None] + np.arange(6)
+    rows, kept = np.arange(3)[None, :, None], np.arange(6) < counts[..., None]
+    found = read(model, np.where(kept, TOKENS[rows, places.clip(max=13)], 5), counts)
+    expected = np.asarray(model.forward(TOKENS, ALL))[rows, places.clip(max=13)]
+    np.testing.assert_allclose(found[kept], expected[kept], atol=5e-5)
+    assert np.isnan(found[places > 13]).all()
+
+
 def test_a_sliding_layer_keeps_only_its_window(references):
     model = load(references / "gemma3-text")
     _, cache = jax.eval_shape(lambda: model.prefill(TOKENS, ALL, 500))

@@ -101,6 +101,23 @@ def test_the_features_give_what_they_do_on_one_device(name, way):
     way(name, model(SQUARE))
 
 
+def test_drafts_a_shared_prefix_and_contexts_on_a_mesh():
+    def talk(params, ids):
+        options = {"max_tokens": 6, "keep_context": True}
+        first = jfsm.generate(
+            params, FSM, ids, context=jfsm.prefill(params, IDS[0], max_len=80), draft_tokens=3, **options
+        )
+        return jfsm.generate(
+            params, FSM, IDS[:2, :3], context=first.context[np.array([3, 0])], batch_size=1, **options
+        )
+
+    ids = np.hstack([np.tile(np.arange(45), (4, 1)), IDS[:, :2]])
+    expected = talk(model(), ids)
+    for found in (talk(model(SQUARE), ids), jax.jit(talk)(model(SQUARE), ids)):
+        assert_same((found.logprobs, found.context.tokens), (expected.logprobs, expected.context.tokens))
+        assert not jax.tree.leaves(found.context._cache)[0].sharding.is_fully_replicated
+
+
 def test_rankings_equal_one_devices():
     assert_same(*(jfsm.rank_choices(p, ["a", "bc", "d"], PROMPTS[:3]) for p in (model(SQUARE), model())))
 

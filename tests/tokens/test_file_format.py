@@ -79,6 +79,14 @@ def test_a_format_1_file_opens():
         jfsm.compile(table, vocabulary_of("a", "b", "d"))
 
 
+def test_a_format_1_file_drafts():
+    never_ends = jfsm.bind(
+        lambda row, ids: row + 0 * ids[..., None], -99.0 * (np.arange(len(ABC)) == END)[None, None], ABC
+    )
+    out = jfsm.generate(never_ends, jfsm.TokenFSM.load(FORMAT_1), [A], max_tokens=4, draft_tokens=3)
+    assert (out.text, out.steps) == ("abc", 2)
+
+
 def test_a_file_written_from_the_specification_opens(path):
     write_changed(path, target=lambda array: array.astype(np.int32), note="ignored")
     assert allowed_after(jfsm.TokenFSM.load(path), A) == [END, B]

@@ -1,100 +1,119 @@
-"""The sampling loop, with nothing left to the host."""
+"""The sampling loop over one batch, with nothing left to the host."""
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jfsm._meshes import on_mesh, replicated
+from jfsm._trees import repeat_rows
+from jfsm.decode.engine.drafts import Draft, next_draft, no_draft
+from jfsm.decode.engine.picks import write_many, write_one
 from jfsm.decode.engine.randomness import draw_uniforms
+from jfsm.decode.engine.reading import read_copies
 from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.engine.rows import Record, Rows, append, as_generation, first_rows
-from jfsm.decode.engine.sampling import pick
-from jfsm.decode.model import Model, prefill_copies
+from jfsm.decode.engine.rows import Rows, as_generation, first_rows
+from jfsm.decode.model import Model, cursors_of
 from jfsm.decode.results.generation import RUNNING, Generation
+
+
+class Batch(NamedTuple):
+    """Every leaf has a leading axis of rows."""
+
+    token: Int[Array, "batch"]  # the next that the model reads
+    rows: Rows
+    uniforms: Float[Array, "batch capacity 2"]
+    draft: Draft | None
 
 
 class Carry(NamedTuple):
     step: Int[Array, ""]  # passes of the model so far; no row's place depends on it
     cache: PyTree
-    token: Int[Array, "batch"]  # the next that the model reads
-    rows: Rows
-    uniforms: Float[Array, "batch capacity 2"]
+    batch: Batch
+
+    @property
+    def running(self) -> Bool[Array, "batch"]:
+        return self.batch.rows.finish == RUNNING
+
+    @property
+    def kept(self) -> PyTree:
+        return self.cache
 
 
-def _begin(params: Model, request: Request, sizes: Sizes) -> Carry:
+def begin(params: Model, request: Request, sizes: Sizes) -> Carry:
     """The first token comes from the prefill, so the model never runs after the last one."""
-    rows = first_rows(request, sizes)
-    uniforms = draw_uniforms(request.key, len(request.prompts.tokens), sizes.samples, sizes.capacity)
-    logits, cache = prefill_copies(params, request.prompts, sizes.capacity, sizes.samples or 1)
-    return Carry(jnp.int32(1), cache, *_step(request, rows, uniforms, logits), uniforms)
+    rows, copies = first_rows(request, sizes), sizes.samples or 1
+    spare_last = rows.finish[::copies] != RUNNING if sizes.keep_cache else None
+    logits, cache = read_copies(params, request.prompts, request.past, sizes, spare_last)
+    keys, count = repeat_rows(request.with_row_keys().key, copies), len(rows.finish)
+    sample = None if sizes.samples is None else jnp.arange(count) % copies
+    uniforms = draw_uniforms(keys, sample, count, sizes.capacity)
+    return Carry(jnp.int32(1), cache, first_batch(request, sizes, rows, uniforms, logits))
 
 
-def _run(params: Model, request: Request, carry: Carry, until: int | Int[Array, ""]) -> Carry:
-    def goes_on(carry: Carry) -> Bool[Array, ""]:
-        return (carry.rows.finish == RUNNING).any() & (carry.step < until)
-
-    def body(carry: Carry) -> Carry:
-        logits, cache = params.step(carry.token, carry.cache)
-        token, rows = _step(request, carry.rows, carry.uniforms, logits)
-        return Carry(carry.step + 1, cache, token, rows, carry.uniforms)
-
-    return lax.while_loop(goes_on, body, carry)
-
-
-def _step(
+def first_batch(
     request: Request,
+    sizes: Sizes,
     rows: Rows,
     uniforms: Float[Array, "batch capacity 2"],
     logits: Float[Array, "batch logits"],
-) -> tuple[Int[Array, "batch"], Rows]:
-    """Gives every running row its next token."""
-    rules, cursor, each_row = request.rules, rows.cursor, jnp.arange(len(rows.finish))
-    candidates = rules.candidates(cursor, logits)
-    if candidates.allowed is not None:  # On a GPU, XLA would otherwise gather the mask in every reduction.
-        kept = lax.platform_dependent(candidates.masked, cuda=lax.optimization_barrier, default=lambda x: x)
-        candidates = candidates._replace(masked=kept)
-
-    top = 0 if rows.history.top_tokens is None else rows.history.top_tokens.shape[-1]
-    draw = pick(candidates.masked, request.sampler, uniforms[each_row, cursor.length], top)
-    model_logprob = candidates.raw[each_row, draw.token] - jax.nn.logsumexp(candidates.raw, axis=1)
-    record = Record(draw.token, draw.logprob, model_logprob, draw.top_tokens, draw.top_logprobs)
-
-    running = rows.finish == RUNNING
-    writes = running & jnp.isfinite(draw.logprob)
-    rows = rows._replace(forced=rows.forced | (writes & rules.is_forced(cursor, candidates)))
-    return jnp.where(writes, draw.token, rules.filler), append(rules, rows, record, writes, running & ~writes)
+) -> Batch:
+    token, rows = write_one(request, rows, uniforms, logits)
+    if not sizes.drafting.tokens:
+        return Batch(token, rows, uniforms, None)
+    return Batch(
+        token, rows, uniforms, next_draft(request, rows, no_draft(rows, sizes.drafting), sizes.drafting)
+    )
 
 
-@functools.partial(jax.jit, static_argnames="sizes")
-@on_mesh
-def decode_loop(params: Model, request: Request, sizes: Sizes) -> Generation:
-    params, request = lax.stop_gradient((params, request))
-    carry = _run(params, request, _begin(params, request, sizes), until=sizes.capacity)
-    return as_generation(request.rules, carry.rows)
+def run(params: Model, request: Request, sizes: Sizes, carry: Carry, until: Int[Array, ""]) -> Carry:
+    return run_while(params, request, sizes, carry, lambda carry: carry.running.any() & (carry.step < until))
 
 
-def _share_results(chunk: tuple[Carry, Generation], mesh: AbstractMesh) -> tuple[Carry, Generation]:
-    """The carry stays where it lies, for the next chunk."""
-    carry, so_far = chunk
-    return carry, replicated(so_far, mesh)
+def results(request: Request, carry: Carry) -> Generation:
+    return as_generation(request.rules, carry.batch.rows)
 
 
-@functools.partial(jax.jit, static_argnames="sizes")
-@functools.partial(on_mesh, place=_share_results)
-def first_chunk(params: Model, request: Request, sizes: Sizes) -> tuple[Carry, Generation]:
-    carry = _begin(params, request, sizes)
-    return carry, as_generation(request.rules, carry.rows)
+def run_while(
+    params: Model, request: Request, sizes: Sizes, carry: Carry, goes_on: Callable[[Carry], Bool[Array, ""]]
+) -> Carry:
+    guesses, cost, _ = sizes.drafting
+
+    def passes(guesses: int, holds: Callable[[Carry], Bool[Array, ""]], carry: Carry) -> Carry:
+        return lax.while_loop(holds, lambda carry: _pass(params, request, sizes, carry, guesses), carry)
+
+    if cost is None:
+        return passes(guesses, goes_on, carry)
+
+    def pays(carry: Carry) -> Bool[Array, ""]:
+        assert carry.batch.draft is not None
+        return carry.batch.draft.pays(carry.running, cost)
+
+    def plain_then_drafted(carry: Carry) -> Carry:
+        """Two loops in turn, since a branch between the two kinds of pass would copy the cache."""
+        carry = passes(0, lambda carry: goes_on(carry) & ~pays(carry), carry)
+        return passes(guesses, lambda carry: goes_on(carry) & pays(carry), carry)
+
+    return lax.while_loop(goes_on, plain_then_drafted, carry)
 
 
-@functools.partial(jax.jit, donate_argnames="carry")
-@functools.partial(on_mesh, place=_share_results)
-def next_chunk(
-    params: Model, request: Request, carry: Carry, steps: int | Int[Array, ""]
-) -> tuple[Carry, Generation]:
-    carry = _run(params, request, carry, until=carry.step + steps)
-    return carry, as_generation(request.rules, carry.rows)
+def _pass(params: Model, request: Request, sizes: Sizes, carry: Carry, guesses: int) -> Carry:
+    token, before, uniforms, draft = carry.batch
+    # `step` moves the cursors of finished rows too, which would spoil a cache that is kept.
+    if not guesses and not sizes.keep_cache:
+        logits, cache = params.step(token, carry.cache)
+        token, rows = write_one(request, before, uniforms, logits)
+    else:
+        cursors = cursors_of(params)
+        assert cursors is not None
+        tokens = jnp.column_stack([token, draft.tokens]) if guesses and draft else token[:, None]
+        hidden, extended = cursors.extend(tokens, carry.cache)
+        logits = cursors.hidden_to_logits(hidden)
+        if guesses:
+            token, rows = write_many(request, before, uniforms, logits, tokens[:, 1:], sizes.drafting.unroll)
+        else:
+            token, rows = write_one(request, before, uniforms, logits[:, 0])
+        cache = cursors.commit(extended, rows.cursor.length - before.cursor.length)
+    draft = draft and next_draft(request, rows, draft, sizes.drafting)
+    return Carry(carry.step + 1, cache, Batch(token, rows, uniforms, draft))

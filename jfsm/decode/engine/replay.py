@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jfsm._meshes import on_mesh
 from jfsm._trees import where_rows
-from jfsm.decode.engine.request import Request
+from jfsm.decode.engine.reading import read_copies
+from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.sampling import likeliest_few, log_weights
 from jfsm.decode.engine.step import Cursor, Rules, mask_logits
-from jfsm.decode.model import Model, Prompts, optional_members, prefill_copies, read_logits
+from jfsm.decode.model import Model, Prompts, optional_members, read_logits
 from jfsm.decode.results.scores import Scores
 
 ANY_END = -1  # stands for all the end-of-text ids together
@@ -138,7 +139,8 @@ def _by_steps(
         logits, cache = params.step(token, cache)
         return (cache, _advance(rules, cursor, column)), measure(cursor, logits, column)
 
-    logits, cache = prefill_copies(params, prompts, inputs.shape[1] + 1, len(inputs) // len(prompts.tokens))
+    sizes = Sizes(inputs.shape[1] + 1, len(inputs) // len(prompts.tokens))
+    logits, cache = read_copies(params, prompts, None, sizes)
     first, later = _Given(*(x[:, 0] for x in given)), _Given(*(x[:, 1:].T for x in given))
     _, rest = lax.scan(step, (cache, _advance(rules, start, first)), (inputs.T, later))
     return jax.tree.map(

@@ -7,9 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, Key
 
+from jfsm.decode.engine.randomness import row_keys
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
-from jfsm.decode.model import Prompts
+from jfsm.decode.model import Past, Prompts
+from jfsm.matchers import bridged
 
 
 class Request(NamedTuple):
@@ -19,13 +21,30 @@ class Request(NamedTuple):
     rules: Rules
     sampler: Sampler
     key: Key[Array, "*#prompts"] | None
+    past: Past | None = None
+    real: Int[Array, ""] | np.int32 | None = None  # how many prompts count, if the last only fill a shape up
 
-    def take(self, prompts: Int[np.ndarray, "prompts"]) -> "Request":
-        """Of a request on the host, with a key for each prompt: the request of these prompts alone."""
+    def with_row_keys(self) -> "Request":
+        """With a key for each prompt, as `take` needs."""
+        return self if self.key is None else self._replace(key=row_keys(self.key, len(self.prompts.tokens)))
+
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Request":
+        """The request of these prompts alone."""
         matcher, processors = self.rules.matcher.take(prompts), self.rules.processors.take(prompts)
         rules = dataclasses.replace(self.rules, matcher=matcher, processors=processors)
         sampler, key = jax.tree.map(lambda x: x[prompts] if x.ndim else x, (self.sampler, self.key))
-        return Request(self.prompts.take(prompts), rules, sampler, key)
+        return Request(self.prompts.take(prompts), rules, sampler, key, self.past and self.past.take(prompts))
+
+    def for_batch(self) -> "Request":
+        """Does the work before the loop that takes too much memory for more than a batch."""
+        matcher = bridged(self.rules.matcher, len(self.prompts.tokens), self.rules.vocabulary)
+        return self._replace(rules=dataclasses.replace(self.rules, matcher=matcher))
+
+
+class Drafting(NamedTuple):
+    tokens: int = 0  # the guesses that a pass checks
+    cost: float | None = None  # of such a pass, in plain ones. If set, passes that would not pay are plain.
+    unroll: bool = False  # so that an accelerator runs no loop inside the step
 
 
 class Sizes(NamedTuple):
@@ -34,3 +53,12 @@ class Sizes(NamedTuple):
     capacity: int  # the room for new tokens
     samples: int | None = None
     top: int = 0  # how many of the likeliest tokens to report at each place
+    chunks: tuple[int, ...] = ()  # the tokens of a prompt that a pass may read, most first. None: `prefill`.
+    max_len: int | None = None  # of the cache, if that is not the prompts' width plus the capacity
+    drafting: Drafting = Drafting()
+    slots: int | None = None  # how many rows run at once, if not all of them
+    staged: int = 0  # with `slots`: how many prompts are read at once
+    keep_cache: bool = False
+
+    def cache_length(self, prompts: Prompts) -> int:
+        return self.max_len or prompts.tokens.shape[1] + self.capacity

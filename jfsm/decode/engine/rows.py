@@ -25,6 +25,7 @@ class Rows(NamedTuple):
     cursor: Cursor
     finish: Int[Array, "batch"]
     forced: Bool[Array, "batch"]
+    steps: Int[Array, "batch"]
     history: Record
 
 
@@ -38,7 +39,9 @@ def first_rows(request: Request, sizes: Sizes) -> Rows:
 
     tokens, zeros = blank()
     history = Record(tokens, zeros, zeros, *(blank(sizes.top) if sizes.top else ()))
-    return Rows(cursor, rules.finish(cursor, failed), jnp.zeros_like(failed), history)
+    return Rows(
+        cursor, rules.finish(cursor, failed), jnp.zeros_like(failed), jnp.zeros_like(cursor.length), history
+    )
 
 
 def append(
@@ -54,7 +57,7 @@ def append(
 
     cursor = rules.advance(rows.cursor, record.token, writes)
     finish = rules.finish(cursor, failed=fails | (rows.finish == Finish.ERROR))
-    return Rows(cursor, finish, rows.forced, jax.tree.map(write, rows.history, record))
+    return rows._replace(cursor=cursor, finish=finish, history=jax.tree.map(write, rows.history, record))
 
 
 def as_generation(rules: Rules, rows: Rows) -> Generation:
@@ -70,6 +73,7 @@ def as_generation(rules: Rules, rows: Rows) -> Generation:
         model_logprobs=history.model_logprob,
         top_tokens=history.top_tokens,
         top_logprobs=history.top_logprobs,
+        steps=jnp.maximum(rows.steps, 1),  # Even a row that ends at once has been read.
         _cut=status.cut_bytes,
         _healed=status.healed_bytes,
         _text_start=status.text_start,

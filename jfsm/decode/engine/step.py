@@ -56,12 +56,14 @@ class Rules:
         cursor = Cursor(jnp.zeros(len(tokens), jnp.int32), self.matcher.init(len(tokens)), processors)
         return repeat_rows((cursor, prompts.invalid | (self.status(cursor).distance == UNREACHABLE)), copies)
 
+    def allowed(self, cursor: Cursor) -> Bool[Array, "batch vocab"] | None:
+        tokens_left = self.max_tokens - cursor.length if self.close_in_budget else None
+        return self.matcher.allowed(cursor.matcher, tokens_left)
+
     def candidates(self, cursor: Cursor, logits: Float[Array, "batch given"]) -> Candidates:
         """Processes, then masks."""
         raw = read_logits(logits, len(cursor.length), self.vocabulary)
-        tokens_left = self.max_tokens - cursor.length if self.close_in_budget else None
-        allowed = self.matcher.allowed(cursor.matcher, tokens_left)
-        known = raw[:, : len(self.vocabulary)]
+        allowed, known = self.allowed(cursor), raw[:, : len(self.vocabulary)]
         step = Step(cursor.length, jnp.ones(known.shape, bool) if allowed is None else allowed, self.is_eos())
         processed = self.processors.process(cursor.processors, known, step)
         return Candidates(raw, processed, mask_logits(processed, allowed), allowed)

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Key
+from jaxtyping import Array, ArrayLike, Bool, Key, PyTree
 
 from jfsm._errors import Error
 from jfsm._meshes import gathered
@@ -17,14 +18,17 @@ from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
 from jfsm.decode.inputs.constraints import read_matcher
+from jfsm.decode.inputs.contexts import after, context_of, read_context
 from jfsm.decode.inputs.healing import last_tokens
 from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import Constraints, Options, Prompt, read_options
+from jfsm.decode.inputs.passes import plan, unread_width, with_past, with_shared_prefix
 from jfsm.decode.inputs.prompts import read_prompts
 from jfsm.decode.inputs.shapes import fit_shapes
-from jfsm.decode.model import Model, Prompts
-from jfsm.decode.results.unpad import result_shape
-from jfsm.matchers import bridged
+from jfsm.decode.model import Model, Past, Prompts
+from jfsm.decode.results.context import Context
+from jfsm.decode.results.generation import Generation
+from jfsm.decode.results.unpad import result_shape, unpad
 from jfsm.processors.chain import Chain, read_processors
 from jfsm.processors.past_prompt import PastPrompt
 from jfsm.tokens import Vocabulary, spellings
@@ -37,36 +41,80 @@ _SAMPLER = {
 }
 
 
+class Given(NamedTuple):
+    """A call's prompts, after their context if they have one."""
+
+    prompts: Prompts
+    single: bool
+    width: int  # without the context
+    context: Context | None = None
+    past: Past | None = None
+
+
 class Call(NamedTuple):
     request: Request
     sizes: Sizes
     shape: tuple[int, ...]  # the axes of the results that come before the tokens'
     options: Options
+    max_len: int | None = None  # that of the call's context, unless it grows
+
+    def finished(self, params: Model, written: Generation, cache: PyTree) -> Generation:
+        """What a program gave, as the caller is to get it."""
+        generation = unpad(written, self.shape, self.options.max_tokens)
+        if not self.options.keep_context:
+            return generation
+        prompts, rows = self.request.prompts, math.prod(self.shape)
+        max_len = self.max_len or self.sizes.cache_length(prompts)
+        context = context_of(params, prompts, written, cache, max_len, grows=self.max_len is None)
+        return dataclasses.replace(
+            generation, context=context if rows == len(context.lengths) else context[:rows]
+        )
 
 
-def read_call(params: Model, fsm: Constraints, prompt: Prompt, **given: Any) -> Call:
-    """Reads the arguments of `generate`, for one batch."""
-    call = read_whole_call(params, fsm, prompt, **given)
-    advice = "Lower `num_samples` or `max_tokens`, or use `generate_batches`."
-    check_memory(params, call.request.prompts, call.sizes, advice)
-    return call._replace(request=for_batch(call.request))
+def read_given(params: Model, prompt: Prompt, options: Options, max_tokens: int | None) -> Given:
+    """Without `max_tokens` nothing is to be generated, and a context gives only its tokens."""
+    uses_cache = max_tokens is not None
+    context = None if options.context is None else read_context(params, options.context, uses_cache)
+    prompts, single = read_prompts(params, prompt, options.prompt_mask, options.chat_options, context)
+    width = prompts.tokens.shape[1]
+    if context is None:
+        return Given(prompts, single, width)
+    prompts, past = after(params, context, prompts, max_tokens or 0)
+    return Given(prompts, single, width, context, past)
 
 
-def read_whole_call(params: Model, fsm: Constraints, prompt: Prompt, **given: Any) -> Call:
-    """For any number of prompts. Each batch of them must go through `for_batch`."""
-    options = read_options(**given)
-    prompts, single = read_prompts(params, prompt, options.prompt_mask, options.chat_options)
-    prompts, capacity = fit_shapes(params, prompts, options.max_tokens)
-    request = read_request(params.vocabulary, fsm, prompts, options)
+def read_call(params: Model, fsm: Constraints, prompt: Prompt, **keywords: Any) -> Call:
+    """Reads the arguments of `generate`."""
+    options = read_options(**keywords)
+    given, capacity = fit_given(params, read_given(params, prompt, options, options.max_tokens), options)
+    request = with_past(read_request(params.vocabulary, fsm, given.prompts, options), given.past)
+    return planned(params, with_shared_prefix(params, request), given, capacity, options)
+
+
+def fit_given(params: Model, given: Given, options: Options) -> tuple[Given, int]:
+    prompts, capacity = fit_shapes(params, given.prompts, options.max_tokens)
+    return given._replace(prompts=prompts), capacity
+
+
+def planned(params: Model, request: Request, given: Given, capacity: int, options: Options) -> Call:
     sizes = Sizes(capacity, options.num_samples, options.top_logprobs or 0)
-    return Call(request, sizes, result_shape(len(prompts.tokens), single, options.num_samples), options)
+    max_len = None if given.context is None or given.context._grows else given.context.tokens.shape[1]
+    unread, count = unread_width(params, request, given.width), len(request.prompts.tokens)
+    if max_len is not None and options.keep_context and request.past is not None:
+        # Every turn then runs one program, and gives a context of the same shapes.
+        prompts = request.prompts
+        request = request._replace(prompts=prompts.trimmed().widened(max_len) if prompts.on_host else prompts)
+        sizes = sizes._replace(max_len=max_len)
+    sizes = plan(params, request, sizes, options, unread)
+    lower = "Lower `num_samples` or `max_tokens`, or set a smaller `batch_size`."
+    check_memory(params, request.prompts, sizes, lower)
+    shape = result_shape(count if request.real is None else int(request.real), given.single, sizes.samples)
+    return Call(request if sizes.slots else request.for_batch(), sizes, shape, options, max_len)
 
 
-def for_batch(request: Request) -> Request:
-    """Does the work before the loop that takes too much memory for more than a batch."""
-    rules = request.rules
-    matcher = bridged(rules.matcher, len(request.prompts.tokens), rules.vocabulary)
-    return request._replace(rules=dataclasses.replace(rules, matcher=matcher))
+def require_eager(*arguments: Any) -> None:
+    if is_traced(arguments):
+        raise Error("It returns to the host between chunks, so it cannot be traced. Use `generate`.")
 
 
 def read_request(

@@ -17,7 +17,7 @@ from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model, Prompts
 from jfsm.decode.results.generation import Generation
 from jfsm.matchers import NO_TOKEN
-from jfsm.tokens import Vocabulary, encode_continuations, have_same_tokens, is_among, split_at_special
+from jfsm.tokens import Vocabulary, encode_following, have_same_tokens, is_among
 
 _MIN_WIDTH = 8
 
@@ -41,7 +41,7 @@ def read_completions(
         )
     copies, flat = _copies(texts.shape, len(prompts.tokens), single), list(texts.flat)
     if not heal:
-        return _as_rows(_encode(flat, vocabulary)), copies
+        return _as_rows(encode_following(vocabulary, flat)), copies
     taken = last_tokens(prompts, vocabulary).repeat(copies or 1)
     if isinstance(taken, np.ndarray):
         return _as_rows(_encode_after(taken.tolist(), flat, vocabulary)), copies
@@ -55,18 +55,6 @@ def _unless_healed(given: Generation) -> Int[Array, "*batch width"]:
     if np.asarray(given._healed).any():
         raise Error("This Generation was made with `heal=True`, so it must be scored with it too.")
     return given.tokens
-
-
-def _encode(texts: list[str], vocabulary: Vocabulary, starts: Sequence[str] = ()) -> list[list[int]]:
-    """A special token's name stands for that token, as in a prompt. Each of `starts` goes before its text."""
-    rows = [split_at_special(vocabulary, text) for text in texts]
-    for row, start in zip(rows, starts, strict=False):
-        row[0] = f"{start}{row[0]}"
-    plain = [part for row in rows for part in row if isinstance(part, str)]
-    encoded = iter(encode_continuations(vocabulary, plain))
-    return [
-        [id_ for part in row for id_ in (next(encoded) if isinstance(part, str) else [part])] for row in rows
-    ]
 
 
 def _as_rows(encoded: Sequence[Sequence[int]]) -> Completions:
@@ -87,14 +75,16 @@ def _encode_after(taken: list[int], texts: list[str], vocabulary: Vocabulary) ->
             return [token], ""
 
     kept, starts = zip(*map(split, taken), strict=True)
-    return [first + rest for first, rest in zip(kept, _encode(texts, vocabulary, starts), strict=True)]
+    return [
+        first + rest for first, rest in zip(kept, encode_following(vocabulary, texts, starts), strict=True)
+    ]
 
 
 def _after_traced(taken: Int[Array, "batch"], texts: list[str], vocabulary: Vocabulary) -> Completions:
     """The host cannot see the token, so each text is tokenised after a space, and alone for any other."""
-    alone = _encode(texts, vocabulary)
+    alone = encode_following(vocabulary, texts)
     spaces = [id_ for id_, token in enumerate(vocabulary.tokens) if token == b" "]
-    spaced = _encode(texts, vocabulary, [" "] * len(texts)) if spaces else alone
+    spaced = encode_following(vocabulary, texts, [" "] * len(texts)) if spaces else alone
     rows = _as_rows([*alone, *([0, *ids] for ids in alone), *spaced])
     form = jnp.where(taken == NO_TOKEN, 0, 1 + is_among(taken, tuple(spaces)))
     tokens, lengths = (jnp.asarray(array)[form * len(texts) + jnp.arange(len(texts))] for array in rows)

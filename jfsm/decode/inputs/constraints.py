@@ -37,6 +37,7 @@ from jfsm.tokens import (
     special_id,
     spellings,
     stack,
+    stack_from,
     stacked_rows,
     suffixes,
     with_eos_ids,
@@ -44,17 +45,17 @@ from jfsm.tokens import (
 
 
 def read_matcher(
-    fsm: Constraints, prompts: Prompts, vocabulary: Vocabulary, options: Options
+    fsm: Constraints, prompts: Prompts, vocabulary: Vocabulary, options: Options, first: int = 0
 ) -> tuple[Matcher, Prompts]:
-    """The matcher, and the prompts as the model is to read them."""
+    """The matcher, and the prompts as the model is to read them. Errors count the rows from `first`."""
     stops, include_stop = read_stops(options.stop_at), read_flag("include_stop", options.include_stop)
     with raised_by("`fsm`"):
-        tables = _read_tables(fsm, len(prompts.tokens), vocabulary)
+        tables = _read_tables(fsm, len(prompts.tokens), vocabulary, first)
     has_catalogue = any(map(has_items, tables))
     marker = _read_marker(options.think_until, options.think_tokens, not has_catalogue, vocabulary)
     taken = last_tokens(prompts, vocabulary) if read_flag("heal", options.heal) else None
     if options.close_in_budget:
-        _check_budget(tables, marker, taken, options.max_tokens)
+        _check_budget(tables, marker, taken, options.max_tokens, first)
 
     parts: list[Matcher] = [EndOfText(vocabulary.eos_ids)]
     if tables:
@@ -90,32 +91,32 @@ def read_stops(stop_at: Any) -> tuple[bytes, ...]:
         raise Error(f"`stop_at` holds {error.object!r}, which is not valid Unicode.") from None
 
 
-def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary) -> list[TokenFSM]:
+def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary, first: int) -> list[TokenFSM]:
     """No table for free text, one for each prompt if the host cannot stack them, and otherwise one."""
     if fsm is None:
         return []
     if not isinstance(fsm, list | tuple):
         table = compile(fsm, vocabulary)  # type: ignore[arg-type]
         if (rows := stacked_rows(table)) is not None:
-            _check_count(rows, prompts)
+            check_count(rows, prompts)
         return [table]
     if any(isinstance(each, str) for each in fsm):
         raise Error(
             "A list holds a constraint for each row, and a str is not one. "
             "Use `jfsm.choice([text, ...])` for one of several texts, or `jfsm.regex(pattern)` for a pattern."
         )
-    _check_count(len(fsm), prompts)
+    check_count(len(fsm), prompts)
     if all(each is None for each in fsm):
         return []
     if not is_traced(fsm):
-        return [stack(fsm, vocabulary)]
+        return [stack_from(first, fsm, vocabulary)]
     tables = [stack([None], vocabulary) if each is None else compile(each, vocabulary) for each in fsm]
     if any(stacked_rows(table) not in (None, 1) for table in tables):
         raise Error("A row takes one constraint, not a stack of them. Pick one with `table[index]`.")
     return tables
 
 
-def _check_count(constraints: int, prompts: int) -> None:
+def check_count(constraints: int, prompts: int) -> None:
     if constraints != prompts:
         raise Error(
             f"There are {constraints} constraints for {prompts} prompts. Give one for all the prompts, or a "
@@ -149,6 +150,7 @@ def _check_budget(
     marker: Marker | None,
     taken: Int[Array | np.ndarray, "prompts"] | None,
     max_tokens: int,
+    first: int,
 ) -> None:
     needed = np.ravel(fewest_tokens(tables[0]) if tables and not is_traced(tables) else 0).astype(np.int64)
     needed += 0 if marker is None else fewest_tokens(marker.table)
@@ -157,7 +159,7 @@ def _check_budget(
     if needed.max() > max_tokens:
         more = {"the token that `heal` writes again": taken, "the marker of `think_until`": marker}
         counted = "".join(f", with {name}" for name, value in more.items() if value is not None)
-        where = f" of row {needed.argmax()}" if len(needed) > 1 else ""
+        where = f" of row {first + needed.argmax()}" if len(needed) > 1 else ""
         raise UnsatisfiableError(
             f"No match fits in max_tokens={max_tokens}, as `close_in_budget` asks: the shortest{where} "
             f"takes {needed.max()} tokens{counted}."

@@ -4,28 +4,31 @@ import functools
 import os
 
 import jax
+import numpy as np
 
 from jfsm._errors import LimitError
 from jfsm._tracing import is_traced
+from jfsm.decode.engine.reading import read_copies
 from jfsm.decode.engine.request import Sizes
-from jfsm.decode.model import Model, Prompts, prefill_copies
+from jfsm.decode.model import Model, Prompts
 
 _FEW_POSITIONS = 1 << 16  # Below this, tracing the model to size its cache would slow calls for nothing.
 
 
 def check_memory(params: Model, prompts: Prompts, sizes: Sizes, advice: str) -> None:
     """It counts only the cache, the logits and the results, so it refuses nothing that could run."""
-    (count, width), copies = prompts.tokens.shape, sizes.samples or 1
+    count, length = len(prompts.tokens) * (sizes.samples or 1), sizes.cache_length(prompts)
+    rows = count if sizes.keep_cache else sizes.slots or count
     # A traced call may be meant for other devices than these.
-    if count * copies * (width + sizes.capacity) < _FEW_POSITIONS or is_traced((params, prompts)):
+    if count * length < _FEW_POSITIONS or is_traced((params, prompts)):
         return
-    prefill = functools.partial(prefill_copies, capacity=sizes.capacity, copies=copies)
-    held = jax.eval_shape(prefill, params, prompts)
+    prefill = functools.partial(read_copies, past=None, sizes=sizes._replace(samples=rows))
+    held = jax.eval_shape(prefill, params, prompts.take(np.zeros(1, int)))
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(held))
-    needed += count * copies * sizes.capacity * (12 + 8 * sizes.top)
+    needed += count * sizes.capacity * (12 + 8 * sizes.top)
     if (available := _device_bytes()) is not None and needed > available:
         raise LimitError(
-            f"{count * copies:,} rows of {width + sizes.capacity:,} positions need at least {needed:,} "
+            f"{count:,} rows of {length:,} positions need at least {needed:,} "
             f"bytes, and the devices have {available:,}. {advice}"
         )
 

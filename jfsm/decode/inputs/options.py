@@ -7,8 +7,9 @@ from typing import Any, TypeAlias, TypedDict
 from interegular import FSM
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
-from jfsm._values import read_count
+from jfsm._values import read_count, read_flag
 from jfsm.automata import Automaton
+from jfsm.decode.results.context import Context
 from jfsm.processors import Processor
 from jfsm.tokens import TokenFSM
 
@@ -22,10 +23,13 @@ PromptMask: TypeAlias = (
     Bool[ArrayLike, "*batch width"] | Int[ArrayLike, "*batch width"] | Sequence[int] | Sequence[Sequence[int]]
 )
 Keys: TypeAlias = Key[Array, "*batch"] | UInt32[ArrayLike, "*batch words"]
+Contexts: TypeAlias = Context | Sequence[Context]
 Count: TypeAlias = Int[ArrayLike, ""]
 # One value for all the prompts, or one for each.
 Floats: TypeAlias = float | Sequence[float] | Float[ArrayLike, "*batch"]
 Integers: TypeAlias = int | Sequence[int] | Int[ArrayLike, "*batch"]
+
+_MOST_DRAFT_TOKENS = 255
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +53,14 @@ class Options:
     think_until: str | int | None = None
     think_tokens: Count | None = None
     heal: bool = False
+    draft_tokens: int | None = None
+    batch_size: int | None = None
+    context: Contexts | None = None
+    keep_context: bool = False
 
 
 class Keywords(TypedDict, total=False):
-    """`Options`, for type checkers to read in `**options`."""
+    """`Options`, for type checkers to read in `**options`. Each function lists `batch_size` itself."""
 
     max_tokens: int
     stop_at: str | Sequence[str] | None
@@ -71,6 +79,9 @@ class Keywords(TypedDict, total=False):
     think_until: str | int | None
     think_tokens: Count | None
     heal: bool
+    draft_tokens: int | None
+    context: Contexts | None
+    keep_context: bool
 
 
 OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
@@ -84,9 +95,12 @@ def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def read_options(**given: Any) -> Options:
     """Checks the options that set shapes. The others need the prompts, and `read_request` checks them."""
     given["max_tokens"] = read_count("max_tokens", given.get("max_tokens", Options.max_tokens))
-    for name, least in (("num_samples", 1), ("top_logprobs", 0)):
+    for name, least in (("num_samples", 1), ("top_logprobs", 0), ("batch_size", 1)):
         if given.get(name) is not None:
             given[name] = read_count(name, given[name], least=least)
+    if given.get("draft_tokens") is not None:
+        given["draft_tokens"] = read_count("draft_tokens", given["draft_tokens"], _MOST_DRAFT_TOKENS, least=0)
+    given["keep_context"] = read_flag("keep_context", given.get("keep_context", False))
     return Options(**given)
 
 

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from jfsm._errors import Error
+from jfsm._errors import Error, UnsupportedError
 from jfsm._meshes import gathered
 from jfsm._tracing import is_traced
 from jfsm.decode.model import Model, Prompts, optional_members, require_model
-from jfsm.tokens import Vocabulary, encode_chat, encode_prompts, start_id
+from jfsm.decode.results.context import Context
+from jfsm.tokens import Vocabulary, encode_chat, encode_following, encode_prompts, rest_of_chat, start_id
 
 _FORMS = "a string, chat messages, token ids, a tokenizer's output, or a list of one of those"
 # What else a tokenizer may give. None of it changes what a causal model reads.
@@ -22,24 +23,32 @@ _BOOKKEEPING = {"assistant_masks", "length", "offset_mapping", "special_tokens_m
 class _Ids(NamedTuple):
     size: int
     start: int | None
+    may_be_empty: bool
 
 
 def read_prompts(
-    params: Model, prompt: Any, mask: Any, chat_options: Mapping[str, Any] | None = None
+    params: Model,
+    prompt: Any,
+    mask: Any,
+    chat_options: Mapping[str, Any] | None = None,
+    context: Context | None = None,
 ) -> tuple[Prompts, bool]:
-    """The rows, and whether the prompt was a single one, whose results have no batch axis."""
+    """The rows, and whether the prompt was a single one, whose results have no batch axis.
+
+    A prompt that follows a context gets no start token, and may be empty.
+    """
     require_model(params)
     if isinstance(prompt, Mapping) or (_is_list(prompt) and any(map(_is_encoded, prompt))):
         prompt, mask = _ids_and_mask(prompt, mask)
     chat_options = _read_chat_options(chat_options, prompt)
     prompt, mask, vocabulary = gathered(prompt), gathered(mask), params.vocabulary
     readable = optional_members(params).num_input_ids or len(vocabulary)
-    known = _Ids(min(len(vocabulary), readable), start_id(vocabulary))
+    known = _Ids(min(len(vocabulary), readable), start_id(vocabulary), context is not None)
     if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
         single = _is_text(prompt)
-        return _pad(_encode([prompt] if single else prompt, vocabulary, chat_options), known), single
+        return _pad(_encode([prompt] if single else prompt, vocabulary, chat_options, context), known), single
     if is_traced((prompt, mask)):
         if _is_list(prompt) and len({jnp.asarray(row).shape for row in prompt}) > 1:
             raise Error("Traced rows of ids must have one width. Pad them, and give a `prompt_mask`.")
@@ -116,15 +125,27 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) or _is_chat(value)
 
 
-def _encode(texts: Sequence[Any], vocabulary: Vocabulary, chat_options: Mapping[str, Any]) -> list[list[int]]:
+def _encode(
+    texts: Sequence[Any], vocabulary: Vocabulary, chat_options: Mapping[str, Any], context: Context | None
+) -> list[list[int]]:
     if not all(map(_is_text, texts)):
         raise Error(f"`prompt` mixes text with something else. It must be {_FORMS}.")
     strings = [str(text) for text in texts if isinstance(text, str)]
-    encoded = iter(encode_prompts(vocabulary, strings) if strings else ())
-    return [
-        next(encoded) if isinstance(text, str) else encode_chat(vocabulary, list(text), chat_options)
-        for text in texts
-    ]
+    encode = encode_prompts if context is None else encode_following
+    encoded = iter(encode(vocabulary, strings) if strings else ())
+
+    def chat(row: int, messages: Any) -> list[int]:
+        """A template writes only whole chats, so the part that a context holds is taken off again."""
+        ids = encode_chat(vocabulary, list(messages), chat_options)
+        if context is None:
+            return ids
+        if is_traced((context.tokens, context.lengths)):
+            raise UnsupportedError("Chat messages cannot follow a traced context. Give text or ids.")
+        row %= len(context.lengths)
+        held = np.asarray(context.tokens)[row, : np.asarray(context.lengths)[row]]
+        return rest_of_chat(vocabulary, ids, held.tolist())
+
+    return [next(encoded) if isinstance(text, str) else chat(row, text) for row, text in enumerate(texts)]
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
@@ -167,12 +188,12 @@ def _pad(rows: Sequence[Any], known: _Ids) -> Prompts:
     tokens = np.zeros((len(rows), width), np.int64)
     mask = np.zeros(tokens.shape, bool)
     for index, row in enumerate(rows):
-        if len(row) == 0:
+        if len(row) == 0 and not known.may_be_empty:
             if known.start is None:
                 raise Error(f"Prompt {index} is empty, and the model has no start token to begin from.")
             row = [known.start]
-        tokens[index, -len(row) :] = row
-        mask[index, -len(row) :] = True
+        tokens[index, width - len(row) :] = row
+        mask[index, width - len(row) :] = True
     outside = np.argwhere((tokens < 0) | (tokens >= known.size))
     if len(outside):
         raise Error(
@@ -194,9 +215,10 @@ def _align_traced(
     tokens, mask = (jnp.take_along_axis(array, order, axis=1) for array in (tokens.astype(jnp.int32), mask))
     in_range = (tokens >= 0) & (tokens < known.size)
     invalid |= (mask & ~in_range).any(axis=1)
-    empty = ~mask[:, -1]
+    tokens, empty = jnp.where(mask & in_range, tokens, 0), ~mask[:, -1]
+    if known.may_be_empty:
+        return Prompts(tokens, mask, invalid)
     if known.start is None:
         invalid |= empty
-    tokens = jnp.where(mask & in_range, tokens, 0)
     last = jnp.where(empty, known.start or 0, tokens[:, -1])
     return Prompts(tokens.at[:, -1].set(last), mask.at[:, -1].set(True), invalid)

@@ -3,7 +3,7 @@
 from jfsm._errors import LimitError
 from jfsm.decode.model import Model, Prompts, optional_members
 
-_MIN_PROMPT_WIDTH = 16
+MIN_PROMPT_WIDTH = 16
 _MIN_CAPACITY = 64
 
 
@@ -20,7 +20,7 @@ def fit_shapes(
         )
     if not prompts.on_host or members.needs_exact_shapes:
         return prompts, max_tokens
-    padded, capacity = bucket(width, _MIN_PROMPT_WIDTH), bucket(max_tokens, floor)
+    padded, capacity = bucket(width, MIN_PROMPT_WIDTH), bucket(max_tokens, floor)
     if context is not None and padded + capacity > context:
         # The context is shared out at a round place, so that near its end calls still share programs.
         places = (context - capacity, padded, *(-(-width // step) * step for step in (64, 16, 4, 1)))

@@ -19,6 +19,7 @@ from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.automata import Automaton
 from jfsm.decode.results import display
+from jfsm.decode.results.context import Context
 from jfsm.schema import SchemaLike, parser_for
 from jfsm.tokens import Vocabulary, token_sizes
 
@@ -58,6 +59,8 @@ class Generation:
         top_tokens: With `top_logprobs=k`: the k likeliest at each place, best first, under the distribution
             that was sampled. -1 where fewer were possible, and an end-of-text id past a row's length.
         top_logprobs: Their log-probabilities: -inf where fewer were possible, and 0 past a row's length.
+        steps: The passes of the model that each row took part in, with the prefill as one.
+        context: With `keep_context=True`: each row's prompt and tokens, for a later call to go on from.
     """
 
     tokens: Int[Array, "*batch max_tokens"]
@@ -76,6 +79,8 @@ class Generation:
     scores: Float[Array, "*batch"] | None = None
     top_tokens: Int[Array, "*batch max_tokens k"] | None = None
     top_logprobs: Float[Array, "*batch max_tokens k"] | None = None
+    steps: Int[Array, "*batch"] | None = None
+    context: Context | None = None
 
     @property
     def text(self) -> Any:
@@ -140,6 +145,8 @@ class Generation:
             before = np.indices(tokens.shape)[-1] < thought[..., None]
             start = (token_sizes(fields["_vocabulary"])[tokens] * before).sum(axis=-1, dtype=np.int32)
             fields |= {"_text_start": start, "_healed": np.zeros_like(start)}
+        if "steps" not in fields:  # Nor did it draft, so each token took a pass.
+            fields["steps"] = np.maximum(fields["lengths"], 1)
         vars(self).update(fields)
 
     def __repr__(self) -> str:
@@ -167,6 +174,7 @@ def _parse_row(
 
 
 def _summary(generation: Generation) -> display.Summary:
+    generation = dataclasses.replace(generation, context=None)
     if not _holds_rows(generation):
         tokens = generation.tokens
         found = f"{tokens.dtype}{list(tokens.shape)}" if hasattr(tokens, "dtype") else reprlib.repr(tokens)
@@ -195,7 +203,7 @@ def _holds_rows(generation: Generation) -> bool:
     """JAX also builds this class around tracers, shapes, axes and whatever `jax.tree.map` gives."""
     names = (field.name for field in dataclasses.fields(generation) if field.name != "_vocabulary")
     fields = {name: getattr(generation, name) for name in names}
-    for name in ("scores", "top_tokens", "top_logprobs"):
+    for name in ("scores", "top_tokens", "top_logprobs", "steps", "context"):
         if fields[name] is None:
             del fields[name]
     if is_traced(generation) or not all(

@@ -5,7 +5,7 @@ import math
 from typing import TypeVar
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 Tree = TypeVar("Tree")
 
@@ -16,11 +16,11 @@ def result_shape(prompts: int, single: bool, copies: int | None) -> tuple[int, .
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "length"))
-def unpad(results: Tree, shape: tuple[int, ...], length: int) -> Tree:
-    """Keeps the rows that fill `shape`, and the first `length` tokens of each."""
+def unpad(results: Tree, shape: tuple[int, ...], length: int, first: int = 0) -> Tree:
+    """Keeps the rows from `first` that fill `shape`, and the first `length` tokens of each."""
 
     def unpad_leaf(leaf: Array) -> Array:
-        leaf = leaf[: math.prod(shape)]
+        leaf = lax.dynamic_slice_in_dim(leaf, first, math.prod(shape))
         leaf = leaf if leaf.ndim == 1 else leaf[:, :length]
         return leaf.reshape((*shape, *leaf.shape[1:]))
 

@@ -16,11 +16,12 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._meshes import on_mesh
 from jfsm._trees import where_rows
+from jfsm.decode.engine.reading import read_copies
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Record, append, as_generation, first_rows
 from jfsm.decode.engine.sampling import greedy
 from jfsm.decode.engine.step import Cursor, Rules
-from jfsm.decode.model import Model, prefill_copies, take_rows
+from jfsm.decode.model import Model, take_rows
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
 from jfsm.decode.search.text_digest import Digest, extended
@@ -63,13 +64,13 @@ class _Choices(NamedTuple):
     allowed_total: Float[Array, "rows"]
 
 
-@functools.partial(jax.jit, static_argnames=("width", "capacity", "reach"))
+@functools.partial(jax.jit, static_argnames=("sizes", "reach"))
 @on_mesh
-def beam_loop(params: Model, search: Search, width: int, capacity: int, reach: int) -> Generation:
-    """`reach` is at least the longest stop string's size, and 0 if there is none."""
+def beam_loop(params: Model, search: Search, sizes: Sizes, reach: int) -> Generation:
+    """A prompt's samples are its beams. `reach` is at least the longest stop string's size, or 0."""
     params, search = lax.stop_gradient((params, search))
     rules, prompts = search.rules, len(search.request.prompts.tokens)
-    rows = first_rows(search.request, Sizes(capacity, width))
+    rows, width = first_rows(search.request, sizes), sizes.samples or 1
     each_row = jnp.arange(prompts * width, dtype=jnp.int32)
     empty = Beams(rows, Digest.empty(len(each_row), reach), jnp.full((prompts, width), -jnp.inf, jnp.float32))
 
@@ -78,7 +79,7 @@ def beam_loop(params: Model, search: Search, width: int, capacity: int, reach: i
         logits, cache = params.step(token, take_rows(params, carry.cache, carry.parent))
         return _select(search, carry._replace(cache=cache), logits)
 
-    logits, cache = prefill_copies(params, search.request.prompts, capacity, width)
+    logits, cache = read_copies(params, search.request.prompts, search.request.past, sizes)
     carry = _Carry(
         step=jnp.int32(0),
         cache=cache,
@@ -224,7 +225,7 @@ def _append(
     token = token.astype(jnp.int32)
     logprob = choices.logprobs[parent, token]
     record = Record(token, logprob - choices.allowed_total[parent], logprob)
-    rows = append(rules, rows, record, writes, fails=jnp.zeros_like(writes))
+    rows = append(rules, rows._replace(steps=rows.steps + 1), record, writes, fails=jnp.zeros_like(writes))
     cut = rules.status(rows.cursor).cut_bytes
     digest = extended(digest, search.spellings, jnp.where(writes, token, rules.filler), cut)
     return Beams(rows, digest, score)

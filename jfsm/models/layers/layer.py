@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jfsm.models.config import ACTIVATIONS, Attention, Config
-from jfsm.models.layers.attention import attend_causally, attend_to_filled
-from jfsm.models.layers.cache import KeysValues, written
+from jfsm.models.layers.attention import attend_causally, attend_from, attend_to_filled
+from jfsm.models.layers.cache import KeysValues, is_ring, with_finite_values, written, written_at
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import linear
 from jfsm.models.sharding import hint
@@ -36,7 +36,9 @@ def rotations(config: Config, positions: Int[Array, "batch time"]) -> dict[Atten
     return {attention: rotation(attention) for attention in dict.fromkeys(config.attention)}
 
 
-@functools.partial(jax.jit, static_argnames=("config", "attention"))  # So that like layers share one trace.
+@functools.partial(
+    jax.jit, static_argnames=("config", "attention", "tentative")
+)  # Like layers share a trace.
 def apply_layer(
     config: Config,
     attention: Attention,
@@ -45,17 +47,30 @@ def apply_layer(
     rotation: Rotation | None,
     past: KeysValues | None = None,
     position: Int[Array, "batch"] | None = None,
+    tentative: bool = False,
 ) -> tuple[Float[Array, "batch time width"], KeysValues]:
-    """Reads whole rows, or with a `past`, one token at each row's `position`."""
+    """Reads whole rows, or with a `past`, one token at each row's `position`. Gives the layer's cache.
+
+    `tentative` tokens may be many, and may be taken back. For a ring it gives just those, yet to be written.
+    """
     batch, time, _ = x.shape
     x = hint("stream", x)
     queries, seen = _project(config, layer, x, rotation)
+    small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 8
     if past is None or position is None:
         attended = attend_causally(queries, seen, attention, config.score_cap)
+    elif tentative and is_ring(attention, past):
+        seen = with_finite_values(seen)
+        attended = attend_from(queries, past, seen, position, attention, config.score_cap, small)
+    elif tentative:
+        slots = position[:, None] + jnp.arange(time, dtype=jnp.int32)[None]
+        seen = jax.tree.map(
+            functools.partial(hint, "heads"), written_at(past, with_finite_values(seen), slots)
+        )
+        attended = attend_from(queries, seen, None, position, attention, config.score_cap, small)
     else:
         seen = jax.tree.map(functools.partial(hint, "heads"), written(past, seen, position))
         filled = jnp.minimum(position + 1, seen.slots)
-        small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 8
         attended = attend_to_filled(queries, seen, filled, attention.scale, config.score_cap, small)
     update = linear(layer["out"], attended.transpose(0, 3, 1, 2, 4).reshape(batch, time, -1))
     x += norm(config, layer["attention_output_norm"], update) if config.output_norms else update

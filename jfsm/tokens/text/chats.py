@@ -1,11 +1,15 @@
 """Chat messages to ids, by the tokenizer's chat template."""
 
+import bisect
 import functools
+import itertools
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jfsm._errors import Error
+from jfsm.tokens.text.continuations import encode_continuations
 from jfsm.tokens.text.encoding import encode, tokenizer_of
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -53,6 +57,33 @@ def encode_chat(
         if options[name] is not None:
             warnings.warn(f"`chat_options` has {name!r}, which this chat template never reads.", stacklevel=2)
     return encode(vocabulary, [text], add_special_tokens=False)[0]  # The template writes the start token.
+
+
+def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> list[int]:
+    """The ids of a whole chat that come after `held`, which may spell its start in other tokens."""
+
+    def symbols(ids: list[int]) -> list[int]:
+        """Bytes, and negative numbers for special tokens."""
+        return [symbol for id_ in ids for symbol in vocabulary.tokens[id_] or [~id_]]
+
+    whole, start = symbols(chat), symbols(held)
+    if whole[: len(start)] != start:
+        same = len(os.path.commonprefix([whole, start]))  # type: ignore[arg-type]
+        ours, theirs = (
+            bytes(x for x in each[same:] if x >= 0)[:40].decode(errors="replace") for each in (whole, start)
+        )
+        raise Error(
+            f"With a context, a chat must be the whole one, and begin with the context's text. The template "
+            f"writes {ours!r} where the context has {theirs!r}. To `prefill` a chat without opening the "
+            "assistant's turn, pass `chat_options={'add_generation_prompt': False}`."
+        )
+    ends = [0, *itertools.accumulate(len(vocabulary.tokens[id_] or b"") or 1 for id_ in chat)]
+    first = bisect.bisect_left(ends, len(start))
+    split = bytes(whole[len(start) : ends[first]])  # of a token that the context ends inside
+    try:
+        return (encode_continuations(vocabulary, [split.decode()])[0] if split else []) + chat[first:]
+    except UnicodeDecodeError:
+        raise Error("The context ends inside a character, so no chat can follow it.") from None
 
 
 def _write(tokenizer: Any, messages: list[Mapping[str, Any]], options: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from jfsm._errors import Error
 from jfsm.tokens.pieces import backend_of
 from jfsm.tokens.text.encoding import check_encodable, encoder_digest, require_tokenizer
+from jfsm.tokens.text.special_tokens import split_at_special
 from jfsm.tokens.vocabulary import Vocabulary
 
 
@@ -27,6 +28,20 @@ def encode_continuations(vocabulary: Vocabulary, texts: Sequence[str]) -> list[l
     return [
         encoder.mended(text, row.ids)
         for text, row in zip(texts, encoder.tokenizer.encode_batch(list(texts)), strict=True)
+    ]
+
+
+def encode_following(
+    vocabulary: Vocabulary, texts: Sequence[str], starts: Sequence[str] = ()
+) -> list[list[int]]:
+    """The same, but a special token's name stands for that token. Each of `starts` goes before its text."""
+    rows = [split_at_special(vocabulary, text) for text in texts]
+    for row, start in zip(rows, starts, strict=False):
+        row[0] = f"{start}{row[0]}"
+    plain = [part for row in rows for part in row if isinstance(part, str)]
+    encoded = iter(encode_continuations(vocabulary, plain))
+    return [
+        [id_ for part in row for id_ in (next(encoded) if isinstance(part, str) else [part])] for row in rows
     ]
 
 

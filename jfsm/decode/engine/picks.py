@@ -1,0 +1,113 @@
+"""From the logits of one pass to the tokens that it adds to each row.
+
+Each position picks with its own mask, processors and random numbers, as if the guesses before it had been
+written. Picks stand while they equal those guesses, so a row gets the tokens of plain decoding.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jfsm.decode.engine.request import Request
+from jfsm.decode.engine.rows import Record, Rows, append
+from jfsm.decode.engine.sampling import pick
+from jfsm.decode.engine.step import Cursor
+from jfsm.decode.results.generation import RUNNING
+
+
+def write_one(
+    request: Request,
+    rows: Rows,
+    uniforms: Float[Array, "batch capacity 2"],
+    logits: Float[Array, "batch logits"],
+) -> tuple[Int[Array, "batch"], Rows]:
+    """Gives every running row its next token, which is also returned."""
+    own = uniforms[jnp.arange(len(uniforms)), rows.cursor.length]
+    return _write_last(request, rows, *_pick(request, rows, rows.cursor, own, logits))
+
+
+def write_many(
+    request: Request,
+    rows: Rows,
+    uniforms: Float[Array, "batch capacity 2"],
+    logits: Float[Array, "batch width logits"],
+    guesses: Int[Array, "batch guesses"],
+    unroll: bool,
+) -> tuple[Int[Array, "batch"], Rows]:
+    """Gives every running row the guesses that prove right, and one more token, which is also returned."""
+    rules, (batch, width, _), each_row = request.rules, logits.shape, jnp.arange(len(guesses))
+
+    def walk(cursor: Cursor, token: Int[Array, "batch"]) -> tuple[Cursor, Cursor]:
+        return rules.advance(cursor, token, jnp.ones(batch, bool)), cursor
+
+    def in_order(before: Array, end: Array) -> Array:
+        """The positions of one row lie together, as the rows of one prompt do."""
+        return jnp.concatenate([before.swapaxes(0, 1), end[:, None]], 1).reshape(
+            batch * width, *end.shape[1:]
+        )
+
+    end, before = lax.scan(walk, rows.cursor, guesses.T, unroll=unroll)
+    cursors = jax.tree.map(in_order, before, end)
+    own = uniforms[each_row.repeat(width), cursors.length]
+    picked = _pick(request, rows, cursors, own, logits.reshape(batch * width, -1))
+    goes_on = rules.finish(cursors, jnp.zeros(batch * width, bool)) == RUNNING
+    cursors, goes_on, (record, forced) = jax.tree.map(
+        lambda leaf: leaf.reshape(batch, width, *leaf.shape[1:]), (cursors, goes_on, picked)
+    )
+
+    is_right = (record.token[:, :-1] == guesses) & jnp.isfinite(record.logprob[:, :-1]) & goes_on[:, 1:]
+    offsets = jnp.arange(width - 1, dtype=jnp.int32)[None]
+    accepted = jnp.where(is_right & (rows.finish == RUNNING)[:, None], width - 1, offsets).min(axis=1)
+    cursor, last = jax.tree.map(lambda leaf: leaf[each_row, accepted], (cursors, (record, forced)))
+    rows = rows._replace(
+        cursor=cursor,
+        forced=rows.forced | (forced[:, :-1] & (offsets < accepted[:, None])).any(axis=1),
+        history=_with_first(rows.history, record, rows.cursor.length, accepted),
+    )
+    return _write_last(request, rows, *last)
+
+
+def _pick(
+    request: Request,
+    rows: Rows,
+    cursor: Cursor,
+    uniforms: Float[Array, "n 2"],
+    logits: Float[Array, "n logits"],
+) -> tuple[Record, Bool[Array, "n"]]:
+    """A token at each cursor, and whether the budget forced it."""
+    candidates = request.rules.candidates(cursor, logits)
+    if candidates.allowed is not None:  # On a GPU, XLA would otherwise gather the mask in every reduction.
+        kept = lax.platform_dependent(candidates.masked, cuda=lax.optimization_barrier, default=lambda x: x)
+        candidates = candidates._replace(masked=kept)
+
+    top = 0 if rows.history.top_tokens is None else rows.history.top_tokens.shape[-1]
+    draw, raw = pick(candidates.masked, request.sampler, uniforms, top), candidates.raw
+    model_logprob = raw[jnp.arange(len(raw)), draw.token] - jax.nn.logsumexp(raw, axis=1)
+    record = Record(draw.token, draw.logprob, model_logprob, draw.top_tokens, draw.top_logprobs)
+    return record, request.rules.is_forced(cursor, candidates)
+
+
+def _write_last(
+    request: Request, rows: Rows, record: Record, forced: Bool[Array, "batch"]
+) -> tuple[Int[Array, "batch"], Rows]:
+    rules, running = request.rules, rows.finish == RUNNING
+    writes = running & jnp.isfinite(record.logprob)
+    rows = rows._replace(forced=rows.forced | (writes & forced), steps=rows.steps + running)
+    return jnp.where(writes, record.token, rules.filler), append(
+        rules, rows, record, writes, running & ~writes
+    )
+
+
+def _with_first(
+    history: Record, records: Record, start: Int[Array, "batch"], counts: Int[Array, "batch"]
+) -> Record:
+    """The history with the first `counts` of each row's records, from its `start` on."""
+    offsets = jnp.arange(history.token.shape[1], dtype=jnp.int32)[None] - start[:, None]
+    here = (offsets >= 0) & (offsets < counts[:, None])
+
+    def write(old: Array, new: Array) -> Array:
+        moved = new[jnp.arange(len(new))[:, None], offsets.clip(0, new.shape[1] - 1)]
+        return jnp.where(jnp.expand_dims(here, range(2, old.ndim)), moved, old)
+
+    return jax.tree.map(write, history, records)

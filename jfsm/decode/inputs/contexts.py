@@ -1,0 +1,173 @@
+"""Contexts on their way into a call, and out of it."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jfsm._errors import Error, LimitError
+from jfsm._meshes import on_mesh
+from jfsm._tracing import is_traced
+from jfsm.decode.model import Model, Past, Prompts, cursors_of, optional_members, take_rows
+from jfsm.decode.results.context import Context
+from jfsm.decode.results.generation import Finish, Generation
+from jfsm.tokens import have_same_tokens
+
+_SAMPLED_WEIGHTS = 4  # of each array
+
+
+def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
+    """A list becomes one. Without `uses_cache` only its tokens are wanted, so other weights will do."""
+    each = given if isinstance(given, list | tuple) and given else [given]
+    for context in each:
+        if not isinstance(context, Context) or np.ndim(context.lengths) != 1:
+            raise Error(
+                f"`context` must be a Context, or a list of them, not a {type(context).__name__}. Get one "
+                "from `jfsm.prefill`, or from `.context` of a call with `keep_context=True`."
+            )
+        if not have_same_tokens(context._vocabulary, params.vocabulary):
+            raise Error("`context` was made by another model: its ids are those of another vocabulary.")
+        if uses_cache and context._model != _structure(params):
+            raise Error("`context` was made by another model: the two differ in kind, shape or dtype.")
+    if not uses_cache:
+        return joined(params, [dataclasses.replace(context, _cache=None, _grows=True) for context in each])
+    context = joined(params, each)
+    is_stale = _differs(context._weights, _some_weights(params))
+    if is_traced(is_stale):
+        return dataclasses.replace(context, _failed=context._failed | is_stale)
+    if np.asarray(is_stale).any():
+        raise Error("`context` was made by another model: the weights differ, so its cache would be wrong.")
+    return context
+
+
+def after(params: Model, context: Context, prompts: Prompts, max_tokens: int) -> tuple[Prompts, Past | None]:
+    """The prompts with their context's tokens before them, and how much of that the model has read."""
+    (rows, size), (count, width) = context.tokens.shape, prompts.tokens.shape
+    if rows not in (1, count):
+        raise Error(
+            f"`context` has {rows} rows for {count} prompts. Give one for all the prompts, or one for each: "
+            "`context[rows]` picks them."
+        )
+    fields = context.tokens, context.lengths, context._cache_row
+    xp: Any = np if prompts.on_host and not is_traced(fields) else jnp
+    row = np.arange(count) % rows
+    held, lengths, cache_row = (xp.asarray(field)[row] for field in fields)
+    own = xp.asarray(prompts.mask).sum(axis=1, dtype=np.int32)
+    limit = size + width + max_tokens if context._grows else size
+    if context._grows:
+        limit = min(limit, optional_members(params).context_length or limit)
+    fits = lengths + own + max_tokens <= limit
+    if limit <= max_tokens or (xp is np and not fits.all()):
+        worst = None if xp is jnp else (lengths + own).argmax()
+        used = (
+            "its tokens, the prompt's"
+            if worst is None
+            else f"its {lengths[worst]} tokens, the prompt's {own[worst]}"
+        )
+        bound, advice = (
+            ("the model's context_length", "Shorten the prompt")
+            if context._grows
+            else ("its max_len", "Give `prefill` a larger max_len")
+        )
+        raise LimitError(
+            f"The context is full: {used} and max_tokens={max_tokens} are past {bound} of {limit}. "
+            f"{advice}, or lower max_tokens."
+        )
+    whole = int((lengths + own).max()) if xp is np else limit - max_tokens
+    back = np.arange(whole, 0, -1, dtype=np.int32)[None]  # 1 for the last token
+    in_prompt, mask = back <= own[:, None], back <= (own + lengths)[:, None]
+    places = xp.where(in_prompt, size + width - back, (lengths + own)[:, None] - back)
+    tokens = xp.take_along_axis(xp.hstack([held, prompts.tokens]), xp.where(mask, places, 0), axis=1)
+    failed = (jnp if is_traced(context._failed) else np).asarray(context._failed)[row]
+    prompts = Prompts(xp.where(mask, tokens, 0), mask, prompts.invalid).requiring(fits, ~failed)
+    return prompts, None if context._cache is None else Past(context._cache, cache_row, lengths - 1)
+
+
+def context_of(
+    params: Model, prompts: Prompts, written: Generation | None, cache: PyTree, max_len: int, grows: bool
+) -> Context:
+    """Of the prompts, with what the rows of each went on to write."""
+    tokens, lengths, failed, rows, weights = _rows_of(prompts, written, _some_weights(params), max_len)
+    return Context(
+        tokens, lengths, failed, cache, rows, weights, _structure(params), params.vocabulary, grows
+    )
+
+
+def joined(params: Model, contexts: Sequence[Context]) -> Context:
+    """Their rows, in order, in the longest one's `max_len`."""
+    if len(contexts) == 1:
+        return contexts[0]
+    max_len = max(context.tokens.shape[1] for context in contexts)
+
+    def rows(name: str) -> Array:
+        return jnp.concatenate([getattr(context, name) for context in contexts])
+
+    tokens = [jnp.pad(each.tokens, ((0, 0), (0, max_len - each.tokens.shape[1]))) for each in contexts]
+    parts = [(context._cache, context._cache_row) for context in contexts]
+    has_cache = contexts[0]._cache is not None
+    return dataclasses.replace(
+        contexts[0],
+        tokens=jnp.concatenate(tokens),
+        lengths=rows("lengths"),
+        _failed=rows("_failed"),
+        _cache=_one_cache(params, parts, max_len) if has_cache else None,
+        _cache_row=jnp.arange(sum(map(len, tokens)), dtype=jnp.int32),
+        _weights=rows("_weights"),
+        _grows=any(context._grows for context in contexts),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="max_len")
+@functools.partial(on_mesh, place=lambda cache, _: cache)
+def _one_cache(params: Model, parts: list[tuple[PyTree, Int[Array, "_rows"]]], max_len: int) -> PyTree:
+    cursors, first = cursors_of(params), 0
+    assert cursors is not None
+    cache = cursors.new_cache(sum(len(rows) for _, rows in parts), max_len)
+    for source, rows in parts:
+        cache = cursors.put(cache, first + jnp.arange(len(rows)), take_rows(params, source, rows))
+        first += len(rows)
+    return cache
+
+
+@functools.partial(jax.jit, static_argnames="max_len")
+@on_mesh
+def _rows_of(
+    prompts: Prompts, written: Generation | None, weights: Float[Array, "samples"], max_len: int
+) -> tuple[Any, ...]:
+    tokens, width, failed = prompts.tokens, prompts.tokens.shape[1], prompts.invalid
+    lengths = prompts.mask.sum(axis=1, dtype=jnp.int32)
+    first = width - lengths
+    if written is not None:
+        copies = len(written.lengths) // len(lengths)
+        tokens, first = jnp.hstack([tokens.repeat(copies, axis=0), written.tokens]), first.repeat(copies)
+        lengths, failed = lengths.repeat(copies) + written.lengths, written.finish_reason == Finish.ERROR
+    places, rows = jnp.arange(max_len, dtype=jnp.int32)[None], jnp.arange(len(tokens), dtype=jnp.int32)
+    tokens = jnp.where(places < lengths[:, None], tokens[rows[:, None], first[:, None] + places], 0)
+    return tokens, lengths, failed, rows, jnp.tile(weights[None], (len(rows), 1))
+
+
+def _structure(params: Model) -> Hashable:
+    leaves, structure = jax.tree.flatten(params)
+    return structure, tuple((np.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
+
+
+@jax.jit
+@on_mesh
+def _some_weights(params: Model) -> Float[Array, "samples"]:
+    """Training changes nearly every value of an array that it touches, so a few tell two models apart."""
+    arrays = [
+        leaf for leaf in jax.tree.leaves(params) if jnp.issubdtype(leaf.dtype, jnp.number) and leaf.size
+    ]
+    rows = [leaf[tuple(size // 2 for size in leaf.shape[:-1])].ravel()[:_SAMPLED_WEIGHTS] for leaf in arrays]
+    return jax.lax.stop_gradient(jnp.concatenate([jnp.zeros(0), *rows]).real.astype(jnp.float32))
+
+
+@jax.jit
+@on_mesh
+def _differs(kept: Float[Array, "rows samples"], now: Float[Array, "samples"]) -> Bool[Array, "rows"]:
+    return ~((kept == now[None]) | (jnp.isnan(kept) & jnp.isnan(now[None]))).all(axis=1)

@@ -1,0 +1,61 @@
+"""What `prefill` returns: text that the model has read, for later calls to go on from."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from jfsm._errors import Error
+from jfsm._tracing import is_traced
+from jfsm.tokens import Vocabulary
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Context:
+    """Rows of tokens with the model's cache of them, as a pytree. No call changes one, so it can be reused.
+
+    Attributes:
+        tokens: Each row's ids, filled up with 0. Even a single prompt has the axis of rows.
+        lengths: How many each row has.
+
+    Example:
+        >>> context = jfsm.prefill(params, ["One, two,", "A, B,"], max_len=32)
+        >>> context.tokens.shape, context[1].tokens.shape
+        ((2, 32), (1, 32))
+    """
+
+    tokens: Int[Array, "rows max_len"]
+    lengths: Int[Array, "rows"]
+    _failed: Bool[Array, "rows"]  # the row ended in `Finish.ERROR`, and so does whatever follows it
+    # It lacks each row's last token, whose logits an empty prompt needs. None for a model without cursors.
+    _cache: PyTree
+    _cache_row: Int[Array, "rows"]
+    _weights: Float[Array, "rows samples"]  # a few of each array's values
+    _model: Hashable = dataclasses.field(metadata={"static": True})  # its structure and shapes
+    _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
+    _grows: bool = dataclasses.field(metadata={"static": True})  # no `max_len` was asked for
+
+    def __getitem__(self, rows: int | slice | Sequence[int] | Int[ArrayLike, "*rows"]) -> "Context":
+        """These rows, in this order. The cache is not copied. A traced index out of range fails its row."""
+        count = len(self.lengths)
+        index = np.arange(count)[rows] if isinstance(rows, slice) else rows
+        index = (jnp if is_traced(index) else np).asarray(index)
+        if index.ndim > 1 or index.dtype.kind not in "iu" or not index.size:
+            raise Error(f"Pick a context's rows by an integer, a slice or an Int[B], not {rows!r}.")
+        index = index.reshape(-1)
+        outside = (index < -count) | (index >= count)
+        if not is_traced(outside) and outside.any():
+            raise Error(f"An index is out of range for a context of {count} rows: {rows}.")
+        names = ("tokens", "lengths", "_failed", "_cache_row", "_weights")
+        picked: Any = {name: jnp.asarray(getattr(self, name))[index] for name in names}
+        return dataclasses.replace(self, **picked | {"_failed": picked["_failed"] | outside})
+
+    __iter__ = None  # or Python would make one from `__getitem__`
+
+    def __repr__(self) -> str:
+        return f"Context(tokens={list(getattr(self.tokens, 'shape', ['...']))})"

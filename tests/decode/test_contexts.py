@@ -1,0 +1,226 @@
+"""Whatever has been read ahead, or in chunks, a call gives what one pass over the whole text would."""
+
+import functools
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import transformers
+
+import jfsm
+from jfsm import Finish, processors
+from jfsm.decode.inputs.call import read_call
+from tests.decode.passes import assert_same, model
+from tests.decode.toys import Wrapped, byte_tokenizer, random_bound, tiny_llama, vocabulary_of
+
+PARAMS = "gemma3-text"
+FSM = [jfsm.regex("(abc|abd){3}"), jfsm.regex("[a-z]{2}"), jfsm.regex("")]
+OPTIONS = {"key": jax.random.key(0), "max_tokens": 10, "processors": [processors.repetition_penalty(1.5)]}
+IDS = np.random.default_rng(0).integers(20, 90, 200).tolist()
+LETTERS = vocabulary_of(*"abcd", "ab")
+
+pytestmark = pytest.mark.filterwarnings("ignore:A prompt ends in")
+
+
+def fresh(params, fsm, prompts, **options):
+    """With only `prefill` and `step`."""
+    return jfsm.generate(Wrapped(params), fsm, prompts, **options)
+
+
+def texts_after(prompts, out):
+    return [
+        row + tokens[:length].tolist()
+        for row, tokens, length in zip(prompts, out.tokens, out.lengths, strict=True)
+    ]
+
+
+def rows_of(context):
+    return [row[:length].tolist() for row, length in zip(context.tokens, context.lengths, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "max_len", "options"),
+    [(False, 64, {"draft_tokens": 3}), (False, None, {"batch_size": 2}), (True, 64, {})],
+    ids=["drafts", "refilled, and growing", "a model without cursors"],
+)
+def test_each_turn_equals_a_fresh_call_on_the_whole_text(wrap, max_len, options):
+    params = Wrapped(model(PARAMS)) if wrap else model(PARAMS)
+    context = max_len and jfsm.prefill(params, IDS[:7], max_len=max_len)
+    texts = [IDS[:7] if max_len else []] * 3
+    for turn, prompts in enumerate(
+        [[IDS[7:9], IDS[9:20], [33]], [[], IDS[20:23], []], [[40], [41], IDS[30:35]]]
+    ):
+        fsm = FSM[turn:] + FSM[:turn]
+        out = jfsm.generate(params, fsm, prompts, context=context, keep_context=True, **OPTIONS, **options)
+        texts = [text + prompt for text, prompt in zip(texts, prompts, strict=True)]
+        assert_same(out, fresh(model(PARAMS), fsm, texts, **OPTIONS))
+        context, texts = out.context, texts_after(texts, out)
+        assert rows_of(context) == texts
+
+
+def test_turns_scan_under_jit_and_a_full_context_fails_its_row():
+    params, table = model(PARAMS), jfsm.stack(FSM[:2], model(PARAMS))
+
+    @jax.jit
+    def talk(params, first, turns):
+        def turn(context, ids):
+            out = jfsm.generate(params, table, ids, context=context, keep_context=True, max_tokens=10)
+            return out.context, (out.tokens, out.lengths, out.finish_reason)
+
+        return jax.lax.scan(turn, jfsm.prefill(params, first, max_len=30), turns)
+
+    first, turns = np.reshape(IDS[:8], (2, 4)), np.reshape(IDS[8:24], (4, 2, 2))
+    context, (_, _, reasons) = talk(params, first, turns)
+    assert (reasons == Finish.ERROR).T.tolist() == [[False, False, True, True], [False] * 4]
+    texts = first.tolist()
+    for ids in turns.tolist():
+        texts = [text + more for text, more in zip(texts, ids, strict=True)]
+        texts = texts_after(texts, fresh(params, table, texts, max_tokens=10))
+    assert rows_of(context)[1] == texts[1]
+
+
+def test_rows_are_picked_and_joined_and_samples_have_their_own():
+    params, options = random_bound(LETTERS), {"key": jax.random.key(1), "max_tokens": 3}
+    first = jfsm.generate(params, None, [[0, 1], [2]], num_samples=2, keep_context=True, **options)
+    other = jfsm.prefill(params, [3, 3, 1], max_len=20)
+    texts = [rows_of(first.context)[3], rows_of(first.context)[0], [3, 3, 1]]
+    assert texts[0] == [2, *first.tokens[1, 1, : first.lengths[1, 1]].tolist()]
+    out = jfsm.generate(params, None, [[1]] * 3, context=[first.context[[-1, 0]], other], **options)
+    assert_same(out, jfsm.generate(params, None, [[*text, 1] for text in texts], **options))
+    assert "2 × 2 rows" in repr(first)
+    with pytest.raises(jfsm.Error, match="out of range for a context of 4 rows"):
+        first.context[4]
+
+
+def test_text_follows_a_context_in_every_function():
+    params, fsm = random_bound(tiny_llama().vocabulary), jfsm.regex("[ab]{2,3}")
+    context = pickle.loads(pickle.dumps(jfsm.prefill(params, "Say<mark>", max_len=24)))
+    prompts, options = ["<end>a", "yes a"], {"max_tokens": 4, "heal": True}
+    whole = [f"Say<mark>{prompt}" for prompt in prompts]
+    expected = jfsm.generate(params, fsm, whole, **options)
+    stream = jfsm.stream(params, fsm, prompts, context=context, keep_context=True, **options)
+    assert ["".join(pieces) for pieces in zip(*stream, strict=True)] == expected.text
+    batches = jfsm.generate_batches(
+        params, fsm, prompts, context=context, keep_context=True, batch_size=1, **options
+    )
+    assert [row for batch in batches for row in rows_of(batch.context)] == rows_of(stream.generation.context)
+    for function in (
+        functools.partial(jfsm.beam_search, params, fsm, num_beams=2, **options),
+        functools.partial(jfsm.score, params, fsm, generation=stream.generation, heal=True),
+        functools.partial(jfsm.rank_choices, params, ["a", "bb"]),
+    ):
+        jax.tree.map(
+            functools.partial(np.testing.assert_allclose, atol=1e-4),
+            function(prompts, context=context),
+            function(whole),
+        )
+
+
+def test_a_chat_goes_on_from_what_its_context_holds():
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer("ab", "b!"), eos_token="<eos>"
+    )
+    tokenizer.chat_template = (
+        "{% for m in messages %}<mark>{{ m.role }}:{{ m.content }}!<end>{% endfor %}"
+        "{% if add_generation_prompt %}<mark>assistant:{% endif %}"
+    )
+    params, fsm = (
+        random_bound(jfsm.Vocabulary.from_tokenizer(tokenizer), positions=99),
+        jfsm.from_token_sequences,
+    )
+    chat, answer = [{"role": "user", "content": "1"}], tokenizer.convert_tokens_to_ids(["a", "b", "b"])
+    out = jfsm.generate(params, fsm([answer], params), chat, max_tokens=3, keep_context=True)
+    chat += [{"role": "assistant", "content": out.text}, {"role": "tool", "content": "2"}]
+    [rest] = rows_of(
+        jfsm.generate(
+            params, jfsm.regex(""), chat, context=out.context, max_tokens=1, keep_context=True
+        ).context
+    )
+    assert (
+        tokenizer.decode(rest)
+        == "<mark>user:1!<end><mark>assistant:abb!<end><mark>tool:2!<end><mark>assistant:"
+    )
+    assert rest[: out.context.lengths[0]] == rows_of(out.context)[0]
+    with pytest.raises(
+        jfsm.Error, match="must be the whole one.* writes 'tool:2!assistant:' where the context has 'user"
+    ):
+        jfsm.generate(params, None, chat[-1:], context=out.context, max_tokens=1)
+
+
+def test_long_prompts_are_read_in_chunks_and_a_shared_prefix_once():
+    params = model(PARAMS)
+    for prompts, shared in [
+        ([IDS[:65], IDS[1:4], IDS[2:66]], None),
+        ([IDS[:70] + [20], IDS[:90], IDS[:71]], 70),
+    ]:
+        call = read_call(params, FSM, prompts, **OPTIONS)
+        assert 0 < call.sizes.chunks[-1] < 64
+        assert (call.request.past and call.request.past.length.tolist()) == (shared and [shared] * 3)
+        assert_same(jfsm.generate(params, FSM, prompts, **OPTIONS), fresh(params, FSM, prompts, **OPTIONS))
+
+
+def test_a_full_context_is_refused():
+    params = random_bound(LETTERS)
+    context = jfsm.prefill(params, [0, 1, 2], max_len=8)
+    assert jfsm.generate(params, jfsm.regex("a{3}"), [0, 0], context=context, max_tokens=3).text == "aaa"
+    with pytest.raises(
+        jfsm.LimitError, match=r"context is full: its 3 tokens, the prompt's 2 .* max_len of 8"
+    ):
+        jfsm.generate(params, None, [0, 0], context=context, max_tokens=4)
+    with pytest.raises(jfsm.LimitError, match="context is full"):
+        jax.jit(lambda ids: jfsm.generate(params, None, ids, context=context, max_tokens=8))(np.array([0]))
+    with pytest.raises(jfsm.LimitError, match="3 tokens are past max_len=2"):
+        jfsm.prefill(params, [0, 1, 2], max_len=2)
+    with pytest.raises(jfsm.LimitError, match="context_length of 128"):
+        jfsm.prefill(model("gpt2"), [0], max_len=129)
+
+
+def test_another_models_context_is_refused():
+    params = random_bound(LETTERS)
+    context, trained = (
+        jfsm.prefill(params, [0, 1, 2], max_len=8),
+        jax.tree.map(lambda leaf: leaf * 1.001, params),
+    )
+    others = {
+        "another vocabulary": random_bound(vocabulary_of(*"vwxyz")),
+        "differ in kind, shape or dtype": random_bound(LETTERS, positions=9),
+        "the weights differ": trained,
+    }
+    for cause, other in others.items():
+        with pytest.raises(jfsm.Error, match=f"made by another model: .*{cause}"):
+            jfsm.generate(other, None, [0], context=context, max_tokens=2)
+    run = jax.jit(
+        lambda params: jfsm.generate(params, None, [0], context=context, max_tokens=2).finish_reason
+    )
+    assert (run(params) != Finish.ERROR, run(trained)) == (True, Finish.ERROR)
+
+
+def test_a_gradient_reaches_the_tokens_of_a_context():
+    params = random_bound(LETTERS)
+    context = jfsm.prefill(params, [3, 3], max_len=8)
+    out = jfsm.generate(params, jfsm.regex("[ab]{2}"), [0], context=context, max_tokens=2)
+
+    def loss(params):
+        again = jfsm.generate(params, None, [0], context=context, max_tokens=2)
+        return jfsm.score(params, None, [0], out, context=context).logprobs.sum() + again.logprobs.sum()
+
+    assert jnp.any(jax.grad(loss)(params).weights["embed"][3])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([[0]] * 3, {}, "2 rows for 3 prompts"),
+        ([[0], []], {"heal": True}, "`heal` takes a token from the prompt, which is empty"),
+        ([[0]] * 2, {"context": "text"}, "must be a Context"),
+        ([[0]] * 2, {"context": []}, "must be a Context"),
+        ([[0]] * 2, {"keep_context": "yes"}, "`keep_context` must be True or False"),
+    ],
+)
+def test_bad_input(prompt, options, message):
+    params = random_bound(LETTERS)
+    context = jfsm.prefill(params, [[0, 1], [2, 3]], max_len=8)
+    with pytest.raises(jfsm.Error, match=message):
+        jfsm.generate(params, None, prompt, max_tokens=2, **{"context": context} | options)

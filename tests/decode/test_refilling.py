@@ -1,0 +1,146 @@
+"""`batch_size` and `generate_batches`. `test_drafts.py` crosses them with the other features."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jfsm
+from jfsm import Finish
+from jfsm.decode.inputs import windows
+from jfsm.tokens import compiler
+from tests.decode.passes import assert_same, model
+from tests.decode.toys import Wrapped, constant, random_bound, reciting, tiny_llama, vocabulary_of
+
+LETTERS = vocabulary_of(*"abcd")
+KEY = jax.random.key(0)
+
+
+def test_no_slot_waits_for_a_longer_row():
+    batches = []
+
+    def apply(table, ids):
+        jax.debug.callback(lambda: batches.append(len(ids)))
+        return table[ids]
+
+    lengths = [25, *[3] * 11, 1]
+    fsm = [jfsm.regex(f"a{{{length}}}") for length in lengths]
+    out = jfsm.generate(jfsm.bind(apply, jnp.eye(5), LETTERS), fsm, [[0]] * 13, batch_size=2, max_tokens=30)
+    assert out.lengths.tolist() == out.steps.tolist() == lengths
+    jax.effects_barrier()
+    assert batches == [2] * (7 + 24)  # Seven read the prompts, and the short rows fit beside the long one.
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_model_without_cursors_runs_in_fixed_batches(batch_size):
+    call = Wrapped(tiny_llama()), jfsm.regex("[a-c]{1,9}"), ["one", "and two", "3"]
+    options = {"key": KEY, "num_samples": 3, "max_tokens": 9}
+    assert_same(jfsm.generate(*call, batch_size=batch_size, **options), jfsm.generate(*call, **options))
+
+
+def test_a_row_that_fails_harms_no_other():
+    params = model("gemma3-text")
+    embedding, *others = jax.tree.leaves(params)
+    broken = jax.tree.unflatten(jax.tree.structure(params), [embedding.at[9].set(jnp.nan), *others])
+    ids = np.array(
+        [[9] * 6, [1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 10**6], [0, 0, 0, 0, 0, 7], [1, 9, 1, 1, 1, 1]] * 2
+    )
+    table = jfsm.compile(jfsm.regex("[a-z]{7}"), params)
+
+    @functools.partial(jax.jit, static_argnames="batch_size")
+    def run(params, ids, batch_size):
+        return jfsm.generate(params, table, ids, prompt_mask=ids > 0, max_tokens=8, batch_size=batch_size)
+
+    out = run(broken, ids, 2)
+    assert (out.finish_reason == Finish.ERROR).tolist() == [True, False, True, False, True] * 2
+    assert_same(out, run(broken, ids, None))
+
+
+def test_traced_tables_and_scan():
+    params, ids = random_bound(LETTERS), np.arange(6).reshape(2, 3, 1) % 4
+    tables = [jfsm.compile(jfsm.regex(pattern), params) for pattern in ("[ab]{5}", "c", "[bd]+a")]
+
+    def run(tables, ids, **options):
+        return jfsm.generate(params, tables, ids, key=KEY, num_samples=2, max_tokens=6, **options)
+
+    scanned = jax.jit(
+        lambda tables: jax.lax.map(lambda own: run(tables, own, batch_size=4, draft_tokens=2), ids)
+    )
+    assert_same(jax.tree.map(lambda leaf: leaf[1], scanned(tables)), run(tables, ids[1]))
+
+
+def test_a_stream_is_refilled_too():
+    call, options = (
+        (random_bound(LETTERS), jfsm.regex("[abc]+d"), [[0], [1], [2]]),
+        {"key": KEY, "max_tokens": 9},
+    )
+    stream = jfsm.stream(*call, batch_size=2, chunk_tokens=1, **options)
+    assert ["".join(pieces) for pieces in zip(*stream, strict=True)] == jfsm.generate(*call, **options).text
+
+
+def test_batches_equal_one_call_and_show_progress(capsys, monkeypatch):
+    monkeypatch.setattr(windows, "_BATCHES", 2)
+    prompts = ["a", "bc", "def", "g", "hi"]
+    constraints = [jfsm.regex("[a-z]{12}"), None, jfsm.choice(["yes", "no"]), None, jfsm.regex("[0-9]+")]
+    options = {"key": KEY, "max_tokens": 14, "num_samples": 2}
+    batches = list(jfsm.generate_batches(tiny_llama(), constraints, prompts, batch_size=2, **options))
+    assert [batch.tokens.shape for batch in batches] == [(2, 2, 14), (2, 2, 14), (1, 2, 14)]
+    whole = jfsm.generate(tiny_llama(), constraints, prompts, **options)
+    assert_same(jax.tree.map(lambda *parts: np.concatenate(parts), *batches), whole)
+    assert "5/5" in capsys.readouterr().err
+
+
+def test_an_interrupt_comes_within_a_few_passes_and_keeps_the_finished_batches(monkeypatch):
+    def interrupted(*arguments):
+        if len(chunks) == 2:
+            raise KeyboardInterrupt
+        chunks.append(next_chunk(*arguments))
+        return chunks[-1]
+
+    next_chunk, chunks, results = jfsm.decode.engine.programs.next_chunk, [], []
+    monkeypatch.setattr("jfsm.decode.engine.programs.next_chunk", interrupted)
+    fsm = [jfsm.regex("a"), jfsm.regex("a{99}")]
+    with pytest.raises(KeyboardInterrupt):
+        results.extend(jfsm.generate_batches(reciting(LETTERS, [0]), fsm, [[0], [0]], batch_size=1))
+    assert [batch.text for batch in results] == [["a"]]
+    assert chunks[-1][0].lengths.sum() == 16
+
+
+def numbers(count):
+    return [jfsm.choice([f"{number}"]) for number in range(count)]
+
+
+DIGITS = constant(vocabulary_of(*"0123456789"), [0] * 11)
+
+
+def test_more_constraints_run_than_one_table_can_hold(monkeypatch):
+    def stack(tables, rows):
+        stacked.append(len(tables))
+        return concatenate(tables, rows)
+
+    concatenate, stacked = compiler.concatenate, []
+    monkeypatch.setattr(compiler, "concatenate", stack)
+    call, expected = (DIGITS, numbers(1000), [[0]] * 1000), [f"{number}" for number in range(1000)]
+    batches = jfsm.generate_batches(*call, max_tokens=4, progress=False)
+    assert [text for batch in batches for text in batch.text] == expected
+    assert jfsm.generate(*call, max_tokens=4, batch_size=16).text == expected
+    assert max(stacked) == 128
+
+
+def test_each_of_many_constraints_is_checked_before_the_first_batch():
+    with pytest.raises(jfsm.UnsatisfiableError, match="Constraint 200: The vocabulary cannot spell"):
+        jfsm.generate_batches(DIGITS, [*numbers(200), jfsm.regex("x")], [[0]] * 201)
+    with pytest.raises(jfsm.UnsatisfiableError, match="of row 200 takes 5 tokens"):
+        jfsm.generate_batches(
+            DIGITS, [*numbers(200), jfsm.regex("1{5}")], [[0]] * 201, max_tokens=4, close_in_budget=True
+        )
+    with pytest.raises(jfsm.Error, match="200 constraints for 3 prompts"):
+        jfsm.generate_batches(DIGITS, numbers(200), [[0]] * 3)
+
+
+@pytest.mark.parametrize("value", [0, 1.5, "2"])
+def test_bad_sizes_are_refused(value):
+    with pytest.raises(jfsm.Error, match="`batch_size` must be an integer"):
+        jfsm.generate(DIGITS, None, [0], batch_size=value)
