@@ -14,7 +14,7 @@ import time
 from bench import record
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-SECTIONS = ["tests", "shapes", "rival", "sampling", "long_prompts"]  # The most valuable first.
+SECTIONS = ["tests", "shapes", "wide_passes", "rival", "sampling", "long_prompts"]  # The most valuable first.
 TESTS = [
     "tests/models/test_attention.py",
     "tests/test_platforms.py",
@@ -23,6 +23,9 @@ TESTS = [
     "tests/decode/test_sampling.py",
     "tests/decode/test_scoring.py",
     "tests/decode/test_beams.py",
+    "tests/decode/test_drafts.py",
+    "tests/decode/test_refilling.py",
+    "tests/decode/test_contexts.py",
     "tests/tokens/test_against_byte_walk.py",
 ]
 TINY_TEST = "tests/models/test_attention.py::test_cudnn_is_used_only_where_it_can_run"

@@ -76,7 +76,9 @@ def lower_generate(params: Decoder, table: Any, mesh: Mesh, options: argparse.Na
 
     def program(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
         sampling = {} if sampler is None else {"key": key, **sampler}
-        return jfsm.generate(params, table, prompts, max_tokens=options.max_tokens, **sampling)
+        return jfsm.generate(
+            params, table, prompts, max_tokens=options.max_tokens, draft_tokens=0, **sampling
+        )
 
     def on_chips(like: Any, *spec: str) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(

@@ -20,7 +20,16 @@ BELOW = {
 }
 DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
 # Those of NamedTuple and of Python's parser of patterns, whose underscores do not mean private.
-NOT_OURS = {"_asdict", "_fields", "_field_defaults", "_make", "_replace", "_parser", "_constants", "_combine_flags"}
+NOT_OURS = {
+    "_asdict",
+    "_fields",
+    "_field_defaults",
+    "_make",
+    "_replace",
+    "_parser",
+    "_constants",
+    "_combine_flags",
+}
 
 SOURCES = {
     path.relative_to(ROOT).with_suffix("").parts[1:]: ast.parse(path.read_text(encoding="utf-8"))

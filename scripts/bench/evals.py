@@ -42,7 +42,7 @@ def shared_prefill(params: Any, rounds: int) -> Comparison:
         jfsm.generate, params, jfsm.regex(subjects.WORDS), key=jax.random.key(0), max_tokens=16
     )
     sides = {
-        "eight copies": timer(lambda: generate(np.tile(prompt, (8, 1)))),
+        "eight prompts": timer(lambda: generate([np.roll(prompt, shift) for shift in range(8)])),
         "num_samples=8": timer(lambda: generate(prompt, num_samples=8)),
     }
     return compare("SmolLM2, eight 16-token samples of a 512-token prompt", "ms", sides, rounds)

@@ -16,7 +16,7 @@ BATCH, PROMPT, OUTPUT = 4, 100, 256
 def digits(params: Any, count: int, batch: int = BATCH, prompt: int = PROMPT, room: int = OUTPUT) -> Any:
     """Writes `count` tokens, as each digit is one, with room for more."""
     prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (batch, prompt))
-    return jfsm.generate(params, jfsm.regex(f"[0-9]{{{count}}}"), prompts, max_tokens=room)
+    return jfsm.generate(params, jfsm.regex(f"[0-9]{{{count}}}"), prompts, max_tokens=room, draft_tokens=0)
 
 
 def run(rounds: int) -> Iterator[Comparison]:

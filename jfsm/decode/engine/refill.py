@@ -80,10 +80,11 @@ def run(params: Model, request: Request, sizes: Sizes, queue: Queue, until: Int[
     def turn(queue: Queue) -> Queue:
         """Fills the free slots, and runs until one is free again."""
         admits = has_room(queue.slots, queue.waiting)
-        # A loop that runs once or not at all. A branch would copy the cache.
+        # A loop that runs once or not at all, since a branch would copy the cache. Its body must depend on
+        # its state, or XLA moves it out and runs it every time.
         staged = lax.while_loop(
             lambda staged: admits & (queue.waiting >= copies * (staged.first + sizes.staged)),
-            lambda _: _stage(params, request, queue.waiting // copies, sizes),
+            lambda staged: _stage(params, request, staged.first + sizes.staged, sizes),
             queue.staged,
         )
         ready = jnp.where(

@@ -24,7 +24,7 @@ _ACCELERATOR = _Device(
 _MOST_GUESSES = 7
 _WEIGHTS_PER_TOKEN = 512  # With fewer for each token of the vocabulary, picking outweighs the model.
 _SHORTEST_CHUNK, _MOST_CHUNKS = 8, 16
-_SHORTEST_PREFIX = 32
+_SHORTEST_PREFIX = 16
 
 
 def drafting(params: Model, rows: int, asked: int | None, capacity: int) -> Drafting:
