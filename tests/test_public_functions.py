@@ -82,7 +82,7 @@ def test_no_argument_is_any(name):
 def test_the_functions_share_their_options():
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
     assert jfsm.generate.__kwdefaults__ == defaults
-    assert Keywords.__annotations__ == Options.__annotations__
+    assert Keywords.__annotations__ | {"batch_size": int | None} == Options.__annotations__
     assert Options.__annotations__.items() <= jfsm.generate.__annotations__.items()
     assert jfsm.score.__kwdefaults__.items() - defaults.items() == {("max_tokens", None)}
     assert jfsm.beam_search.__kwdefaults__.items() - defaults.items() == {("length_penalty", 0.0)}

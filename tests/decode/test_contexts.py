@@ -11,6 +11,7 @@ import transformers
 
 import jfsm
 from jfsm import Finish, processors
+from jfsm.decode.inputs import tuning
 from jfsm.decode.inputs.call import read_call
 from tests.decode.passes import assert_same, model
 from tests.decode.toys import Wrapped, byte_tokenizer, random_bound, tiny_llama, vocabulary_of
@@ -22,6 +23,12 @@ IDS = np.random.default_rng(0).integers(20, 90, 200).tolist()
 LETTERS = vocabulary_of(*"abcd", "ab")
 
 pytestmark = pytest.mark.filterwarnings("ignore:A prompt ends in")
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """An accelerator would read these prompts in one pass."""
+    monkeypatch.setattr(tuning, "_device", lambda: tuning._CPU)
 
 
 def fresh(params, fsm, prompts, **options):
@@ -144,7 +151,7 @@ def test_a_chat_goes_on_from_what_its_context_holds():
     )
     assert rest[: out.context.lengths[0]] == rows_of(out.context)[0]
     with pytest.raises(
-        jfsm.Error, match="must be the whole one.* writes 'tool:2!assistant:' where the context has 'user"
+        jfsm.Error, match=r"must be the whole one.* writes 'tool:2!assistant:' where the context has 'user"
     ):
         jfsm.generate(params, None, chat[-1:], context=out.context, max_tokens=1)
 
@@ -153,12 +160,22 @@ def test_long_prompts_are_read_in_chunks_and_a_shared_prefix_once():
     params = model(PARAMS)
     for prompts, shared in [
         ([IDS[:65], IDS[1:4], IDS[2:66]], None),
-        ([IDS[:70] + [20], IDS[:90], IDS[:71]], 70),
+        ([[*IDS[:70], 20], IDS[:90], IDS[:71]], 70),
     ]:
         call = read_call(params, FSM, prompts, **OPTIONS)
         assert 0 < call.sizes.chunks[-1] < 64
         assert (call.request.past and call.request.past.length.tolist()) == (shared and [shared] * 3)
         assert_same(jfsm.generate(params, FSM, prompts, **OPTIONS), fresh(params, FSM, prompts, **OPTIONS))
+
+
+def test_one_long_prompt_is_read_in_chunks_of_two_sizes():
+    params = tiny_llama()
+    for length in (257, 300, 384):
+        prompt = np.resize(IDS, length)
+        assert read_call(params, None, prompt, max_tokens=2).sizes.chunks == (256, 32)
+        assert_same(
+            jfsm.generate(params, None, prompt, max_tokens=2), fresh(params, None, prompt, max_tokens=2)
+        )
 
 
 def test_a_full_context_is_refused():

@@ -183,6 +183,25 @@ def test_the_default_follows_the_model_the_batch_and_the_device(monkeypatch, dev
     assert tuning.drafting(small, 1, None, 64).tokens == 0
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_an_accelerators_drafts_add_no_loop_and_give_the_same_tokens(monkeypatch, platform):
+    def run(guesses, ids):
+        return jfsm.generate(
+            random_bound(LETTERS), jfsm.regex("abc[d-h]+"), ids, max_tokens=9, draft_tokens=guesses
+        )
+
+    monkeypatch.setattr(tuning, "_device", lambda: tuning._ACCELERATOR)
+    plain, drafted, ids = (
+        jax.jit(lambda ids: run(0, ids)),
+        jax.jit(lambda ids: run(3, ids)),
+        np.array([[0], [1]]),
+    )
+    modules = [jax.export.export(each, platforms=[platform])(ids).mlir_module() for each in (plain, drafted)]
+    assert modules[0].count("stablehlo.while") == modules[1].count("stablehlo.while")
+    if platform == "cuda":
+        assert_same(drafted(ids), plain(ids))
+
+
 def test_a_model_without_cursors_goes_without_drafts():
     class Louder(Wrapped):
         """It passes `extend` on, but that would skip its own `step`."""

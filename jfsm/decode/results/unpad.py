@@ -16,11 +16,13 @@ def result_shape(prompts: int, single: bool, copies: int | None) -> tuple[int, .
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "length"))
-def unpad(results: Tree, shape: tuple[int, ...], length: int, first: int = 0) -> Tree:
+def unpad(results: Tree, shape: tuple[int, ...], length: int, first: int | None = None) -> Tree:
     """Keeps the rows from `first` that fill `shape`, and the first `length` tokens of each."""
 
     def unpad_leaf(leaf: Array) -> Array:
-        leaf = lax.dynamic_slice_in_dim(leaf, first, math.prod(shape))
+        # A static slice where it will do: on a mesh, the gradient of a dynamic one has no sharding.
+        rows = math.prod(shape)
+        leaf = leaf[:rows] if first is None else lax.dynamic_slice_in_dim(leaf, first, rows)
         leaf = leaf if leaf.ndim == 1 else leaf[:, :length]
         return leaf.reshape((*shape, *leaf.shape[1:]))
 

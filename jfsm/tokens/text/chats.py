@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-import os
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,7 +68,7 @@ def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> li
 
     whole, start = symbols(chat), symbols(held)
     if whole[: len(start)] != start:
-        same = len(os.path.commonprefix([whole, start]))  # type: ignore[arg-type]
+        same = sum(itertools.takewhile(bool, map(operator.eq, whole, start)))
         ours, theirs = (
             bytes(x for x in each[same:] if x >= 0)[:40].decode(errors="replace") for each in (whole, start)
         )
