@@ -167,6 +167,8 @@ def _check_take(params: Model, batch: _Run, tolerance: float) -> None:
 
 def _check_cursors(params: Model, batch: _Run, tolerance: float) -> None:
     """Reads the prompts again, with more tokens that are taken back, and moves them to a larger cache."""
+    if any(_shape(leaf)[:1] != (len(batch.tokens),) for leaf in jax.tree.leaves(batch.cache)):
+        raise Error("With `extend`, every leaf of the cache must have a leading axis of rows.")
     width, counts = batch.width, batch.mask[:, : batch.width].sum(axis=1, dtype=np.int32)
     tokens = np.array(
         [np.roll(row, count - width)[: width + 2] for row, count in zip(batch.tokens, counts, strict=True)]

@@ -87,12 +87,15 @@ class Cursors(NamedTuple):
 
 
 def cursors_of(params: Model) -> Cursors | None:
-    """None too for a wrapper with a `prefill` or `step` of its own, which the inner model's would bypass."""
-    owner, *others = (getattr(method, "__self__", params) for method in (params.step, params.prefill))
+    """None too for a wrapper or subclass with a `prefill` or `step` of its own, which they would bypass."""
+    owner = getattr(params.step, "__self__", params)
     found = {name: getattr(owner, name) for name in Cursors._fields if hasattr(owner, name)}
-    others += [getattr(method, "__self__", owner) for method in found.values()]
-    is_whole = found.keys() >= set(Cursors._fields) - Cursors._field_defaults.keys()
-    return Cursors(**found) if is_whole and all(other is owner for other in others) else None
+    if not found.keys() >= set(Cursors._fields) - Cursors._field_defaults.keys():
+        return None
+    if any(getattr(method, "__self__", owner) is not owner for method in (params.prefill, *found.values())):
+        return None
+    own = (vars(kind).keys() & {"prefill", "step", "extend"} for kind in type(owner).__mro__)
+    return Cursors(**found) if "extend" in next(filter(None, own), {"extend"}) else None
 
 
 class Prompts(NamedTuple):

@@ -55,7 +55,7 @@ def rank_choices(
         counts = np.array([len(question) for question in questions])
         texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]
         completions, _ = read_completions(texts, prompts, False, heal, params.vocabulary)
-        prompts, completions = fit_completions(params, prompts, completions)
+        prompts, completions = fit_completions(params, prompts, completions, context is not None)
         request = read_request(
             params.vocabulary, None, prompts, Options(max_tokens=completions.tokens.shape[1], heal=heal)
         )

@@ -81,7 +81,7 @@ def score(
         if max_tokens is None:
             max_tokens = width if isinstance(generation, Generation) else max(width, Options.max_tokens)
         options = read_options(**options_among(locals()))
-        prompts, completions = fit_completions(params, prompts, completions)
+        prompts, completions = fit_completions(params, prompts, completions, context is not None)
         request = read_request(params.vocabulary, fsm, prompts, options, scoring=True).for_batch()
         stepwise = optional_members(params).forward is None
         scores = score_rows(params, request, completions, stepwise, options.top_logprobs or 0)

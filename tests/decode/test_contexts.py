@@ -96,6 +96,13 @@ def test_rows_are_picked_and_joined_and_samples_have_their_own():
     assert texts[0] == [2, *first.tokens[1, 1, : first.lengths[1, 1]].tolist()]
     out = jfsm.generate(params, None, [[1]] * 3, context=[first.context[[-1, 0]], other], **options)
     assert_same(out, jfsm.generate(params, None, [[*text, 1] for text in texts], **options))
+    by_leaves = jax.tree.map(lambda *rows: jnp.concatenate(rows)[::-1], first.context[:2], first.context[2:])
+    assert_same(
+        *(
+            jfsm.generate(params, None, [[1]] * 4, context=c, **options)
+            for c in (by_leaves, first.context[::-1])
+        )
+    )
     assert "2 × 2 rows" in repr(first)
     with pytest.raises(jfsm.Error, match="out of range for a context of 4 rows"):
         first.context[4]
@@ -212,6 +219,14 @@ def test_another_models_context_is_refused():
         lambda params: jfsm.generate(params, None, [0], context=context, max_tokens=2).finish_reason
     )
     assert (run(params) != Finish.ERROR, run(trained)) == (True, Finish.ERROR)
+
+
+def test_a_traced_context_as_wide_as_the_models_is_scored():
+    params = model("gpt2")
+    score = jax.jit(lambda context: jfsm.score(params, None, " a", " b c", context=context).logprobs)
+    expected = jfsm.score(params, None, "Hello a", " b c").logprobs
+    np.testing.assert_allclose(score(jfsm.prefill(params, "Hello", max_len=128)), expected, atol=1e-4)
+    assert np.isneginf(score(jfsm.prefill(params, "a" * 125, max_len=128))).all()
 
 
 def test_a_gradient_reaches_the_tokens_of_a_context():

@@ -215,7 +215,13 @@ def test_a_model_without_cursors_goes_without_drafts():
 
     jax.tree_util.register_dataclass(Louder, ["inner"], ["kind"])
     inner = random_bound(LETTERS, positions=80)
-    for params in (Wrapped(inner), Louder(inner, "louder")):
+
+    @jax.tree_util.register_pytree_with_keys_class
+    class Subclass(type(inner)):
+        def step(self, token, cache):
+            return super().step(token, cache)
+
+    for params in (Wrapped(inner), Louder(inner, "louder"), Subclass(*vars(inner).values())):
         out = jfsm.generate(params, jfsm.regex("abcd"), [0], draft_tokens=3, max_tokens=8)
         assert (out.text, out.steps) == ("abcd", 4)
 

@@ -80,6 +80,20 @@ def test_a_stream_is_refilled_too():
     assert ["".join(pieces) for pieces in zip(*stream, strict=True)] == jfsm.generate(*call, **options).text
 
 
+def test_a_waiting_row_streams_all_its_text_after_healing():
+    params, fsm = random_bound(vocabulary_of("a", "b", "bbb")), jfsm.regex("a{4}")
+    stream = jfsm.stream(params, fsm, [[0, 2], [0, 1]], max_tokens=8, heal=True, batch_size=1, chunk_tokens=1)
+    assert ["".join(pieces) for pieces in zip(*stream, strict=True)] == ["aaaa"] * 2
+
+
+def test_a_bound_function_is_given_one_width():
+    params = jfsm.bind(lambda table, ids: table[ids] + jnp.zeros((1, 8, 1)), jnp.eye(5), LETTERS)
+    assert jfsm.generate(params, None, [[0] * 3, [1] * 3], max_tokens=5, batch_size=1).text == [
+        "a" * 5,
+        "b" * 5,
+    ]
+
+
 def test_batches_equal_one_call_and_show_progress(capsys, monkeypatch):
     monkeypatch.setattr(windows, "_BATCHES", 2)
     prompts = ["a", "bc", "def", "g", "hi"]

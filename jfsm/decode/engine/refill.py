@@ -4,7 +4,6 @@ Prompts are read a few at a time into a staging cache, since reading them one by
 each is copied to the slots of its samples. A model without cursors starts all its slots at the same time.
 """
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from jfsm.decode.engine.randomness import draw_uniforms
 from jfsm.decode.engine.reading import read
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import as_generation, first_rows
-from jfsm.decode.model import Model, cursors_of, take_rows
+from jfsm.decode.model import Model, cursors_of, optional_members, take_rows
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 
 
@@ -35,7 +34,7 @@ class Queue(NamedTuple):
     occupant: Int[Array, "slots"]  # the row that each holds or last held, or one past all the rows
     waiting: Int[Array, ""]  # the first row that has had no slot
     staged: _Staged
-    written: Generation  # of all the rows. Those that wait are `RUNNING`.
+    written: Generation  # of all the rows. Those that wait hold zeros, so they are `RUNNING`.
     kept: PyTree  # with `keep_cache`, that of all the rows
 
     @property
@@ -55,7 +54,8 @@ def begin(params: Model, request: Request, sizes: Sizes) -> Queue:
     staged = _blank(jax.eval_shape(functools.partial(_stage, sizes=sizes), params, request, jnp.int32(0)))
     own = request.take(occupant)
     rows = first_rows(own, sizes._replace(samples=None))
-    written = jax.tree.map(lambda leaf: leaf[:1].repeat(count, axis=0), as_generation(own.rules, rows))
+    like = as_generation(own.rules, rows)
+    written = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), like)
     rows = rows._replace(finish=jnp.full_like(rows.finish, Finish.END))
     draft = no_draft(rows, sizes.drafting) if sizes.drafting.tokens else None
     batch = Batch(occupant, rows, draw_uniforms(None, None, sizes.slots, sizes.capacity), draft)
@@ -65,7 +65,7 @@ def begin(params: Model, request: Request, sizes: Sizes) -> Queue:
         occupant=occupant + count,
         waiting=jnp.int32(0),
         staged=staged._replace(first=jnp.int32(-sizes.staged)),
-        written=dataclasses.replace(written, finish_reason=jnp.full(count, RUNNING, jnp.int32)),
+        written=written,
         kept=cursors.new_cache(count, max_len) if cursors and sizes.keep_cache else None,
     )
 
@@ -128,7 +128,8 @@ def _stage(params: Model, request: Request, first: Int[Array, ""], sizes: Sizes)
     last = len(request.prompts.tokens) - 1
     own = request.take(jnp.minimum(first + jnp.arange(sizes.staged, dtype=jnp.int32), last))
     spare_last = own.rules.finish(*own.rules.start(own.prompts, 1)) != RUNNING if sizes.keep_cache else None
-    max_len = own.prompts.tokens.shape[1] if cursors_of(params) else sizes.cache_length(own.prompts)
+    may_be_short = cursors_of(params) and not optional_members(params).needs_exact_shapes
+    max_len = own.prompts.tokens.shape[1] if may_be_short else sizes.cache_length(own.prompts)
     return _Staged(first, *read(params, own.prompts, own.past, max_len, sizes.chunks, spare_last))
 
 

@@ -14,7 +14,7 @@ from jfsm._values import read_flag
 from jfsm.decode.engine.replay import ANY_END, Completions
 from jfsm.decode.inputs.healing import last_tokens
 from jfsm.decode.inputs.shapes import fit_shapes
-from jfsm.decode.model import Model, Prompts
+from jfsm.decode.model import Model, Prompts, optional_members
 from jfsm.decode.results.generation import Generation
 from jfsm.matchers import NO_TOKEN
 from jfsm.tokens import Vocabulary, encode_following, have_same_tokens, is_among
@@ -91,9 +91,17 @@ def _after_traced(taken: Int[Array, "batch"], texts: list[str], vocabulary: Voca
     return Completions(tokens.at[:, 0].set(jnp.where(form == 1, taken, tokens[:, 0])), lengths)
 
 
-def fit_completions(params: Model, prompts: Prompts, completions: Completions) -> tuple[Prompts, Completions]:
+def fit_completions(
+    params: Model, prompts: Prompts, completions: Completions, has_context: bool
+) -> tuple[Prompts, Completions]:
     """Rounds the widths up, as `generate` does. That of a `Generation` seldom varies, so it stays."""
     tokens = completions.tokens
+    room = (optional_members(params).context_length or 0) - tokens.shape[1]
+    if has_context and not prompts.on_host and room > 0:  # A traced context is as wide as it may ever be.
+        fits = prompts.mask.sum(axis=1) <= room
+        prompts = prompts._replace(tokens=prompts.tokens[:, -room:], mask=prompts.mask[:, -room:]).requiring(
+            fits
+        )
     prompts, width = fit_shapes(params, prompts, tokens.shape[1], _MIN_WIDTH)
     if isinstance(tokens, np.ndarray):
         tokens = np.pad(tokens, ((0, 0), (0, width - tokens.shape[1])))

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jfsm._errors import Error, LimitError
 from jfsm._meshes import on_mesh
 from jfsm._tracing import is_traced
-from jfsm.decode.model import Model, Past, Prompts, cursors_of, optional_members, take_rows
-from jfsm.decode.results.context import Context
+from jfsm.decode.model import Model, Past, Prompts, cursors_of, optional_members
+from jfsm.decode.results.context import Context, shared_out
 from jfsm.decode.results.generation import Finish, Generation
 from jfsm.tokens import have_same_tokens
 
@@ -25,17 +25,22 @@ def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
     """A list becomes one. Without `uses_cache` only its tokens are wanted, so other weights will do."""
     each = given if isinstance(given, list | tuple) and given else [given]
     for context in each:
-        if not isinstance(context, Context) or np.ndim(context.lengths) != 1:
+        if not isinstance(context, Context):
             raise Error(
                 f"`context` must be a Context, or a list of them, not a {type(context).__name__}. Get one "
                 "from `jfsm.prefill`, or from `.context` of a call with `keep_context=True`."
+            )
+        if np.ndim(context.lengths) != 1:
+            raise Error(
+                f"`context` must have one axis of rows, not {np.shape(context.lengths)}. Use `context[rows]`."
             )
         if not have_same_tokens(context._vocabulary, params.vocabulary):
             raise Error("`context` was made by another model: its ids are those of another vocabulary.")
         if uses_cache and context._model != _structure(params):
             raise Error("`context` was made by another model: the two differ in kind, shape or dtype.")
     if not uses_cache:
-        return joined(params, [dataclasses.replace(context, _cache=None, _grows=True) for context in each])
+        bare = {"_cache": None, "_weights": None, "_model": None, "_grows": True}
+        return joined(params, [dataclasses.replace(context, **bare) for context in each])  # type: ignore[arg-type]
     context = joined(params, each)
     is_stale = _differs(context._weights, _some_weights(params))
     if is_traced(is_stale):
@@ -53,10 +58,10 @@ def after(params: Model, context: Context, prompts: Prompts, max_tokens: int) ->
             f"`context` has {rows} rows for {count} prompts. Give one for all the prompts, or one for each: "
             "`context[rows]` picks them."
         )
-    fields = context.tokens, context.lengths, context._cache_row
+    fields = context.tokens, context.lengths
     xp: Any = np if prompts.on_host and not is_traced(fields) else jnp
-    row = np.arange(count) % rows
-    held, lengths, cache_row = (xp.asarray(field)[row] for field in fields)
+    row = np.arange(count, dtype=np.int32) % rows
+    held, lengths = (xp.asarray(field)[row] for field in fields)
     own = xp.asarray(prompts.mask).sum(axis=1, dtype=np.int32)
     limit = size + width + max_tokens if context._grows else size
     if context._grows:
@@ -85,53 +90,36 @@ def after(params: Model, context: Context, prompts: Prompts, max_tokens: int) ->
     tokens = xp.take_along_axis(xp.hstack([held, prompts.tokens]), xp.where(mask, places, 0), axis=1)
     failed = (jnp if is_traced(context._failed) else np).asarray(context._failed)[row]
     prompts = Prompts(xp.where(mask, tokens, 0), mask, prompts.invalid).requiring(fits, ~failed)
-    return prompts, None if context._cache is None else Past(context._cache, cache_row, lengths - 1)
+    return prompts, None if context._cache is None else Past(context._cache, row, lengths - 1)
 
 
 def context_of(
     params: Model, prompts: Prompts, written: Generation | None, cache: PyTree, max_len: int, grows: bool
 ) -> Context:
     """Of the prompts, with what the rows of each went on to write."""
-    tokens, lengths, failed, rows, weights = _rows_of(prompts, written, _some_weights(params), max_len)
-    return Context(
-        tokens, lengths, failed, cache, rows, weights, _structure(params), params.vocabulary, grows
-    )
+    tokens, lengths, failed, weights = _rows_of(prompts, written, _some_weights(params), max_len)
+    return Context(tokens, lengths, failed, cache, weights, _structure(params), params.vocabulary, grows)
 
 
 def joined(params: Model, contexts: Sequence[Context]) -> Context:
     """Their rows, in order, in the longest one's `max_len`."""
-    if len(contexts) == 1:
-        return contexts[0]
-    max_len = max(context.tokens.shape[1] for context in contexts)
-
-    def rows(name: str) -> Array:
-        return jnp.concatenate([getattr(context, name) for context in contexts])
-
-    tokens = [jnp.pad(each.tokens, ((0, 0), (0, max_len - each.tokens.shape[1]))) for each in contexts]
-    parts = [(context._cache, context._cache_row) for context in contexts]
-    has_cache = contexts[0]._cache is not None
-    return dataclasses.replace(
-        contexts[0],
-        tokens=jnp.concatenate(tokens),
-        lengths=rows("lengths"),
-        _failed=rows("_failed"),
-        _cache=_one_cache(params, parts, max_len) if has_cache else None,
-        _cache_row=jnp.arange(sum(map(len, tokens)), dtype=jnp.int32),
-        _weights=rows("_weights"),
-        _grows=any(context._grows for context in contexts),
-    )
+    return contexts[0] if len(contexts) == 1 else _joined(params, contexts)
 
 
-@functools.partial(jax.jit, static_argnames="max_len")
-@functools.partial(on_mesh, place=lambda cache, _: cache)
-def _one_cache(params: Model, parts: list[tuple[PyTree, Int[Array, "_rows"]]], max_len: int) -> PyTree:
-    cursors, first = cursors_of(params), 0
-    assert cursors is not None
-    cache = cursors.new_cache(sum(len(rows) for _, rows in parts), max_len)
-    for source, rows in parts:
-        cache = cursors.put(cache, first + jnp.arange(len(rows)), take_rows(params, source, rows))
-        first += len(rows)
-    return cache
+@jax.jit
+@functools.partial(on_mesh, place=shared_out)
+def _joined(params: Model, contexts: Sequence[Context]) -> Context:
+    max_len, cursors = max(each.tokens.shape[1] for each in contexts), cursors_of(params)
+    grows = any(each._grows for each in contexts)
+
+    def widened(context: Context) -> Context:
+        (rows, size), cache = context.tokens.shape, context._cache
+        if cursors and cache is not None:
+            cache = cursors.put(cursors.new_cache(rows, max_len), jnp.arange(rows), cache)
+        tokens = jnp.pad(context.tokens, ((0, 0), (0, max_len - size)))
+        return dataclasses.replace(context, tokens=tokens, _cache=cache, _grows=grows)
+
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(widened, contexts))
 
 
 @functools.partial(jax.jit, static_argnames="max_len")
@@ -148,7 +136,7 @@ def _rows_of(
         lengths, failed = lengths.repeat(copies) + written.lengths, written.finish_reason == Finish.ERROR
     places, rows = jnp.arange(max_len, dtype=jnp.int32)[None], jnp.arange(len(tokens), dtype=jnp.int32)
     tokens = jnp.where(places < lengths[:, None], tokens[rows[:, None], first[:, None] + places], 0)
-    return tokens, lengths, failed, rows, jnp.tile(weights[None], (len(rows), 1))
+    return tokens, lengths, failed, jnp.tile(weights[None], (len(rows), 1))
 
 
 def _structure(params: Model) -> Hashable:

@@ -1,15 +1,17 @@
 """What `prefill` returns: text that the model has read, for later calls to go on from."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
+from jfsm._meshes import on_mesh, replicated
 from jfsm._tracing import is_traced
 from jfsm.tokens import Vocabulary
 
@@ -18,6 +20,8 @@ from jfsm.tokens import Vocabulary
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Context:
     """Rows of tokens with the model's cache of them, as a pytree. No call changes one, so it can be reused.
+
+    Every leaf has a leading axis of rows.
 
     Attributes:
         tokens: Each row's ids, filled up with 0. Even a single prompt has the axis of rows.
@@ -34,14 +38,13 @@ class Context:
     _failed: Bool[Array, "rows"]  # the row ended in `Finish.ERROR`, and so does whatever follows it
     # It lacks each row's last token, whose logits an empty prompt needs. None for a model without cursors.
     _cache: PyTree
-    _cache_row: Int[Array, "rows"]
     _weights: Float[Array, "rows samples"]  # a few of each array's values
     _model: Hashable = dataclasses.field(metadata={"static": True})  # its structure and shapes
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     _grows: bool = dataclasses.field(metadata={"static": True})  # no `max_len` was asked for
 
     def __getitem__(self, rows: int | slice | Sequence[int] | Int[ArrayLike, "*rows"]) -> "Context":
-        """These rows, in this order. The cache is not copied. A traced index out of range fails its row."""
+        """A copy of these rows, in this order. A traced index that is out of range fails its row."""
         count = len(self.lengths)
         index = np.arange(count)[rows] if isinstance(rows, slice) else rows
         index = (jnp if is_traced(index) else np).asarray(index)
@@ -51,11 +54,23 @@ class Context:
         outside = (index < -count) | (index >= count)
         if not is_traced(outside) and outside.any():
             raise Error(f"An index is out of range for a context of {count} rows: {rows}.")
-        names = ("tokens", "lengths", "_failed", "_cache_row", "_weights")
-        picked: Any = {name: jnp.asarray(getattr(self, name))[index] for name in names}
-        return dataclasses.replace(self, **picked | {"_failed": picked["_failed"] | outside})
+        return _picked(self, index, outside)
 
     __iter__ = None  # or Python would make one from `__getitem__`
 
     def __repr__(self) -> str:
         return f"Context(tokens={list(getattr(self.tokens, 'shape', ['...']))})"
+
+
+def shared_out(context: Context, mesh: AbstractMesh) -> Context:
+    """While tracing: every device holds all of it but the cache, which stays where it lies."""
+    return dataclasses.replace(
+        replicated(dataclasses.replace(context, _cache=None), mesh), _cache=context._cache
+    )
+
+
+@jax.jit
+@functools.partial(on_mesh, place=shared_out)
+def _picked(context: Context, rows: Int[Array, "picked"], outside: Bool[Array, "picked"]) -> Context:
+    picked = jax.tree.map(lambda leaf: leaf[rows], context)
+    return dataclasses.replace(picked, _failed=picked._failed | outside)
