@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
@@ -18,6 +19,16 @@ _started: contextvars.ContextVar[float | None] = contextvars.ContextVar("jfsm_bu
 def building() -> Iterator[None]:
     """Makes the stages inside count as one build, so that several short ones still get a bar."""
     token = _started.set(_started.get() or time.monotonic())
+    try:
+        yield
+    finally:
+        _started.reset(token)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """No build inside shows a bar, however slow."""
+    token = _started.set(math.inf)
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """`generate_batches`: a long run, whose results come as they are ready."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Unpack
@@ -8,6 +9,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jfsm._errors import raised_by
+from jfsm._progress import quietly
 from jfsm._values import read_count
 from jfsm.decode.engine.programs import in_chunks
 from jfsm.decode.inputs.call import Call, require_eager
@@ -45,7 +47,7 @@ def generate_batches(
         [2, 1]
     """
     refuse_unknown("generate_batches", options)
-    with raised_by("generate_batches"):
+    with raised_by("generate_batches"), contextlib.nullcontext() if progress else quietly():
         batch_size, checked = read_count("batch_size", batch_size), read_options(**options)
         checked = dataclasses.replace(checked, batch_size=batch_size * (checked.num_samples or 1))
         windows = Windows(params, fsm, prompts, checked, batch_size)

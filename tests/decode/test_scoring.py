@@ -217,3 +217,9 @@ def test_a_healed_generation_is_not_scored_without_healing():
     with pytest.raises(jfsm.Error, match="made with `heal=True`"):
         jfsm.score(params, None, ids, out)
     assert jax.jit(jfsm.score)(params, None, ids, out).logprobs[0, 0] == -np.inf
+
+
+def test_traced_ids_are_refused_in_place_of_a_generation():
+    params = constant(vocabulary_of("a"), [0.0, 0.0])
+    with pytest.raises(jfsm.Error, match="`generation` must be a Generation"):
+        jax.jit(lambda ids: jfsm.score(params, None, ids, ids))(np.zeros((1, 2), np.int32))

@@ -34,7 +34,7 @@ def read_completions(
         copies = _copies(shape, len(prompts.tokens), single)
         tokens = given.tokens if heal else _unless_healed(given)
         return Completions(jnp.reshape(tokens, (math.prod(shape), -1)), jnp.ravel(given.lengths)), copies
-    texts = np.array(given, object)
+    texts = np.array(() if is_traced(given) else given, object)
     if not texts.size or not all(isinstance(text, str) for text in texts.flat):
         raise Error(
             "`generation` must be a Generation, a string, a list of strings, or equally long lists of them."

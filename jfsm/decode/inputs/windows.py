@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jfsm._progress import building, track
+from jfsm._progress import building, quietly, track
 from jfsm._tracing import is_traced
 from jfsm.decode.inputs.call import Call, fit_given, planned, read_given, read_request
 from jfsm.decode.inputs.constraints import check_count, read_matcher
@@ -69,7 +69,8 @@ class Windows:
     def _matcher(self, first: int) -> Matcher:
         rows = self._rows(first)
         fsm, prompts = [self._each[row] for row in rows], self._given.prompts.take(rows)
-        return read_matcher(fsm, prompts, self._params.vocabulary, self._options, first)[0]
+        with quietly():  # The whole run has a bar, and each window would flash another.
+            return read_matcher(fsm, prompts, self._params.vocabulary, self._options, first)[0]
 
 
 def are_many(fsm: Constraints) -> bool:
