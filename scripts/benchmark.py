@@ -8,7 +8,12 @@ import pathlib
 
 from bench import plots, record, report
 
-NEEDS = {"schemas": "schemas", "maskbench": "schemas", "revision": "against"}  # A section's flag.
+NEEDS = {
+    "schemas": "schemas",
+    "maskbench": "schemas",
+    "llama_cpp": "llama_server",
+    "revision": "against",
+}  # A section's flag.
 TINY_SECTIONS = ["shapes", "wide_passes", "rival", "sampling", "long_prompts"]
 SECTIONS = [
     "step",
@@ -16,6 +21,7 @@ SECTIONS = [
     "drafts",
     "batches",
     "prompts",
+    "quantized",
     "evals",
     "compiling",
     "sampling",
@@ -46,6 +52,7 @@ def main() -> None:
         type=read_schemas,
         help="MaskBench as a .jsonl.gz file, with `id` and `schema` on each line",
     )
+    parser.add_argument("--llama-server", metavar="PROGRAM", help="llama.cpp's server, to time beside jfsm")
     parser.add_argument("--against", metavar="REVISION", help="a git revision to time this tree beside")
     parser.add_argument("--plots", type=pathlib.Path, metavar="FOLDER", help="draw the figures here")
     parser.add_argument(
@@ -62,7 +69,7 @@ def main() -> None:
         print(f"\n== {name}", flush=True)
         data = [getattr(arguments, NEEDS[name])] if name in NEEDS else []
         if None in data:
-            print(f"Skipped: it needs --{NEEDS[name]}.")
+            print(f"Skipped: it needs --{NEEDS[name].replace('_', '-')}.")
             continue
         sizes = {"tiny": True} if arguments.tiny else {}
         results[name] = {"machine": report.machine(), "tiny": arguments.tiny, "comparisons": []}

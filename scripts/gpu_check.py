@@ -18,6 +18,8 @@ SECTIONS = ["tests", "shapes", "wide_passes", "rival", "sampling", "long_prompts
 TESTS = [
     "tests/models/test_attention.py",
     "tests/test_platforms.py",
+    "tests/test_accelerator_program.py",
+    "tests/models/test_quantized.py",
     "tests/test_pinned.py",
     "tests/models/test_decoder.py",
     "tests/decode/test_sampling.py",

@@ -1,6 +1,7 @@
 """Compiles `generate` at Llama-3-8B's shape for an H100, and reports what the compiler made of it.
 
-It needs the `cuda` extra, but no GPU. Nothing is run. It exits with 1 if a step copies the cache or a weight.
+It needs the `cuda` extra, but no GPU. Nothing is run. It exits with 1 if a step has a branch or an inner
+loop, or copies the cache or a weight.
 """
 
 import os
@@ -8,9 +9,10 @@ import os
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import argparse
-import dataclasses
+import itertools
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,7 +23,7 @@ from jax.experimental import topologies
 
 import jfsm
 from bench import subjects
-from bench.hlo import VIEWS, Program
+from bench.hlo import Program
 from jfsm.decode.inputs import tuning
 from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
@@ -40,62 +42,146 @@ gpu_device_info {
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
 dnn_version_info { major: 9 minor: 22 } runtime_version { major: 13 }
 """
-SAMPLERS = {"greedy": None, "temperature": {"temperature": 0.8}, "top-p": {"temperature": 0.8, "top_p": 0.9}}
+SAMPLERS = {
+    "greedy": {},
+    "temperature": {"temperature": 0.8},
+    "top-k": {"temperature": 0.8, "top_k": 50},
+    "top-p": {"temperature": 0.8, "top_p": 0.9},
+}
+PASSES = ("plain", "drafts", "refilled")
+_REFILLS = 4  # prompts for each slot
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    kernels: int
-    branches: int
-    inner_loops: int
-    copies: int
-    temporaries: int
+def model(layers: int, positions: int, options: argparse.Namespace) -> Decoder:
+    shape = {
+        "num_hidden_layers": layers,
+        "max_position_embeddings": positions,
+        "vocab_size": options.vocabulary,
+    }
+    config = read_config(subjects.LLAMA_8B_SHAPE | shape)
+    weights = weight_shapes(config, jnp.bfloat16, quantized=options.int8)
+    return Decoder(config, weights, subjects.made_up(config.vocab_size))
 
 
-def compile_generate(layers: int, batch: int, sampler: str, options: argparse.Namespace) -> Report:
+def compile_for_card(function: Callable[..., Any], *arguments: Any) -> Any:
     (device,) = topologies.get_topology_desc("h100", "cuda", target_config=CARD, topology="1x1x1").devices
-    positions = options.prompt_tokens + options.max_tokens
-    fields = {**subjects.LLAMA_8B_SHAPE, "num_hidden_layers": layers, "max_position_embeddings": positions}
-    config = read_config(fields)
-    params = Decoder(config, weight_shapes(config, jnp.bfloat16, None), subjects.made_up(config.vocab_size))
+    placed = jax.sharding.make_single_device_sharding(device)
+    likes = jax.tree.map(
+        lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed), arguments
+    )
+    return jax.jit(function).lower(*likes).compile({"xla_gpu_autotune_level": "0"})
 
+
+def compile_generate(
+    params: Decoder, batch: int, passes: str, sampler: str, options: argparse.Namespace
+) -> Any:
     def generate(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
-        sampling = {"key": key, **SAMPLERS[sampler]} if SAMPLERS[sampler] else {}
-        given = {name: getattr(options, name) for name in ("max_tokens", "heal", "draft_tokens")}
-        return jfsm.generate(params, table, prompts, **given, **sampling)
-
-    def on_card(like: Any) -> jax.ShapeDtypeStruct:
-        placed = jax.sharding.make_single_device_sharding(device)
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
+        return jfsm.generate(
+            params,
+            table,
+            prompts,
+            max_tokens=options.max_tokens,
+            heal=options.heal,
+            draft_tokens=options.draft_tokens if passes == "drafts" else 0,
+            batch_size=batch if passes == "refilled" else None,
+            key=key if SAMPLERS[sampler] else None,
+            **SAMPLERS[sampler],
+        )
 
     table = jfsm.compile(jfsm.json_schema(subjects.PERSON), params)
-    arguments = params, table, jnp.zeros((batch, options.prompt_tokens), jnp.int32), jax.random.key(0)
-    lowered = jax.jit(generate).lower(*jax.tree.map(on_card, arguments))
-    compiled = lowered.compile({"xla_gpu_autotune_level": "0"})
-    if options.dump:
-        options.dump.mkdir(parents=True, exist_ok=True)
-        (options.dump / f"{layers}-layers-batch-{batch}-{sampler}.txt").write_text(compiled.as_text())
+    prompts = jnp.zeros((batch * (_REFILLS if passes == "refilled" else 1), options.prompt_tokens), jnp.int32)
+    return compile_for_card(generate, params, table, prompts, jax.random.key(0))
 
-    program = Program(compiled.as_text())
-    opcodes = [instruction.opcode for instruction in program.body()]
-    cached = batch * config.kv_heads * positions * config.head_width
-    matrices = (math.prod(leaf.shape) for leaf in jax.tree.leaves(params) if leaf.ndim == 2)
-    return Report(
-        kernels=sum(times for instruction, times in program.step() if instruction.opcode not in VIEWS),
-        branches=opcodes.count("conditional"),
-        inner_loops=opcodes.count("while"),
-        copies=len(program.copies(min(cached, *matrices))),
-        temporaries=compiled.memory_analysis().temp_size_in_bytes,
+
+def kernels(program: Program) -> int:
+    return sum(times for _, times in program.kernels())
+
+
+def report_steps(options: argparse.Namespace) -> bool:
+    """Gives whether every stage of every program is free of branches, inner loops and copies."""
+    positions, faults = options.prompt_tokens + options.max_tokens, 0
+    params, deeper = (model(options.layers + more, positions, options) for more in (0, 1))
+    shape, leaves = subjects.LLAMA_8B_SHAPE, jax.tree.leaves(params)
+    # A step reads just a row of the embedding.
+    weights = (
+        sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) - leaves[0].size * leaves[0].dtype.itemsize
     )
+    print(f"A step of {options.layers} layers, whose weights take {weights / 1e9:.2f} GB.")
+    print(
+        "batch  passes    sampler      kernels a layer  a step  branches  inner loops  copies  temporaries",
+        end="",
+    )
+    print("  bytes moved ÷ weights, by stage")
+    for batch, passes in itertools.product(options.batches, options.passes):
+        # Half of a layer's keys, or its smallest matrix.
+        keys = (
+            batch
+            * shape["num_key_value_heads"]
+            * positions
+            * shape["hidden_size"]
+            // shape["num_attention_heads"]
+        )
+        smallest = min(keys // 2, *(math.prod(leaf.shape) for leaf in leaves if leaf.ndim == 2))
+        per_layer = None
+        for sampler in options.samplers:
+            compiled = compile_generate(params, batch, passes, sampler, options)
+            if options.dump:
+                options.dump.mkdir(parents=True, exist_ok=True)
+                (options.dump / f"batch-{batch}-{passes}-{sampler}.txt").write_text(compiled.as_text())
+            program = Program(compiled.as_text())
+            if per_layer is None:
+                per_layer = kernels(
+                    Program(compile_generate(deeper, batch, passes, sampler, options).as_text())
+                )
+                per_layer -= kernels(program)
+            opcodes = [each.opcode for stage in program.stages for each in program.body(stage)]
+            branches, loops = opcodes.count("conditional"), opcodes.count("while")
+            copies = sum(len(program.copies(smallest, stage)) for stage in program.stages)
+            moved = " ".join(f"{program.bytes_moved(stage) / weights:.2f}" for stage in program.stages)
+            print(
+                f"{batch:5}  {passes:8}  {sampler:11}  {per_layer:15}  {kernels(program):6}  "
+                f"{branches:8}  {loops:11}  "
+                f"{copies:6}  {compiled.memory_analysis().temp_size_in_bytes / 1e9:8.2f} GB  {moved}",
+                flush=True,
+            )
+            faults += branches + loops + copies
+    return not faults
+
+
+def report_long_prompts(options: argparse.Namespace) -> None:
+    def generate(params: Decoder, prompts: jax.Array, _: object = None) -> jfsm.Generation:
+        return jfsm.generate(params, None, prompts, max_tokens=64, draft_tokens=0)
+
+    def score(params: Decoder, prompts: jax.Array, answers: jfsm.Generation) -> jax.Array:
+        return jfsm.score(params, None, prompts, answers).logprobs.sum()
+
+    programs = {"generate": generate, "score": score, "its gradient": jax.grad(score)}
+    if options.int8:
+        del programs["its gradient"]
+    print(f"\nTemporaries for 8 prompts, with {options.layers} layers.")
+    print("tokens", *(f"{name:>14}" for name in programs))
+    for length in options.long_prompts:
+        params, prompts = model(options.layers, length + 64, options), jnp.zeros((8, length), jnp.int32)
+        arguments = params, prompts, jax.eval_shape(generate, params, prompts)
+        sizes = (
+            compile_for_card(each, *arguments).memory_analysis().temp_size_in_bytes
+            for each in programs.values()
+        )
+        print(f"{length:6}", *(f"{size / 1e9:11.2f} GB" for size in sizes), flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 8, 64])
+    parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
     parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
+    parser.add_argument("--long-prompts", type=int, nargs="*", default=[4096, 8192, 16384], metavar="TOKENS")
+    parser.add_argument("--layers", type=int, default=2, help="the real model has 32, which compile slowly")
+    parser.add_argument("--vocabulary", type=int, default=131_072)
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--max-tokens", type=int, default=512)
-    parser.add_argument("--draft-tokens", type=int, default=0)
+    parser.add_argument("--draft-tokens", type=int, default=7, help="in the passes that draft")
+    parser.add_argument("--int8", action="store_true", help="8-bit weights")
     parser.add_argument("--heal", action="store_true")
     parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
     options = parser.parse_args()
@@ -110,22 +196,11 @@ def main() -> int:
         is_cuda_compute_capability_equal=lambda capability: float(capability) == 9,
     ).start()
 
-    print("Compiled, not run. All but the kernels a layer are of a two-layer model.")
-    print("batch  sampler      kernels a layer  other kernels  branches  inner loops  copies  temporaries")
-    copies = 0
-    for batch in options.batches:
-        per_layer = None
-        for sampler in options.samplers:
-            two = compile_generate(2, batch, sampler, options)
-            per_layer = per_layer or compile_generate(3, batch, sampler, options).kernels - two.kernels
-            others = two.kernels - 2 * per_layer
-            print(
-                f"{batch:5}  {sampler:11}  {per_layer:15}  {others:13}  {two.branches:8}  "
-                f"{two.inner_loops:11}  {two.copies:6}  {two.temporaries / 1e9:8.2f} GB",
-                flush=True,
-            )
-            copies += two.copies
-    return int(copies > 0)
+    print("Compiled, not run.")
+    is_sound = report_steps(options)
+    if options.long_prompts:
+        report_long_prompts(options)
+    return int(not is_sound)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_a_cutoff_is_where_sorting_puts_it(search):
     ("platform", "precision", "forms"),
     [
         ("tpu", "F32_F32_F32", {"by_lanes", "_by_product", "_likeliest_at_once", "_rows_first"}),
-        ("cuda", "float32", {"_by_entries", "_in_wide_rounds", "_on_gpu"}),
+        ("cuda", "float32", {"_by_entries", "_in_wide_rounds", "_on_gpu", "over"}),
     ],
 )
 def test_an_accelerators_branches_give_the_same_tokens(monkeypatch, platform, precision, forms):

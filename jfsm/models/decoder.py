@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jfsm._errors import Error
@@ -19,6 +20,7 @@ from jfsm.models.layers.cache import (
     Cache,
     Extended,
     KeysValues,
+    Reach,
     committed,
     from_prompts,
     is_ring,
@@ -27,9 +29,9 @@ from jfsm.models.layers.cache import (
     slots_for,
 )
 from jfsm.models.layers.layer import apply_layer, norm, rotations
-from jfsm.models.layers.products import linear
+from jfsm.models.layers.products import GPU_ROWS, is_slow_on_gpu, linear
 from jfsm.models.sharding import hint, keeps_shards
-from jfsm.models.weights import Weights
+from jfsm.models.weights import Part, Weights, operand_dtype
 from jfsm.tokens import Vocabulary, encoder_digest, tokenizer_of
 
 
@@ -113,6 +115,10 @@ class Decoder(nnx.Module):
         """The cache with these rows replaced by those of `source`, whose `max_len` may be another."""
         return _put(cache, rows, source)
 
+    def limit(self, cache: Cache, positions: int) -> Cache:
+        """The cache for one `step` or `extend` that reads only this many positions of each row."""
+        return cache._replace(reach=Reach(positions))
+
     def __repr__(self) -> str:
         config, leaves = self._config, jax.tree.leaves(self)
         size = sum(getattr(leaf, "size", 0) for leaf in leaves)
@@ -172,11 +178,21 @@ def _step(
     rotation = rotations(config, positions)
     x = _embed(config, weights, token[:, None], positions)
     x = jnp.where((positions < room(config, cache))[:, :, None], x, jnp.nan)
-    layers = []
-    for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
-        x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.position)
-        layers.append(seen)
-    return _logits(config, weights, x)[:, 0], Cache(layers, cache.position + 1)
+
+    def run(x: Float[Array, "batch copies width"]) -> tuple[Float[Array, "batch vocab"], Cache]:
+        layers = []
+        for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
+            x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.cursor)
+            layers.append(seen)
+        return _logits(config, weights, x)[:, 0], Cache(layers, cache.position + 1)
+
+    def repeated(x: Float[Array, "1 1 width"]) -> tuple[Float[Array, "1 vocab"], Cache]:
+        """Copies made once here save five kernels in each layer, beside copies made for each product."""
+        return run(lax.optimization_barrier(x.repeat(GPU_ROWS, axis=1)))
+
+    if is_slow_on_gpu(len(x), operand_dtype(weights["embedding"])):
+        return lax.platform_dependent(x, cuda=repeated, default=run)
+    return run(x)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "batch_size", "max_len"))
@@ -184,7 +200,7 @@ def _step(
 def _new_cache(config: Config, weights: Weights, batch_size: int, max_len: int) -> Cache:
     def empty(attention: Attention) -> KeysValues:
         shape = (batch_size, config.kv_heads, slots_for(attention, max_len), config.head_width)
-        zeros = hint("heads", jnp.zeros(shape, weights["layers"][0]["qkv"]["weight"].dtype))
+        zeros = hint("heads", jnp.zeros(shape, operand_dtype(weights["layers"][0]["qkv"])))
         return KeysValues(zeros, zeros)
 
     return Cache([empty(attention) for attention in config.attention], jnp.zeros(batch_size, jnp.int32))
@@ -200,7 +216,7 @@ def _extend(
     x = _embed(config, weights, tokens, positions)
     layers, waiting = [], []
     for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
-        x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.position, True)
+        x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.cursor, True)
         layers.append(past if is_ring(attention, past) else seen)
         waiting.append(seen if is_ring(attention, past) else None)
     x = jnp.where((positions < room(config, cache))[:, :, None], x, jnp.nan)
@@ -210,8 +226,8 @@ def _extend(
 @jax.jit
 @keeps_shards
 def _commit(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
-    layers, position = committed(extended, counts.astype(jnp.int32))
-    return Cache(jax.tree.map(functools.partial(hint, "heads"), layers), position)
+    cache = committed(extended, counts.astype(jnp.int32))
+    return cache._replace(layers=jax.tree.map(functools.partial(hint, "heads"), cache.layers))
 
 
 @jax.jit
@@ -254,10 +270,15 @@ def _embed(
     config: Config, weights: Weights, tokens: Int[Array, "batch time"], positions: Int[Array, "batch time"]
 ) -> Float[Array, "batch time width"]:
     # Padding may hold any id, so ids are clipped. A position that was never learned gives NaN.
-    x = jnp.take(weights["embedding"]["weight"], tokens, axis=0, mode="clip").astype(jnp.float32)
+    x = _rows(weights["embedding"], tokens, "clip")
     if config.learned_positions:
-        x += jnp.take(weights["positions"]["weight"], positions, axis=0, mode="fill").astype(jnp.float32)
+        x += _rows(weights["positions"], positions, "fill")
     return hint("stream", x) * config.embedding_scale
+
+
+def _rows(part: Part, ids: Int[Array, "batch time"], mode: str) -> Float[Array, "batch time width"]:
+    rows = {name: jnp.take(array, ids, axis=0, mode=mode).astype(jnp.float32) for name, array in part.items()}
+    return rows["weight"] * rows["scale"][:, :, None] if "scale" in rows else rows["weight"]
 
 
 @functools.partial(jax.jit, static_argnames="config")

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ def load(
     name_or_folder: str | os.PathLike[str],
     *,
     dtype: DTypeLike | None = None,
+    quantize: Literal["int8"] | None = None,
     mesh: Mesh | None = None,
     revision: str | None = None,
     subfolder: str | os.PathLike[str] | None = None,
@@ -37,6 +38,7 @@ def load(
     Args:
         name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub.
         dtype: float32, bfloat16 or float16. By default float32 on CPU, and the checkpoint's elsewhere.
+        quantize: "int8" rounds each matrix to 8 bits, with a scale for each row. The rest stays in `dtype`.
         mesh: Devices to spread the model over. An axis named "model", "tensor" or "tp" splits the weights,
             and one named "data", "batch", "dp", "fsdp" or "replica" splits the rows of a batch.
         revision: A branch, a tag or a commit's hash on the Hub. By default, the main branch.
@@ -52,6 +54,8 @@ def load(
         Vocabulary(49,152 tokens, eos_ids=(2,))
     """
     check_mesh(mesh)
+    if quantize not in (None, "int8"):
+        raise Error(f'quantize must be "int8" or None, not {quantize!r}.')
     if dtype is None and jax.default_backend() == "cpu":
         dtype = jnp.float32
     weights_dtype = None if dtype is None else _checked_dtype(dtype)
@@ -66,7 +70,7 @@ def load(
     except Error:
         _check_in_range(named_ends, len(Vocabulary.from_tokenizer(tokenizer)))
         raise
-    return Decoder(config, read_weights(config, files, weights_dtype, mesh), vocabulary)
+    return Decoder(config, read_weights(config, files, weights_dtype, mesh, quantize is not None), vocabulary)
 
 
 def random_model(
@@ -76,11 +80,12 @@ def random_model(
     dtype: DTypeLike = jnp.float32,
     *,
     mesh: Mesh | None = None,
+    quantized: bool = False,
 ) -> Decoder:
     """A model with random weights, from the fields of a `config.json`. For benchmarks and tests."""
     check_mesh(mesh)
     config = read_config(fields)
-    return Decoder(config, random_weights(config, key, _checked_dtype(dtype), mesh), vocabulary)
+    return Decoder(config, random_weights(config, key, _checked_dtype(dtype), mesh, quantized), vocabulary)
 
 
 def _checked_dtype(dtype: DTypeLike) -> np.dtype:
@@ -90,7 +95,7 @@ def _checked_dtype(dtype: DTypeLike) -> np.dtype:
     except (TypeError, ValueError) as error:
         raise Error(problem) from error
     if checked not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        raise Error(problem)
+        raise Error(problem + ' For 8-bit weights, give quantize="int8".' * (checked.itemsize == 1))
     return checked
 
 

@@ -8,6 +8,11 @@ from collections.abc import Iterator
 
 # These name or rearrange what is already in memory.
 VIEWS = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
+_READS_A_PART = ("slice", "dynamic-slice", "gather")
+_UPDATES = {
+    "dynamic-update-slice": 1,
+    "scatter": 2,
+}  # They write in place. The number is the update's operand.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +30,17 @@ class Instruction:
         found = re.findall(r"(\w+)\[([\d,]*)\](\{[^}]*\})?", self.result)
         return [(dtype, tuple(map(int, re.findall(r"\d+", shape))), layout) for dtype, shape, layout in found]
 
+    @property
+    def nbytes(self) -> int:
+        bits = (
+            int((re.findall(r"\d+", dtype) or [8])[0]) * math.prod(shape) for dtype, shape, _ in self.arrays
+        )
+        return sum(bits) // 8
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.rest.partition(")")[0])
+
     def callee(self, role: str) -> str:
         return re.findall(rf"\b{role}=%([\w.-]+)", self.rest)[0]
 
@@ -35,8 +51,15 @@ class Program:
         for name, body in re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S):
             lines = re.findall(r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)$", body, re.M)
             self.computations[name] = [Instruction(*line) for line in lines]
-        loops = [each for each in itertools.chain(*self.computations.values()) if each.opcode == "while"]
-        self.loop = max(loops, key=lambda loop: len(loop.arrays))  # It carries all the weights.
+        self.named = {each.name: each for each in itertools.chain(*self.computations.values())}
+        # The engine names the scope of a pass. The loops that run one are its stages, shortest first.
+        self.stages = sorted(filter(self._runs_a_pass, self.named.values()), key=self.bytes_moved)
+        self.loop = self.stages[-1]
+
+    def _runs_a_pass(self, loop: Instruction) -> bool:
+        if loop.opcode != "while" or "/pass/" in loop.rest:
+            return False
+        return any(re.search("/pass/.*dot_general", each.rest) for each in self.body(loop))
 
     def body(self, loop: Instruction | None = None) -> list[Instruction]:
         return self.computations[(loop or self.loop).callee("body")]
@@ -48,6 +71,9 @@ class Program:
                 yield from self.step(instruction, times * self.trips(instruction))
             else:
                 yield instruction, times
+
+    def kernels(self, loop: Instruction | None = None) -> list[tuple[Instruction, int]]:
+        return [(each, times) for each, times in self.step(loop) if each.opcode not in VIEWS]
 
     def trips(self, loop: Instruction) -> int:
         """An inner loop says its count, or counts up to the one constant in its condition."""
@@ -62,21 +88,43 @@ class Program:
         inside = self.computations[instruction.callee("calls")]
         return [instruction, *itertools.chain(*map(self.with_fused, inside))]
 
-    def copies(self, elements: int) -> list[Instruction]:
-        """What writes a new bfloat16 array of at least this size to main memory in each step.
+    def bytes_moved(self, loop: Instruction) -> int:
+        """In one step, if each kernel reads once what it needs of its operands, and writes its results."""
+        return sum(times * self._bytes_of(kernel) for kernel, times in self.kernels(loop))
+
+    def _bytes_of(self, kernel: Instruction) -> int:
+        if kernel.opcode == "fusion":
+            inside = self.computations[kernel.callee("calls")]
+            operands = [each for each in inside if each.opcode == "parameter"]
+        else:
+            inside, operands = [kernel], [self.named[name] for name in kernel.operands]
+        updates = [each for each in inside if each.opcode in _UPDATES]
+        kept = sum(each.nbytes - self.named[each.operands[_UPDATES[each.opcode]]].nbytes for each in updates)
+        return kernel.nbytes - kept + sum(_bytes_read(operand, inside) for operand in operands)
+
+    def copies(self, elements: int, loop: Instruction | None = None) -> list[Instruction]:
+        """What writes a new array of bfloat16 or int8, of at least this size, to main memory in each step.
 
         Updates in place do not count, and nor do prefetches into on-chip memory, whose layouts say `S(n)`.
         """
         return [
             instruction
-            for instruction, _ in self.step()
-            if instruction.opcode not in VIEWS
-            and not instruction.opcode.endswith("-start")
-            and not any(
-                each.opcode in ("dynamic-update-slice", "scatter") for each in self.with_fused(instruction)
-            )
+            for instruction, _ in self.kernels(loop)
+            if not instruction.opcode.endswith("-start")
+            and not any(each.opcode in _UPDATES for each in self.with_fused(instruction))
             and any(
-                dtype == "bf16" and math.prod(shape) >= elements and "S(" not in layout
+                dtype in ("bf16", "s8") and math.prod(shape) >= elements and "S(" not in layout
                 for dtype, shape, layout in instruction.arrays
             )
         ]
+
+
+def _bytes_read(array: Instruction, kernel: list[Instruction]) -> int:
+    def by(user: Instruction) -> int:
+        if user.operands[0] != array.name:
+            return array.nbytes
+        if user.opcode == "bitcast":
+            return _bytes_read(user, kernel)
+        return 0 if user.opcode in _UPDATES else user.nbytes if user.opcode in _READS_A_PART else array.nbytes
+
+    return min(array.nbytes, sum(by(user) for user in kernel if array.name in user.operands))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench import subjects
-from bench.step import free_and_constrained
+from bench.step import free_and_constrained, loop_timer
 from bench.timing import Comparison, Timer, compare, seconds, warm_together
 
 
@@ -29,10 +29,13 @@ def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
     params = subjects.random_params(fields)
     prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (max(batches), 16))
     loops = {batch: free_and_constrained(params, prompts[:batch], steps) for batch in batches}
-    warm_together(side for sides in loops.values() for side in sides.values())
+    in_8_bits = {
+        "free, int8": loop_timer(subjects.random_params(fields, quantized=True), None, prompts[:1], steps)
+    }
+    warm_together(side for sides in (*loops.values(), in_8_bits) for side in sides.values())
     reading = {"reading the weights": functools.partial(_reading, params, fields, _bandwidth_meter(rows))}
     for batch, sides in loops.items():
-        sides = reading | sides if batch == 1 else sides
+        sides = reading | sides | in_8_bits if batch == 1 else sides
         yield compare(f"One step at {name}, batch {batch}", "ms", sides, 2 * rounds)
 
 

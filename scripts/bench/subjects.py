@@ -98,7 +98,11 @@ def made_up(size: int) -> jfsm.Vocabulary:
     return jfsm.Vocabulary(list(tokens), eos_ids=0)
 
 
-def random_params(fields: dict[str, Any], vocabulary: jfsm.Vocabulary | None = None) -> Any:
+def random_params(
+    fields: dict[str, Any], vocabulary: jfsm.Vocabulary | None = None, quantized: bool = False
+) -> Any:
     """In float32 on a CPU, and bfloat16 elsewhere."""
     vocabulary, dtype = vocabulary or made_up(fields["vocab_size"]), "float32" if on_cpu() else "bfloat16"
-    return random_model({"vocab_size": len(vocabulary), **fields}, vocabulary, jax.random.key(0), dtype)
+    return random_model(
+        {"vocab_size": len(vocabulary), **fields}, vocabulary, jax.random.key(0), dtype, quantized=quantized
+    )

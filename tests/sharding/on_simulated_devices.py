@@ -61,6 +61,12 @@ def test_greedy_tokens_equal_one_devices(mesh, rows):
     assert found.tokens.sharding.device_set == set(mesh.devices.flat)
 
 
+def test_8_bit_weights_give_one_devices_tokens():
+    split, whole = (jfsm.load(FOLDER, quantize="int8", mesh=mesh) for mesh in (SQUARE, None))
+    assert_same(*(jfsm.generate(params, FSM, PROMPTS, max_tokens=12) for params in (split, whole)))
+    assert any(leaf.dtype == jnp.int8 and not leaf.is_fully_replicated for leaf in jax.tree.leaves(split))
+
+
 def test_sharded_prompts_are_read_eagerly():
     ids, mask = by_rows(SQUARE, IDS, MASK)
     found = jfsm.generate(model(SQUARE), FSM, ids, prompt_mask=mask, max_tokens=12)

@@ -1,6 +1,7 @@
 """Where top-k and top-p cut a row, found without sorting it."""
 
 import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -27,7 +28,7 @@ def _bit_by_bit(
     values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
 ) -> UInt32[Array, "batch"]:
     def try_bit(rank: UInt32[Array, "batch"], bit: UInt32[Array, ""]) -> tuple[UInt32[Array, "batch"], None]:
-        kept = _kept(values, _float_of_rank(rank | bit), count)
+        kept = _kept(values, _float_of_rank(rank | bit), count).sum(axis=1)
         return jnp.where((kept >= needed) & (kept > 0), rank | bit, rank), None
 
     bits = jnp.uint32(_SIGN) >> jnp.arange(32, dtype=jnp.uint32)
@@ -37,21 +38,27 @@ def _bit_by_bit(
 def _in_wide_rounds(
     values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
 ) -> UInt32[Array, "batch"]:
-    """Each round tries every value of the next few bits. Blocks let a lone row fill the card."""
+    """Each round tries every value of the next few bits in one pass. Blocks let a lone row fill the card."""
     padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % _GPU_BLOCK)), constant_values=jnp.nan)
-    blocks = padded.reshape(len(values), 1, -1, _GPU_BLOCK)
-    digits = jnp.arange(1, 1 << _GPU_BITS, dtype=jnp.uint32)[None]
-    rank = jnp.zeros((len(values), 1), jnp.uint32)
+    blocks = padded.reshape(len(values), -1, _GPU_BLOCK)
+    rank = jnp.zeros(len(values), jnp.uint32)
     for shift in reversed(range(0, 32, _GPU_BITS)):
-        tried = rank | (digits << shift)
-        kept = lax.optimization_barrier(_kept(blocks, _float_of_rank(tried)[:, :, None], count)).sum(axis=2)
-        enough = (kept >= needed[:, None]) & (kept > 0)
-        rank = lax.optimization_barrier(jnp.where(enough, tried, rank).max(axis=1, keepdims=True))
-    return rank[:, 0]
+        tried = [rank | jnp.uint32(digit << shift) for digit in range(1, 1 << _GPU_BITS)]
+        in_blocks = _sums([_kept(blocks, _float_of_rank(each)[:, None], count) for each in tried])
+        for each, kept in zip(tried, _sums(lax.optimization_barrier(in_blocks)), strict=True):
+            rank = jnp.where((kept >= needed) & (kept > 0), each, rank)
+        rank = lax.optimization_barrier(rank)
+    return rank
 
 
 def _kept(values: Float[Array, "..."], least: Float[Array, "..."], count: bool) -> Float[Array, "..."]:
-    return jnp.where(values >= least[..., None], 1.0 if count else values, 0.0).sum(axis=-1)
+    return jnp.where(values >= least[..., None], jnp.float32(1) if count else values, 0.0)
+
+
+def _sums(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Along their last axis, as one reduction, so that what they share is read once."""
+    zeros = tuple(jnp.float32(0) for _ in arrays)
+    return lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(jnp.add, a, b)), [arrays[0].ndim - 1])
 
 
 def _float_of_rank(rank: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from jfsm._trees import where_rows
 from jfsm.decode.engine.request import Sizes
+from jfsm.decode.engine.stages import limited
 from jfsm.decode.model import Model, Past, Prompts, cursors_of, take_rows
 
 
@@ -59,7 +60,7 @@ def read(
 
     def read_chunk(size: int, progress: _Progress) -> _Progress:
         left, last, cache = progress
-        hidden, extended = cursors.extend(next_tokens(left, size), cache)
+        hidden, extended = cursors.extend(next_tokens(left, size), limited(params, cache, width))
         counts, ends = jnp.minimum(left, size), (left > 0) & (left <= size)
         cache = cursors.commit(extended, counts if spare_last is None else counts - (spare_last & ends))
         return _Progress(left - counts, where_rows(ends, hidden[each_row, counts - 1][:, None], last), cache)

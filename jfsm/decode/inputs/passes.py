@@ -58,7 +58,7 @@ def unread_width(params: Model, request: Request, given_width: int) -> int:
 def plan(params: Model, request: Request, sizes: Sizes, options: Options, unread: int) -> Sizes:
     count, copies = len(request.prompts.tokens), sizes.samples or 1
     has_cursors = cursors_of(params) is not None
-    sizes = sizes._replace(keep_cache=has_cursors and options.keep_context)
+    sizes = sizes._replace(keep_cache=has_cursors and options.keep_context, in_stages=tuning.in_stages())
     if options.batch_size is not None and (options.batch_size < count * copies or request.real is not None):
         slots = min(options.batch_size, count * copies)
         prompts = -(-slots // copies)

@@ -65,6 +65,11 @@ def is_worth_sharing(prefix: int, prompts: int) -> bool:
     return prefix >= _SHORTEST_PREFIX and prefix * (prompts - 1) >= _device().chunk_rows
 
 
+def in_stages() -> bool:
+    """A CPU branches within a pass at no cost, so it needs no more copies of the model."""
+    return _device() is _ACCELERATOR
+
+
 def _device() -> _Device:
     return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
 

@@ -14,8 +14,9 @@ import safetensors
 from jax.sharding import Mesh
 
 from jfsm._errors import Error, UnsupportedError
+from jfsm.models.checkpoints.quantize import to_int8
 from jfsm.models.config import Config
-from jfsm.models.weights import Weights, weight_shapes
+from jfsm.models.weights import Part, Weights, weight_shapes
 
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 _BLOCK_ENTRIES = 1 << 21
@@ -140,13 +141,15 @@ class _Tensor:
                 yield rows, file.get_slice(self.name)[rows]
 
 
-def read_weights(config: Config, files: Iterable[Path], dtype: np.dtype | None, mesh: Mesh | None) -> Weights:
+def read_weights(
+    config: Config, files: Iterable[Path], dtype: np.dtype | None, mesh: Mesh | None, quantized: bool
+) -> Weights:
     """Checks every name and shape, then moves the weights to their devices one at a time.
 
     With no `dtype`, they keep that of the checkpoint's embedding.
     """
     naming = _NAMINGS[config.family]
-    likes = weight_shapes(config, jnp.float32, mesh)
+    likes = weight_shapes(config, jnp.float32)
     recipes = jax.tree.map_with_path(lambda path, like: _recipe(config, path, like.shape), likes)
     shapes = {name: shape for recipe in jax.tree.leaves(recipes) for name, shape in recipe.shapes.items()}
     embedding = f"{naming.parts['embedding'][0]}.weight"
@@ -164,9 +167,19 @@ def read_weights(config: Config, files: Iterable[Path], dtype: np.dtype | None, 
             'from it. To use both, set "tie_word_embeddings": false.'
         )
     chosen = np.dtype(_DTYPES[tensors[embedding].dtype]) if dtype is None else dtype
-    return jax.tree.map(
-        lambda recipe, like: _place(recipe.make(tensors, chosen), like.sharding), recipes, likes
-    )
+
+    def read_part(recipes: dict[str, _Recipe], likes: Part) -> Part:
+        arrays = {}
+        if "scale" in likes:  # from the stored values, so that they are rounded only once
+            stored = jnp.result_type(*(_DTYPES[tensors[name].dtype] for name in recipes["weight"].shapes))
+            arrays["weight"], arrays["scale"] = to_int8(recipes["weight"].make(tensors, stored), chosen)
+        arrays |= {
+            name: recipe.make(tensors, chosen) for name, recipe in recipes.items() if name not in arrays
+        }
+        return {name: _place(array, likes[name].sharding) for name, array in arrays.items()}
+
+    likes = weight_shapes(config, chosen, mesh, quantized)
+    return jax.tree.map(read_part, recipes, likes, is_leaf=lambda node: "weight" in node)
 
 
 def _place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
@@ -223,7 +236,8 @@ def _check(tensors: dict[str, _Tensor], shapes: dict[str, tuple[int, ...]]) -> N
     for name, tensor in tensors.items():
         if tensor.dtype not in _DTYPES:
             raise UnsupportedError(
-                f"{tensor.name} is stored as {tensor.dtype}. Quantised weights are not supported."
+                f"{tensor.name} is stored as {tensor.dtype}. Quantised checkpoints are not supported. "
+                'Load the original one, with quantize="int8".'
             )
         if tensor.shape != shapes[name]:
             raise Error(

@@ -11,14 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jfsm.models.config import Attention
 from jfsm.models.layers import cudnn
-from jfsm.models.layers.cache import KeysValues, ring_positions
+from jfsm.models.layers.cache import Cursor, KeysValues, Reach, ring_positions
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import contract
 
 _SHORTEST = 64
-_CPU_GROWTH, _ACCELERATOR_GROWTH = 2, 3  # from one length of cache that can be read to the next
-# An accelerator waits for the choice of a branch, which takes as long as reading this much.
-_ACCELERATOR_BRANCH_BYTES = 128 << 20
+_LONG_PASS = 32  # tokens of each row
 
 
 def attend_causally(
@@ -47,19 +45,20 @@ def attend_causally(
 def attend_to_filled(
     queries: Float[Array, "batch kv_heads group 1 head_width"],
     seen: KeysValues,
-    filled: Int[Array, "batch"],
+    cursor: Cursor,
     scale: float,
     cap: float | None,
     negligible_bytes: int,
 ) -> Float[Array, "batch kv_heads group 1 head_width"]:
-    """Over each row's first `filled` slots. It reads little more of the cache than those."""
+    """For the token at each row's cursor, which is already in `seen`."""
+    filled = jnp.minimum(cursor.position + 1, seen.slots)
 
     def plain(queries: Array, seen: KeysValues, filled: Int[Array, "batch"]) -> Array:
         def over(prefix: KeysValues) -> Array:
             visible = jnp.arange(prefix.slots)[None, None] < filled[:, None, None]
             return _attend(queries, [prefix], visible, scale, cap)
 
-        return _on_prefix(over, seen, filled.max(), 1, negligible_bytes)
+        return _on_prefix(over, seen, filled.max(), cursor.reach, 1, negligible_bytes)
 
     if seen.slots == 1 or not cudnn.can_attend(queries, cap):
         return plain(queries, seen, filled)
@@ -72,13 +71,13 @@ def attend_from(
     queries: Float[Array, "batch kv_heads group time head_width"],
     seen: KeysValues,
     waiting: KeysValues | None,
-    position: Int[Array, "batch"],
+    cursor: Cursor,
     attention: Attention,
     cap: float | None,
     negligible_bytes: int,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
-    """For tokens from each row's `position` on. They are in `seen`, or if that is a ring, in `waiting`."""
-    time = queries.shape[3]
+    """For tokens from each row's cursor on. They are in `seen`, or if that is a ring, in `waiting`."""
+    time, position = queries.shape[3], cursor.position
 
     def over(prefix: KeysValues) -> Array:
         parts, held = [prefix], jnp.arange(prefix.slots)[None]
@@ -94,42 +93,43 @@ def attend_from(
 
         return in_chunks(from_chunk, queries, 4 * math.prod(queries.shape[:3]) * held.shape[1])
 
-    return _on_prefix(over, seen, position.max() + (time if waiting is None else 0), time, negligible_bytes)
+    filled = position.max() + (time if waiting is None else 0)
+    return _on_prefix(over, seen, filled, cursor.reach, time, negligible_bytes)
 
 
 def _on_prefix(
     attend: Callable[[KeysValues], Array],
     seen: KeysValues,
     filled: Int[Array, ""],
+    reach: Reach,
     time: int,
     negligible_bytes: int,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
-    """Attends to the shortest of a few prefixes of the cache that has `filled` slots.
+    """Attends to little more of the cache than its `filled` slots.
 
-    Each prefix is a branch to compile, so none is made to save fewer than `negligible_bytes`.
+    A CPU branches to the shortest of a few prefixes that has them. Each is more to compile, so none is
+    made to save fewer than `negligible_bytes`. On an accelerator a branch waits for the host, so `reach`
+    decides, unless the pass is a long chunk of a prompt.
     """
     bytes_per_slot = sum(array.nbytes for array in seen) // seen.slots
     negligible_bytes //= min(-(-time // 2), 8)  # The more tokens read a slot, the more it saves to skip it.
 
-    def over(length: int) -> Array:
+    def over(length: int | None) -> Array:
         return attend(jax.tree.map(lambda array: array[:, :, :length], seen))
 
-    def choose(growth: int, negligible_bytes: int) -> Array:
+    def choose() -> Array:
         lengths = [seen.slots]
         while lengths[0] * bytes_per_slot > negligible_bytes and lengths[0] > 2 * _SHORTEST:
-            lengths.insert(0, max(lengths[0] // growth, _SHORTEST))
+            lengths.insert(0, max(lengths[0] // 2, _SHORTEST))
         if time > 1:  # Chunks of a prompt end on powers of two.
             rounded = {1 << (max(length, time) - 1).bit_length() for length in lengths[:-1]}
             lengths = [*sorted(length for length in rounded if length < seen.slots), seen.slots]
         too_short = (jnp.array(lengths[:-1], jnp.int32) < filled).sum()
         return lax.switch(too_short, [functools.partial(over, length) for length in lengths])
 
-    return lax.platform_dependent(
-        cpu=functools.partial(choose, _CPU_GROWTH, negligible_bytes),
-        default=functools.partial(
-            choose, _ACCELERATOR_GROWTH, max(negligible_bytes, _ACCELERATOR_BRANCH_BYTES)
-        ),
-    )
+    if time >= _LONG_PASS:
+        return choose()
+    return lax.platform_dependent(cpu=choose, default=functools.partial(over, reach.positions))
 
 
 def _attend(

@@ -5,15 +5,17 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Num
 
-from jfsm.models.weights import Part
+from jfsm.models.weights import Part, operand_dtype
 
 _FEW_ROWS = 64
 _BLOCKS = 8
-_GPU_ROWS = 8
+GPU_ROWS = 8
 _LARGE_PRODUCT = 1 << 19
+_SUMS_OF_PRODUCTS_ARE_SAFE = jax.__version_info__ >= (0, 12)  # The CPU kernel of jax 0.10 can crash on them.
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
@@ -26,44 +28,66 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
 
 def linear(part: Part, x: Float[Array, "batch time inputs"]) -> Float[Array, "batch time outputs"]:
     weight = part["weight"]
-    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    rows = x.reshape(-1, x.shape[-1]).astype(operand_dtype(part))
+    if "scale" in part:
+        # Tied to the rows, or XLA would widen the weights once, before the loop, and read those ever after.
+        weight, rows = lax.optimization_barrier((weight, rows))
     if len(rows) <= _FEW_ROWS:
-        y = lax.platform_dependent(weight, rows, cpu=_weight_first, cuda=_on_gpu, default=_rows_first)
+        y = lax.platform_dependent(weight, rows, cpu=_on_cpu, cuda=_on_gpu, default=_rows_first)
     else:
         y = _rows_first(weight, rows)
+    if "scale" in part:
+        y *= part["scale"][None].astype(jnp.float32)
     if "bias" in part:
         y += part["bias"][None].astype(jnp.float32)
     return y.reshape(*x.shape[:-1], -1)
 
 
 def _rows_first(
-    weight: Float[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+    weight: Num[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
 ) -> Float[Array, "rows outputs"]:
-    return contract("ri,oi->ro", rows, weight)
+    return contract("ri,oi->ro", rows, weight.astype(rows.dtype))
+
+
+def is_slow_on_gpu(rows: int, dtype: np.dtype) -> bool:
+    """XLA may widen a single row's operands to float32 and read the weights slowly, so it is repeated."""
+    return rows == 1 and dtype != jnp.float32
 
 
 def _on_gpu(
-    weight: Float[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+    weight: Num[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
 ) -> Float[Array, "rows outputs"]:
-    """XLA widens a single row's operands to float32 and then reads the weights slowly, so it is repeated."""
-    if len(rows) > 1 or weight.dtype == jnp.float32:
+    if not is_slow_on_gpu(len(rows), rows.dtype):
         return _rows_first(weight, rows)
-    repeated = lax.optimization_barrier(rows.repeat(_GPU_ROWS, axis=0))
+    repeated = lax.optimization_barrier(rows.repeat(GPU_ROWS, axis=0))
     return lax.optimization_barrier(_rows_first(weight, repeated))[:1]
 
 
+def _on_cpu(
+    weight: Num[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+) -> Float[Array, "rows outputs"]:
+    if weight.dtype != jnp.int8 or not _SUMS_OF_PRODUCTS_ARE_SAFE:
+        return _weight_first(weight.astype(rows.dtype), rows)
+    # A matrix product would first store the widened weights. This widens them as it reads.
+    return _transposed((weight.astype(jnp.float32)[:, None] * rows.astype(jnp.float32)[None]).sum(axis=2))
+
+
 def _weight_first(
-    weight: Float[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+    weight: Num[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
 ) -> Float[Array, "rows outputs"]:
     """XLA's CPU kernels repack the right operand on every call, so the small one goes there."""
     if len(rows) == 1:
         blocks = math.gcd(len(weight), _BLOCKS)  # XLA shares these out among its threads better than rows.
         in_blocks = weight.reshape(blocks, -1, weight.shape[1])
         return contract("boi,bi->bo", in_blocks, rows.repeat(blocks, 0)).reshape(1, -1)
+    return _transposed(contract("oi,ri->or", weight, rows))
+
+
+def _transposed(product: Float[Array, "outputs rows"]) -> Float[Array, "rows outputs"]:
     # Without the barrier XLA folds the transpose into the product, which swaps the operands back.
-    product = lax.optimization_barrier(contract("oi,ri->or", weight, rows))
+    product = lax.optimization_barrier(product)
     if product.size < _LARGE_PRODUCT:
         return product.T
     # Fused into what follows, a large transpose reads memory in the worst order. Only a branch stops fusion.
     by_columns = functools.partial(jnp.ravel, order="F")
-    return lax.cond(product[0, 0] > 0, by_columns, by_columns, product).reshape(len(rows), -1)
+    return lax.cond(product[0, 0] > 0, by_columns, by_columns, product).reshape(product.shape[::-1])

@@ -1,0 +1,225 @@
+"""What `jax.export` shows of the program that a GPU or a TPU gets, and that its stages change no result.
+
+`scripts/h100_check.py` shows the rest, from the compiled program.
+"""
+
+import collections
+import copy
+import dataclasses
+import functools
+import math
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+import jfsm
+from jfsm.decode.engine import stages
+from jfsm.decode.inputs import tuning
+from jfsm.models.checkpoints.families import read_config
+from jfsm.models.decoder import Decoder
+from jfsm.models.weights import weight_shapes
+from tests.decode.passes import assert_same
+from tests.decode.test_drafts import random_call
+
+MODELS = Path(__file__).parents[1] / "models"
+VOCABULARY = jfsm.Vocabulary(
+    [None, *(bytes([a, b]) for a in range(48, 112) for b in range(48, 112))][:4096], 0
+)
+FIELDS = {
+    "model_type": "llama",
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 1 << 16,
+}
+Operation = collections.namedtuple("Operation", "name operands results")
+
+
+@pytest.fixture(autouse=True)
+def tuned_for_an_accelerator(monkeypatch):
+    monkeypatch.setattr(tuning, "_device", lambda: tuning._ACCELERATOR)
+
+
+def shapes_only(quantized=False, **changes):
+    config = read_config(FIELDS | changes)
+    return Decoder(config, weight_shapes(config, jnp.bfloat16, quantized=quantized), VOCABULARY)
+
+
+def passes(platform, params, prompts, **options):
+    """For each loop that runs a pass, the operations of its body and of all that it calls."""
+
+    @jax.jit
+    def generate(params, table, ids, key):
+        return jfsm.generate(params, table, ids, key=key, max_tokens=3584, **options).tokens
+
+    table, ids = jfsm.compile(jfsm.regex("[a-c]+"), params), np.zeros((prompts, 512), np.int32)
+    exported = jax.export.export(generate, platforms=[platform])(params, table, ids, jax.random.key(0))
+    with mlir.make_ir_context():
+        module = ir.Module.parse(exported.mlir_module())
+        functions = {op.attributes["sym_name"].value: op.operation for op in module.body.operations}
+
+        def inside(outer):
+            for operation in (op.operation for region in outer.regions for block in region for op in block):
+                yield operation
+                is_call = operation.name == "func.call"
+                yield from inside(functions[operation.attributes["callee"].value] if is_call else operation)
+
+        def described(operation):
+            name, values = operation.name.partition(".")[2], (operation.operands, operation.results)
+            name = "no choice" if name == "case" and len(operation.regions) == 1 else name
+            arrays = (
+                [each.type for each in some if isinstance(each.type, ir.RankedTensorType)] for some in values
+            )
+            return Operation(
+                name, *([(str(x.element_type), tuple(x.shape)) for x in some] for some in arrays)
+            )
+
+        def runs_a_pass(loop):
+            own = loop.regions[1].blocks[0].operations
+            return "pass/" not in str(loop.location)[:200] and any(
+                "pass/" in str(op.location)[:200] for op in own
+            )
+
+        loops = [each for each in inside(functions["main"]) if each.name == "stablehlo.while"]
+        return [list(map(described, inside(loop))) for loop in loops if runs_a_pass(loop)]
+
+
+def elements(array):
+    return math.prod(array[1])
+
+
+@pytest.mark.parametrize(
+    ("platform", "rows", "quantized", "options"),
+    [
+        ("cuda", 1, False, {"top_p": 0.9, "top_k": 50, "draft_tokens": 0}),
+        ("cuda", 8, True, {"top_p": 0.9, "draft_tokens": 7}),
+        ("cuda", 64, False, {"batch_size": 32, "draft_tokens": 0}),
+        ("tpu", 64, True, {"draft_tokens": 3}),
+    ],
+)
+def test_a_pass_waits_for_nothing_and_reads_each_weight_once(platform, rows, quantized, options):
+    params = shapes_only(quantized)
+    matrices = [leaf.shape for leaf in jax.tree.leaves(params) if leaf.ndim == 2][1:]  # but the embedding
+    bodies = passes(platform, params, rows, **options)
+    assert bodies
+    for body in bodies:
+        assert not {"while", "case", "if", "sort", "custom_call"} & {each.name for each in body}
+        products = [each.operands for each in body if each.name == "dot_general"]
+        read = [array for pair in products for array in pair if array[1] in matrices]
+        assert sorted(read) == sorted(("bf16", shape) for shape in matrices)
+        assert all(pair[0][1][0] >= 8 for pair in products if pair[1][1] in matrices)  # A lone row is slow.
+        assert not [x for each in body for x in each.results if x[0] == "f32" and x[1] in matrices]
+
+
+def test_a_long_cache_is_read_in_stages_and_a_small_one_at_once():
+    def slots_read(body):
+        return {
+            x[1][2] for each in body if each.name == "dot_general" for x in each.operands if len(x[1]) == 4
+        }
+
+    assert list(map(slots_read, passes("cuda", shapes_only(), 1, draft_tokens=0))) == [{4096}]
+    read = [slots for body in passes("cuda", shapes_only(), 64, draft_tokens=0) for slots in slots_read(body)]
+    assert len(read) == 4
+    assert read == sorted(set(read))
+    assert read[0] <= 1024
+    assert read[-1] == 4096
+
+
+def test_each_filter_takes_eight_passes_over_the_logits():
+    def reductions(**options):
+        (body,) = passes("cuda", shapes_only(), 2, draft_tokens=0, **options)
+        return sum(
+            each.name == "reduce" and elements(each.operands[0]) == 2 * len(VOCABULARY) for each in body
+        )
+
+    plain = reductions()
+    assert reductions(top_k=50) == plain + 8
+    assert reductions(top_p=0.9) == plain + 9  # and one for the total
+
+
+def test_no_array_of_a_prefill_or_a_gradient_grows_with_the_square_of_the_length():
+    def gradient(params, ids):
+        out = generate(params, ids)
+        return jax.grad(lambda params: jfsm.score(params, None, ids, out).logprobs.sum())(params)
+
+    def generate(params, ids):
+        return jfsm.generate(params, None, ids, max_tokens=4, draft_tokens=0)
+
+    def largest(length):
+        program = jax.jit(gradient)
+        text = program.trace(shapes_only(), np.zeros((1, length), np.int32)).lower(
+            lowering_platforms=("cuda",)
+        )
+        types = {word.partition(">")[0] for word in text.as_text().split("tensor<")[1:]}
+        return max(math.prod(map(int, each.split("x")[:-1])) for each in types if "complex" not in each)
+
+    assert largest(32_768) <= 2.1 * largest(16_384) < 32 * 16_384**2 / 8
+
+
+@functools.cache
+def traced_apart(name, **options):
+    """Programs are cached by the config, so under another name they are traced again."""
+    params = copy.copy(jfsm.load(MODELS / name, **options))
+    params._config = dataclasses.replace(params._config, family="as on a GPU")
+    return params
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """In the decoder alone. Gives the reaches that it was traced with."""
+    limits, limit = set(), Decoder.limit
+    choose = jax.lax.platform_dependent
+
+    def platform_dependent(*arguments, default, **branches):
+        if "cpu" in branches or getattr(default, "__name__", "") == "run":
+            return branches.get("cuda", default)(*arguments)
+        return choose(*arguments, default=default, **branches)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", platform_dependent)
+    monkeypatch.setattr(stages, "_bytes", lambda tree: 1 if isinstance(tree, Decoder) else 30)
+    monkeypatch.setattr(stages, "_NEGLIGIBLE_BYTES", 0)
+    monkeypatch.setattr(stages, "_TILE", 1)
+    monkeypatch.setattr(Decoder, "limit", lambda self, cache, n: limits.add(n) or limit(self, cache, n))
+    return limits
+
+
+@pytest.mark.filterwarnings("ignore:A prompt ends in")
+@pytest.mark.parametrize(("guesses", "slots"), [(0, None), pytest.param(3, 2, marks=pytest.mark.slow)])
+def test_stages_give_the_tokens_of_one_loop(request, monkeypatch, guesses, slots):
+    def results(params, **ways):
+        calls = [random_call(np.random.default_rng(seed), params, "sampled") for seed in range(6)]
+        return [
+            jfsm.generate(params, fsm, prompts, heal=True, **options | {"max_tokens": 39}, **ways)
+            for fsm, prompts, options in calls
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "_device", lambda: tuning._CPU)
+        expected = results(jfsm.load(MODELS / "gemma3-text"), draft_tokens=0)
+    limits = request.getfixturevalue("as_on_a_gpu")
+    found = results(traced_apart("gemma3-text"), draft_tokens=guesses, batch_size=slots)
+    assert len([reach for reach in limits if reach < max(each.lengths.max() for each in found)]) >= 2
+    for pair in zip(found, expected, strict=True):
+        assert_same(*pair)
+
+
+def test_a_pass_reads_no_further_than_its_limit_even_for_a_lone_row(request):
+    tokens = np.arange(60, 69)[None]
+
+    def logits(params, reach):
+        _, cache = params.prefill(tokens, tokens > 0, 40)
+        return params.step(tokens[:, 0], params.limit(cache, reach))[0]
+
+    expected = logits(jfsm.load(MODELS / "llama", dtype="bfloat16"), 40)
+    request.getfixturevalue("as_on_a_gpu")
+    params = traced_apart("llama", dtype="bfloat16")
+    np.testing.assert_allclose(logits(params, 10), expected, atol=0.02)
+    assert np.abs(logits(params, 5) - expected).max() > 0.1
