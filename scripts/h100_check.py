@@ -48,7 +48,8 @@ SAMPLERS = {
     "top-k": {"temperature": 0.8, "top_k": 50},
     "top-p": {"temperature": 0.8, "top_p": 0.9},
 }
-PASSES = ("plain", "drafts", "refilled")
+PASSES = ("plain", "drafts", "refilled", "long cache")
+_LONG_CACHE = 8  # times `max_tokens`
 _REFILLS = 4  # prompts for each slot
 
 
@@ -72,6 +73,10 @@ def compile_for_card(function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.jit(function).lower(*likes).compile({"xla_gpu_autotune_level": "0"})
 
 
+def max_tokens(passes: str, options: argparse.Namespace) -> int:
+    return options.max_tokens * (_LONG_CACHE if passes == "long cache" else 1)
+
+
 def compile_generate(
     params: Decoder, batch: int, passes: str, sampler: str, options: argparse.Namespace
 ) -> Any:
@@ -80,7 +85,7 @@ def compile_generate(
             params,
             table,
             prompts,
-            max_tokens=options.max_tokens,
+            max_tokens=max_tokens(passes, options),
             heal=options.heal,
             draft_tokens=options.draft_tokens if passes == "drafts" else 0,
             batch_size=batch if passes == "refilled" else None,
@@ -97,55 +102,62 @@ def kernels(program: Program) -> int:
     return sum(times for _, times in program.kernels())
 
 
+def temporaries(compiled: Any) -> float:
+    return compiled.memory_analysis().temp_size_in_bytes / 1e9
+
+
+def faults(program: Program, params: Decoder, batch: int) -> tuple[int, int, int]:
+    """Branches, inner loops, and copies of the cache or a weight, in all the stages."""
+    matrices = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim == 2]
+    weights = {("s8" if leaf.dtype == jnp.int8 else "bf16", leaf.shape) for leaf in matrices}
+    keys = (
+        jax.eval_shape(lambda params: params.new_cache(batch, params.context_length), params).layers[0].keys
+    )
+    opcodes, copies = [], 0
+
+    def is_stored(shape: tuple[int, ...]) -> bool:
+        """A weight, or 128 or more slots of a cache, with its axes in any order."""
+        is_cache = keys.shape[-1] in shape and math.prod(shape) >= 128 * keys.size // keys.shape[2]
+        return is_cache or math.prod(shape) in {
+            leaf.size for leaf in matrices if set(leaf.shape) & set(shape)
+        }
+
+    for stage in program.stages:
+        opcodes += [each.opcode for each in program.body(stage)]
+        large = program.copies(0, stage)
+        copied = (each for each in large if any(is_stored(shape) for _, shape, _ in each.arrays))
+        copies += len({*copied, *program.widened(weights, stage)})
+    return opcodes.count("conditional"), opcodes.count("while"), copies
+
+
 def report_steps(options: argparse.Namespace) -> bool:
-    """Gives whether every stage of every program is free of branches, inner loops and copies."""
-    positions, faults = options.prompt_tokens + options.max_tokens, 0
-    params, deeper = (model(options.layers + more, positions, options) for more in (0, 1))
-    shape, leaves = subjects.LLAMA_8B_SHAPE, jax.tree.leaves(params)
-    # A step reads just a row of the embedding.
-    weights = (
-        sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) - leaves[0].size * leaves[0].dtype.itemsize
-    )
+    """Gives whether every program is free of faults."""
+    read = model(options.layers, 1, options)._weights.get_value() | {"embedding": None}  # but for a row
+    weights, is_sound = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(read)), True
     print(f"A step of {options.layers} layers, whose weights take {weights / 1e9:.2f} GB.")
-    print(
-        "batch  passes    sampler      kernels a layer  a step  branches  inner loops  copies  temporaries",
-        end="",
-    )
-    print("  bytes moved ÷ weights, by stage")
+    print("batch  passes      sampler      kernels a layer  a step  branches  inner loops  copies", end="")
+    print("  temporaries  bytes moved ÷ weights, by stage")
     for batch, passes in itertools.product(options.batches, options.passes):
-        # Half of a layer's keys, or its smallest matrix.
-        keys = (
-            batch
-            * shape["num_key_value_heads"]
-            * positions
-            * shape["hidden_size"]
-            // shape["num_attention_heads"]
-        )
-        smallest = min(keys // 2, *(math.prod(leaf.shape) for leaf in leaves if leaf.ndim == 2))
-        per_layer = None
-        for sampler in options.samplers:
+        positions, per_layer = options.prompt_tokens + max_tokens(passes, options), None
+        params, deeper = (model(options.layers + more, positions, options) for more in (0, 1))
+        for sampler in options.samplers if passes == "plain" else options.samplers[-1:]:
             compiled = compile_generate(params, batch, passes, sampler, options)
             if options.dump:
                 options.dump.mkdir(parents=True, exist_ok=True)
-                (options.dump / f"batch-{batch}-{passes}-{sampler}.txt").write_text(compiled.as_text())
+                (options.dump / f"batch {batch}, {passes}, {sampler}.txt").write_text(compiled.as_text())
             program = Program(compiled.as_text())
             if per_layer is None:
-                per_layer = kernels(
-                    Program(compile_generate(deeper, batch, passes, sampler, options).as_text())
-                )
-                per_layer -= kernels(program)
-            opcodes = [each.opcode for stage in program.stages for each in program.body(stage)]
-            branches, loops = opcodes.count("conditional"), opcodes.count("while")
-            copies = sum(len(program.copies(smallest, stage)) for stage in program.stages)
+                text = compile_generate(deeper, batch, passes, sampler, options).as_text()
+                per_layer = kernels(Program(text)) - kernels(program)
+            branches, loops, copies = faults(program, params, batch)
             moved = " ".join(f"{program.bytes_moved(stage) / weights:.2f}" for stage in program.stages)
             print(
-                f"{batch:5}  {passes:8}  {sampler:11}  {per_layer:15}  {kernels(program):6}  "
-                f"{branches:8}  {loops:11}  "
-                f"{copies:6}  {compiled.memory_analysis().temp_size_in_bytes / 1e9:8.2f} GB  {moved}",
+                f"{batch:5}  {passes:10}  {sampler:11}  {per_layer:15}  {kernels(program):6}  {branches:8}  "
+                f"{loops:11}  {copies:6}  {temporaries(compiled):8.2f} GB  {moved}",
                 flush=True,
             )
-            faults += branches + loops + copies
-    return not faults
+            is_sound &= not (branches or loops or copies)
+    return is_sound
 
 
 def report_long_prompts(options: argparse.Namespace) -> None:
@@ -163,18 +175,21 @@ def report_long_prompts(options: argparse.Namespace) -> None:
     for length in options.long_prompts:
         params, prompts = model(options.layers, length + 64, options), jnp.zeros((8, length), jnp.int32)
         arguments = params, prompts, jax.eval_shape(generate, params, prompts)
-        sizes = (
-            compile_for_card(each, *arguments).memory_analysis().temp_size_in_bytes
-            for each in programs.values()
-        )
-        print(f"{length:6}", *(f"{size / 1e9:11.2f} GB" for size in sizes), flush=True)
+        sizes = (temporaries(compile_for_card(each, *arguments)) for each in programs.values())
+        print(f"{length:6}", *(f"{size:11.2f} GB" for size in sizes), flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="*", default=[1, 8, 64])
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
-    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
+    parser.add_argument(
+        "--samplers",
+        nargs="+",
+        choices=SAMPLERS,
+        default=list(SAMPLERS),
+        help="all but plain passes use only the last",
+    )
     parser.add_argument("--long-prompts", type=int, nargs="*", default=[4096, 8192, 16384], metavar="TOKENS")
     parser.add_argument("--layers", type=int, default=2, help="the real model has 32, which compile slowly")
     parser.add_argument("--vocabulary", type=int, default=131_072)

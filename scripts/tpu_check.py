@@ -21,6 +21,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jfsm
 from bench import subjects
 from bench.hlo import Instruction, Program
+from jfsm.decode.inputs import tuning
 from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
 from jfsm.models.weights import weight_shapes
@@ -98,7 +100,10 @@ def report(name: str, compiled: Any, smallest: int) -> tuple[int, bool]:
         "temporaries": memory.temp_size_in_bytes,
         "code and results": memory.generated_code_size_in_bytes + memory.output_size_in_bytes,
     }
-    total, writes = sum(parts.values()), program.copies(smallest)
+    total, writes = (
+        sum(parts.values()),
+        [each for stage in program.stages for each in program.copies(smallest, stage)],
+    )
     copies = [each for each in writes if not is_write_back(program, each)]
     print(f"\n{name}")
     print(f"  memory per chip: {total / 1e9:.2f} GB of {CHIP_BYTES / 1e9:.0f}", end=" ")
@@ -125,6 +130,7 @@ def main() -> int:
     parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
     options = parser.parse_args()
 
+    mock.patch.object(tuning, "_device", return_value=tuning._ACCELERATOR).start()
     chips = topologies.get_topology_desc("v5e:2x2", "tpu").devices
     mesh = jax.make_mesh((options.data, len(chips) // options.data), ("data", "model"), devices=chips)
     config = read_config({**subjects.LLAMA_8B_SHAPE, "num_hidden_layers": options.layers})

@@ -1,5 +1,6 @@
 import gc
 import os
+import pathlib
 
 import jax
 import pytest
@@ -17,6 +18,15 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 if jax.__version_info__ < (0, 11):  # Its older emitters take half as long, and later versions lack them.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled kernel takes memory mappings, of which Linux gives a process 65,530."""
+    mappings = pathlib.Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

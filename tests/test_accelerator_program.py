@@ -8,7 +8,6 @@ import copy
 import dataclasses
 import functools
 import math
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +17,13 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 import jfsm
-from jfsm.decode.engine import stages
 from jfsm.decode.inputs import tuning
 from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
 from jfsm.models.weights import weight_shapes
-from tests.decode.passes import assert_same
+from tests.decode.passes import MODELS, assert_same, model
 from tests.decode.test_drafts import random_call
 
-MODELS = Path(__file__).parents[1] / "models"
 VOCABULARY = jfsm.Vocabulary(
     [None, *(bytes([a, b]) for a in range(48, 112) for b in range(48, 112))][:4096], 0
 )
@@ -40,6 +37,7 @@ FIELDS = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 1 << 16,
 }
+CACHED = {(slots, 128) for slots in range(128, 4097)}
 Operation = collections.namedtuple("Operation", "name operands results")
 
 
@@ -116,7 +114,17 @@ def test_a_pass_waits_for_nothing_and_reads_each_weight_once(platform, rows, qua
         read = [array for pair in products for array in pair if array[1] in matrices]
         assert sorted(read) == sorted(("bf16", shape) for shape in matrices)
         assert all(pair[0][1][0] >= 8 for pair in products if pair[1][1] in matrices)  # A lone row is slow.
+        assert not [x for each in body if each.name == "slice" for x in each.results if x[1][2:] in CACHED]
         assert not [x for each in body for x in each.results if x[0] == "f32" and x[1] in matrices]
+        # Only these keep XLA from widening 8-bit weights before the loop.
+        tied = [
+            x[1]
+            for each in body
+            if each.name == "optimization_barrier"
+            for x in each.operands
+            if x[0] == "i8"
+        ]
+        assert sorted(tied) == sorted(matrices) * quantized
 
 
 def test_a_long_cache_is_read_in_stages_and_a_small_one_at_once():
@@ -127,10 +135,17 @@ def test_a_long_cache_is_read_in_stages_and_a_small_one_at_once():
 
     assert list(map(slots_read, passes("cuda", shapes_only(), 1, draft_tokens=0))) == [{4096}]
     read = [slots for body in passes("cuda", shapes_only(), 64, draft_tokens=0) for slots in slots_read(body)]
-    assert len(read) == 4
+    assert len(read) >= 3
     assert read == sorted(set(read))
-    assert read[0] <= 1024
+    assert 512 < read[0] <= 1536
     assert read[-1] == 4096
+
+
+def test_stages_end_where_a_sliding_window_is_full():
+    params, found = shapes_only(model_type="mistral", sliding_window=4096), []
+    jax.eval_shape(lambda params: found.extend(tuning.stages(params, 256, 16, 32_768)), params)
+    assert len(found) == 3
+    assert max(found) < 4096
 
 
 def test_each_filter_takes_eight_passes_over_the_logits():
@@ -164,62 +179,71 @@ def test_no_array_of_a_prefill_or_a_gradient_grows_with_the_square_of_the_length
     assert largest(32_768) <= 2.1 * largest(16_384) < 32 * 16_384**2 / 8
 
 
-@functools.cache
-def traced_apart(name, **options):
-    """Programs are cached by the config, so under another name they are traced again."""
-    params = copy.copy(jfsm.load(MODELS / name, **options))
-    params._config = dataclasses.replace(params._config, family="as on a GPU")
-    return params
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """In the decoder alone. Gives the reaches that it was traced with."""
-    limits, limit = set(), Decoder.limit
-    choose = jax.lax.platform_dependent
-
-    def platform_dependent(*arguments, default, **branches):
-        if "cpu" in branches or getattr(default, "__name__", "") == "run":
-            return branches.get("cuda", default)(*arguments)
-        return choose(*arguments, default=default, **branches)
-
-    monkeypatch.setattr(jax.lax, "platform_dependent", platform_dependent)
-    monkeypatch.setattr(stages, "_bytes", lambda tree: 1 if isinstance(tree, Decoder) else 30)
-    monkeypatch.setattr(stages, "_NEGLIGIBLE_BYTES", 0)
-    monkeypatch.setattr(stages, "_TILE", 1)
-    monkeypatch.setattr(Decoder, "limit", lambda self, cache, n: limits.add(n) or limit(self, cache, n))
-    return limits
+def in_short_stages(monkeypatch, call):
+    """What the call gives in one loop, and what it gives with a cache that grows three times."""
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            tuning, "stages", lambda params, rows, width, max_len: (width + 1, width + 7, width + 20)
+        )
+        found = call()
+    return found, call()
 
 
 @pytest.mark.filterwarnings("ignore:A prompt ends in")
 @pytest.mark.parametrize(("guesses", "slots"), [(0, None), pytest.param(3, 2, marks=pytest.mark.slow)])
-def test_stages_give_the_tokens_of_one_loop(request, monkeypatch, guesses, slots):
-    def results(params, **ways):
-        calls = [random_call(np.random.default_rng(seed), params, "sampled") for seed in range(6)]
-        return [
-            jfsm.generate(params, fsm, prompts, heal=True, **options | {"max_tokens": 39}, **ways)
-            for fsm, prompts, options in calls
-        ]
-
-    with monkeypatch.context() as patch:
-        patch.setattr(tuning, "_device", lambda: tuning._CPU)
-        expected = results(jfsm.load(MODELS / "gemma3-text"), draft_tokens=0)
-    limits = request.getfixturevalue("as_on_a_gpu")
-    found = results(traced_apart("gemma3-text"), draft_tokens=guesses, batch_size=slots)
-    assert len([reach for reach in limits if reach < max(each.lengths.max() for each in found)]) >= 2
-    for pair in zip(found, expected, strict=True):
-        assert_same(*pair)
+def test_stages_give_the_tokens_of_one_loop(monkeypatch, guesses, slots):
+    params, longest = model("gemma3-text"), 0
+    for seed in range(6):
+        fsm, prompts, options = random_call(np.random.default_rng(seed), params, "sampled")
+        prompts[0] = [65] * 16  # It has no padding, so it needs every slot.
+        options |= {"max_tokens": 39, "draft_tokens": guesses, "batch_size": slots}
+        found, expected = in_short_stages(
+            monkeypatch, functools.partial(jfsm.generate, params, fsm, prompts, **options)
+        )
+        assert_same(found, expected)
+        longest = max(longest, found.lengths[0])
+    assert longest > 20
 
 
-def test_a_pass_reads_no_further_than_its_limit_even_for_a_lone_row(request):
-    tokens = np.arange(60, 69)[None]
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["beams", "stream", "batches", "contexts"])
+def test_every_loop_runs_in_stages(monkeypatch, way):
+    params, fsm, prompts = model("llama"), jfsm.regex("[0-9]{30}"), [[65] * 16, [66, 67], [68]]
+    options = {"max_tokens": 30, "draft_tokens": 0}
 
-    def logits(params, reach):
-        _, cache = params.prefill(tokens, tokens > 0, 40)
-        return params.step(tokens[:, 0], params.limit(cache, reach))[0]
+    def contexts():
+        batches = jfsm.generate_batches(
+            params, jfsm.regex("[0-9]{4}"), prompts[:1], keep_context=True, **options
+        )
+        return jfsm.generate(params, fsm, [[65]], context=next(batches).context, **options).text
 
-    expected = logits(jfsm.load(MODELS / "llama", dtype="bfloat16"), 40)
-    request.getfixturevalue("as_on_a_gpu")
-    params = traced_apart("llama", dtype="bfloat16")
-    np.testing.assert_allclose(logits(params, 10), expected, atol=0.02)
-    assert np.abs(logits(params, 5) - expected).max() > 0.1
+    calls = {
+        "beams": lambda: jfsm.beam_search(params, fsm, prompts[0], num_beams=2, max_tokens=30).text,
+        "stream": lambda: ["".join(jfsm.stream(params, fsm, prompts[0], **options))],
+        "batches": lambda: [
+            text
+            for out in jfsm.generate_batches(params, fsm, prompts, batch_size=2, **options)
+            for text in out.text
+        ],
+        "contexts": contexts,
+    }
+    found, expected = in_short_stages(monkeypatch, calls[way])
+    assert found == expected
+    assert {len(text) for text in found} == {30}
+
+
+def test_a_lone_row_that_a_gpu_repeats_gives_the_same_logits(monkeypatch):
+    def logits(params):
+        _, cache = params.prefill(tokens, tokens > 0, 12)
+        return params.step(tokens[:, 1], params.step(tokens[:, 0], cache)[1])[0]
+
+    def as_on_a_gpu(*arguments, default, **branches):
+        taken.add(getattr(branches.get("cuda"), "__name__", None))
+        return branches.get("cuda", default)(*arguments)
+
+    params, tokens, taken = jfsm.load(MODELS / "llama", dtype="bfloat16"), np.arange(60, 69)[None], set()
+    expected, params = logits(params), copy.copy(params)
+    params._config = dataclasses.replace(params._config, family="as on a GPU")  # so that it is traced again
+    monkeypatch.setattr(jax.lax, "platform_dependent", as_on_a_gpu)
+    np.testing.assert_allclose(logits(params), expected, atol=0.02)
+    assert "repeated" in taken

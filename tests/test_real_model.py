@@ -22,6 +22,7 @@ def test_the_command_takes_choices_and_stop_strings(capsys):
     assert capsys.readouterr().out == " Paris,\n"
 
 
+@pytest.mark.slow
 def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
     arguments = ["The capital of France is ", "--regex", "[A-Z][a-z]{4}"]
     assert cli.main(arguments) == 0

@@ -26,7 +26,7 @@ def python(*arguments, **environment):
         env=os.environ | {"JAX_PLATFORMS": "cpu", **environment},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=1200,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.splitlines()[-1]

@@ -14,7 +14,6 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error, raised_by
 from jfsm._values import read_count
-from jfsm.decode.engine.stages import limited
 from jfsm.decode.model import Model, cursors_of, optional_members, read_logits, require_model, take_rows
 
 _SHORTEST = 4  # One token of padding, one of prompt, and two steps.
@@ -174,7 +173,7 @@ def _check_cursors(params: Model, batch: _Run, tolerance: float) -> None:
     tokens = np.array(
         [np.roll(row, count - width)[: width + 2] for row, count in zip(batch.tokens, counts, strict=True)]
     )
-    with _explained("`new_cache`, `extend`, `commit`, `put` or `limit`"):
+    with _explained("`new_cache`, `extend`, `commit` or `put`"):
         extended, stepped = _jit_cursors(
             params, tokens, counts, batch.tokens[:, width], batch.tokens.shape[1]
         )
@@ -191,7 +190,7 @@ def _check_cursors(params: Model, batch: _Run, tolerance: float) -> None:
         batch.logits[::-1, 1],
         tolerance,
         "`step` after `commit` and `put` differs from `step` after `prefill`",
-        "`commit` keeps more than `counts`, or `put` or `limit` leaves out a part of the cache.",
+        "`commit` keeps more than `counts`, or `put` leaves out a part of the cache.",
     )
 
 
@@ -314,7 +313,6 @@ def _jit_cursors(
     assert cursors is not None
     hidden, extended = cursors.extend(tokens, cursors.new_cache(*tokens.shape))
     cache = cursors.put(cursors.new_cache(len(rows), max_len), rows, cursors.commit(extended, counts))
-    cache = limited(params, cache, tokens.shape[1] - 1)  # just enough for the longest row's step
     return cursors.hidden_to_logits(hidden), params.step(following[rows], cache)[0]
 
 

@@ -30,8 +30,6 @@ class Model(Protocol):
     - `new_cache(batch_size, max_len)`, `extend(tokens, cache)`, `commit(extended, counts)` and
       `put(cache, rows, source)`: a cursor for each row. With all four, jfsm drafts, refills rows, reads
       prompts in chunks and keeps the cache of a context.
-    - `limit(cache, positions)`, beside those four: the cache for one `step` or `extend` that need read only
-      so many positions of each row. With it, an accelerator skips most of a cache that is still empty.
 
     Example:
         >>> isinstance(params, jfsm.Model)
@@ -79,14 +77,13 @@ def optional_members(params: Model) -> OptionalMembers:
 
 
 class Cursors(NamedTuple):
-    """The optional members that give each row of a cache its own cursor. The first four come together."""
+    """The optional members that give each row of a cache a cursor of its own. They come all together."""
 
     new_cache: Callable[[int, int], PyTree]
     extend: Callable[[Int[Array, "b t"], PyTree], tuple[Float[Array, "b t outputs"], PyTree]]
     commit: Callable[[PyTree, Int[Array, "b"]], PyTree]
     put: Callable[[PyTree, Int[Array, "rows"], PyTree], PyTree]
     hidden_to_logits: Callable[[Float[Array, "b t outputs"]], Float[Array, "b t logits"]] = lambda x: x
-    limit: Callable[[PyTree, int], PyTree] | None = None
 
 
 def cursors_of(params: Model) -> Cursors | None:

@@ -20,7 +20,6 @@ from jfsm.models.layers.cache import (
     Cache,
     Extended,
     KeysValues,
-    Reach,
     committed,
     from_prompts,
     is_ring,
@@ -115,10 +114,6 @@ class Decoder(nnx.Module):
         """The cache with these rows replaced by those of `source`, whose `max_len` may be another."""
         return _put(cache, rows, source)
 
-    def limit(self, cache: Cache, positions: int) -> Cache:
-        """The cache for one `step` or `extend` that reads only this many positions of each row."""
-        return cache._replace(reach=Reach(positions))
-
     def __repr__(self) -> str:
         config, leaves = self._config, jax.tree.leaves(self)
         size = sum(getattr(leaf, "size", 0) for leaf in leaves)
@@ -182,7 +177,7 @@ def _step(
     def run(x: Float[Array, "batch copies width"]) -> tuple[Float[Array, "batch vocab"], Cache]:
         layers = []
         for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
-            x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.cursor)
+            x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.position)
             layers.append(seen)
         return _logits(config, weights, x)[:, 0], Cache(layers, cache.position + 1)
 
@@ -216,7 +211,7 @@ def _extend(
     x = _embed(config, weights, tokens, positions)
     layers, waiting = [], []
     for layer, attention, past in zip(weights["layers"], config.attention, cache.layers, strict=True):
-        x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.cursor, True)
+        x, seen = apply_layer(config, attention, layer, x, rotation[attention], past, cache.position, True)
         layers.append(past if is_ring(attention, past) else seen)
         waiting.append(seen if is_ring(attention, past) else None)
     x = jnp.where((positions < room(config, cache))[:, :, None], x, jnp.nan)

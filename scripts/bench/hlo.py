@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 # These name or rearrange what is already in memory.
 VIEWS = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
@@ -116,6 +116,17 @@ class Program:
                 dtype in ("bf16", "s8") and math.prod(shape) >= elements and "S(" not in layout
                 for dtype, shape, layout in instruction.arrays
             )
+        ]
+
+    def widened(
+        self, weights: Collection[tuple[str, tuple[int, ...]]], loop: Instruction
+    ) -> list[Instruction]:
+        """What holds a matrix of a weight's shape in another dtype: the loop itself, or a kernel."""
+        shapes = {shape for _, shape in weights}
+        return [
+            each
+            for each in (loop, *(kernel for kernel, _ in self.kernels(loop)))
+            if any(shape in shapes and (dtype, shape) not in weights for dtype, shape, _ in each.arrays)
         ]
 
 

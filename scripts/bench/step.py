@@ -27,7 +27,10 @@ def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1
         if carry is None or not carry.running.any():
             _, carry = jax.block_until_ready(first_chunk(params, call.request, call.sizes))
         before = int(carry.step)
-        return scale * seconds(advance) / (int(carry.step) - before)
+        time, taken = seconds(advance), int(carry.step) - before
+        if taken < steps:  # The rows have ended, or this stage of the cache is full.
+            carry = None
+        return scale * time / taken if taken else step()
 
     return step
 

@@ -67,6 +67,7 @@ def test_each_turn_equals_a_fresh_call_on_the_whole_text(wrap, max_len, options)
         assert rows_of(context) == texts
 
 
+@pytest.mark.slow
 def test_turns_scan_under_jit_and_a_full_context_fails_its_row():
     params, table = model(PARAMS), jfsm.stack(FSM[:2], model(PARAMS))
 
@@ -88,6 +89,7 @@ def test_turns_scan_under_jit_and_a_full_context_fails_its_row():
     assert rows_of(context)[1] == texts[1]
 
 
+@pytest.mark.slow
 def test_rows_are_picked_and_joined_and_samples_have_their_own():
     params, options = random_bound(LETTERS), {"key": jax.random.key(1), "max_tokens": 3}
     first = jfsm.generate(params, None, [[0, 1], [2]], num_samples=2, keep_context=True, **options)
@@ -108,6 +110,7 @@ def test_rows_are_picked_and_joined_and_samples_have_their_own():
         first.context[4]
 
 
+@pytest.mark.slow
 def test_text_follows_a_context_in_every_function():
     params, fsm = random_bound(tiny_llama().vocabulary), jfsm.regex("[ab]{2,3}")
     context = pickle.loads(pickle.dumps(jfsm.prefill(params, "Say<mark>", max_len=24)))
@@ -163,6 +166,7 @@ def test_a_chat_goes_on_from_what_its_context_holds():
         jfsm.generate(params, None, chat[-1:], context=out.context, max_tokens=1)
 
 
+@pytest.mark.slow
 def test_long_prompts_are_read_in_chunks_and_a_shared_prefix_once():
     params = model(PARAMS)
     for prompts, shared in [

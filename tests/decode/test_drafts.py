@@ -54,8 +54,8 @@ def random_call(rng, params, kind):
     ("name", "kind", "ways"),
     [
         ("gemma3-text", "greedy", [(1, None), (7, 1)]),
-        ("gpt2", "sampled", [(2, None), (0, 2), (15, 4)]),
-        ("gemma3-text", "everything", [(3, None), (5, 3)]),
+        pytest.param("gpt2", "sampled", [(2, None), (0, 2), (15, 4)], marks=pytest.mark.slow),
+        pytest.param("gemma3-text", "everything", [(3, None), (5, 3)], marks=pytest.mark.slow),
     ],
 )
 def test_every_width_and_batch_size_gives_the_tokens_of_plain_decoding(name, kind, ways):

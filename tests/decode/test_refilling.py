@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm import Finish
+from jfsm import Finish, _progress
 from jfsm.decode.inputs import windows
 from jfsm.tokens import compiler
 from tests.decode.passes import assert_same, model
@@ -58,6 +58,7 @@ def test_a_row_that_fails_harms_no_other():
     assert_same(out, run(broken, ids, None))
 
 
+@pytest.mark.slow
 def test_traced_tables_and_scan():
     params, ids = random_bound(LETTERS), np.arange(6).reshape(2, 3, 1) % 4
     tables = [jfsm.compile(jfsm.regex(pattern), params) for pattern in ("[ab]{5}", "c", "[bd]+a")]
@@ -71,6 +72,7 @@ def test_traced_tables_and_scan():
     assert_same(jax.tree.map(lambda leaf: leaf[1], scanned(tables)), run(tables, ids[1]))
 
 
+@pytest.mark.slow
 def test_a_stream_is_refilled_too():
     call, options = (
         (random_bound(LETTERS), jfsm.regex("[abc]+d"), [[0], [1], [2]]),
@@ -94,6 +96,7 @@ def test_a_bound_function_is_given_one_width():
     ]
 
 
+@pytest.mark.slow
 def test_batches_equal_one_call_and_show_progress(capsys, monkeypatch):
     monkeypatch.setattr(windows, "_BATCHES", 2)
     prompts = ["a", "bc", "def", "g", "hi"]
@@ -129,16 +132,19 @@ def numbers(count):
 DIGITS = constant(vocabulary_of(*"0123456789"), [0] * 11)
 
 
-def test_more_constraints_run_than_one_table_can_hold(monkeypatch):
+@pytest.mark.slow
+def test_more_constraints_run_than_one_table_can_hold(monkeypatch, capsys):
     def stack(tables, rows):
         stacked.append(len(tables))
         return concatenate(tables, rows)
 
     concatenate, stacked = compiler.concatenate, []
     monkeypatch.setattr(compiler, "concatenate", stack)
+    monkeypatch.setattr(_progress, "_PATIENCE", -1)
     call, expected = (DIGITS, numbers(1000), [[0]] * 1000), [f"{number}" for number in range(1000)]
     batches = jfsm.generate_batches(*call, max_tokens=4, progress=False)
     assert [text for batch in batches for text in batch.text] == expected
+    assert not capsys.readouterr().err
     assert jfsm.generate(*call, max_tokens=4, batch_size=16).text == expected
     assert max(stacked) == 128
 

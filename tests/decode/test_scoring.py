@@ -220,6 +220,6 @@ def test_a_healed_generation_is_not_scored_without_healing():
 
 
 def test_traced_ids_are_refused_in_place_of_a_generation():
-    params = constant(vocabulary_of("a"), [0.0, 0.0])
+    params = random_bound(vocabulary_of("a"))
     with pytest.raises(jfsm.Error, match="`generation` must be a Generation"):
         jax.jit(lambda ids: jfsm.score(params, None, ids, ids))(np.zeros((1, 2), np.int32))

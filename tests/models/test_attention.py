@@ -10,7 +10,7 @@ import pytest
 import jfsm
 from jfsm.models.config import Attention
 from jfsm.models.layers import attention, cudnn
-from jfsm.models.layers.cache import Cursor, KeysValues, Reach, from_prompts
+from jfsm.models.layers.cache import KeysValues, from_prompts
 from jfsm.models.loading import random_model
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -60,10 +60,7 @@ def test_a_step_sees_the_filled_slots_of_its_own_row(heads, filled, dtype):
     filled, slots = np.array(filled, np.int32), max(*filled, 2)
     queries, seen = arrays(len(filled), heads, 1, slots, dtype)
     visible = np.arange(slots)[None, None] < filled[:, None, None]
-
-    def chosen(queries, seen, filled, scale):
-        return attention.attend_to_filled(queries, seen, Cursor(filled - 1, Reach()), scale, None, 0)
-
+    chosen = functools.partial(attention.attend_to_filled, cap=None, negligible_bytes=0)
     for attend in (cudnn.attend_to_filled, chosen):
         assert_attends(
             jax.jit(attend, static_argnums=3)(queries, seen, filled, SCALE), queries, seen, visible
@@ -83,15 +80,7 @@ def test_new_tokens_see_a_prefix_of_the_cache_or_of_a_ring(window, start):
         )
     distance = (position[:, None] + np.arange(time))[..., None] - np.arange(600)
     attend = jax.jit(attention.attend_from, static_argnums=(4, 5, 6))
-    found = attend(
-        queries,
-        seen,
-        waiting,
-        Cursor(position, Reach(start + time)),
-        Attention(SCALE, window=window),
-        None,
-        0,
-    )
+    found = attend(queries, seen, waiting, position, Attention(SCALE, window=window), None, 0)
     assert_attends(found, queries, whole, (distance >= 0) & (distance < (window or 600)))
 
 

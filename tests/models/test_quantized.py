@@ -8,6 +8,7 @@ import pytest
 import jfsm
 from jfsm.models.checkpoints import quantize
 from jfsm.models.decoder import Decoder
+from jfsm.models.layers.products import linear
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (3, 30))
 
@@ -51,6 +52,18 @@ def test_one_row_drafts_and_is_scored(references, dtype):
     out = jfsm.generate(*call, max_tokens=8, draft_tokens=3 * (dtype == "float32"))
     assert out.matched
     np.testing.assert_allclose(jfsm.score(*call, out).model_logprobs, out.model_logprobs, atol=0.1)
+
+
+def test_a_gradient_through_8_bit_weights_is_right_and_stores_no_product_for_each_weight():
+    random = np.random.default_rng(0)
+    part = {
+        "weight": random.integers(-127, 128, (512, 256), np.int8),
+        "scale": random.random(512, np.float32),
+    }
+    x = np.ones((1, 32, 256), np.float32)
+    gradient = jax.jit(jax.grad(lambda x, part: linear(part, x).sum()))
+    np.testing.assert_allclose(gradient(x, part)[0, 0], part["scale"] @ part["weight"], atol=0.01)
+    assert gradient.lower(x, part).compile().memory_analysis().temp_size_in_bytes < 16 * part["weight"].size
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])

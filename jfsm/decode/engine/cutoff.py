@@ -9,7 +9,7 @@ from jaxtyping import Float, UInt32
 
 _SIGN = 1 << 31
 _GPU_BITS = 4
-_GPU_BLOCK = 4096
+_GPU_BLOCK, _GPU_ROWS = 4096, 16
 
 
 def cutoff(
@@ -39,8 +39,10 @@ def _in_wide_rounds(
     values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
 ) -> UInt32[Array, "batch"]:
     """Each round tries every value of the next few bits in one pass. Blocks let a lone row fill the card."""
-    padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % _GPU_BLOCK)), constant_values=jnp.nan)
-    blocks = padded.reshape(len(values), -1, _GPU_BLOCK)
+    # With too few blocks for the card, XLA stores what each digit keeps, and only then sums it.
+    block = _GPU_BLOCK if len(values) >= _GPU_ROWS else _GPU_BLOCK // _GPU_ROWS
+    padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % block)), constant_values=jnp.nan)
+    blocks = padded.reshape(len(values), -1, block)
     rank = jnp.zeros(len(values), jnp.uint32)
     for shift in reversed(range(0, 32, _GPU_BITS)):
         tried = [rank | jnp.uint32(digit << shift) for digit in range(1, 1 << _GPU_BITS)]

@@ -1,6 +1,5 @@
 """The sampling loop over one batch, with nothing left to the host."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from jfsm.decode.engine.randomness import draw_uniforms
 from jfsm.decode.engine.reading import read_copies
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Rows, as_generation, first_rows
-from jfsm.decode.engine.stages import limited, reaches
+from jfsm.decode.engine.stages import grown_cache, holds_a_pass
 from jfsm.decode.model import Model, cursors_of
 from jfsm.decode.results.generation import RUNNING, Generation
 
@@ -71,7 +70,21 @@ def first_batch(
 
 
 def run(params: Model, request: Request, sizes: Sizes, carry: Carry, until: Int[Array, ""]) -> Carry:
-    return run_while(params, request, sizes, carry, lambda carry: carry.running.any() & (carry.step < until))
+    def goes_on(carry: Carry) -> Bool[Array, ""]:
+        return carry.running.any() & (carry.step < until) & fits(request, sizes, carry)
+
+    return run_while(params, request, sizes, carry, goes_on)
+
+
+def fits(request: Request, sizes: Sizes, carry: Carry) -> Bool[Array, ""] | bool:
+    """Whether this stage's cache holds another pass."""
+    return holds_a_pass(
+        sizes, request.prompts, jnp.where(carry.running, carry.batch.rows.cursor.length, 0).max()
+    )
+
+
+def grow(params: Model, request: Request, sizes: Sizes, carry: Carry) -> Carry:
+    return carry._replace(cache=grown_cache(params, sizes, request.prompts, carry.cache, len(carry.running)))
 
 
 def results(request: Request, carry: Carry) -> Generation:
@@ -82,18 +95,9 @@ def run_while(
     params: Model, request: Request, sizes: Sizes, carry: Carry, goes_on: Callable[[Carry], Bool[Array, ""]]
 ) -> Carry:
     guesses, cost, _ = sizes.drafting
-    prompts = jnp.sum(request.prompts.mask, axis=1, dtype=jnp.int32)
-    prompts = repeat_rows(prompts, len(carry.running) // len(prompts))
 
     def passes(guesses: int, holds: Callable[[Carry], Bool[Array, ""]], carry: Carry) -> Carry:
-        def fits(reach: int, carry: Carry) -> Bool[Array, ""]:
-            needed = prompts + carry.batch.rows.cursor.length + guesses
-            return holds(carry) & ~(carry.running & (needed > reach)).any()
-
-        body = functools.partial(_pass, params, request, sizes, guesses)
-        for reach in reaches(params, carry.cache, sizes.cache_length(request.prompts)) * sizes.in_stages:
-            carry = lax.while_loop(functools.partial(fits, reach), functools.partial(body, reach), carry)
-        return lax.while_loop(holds, functools.partial(body, None), carry)
+        return lax.while_loop(holds, lambda carry: _pass(params, request, sizes, carry, guesses), carry)
 
     if cost is None:
         return passes(guesses, goes_on, carry)
@@ -111,19 +115,17 @@ def run_while(
 
 
 @jax.named_scope("pass")
-def _pass(
-    params: Model, request: Request, sizes: Sizes, guesses: int, reach: int | None, carry: Carry
-) -> Carry:
-    (token, before, uniforms, draft), cache = carry.batch, limited(params, carry.cache, reach)
+def _pass(params: Model, request: Request, sizes: Sizes, carry: Carry, guesses: int) -> Carry:
+    token, before, uniforms, draft = carry.batch
     # `step` moves the cursors of finished rows too, which would spoil a cache that is kept.
     if not guesses and not sizes.keep_cache:
-        logits, cache = params.step(token, cache)
+        logits, cache = params.step(token, carry.cache)
         token, rows = write_one(request, before, uniforms, logits)
     else:
         cursors = cursors_of(params)
         assert cursors is not None
         tokens = jnp.column_stack([token, draft.tokens]) if guesses and draft else token[:, None]
-        hidden, extended = cursors.extend(tokens, cache)
+        hidden, extended = cursors.extend(tokens, carry.cache)
         logits = cursors.hidden_to_logits(hidden)
         if guesses:
             token, rows = write_many(request, before, uniforms, logits, tokens[:, 1:], sizes.drafting.unroll)

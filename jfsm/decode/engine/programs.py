@@ -16,6 +16,7 @@ from jfsm._meshes import on_mesh, replicated
 from jfsm.decode.engine import loop, refill
 from jfsm.decode.engine.reading import read
 from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.engine.stages import holds_a_pass
 from jfsm.decode.model import Model, Past, Prompts
 from jfsm.decode.results.generation import RUNNING, Generation
 
@@ -23,7 +24,7 @@ State: TypeAlias = loop.Carry | refill.Queue
 
 
 def _schedule(sizes: Sizes) -> ModuleType:
-    """Each has `begin`, `run` and `results`."""
+    """Each has `begin`, `run`, `grow` and `results`."""
     return loop if sizes.slots is None else refill
 
 
@@ -37,8 +38,13 @@ def _share_results(pair: tuple[Generation, PyTree], mesh: AbstractMesh) -> tuple
 def decode_loop(params: Model, request: Request, sizes: Sizes) -> tuple[Generation, PyTree]:
     """The rows, and with `keep_cache` their cache."""
     (params, request), schedule = lax.stop_gradient((params, request)), _schedule(sizes)
-    state = schedule.begin(params, request, sizes)
-    state = schedule.run(params, request, sizes, state, until=jnp.int32(np.iinfo(np.int32).max))
+    state, never = schedule.begin(params, request, sizes), jnp.int32(np.iinfo(np.int32).max)
+    state = schedule.run(params, request, sizes, state, until=never)
+    while sizes.stages:
+        sizes = sizes.next_stage()
+        state = schedule.run(
+            params, request, sizes, schedule.grow(params, request, sizes, state), until=never
+        )
     return schedule.results(request, state), state.kept if sizes.keep_cache else None
 
 
@@ -59,6 +65,12 @@ def next_chunk(
     return _schedule(sizes).results(request, state), state
 
 
+@functools.partial(jax.jit, static_argnames="sizes")
+@functools.partial(on_mesh, place=lambda state, _: state)
+def _grow(params: Model, request: Request, sizes: Sizes, state: State) -> State:
+    return _schedule(sizes).grow(params, request, sizes, state)
+
+
 def in_chunks(
     params: Model, request: Request, sizes: Sizes, steps: int
 ) -> Iterator[tuple[Generation, PyTree]]:
@@ -70,8 +82,15 @@ def in_chunks(
     so_far, state = first_chunk(params, request, sizes)
     while (np.asarray(so_far.finish_reason)[:rows] == RUNNING).any():
         ready = so_far
+        while sizes.stages and not holds_a_pass(
+            sizes, request.prompts, int(np.max(np.asarray(ready.lengths)))
+        ):
+            sizes = sizes.next_stage()
+            state = _grow(params, request, sizes, state)
         so_far, state = next_chunk(params, request, sizes, state, steps)
         yield ready, None
+    if sizes.keep_cache and sizes.stages:
+        state = _grow(params, request, sizes._replace(stages=()), state)
     yield so_far, state.kept if sizes.keep_cache else None
 
 

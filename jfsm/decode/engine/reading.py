@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from jfsm._trees import where_rows
 from jfsm.decode.engine.request import Sizes
-from jfsm.decode.engine.stages import limited
 from jfsm.decode.model import Model, Past, Prompts, cursors_of, take_rows
 
 
@@ -28,7 +27,7 @@ def read_copies(
     spare_last: Bool[Array, "prompts"] | None = None,
 ) -> tuple[Shaped[Array, "*given"], PyTree]:
     """Reads each prompt once, and gives the logits and the cache of its samples."""
-    logits, cache = read(params, prompts, past, sizes.cache_length(prompts), sizes.chunks, spare_last)
+    logits, cache = read(params, prompts, past, sizes.stage_length(prompts), sizes.chunks, spare_last)
     if sizes.samples is None or sizes.samples == 1:
         return logits, cache
     rows = jnp.arange(len(prompts.tokens)).repeat(sizes.samples)
@@ -60,7 +59,7 @@ def read(
 
     def read_chunk(size: int, progress: _Progress) -> _Progress:
         left, last, cache = progress
-        hidden, extended = cursors.extend(next_tokens(left, size), limited(params, cache, width))
+        hidden, extended = cursors.extend(next_tokens(left, size), cache)
         counts, ends = jnp.minimum(left, size), (left > 0) & (left <= size)
         cache = cursors.commit(extended, counts if spare_last is None else counts - (spare_last & ends))
         return _Progress(left - counts, where_rows(ends, hidden[each_row, counts - 1][:, None], last), cache)

@@ -13,8 +13,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import where_rows
+from jfsm.decode.engine import loop
 from jfsm.decode.engine.drafts import no_draft
-from jfsm.decode.engine.loop import Batch, Carry, first_batch, run_while
+from jfsm.decode.engine.loop import Batch, Carry, first_batch, fits, run_while
 from jfsm.decode.engine.randomness import draw_uniforms
 from jfsm.decode.engine.reading import read
 from jfsm.decode.engine.request import Request, Sizes
@@ -59,7 +60,8 @@ def begin(params: Model, request: Request, sizes: Sizes) -> Queue:
     rows = rows._replace(finish=jnp.full_like(rows.finish, Finish.END))
     draft = no_draft(rows, sizes.drafting) if sizes.drafting.tokens else None
     batch = Batch(occupant, rows, draw_uniforms(None, None, sizes.slots, sizes.capacity), draft)
-    cache = cursors.new_cache(sizes.slots, max_len) if cursors else take_rows(params, staged.cache, occupant)
+    length = sizes.stage_length(request.prompts)
+    cache = cursors.new_cache(sizes.slots, length) if cursors else take_rows(params, staged.cache, occupant)
     return Queue(
         slots=Carry(jnp.int32(0), cache, batch),
         occupant=occupant + count,
@@ -76,6 +78,9 @@ def run(params: Model, request: Request, sizes: Sizes, queue: Queue, until: Int[
 
     def has_room(slots: Carry, waiting: Int[Array, ""]) -> Bool[Array, ""]:
         return (waiting < total) & (~slots.running.all() if cursors else ~slots.running.any())
+
+    def may_go_on(slots: Carry) -> Bool[Array, ""]:
+        return (slots.step < until) & fits(request, sizes, slots)
 
     def turn(queue: Queue) -> Queue:
         """Fills the free slots, and runs until one is free again."""
@@ -99,7 +104,7 @@ def run(params: Model, request: Request, sizes: Sizes, queue: Queue, until: Int[
         were_running = enters | queue.slots.running
 
         def goes_on(slots: Carry) -> Bool[Array, ""]:
-            return slots.running.any() & ~has_room(slots, waiting) & (slots.step < until)
+            return slots.running.any() & ~has_room(slots, waiting) & may_go_on(slots)
 
         slots = run_while(params, own, sizes, slots, goes_on)
         written = jax.tree.map(
@@ -115,9 +120,13 @@ def run(params: Model, request: Request, sizes: Sizes, queue: Queue, until: Int[
         return Queue(slots, occupant, waiting, staged, written, kept)
 
     def is_unfinished(queue: Queue) -> Bool[Array, ""]:
-        return (queue.slots.running.any() | (queue.waiting < total)) & (queue.step < until)
+        return (queue.slots.running.any() | (queue.waiting < total)) & may_go_on(queue.slots)
 
     return lax.while_loop(is_unfinished, turn, queue)
+
+
+def grow(params: Model, request: Request, sizes: Sizes, queue: Queue) -> Queue:
+    return queue._replace(slots=loop.grow(params, request, sizes, queue.slots))
 
 
 def results(request: Request, queue: Queue) -> Generation:

@@ -59,7 +59,13 @@ class Sizes(NamedTuple):
     slots: int | None = None  # how many rows run at once, if not all of them
     staged: int = 0  # with `slots`: how many prompts are read at once
     keep_cache: bool = False
-    in_stages: bool = False  # whether the loop is a few in a row, each of which reads more of the cache
+    stages: tuple[int, ...] = ()  # the shorter lengths that the cache has first, from the present one on
 
     def cache_length(self, prompts: Prompts) -> int:
         return self.max_len or prompts.tokens.shape[1] + self.capacity
+
+    def stage_length(self, prompts: Prompts) -> int:
+        return self.stages[0] if self.stages else self.cache_length(prompts)
+
+    def next_stage(self) -> "Sizes":
+        return self._replace(stages=self.stages[1:])

@@ -22,7 +22,7 @@ def check_memory(params: Model, prompts: Prompts, sizes: Sizes, advice: str) -> 
     # A traced call may be meant for other devices than these.
     if count * length < _FEW_POSITIONS or is_traced((params, prompts)):
         return
-    prefill = functools.partial(read_copies, past=None, sizes=sizes._replace(samples=rows))
+    prefill = functools.partial(read_copies, past=None, sizes=sizes._replace(samples=rows, stages=()))
     held = jax.eval_shape(prefill, params, prompts.take(np.zeros(1, int)))
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(held))
     needed += count * sizes.capacity * (12 + 8 * sizes.top)

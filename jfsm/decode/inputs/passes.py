@@ -58,7 +58,7 @@ def unread_width(params: Model, request: Request, given_width: int) -> int:
 def plan(params: Model, request: Request, sizes: Sizes, options: Options, unread: int) -> Sizes:
     count, copies = len(request.prompts.tokens), sizes.samples or 1
     has_cursors = cursors_of(params) is not None
-    sizes = sizes._replace(keep_cache=has_cursors and options.keep_context, in_stages=tuning.in_stages())
+    sizes = sizes._replace(keep_cache=has_cursors and options.keep_context)
     if options.batch_size is not None and (options.batch_size < count * copies or request.real is not None):
         slots = min(options.batch_size, count * copies)
         prompts = -(-slots // copies)
@@ -71,9 +71,15 @@ def plan(params: Model, request: Request, sizes: Sizes, options: Options, unread
 
 
 def with_chunks(params: Model, request: Request, sizes: Sizes, unread: int) -> Sizes:
+    """And with the stages of its cache."""
     if cursors_of(params) is None:
         return sizes
     chunks = tuning.chunk_sizes(params, sizes.staged or len(request.prompts.tokens), unread)
     # The width of traced prompts is not rounded up, so chunks would save nothing.
     saves = chunks[-1] < unread and (request.prompts.on_host or sizes.slots is not None)
+    rows, width = (
+        sizes.slots or len(request.prompts.tokens) * (sizes.samples or 1),
+        request.prompts.tokens.shape[1],
+    )
+    sizes = sizes._replace(stages=tuning.stages(params, rows, width, sizes.cache_length(request.prompts)))
     return sizes._replace(chunks=chunks) if saves or request.past is not None or sizes.keep_cache else sizes

@@ -1,9 +1,14 @@
 """How wide each pass of the model is. No result depends on these choices, only the time."""
 
+import bisect
+import functools
+import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from jfsm.decode.engine.request import Drafting
 from jfsm.decode.model import Model, cursors_of, optional_members
@@ -25,6 +30,10 @@ _MOST_GUESSES = 7
 _WEIGHTS_PER_TOKEN = 512  # With fewer for each token of the vocabulary, picking outweighs the model.
 _SHORTEST_CHUNK, _MOST_CHUNKS = 8, 16
 _SHORTEST_PREFIX = 16
+_STAGE_GROWTH = 4 / 3  # of the bytes that a pass reads, weights included, from one stage to the next
+_MOST_STAGES = 4  # Each is one more copy of the model to compile.
+_NEGLIGIBLE_BYTES = 128 << 20  # An accelerator reads these in the time of a few kernel launches.
+_TILE = 128
 
 
 def drafting(params: Model, rows: int, asked: int | None, capacity: int) -> Drafting:
@@ -65,9 +74,35 @@ def is_worth_sharing(prefix: int, prompts: int) -> bool:
     return prefix >= _SHORTEST_PREFIX and prefix * (prompts - 1) >= _device().chunk_rows
 
 
-def in_stages() -> bool:
-    """A CPU branches within a pass at no cost, so it needs no more copies of the model."""
-    return _device() is _ACCELERATOR
+def stages(params: Model, rows: int, width: int, max_len: int) -> tuple[int, ...]:
+    """The shorter lengths that a cache has first. A CPU needs none, since it branches within a pass."""
+    lengths = range((width // _TILE + 1) * _TILE, max_len, _TILE)
+    if _device() is _CPU or not lengths or optional_members(params).needs_exact_shapes:
+        return ()
+    fixed = sum(_bytes(params)) + _NEGLIGIBLE_BYTES
+    slot, whole = (np.array(_bytes(_new_cache.eval_shape(params, rows, length))) for length in (1, max_len))
+
+    def cost(length: int) -> float:
+        """The bytes that a pass reads. A layer's stop growing once its sliding window is full."""
+        return float(fixed + np.minimum(length * slot, whole).sum())
+
+    growth = cost(max_len) / cost(width)
+    count = min(math.ceil(math.log(growth, _STAGE_GROWTH)), _MOST_STAGES)
+    places = {
+        bisect.bisect_left(lengths, cost(width) * growth ** (n / count), key=cost) for n in range(1, count)
+    }
+    chosen = (lengths[place] for place in sorted(places) if place < len(lengths))
+    return tuple(length for length in chosen if cost(length) < cost(max_len))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _new_cache(params: Model, rows: int, max_len: int) -> PyTree:
+    cursors = cursors_of(params)
+    return cursors and cursors.new_cache(rows, max_len)
+
+
+def _bytes(tree: PyTree) -> list[int]:
+    return [math.prod(np.shape(leaf)) * jnp.result_type(leaf).itemsize for leaf in jax.tree.leaves(tree)]
 
 
 def _device() -> _Device:

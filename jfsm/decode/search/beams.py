@@ -20,6 +20,7 @@ from jfsm.decode.engine.reading import read_copies
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Record, append, as_generation, first_rows
 from jfsm.decode.engine.sampling import greedy
+from jfsm.decode.engine.stages import grown_cache, holds_a_pass
 from jfsm.decode.engine.step import Cursor, Rules
 from jfsm.decode.model import Model, take_rows
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
@@ -79,6 +80,14 @@ def beam_loop(params: Model, search: Search, sizes: Sizes, reach: int) -> Genera
         logits, cache = params.step(token, take_rows(params, carry.cache, carry.parent))
         return _select(search, carry._replace(cache=cache), logits)
 
+    def run(sizes: Sizes, carry: _Carry) -> _Carry:
+        def goes_on(carry: _Carry) -> Bool[Array, ""]:
+            return (carry.live.score > -jnp.inf).any() & holds_a_pass(
+                sizes, search.request.prompts, carry.step
+            )
+
+        return lax.while_loop(goes_on, step, carry)
+
     logits, cache = read_copies(params, search.request.prompts, search.request.past, sizes)
     carry = _Carry(
         step=jnp.int32(0),
@@ -89,8 +98,11 @@ def beam_loop(params: Model, search: Search, sizes: Sizes, reach: int) -> Genera
         pool=empty,
         failed=empty.by_prompt(rows.finish)[:, :1] == Finish.ERROR,
     )
-    carry = _select(search, carry, logits)
-    carry = lax.while_loop(lambda carry: (carry.live.score > -jnp.inf).any(), step, carry)
+    carry = run(sizes, _select(search, carry, logits))
+    while sizes.stages:
+        sizes = sizes.next_stage()
+        cache = grown_cache(params, sizes, search.request.prompts, carry.cache, len(each_row))
+        carry = run(sizes, carry._replace(cache=cache))
 
     pool = carry.pool.only(~carry.failed)
     filled = pool.score.ravel() > -jnp.inf

@@ -85,7 +85,8 @@ def read_config(fields: Mapping[str, Any]) -> Config:
 def _check_neutral(fields: Mapping[str, Any]) -> None:
     for name, neutral in _NEUTRAL.items():
         if fields.get(name) not in (None, neutral):
-            raise _unsupported(name, fields[name])
+            advice = ['Load the original model, with quantize="int8".'] * (name == "quantization_config")
+            raise _unsupported(name, fields[name], *advice)
     if "AutoModelForCausalLM" in (fields.get("auto_map") or ()):
         raise _unsupported("auto_map", fields["auto_map"], "The model brings its own code.")
 

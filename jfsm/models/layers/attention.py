@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jfsm.models.config import Attention
 from jfsm.models.layers import cudnn
-from jfsm.models.layers.cache import Cursor, KeysValues, Reach, ring_positions
+from jfsm.models.layers.cache import KeysValues, ring_positions
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import contract
 
@@ -45,20 +45,19 @@ def attend_causally(
 def attend_to_filled(
     queries: Float[Array, "batch kv_heads group 1 head_width"],
     seen: KeysValues,
-    cursor: Cursor,
+    filled: Int[Array, "batch"],
     scale: float,
     cap: float | None,
     negligible_bytes: int,
 ) -> Float[Array, "batch kv_heads group 1 head_width"]:
-    """For the token at each row's cursor, which is already in `seen`."""
-    filled = jnp.minimum(cursor.position + 1, seen.slots)
+    """Over each row's first `filled` slots."""
 
     def plain(queries: Array, seen: KeysValues, filled: Int[Array, "batch"]) -> Array:
         def over(prefix: KeysValues) -> Array:
             visible = jnp.arange(prefix.slots)[None, None] < filled[:, None, None]
             return _attend(queries, [prefix], visible, scale, cap)
 
-        return _on_prefix(over, seen, filled.max(), cursor.reach, 1, negligible_bytes)
+        return _on_prefix(over, seen, filled.max(), 1, negligible_bytes)
 
     if seen.slots == 1 or not cudnn.can_attend(queries, cap):
         return plain(queries, seen, filled)
@@ -71,13 +70,13 @@ def attend_from(
     queries: Float[Array, "batch kv_heads group time head_width"],
     seen: KeysValues,
     waiting: KeysValues | None,
-    cursor: Cursor,
+    position: Int[Array, "batch"],
     attention: Attention,
     cap: float | None,
     negligible_bytes: int,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
-    """For tokens from each row's cursor on. They are in `seen`, or if that is a ring, in `waiting`."""
-    time, position = queries.shape[3], cursor.position
+    """For tokens from each row's `position` on. They are in `seen`, or if that is a ring, in `waiting`."""
+    time = queries.shape[3]
 
     def over(prefix: KeysValues) -> Array:
         parts, held = [prefix], jnp.arange(prefix.slots)[None]
@@ -93,28 +92,25 @@ def attend_from(
 
         return in_chunks(from_chunk, queries, 4 * math.prod(queries.shape[:3]) * held.shape[1])
 
-    filled = position.max() + (time if waiting is None else 0)
-    return _on_prefix(over, seen, filled, cursor.reach, time, negligible_bytes)
+    return _on_prefix(over, seen, position.max() + (time if waiting is None else 0), time, negligible_bytes)
 
 
 def _on_prefix(
     attend: Callable[[KeysValues], Array],
     seen: KeysValues,
     filled: Int[Array, ""],
-    reach: Reach,
     time: int,
     negligible_bytes: int,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
-    """Attends to little more of the cache than its `filled` slots.
+    """Attends to the shortest of a few prefixes of the cache that has `filled` slots.
 
-    A CPU branches to the shortest of a few prefixes that has them. Each is more to compile, so none is
-    made to save fewer than `negligible_bytes`. On an accelerator a branch waits for the host, so `reach`
-    decides, unless the pass is a long chunk of a prompt.
+    Each prefix is a branch to compile, so none is made to save fewer than `negligible_bytes`. An accelerator
+    waits for the host at a branch, so it reads the whole cache unless the pass is a long chunk of a prompt.
     """
     bytes_per_slot = sum(array.nbytes for array in seen) // seen.slots
     negligible_bytes //= min(-(-time // 2), 8)  # The more tokens read a slot, the more it saves to skip it.
 
-    def over(length: int | None) -> Array:
+    def over(length: int) -> Array:
         return attend(jax.tree.map(lambda array: array[:, :, :length], seen))
 
     def choose() -> Array:
@@ -129,7 +125,7 @@ def _on_prefix(
 
     if time >= _LONG_PASS:
         return choose()
-    return lax.platform_dependent(cpu=choose, default=functools.partial(over, reach.positions))
+    return lax.platform_dependent(cpu=choose, default=functools.partial(over, seen.slots))
 
 
 def _attend(

@@ -4,7 +4,6 @@ A row holds no padding: the token at position p lies in slot p. A layer with a s
 slots than its window, and uses them as a ring.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -23,28 +22,10 @@ class KeysValues(NamedTuple):
         return self.keys.shape[2]
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Reach:
-    """How many positions of each row a pass needs to read. None: any that the cache holds."""
-
-    positions: int | None = None
-
-
-class Cursor(NamedTuple):
-    position: Int[Array, "batch"]
-    reach: Reach
-
-
 class Cache(NamedTuple):
     # Arrays of its own for each layer: XLA copies a slice of a stacked one before a product reads it.
     layers: list[KeysValues]
     position: Int[Array, "batch"]  # That of each row's next token.
-    reach: Reach = Reach()  # It holds for one pass.
-
-    @property
-    def cursor(self) -> Cursor:
-        return Cursor(self.position, self.reach)
 
 
 class Extended(NamedTuple):
@@ -117,7 +98,7 @@ def with_finite_values(new: KeysValues) -> KeysValues:
 
 def committed(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
     """With the first `counts` of each row's new tokens. The others lie past its cursor, unseen."""
-    (layers, position, _), waiting = extended
+    (layers, position), waiting = extended
 
     def turned(ring: KeysValues, new: KeysValues) -> KeysValues:
         offset = jnp.arange(new.slots, dtype=jnp.int32)[None]

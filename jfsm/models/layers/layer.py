@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jfsm.models.config import ACTIVATIONS, Attention, Config
 from jfsm.models.layers.attention import attend_causally, attend_from, attend_to_filled
-from jfsm.models.layers.cache import Cursor, KeysValues, is_ring, with_finite_values, written, written_at
+from jfsm.models.layers.cache import KeysValues, is_ring, with_finite_values, written, written_at
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import linear
 from jfsm.models.sharding import hint
@@ -46,10 +46,10 @@ def apply_layer(
     x: Float[Array, "batch time width"],
     rotation: Rotation | None,
     past: KeysValues | None = None,
-    cursor: Cursor | None = None,
+    position: Int[Array, "batch"] | None = None,
     tentative: bool = False,
 ) -> tuple[Float[Array, "batch time width"], KeysValues]:
-    """Reads whole rows, or with a `past`, one token at each row's `cursor`. Gives the layer's cache.
+    """Reads whole rows, or with a `past`, one token at each row's `position`. Gives the layer's cache.
 
     That one token may come in several copies, of which only the first attends.
     `tentative` tokens may be many, and may be taken back. For a ring it gives just those, yet to be written.
@@ -58,21 +58,22 @@ def apply_layer(
     x = hint("stream", x)
     queries, seen = _project(config, layer, x, rotation)
     small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 8
-    if past is None or cursor is None:
+    if past is None or position is None:
         attended = attend_causally(queries, seen, attention, config.score_cap)
     elif tentative and is_ring(attention, past):
         seen = with_finite_values(seen)
-        attended = attend_from(queries, past, seen, cursor, attention, config.score_cap, small)
+        attended = attend_from(queries, past, seen, position, attention, config.score_cap, small)
     elif tentative:
-        slots = cursor.position[:, None] + jnp.arange(time, dtype=jnp.int32)[None]
+        slots = position[:, None] + jnp.arange(time, dtype=jnp.int32)[None]
         seen = jax.tree.map(
             functools.partial(hint, "heads"), written_at(past, with_finite_values(seen), slots)
         )
-        attended = attend_from(queries, seen, None, cursor, attention, config.score_cap, small)
+        attended = attend_from(queries, seen, None, position, attention, config.score_cap, small)
     else:
         queries, seen = jax.tree.map(lambda heads: heads[..., :1, :], (queries, seen))
-        seen = jax.tree.map(functools.partial(hint, "heads"), written(past, seen, cursor.position))
-        attended = attend_to_filled(queries, seen, cursor, attention.scale, config.score_cap, small)
+        seen = jax.tree.map(functools.partial(hint, "heads"), written(past, seen, position))
+        filled = jnp.minimum(position + 1, seen.slots)
+        attended = attend_to_filled(queries, seen, filled, attention.scale, config.score_cap, small)
         attended = attended.repeat(time, axis=3)
     update = linear(layer["out"], attended.transpose(0, 3, 1, 2, 4).reshape(batch, time, -1))
     x += norm(config, layer["attention_output_norm"], update) if config.output_norms else update

@@ -68,8 +68,19 @@ def _on_cpu(
 ) -> Float[Array, "rows outputs"]:
     if weight.dtype != jnp.int8 or not _SUMS_OF_PRODUCTS_ARE_SAFE:
         return _weight_first(weight.astype(rows.dtype), rows)
-    # A matrix product would first store the widened weights. This widens them as it reads.
+    return _sums_of_products(weight, rows)
+
+
+@jax.custom_jvp
+def _sums_of_products(
+    weight: Num[Array, "outputs inputs"], rows: Float[Array, "rows inputs"]
+) -> Float[Array, "rows outputs"]:
+    """A matrix product would first store the widened weights. This widens them as it reads."""
     return _transposed((weight.astype(jnp.float32)[:, None] * rows.astype(jnp.float32)[None]).sum(axis=2))
+
+
+# Its own gradient would store every product.
+_sums_of_products.defjvps(None, lambda tangent, _, weight, __: _rows_first(weight, tangent))
 
 
 def _weight_first(
