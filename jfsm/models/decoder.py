@@ -221,8 +221,8 @@ def _extend(
 @jax.jit
 @keeps_shards
 def _commit(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
-    cache = committed(extended, counts.astype(jnp.int32))
-    return cache._replace(layers=jax.tree.map(functools.partial(hint, "heads"), cache.layers))
+    layers, position = committed(extended, counts.astype(jnp.int32))
+    return Cache(jax.tree.map(functools.partial(hint, "heads"), layers), position)
 
 
 @jax.jit

@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jfsm
+from jfsm.decode.inputs import tuning
 from jfsm.models.loading import random_model
 from tests import test_features
 
@@ -65,6 +66,22 @@ def test_8_bit_weights_give_one_devices_tokens():
     split, whole = (jfsm.load(FOLDER, quantize="int8", mesh=mesh) for mesh in (SQUARE, None))
     assert_same(*(jfsm.generate(params, FSM, PROMPTS, max_tokens=12) for params in (split, whole)))
     assert any(leaf.dtype == jnp.int8 and not leaf.is_fully_replicated for leaf in jax.tree.leaves(split))
+
+
+def test_an_accelerators_cache_grows_on_a_mesh(monkeypatch):
+    def texts(params):
+        options = {"max_tokens": 30, "draft_tokens": 0}
+        streamed = "".join(jfsm.stream(params, long, PROMPTS[0], **options))
+        return jfsm.generate(params, long, PROMPTS, **options).text, streamed
+
+    long, stages, chosen = jfsm.regex("[0-9]{30}"), tuning.stages, []
+    expected = texts(model())
+    for name, value in {"_device": lambda: tuning._ACCELERATOR, "_NEGLIGIBLE_BYTES": 0, "_TILE": 4}.items():
+        monkeypatch.setattr(tuning, name, value)
+    monkeypatch.setattr(tuning, "_STAGE_GROWTH", 1.01)
+    monkeypatch.setattr(tuning, "stages", lambda *given: chosen.append(stages(*given)[:1]) or chosen[-1])
+    assert texts(model(SQUARE)) == expected
+    assert [len(each) for each in chosen] == [1, 1]
 
 
 def test_sharded_prompts_are_read_eagerly():

@@ -78,9 +78,8 @@ def run(params: Model, request: Request, sizes: Sizes, carry: Carry, until: Int[
 
 def fits(request: Request, sizes: Sizes, carry: Carry) -> Bool[Array, ""] | bool:
     """Whether this stage's cache holds another pass."""
-    return holds_a_pass(
-        sizes, request.prompts, jnp.where(carry.running, carry.batch.rows.cursor.length, 0).max()
-    )
+    longest = jnp.where(carry.running, carry.batch.rows.cursor.length, 0).max()
+    return holds_a_pass(sizes, request.prompts, longest)
 
 
 def grow(params: Model, request: Request, sizes: Sizes, carry: Carry) -> Carry:

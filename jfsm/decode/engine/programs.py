@@ -42,9 +42,8 @@ def decode_loop(params: Model, request: Request, sizes: Sizes) -> tuple[Generati
     state = schedule.run(params, request, sizes, state, until=never)
     while sizes.stages:
         sizes = sizes.next_stage()
-        state = schedule.run(
-            params, request, sizes, schedule.grow(params, request, sizes, state), until=never
-        )
+        state = schedule.grow(params, request, sizes, state)
+        state = schedule.run(params, request, sizes, state, until=never)
     return schedule.results(request, state), state.kept if sizes.keep_cache else None
 
 
@@ -82,9 +81,7 @@ def in_chunks(
     so_far, state = first_chunk(params, request, sizes)
     while (np.asarray(so_far.finish_reason)[:rows] == RUNNING).any():
         ready = so_far
-        while sizes.stages and not holds_a_pass(
-            sizes, request.prompts, int(np.max(np.asarray(ready.lengths)))
-        ):
+        while sizes.stages and not holds_a_pass(sizes, request.prompts, int(np.asarray(ready.lengths).max())):
             sizes = sizes.next_stage()
             state = _grow(params, request, sizes, state)
         so_far, state = next_chunk(params, request, sizes, state, steps)
