@@ -87,6 +87,7 @@ def _reader(request, monkeypatch, tmp_path):
         if (code := "".join(blocks(page, "python")))
     ],
 )
+@pytest.mark.slow
 def test_the_python_blocks_of_a_page_run(page, monkeypatch):
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # where the hints of its classes are looked up

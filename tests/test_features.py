@@ -165,10 +165,13 @@ def searched(name, params):
     assert_same(beams, search(model()))
 
 
+FULLEST = ["a constraint for each row, stops, healing and a budget", "everything"]
 WAYS = [eager, under_jit, streamed, in_batches, scored, searched]
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in FULLEST)) for name in CASES]
+)
 def test_every_way_gives_the_same(name, way):
     way(name, model())

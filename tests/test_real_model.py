@@ -16,6 +16,7 @@ def test_the_command_prints_a_date(capsys):
     assert re.fullmatch(DATE + "\n", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_command_takes_choices_and_stop_strings(capsys):
     arguments = ["The capital of France is", "--choice", " Rome, Italy", "--choice", " Paris, France"]
     assert cli.main([*arguments, "--stop-at", ","]) == 0
@@ -32,6 +33,7 @@ def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
         cli.main([*arguments, "--no-heal"])
 
 
+@pytest.mark.slow
 def test_the_commands_token_for_healing_is_added_only_where_it_is_spent_and_fits(capsys):
     model = ["--model", str(MODELS / "gpt2")]
     assert cli.main(["a", *model, "--regex", "[0-9]{9}", "--max-tokens", "2"]) == 1
@@ -46,6 +48,7 @@ def test_the_command_reports_bad_input_and_unfinished_text(capsys):
     assert "--max-tokens" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_strings_and_chats_equal_their_ids(smollm):
     chat = [{"role": "user", "content": "Name a colour."}]
     tokenizer = smollm.tokenizer
@@ -58,6 +61,7 @@ def test_strings_and_chats_equal_their_ids(smollm):
     assert given.text == tokenizer.batch_decode(expected.tokens.tolist(), skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_an_empty_prompt_begins_from_the_start_token(smollm):
     empty, start = (
         jfsm.generate(smollm, None, p, max_tokens=3) for p in ("", [smollm.tokenizer.bos_token_id])

@@ -49,7 +49,11 @@ def rows_of(context):
 
 @pytest.mark.parametrize(
     ("wrap", "max_len", "options"),
-    [(False, 64, {"draft_tokens": 3}), (False, None, {"batch_size": 2}), (True, 64, {})],
+    [
+        (False, 64, {"draft_tokens": 3}),
+        pytest.param(False, None, {"batch_size": 2}, marks=pytest.mark.slow),
+        pytest.param(True, 64, {}, marks=pytest.mark.slow),
+    ],
     ids=["drafts", "refilled, and growing", "a model without cursors"],
 )
 def test_each_turn_equals_a_fresh_call_on_the_whole_text(wrap, max_len, options):

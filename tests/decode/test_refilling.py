@@ -82,6 +82,7 @@ def test_a_stream_is_refilled_too():
     assert ["".join(pieces) for pieces in zip(*stream, strict=True)] == jfsm.generate(*call, **options).text
 
 
+@pytest.mark.slow
 def test_a_waiting_row_streams_all_its_text_after_healing():
     params, fsm = random_bound(vocabulary_of("a", "b", "bbb")), jfsm.regex("a{4}")
     stream = jfsm.stream(params, fsm, [[0, 2], [0, 1]], max_tokens=8, heal=True, batch_size=1, chunk_tokens=1)
@@ -140,8 +141,9 @@ def test_more_constraints_run_than_one_table_can_hold(monkeypatch, capsys):
 
     concatenate, stacked = compiler.concatenate, []
     monkeypatch.setattr(compiler, "concatenate", stack)
-    monkeypatch.setattr(_progress, "_PATIENCE", -1)
     call, expected = (DIGITS, numbers(1000), [[0]] * 1000), [f"{number}" for number in range(1000)]
+    monkeypatch.setattr(_progress, "_PATIENCE", -1)
+    capsys.readouterr()
     batches = jfsm.generate_batches(*call, max_tokens=4, progress=False)
     assert [text for batch in batches for text in batch.text] == expected
     assert not capsys.readouterr().err
