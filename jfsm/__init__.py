@@ -3,7 +3,7 @@
 from jfsm import processors
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm._limits import limits
-from jfsm.automata import Automaton, choice, from_interegular, regex
+from jfsm.automata import Automaton, choice, from_interegular, literal, regex, special, until
 from jfsm.decode import (
     Context,
     Finish,
@@ -24,6 +24,7 @@ from jfsm.decode import (
 from jfsm.models import bind, load
 from jfsm.schema import json_schema, schema_text
 from jfsm.tokens import TokenFSM, Vocabulary, compile, from_token_sequences, stack
+from jfsm.tools import tool_calls
 
 __all__ = [
     "Automaton",
@@ -51,6 +52,7 @@ __all__ = [
     "generate_batches",
     "json_schema",
     "limits",
+    "literal",
     "load",
     "prefill",
     "processors",
@@ -58,6 +60,9 @@ __all__ = [
     "regex",
     "schema_text",
     "score",
+    "special",
     "stack",
     "stream",
+    "tool_calls",
+    "until",
 ]

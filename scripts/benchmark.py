@@ -11,6 +11,7 @@ from bench import plots, record, report
 NEEDS = {
     "schemas": "schemas",
     "maskbench": "schemas",
+    "tools": "schemas",
     "llama_cpp": "llama_server",
     "revision": "against",
 }  # A section's flag.

@@ -27,10 +27,12 @@ class Case(NamedTuple):
     options: dict
     traced: dict  # more options, which `jit` takes as arguments
     samples: int | None = None
+    last_token: str | None = None  # a special one, which must follow each pattern
 
     @property
     def fsm(self):
         each = [pattern and jfsm.regex(pattern) for pattern in self.patterns]
+        each = [fsm + jfsm.special(self.last_token) for fsm in each] if self.last_token else each
         return each if len(each) > 1 else each[0]
 
     def generate(self, function, params, **more):
@@ -41,6 +43,9 @@ class Case(NamedTuple):
 EACH = ["[a-e]+[0-9]", None, "[a-c]{2,}-[0-9]+"]
 CASES = {
     "one constraint and a budget": Case(["[a-e ]+[.]"], {"max_tokens": 6, "close_in_budget": True}, {}),
+    "a special token": Case(
+        ["[a-e ]+[.]"], {"max_tokens": 6, "close_in_budget": True}, {}, last_token="<|endoftext|>"
+    ),
     "a constraint for each row, stops, healing and a budget": Case(
         EACH,
         {
@@ -107,6 +112,9 @@ def assert_obeys(case, out):
         elif reasons[row] != Finish.STOP:
             assert pattern is None or re.fullmatch(pattern, text)
         assert not any(stop in text for stop in stops)
+        if case.last_token:
+            last = np.asarray(out.tokens)[row][np.asarray(out.lengths)[row] - 1]
+            assert model().tokenizer.convert_ids_to_tokens(int(last)) == case.last_token
 
 
 def eager(name, params):

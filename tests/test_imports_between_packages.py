@@ -13,10 +13,11 @@ BELOW = {
     "automata": set(),
     "schema": {"automata"},
     "tokens": {"automata"},
+    "tools": {"automata", "schema", "tokens"},
     "matchers": {"automata", "tokens"},
     "processors": {"tokens"},
     "models": {"tokens"},
-    "decode": {"automata", "schema", "tokens", "matchers", "processors"},
+    "decode": {"automata", "schema", "tokens", "tools", "matchers", "processors"},
 }
 DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
 # Those of NamedTuple and of Python's parser of patterns, whose underscores do not mean private.

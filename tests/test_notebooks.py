@@ -38,6 +38,15 @@ CASES = {
         ],
         hub=True,
     ),
+    "agent": Case(
+        {"TASKS": 2, "TURNS": 2},
+        [
+            "results['constrained'].valid.all()",
+            "results['constrained'].valid.shape == results['free'].valid.shape == (2, 2)",
+            "results['constrained'].right.any()",
+        ],
+        hub=True,
+    ),
     "grpo": Case(
         {"STEPS": 50},
         [

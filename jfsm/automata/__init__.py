@@ -1,22 +1,26 @@
 """Regular languages: `Automaton`, its constructors, and its form over bytes.
 
 `frontends` read what users write, `algorithms` turn syntax trees into DFAs and combine those, and `display`
-shows them. All three build on `core`, and `automaton` joins them.
+shows them. All three build on `core`, and `automaton` and `building` join them.
 """
 
 from jfsm.automata.automaton import (
     Automaton,
     AutomatonLike,
+    as_built,
     cache_key,
     choice,
+    for_tokens,
     from_dfa,
     from_interegular,
     regex,
+    special_names,
     to_automaton,
     to_byte_dfa,
     to_dfa,
     to_pattern,
 )
+from jfsm.automata.building import literal, special, until
 from jfsm.automata.core.byte_dfa import DEAD, ENDED, START, ByteDFA
 
 __all__ = [
@@ -26,13 +30,19 @@ __all__ = [
     "Automaton",
     "AutomatonLike",
     "ByteDFA",
+    "as_built",
     "cache_key",
     "choice",
+    "for_tokens",
     "from_dfa",
     "from_interegular",
+    "literal",
     "regex",
+    "special",
+    "special_names",
     "to_automaton",
     "to_byte_dfa",
     "to_dfa",
     "to_pattern",
+    "until",
 ]

@@ -3,10 +3,11 @@
 import dataclasses
 import enum
 import functools
+import numbers
 import re
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from interegular import FSM
@@ -16,10 +17,11 @@ from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm.automata.algorithms import algebra, utf8
 from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.algorithms.minimize import minimized
+from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget, showing_progress
 from jfsm.automata.core.byte_dfa import ByteDFA
 from jfsm.automata.core.dfa import DFA
-from jfsm.automata.core.tree import Concat
+from jfsm.automata.core.tree import Concat, Node, Repeat
 from jfsm.automata.display import describe, drawing
 from jfsm.automata.frontends import interegular_fsm, python_pattern, strings
 
@@ -51,24 +53,57 @@ class Automaton:
         if not isinstance(self._built, DFA):
             raise Error("Make an Automaton with `jfsm.regex`, `jfsm.choice` or `jfsm.from_interegular`.")
 
-    def accepts(self, text: str | bytes) -> bool:
+    def accepts(self, text: "Text") -> bool:
         """Whether the whole of `text` matches. Bytes are read as UTF-8, and never match if they are not.
+
+        A text with special tokens is a list of strings and `special`s.
 
         Example:
             >>> digits = jfsm.regex("[0-9]+")
             >>> digits.accepts("42"), digits.accepts("42nd")
             (True, False)
         """
-        return self._built.accepts(_read_text("accepts", text))
+        return self._built.accepts(self._symbols("accepts", text))
 
-    def explain(self, text: str | bytes) -> str:
+    def explain(self, text: "Text") -> str:
         """Says at which character `text` can no longer match, and what could have come there.
 
         Example:
             >>> print(jfsm.regex("[0-9]+ kg").explain("12 lb"))
             Rejected at index 3, after '12 ': found 'l', expected 'kg'.
         """
-        return describe.explain(self._built, _read_text("explain", text))
+        return describe.explain(self._built, self._symbols("explain", text))
+
+    def repeat(
+        self, min: int = 0, max: int | None = None, sep: "str | AutomatonLike | None" = None
+    ) -> "Automaton":
+        """From `min` to `max` of its texts in a row, with `sep` between them. A string there is a literal.
+
+        Example:
+            >>> digits = jfsm.regex("[0-9]").repeat(1, 3, sep=", ")
+            >>> digits.accepts("1, 2"), digits.accepts("1, 2, 3, 4")
+            (True, False)
+        """
+        if not _is_count(min) or not (max is None or (_is_count(max) and min <= max)):
+            raise Error(
+                f"`repeat` needs integers with 0 <= min <= max, or max=None, not {min!r} and {max!r}."
+            )
+        least, most = int(min), None if max is None else int(max)
+        tree: Node = Repeat(self._dfa, least, most)
+        if sep is not None:
+            between = text_dfa("`sep`", sep) if isinstance(sep, str) else to_automaton(sep)._dfa
+            later = Repeat(Concat((between, self._dfa)), least and least - 1, most and most - 1)
+            tree = Repeat(Concat((self._dfa, later)), int(least > 0), int(most != 0))
+        return Automaton(determinize(tree, Budget()))
+
+    def optional(self) -> "Automaton":
+        """Its texts, and the empty one.
+
+        Example:
+            >>> jfsm.literal("-").optional() == jfsm.regex("-?")
+            True
+        """
+        return self.repeat(0, 1)
 
     @property
     def fingerprint(self) -> str:
@@ -83,6 +118,14 @@ class Automaton:
     @functools.cached_property
     def _dfa(self) -> DFA:
         return self._built if self._is_minimal else minimized(self._built, Budget())
+
+    def _symbols(self, method: str, text: "Text") -> list[int]:
+        parts = text if isinstance(text, list | tuple) else [text]
+        return [symbol for part in parts for symbol in _read_part(method, part)]
+
+    def _for_tokens(self, is_token: Callable[[str], bool]) -> "Automaton":
+        """What to compile for a vocabulary, which `is_token` asks whether it has a token of some name."""
+        return self
 
     def __or__(self, other: "AutomatonLike") -> "Automaton":
         return Automaton(algebra.union(self._dfa, to_automaton(other)._dfa, Budget()))
@@ -126,14 +169,34 @@ class Automaton:
 
 
 AutomatonLike: TypeAlias = Automaton | FSM
+Text: TypeAlias = str | bytes | Sequence[str | bytes | Automaton]
 
 
-def _read_text(method: str, text: str | bytes) -> str:
-    if isinstance(text, bytes | bytearray):
-        return text.decode("utf-8", "surrogateescape")
+def _read_part(method: str, part: object) -> Iterable[int]:
+    if isinstance(part, bytes | bytearray):
+        part = part.decode("utf-8", "surrogateescape")
+    if isinstance(part, str):
+        return map(ord, part)
+    if isinstance(part, Automaton) and (dfa := part._dfa).specials:
+        is_one_edge = dfa.offsets.tolist() == [0, 1, 1] and not dfa.accepting[0]
+        if is_one_edge and len(dfa.charsets[0]) == 1:
+            return dfa.specials
+    raise Error(
+        f"`{method}` takes str or bytes, or a list of those and `special`s, not {type(part).__name__}."
+    )
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def text_dfa(what: str, text: object) -> DFA:
+    """The DFA of one text. `what` names the argument in an error."""
     if not isinstance(text, str):
-        raise Error(f"`{method}` takes str or bytes, not {type(text).__name__}.")
-    return text
+        raise Error(f"{what} must be a str, not {type(text).__name__}.")
+    if _SURROGATE.search(text):
+        raise Error(f"{what} holds a surrogate, which UTF-8 cannot spell.")
+    return strings.from_strings([text], Budget())
 
 
 def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:
@@ -245,8 +308,8 @@ def to_automaton(constraint: object) -> Automaton:
         return from_interegular(constraint)
     raise Error(
         f"A constraint is an Automaton or an interegular.FSM, not {type(constraint).__name__}. "
-        "Use `jfsm.regex(pattern)` for a pattern, `jfsm.choice([text, ...])` for literal texts, "
-        "or `jfsm.json_schema(schema)` for a schema or a type."
+        "Use `jfsm.regex(pattern)` for a pattern, `jfsm.literal(text)` or `jfsm.choice([text, ...])` for "
+        "literal texts, or `jfsm.json_schema(schema)` for a schema or a type."
     )
 
 
@@ -269,6 +332,20 @@ def to_pattern(automaton: Automaton) -> re.Pattern[str] | None:
 def to_dfa(automaton: Automaton) -> DFA:
     """The minimal DFA over code points."""
     return automaton._dfa
+
+
+def as_built(automaton: Automaton) -> DFA:
+    """Quicker than `to_dfa`. It may have dead ends and equivalent states."""
+    return automaton._built
+
+
+def for_tokens(automaton: Automaton, is_token: Callable[[str], bool]) -> Automaton:
+    """With its tags as tokens, where it leaves that to the vocabulary."""
+    return automaton._for_tokens(is_token)
+
+
+def special_names(automaton: Automaton) -> list[str]:
+    return list(map(specials.name_of, automaton._built.specials))
 
 
 def to_byte_dfa(automaton: Automaton) -> ByteDFA:

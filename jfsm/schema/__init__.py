@@ -4,8 +4,9 @@
 reduces that to sets of values, and `write` spells those. The last two take DFAs from `languages`.
 """
 
-from jfsm.schema.build import json_schema, schema_text
+from jfsm.schema.build import json_schema, schema_automaton, schema_text
 from jfsm.schema.python.parsing import parser_for
 from jfsm.schema.python.type_hints import SchemaLike
+from jfsm.schema.write.options import Options
 
-__all__ = ["SchemaLike", "json_schema", "parser_for", "schema_text"]
+__all__ = ["Options", "SchemaLike", "json_schema", "parser_for", "schema_automaton", "schema_text"]

@@ -77,16 +77,21 @@ def json_schema(
         max_length,
         max_items,
     )
+    automaton, notices = schema_automaton(schema, options)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
+    return automaton
+
+
+def schema_automaton(schema: SchemaLike, options: Options) -> tuple[Automaton, list[str]]:
+    """With what the caller is to be warned of."""
     with _deep_nests_refused(), showing_progress("reading the schema"):
         try:
-            automaton, notices = _build(_text(to_schema(schema)), options, _limits.current())
+            return _build(_text(to_schema(schema)), options, _limits.current())
         except LimitError as error:
             if options.costly and "jfsm.limits(" in str(error):
                 error.args = (f"{error}. {' '.join(options.costly)}",)
             raise
-    for notice in notices:
-        warnings.warn(notice, stacklevel=2)
-    return automaton
 
 
 def schema_text(schema: SchemaLike, *, indent: int | None = None) -> str:

@@ -19,7 +19,7 @@ from jfsm.tokens.text.encoding import (
     start_id,
     tokenizer_of,
 )
-from jfsm.tokens.text.special_tokens import special_ids
+from jfsm.tokens.text.special_tokens import named_ids, special_ids
 from jfsm.tokens.token_fsm import (
     State,
     TokenFSM,
@@ -67,6 +67,7 @@ __all__ = [
     "is_among",
     "is_constrained",
     "longest_token",
+    "named_ids",
     "next_bytes",
     "rest_of_chat",
     "special_id",

@@ -10,9 +10,18 @@ import jax
 from jfsm import _limits
 from jfsm._errors import Error
 from jfsm._progress import building, track
-from jfsm.automata import Automaton, AutomatonLike, cache_key, to_automaton, to_byte_dfa
+from jfsm.automata import (
+    Automaton,
+    AutomatonLike,
+    cache_key,
+    for_tokens,
+    special_names,
+    to_automaton,
+    to_byte_dfa,
+)
 from jfsm.tokens.host_table import HostTable, concatenate, free_table
 from jfsm.tokens.lowering.lower import lower
+from jfsm.tokens.text.special_tokens import named_ids
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
 from jfsm.tokens.vocabulary_like import VocabularyLike
@@ -64,6 +73,7 @@ def compile(constraint: AutomatonLike | TokenFSM, vocabulary: VocabularyLike) ->
     Raises:
         UnsatisfiableError: Nothing matches, or the vocabulary cannot spell any match.
         LimitError: The table would be past `max_table_bytes`.
+        Error: The vocabulary lacks a token that `special` names.
 
     Example:
         >>> vocabulary = jfsm.Vocabulary([None, b"a", b"b", b"ab"], eos_ids=0)
@@ -75,8 +85,8 @@ def compile(constraint: AutomatonLike | TokenFSM, vocabulary: VocabularyLike) ->
     if isinstance(constraint, TokenFSM):
         constraint._check_fits(vocabulary)
         return constraint
-    automaton = to_automaton(constraint)
-    key = "table", cache_key(automaton), _vocabulary_key(vocabulary)
+    automaton = _read_automaton(constraint, vocabulary)
+    key = "table", _constraint_key(automaton, vocabulary), _vocabulary_key(vocabulary)
     return cache.get(key, lambda: _to_device(lower(to_byte_dfa(automaton), vocabulary), vocabulary))
 
 
@@ -107,7 +117,7 @@ def stack_from(
         raise Error(f"`stack` takes a list of constraints, not {type(constraints).__name__}.")
     listed = [_read_row(each, vocabulary) for each in constraints]
     distinct: dict[Hashable, int] = {}
-    rows = [distinct.setdefault(_constraint_key(each), len(distinct)) for each in listed]
+    rows = [distinct.setdefault(_constraint_key(each, vocabulary), len(distinct)) for each in listed]
     if not rows:
         raise Error("The list of constraints is empty.")
     what = f"A stack of {len(distinct):,} different constraints"
@@ -130,16 +140,20 @@ def _read_row(
     constraint: AutomatonLike | TokenFSM | None, vocabulary: Vocabulary
 ) -> Automaton | TokenFSM | None:
     if not isinstance(constraint, TokenFSM):
-        return None if constraint is None else to_automaton(constraint)
+        return None if constraint is None else _read_automaton(constraint, vocabulary)
     constraint._check_fits(vocabulary)
     if constraint._rows is not None:
         raise Error("A row takes one constraint, not a stack of them. Pick one with `table[index]`.")
     return constraint
 
 
-def _constraint_key(constraint: Automaton | TokenFSM | None) -> Hashable:
-    if isinstance(constraint, Automaton):
-        return cache_key(constraint)
+def _read_automaton(constraint: object, vocabulary: Vocabulary) -> Automaton:
+    return for_tokens(to_automaton(constraint), lambda name: name in named_ids(vocabulary))
+
+
+def _constraint_key(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary) -> Hashable:
+    if isinstance(constraint, Automaton):  # Equal vocabularies may name their tokens differently.
+        return cache_key(constraint), *(named_ids(vocabulary).get(name) for name in special_names(constraint))
     return None if constraint is None else constraint._identity
 
 
@@ -148,7 +162,7 @@ def _host_table(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary)
         return free_table(len(vocabulary))
     if isinstance(constraint, TokenFSM):
         return constraint._to_host("stack")
-    key = "host", cache_key(constraint), _vocabulary_key(vocabulary)
+    key = "host", _constraint_key(constraint, vocabulary), _vocabulary_key(vocabulary)
     return cache.get(key, lambda: lower(to_byte_dfa(constraint), vocabulary))
 
 

@@ -19,7 +19,7 @@ from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, UNREACHABLE, Hos
 from jfsm.tokens.layouts import LAYOUTS
 
 FORMAT = "jfsm.TokenFSM"
-VERSION = 1
+VERSIONS = ("1", "2")
 _RANKS = {"token_class": 2, "part": 1, "distance": 1, "source": 1, "move_class": 1, "target": 1}
 _OPTIONAL = ("start", "item")
 
@@ -42,7 +42,7 @@ def write(path: str | os.PathLike[str], header: Header, table: HostTable) -> Non
     }
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": "2" if _names_an_end(header, table) else "1",
         "layout": header.layout,
         "token_digest": header.token_digest,
         "eos_ids": json.dumps(header.eos_ids),
@@ -52,6 +52,13 @@ def write(path: str | os.PathLike[str], header: Header, table: HostTable) -> Non
         _replace(pathlib.Path(path), safetensors.numpy.save(arrays, metadata))
     except OSError as error:  # Name the caller's path, not the temporary one.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _names_an_end(header: Header, table: HostTable) -> bool:
+    """Whether an end-of-text id leads to a match, which a reader of version 1 would overlook."""
+    early = np.flatnonzero(table.distance[table.source] == 1)
+    part, move_class = table.part[table.source[early]], table.move_class[early]
+    return any((table.token_class[part, id_] == move_class).any() for id_ in header.eos_ids)
 
 
 def _replace(path: pathlib.Path, content: bytes) -> None:
@@ -120,9 +127,9 @@ def checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
 def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise Error(f"{path} is a safetensors file, but not a jfsm table.")
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in VERSIONS:
         raise Error(
-            f"{path} has format version {version}, and this jfsm reads version {VERSION}. "
+            f"{path} has format version {version}, and this jfsm reads versions up to {VERSIONS[-1]}. "
             "Install a newer jfsm, or compile the constraint again."
         )
 

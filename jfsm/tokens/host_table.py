@@ -23,7 +23,7 @@ def index_dtype(count: int) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class HostTable:
-    """The allowed moves, in any order. None touches `DEAD` or `ENDED`, and none is for end-of-text.
+    """The allowed moves, in any order. None touches `DEAD` or `ENDED`, and a match needs none to end.
 
     States are numbered as in a `ByteDFA`. They fall into parts, which each sort the tokens into classes of
     their own. Small tables have one part, and a stack has those of all its constraints.

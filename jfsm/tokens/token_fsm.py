@@ -179,7 +179,7 @@ class TokenFSM:
         return {}
 
     def _next(self, states: Int[Array, "batch"], tokens: Integer[Array, "batch"]) -> Int[Array, "batch"]:
-        """Where tokens lead as text, which end-of-text ids are only in a free row."""
+        """Where tokens lead by their moves. End-of-text has one only in a free row, or as a `special`."""
         in_range = tokens.clip(0, self._vocab_size - 1).astype(jnp.int32)
         following = self._layout.lookup(states, in_range).astype(jnp.int32)
         return jnp.where((tokens >= 0) & (tokens < self._vocab_size) & (following > ENDED), following, DEAD)
@@ -251,10 +251,11 @@ def first_bytes(table: TokenFSM, row: int, vocabulary: Vocabulary) -> frozenset[
 
 
 def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "*batch"]:
-    """False for the rows of a stack that were given `None`. Only they have a move for end-of-text."""
+    """False for the rows of a stack that were given `None`. Only they stay put on end-of-text."""
     if not table._eos_ids:
         return jnp.ones_like(state.position, bool)
-    return table._next(state.position, jnp.full_like(state.position, table._eos_ids[0])) == DEAD
+    following = table._next(state.position, jnp.full_like(state.position, table._eos_ids[0]))
+    return (following == DEAD) | (following != state.position)
 
 
 def is_among(tokens: Integer[Array, "*shape"], ids: tuple[int, ...]) -> Bool[Array, "*shape"]:
@@ -269,7 +270,7 @@ def _allowed(
     rows, size = states.ravel(), table._vocab_size
     within = None if tokens_left is None else jnp.broadcast_to(tokens_left, states.shape).ravel()
     is_eos = is_among(jnp.arange(size, dtype=jnp.int32), table._eos_ids)
-    mask = jnp.where(is_eos[None], _accepting(table, rows)[:, None], table._layout.mask(rows, within))
+    mask = (is_eos[None] & _accepting(table, rows)[:, None]) | table._layout.mask(rows, within)
     return jnp.pad(mask[:, :width], ((0, 0), (0, max(0, width - size)))).reshape(*states.shape, width)
 
 

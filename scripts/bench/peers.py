@@ -8,6 +8,7 @@ from jfsm.automata import automaton
 from jfsm.schema import build
 from jfsm.schema.languages import cache, formats
 from jfsm.tokens import compiler
+from jfsm.tools import turn
 
 
 def clear_caches() -> None:
@@ -16,6 +17,7 @@ def clear_caches() -> None:
     build._build.cache_clear()
     formats._language.cache_clear()
     cache.clear_cache()
+    turn._frame.cache_clear()
 
 
 @functools.cache

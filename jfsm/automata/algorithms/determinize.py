@@ -16,10 +16,11 @@ def determinize(tree: Node, budget: Budget) -> DFA:
     """The texts that `tree` matches from start to end."""
     nfa = NFA(budget, determinize)
     start = nfa.add(tree)
-    return determinize_with_lookarounds(nfa, start) if nfa.lookarounds else _determinize_plain(nfa, start)
+    return determinize_with_lookarounds(nfa, start) if nfa.lookarounds else determinize_nfa(nfa, start)
 
 
-def _determinize_plain(nfa: NFA, start: int) -> DFA:
+def determinize_nfa(nfa: NFA, start: int) -> DFA:
+    """For one without lookarounds."""
     budget, moves, epsilons = nfa.budget, nfa.moves, nfa.epsilons
     alphabet = Alphabet(nfa.charsets(), budget)
     masks = alphabet.masks

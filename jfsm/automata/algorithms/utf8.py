@@ -15,8 +15,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Int
 
+from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.byte_dfa import START, ByteDFA
+from jfsm.automata.core.charset import LAST
 from jfsm.automata.core.dfa import DFA
 
 Ranges = tuple[tuple[int, int, int], ...]  # (low, high, slot) in order, where a slot is a place in a row
@@ -96,7 +98,7 @@ def _expand(
 
 def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
     """State s of `dfa` becomes `START + s`, and the states inside characters follow those."""
-    ordered = [sorted(chars) for chars in dfa.charsets]
+    ordered = [sorted(pair for pair in chars if pair[0] <= LAST) for chars in dfa.charsets]
     ascii_ranges = [[(low, min(high, 0x7F)) for low, high in ranges if low < 0x80] for ranges in ordered]
     non_ascii = [
         tuple([(max(low, 0x80), high) for low, high in ranges if high >= 0x80]) for ranges in ordered
@@ -124,7 +126,15 @@ def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
         high=highs[kept],
         target=(START + np.searchsorted(names, targets[kept])).astype(np.int32),
         accepting=accepting,
+        specials={
+            specials.name_of(symbol): START + np.stack([source, dfa.target])[:, _edges_with(symbol, dfa)]
+            for symbol in dfa.specials
+        },
     )
+
+
+def _edges_with(symbol: int, dfa: DFA) -> Int[np.ndarray, "edges"]:
+    return np.flatnonzero(np.array([(symbol, symbol) in chars for chars in dfa.charsets])[dfa.label])
 
 
 def _non_ascii_edges(

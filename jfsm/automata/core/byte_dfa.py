@@ -31,6 +31,8 @@ class ByteDFA:
     high: Int[np.ndarray, "edges"]  # inclusive
     target: Int[np.ndarray, "edges"]
     accepting: Bool[np.ndarray, "states"]
+    # By a special token's name: the sources and the targets of its edges.
+    specials: dict[str, Int[np.ndarray, "2 _"]] = dataclasses.field(default_factory=dict)
 
     @property
     def states(self) -> int:

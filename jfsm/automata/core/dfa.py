@@ -11,14 +11,15 @@ from typing import TypeVar
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jfsm.automata.core.charset import CharSet
+from jfsm.automata.core import specials
+from jfsm.automata.core.charset import LAST, CharSet
 
 Label = TypeVar("Label", bound=Hashable)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DFA:
-    """A DFA over code points. State 0 is the start, and a character without an edge is rejected.
+    """A DFA over code points and `specials`. State 0 is the start, and a symbol without an edge is rejected.
 
     In canonical form, equal languages have equal fields:
 
@@ -26,7 +27,7 @@ class DFA:
     - States are numbered breadth first.
     - A state has one edge per target, in order of their lowest characters.
 
-    Only `determinize_by_derivatives` makes DFAs that are not in this form, and `minimized` puts them in it.
+    Only `determinize_by_derivatives` and `spliced` make DFAs that are not. `minimized` puts them in it.
     """
 
     charsets: tuple[CharSet, ...]  # in order of first use
@@ -55,24 +56,36 @@ class DFA:
         """For each label, the code points at which its ranges start and end, in order and ends exclusive."""
         return [[cut for low, high in sorted(chars) for cut in (low, high + 1)] for chars in self.charsets]
 
-    def accepts(self, text: str) -> bool:
-        if not self.states:
-            return False
-        state = 0
-        for point in map(ord, text):
+    @functools.cached_property
+    def specials(self) -> list[int]:
+        """The symbols of the special tokens on its edges."""
+        return sorted({symbol for chars in self.charsets for symbol in specials.among(chars)})
+
+    def after(self, state: int | None, text: str | Iterable[int]) -> int | None:
+        """Where a text leads from a state, or None if it is rejected on the way."""
+        for point in map(ord, text) if isinstance(text, str) else text:
+            if state is None:
+                break
             for label, target in self.edges(state):
                 if bisect.bisect(self.bounds[label], point) % 2:
                     state = target
                     break
             else:
-                return False
-        return bool(self.accepting[state])
+                return None
+        return state
+
+    def accepts(self, text: str | Iterable[int]) -> bool:
+        state = self.after(0, text) if self.states else None
+        return state is not None and bool(self.accepting[state])
 
     @functools.cached_property
     def fingerprint(self) -> str:
         sizes = [len(bounds) for bounds in self.bounds]
         cuts = list(itertools.chain.from_iterable(self.bounds))
         digest = hashlib.sha256()
+        if self.specials:  # They do not fit 32 bits.
+            digest.update(",".join(hex(cut) for cut in cuts if cut > LAST + 1).encode())
+            cuts = [min(cut, LAST + 2) for cut in cuts]
         for part in (sizes, cuts, self.offsets, self.label, self.target, self.accepting):
             digest.update(len(part).to_bytes(8, "little"))
             digest.update(np.asarray(part, dtype="<i4").tobytes())

@@ -4,8 +4,9 @@ import bisect
 import functools
 import re
 import sys
+from collections.abc import Sequence
 
-from jfsm.automata.core import charset
+from jfsm.automata.core import charset, specials
 from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import DFA
 
@@ -15,6 +16,9 @@ _SEARCHED_STATES = 20_000  # so that `repr` stays quick
 
 def as_class(chars: CharSet, max_ranges: int) -> str:
     """A class as `re` would write it. A … stands for the ranges past `max_ranges`."""
+    if symbols := specials.among(chars):
+        text = chars - specials.of(symbols)
+        return " or ".join([*([as_class(text, max_ranges)] if text else []), *map(_spelled, symbols)])
     others = charset.complement(chars)
     if not others:
         return r"[\s\S]"
@@ -33,7 +37,12 @@ def as_class(chars: CharSet, max_ranges: int) -> str:
 
 def single_character(chars: CharSet) -> str | None:
     low, high = min(chars)
-    return chr(low) if len(chars) == 1 and low == high else None
+    return chr(low) if len(chars) == 1 and low == high <= charset.LAST else None
+
+
+def _spelled(point: int) -> str:
+    """A character, or a special token's name between marks that set it apart from text."""
+    return chr(point) if point <= charset.LAST else f"‹{''.join(map(visible, specials.name_of(point)))}›"
 
 
 def visible(character: str) -> str:
@@ -73,10 +82,10 @@ def shortest_text(dfa: DFA) -> str | None:
 @functools.lru_cache(maxsize=256)
 def _example_character(chars: CharSet) -> str:
     plain = (point for point in b"aA0 " for low, high in chars if low <= point <= high)
-    return chr(next(plain, min(chars)[0]))
+    return _spelled(next(plain, min(chars)[0]))
 
 
-def explain(dfa: DFA, text: str) -> str:
+def explain(dfa: DFA, text: Sequence[int]) -> str:
     live = _live_states(dfa)
     if 0 not in live:
         return "Rejected: the automaton accepts no text at all."
@@ -85,7 +94,7 @@ def explain(dfa: DFA, text: str) -> str:
         return [(label, target) for label, target in dfa.edges(state) if target in live]
 
     state = index = 0
-    for point in map(ord, text):
+    for point in text:
         targets = [target for label, target in moves(state) if bisect.bisect(dfa.bounds[label], point) % 2]
         if not targets:
             break
@@ -94,7 +103,8 @@ def explain(dfa: DFA, text: str) -> str:
         return "Accepted."
 
     def next_characters(state: int) -> CharSet:
-        return charset.from_ranges(pair for label, _ in moves(state) for pair in dfa.charsets[label])
+        ranges = frozenset(pair for label, _ in moves(state) for pair in dfa.charsets[label])
+        return charset.from_ranges(ranges) | specials.of(specials.among(ranges))
 
     expected = ["the end of the text"] * bool(dfa.accepting[state])
     if chars := next_characters(state):
@@ -104,9 +114,9 @@ def explain(dfa: DFA, text: str) -> str:
             if dfa.accepting[state]:
                 break
         expected.insert(0, repr(literal) if literal else as_class(chars, max_ranges=40))
-    before = text[max(index - _CONTEXT, 0) : index]
+    before = "".join(map(_spelled, text[max(index - _CONTEXT, 0) : index]))
     place = f", after {'…' * (index > _CONTEXT)}{before!r}" if index else ""
-    found = repr(text[index]) if index < len(text) else "the end of the text"
+    found = repr(_spelled(text[index])) if index < len(text) else "the end of the text"
     return f"Rejected at index {index}{place}: found {found}, expected {' or '.join(expected)}."
 
 

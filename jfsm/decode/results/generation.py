@@ -3,11 +3,12 @@
 import codecs
 import dataclasses
 import enum
+import functools
 import itertools
 import operator
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -22,6 +23,7 @@ from jfsm.decode.results import display
 from jfsm.decode.results.context import Context
 from jfsm.schema import SchemaLike, parser_for
 from jfsm.tokens import Vocabulary, token_sizes
+from jfsm.tools import ToolCalls, message_parser
 
 RUNNING = 0  # the `finish_reason` of a row that is still being written
 
@@ -92,8 +94,8 @@ class Generation:
         """The text before the marker of `think_until`, in the same form as `.text`."""
         return self._spell(thinking=True)
 
-    def _spell(self, thinking: bool) -> Any:
-        """One part of each row's bytes as text, less an unfinished last character."""
+    def _spell(self, thinking: bool, marks: Mapping[int, str] | None = None) -> Any:
+        """One part of each row as text, in which the tokens in `marks` are written as it says."""
         if is_traced(self):
             raise Error("Text is made on the host. Return the Generation from `jit` and read it there.")
         tokens, lengths, healed, start, marker, cut = jax.device_get(
@@ -101,11 +103,18 @@ class Generation:
         )
         texts = np.empty(np.shape(lengths), object)
         for row in np.ndindex(texts.shape):
-            data = token_bytes(self._vocabulary, tokens[row][: lengths[row]])
+            ids = tokens[row][: lengths[row]]
+            data = token_bytes(self._vocabulary, ids)
             first, end = (
                 (healed[row], start[row] - marker[row]) if thinking else (start[row], len(data) - cut[row])
             )
-            texts[row] = codecs.getincrementaldecoder("utf-8")("replace").decode(data[first : max(end, 0)])
+            texts[row], sizes = "", token_sizes(self._vocabulary)[ids]
+            for id_, size, stop in zip(ids.tolist(), sizes, sizes.cumsum(), strict=True) if marks else ():
+                if marks and id_ in marks and first + size <= stop <= end:
+                    texts[row] += data[first : stop - size].decode(errors="replace") + marks[id_]
+                    first = stop
+            # An unfinished last character is left out.
+            texts[row] += codecs.getincrementaldecoder("utf-8")("replace").decode(data[first : max(end, 0)])
         return texts.tolist()
 
     def parse(
@@ -116,6 +125,7 @@ class Generation:
         Args:
             schema: What `json_schema` takes, or a pattern, from `regex` or `re.compile`. A type gives its
                 instances, a schema gives plain data, and a pattern gives a dict of its named groups.
+                A constraint from `tool_calls` gives an assistant's message.
             errors: With "none", a row that would raise gives None.
 
         Raises:
@@ -128,12 +138,19 @@ class Generation:
         """
         if not isinstance(errors, str) or errors not in ("raise", "none"):
             raise Error(f"`errors` of `parse` must be 'raise' or 'none', not {errors!r}.")
-        parser, texts = parser_for(schema), np.array(self.text, object)
+        parser: Callable[..., Any]
+        if isinstance(schema, ToolCalls):
+            parser, marks = message_parser(schema, self._vocabulary)
+            parts = [self._spell(thinking=False, marks=marks), self.thinking]
+        else:
+            parser, parts = parser_for(schema), [self.text]
+        texts = [np.array(part, object) for part in parts]
         finish_reason, matched = jax.device_get((self.finish_reason, self.matched))
-        parsed = np.empty(texts.shape, object)
-        for row in np.ndindex(texts.shape):
+        parsed = np.empty(texts[0].shape, object)
+        for row in np.ndindex(parsed.shape):
             try:
-                parsed[row] = _parse_row(parser, row, texts.item(row), finish_reason[row], matched[row])
+                read = functools.partial(parser, *(part.item(row) for part in texts))
+                parsed[row] = _parse_row(read, row, finish_reason[row], matched[row])
             except Error:
                 if errors == "raise":
                     raise
@@ -156,9 +173,7 @@ class Generation:
         return display.as_html(_summary(self))
 
 
-def _parse_row(
-    parser: Callable[[str], Any], row: tuple[int, ...], text: str, finish: Any, matched: Any
-) -> Any:
+def _parse_row(read: Callable[[], Any], row: tuple[int, ...], finish: Any, matched: Any) -> Any:
     name = f"Row {row[0] if len(row) == 1 else row}" if row else "The text"
     advice = "Raise `max_tokens`, or pass `close_in_budget=True`."
     if finish == Finish.ERROR:
@@ -166,7 +181,7 @@ def _parse_row(
     if finish == Finish.LENGTH and not matched:
         raise Error(f"{name} was cut off before its end. {advice}")
     try:
-        return parser(text)
+        return read()
     except (ValueError, AssertionError) as error:  # As for Pydantic, either is a check that failed.
         if finish == Finish.LENGTH:
             raise Error(f"{name} ran out of tokens, and does not parse: {error}. {advice}") from error

@@ -32,6 +32,9 @@ class Options:
     max_free_depth: int | None
     max_length: int | None
     max_items: int | None
+    # For tool calls, which follow a chat template:
+    always_spaces: bool = False  # the space that whitespace="default" allows
+    sorts_keys: bool = False  # as Jinja's `dictsort` does
 
     def __post_init__(self) -> None:
         if not isinstance(self.additional_properties, bool):

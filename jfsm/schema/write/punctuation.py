@@ -39,6 +39,8 @@ class Punctuation(NamedTuple):
         return self.builder.text(": " if self.whitespace == "indented" else ":", self._space(value))
 
     def _space(self, then: Node) -> Node:
+        if self.whitespace == "spaced":
+            return self.builder.text(" ", then)
         return (
             self.builder.either(then, self.builder.text(" ", then)) if self.whitespace == "default" else then
         )

@@ -136,7 +136,7 @@ class Writer:
         if nesting.depth < 0 or nesting.free_depth < 0:
             self.attempt.hit_nesting_bound("max_depth" if nesting.depth < 0 else "max_free_depth")
             return NOTHING, 0
-        whitespace = self.options.whitespace
+        whitespace = "spaced" if self.options.always_spaces else self.options.whitespace
         if whitespace == "indented":
             nesting = nesting._replace(indent=nesting.indent + 2)
         outer, self._states = self._states, 0
@@ -203,6 +203,7 @@ class Writer:
 
     def _object(self, shape: Object, nesting: Nesting, punctuation: Punctuation) -> Node:
         builder, names, required = self.builder, shape.names, set(shape.required)
+        ordered = sorted(names, key=str.lower) if self.options.sorts_keys else names
 
         def member(key: str, value: Value, then: Node, rest_of_key: Node = EMPTY_TEXT) -> Node:
             after_key = punctuation.colon(self._value_then(value, then))
@@ -210,7 +211,7 @@ class Writer:
 
         self.attempt.keys.update(names)
         slots, members = [], []
-        for name in names:
+        for name in ordered:
             if self._may_have(shape, name):
                 members.append((name, demands := shape.member(name)))
                 if value := self._value(demands, nesting):

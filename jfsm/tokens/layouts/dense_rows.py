@@ -33,7 +33,7 @@ class DenseRows:
         next_state = np.empty((states, vocab), np.int32)
         for row, columns, part in zip(next_state, by_class, table.part, strict=True):
             columns.take(table.token_class[part], out=row)
-        next_state[:, list(eos_ids)] = np.where(table.distance == 0, ENDED, DEAD)[:, None]
+        next_state[np.ix_(table.distance == 0, np.array(eos_ids, int))] = ENDED
         arrays: list = [next_state, next_state != DEAD, table.distance.astype(np.int32), table.final]
         return cls(*arrays)
 

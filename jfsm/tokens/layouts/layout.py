@@ -12,7 +12,7 @@ from jfsm.tokens.host_table import HostTable
 
 
 class Layout(Protocol):
-    """A pytree of arrays. It answers for text tokens only, since end-of-text ids may be the model's."""
+    """A pytree of arrays. It answers for moves only, since the end-of-text ids may be the model's."""
 
     name: ClassVar[str]
 

@@ -13,6 +13,7 @@ from jfsm.automata import DEAD, ENDED, START, ByteDFA
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.lowering.byte_table import byte_table
 from jfsm.tokens.lowering.classes import TokenMoves, TooManyMoves, token_moves
+from jfsm.tokens.lowering.specials import special_edges, with_specials
 from jfsm.tokens.vocabulary import Vocabulary
 
 _MAX_MOVES_IN_ONE_PART = 1 << 20
@@ -24,7 +25,10 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
     """The table of the token sequences that spell what `dfa` accepts."""
     if not dfa.accepting.any():
         raise UnsatisfiableError("The constraint matches no text at all.")
+    edges = special_edges(dfa, vocabulary)
     part, moves = _moves_by_part(dfa, vocabulary)
+    if edges:
+        moves = [with_specials(each, edges, part == index) for index, each in enumerate(moves)]
     source, move_class, target = (
         np.concatenate([getattr(each, name) for each in moves]) for name in ("source", "move_class", "target")
     )

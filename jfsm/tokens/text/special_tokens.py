@@ -1,8 +1,10 @@
 """The names of a vocabulary's special tokens."""
 
+import difflib
 import functools
 import re
 
+from jfsm._errors import Error
 from jfsm.tokens.pieces import backend_of
 from jfsm.tokens.text.encoding import encoder_digest, require_tokenizer, tokenizer_of
 from jfsm.tokens.vocabulary import Vocabulary
@@ -11,6 +13,23 @@ from jfsm.tokens.vocabulary import Vocabulary
 def special_ids(vocabulary: Vocabulary) -> dict[bytes, int]:
     """By name. Empty if the vocabulary was made from bytes."""
     return _read(vocabulary, encoder_digest(vocabulary))
+
+
+def named_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    """The tokens that `special` can name: special ones, and those added to the tokenizer as text."""
+    return _named(vocabulary, encoder_digest(vocabulary))
+
+
+def named_id(vocabulary: Vocabulary, name: str) -> int:
+    if (id_ := named_ids(vocabulary).get(name)) is not None:
+        return id_
+    if tokenizer_of(vocabulary) is None:
+        hint = "It was made from bytes, so its tokens have no names. Use `Vocabulary.from_tokenizer`."
+    elif close := difflib.get_close_matches(name, named_ids(vocabulary), 1):
+        hint = f"The nearest is {close[0]!r}. For text, use `jfsm.literal`."
+    else:
+        hint = "For text, use `jfsm.literal`."
+    raise Error(f"The vocabulary has no special token {name!r}. {hint}")
 
 
 def split_at_special(vocabulary: Vocabulary, text: str) -> list[str | int]:
@@ -25,6 +44,14 @@ def _added(vocabulary: Vocabulary, digest: str) -> tuple[dict[str, int], re.Patt
     added = backend_of(require_tokenizer(vocabulary)).get_added_tokens_decoder()
     ids = {token.content: id_ for id_, token in added.items() if vocabulary.tokens[id_] is None}
     return ids, re.compile(f"({'|'.join(map(re.escape, sorted(ids, key=len, reverse=True))) or '(?!)'})")
+
+
+@functools.lru_cache(maxsize=8)
+def _named(vocabulary: Vocabulary, digest: str) -> dict[str, int]:
+    tokenizer = tokenizer_of(vocabulary)
+    added = {} if tokenizer is None else backend_of(tokenizer).get_added_tokens_decoder()
+    ids = {token.content: id_ for id_, token in added.items() if id_ < len(vocabulary)}
+    return ids | {name.decode(): id_ for name, id_ in special_ids(vocabulary).items()}
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,0 +1,70 @@
+"""Puts DFAs in the place of another's symbols, by copying arrays. The result need not be minimal."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from jfsm.automata.core import specials
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.charset import CharSet
+from jfsm.automata.core.dfa import DFA, EMPTY
+
+
+class Ambiguous(Exception):
+    """One character does not tell where a piece begins or ends."""
+
+
+def spliced(frame: DFA, pieces: Mapping[int, DFA], budget: Budget) -> DFA:
+    """Each edge for a symbol in `pieces` becomes a copy of that piece, which must hold some text.
+
+    No text of a piece may be empty or a prefix of another, and none may begin as another edge of its state.
+    """
+    if not frame.states:
+        return EMPTY
+    labels: dict[CharSet, int] = {}
+    holes = [[symbol for symbol in specials.among(chars) if symbol in pieces] for chars in frame.charsets]
+    rests = [chars - specials.of(own) for chars, own in zip(frame.charsets, holes, strict=True)]
+
+    def relabelled(charsets: list[CharSet] | tuple[CharSet, ...]) -> np.ndarray:
+        return np.array([labels.setdefault(chars, len(labels)) if chars else -1 for chars in charsets])
+
+    source, label = _sources(frame), relabelled(rests)[frame.label]
+    parts = [np.stack([source, label, frame.target])[:, label >= 0]]
+    states, copies = frame.states, dict[tuple[int, int], np.ndarray]()
+    for edge in np.flatnonzero(np.array(list(map(bool, holes)))[frame.label]).tolist():
+        state, then = int(source[edge]), int(frame.target[edge])
+        for symbol in holes[frame.label[edge]]:
+            piece = pieces[symbol]
+            if (symbol, then) not in copies:
+                if piece.accepting[0] or np.diff(piece.offsets)[piece.accepting].any():
+                    raise Ambiguous
+                target = np.where(piece.accepting[piece.target], then, piece.target + states)
+                copy = np.stack([_sources(piece) + states, relabelled(piece.charsets)[piece.label], target])
+                parts.append(copy)
+                copies[symbol, then] = copy[1:, : piece.offsets[1]]
+                states += piece.states
+                budget.spend(len(target) // 2)
+                budget.check_states(states)
+            first = copies[symbol, then]
+            parts.append(np.vstack([np.full(first.shape[1], state), first]))
+        ranges = sorted(
+            pair
+            for own, _ in frame.edges(state)
+            for chars in (rests[own], *(chars for hole in holes[own] for chars in _first(pieces[hole])))
+            for pair in chars
+        )
+        if any(low <= high for (_, high), (low, _) in itertools.pairwise(ranges)):
+            raise Ambiguous
+    edges = np.hstack(parts)
+    source, label, target = edges[:, edges[0].argsort(kind="stable")].astype(np.int32)
+    offsets = source.searchsorted(np.arange(states + 1)).astype(np.int32)
+    return DFA(tuple(labels), offsets, label, target, np.pad(frame.accepting, (0, states - frame.states)))
+
+
+def _sources(dfa: DFA) -> np.ndarray:
+    return np.repeat(np.arange(dfa.states), np.diff(dfa.offsets))
+
+
+def _first(dfa: DFA) -> list[CharSet]:
+    return [dfa.charsets[label] for label, _ in dfa.edges(0)]

@@ -1,0 +1,219 @@
+"""`tool_calls`, and the constraint that it returns."""
+
+import dataclasses
+import functools
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from jfsm._errors import Error, UnsatisfiableError, UnsupportedError, raised_by
+from jfsm.automata import Automaton, as_built, for_tokens, regex, special_names
+from jfsm.automata.automaton import Text
+from jfsm.automata.core import charset
+from jfsm.automata.core.budget import showing_progress
+from jfsm.automata.core.dfa import DFA
+from jfsm.automata.display import describe
+from jfsm.schema import Options, schema_automaton
+from jfsm.tokens import Vocabulary, VocabularyLike, named_ids, to_vocabulary
+from jfsm.tools.declarations import Tool, ToolLike, read_tools
+from jfsm.tools.formats import FORMATS, Format
+from jfsm.tools.messages import follower_of, read_message
+from jfsm.tools.probing import format_of
+from jfsm.tools.tags import Marks, tags_of
+from jfsm.tools.turn import Rules, opening_of, turn_dfa
+
+_CHOICES = ("auto", "required", "none")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ToolCalls(Automaton):
+    """The turns that an assistant may write. In `accepts` and `explain`, a tag's name stands for its token.
+
+    Attributes:
+        tools: The tools' declarations, as a chat template takes them.
+    """
+
+    tools: list[dict[str, Any]]
+    _format: Format
+    _tokens: tuple[str, ...] | None  # the tags that are tokens, or None if each vocabulary is to say
+    _schemas: dict[str, DFA]
+    _rules: Rules
+
+    def _symbols(self, method: str, text: Text) -> list[int]:
+        marks = Marks(self._tokens or ())
+        return marks.symbols(marks.text(text)) if isinstance(text, str) else super()._symbols(method, text)
+
+    def _for_tokens(self, is_token: Callable[[str], bool]) -> "ToolCalls":
+        if self._tokens is not None or not (tokens := tuple(filter(is_token, tags_of(self._format)))):
+            return self
+        if tokens not in self._by_tokens:
+            dfa = turn_dfa(self._format, tokens, self._schemas, self._rules)
+            self._by_tokens[tokens] = dataclasses.replace(self, _built=dfa, _tokens=tokens)
+        return self._by_tokens[tokens]
+
+    @functools.cached_property
+    def _by_tokens(self) -> dict[tuple[str, ...], "ToolCalls"]:
+        return {}
+
+
+def tool_calls(
+    tools: Iterable[ToolLike],
+    format: VocabularyLike | str,
+    *,
+    choice: str | Mapping[str, Any] = "auto",
+    max_calls: int | None = None,
+    text_with_calls: bool | None = None,
+    thinking: bool = True,
+    chat_options: Mapping[str, Any] | None = None,
+    dialect: Literal["json-schema", "openapi"] = "json-schema",
+    additional_properties: bool = False,
+    key_order: Literal["declared", "any"] = "declared",
+    max_depth: int | None = None,
+    max_free_depth: int | None = None,
+    max_length: int | None = None,
+    max_items: int | None = None,
+) -> ToolCalls:
+    """One turn of an assistant, whose calls are valid and in the model's own format.
+
+    `generation.parse` turns it into a message. The options from `dialect` on are those of `json_schema`.
+
+    Args:
+        tools: Declarations, Pydantic models or other record types, and functions with type annotations.
+        format: `params` or a tokenizer, whose chat template shows the format; or a format's name.
+        choice: "auto" allows calls, "required" needs one, "none" allows none, and a tool's name needs a call
+            of that tool. OpenAI's form of the last is taken too.
+        max_calls: The most in a turn. None is any number, or one if `choice` names a tool.
+        text_with_calls: Whether a turn with calls may have text too. None is yes for "auto" alone.
+        thinking: Whether the turn may begin with the format's thinking. Pass False with `think_until`.
+        chat_options: What `generate` will give the template, such as `{"enable_thinking": False}`.
+
+    Raises:
+        UnsupportedError: If the template's format is unknown, or cannot write a tool.
+        Error: If a tool or `choice` is not valid, or two tools have the same name.
+
+    Example:
+        >>> def add(a: int, b: int): ...
+        >>> calls = jfsm.tool_calls([add], "pythonic", choice="required")
+        >>> calls.accepts("[add(a=1, b=2)]"), calls.accepts("[add(a=1)]")
+        (True, False)
+    """
+    known = read_tools(tools)
+    chosen, rules = _read_rules(known, choice, max_calls, text_with_calls, thinking)
+    found, tokens = _read_format(format, chat_options)
+    whitespace = "default" if found.spaced and found.arguments is None else "compact"
+    bounds = max_depth, max_free_depth, max_length, max_items
+    options = Options(
+        dialect,
+        additional_properties,
+        key_order,
+        whitespace,
+        *bounds,
+        whitespace == "default",
+        found.sorts_keys,
+    )
+    schemas = {}
+    with showing_progress("reading the tools"):
+        for tool in chosen:
+            with raised_by(f"Tool {tool.name!r}"):
+                _check_name(tool.name, found)
+                automaton, notices = schema_automaton(tool.schema, options)
+                schemas[tool.name] = _objects_of(automaton)
+            for notice in notices:
+                warnings.warn(f"Tool {tool.name!r}: {notice}", stacklevel=2)
+        dfa = turn_dfa(found, tokens or (), schemas, rules)
+    declarations = [tool.declaration for tool in known.values()]
+    return ToolCalls(
+        dfa, False, tools=declarations, _format=found, _tokens=tokens, _schemas=schemas, _rules=rules
+    )
+
+
+def _read_rules(
+    tools: dict[str, Tool], choice: Any, max_calls: Any, text_with_calls: Any, thinking: Any
+) -> tuple[list[Tool], Rules]:
+    if max_calls is not None and (
+        isinstance(max_calls, bool) or not isinstance(max_calls, numbers.Integral) or int(max_calls) < 1
+    ):
+        raise Error(f"`max_calls` must be None or an integer from 1 up, not {max_calls!r}.")
+    if not isinstance(thinking, bool) or not isinstance(text_with_calls, bool | None):
+        raise Error("`thinking` must be True or False, and `text_with_calls` one of those or None.")
+    if choice in _CHOICES:
+        if choice in tools:
+            warnings.warn(f"choice={choice!r} does not mean the tool of that name.", stacklevel=3)
+        chosen = [] if choice == "none" else list(tools.values())
+        if choice == "required" and not chosen:
+            raise UnsatisfiableError('choice="required" needs a call, and the list of tools is empty.')
+    else:
+        inner = choice.get("function", choice) if isinstance(choice, Mapping) else None
+        name = inner.get("name") if isinstance(inner, Mapping) else choice
+        if not isinstance(name, str) or name not in tools:
+            raise Error(
+                f"`choice` must be one of {_CHOICES} or a tool's name, not {choice!r}. "
+                f"The tools are {[*tools]}."
+            )
+        chosen, max_calls = [tools[name]], max_calls or 1
+    must_call = choice not in ("auto", "none")
+    with_text = not must_call if text_with_calls is None else text_with_calls
+    return chosen, Rules(bool(chosen), must_call, max_calls and int(max_calls), with_text, thinking)
+
+
+def _read_format(format: Any, chat_options: Any) -> tuple[Format, tuple[str, ...] | None]:
+    if not isinstance(chat_options, Mapping | None):
+        raise Error(f"`chat_options` must be a dict, not {type(chat_options).__name__}.")
+    if not isinstance(format, str):
+        with raised_by("`format`"):
+            vocabulary = to_vocabulary(format)
+        found = format_of(vocabulary, chat_options or {})
+        return found, tuple(tag for tag in tags_of(found) if tag in named_ids(vocabulary))
+    if format not in FORMATS:
+        raise Error(
+            f"No format is named {format!r}. Give `params`, a tokenizer or one of {', '.join(FORMATS)}."
+        )
+    if chat_options:
+        raise Error("`chat_options` are for a chat template, and a format that is given by name reads none.")
+    return FORMATS[format], None
+
+
+def _check_name(name: str, format: Format) -> None:
+    reserved = '"\\' + "".join(follower_of(format, name_end) for _, name_end in format.heads)
+    if bad := [character for character in name if character in reserved or not character.isprintable()]:
+        raise UnsupportedError(f"Its name holds {bad[0]!r}, which this format cannot write there.")
+
+
+def _objects_of(automaton: Automaton) -> DFA:
+    dfa = as_built(automaton)
+    if dfa.states and any(dfa.charsets[label] != charset.single("{") for label, _ in dfa.edges(0)):
+        dfa = as_built(automaton & regex(r"(?s)\{.*"))
+    if not dfa.accepting.any():
+        raise UnsatisfiableError("Arguments are an object, and no object is valid under its schema.")
+    return dfa
+
+
+def message_parser(
+    calls: ToolCalls, vocabulary: Vocabulary
+) -> tuple[Callable[[str, str], dict[str, Any]], dict[int, str]]:
+    """A function from a row's text and thinking to its message, and how that text must write each tag."""
+    ids = named_ids(vocabulary)
+    bound = for_tokens(calls, ids.__contains__)
+    assert isinstance(bound, ToolCalls)
+    # A tag that has bytes is text wherever the automaton does not name it.
+    named = set(special_names(bound))
+    tokens = [
+        tag for tag in bound._tokens or () if tag in ids and (tag in named or not vocabulary.tokens[ids[tag]])
+    ]
+    marks, thinking = Marks(tuple(tokens)), bound._format.thinking
+    format, opening = marks.format(bound._format), marks.text(opening_of(bound._format))
+    thinks = bound._rules.thinking and thinking is not None and thinking.prompt != "closes"
+
+    def parse(text: str, thought: str) -> dict[str, Any]:
+        if thinking and format.thinking:
+            # Special tokens have no bytes, so those that `think_until` has passed may seem to begin the text.
+            start, end = format.thinking.start, format.thinking.end
+            if end in marks.of.values() and not (thinks and thinking.prompt == "opens"):
+                text = text.removeprefix(start + end).removeprefix(end)
+            thought = thought.lstrip().removeprefix(thinking.start.lstrip())
+        if not bound._built.accepts(symbols := marks.symbols(text)):
+            raise Error(describe.explain(bound._built, symbols).removesuffix("."))
+        return read_message(text, thought, format, opening, bound._schemas, thinks)
+
+    return parse, {ids[tag]: mark for tag, mark in marks.of.items()}

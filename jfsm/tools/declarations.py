@@ -1,0 +1,81 @@
+"""Tools as users give them: declarations, types and functions."""
+
+import inspect
+import json
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from jfsm._errors import Error, raised_by
+from jfsm.schema import SchemaLike, schema_text
+from jfsm.schema.read.envelopes import unwrapped
+
+ToolLike: TypeAlias = Mapping[str, Any] | type | Callable[..., object]
+
+
+class Tool(NamedTuple):
+    name: str
+    schema: SchemaLike
+    declaration: dict[str, Any]  # as chat templates take it
+
+
+def read_tools(tools: Iterable[ToolLike]) -> dict[str, Tool]:
+    if isinstance(tools, str | bytes | Mapping | type) or not isinstance(tools, Iterable):
+        raise Error(
+            f"`tools` must be a list of declarations, types or functions, not {type(tools).__name__}."
+        )
+    found: dict[str, Tool] = {}
+    for index, given in enumerate(tools):
+        with raised_by(f"Tool {index}"):
+            tool = _declared(given) if isinstance(given, Mapping) else _from_python(given)
+        if found.setdefault(tool.name, tool) is not tool:
+            raise Error(f"Two tools have the name {tool.name!r}. A call could not tell them apart.")
+    return found
+
+
+def _declared(given: Mapping[str, Any]) -> Tool:
+    inner = next(
+        (given[key] for key in ("function", "toolSpec") if isinstance(given.get(key), Mapping)), given
+    )
+    if not isinstance(name := inner.get("name"), str) or not name:
+        raise Error(f"A declaration needs a `name`, as a string. This one has the keys {list(inner)}.")
+    schema = unwrapped(dict(inner), is_tool=True)
+    if inner is given.get("function"):
+        return Tool(name, schema, dict(given))
+    return Tool(name, schema, _declaration(name, inner.get("description"), schema))
+
+
+def _from_python(given: Any) -> Tool:
+    if not callable(given) or not str(name := getattr(given, "__name__", "")).isidentifier():
+        raise Error(f"A tool is a declaration, or a type or a function that has a name, not {given!r}.")
+    schema = given if isinstance(given, type) else _parameters(given)
+    readable = json.loads(schema_text(schema))
+    description = readable.pop("description", None) or inspect.cleandoc(given.__doc__ or "")
+    return Tool(name, schema, _declaration(name, description, readable))
+
+
+def _parameters(function: Callable[..., object]) -> type:
+    """As a TypedDict. `*args` and `**kwargs` ask for nothing, and get nothing."""
+    try:
+        hints = typing.get_type_hints(function, include_extras=True)
+        parameters = inspect.signature(function).parameters
+    except (AttributeError, NameError, SyntaxError, TypeError, ValueError) as error:
+        raise Error(f"The signature of {function.__name__} cannot be read: {error}.") from None
+    fields: dict[str, Any] = {}
+    for name, parameter in parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name not in hints or parameter.kind is parameter.POSITIONAL_ONLY:
+            raise Error(f"`{name}` of {function.__name__} needs a type annotation, and to be passed by name.")
+        hint, is_required = hints[name], parameter.default is parameter.empty
+        if type(parameter.default).__name__ == "FieldInfo":  # Pydantic's `Field(...)`
+            hint, is_required = typing.Annotated[hint, parameter.default], parameter.default.is_required()
+        fields[name] = hint if is_required else typing.NotRequired[hint]
+    return typing.cast(Any, typing.TypedDict)(function.__name__, fields)
+
+
+def _declaration(name: str, description: str | None, schema: Any) -> dict[str, Any]:
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description or "", "parameters": schema},
+    }

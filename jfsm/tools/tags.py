@@ -1,0 +1,57 @@
+"""The tags in a format's strings, and those of them that are tokens."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable
+
+import jax
+
+from jfsm.automata.core import specials
+from jfsm.automata.core.tree import Chars, Concat, Node
+from jfsm.tools.formats import Format
+
+_TAG = r"<[^<>\s]+>|\[/?[A-Z][A-Z_]+\]"
+_FIRST_MARK = 0xD800
+
+
+def atoms(text: str, more_tags: tuple[str, ...] = ()) -> list[str]:
+    """Its tags, and the characters between them."""
+    return re.findall("|".join([*map(re.escape, more_tags), _TAG, "."]), text, re.DOTALL)
+
+
+def tags_in(texts: Iterable[str], more_tags: tuple[str, ...]) -> list[str]:
+    return sorted({atom for text in texts for atom in atoms(text, more_tags) if len(atom) > 1})
+
+
+def common_start(first: str, second: str, more_tags: tuple[str, ...] = ()) -> str:
+    """It never ends inside a tag."""
+    pairs = zip(atoms(first, more_tags), atoms(second, more_tags), strict=False)
+    return "".join(atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+@functools.lru_cache(maxsize=64)
+def tags_of(format: Format) -> list[str]:
+    return tags_in((leaf for leaf in jax.tree.leaves(format) if isinstance(leaf, str)), format.more_tags)
+
+
+class Marks:
+    """Writes each tag that is a token as a surrogate, which no text holds. So a row can be one string."""
+
+    def __init__(self, tokens: tuple[str, ...]) -> None:
+        self.of = {name: chr(_FIRST_MARK + index) for index, name in enumerate(tokens)}
+        self._symbols = {mark: specials.symbol_of(name) for name, mark in self.of.items()}
+        self._names = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+    def text(self, text: str) -> str:
+        return self._names.sub(lambda found: self.of[found[0]], text)
+
+    def format(self, format: Format) -> Format:
+        return jax.tree.map(lambda leaf: self.text(leaf) if isinstance(leaf, str) else leaf, format)
+
+    def symbols(self, marked: str) -> list[int]:
+        return [self._symbols.get(character) or ord(character) for character in marked]
+
+    def node(self, marked: str) -> Node:
+        symbols = self._symbols
+        return Concat(tuple(Chars(specials.of([symbols[c]])) if c in symbols else c for c in marked))
