@@ -7,7 +7,6 @@ masked. Each template gets three tokenizers: its tags are special tokens, added 
 import argparse
 import gzip
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -101,7 +100,7 @@ def written(tokenizer: Any, message: dict[str, Any], tools: list[Any] = TOOLS) -
     chat = [{"role": "user", "content": "Go."}]
     prompt = tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, add_generation_prompt=True)
     whole = tokenizer.apply_chat_template([*chat, message], tools=tools, tokenize=False)
-    return whole[len(os.path.commonprefix([prompt, whole])) :]
+    return whole[next((at for at, character in enumerate(prompt) if whole[at] != character), len(prompt)) :]
 
 
 def ids_of(text: str, tokenizer: Any, vocabulary: jfsm.Vocabulary) -> list[int]:

@@ -17,7 +17,7 @@ from jfsm.decode.inputs.options import Constraints, Keywords, Prompt, read_optio
 from jfsm.decode.inputs.windows import Windows
 from jfsm.decode.model import Model
 from jfsm.decode.results.generation import RUNNING, Generation
-from jfsm.decode.results.unpad import unpad
+from jfsm.decode.results.unpad import unpad_generation
 
 _PASSES_BETWEEN_INTERRUPTS = 8
 
@@ -76,5 +76,7 @@ def _window(params: Model, call: Call, batch_size: int, bar: tqdm) -> Iterator[G
                 yield call.finished(params, so_far, cache)
             else:
                 shape = (min(batch_size, count - first), *samples)
-                yield unpad(so_far, shape, call.options.max_tokens, first * copies)
+                yield unpad_generation(
+                    so_far, params.vocabulary, shape, call.options.max_tokens, first * copies
+                )
             first += batch_size

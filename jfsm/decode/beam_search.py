@@ -25,7 +25,7 @@ from jfsm.decode.inputs.passes import unread_width, with_chunks, with_past, with
 from jfsm.decode.inputs.shapes import bucket, fit_shapes
 from jfsm.decode.model import Model
 from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.unpad import result_shape, unpad
+from jfsm.decode.results.unpad import result_shape, unpad_generation
 from jfsm.decode.search.beams import Search, beam_loop
 from jfsm.tokens import spellings
 
@@ -93,4 +93,5 @@ def beam_search(
         reach = bucket(max(map(len, stops)), _MIN_REACH) if stops else 0
         search = Search(request.for_batch(), spellings(params.vocabulary), penalty)
         results = beam_loop(params, search, sizes, reach)
-        return unpad(results, result_shape(len(prompts.tokens), given.single, width), options.max_tokens)
+        shape = result_shape(len(prompts.tokens), given.single, width)
+        return unpad_generation(results, params.vocabulary, shape, options.max_tokens)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import json
 import sys
 import warnings
@@ -13,7 +12,7 @@ from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsupportedError
 from jfsm.automata import Automaton, from_dfa
 from jfsm.automata.algorithms.derivatives import TooLarge, TooSlow
-from jfsm.automata.core.budget import Budget, showing_progress
+from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.python.type_hints import SchemaLike, to_schema
 from jfsm.schema.read.document import Document
@@ -139,7 +138,7 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
     attempt = Attempt(options)
     while True:
         try:
-            with _collector_paused():
+            with collector_paused():
                 dfa = Writer(solver, attempt, scalar_dfas).document(document.root)
             break
         except TooLarge as failure:
@@ -166,18 +165,6 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
             f"To keep the automaton small, {' '.join(lowered)} Give the option to choose for yourself."
         )
     return from_dfa(dfa), notices
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A large tree has a million nodes, which Python's cycle collector would scan again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _summary(reasons: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from jfsm._errors import Error, UnsatisfiableError, UnsupportedError, raised_by
 from jfsm.automata import Automaton, as_built, for_tokens, regex, special_names
 from jfsm.automata.automaton import Text
 from jfsm.automata.core import charset
-from jfsm.automata.core.budget import showing_progress
+from jfsm.automata.core.budget import collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.display import describe
 from jfsm.schema import Options, schema_automaton
@@ -113,7 +113,7 @@ def tool_calls(
         found.sorts_keys,
     )
     schemas = {}
-    with showing_progress("reading the tools"):
+    with showing_progress("reading the tools"), collector_paused():
         for tool in chosen:
             with raised_by(f"Tool {tool.name!r}"):
                 _check_name(tool.name, found)

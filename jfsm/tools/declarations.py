@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +12,9 @@ from jfsm.schema import SchemaLike, schema_text
 from jfsm.schema.read.envelopes import unwrapped
 
 ToolLike: TypeAlias = Mapping[str, Any] | type | Callable[..., object]
+
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_MAX_INLINED = 3  # levels of definitions, since each may multiply a declaration's length
 
 
 class Tool(NamedTuple):
@@ -41,7 +45,9 @@ def _declared(given: Mapping[str, Any]) -> Tool:
         raise Error(f"A declaration needs a `name`, as a string. This one has the keys {list(inner)}.")
     schema = unwrapped(dict(inner), is_tool=True)
     if inner is given.get("function"):
-        return Tool(name, schema, dict(given))
+        filled = _declaration(name, inner.get("description"), schema)["function"]
+        missing = {key: value for key, value in filled.items() if inner.get(key) is None}
+        return Tool(name, schema, {**given, "function": {**inner, **missing}})
     return Tool(name, schema, _declaration(name, inner.get("description"), schema))
 
 
@@ -50,15 +56,41 @@ def _from_python(given: Any) -> Tool:
         raise Error(f"A tool is a declaration, or a type or a function that has a name, not {given!r}.")
     schema = given if isinstance(given, type) else _parameters(given)
     readable = json.loads(schema_text(schema))
+    definitions = readable.pop("$defs", {})
+    readable = _spelled_out(readable, definitions)
+    if '"$ref"' in json.dumps(readable):
+        readable["$defs"] = definitions
     description = readable.pop("description", None) or inspect.cleandoc(given.__doc__ or "")
     return Tool(name, schema, _declaration(name, description, readable))
+
+
+def _spelled_out(part: Any, definitions: dict[str, Any], inside: tuple[str, ...] = ()) -> Any:
+    """For the templates that describe a tool in their own words. They follow no `$ref`, and need a `type`."""
+    if isinstance(part, list):
+        return [_spelled_out(item, definitions, inside) for item in part]
+    if not isinstance(part, dict):
+        return part
+    name = str(part.get("$ref")).removeprefix("#/$defs/")
+    if name in definitions and name not in inside and len(inside) < _MAX_INLINED:
+        beside = {key: value for key, value in part.items() if key != "$ref"}
+        return _spelled_out(definitions[name] | beside, definitions, (*inside, name))
+    kinds = set(map(type, part["enum"])) if isinstance(part.get("enum"), list) else set()
+    typed = {"type": _TYPES[kinds.pop()]} if len(kinds) == 1 and kinds <= _TYPES.keys() else {}
+    return typed | {key: _spelled_out(value, definitions, inside) for key, value in part.items()}
 
 
 def _parameters(function: Callable[..., object]) -> type:
     """As a TypedDict. `*args` and `**kwargs` ask for nothing, and get nothing."""
     try:
-        hints = typing.get_type_hints(function, include_extras=True)
         parameters = inspect.signature(function).parameters
+        # The return type is left out, since it may name what is imported only for a type checker.
+        given = {
+            name: each.annotation for name, each in parameters.items() if each.annotation is not each.empty
+        }
+        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        hints = typing.get_type_hints(
+            types.SimpleNamespace(__annotations__=given), scope, include_extras=True
+        )
     except (AttributeError, NameError, SyntaxError, TypeError, ValueError) as error:
         raise Error(f"The signature of {function.__name__} cannot be read: {error}.") from None
     fields: dict[str, Any] = {}

@@ -15,7 +15,7 @@ from jfsm.tools.values import closer_of, readings
 _QUESTION, _TEXT, _THOUGHT, _STRING = "Jq7question", "Jq7text", "Jq7thought", "Jq7string"
 _NAME, _OTHER_NAME = "jq7_one", "jq7_second"
 _KEY, _EARLIER_KEY, _NUMBER, _OTHER_NUMBER = "jq7_z", "jq7_a", 73191, 82461
-_IDS = ("jq7id0000", "jq7id1111")
+_IDS = ("jq7id0000", "jq7id1111", "jq7id2222")
 _AWKWARD = "a\n\\<&>b"
 _NESTED = ([_STRING, True, {_KEY: [None, 1.5]}], {_EARLIER_KEY: _STRING, _KEY: {}})
 _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -45,7 +45,8 @@ class _Unknown(Exception):
 def format_of(vocabulary: Vocabulary, options: Mapping[str, Any]) -> Format:
     tokenizer = tokenizer_of(vocabulary)
     which = f"The chat template of {getattr(tokenizer, 'name_or_path', '') or 'this tokenizer'}"
-    advice = f"Give a format by name, as in `jfsm.tool_calls(tools, 'hermes')`. The names are {', '.join(FORMATS)}."
+    names = ", ".join(FORMATS)
+    advice = f"Give a format by name, as in `jfsm.tool_calls(tools, 'hermes')`. The names are {names}."
     if not hasattr(tokenizer, "apply_chat_template") or not options.get(
         "chat_template", tokenizer.chat_template
     ):
@@ -142,14 +143,23 @@ class _Probe:
         head = self._past_prompt(head)
         return head.rpartition(thinking.end)[2] if thinking else head
 
+    def _past_gap(self, head: str) -> str:
+        """A space before a tag is no part of a call, which would otherwise go unseen without it."""
+        return head.lstrip() if self._begins_with_tag(head.lstrip()) else head.lstrip("\n")
+
+    def _begins_with_tag(self, text: str) -> bool:
+        return bool(text) and len(atoms(text, self._tags)[0]) > 1
+
     def _opening(self) -> tuple[Thinking | None, str, str]:
         """The thinking, the white space after it, and all that stands before the first name."""
         head = _split(self._turn([(_NAME, {})]), _NAME)[0]
-        for field in _THINKING_FIELDS:
+        source = str(self._options.get("chat_template", tokenizer_of(self._vocabulary).chat_template))
+        # `transformers` may copy one field to another, so those that the template names come first.
+        for field in sorted(_THINKING_FIELDS, key=lambda field: field not in source):
             if _THOUGHT in (text := self._try([(_NAME, {})], **{field: _THOUGHT})).partition(_NAME)[0]:
                 before, after, _ = _split(text, _THOUGHT, _NAME)
                 first_tag = Thinking("", "".join(self._tags_of(after)[:1]) or "\1")
-                start = self._past_thinking(head, first_tag).lstrip("\n")
+                start = self._past_gap(self._past_thinking(head, first_tag))
                 end = after.removesuffix(start)
                 if end == after or not self._tags_of(end):
                     raise _Unknown("no tag ends its thinking")
@@ -163,15 +173,13 @@ class _Probe:
                     )
                 return thinking, end[len(end.rstrip()) :], start
         # Older templates take thinking as part of the content, and drop it.
-        if "</think>" in str(
-            self._options.get("chat_template", tokenizer_of(self._vocabulary).chat_template)
-        ):
+        if "</think>" in source:
             last = self._tags_of(self._prompt)[-1:]
             prompt: Any = "opens" if last == ["<think>"] else "closes" if last == ["</think>"] else "leaves"
             thinking = Thinking("<think>", "</think>", prompt=prompt)
-            return thinking, "\n\n", self._past_thinking(head, thinking).lstrip("\n")
+            return thinking, "\n\n", self._past_gap(self._past_thinking(head, thinking))
         head = self._past_prompt(head)
-        return None, head.removesuffix(head.lstrip("\n")), head.lstrip("\n")
+        return None, head.removesuffix(self._past_gap(head)), self._past_gap(head)
 
     def _calls(self, format: Format, after_answer: str) -> Format:
         one: Call = (_NAME, {_KEY: _NUMBER})
@@ -185,6 +193,10 @@ class _Probe:
             joint = _split(two, _NUMBER, _OTHER_NAME)[1]
             shared = common_start(end, joint, self._tags)
             end, format = shared, format._replace(between=joint[len(shared) :], end=end[len(shared) :])
+            if len({*self._turn([one] * 3).split(_NAME)[1:3]}) > 1:
+                raise _Unknown("it numbers its calls")
+        if first_key.endswith("{'"):
+            raise _Unknown("it takes a call's arguments only as a string")
         ending = format.end + ending
 
         def after_name(arguments: dict[str, Any]) -> str:
@@ -217,7 +229,8 @@ class _Probe:
         gap = text.partition(_TEXT)[2].partition(format.start)[0]
         if _TEXT in text and _NAME in text and not gap.strip():
             return format._replace(text_gap=gap)
-        return format._replace(text="before" if len(atoms(format.start, self._tags)[0]) > 1 else "instead")
+        is_bare = format.start.lstrip()[0] in "{[" and not self._begins_with_tag(format.start)
+        return format._replace(text="instead" if is_bare else "before")
 
     def _needs_ids(self) -> bool:
         """Whether a chat with the tools' results is any different without them."""

@@ -59,6 +59,9 @@ class _Walk:
         self._rows, self._form, self._space = objects.rows(), form, " " * spaced
         self._after: Callable[[int | None, str], int | None] = functools.cache(objects.after)
         self._closer = closer_of(form)[1]
+        # As with `f()`, what ends a call without arguments must not begin a key.
+        empty = form.none[len(form.first_key) :][:1] * form.none.startswith(form.first_key)
+        self._not_in_keys = charset.of(form.key_end[0] + empty + _CONTROLS)
 
     def start(self, state: int) -> Moves:
         yield self._form.none, (self.end, self._after(state, "{}"))
@@ -74,7 +77,7 @@ class _Walk:
             yield "", (self._bare_key, self._after(state, '"'), closers)
 
     def _bare_key(self, state: int, closers: str) -> Moves:
-        reserved = charset.of((":" if closers else self._form.key_end[0]) + ")}" + _CONTROLS)
+        reserved = _NOT_IN_NESTED_KEYS if closers else self._not_in_keys
         edges = self._characters(state)
         is_free = any(low <= _FREE_KEY <= high for chars, _ in edges for low, high in chars)
         for chars, target in edges:
@@ -155,6 +158,7 @@ class _Walk:
 
 
 _QUOTE_AND_BACKSLASH = charset.of('"\\')
+_NOT_IN_NESTED_KEYS = charset.of(":}" + _CONTROLS)
 _NOT_IN_PYTHON = charset.of("'\\" + _CONTROLS)
 _without = functools.lru_cache(maxsize=4096)(charset.difference)
 

@@ -13,6 +13,7 @@ from jfsm.tools.formats import Format
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z][A-Z_]+\]"
 _FIRST_MARK = 0xD800
+_MARK = re.compile("([\ud800-\udfff])")
 
 
 def atoms(text: str, more_tags: tuple[str, ...] = ()) -> list[str]:
@@ -53,5 +54,10 @@ class Marks:
         return [self._symbols.get(character) or ord(character) for character in marked]
 
     def node(self, marked: str) -> Node:
+        parts = _MARK.split(marked)
+        if len(parts) == 1:
+            return marked
         symbols = self._symbols
-        return Concat(tuple(Chars(specials.of([symbols[c]])) if c in symbols else c for c in marked))
+        return Concat(
+            tuple(Chars(specials.of([symbols[part]])) if part in symbols else part for part in parts)
+        )

@@ -90,7 +90,9 @@ def _frame(format: Format, tokens: tuple[str, ...], rules: Rules) -> DFA:
     if not rules.must_call:
         answer = say(format.answer_start) + text
         if format.text == "instead" and not format.answer_start:
-            answer -= regex(r"\s*") + literal(format.start[0]) + anything
+            # Where calls are allowed, a model that opens a bracket means one, and is held to the format.
+            opening = "".join(format.start.partition(ID)[0].split())[: 1 if rules.may_call else None]
+            answer -= regex("".join(rf"\s*{re.escape(character)}" for character in opening)) + anything
         turns.append(answer + endings)
     if rules.may_call:
         heads = []

@@ -42,7 +42,7 @@ def words_of(form: Arguments, is_nested: bool) -> dict[str, str]:
 
 
 def read_arguments(text: str, at: int, form: Arguments, spaced: bool, schema: DFA) -> tuple[Any, int]:
-    """With where they end. A bare `5` may be a number or a string, so it takes a reading that `schema` holds."""
+    """With where they end. A bare `5` may be a number or a string, and `schema` says which."""
     if text.startswith(form.none, at) and schema.accepts("{}"):
         return {}, at + len(form.none)
     paths, seen = [(at + len(form.first_key), schema.after(0, "{"), "{")], set()

@@ -31,23 +31,32 @@ def structural_tag(tools: list[dict[str, Any]]) -> str:
     return json.dumps({"type": "structural_tag", "format": format})
 
 
+def has_calls(schema: Any) -> bool:
+    """A few of the schemas contradict themselves."""
+    return jfsm.json_schema(schema) != jfsm.regex("(?!)")
+
+
 def run(rounds: int, cases: dict[str, Any]) -> Iterator[Comparison]:
     # The ids hold the functions' names, and a hash that keeps them apart.
-    calls = {name: schema for name, schema in cases.items() if name.startswith("Glaive")}
+    calls = {
+        name: schema for name, schema in cases.items() if name.startswith("Glaive") and has_calls(schema)
+    }
     tools = [
         {"name": name.split("---")[-1].removesuffix(".json"), "parameters": each}
         for name, each in calls.items()
     ]
     xgrammar, tables = peers.xgrammar_compiler(subjects.tekken()), {}
     for count in 20, 128:
-        assert len(chosen := tools[:count]) == count
+        chosen = tools[:count]
+        assert len(chosen) == count
         tables[f"{count} tools"] = table = compile_afresh(chosen, "hermes")
         sides = {
             "jfsm": timer(functools.partial(compile_afresh, chosen, "hermes")),
             "XGrammar": timer(functools.partial(xgrammar.compile_structural_tag, structural_tag(chosen))),
             "jfsm, with tagged arguments": timer(functools.partial(compile_afresh, chosen, "qwen3-coder")),
         }
-        sizes = f"{table.nbytes / 1e6:.0f} MB, or {compile_afresh(chosen, 'qwen3-coder').nbytes / 1e6:.0f} MB tagged"
+        tagged = compile_afresh(chosen, "qwen3-coder")
+        sizes = f"{table.nbytes / 1e6:.0f} MB, or {tagged.nbytes / 1e6:.0f} MB tagged"
         yield compare(f"{count} tools, a table of {sizes}", "ms", sides, min(rounds, 3), warm=False)
 
     vocabulary = subjects.tekken()

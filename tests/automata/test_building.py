@@ -1,4 +1,4 @@
-"""`literal`, `until`, `repeat` and `special`, against `re`. There a letter stands in for each special token."""
+"""`literal`, `until`, `repeat` and `special`, against `re`. There a letter stands for a special token."""
 
 import itertools
 import pickle

@@ -50,14 +50,13 @@ TEMPLATES = {
         + each('{"tool":"{{ name }}","input":{{ args|tojson(separators=(",", ":")) }}}'),
         answer="{{ m.content }}<eos>",
     ),
+    "a space before the tag": template(each(" <use>" + NAMED + "}</use>")),
     "a name and JSON": template(each("[CALL]{{ name }}[WITH]" + JSON)),
     "a list with ids": template("[CALLS][" + each(NAMED + ', "id": "{{ c.id }}"}', ", ") + "]"),
     "tagged arguments": template(
         each(
             "<use>\n<tool={{ name }}>\n"
-            + members(
-                "<arg={{ k }}>\n{{ v|tojson if v is mapping or (v is sequence and v is not string) else v }}\n</arg>\n"
-            )
+            + members("<arg={{ k }}>\n{{ v|tojson if v is sequence and v is not string else v }}\n</arg>\n")
             + "</use>",
             "\n",
         ),
@@ -77,7 +76,8 @@ TEMPLATES = {
         answer="{{ m.content }}<turn|>",
     ),
     "channels": template(
-        " for=tools.{{ m.tool_calls[0].function.name }}<|to|>json<|body|>{{ m.tool_calls[0].function.arguments|tojson }}",
+        " for=tools.{{ m.tool_calls[0].function.name }}<|to|>json<|body|>"
+        "{{ m.tool_calls[0].function.arguments|tojson }}",
         thinking="{% if m.thinking %}<|to|>self<|body|>{{ m.thinking }}<|next|>assistant{% endif %}",
         ending="<|call|>",
         answer="<|to|>user<|body|>{{ m.content }}<|return|>",

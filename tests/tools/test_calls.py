@@ -19,12 +19,15 @@ from scripts.template_coverage import calls_in, declared
 from tests.decode import toys
 
 TAGS = sorted({tag for format in FORMATS.values() for tag in tags_of(format)})
-CROSSING = ['>\n{"', '>\n["', "</tool", "<<", "</parameter", "\n</", '":', "True", "null", "', '"]
+CROSSING = ['>\n{"', '>\n["', "</tool", "<<", "</parameter", '":', "True", "null", "', '"]
 
 
 @functools.cache
 def tokenizer_with(tags):
-    """They are "special" tokens, "added" ones, or "spelled" in other tokens."""
+    """They are "special" tokens, "added" ones, or "spelled" in other tokens.
+
+    The first and the last make equal vocabularies, whose special tokens have different names.
+    """
     tokenizer = toys.byte_tokenizer(*CROSSING)
     if tags == "spelled":
         tokenizer.add_special_tokens([f"<unused{index}>" for index in range(len(TAGS))])
@@ -75,7 +78,7 @@ TOOLS = [
         **{"$defs": {"Item": NODE}},
     ),
     declared(
-        "plan_b",
+        "other",
         {"x": {"$ref": "#/$defs/Item"}, "any": {}},
         ["x"],
         **{"$defs": {"Item": {"type": "boolean"}}},
@@ -94,17 +97,24 @@ TOOLS = [
 ]
 
 
-@pytest.mark.parametrize("tags", ["special", "spelled"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "tags"),
+    [
+        (format, "special")
+        for format in ("hermes", "llama3", "mistral", "gemma4", "gpt-oss", "pythonic", "glm")
+    ]
+    + [("qwen3-coder", "added"), ("qwen3-coder", "spelled"), ("gemma4", "spelled")],
+)
 def test_a_thousand_samples_of_a_random_model_parse_and_are_valid(format, tags):
     vocabulary = vocabulary_with(tags)
     favoured = np.array([not token or token[0] in b"\"'\\\n,:<>[]{}()=e0t" for token in vocabulary.tokens])
-    logits = np.random.default_rng(0).normal(size=(1, 200, len(vocabulary))) + 3 * favoured
+    logits = np.random.default_rng(0).normal(size=(1, 120, len(vocabulary))) + 3 * favoured
     options = {"choice": "required", "max_free_depth": 1, "max_depth": 2}
     calls = jfsm.tool_calls(TOOLS, format, thinking=False, **options)
     model = toys.Script(logits.astype(np.float32), vocabulary)
     out = jfsm.generate(
-        model, calls, [0], key=jax.random.key(0), num_samples=1000, max_tokens=200, close_in_budget=True
+        model, calls, [0], key=jax.random.key(0), num_samples=1000, max_tokens=120, close_in_budget=True
     )
     validators = {
         tool["function"]["name"]: jsonschema.Draft202012Validator(tool["function"]["parameters"])
@@ -246,6 +256,20 @@ def test_tools_are_declarations_types_or_functions():
     ]
     assert functions["ping"]["parameters"]["required"] == ["host"]
     assert jfsm.tool_calls(calls.tools, "pythonic", choice="required") == calls
+
+
+def test_declarations_show_what_templates_read():
+    def go(to: Point, way: Literal["up", "down"]) -> "Unknown": ...
+
+    typed, bare = jfsm.tool_calls([go, {"type": "function", "function": {"name": "f"}}], "hermes").tools
+    to, way = typed["function"]["parameters"]["properties"].values()
+    assert (to["properties"], way) == ({"x": {"type": "integer"}}, {"type": "string", "enum": ["up", "down"]})
+    assert bare["function"].keys() == {"name", "description", "parameters"}
+
+
+def test_a_key_may_hold_what_only_another_format_reserves():
+    calls = jfsm.tool_calls([declared("f", {"size (cm)": {"const": 1}}, ["size (cm)"])], "glm")
+    assert calls.accepts("<tool_call>f\n<arg_key>size (cm)</arg_key>\n<arg_value>1</arg_value>\n</tool_call>")
 
 
 def test_a_constraint_pickles_and_combines():

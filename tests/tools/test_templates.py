@@ -68,7 +68,7 @@ def test_a_message_has_its_thinking_its_text_and_its_calls():
         "tool_calls": [{"type": "function", "function": {"name": "get", "arguments": {}}}],
     }
     assert parse("No.") == {"role": "assistant", "content": "No."}
-    with pytest.raises(jfsm.Error, match="does not parse: Rejected at index 12.*expected 'get'"):
+    with pytest.raises(jfsm.Error, match=r"does not parse: Rejected at index 12.*expected 'get'"):
         parse(GET.replace("get", "set"))
 
 
@@ -102,7 +102,8 @@ def test_ids_are_those_that_the_model_wrote_or_are_made_up_where_results_need_th
         == "abcDEF123"
     )
     needy = TEMPLATES["JSON between tags"] + "{% for m in messages if m.role == 'tool' %}"
-    needy += "{{ (messages[1].tool_calls|selectattr('id', 'eq', m.tool_call_id)|first).function.name }}{% endfor %}"
+    needy += "{{ (messages[1].tool_calls|selectattr('id', 'eq', m.tool_call_id)|first).function.name }}"
+    needy += "{% endfor %}"
     tokenizer, vocabulary = coverage.vocabulary_for(needy, "special")
     out = coverage.generation_of(coverage.ids_of(f"{GET}\n{GET}", tokenizer, vocabulary), vocabulary)
     first, second = (
@@ -114,7 +115,7 @@ def test_ids_are_those_that_the_model_wrote_or_are_made_up_where_results_need_th
 def test_a_turn_may_end_in_the_templates_own_tag_where_that_is_no_end_of_text():
     tokenizer, calls, _ = subject("channels")
     own = jfsm.tool_calls(coverage.TOOLS, tokenizer)  # It knows only `<eos>`.
-    answer = "<|to|>user<|body|>Hi.<|return|>"
+    answer = [jfsm.special("<|to|>"), "user", jfsm.special("<|body|>"), "Hi.", jfsm.special("<|return|>")]
     assert (own.accepts(answer), calls.accepts(answer)) == (True, False)
 
 
@@ -139,6 +140,8 @@ def test_a_special_token_that_does_not_look_like_a_tag_is_still_one():
             template(each("<use>{{ name }} " + members("<v {{ k }}>{{ v|e }}</v>") + "</use>")),
             "writes the string",
         ),
+        (template(each("<use>{{ name }}:{{ loop.index }}" + JSON)), "numbers its calls"),
+        (template(each("<use>{{ name }}:{{ args }}</use>")), "only as a string"),
         (template(each("{{ name }}" + JSON)), "nothing marks the start"),
     ],
 )
@@ -148,8 +151,23 @@ def test_an_unknown_template_is_refused_with_the_way_out(source, reason):
         jfsm.tool_calls(coverage.TOOLS, tokenizer)
 
 
+@pytest.mark.parametrize(
+    ("call", "answers", "near_calls"),
+    [
+        (" <use>{{ name }}" + JSON, [" Hi", "<b>"], ["<use>get{}", "So <use>"]),
+        ("Action: {{ name }} " + JSON, ["A cat."], ["Action: get {}", "So. Action: x"]),
+        ('{"tool": "{{ name }}", "with": ' + JSON + "}", ['{"answer": 1}'], [' {"tool":"get"']),
+    ],
+)
+def test_none_takes_any_answer_that_does_not_open_a_call(call, answers, near_calls):
+    tokenizer = coverage.tokenizer_for(template(each(call), answer="{{ m.content }}<eos>"), "spelled")
+    none = jfsm.tool_calls(coverage.TOOLS, tokenizer, choice="none")
+    assert list(filter(none.accepts, answers + near_calls)) == answers
+
+
 def test_optional_arguments_may_come_first_with_any_key_order():
-    text = "<use>\n<tool=get_weather>\n<arg=metric>\nTrue\n</arg>\n<arg=city>\n5\n</arg>\n<arg=days>\n5\n</arg>\n</use>"
+    text = "<use>\n<tool=get_weather>\n<arg=metric>\nTrue\n</arg>\n<arg=city>\n5\n</arg>\n"
+    text += "<arg=days>\n5\n</arg>\n</use>"
     assert not subject("tagged arguments")[1].accepts(text)
     arguments = coverage.calls_in(subject("tagged arguments", key_order="any")[2](text))[0][1]
     assert json.dumps(arguments) == '{"metric": true, "city": "5", "days": 5}'

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 import itertools
 from collections.abc import Iterator
 
@@ -23,6 +24,18 @@ def showing_progress(stage: str) -> Iterator[None]:
     finally:
         _bar.reset(token)
         ticks.close()  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large build has a million objects, which Python's cycle collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Budget:

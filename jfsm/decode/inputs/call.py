@@ -28,7 +28,7 @@ from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model, Past, Prompts
 from jfsm.decode.results.context import Context
 from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.unpad import result_shape, unpad
+from jfsm.decode.results.unpad import result_shape, unpad_generation
 from jfsm.processors.chain import Chain, read_processors
 from jfsm.processors.past_prompt import PastPrompt
 from jfsm.tokens import Vocabulary, spellings
@@ -60,7 +60,7 @@ class Call(NamedTuple):
 
     def finished(self, params: Model, written: Generation, cache: PyTree) -> Generation:
         """What a program gave, as the caller is to get it."""
-        generation = unpad(written, self.shape, self.options.max_tokens)
+        generation = unpad_generation(written, params.vocabulary, self.shape, self.options.max_tokens)
         if not self.options.keep_context:
             return generation
         prompts, rows = self.request.prompts, math.prod(self.shape)

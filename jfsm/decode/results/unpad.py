@@ -1,11 +1,15 @@
 """Gives the flat, padded rows of a compiled program the shape that the caller asked for."""
 
+import dataclasses
 import functools
 import math
 from typing import TypeVar
 
 import jax
 from jax import Array, lax
+
+from jfsm.decode.results.generation import Generation
+from jfsm.tokens import Vocabulary
 
 Tree = TypeVar("Tree")
 
@@ -27,3 +31,10 @@ def unpad(results: Tree, shape: tuple[int, ...], length: int, first: int | None 
         return leaf.reshape((*shape, *leaf.shape[1:]))
 
     return jax.tree.map(unpad_leaf, results)
+
+
+def unpad_generation(
+    rows: Generation, vocabulary: Vocabulary, shape: tuple[int, ...], length: int, first: int | None = None
+) -> Generation:
+    """`jit` may give back an equal vocabulary from an earlier call, whose special tokens have other names."""
+    return dataclasses.replace(unpad(rows, shape, length, first), _vocabulary=vocabulary)
