@@ -38,7 +38,7 @@ def read_tools(tools: Iterable[ToolLike]) -> dict[str, Tool]:
 
 
 def _declared(given: Mapping[str, Any]) -> Tool:
-    inner = next(
+    inner: Any = next(
         (given[key] for key in ("function", "toolSpec") if isinstance(given.get(key), Mapping)), given
     )
     if not isinstance(name := inner.get("name"), str) or not name:

@@ -193,8 +193,6 @@ class _Probe:
             joint = _split(two, _NUMBER, _OTHER_NAME)[1]
             shared = common_start(end, joint, self._tags)
             end, format = shared, format._replace(between=joint[len(shared) :], end=end[len(shared) :])
-            if len({*self._turn([one] * 3).split(_NAME)[1:3]}) > 1:
-                raise _Unknown("it numbers its calls")
         if first_key.endswith("{'"):
             raise _Unknown("it takes a call's arguments only as a string")
         ending = format.end + ending
@@ -217,6 +215,8 @@ class _Probe:
             raise _Unknown("it does not write every argument alike")
         if any(sentinel in part for part in (*form[:5], *format[:5]) for sentinel in (_NAME, _KEY) if part):
             raise _Unknown("it writes a name twice")
+        if format.between is not None and len({*self._turn([one] * 3).split(_NAME)[1:3]}) > 1:
+            raise _Unknown("it numbers its calls")
         form, spaced = _with_values(form, spelled)
         return _with_arguments(format._replace(spaced=spaced, sorts_keys=sorts_keys), form)
 
