@@ -72,7 +72,9 @@ def passes(platform, params, prompts, **options):
 
         def described(operation):
             name, values = operation.name.partition(".")[2], (operation.operands, operation.results)
-            name = "no choice" if name == "case" and len(operation.regions) == 1 else name
+            if name == "case":  # JAX writes the choice of a platform as one whose outcome is fixed.
+                index = getattr(operation.operands[0].owner, "name", "")
+                name = "no choice" if len(operation.regions) == 1 or index == "stablehlo.constant" else name
             arrays = (
                 [each.type for each in some if isinstance(each.type, ir.RankedTensorType)] for some in values
             )

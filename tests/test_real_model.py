@@ -11,6 +11,7 @@ DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 MODELS = pathlib.Path(__file__).parents[1] / "models"
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_date(capsys):
     assert cli.main(["Apollo 11 landed on ", "--regex", DATE]) == 0
     assert re.fullmatch(DATE + "\n", capsys.readouterr().out)

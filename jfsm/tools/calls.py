@@ -212,8 +212,8 @@ def message_parser(
             if end in marks.of.values() and not (thinks and thinking.prompt == "opens"):
                 text = text.removeprefix(start + end).removeprefix(end)
             thought = thought.lstrip().removeprefix(thinking.start.lstrip())
-        if not bound._built.accepts(symbols := marks.symbols(text)):
-            raise Error(describe.explain(bound._built, symbols).removesuffix("."))
+        if not as_built(bound).accepts(symbols := marks.symbols(text)):
+            raise Error(describe.explain(as_built(bound), symbols).removesuffix("."))
         return read_message(text, thought, format, opening, bound._schemas, thinks)
 
     return parse, {ids[tag]: mark for tag, mark in marks.of.items()}

@@ -128,6 +128,7 @@ def test_a_bias_of_minus_infinity_bars_a_token_even_when_it_is_the_only_one():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.grad(loss)(params)))
 
 
+@pytest.mark.slow
 def test_it_all_runs_without_jit(monkeypatch):
     options = {"top_k": [3, 2, 6], "top_p": 0.8, "processors": [repetition_penalty(1.3)], "top_logprobs": 2}
     arguments = PARAMS, jfsm.regex("[abc]+"), np.array([[1], [3], [2]])

@@ -25,6 +25,7 @@ def usual_broadcasting():
 
 
 @pytest.mark.parametrize("name", ["linen", "nnx", "tunix"])
+@pytest.mark.slow
 def test_an_example_is_consistent_and_generates(name):
     params = example(name).tiny_model(VOCABULARY)
     jfsm.check_model(params)

@@ -47,6 +47,7 @@ def test_a_model_runs_its_rounded_weights(references, family):
 
 @pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_one_row_drafts_and_is_scored(references, dtype):
     call = jfsm.load(references / "llama", dtype=dtype, quantize="int8"), jfsm.regex("abc[0-9]{4}"), "Once"
     out = jfsm.generate(*call, max_tokens=8, draft_tokens=3 * (dtype == "float32"))
@@ -85,6 +86,7 @@ def test_other_forms_are_refused_with_the_right_one(references, options):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_real_models_log_probabilities_move_little(smollm):
     rounded = jfsm.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", quantize="int8")
     ids = np.array(

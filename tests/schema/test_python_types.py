@@ -180,6 +180,7 @@ def test_importing_jfsm_leaves_pydantic_out():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm_fills_a_nested_model(smollm):
     chat = [{"role": "user", "content": "Ana is 31 years old and lives in Lima, Peru. Describe her as JSON."}]
     person = jfsm.generate(smollm, jfsm.json_schema(Person), chat, max_tokens=64).parse(Person)
