@@ -44,7 +44,7 @@ def _declared(given: Mapping[str, Any]) -> Tool:
     if not isinstance(name := inner.get("name"), str) or not name:
         raise Error(f"A declaration needs a `name`, as a string. This one has the keys {list(inner)}.")
     schema = unwrapped(dict(inner), is_tool=True)
-    if inner is given.get("function"):
+    if isinstance(given.get("function"), Mapping):
         filled = _declaration(name, inner.get("description"), schema)["function"]
         missing = {key: value for key, value in filled.items() if inner.get(key) is None}
         return Tool(name, schema, {**given, "function": {**inner, **missing}})
