@@ -21,6 +21,7 @@ from jfsm.decode import (
     score,
     stream,
 )
+from jfsm.grammars import Grammar, from_gbnf, from_lark
 from jfsm.models import bind, load
 from jfsm.schema import json_schema, schema_text
 from jfsm.tokens import TokenFSM, Vocabulary, compile, from_token_sequences, stack
@@ -32,6 +33,7 @@ __all__ = [
     "Error",
     "Finish",
     "Generation",
+    "Grammar",
     "LimitError",
     "Model",
     "Ranking",
@@ -46,7 +48,9 @@ __all__ = [
     "check_model",
     "choice",
     "compile",
+    "from_gbnf",
     "from_interegular",
+    "from_lark",
     "from_token_sequences",
     "generate",
     "generate_batches",

@@ -11,6 +11,7 @@ import jax
 import jfsm
 from jfsm.decode.inputs.healing import last_tokens
 from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.grammars import looks_like_gbnf
 from jfsm.matchers import NO_TOKEN
 from jfsm.models.decoder import Decoder
 
@@ -34,6 +35,15 @@ def _parser() -> argparse.ArgumentParser:
     constraint.add_argument(
         "--schema", metavar="FILE", type=pathlib.Path, help="the text must be JSON that fits this JSON Schema"
     )
+    constraint.add_argument(
+        "--grammar", metavar="FILE", type=pathlib.Path, help="the text must fit this GBNF or Lark grammar"
+    )
+    parser.add_argument(
+        "--start", metavar="RULE", help="of the grammar (default: root in GBNF, start in Lark)"
+    )
+    parser.add_argument(
+        "--import-path", metavar="FOLDER", action="append", help="where a Lark grammar's %%import may look"
+    )
     parser.add_argument(
         "--no-heal", dest="heal", action="store_false", help="do not let a token span the prompt's end"
     )
@@ -54,13 +64,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | None:
-    if arguments.schema is not None:
+def _grammar(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar:
+    text, suffix = arguments.grammar.read_bytes(), arguments.grammar.suffix.lower()
+    if suffix == ".gbnf" or (suffix != ".lark" and looks_like_gbnf(text)):
+        return jfsm.from_gbnf(text, arguments.start or "root")
+    return jfsm.from_lark(text, arguments.start or "start", import_paths=arguments.import_path or ())
+
+
+def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar | None:
+    if arguments.grammar is None and (arguments.start or arguments.import_path):
+        raise jfsm.Error("--start and --import-path need --grammar.")
+    if (path := arguments.schema or arguments.grammar) is not None:
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            automaton = jfsm.json_schema(arguments.schema.read_bytes(), dialect=arguments.dialect)
+            if arguments.grammar is None:
+                constraint = jfsm.json_schema(path.read_bytes(), dialect=arguments.dialect)
+            else:
+                constraint = _grammar(arguments)
         for warning in caught:
-            print(f"jfsm: {arguments.schema}: {warning.message}", file=sys.stderr)
-        return automaton
+            print(f"jfsm: {path}: {warning.message}", file=sys.stderr)
+        return constraint
     if arguments.regex is not None:
         return jfsm.regex(arguments.regex)
     return None if arguments.choice is None else jfsm.choice(arguments.choice)

@@ -11,13 +11,14 @@ ROOT = pathlib.Path(__file__).parents[1]
 # What each package may import. The modules `jfsm._*` lie under all of them, and import none.
 BELOW = {
     "automata": set(),
-    "schema": {"automata"},
-    "tokens": {"automata"},
+    "grammars": {"automata"},
+    "schema": {"automata", "grammars"},
+    "tokens": {"automata", "grammars"},
     "tools": {"automata", "schema", "tokens"},
     "matchers": {"automata", "tokens"},
     "processors": {"tokens"},
     "models": {"tokens"},
-    "decode": {"automata", "schema", "tokens", "tools", "matchers", "processors"},
+    "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
 }
 DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
 # Those of NamedTuple and of Python's parser of patterns, whose underscores do not mean private.

@@ -29,6 +29,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_SHOWN_STATES = 300  # states that can be minimised just to be shown
 
 
+class NotRegular:
+    """The base of `Grammar`, to which an automaton leaves `|` and `+`."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Automaton:
     """A set of texts, as made by `regex`, `choice`, `json_schema` or `from_interegular`.
@@ -84,17 +88,15 @@ class Automaton:
             >>> digits.accepts("1, 2"), digits.accepts("1, 2, 3, 4")
             (True, False)
         """
-        if not _is_count(min) or not (max is None or (_is_count(max) and min <= max)):
-            raise Error(
-                f"`repeat` needs integers with 0 <= min <= max, or max=None, not {min!r} and {max!r}."
-            )
-        least, most = int(min), None if max is None else int(max)
-        tree: Node = Repeat(self._dfa, least, most)
-        if sep is not None:
-            between = text_dfa("`sep`", sep) if isinstance(sep, str) else to_automaton(sep)._dfa
-            later = Repeat(Concat((between, self._dfa)), least and least - 1, most and most - 1)
-            tree = Repeat(Concat((self._dfa, later)), int(least > 0), int(most != 0))
-        return Automaton(determinize(tree, Budget()))
+        counts = read_counts(min, max)
+        between = (
+            text_dfa("`sep`", sep)
+            if isinstance(sep, str)
+            else None
+            if sep is None
+            else to_dfa(to_automaton(sep))
+        )
+        return Automaton(determinize(repeated(self._dfa, *counts, between), Budget()))
 
     def optional(self) -> "Automaton":
         """Its texts, and the empty one.
@@ -120,14 +122,15 @@ class Automaton:
         return self._built if self._is_minimal else minimized(self._built, Budget())
 
     def _symbols(self, method: str, text: "Text") -> list[int]:
-        parts = text if isinstance(text, list | tuple) else [text]
-        return [symbol for part in parts for symbol in _read_part(method, part)]
+        return read_text(method, text)
 
     def _for_tokens(self, is_token: Callable[[str], bool]) -> "Automaton":
         """What to compile for a vocabulary, which `is_token` asks whether it has a token of some name."""
         return self
 
     def __or__(self, other: "AutomatonLike") -> "Automaton":
+        if isinstance(other, NotRegular):
+            return NotImplemented
         return Automaton(algebra.union(self._dfa, to_automaton(other)._dfa, Budget()))
 
     def __and__(self, other: "AutomatonLike") -> "Automaton":
@@ -140,6 +143,8 @@ class Automaton:
         return Automaton(algebra.symmetric_difference(self._dfa, to_automaton(other)._dfa, Budget()))
 
     def __add__(self, other: "AutomatonLike") -> "Automaton":
+        if isinstance(other, NotRegular):
+            return NotImplemented
         return Automaton(determinize(Concat((self._dfa, to_automaton(other)._dfa)), Budget()))
 
     def __invert__(self) -> "Automaton":
@@ -172,6 +177,11 @@ AutomatonLike: TypeAlias = Automaton | FSM
 Text: TypeAlias = str | bytes | Sequence[str | bytes | Automaton]
 
 
+def read_text(method: str, text: Text) -> list[int]:
+    parts = text if isinstance(text, list | tuple) else [text]
+    return [symbol for part in parts for symbol in _read_part(method, part)]
+
+
 def _read_part(method: str, part: object) -> Iterable[int]:
     if isinstance(part, bytes | bytearray):
         part = part.decode("utf-8", "surrogateescape")
@@ -184,6 +194,19 @@ def _read_part(method: str, part: object) -> Iterable[int]:
     raise Error(
         f"`{method}` takes str or bytes, or a list of those and `special`s, not {type(part).__name__}."
     )
+
+
+def read_counts(least: int, most: int | None) -> tuple[int, int | None]:
+    if not _is_count(least) or not (most is None or (_is_count(most) and least <= most)):
+        raise Error(f"`repeat` needs integers with 0 <= min <= max, or max=None, not {least!r} and {most!r}.")
+    return int(least), None if most is None else int(most)
+
+
+def repeated(item: Node, least: int, most: int | None, between: Node | None) -> Node:
+    if between is None:
+        return Repeat(item, least, most)
+    later = Repeat(Concat((between, item)), least and least - 1, most and most - 1)
+    return Repeat(Concat((item, later)), int(least > 0), int(most != 0))
 
 
 def _is_count(value: object) -> bool:
@@ -306,8 +329,12 @@ def to_automaton(constraint: object) -> Automaton:
         return constraint
     if isinstance(constraint, FSM):
         return from_interegular(constraint)
+    if isinstance(constraint, NotRegular):
+        raise UnsupportedError(
+            "This takes an Automaton. A Grammar has only `|`, `+`, `repeat` and `optional`."
+        )
     raise Error(
-        f"A constraint is an Automaton or an interegular.FSM, not {type(constraint).__name__}. "
+        f"A constraint is an Automaton, a Grammar or an interegular.FSM, not {type(constraint).__name__}. "
         "Use `jfsm.regex(pattern)` for a pattern, `jfsm.literal(text)` or `jfsm.choice([text, ...])` for "
         "literal texts, or `jfsm.json_schema(schema)` for a schema or a type."
     )

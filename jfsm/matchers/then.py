@@ -11,7 +11,9 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from jfsm._trees import repeat_rows, where_rows
 from jfsm.matchers.matcher import Count, Matcher, Opening, Rests, Status
-from jfsm.tokens import UNREACHABLE, Spellings, Suffixes, Vocabulary, spellings, suffixes
+from jfsm.tokens import UNREACHABLE, Spellings, Stack, Suffixes, Vocabulary, spellings, suffixes
+
+_ENTRY_LEVELS = 8  # There is a state for each of some 100,000 tokens, so their stacks are short.
 
 
 class _Entries(NamedTuple):
@@ -51,7 +53,9 @@ class Then(NamedTuple):
         entered = second
         if self.entries is not None:
             at = self._prompt(len(tokens)), self.first.slot(first, tokens[:, None])[:, 0]
-            entered = jax.tree.map(lambda leaf: leaf[at], self.entries.state)
+            entered = jax.tree.map(
+                lambda leaf, like: _padded(leaf[at], like.shape), self.entries.state, second
+            )
         return (
             where_rows(in_first, self.first.advance(first, tokens), first),
             where_rows(in_first, entered, self.second.advance(second, tokens)),
@@ -94,6 +98,18 @@ class Then(NamedTuple):
         return jnp.arange(prompts, dtype=jnp.int32).repeat(rows // prompts)
 
 
+def _shortened(node: PyTree) -> PyTree:
+    return node.shortened(_ENTRY_LEVELS) if isinstance(node, Stack) else node
+
+
+def _padded(leaf: Array, shape: tuple[int, ...]) -> Array:
+    return (
+        leaf
+        if leaf.shape == shape
+        else jnp.pad(leaf, [(0, n - own) for n, own in zip(shape, leaf.shape, strict=True)])
+    )
+
+
 def bridged(matcher: Matcher, prompts: int, vocabulary: Vocabulary) -> Matcher:
     """Works the crossings out for a batch, so that a step only looks them up."""
     if not isinstance(matcher, Then):
@@ -112,7 +128,8 @@ def _enter(
     rests = first.rests(prompts)
     slots = rests.size.shape[1]
     place, size = (jnp.broadcast_to(array, (prompts, slots)).ravel() for array in rests)
-    start = repeat_rows(second.init(prompts), slots)
+    start = jax.tree.map(_shortened, second.init(prompts), is_leaf=lambda node: isinstance(node, Stack))
+    start = repeat_rows(start, slots)
 
     def read_piece(carry: tuple[PyTree, Rests]) -> tuple[PyTree, Rests]:
         state, (place, size) = carry

@@ -1,12 +1,14 @@
 """The public functions. `json_schema` runs the stages, and tightens bounds until the automaton is small."""
 
 import contextlib
+import dataclasses
 import functools
 import json
+import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsupportedError
@@ -14,13 +16,17 @@ from jfsm.automata import Automaton, from_dfa
 from jfsm.automata.algorithms.derivatives import TooLarge, TooSlow
 from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA
+from jfsm.grammars import Grammar, build, simplest, to_pushdown
 from jfsm.schema.python.type_hints import SchemaLike, to_schema
 from jfsm.schema.read.document import Document
 from jfsm.schema.read.mistakes import mistakes
 from jfsm.schema.shapes.solver import Solver
 from jfsm.schema.write.attempt import Attempt
-from jfsm.schema.write.options import Options
-from jfsm.schema.write.writer import Writer
+from jfsm.schema.write.options import DEPTHS, Options
+from jfsm.schema.write.stack_writer import StackWriter
+from jfsm.schema.write.writer import Unbounded, Writer
+
+Built = TypeVar("Built")
 
 
 def json_schema(
@@ -30,16 +36,19 @@ def json_schema(
     additional_properties: bool = False,
     key_order: Literal["declared", "any"] = "declared",
     whitespace: Literal["default", "compact", "indented"] = "default",
-    max_depth: int | None = None,
-    max_free_depth: int | None = None,
+    max_depth: float | None = None,
+    max_free_depth: float | None = None,
     max_length: int | None = None,
     max_items: int | None = None,
-) -> Automaton:
+) -> Automaton | Grammar:
     """JSON texts that are valid under a schema.
 
     An optional part that cannot be enforced is left out of the language, with a warning that names it.
     A `max_` option that is None is lowered, with a warning, if its usual value makes the automaton large.
     A warning also names what is ignored but was plainly meant, such as a misspelt keyword.
+
+    The result is a `Grammar`, which nests by a stack, if a depth of `math.inf` needs that, or if an
+    `Automaton` would be past the limits.
 
     Args:
         schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
@@ -49,8 +58,8 @@ def json_schema(
             and other types where a schema has `properties` or `items` but no `type`.
         key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
         whitespace: At most one space after `:` and `,`; none; or as `json.dumps(indent=2)`.
-        max_depth: How deep recursive references nest. Usually 5.
-        max_free_depth: How deep a value nests on which the schema puts no constraint. Usually 4.
+        max_depth: How deep recursive references nest. Usually 5. May be `math.inf`.
+        max_free_depth: How deep a value nests on which the schema puts no constraint. Usually 4, or `math.inf`.
         max_length: A greater `maxLength` is lowered to this. Usually 2,048.
         max_items: A greater `maxItems` or `maxProperties` is lowered to this. Usually 256.
 
@@ -76,17 +85,28 @@ def json_schema(
         max_length,
         max_items,
     )
-    automaton, notices = schema_automaton(schema, options)
+    with _reading(options):
+        constraint, notices = _constraint(_text(to_schema(schema)), options, _limits.current())
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
-    return automaton
+    return constraint
 
 
 def schema_automaton(schema: SchemaLike, options: Options) -> tuple[Automaton, list[str]]:
-    """With what the caller is to be warned of."""
+    """With what the caller is to be warned of. It never uses the stack."""
+    if options.endless:
+        raise UnsupportedError(
+            f"{options.endless[0]}=math.inf is only for `json_schema`. Give a number here."
+        )
+    with _reading(options):
+        return _automaton(_text(to_schema(schema)), options, _limits.current())
+
+
+@contextlib.contextmanager
+def _reading(options: Options) -> Iterator[None]:
     with _deep_nests_refused(), showing_progress("reading the schema"):
         try:
-            return _build(_text(to_schema(schema)), options, _limits.current())
+            yield
         except LimitError as error:
             if options.costly and "jfsm.limits(" in str(error):
                 error.args = (f"{error}. {' '.join(options.costly)}",)
@@ -129,22 +149,60 @@ def _text(schema: dict[str, Any] | bool, **style: Any) -> str:
         raise Error(f"The schema is not JSON: {error}.") from None
 
 
+def _constraint(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
+    try:
+        return _automaton(text, options, limits)
+    except (Unbounded, TooLarge):
+        return _grammar(text, options, limits)
+    except LimitError as error:
+        if "jfsm.limits(" not in str(error):
+            raise
+    free = [] if options.whitespace == "indented" else [name for name in DEPTHS if name not in options.fixed]
+    return _grammar(text, dataclasses.replace(options, **dict.fromkeys(free, math.inf)), limits)  # type: ignore[arg-type]
+
+
 @functools.lru_cache(maxsize=32)
-def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
+def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
     document = Document(text, options.dialect)
-    solver = Solver(Budget(), options.additional_properties)
-    scalar_dfas: dict[Any, DFA] = {}
+    solver, scalar_dfas = Solver(Budget(), options.additional_properties), dict[Any, DFA]()
+
+    def write(attempt: Attempt) -> DFA:
+        return Writer(solver, attempt, scalar_dfas).document(document.root)
+
+    # A caller who allows the stack gets that, and not lower bounds.
     attempt = Attempt(options)
+    dfa, attempt = (write(attempt), attempt) if options.endless else _shrunk(write, attempt, solver)
+    return from_dfa(dfa), _notices(document, solver, attempt, is_empty=not dfa.accepting.any())
+
+
+@functools.lru_cache(maxsize=32)
+def _grammar(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
+    document = Document(text, options.dialect)
+    solver, scalar_dfas = Solver(Budget(), options.additional_properties), dict[Any, DFA]()
+    network, attempt = _shrunk(
+        lambda attempt: StackWriter(solver, attempt, scalar_dfas).network(document.root),
+        Attempt(options),
+        solver,
+    )
+    grammar, bounds = build(network, None, Budget())
+    is_empty = not to_pushdown(grammar).dfa.states
+    return simplest(grammar), _notices(document, solver, attempt, is_empty=is_empty) + bounds
+
+
+def _shrunk(write: Callable[[Attempt], Built], attempt: Attempt, solver: Solver) -> tuple[Built, Attempt]:
+    """The first attempt that is small enough."""
     while True:
         try:
             with collector_paused():
-                dfa = Writer(solver, attempt, scalar_dfas).document(document.root)
-            break
+                return write(attempt), attempt
         except TooLarge as failure:
             attempt = attempt.smaller(solver.budget.spent, was_slow=isinstance(failure, TooSlow))
 
-    if not dfa.accepting.any():
+
+def _notices(document: Document, solver: Solver, attempt: Attempt, *, is_empty: bool) -> list[str]:
+    """Raises instead if what was left out is all that there was."""
+    if is_empty:
         if attempt.omissions:
             raise UnsupportedError(
                 f"No document of this schema can be enforced. {_summary(attempt.omissions)}"
@@ -164,7 +222,7 @@ def _build(text: str, options: Options, limits: _limits.Limits) -> tuple[Automat
         notices.append(
             f"To keep the automaton small, {' '.join(lowered)} Give the option to choose for yourself."
         )
-    return from_dfa(dfa), notices
+    return notices
 
 
 def _summary(reasons: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ What only other packages need from a `Vocabulary` or a `TokenFSM` is a function 
 
 from jfsm.tokens.catalogue import from_token_sequences
 from jfsm.tokens.compiler import compile, stack, stack_from
+from jfsm.tokens.frames import Stack
 from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
 from jfsm.tokens.spellings import Spellings, spellings, token_sizes
@@ -31,6 +32,7 @@ from jfsm.tokens.token_fsm import (
     stacked_rows,
     table_from_host,
     with_eos_ids,
+    with_equal_states,
 )
 from jfsm.tokens.vocabulary import (
     Vocabulary,
@@ -47,6 +49,7 @@ __all__ = [
     "UNREACHABLE",
     "HostTable",
     "Spellings",
+    "Stack",
     "State",
     "Suffixes",
     "TokenFSM",
@@ -84,5 +87,6 @@ __all__ = [
     "token_sizes",
     "tokenizer_of",
     "with_eos_ids",
+    "with_equal_states",
     "without_bytes",
 ]

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -15,12 +16,15 @@ from jfsm.automata import (
     AutomatonLike,
     cache_key,
     for_tokens,
+    from_dfa,
     special_names,
     to_automaton,
     to_byte_dfa,
 )
+from jfsm.grammars import Grammar, to_pushdown
 from jfsm.tokens.host_table import HostTable, concatenate, free_table
 from jfsm.tokens.lowering.lower import lower
+from jfsm.tokens.lowering.lower_pushdown import lower_pushdown, unsplittable
 from jfsm.tokens.text.special_tokens import named_ids
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
@@ -63,11 +67,11 @@ class _TableCache:
 cache = _TableCache(max_bytes=256 << 20)
 
 
-def compile(constraint: AutomatonLike | TokenFSM, vocabulary: VocabularyLike) -> TokenFSM:
+def compile(constraint: AutomatonLike | Grammar | TokenFSM, vocabulary: VocabularyLike) -> TokenFSM:
     """Turns a constraint into device tables for one vocabulary. Recent results are cached.
 
     Args:
-        constraint: An `Automaton` or an `interegular.FSM`. A `TokenFSM` is checked and returned.
+        constraint: An `Automaton`, a `Grammar` or an `interegular.FSM`. A `TokenFSM` is checked and returned.
         vocabulary: A `Vocabulary`, a tokenizer or `params`.
 
     Raises:
@@ -85,12 +89,14 @@ def compile(constraint: AutomatonLike | TokenFSM, vocabulary: VocabularyLike) ->
     if isinstance(constraint, TokenFSM):
         constraint._check_fits(vocabulary)
         return constraint
-    automaton = _read_automaton(constraint, vocabulary)
-    key = "table", _constraint_key(automaton, vocabulary), _vocabulary_key(vocabulary)
-    return cache.get(key, lambda: _to_device(lower(to_byte_dfa(automaton), vocabulary), vocabulary))
+    language = _read_language(constraint, vocabulary)
+    key = "table", _constraint_key(language, vocabulary), _vocabulary_key(vocabulary)
+    return cache.get(key, lambda: _to_device(_lowered(language, vocabulary), vocabulary))
 
 
-def stack(constraints: Iterable[AutomatonLike | TokenFSM | None], vocabulary: VocabularyLike) -> TokenFSM:
+def stack(
+    constraints: Iterable[AutomatonLike | Grammar | TokenFSM | None], vocabulary: VocabularyLike
+) -> TokenFSM:
     """Compiles many constraints into one table, with a row for each.
 
     `table[indices]` picks rows from it, by indices that may be traced, and copies nothing. Equal constraints
@@ -110,7 +116,7 @@ def stack(constraints: Iterable[AutomatonLike | TokenFSM | None], vocabulary: Vo
 
 
 def stack_from(
-    first: int, constraints: Iterable[AutomatonLike | TokenFSM | None], vocabulary: Vocabulary
+    first: int, constraints: Iterable[AutomatonLike | Grammar | TokenFSM | None], vocabulary: Vocabulary
 ) -> TokenFSM:
     """For a part of a longer list. Errors count the constraints from `first`."""
     if isinstance(constraints, str) or not isinstance(constraints, Iterable):
@@ -137,33 +143,54 @@ def stack_from(
 
 
 def _read_row(
-    constraint: AutomatonLike | TokenFSM | None, vocabulary: Vocabulary
-) -> Automaton | TokenFSM | None:
+    constraint: AutomatonLike | Grammar | TokenFSM | None, vocabulary: Vocabulary
+) -> Automaton | Grammar | TokenFSM | None:
     if not isinstance(constraint, TokenFSM):
-        return None if constraint is None else _read_automaton(constraint, vocabulary)
+        return None if constraint is None else _read_language(constraint, vocabulary)
     constraint._check_fits(vocabulary)
     if constraint._rows is not None:
         raise Error("A row takes one constraint, not a stack of them. Pick one with `table[index]`.")
     return constraint
 
 
-def _read_automaton(constraint: object, vocabulary: Vocabulary) -> Automaton:
-    return for_tokens(to_automaton(constraint), lambda name: name in named_ids(vocabulary))
+def _read_language(constraint: object, vocabulary: Vocabulary) -> Automaton | Grammar:
+    if not isinstance(constraint, Grammar):
+        return for_tokens(to_automaton(constraint), lambda name: name in named_ids(vocabulary))
+    if characters := unsplittable(to_pushdown(constraint), vocabulary):
+        warnings.warn(
+            f"The vocabulary has {characters[:20]!r} only inside longer tokens, so the table may allow less "
+            "than the grammar: it keeps to texts that can be finished with a token for each bracket.",
+            stacklevel=3,
+        )
+    return constraint
 
 
-def _constraint_key(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary) -> Hashable:
+def _constraint_key(constraint: Automaton | Grammar | TokenFSM | None, vocabulary: Vocabulary) -> Hashable:
+    if isinstance(constraint, Grammar):
+        pushdown = to_pushdown(constraint)
+        return (
+            pushdown.fingerprint,
+            _limits.current().stack_depth,
+            _constraint_key(from_dfa(pushdown.dfa), vocabulary),
+        )
     if isinstance(constraint, Automaton):  # Equal vocabularies may name their tokens differently.
         return cache_key(constraint), *(named_ids(vocabulary).get(name) for name in special_names(constraint))
     return None if constraint is None else constraint._identity
 
 
-def _host_table(constraint: Automaton | TokenFSM | None, vocabulary: Vocabulary) -> HostTable:
+def _host_table(constraint: Automaton | Grammar | TokenFSM | None, vocabulary: Vocabulary) -> HostTable:
     if constraint is None:
         return free_table(len(vocabulary))
     if isinstance(constraint, TokenFSM):
         return constraint._to_host("stack")
     key = "host", _constraint_key(constraint, vocabulary), _vocabulary_key(vocabulary)
-    return cache.get(key, lambda: lower(to_byte_dfa(constraint), vocabulary))
+    return cache.get(key, lambda: _lowered(constraint, vocabulary))
+
+
+def _lowered(language: Automaton | Grammar, vocabulary: Vocabulary) -> HostTable:
+    if isinstance(language, Grammar):
+        return lower_pushdown(to_pushdown(language), vocabulary)
+    return lower(to_byte_dfa(language), vocabulary)
 
 
 def _to_device(table: HostTable, vocabulary: Vocabulary) -> TokenFSM:

@@ -8,6 +8,7 @@ import os
 import pathlib
 import secrets
 import stat
+from collections.abc import Mapping
 
 import numpy as np
 import safetensors
@@ -15,13 +16,16 @@ import safetensors.numpy
 
 from jfsm import _limits
 from jfsm._errors import Error
+from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
 from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts import LAYOUTS
 
 FORMAT = "jfsm.TokenFSM"
-VERSIONS = ("1", "2")
+VERSIONS = ("1", "2", "3")
 _RANKS = {"token_class": 2, "part": 1, "distance": 1, "source": 1, "move_class": 1, "target": 1}
 _OPTIONAL = ("start", "item")
+_FRAMES = tuple(field.name for field in dataclasses.fields(HostFrames))
+_MAX_STAGES = 1 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +44,11 @@ def write(path: str | os.PathLike[str], header: Header, table: HostTable) -> Non
         for name in (*_RANKS, *_OPTIONAL)
         if (array := getattr(table, name)) is not None
     }
+    if table.frames:
+        arrays |= {name: np.asarray(getattr(table.frames, name), np.int32, order="C") for name in _FRAMES}
     metadata = {
         "format": FORMAT,
-        "version": "2" if _names_an_end(header, table) else "1",
+        "version": "3" if table.frames else "2" if _names_an_end(header, table) else "1",
         "layout": header.layout,
         "token_digest": header.token_digest,
         "eos_ids": json.dumps(header.eos_ids),
@@ -96,6 +102,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
             _check_format(path, metadata)
             _limits.check("max_table_bytes", size, f"The table in {path}")
             names = [*_RANKS, *set(_OPTIONAL).intersection(file.keys())]
+            names += _FRAMES if metadata["version"] == "3" else ()
             if any(file.get_slice(name).get_dtype() not in ("U16", "I32") for name in names):
                 raise Error(f"{path} is damaged: an array has the wrong type.")
             arrays = {name: file.get_tensor(name) for name in names}
@@ -109,8 +116,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
         raise Error(f"{path} is damaged: its metadata cannot be read ({error}).") from None
     if header.layout not in LAYOUTS:
         raise Error(f"{path} has the layout {header.layout!r}, which needs a newer jfsm.")
-    table = HostTable(**arrays)
-    if fault := _broken_invariant(header, table):
+    frames = HostFrames(*map(arrays.pop, _FRAMES)) if metadata["version"] == "3" else None
+    table = HostTable(**(arrays | {"frames": frames}))  # type: ignore[arg-type]
+    if fault := _broken_invariant(header, table) or (frames and _broken_frames(header, frames, table.states)):
         raise Error(f"{path} is damaged: {fault}.")
     return header, table
 
@@ -153,13 +161,12 @@ def _broken_invariant(header: Header, table: HostTable) -> str | None:
         "a state's part": (table.part, 0, parts),
         "a move's source": (table.source, START, states),
         "a move's target": (table.target, START, states),
-        "a distance": (table.distance[ENDED:], 0, states),
+        "a distance": (table.distance[ENDED:], 0, FAR if table.frames else states),
         "a start": (start, 0, states),
         "an item": (item, NO_ITEM, UNREACHABLE),
     }
-    for what, (values, low, end) in ranges.items():
-        if values.size and not low <= int(values.min()) <= int(values.max()) < end:
-            return f"{what} is out of range"
+    if fault := _out_of_range(ranges):
+        return fault
     if table.distance[DEAD] != UNREACHABLE or table.distance[ENDED] != 0:
         return "a reserved state has the wrong distance"
     if ((table.move_class < 0) | (table.move_class >= table.classes[table.part[table.source]])).any():
@@ -168,4 +175,39 @@ def _broken_invariant(header: Header, table: HostTable) -> str | None:
         return "the moves are out of order"
     if not all(type(id_) is int and 0 <= id_ < vocab for id_ in header.eos_ids):
         return "an end-of-text id is out of range"
+    return None
+
+
+def _broken_frames(header: Header, frames: HostFrames, states: int) -> str | None:
+    by_state = frames.frame, frames.inner, frames.exit, frames.rest
+    if (
+        header.layout == "dense"
+        or any(array.ndim != 2 or not array.size for array in (frames.returns, frames.resumes))
+        or any(array.shape != (states,) for array in by_state)
+        or not frames.exit_tokens.shape == frames.exit_levels.shape == (states, frames.returns.shape[1])
+        or frames.bounds.shape != (3,)
+    ):
+        return "the frames' shapes do not fit together"
+    ranges = {
+        "a frame": (frames.frame, 0, len(frames.returns)),
+        "a push's state": (frames.inner, 0, states),
+        "an exit": (frames.exit, NO_EXIT, frames.returns.shape[1]),
+        "a rest": (frames.rest, 0, frames.resumes.shape[1]),
+        "a return": (frames.returns, 0, len(frames.resumes)),
+        "a rest's state": (frames.resumes, 0, states),
+        "a distance to an exit": (frames.exit_tokens, 0, FAR + 1),
+        "a number of levels": (
+            np.append(frames.exit_levels, frames.bounds[0]),
+            0,
+            2 * _limits.MAX_STACK_DEPTH,
+        ),
+        "a number of pops or pushes": (frames.bounds[1:], 0, _MAX_STAGES),
+    }
+    return _out_of_range(ranges)
+
+
+def _out_of_range(ranges: Mapping[str, tuple[np.ndarray, int, int]]) -> str | None:
+    for what, (values, low, end) in ranges.items():
+        if values.size and not low <= int(values.min()) <= int(values.max()) < end:
+            return f"{what} is out of range"
     return None

@@ -11,6 +11,7 @@ from scipy import sparse
 from jfsm.automata import DEAD as DEAD
 from jfsm.automata import ENDED as ENDED
 from jfsm.automata import START as START
+from jfsm.tokens.host_frames import HostFrames, concatenate_frames, without_frames
 
 UNREACHABLE = np.iinfo(np.int32).max
 NO_ITEM = -1
@@ -37,6 +38,7 @@ class HostTable:
     target: Int[np.ndarray, "moves"]
     start: Int[np.ndarray, "*rows"] | None = None  # of a stack; other tables begin at `START`
     item: Int[np.ndarray, "states"] | None = None  # of a catalogue: the item that ends there, or `NO_ITEM`
+    frames: HostFrames | None = None  # of a grammar; `distance` then goes only as far as the nearest pop
 
     @property
     def states(self) -> int:
@@ -118,4 +120,7 @@ def concatenate(tables: Sequence[HostTable], rows: Sequence[int]) -> HostTable:
         target=join_shifted([table.target for table in tables]),
         start=np.where(starts == DEAD, DEAD, starts + shifts[:-1])[list(rows)].astype(np.int32),
         item=join_states([NO_ITEM] * 2, items) if any(t.item is not None for t in tables) else None,
+        frames=concatenate_frames([table.frames or without_frames(table.distance) for table in tables])
+        if any(table.frames for table in tables)
+        else None,
     )

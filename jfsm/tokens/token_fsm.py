@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Integer, Shaped
 
-from jfsm._errors import Error
+from jfsm._errors import Error, UnsupportedError
 from jfsm._tracing import is_traced
 from jfsm.tokens import file_format
+from jfsm.tokens.frames import Frames, Stack, empty_stack
 from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, HostTable
 from jfsm.tokens.layouts import LAYOUTS, DenseRows, Layout, best_layout
 from jfsm.tokens.layouts.layout import padded
@@ -23,7 +24,8 @@ from jfsm.tokens.vocabulary import Vocabulary
 class State(NamedTuple):
     """Where each row is in a `TokenFSM`. Opaque: a pytree whose leaves have a leading batch axis."""
 
-    position: Int[Array, "batch"]
+    position: Int[Array, "*batch"]
+    stack: Stack | None = None  # of a grammar
 
 
 @jax.tree_util.register_dataclass
@@ -46,13 +48,19 @@ class TokenFSM:
     _token_digest: str = dataclasses.field(metadata={"static": True})
     _vocab_size: int = dataclasses.field(metadata={"static": True})
     _eos_ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    _frames: Frames | None = None  # of a grammar
+    _room: tuple[int, int] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )  # in its stacks
 
     def init(self, batch_size: int) -> State:
         """The state of `batch_size` rows before their first token."""
         _check_size("batch_size", batch_size)
         if self._rows not in (None, batch_size):
             raise Error(f"This table has a constraint for each of {self._rows} rows, not {batch_size}.")
-        return State(jnp.full(batch_size, self.start, jnp.int32))
+        return State(
+            jnp.full(batch_size, self.start, jnp.int32), self._room and empty_stack(batch_size, *self._room)
+        )
 
     def allowed(
         self, state: State, width: int | None = None, *, tokens_left: Int[ArrayLike, "*#batch"] | None = None
@@ -64,44 +72,52 @@ class TokenFSM:
             width: Cuts the mask, or pads it with False, to fit the logits.
             tokens_left: Keeps only the tokens after which a match fits in this many, the next one included.
         """
-        states, width = _position(state), self._vocab_size if width is None else width
+        states, width = self._position(state), self._vocab_size if width is None else width
         _check_size("width", width)
         left = None if tokens_left is None else jnp.asarray(tokens_left)
         if left is not None and (left.shape not in ((), states.shape) or left.dtype.kind not in "iu"):
             raise Error(f"`tokens_left` must be an integer, or one for each row, not {tokens_left!r}.")
-        return _allowed(self, states, left, int(width))
+        return _allowed(self, state, left, int(width))
 
     def advance(self, state: State, tokens: Int[ArrayLike, "*batch"] | Sequence[int]) -> State:
         """The state after one token per row. A forbidden token leads to the dead state, for good."""
-        states = _position(state)
+        states = self._position(state)
         ids = jnp.asarray(tokens) if is_traced(tokens) or isinstance(tokens, Array) else np.asarray(tokens)
         if ids.shape != states.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise Error(f"Expected integer tokens of shape {states.shape}, not {ids.dtype} of {ids.shape}.")
         if isinstance(ids, np.ndarray):  # JAX would wrap 64-bit ids around into range.
             ids = ids.astype(np.int64).clip(-1, self._vocab_size).astype(np.int32)
-        return State(_advance(self, states, ids))
+        return _advance(self, state, ids)
 
     def accepting(self, state: State) -> Bool[Array, "*batch"]:
         """Whether each row's text so far is a full match."""
-        return _accepting(self, _position(state))
+        return _accepting(self, self._position(state))
 
     def distance(self, state: State) -> Int[Array, "*batch"]:
-        """The fewest tokens from each row to a match: 0 when accepting, and the largest int32 when dead."""
-        return _at(self._layout.distance, _position(state))
+        """The fewest tokens from each row to a match: 0 when accepting, and the largest int32 when dead.
+
+        A grammar's may be too many, since it counts a token for each bracket that is to be closed.
+        """
+        self._position(state)
+        return _distance(self, state)
 
     def exhausted(self, state: State) -> Bool[Array, "*batch"]:
         """Whether each row is a match that only end-of-text can follow."""
-        return _at(self._layout.final, _position(state))
+        return _at(self._layout.final, self._position(state))
 
     def item(self, state: State) -> Int[Array, "*batch"]:
         """The index of the item of `from_token_sequences` that each row spells, or -1. Ending forgets it."""
-        states = _position(state)
+        states = self._position(state)
         return jnp.full_like(states, NO_ITEM) if self._item is None else _at(self._item, states)
 
     def dense(self) -> "TokenFSM":
         """The same constraint with one column per token, which has `.next_state` and `.allow`."""
         if isinstance(self._layout, DenseRows):
             return self
+        if self._frames is not None:
+            raise UnsupportedError(
+                "A grammar's table has no dense form: where a token leads depends on the stack."
+            )
         return self._from_host(self._to_host("dense"), self._token_digest, self._eos_ids, DenseRows)
 
     def __getitem__(self, index: int | slice | Sequence[int] | Int[ArrayLike, "*rows"]) -> "TokenFSM":
@@ -153,6 +169,7 @@ class TokenFSM:
         states, columns = self._layout.true_shape()
         kind = "dense" if isinstance(self._layout, DenseRows) else f"{columns:,} classes"
         kind += ", packed" if self._layout.name == "packed" else ""
+        kind += "" if self._frames is None else f", {int(self._frames.bounds[0]):,} levels"
         rows = "" if self._rows is None else f"{self._rows:,} rows, "
         return (
             f"TokenFSM({rows}{states:,} states, {self._vocab_size:,} tokens, {kind}, {self.nbytes:,} bytes)"
@@ -178,6 +195,13 @@ class TokenFSM:
     def _first_bytes(self) -> dict[int, frozenset[int]]:
         return {}
 
+    def _position(self, state: State) -> Int[Array, "*batch"]:
+        if not isinstance(state, State):
+            raise Error(f"Expected a state from `init` or `advance`, not {type(state).__name__}.")
+        if self._frames and (state.stack is None or state.stack.distances.shape[-1] < self._frames.room[1]):
+            raise Error("This state is another table's. Get one from this table's `init`.")
+        return state.position
+
     def _next(self, states: Int[Array, "batch"], tokens: Integer[Array, "batch"]) -> Int[Array, "batch"]:
         """Where tokens lead by their moves. End-of-text has one only in a free row, or as a `special`."""
         in_range = tokens.clip(0, self._vocab_size - 1).astype(jnp.int32)
@@ -197,16 +221,28 @@ class TokenFSM:
     ) -> "TokenFSM":
         rows = (layout or best_layout(table)).from_host(table, eos_ids)
         item = None if table.item is None else padded(table.item, len(rows.distance), np.int32, NO_ITEM)
+        frames = table.frames and Frames.from_host(table.frames, len(rows.distance), int(table.classes.max()))
         with jax.ensure_compile_time_eval():  # Tables are cached, so they must never hold a caller's tracer.
-            rows, start, items = jax.device_put((rows, table.start, item))
-        return cls(rows, start, items, token_digest, table.token_class.shape[1], eos_ids)
+            rows, start, items, frames = jax.device_put((rows, table.start, item, frames))
+        return cls(
+            rows,
+            start,
+            items,
+            token_digest,
+            table.token_class.shape[1],
+            eos_ids,
+            frames,
+            frames and frames.room,
+        )
 
     def _to_host(self, method: str) -> HostTable:
         if is_traced(self):
             raise Error(f"`{method}` needs the table's values, so call it outside `jax.jit`.")
         table = self._layout.to_host()
         start, item = jax.device_get((self._start, self._item))
-        return dataclasses.replace(table, start=start, item=None if item is None else item[: table.states])
+        item = None if item is None else item[: table.states]
+        frames = None if self._frames is None else self._frames.to_host(table.states)
+        return dataclasses.replace(table, start=start, item=item, frames=frames)
 
     def _dense_layout(self, attribute: str) -> DenseRows:
         if not isinstance(self._layout, DenseRows):
@@ -221,6 +257,13 @@ def table_from_host(table: HostTable, vocabulary: Vocabulary, eos_ids: tuple[int
 def with_eos_ids(table: TokenFSM, eos_ids: tuple[int, ...]) -> TokenFSM:
     """The same arrays, under the end-of-text ids of another vocabulary with the same tokens."""
     return table if table._eos_ids == eos_ids else dataclasses.replace(table, _eos_ids=eos_ids)
+
+
+def with_equal_states(tables: Sequence[TokenFSM]) -> list[TokenFSM]:
+    """The same tables, with states of one shape: each has a stack that is large enough for any."""
+    rooms = [table._room for table in tables if table._room]
+    room = (max(levels for levels, _ in rooms), max(exits for _, exits in rooms)) if rooms else None
+    return [table if table._room == room else dataclasses.replace(table, _room=room) for table in tables]
 
 
 def stacked_rows(table: TokenFSM) -> int | None:
@@ -244,7 +287,8 @@ def first_bytes(table: TokenFSM, row: int, vocabulary: Vocabulary) -> frozenset[
     if row not in table._first_bytes:
         with jax.ensure_compile_time_eval():
             start = np.broadcast_to(table.start, table._rows or 1)[[row]].astype(np.int32)
-            allowed = np.asarray(table.allowed(State(jnp.asarray(start))))[0]
+            state = State(jnp.asarray(start), table._room and empty_stack(1, *table._room))
+            allowed = np.asarray(table.allowed(state))[0]
         texts = (vocabulary.tokens[id_] for id_ in np.flatnonzero(allowed).tolist())
         table._first_bytes[row] = frozenset(() if allowed.all() else (text[0] for text in texts if text))
     return table._first_bytes[row]
@@ -265,23 +309,38 @@ def is_among(tokens: Integer[Array, "*shape"], ids: tuple[int, ...]) -> Bool[Arr
 
 @functools.partial(jax.jit, static_argnames="width")
 def _allowed(
-    table: TokenFSM, states: Int[Array, "*batch"], tokens_left: Integer[Array, "*#batch"] | None, width: int
+    table: TokenFSM, state: State, tokens_left: Integer[Array, "*#batch"] | None, width: int
 ) -> Bool[Array, "*batch width"]:
-    rows, size = states.ravel(), table._vocab_size
-    within = None if tokens_left is None else jnp.broadcast_to(tokens_left, states.shape).ravel()
+    (rows, stack), shape, size = _in_one_axis(state), state.position.shape, table._vocab_size
+    within = None if tokens_left is None else jnp.broadcast_to(tokens_left, shape).ravel()
+    if table._frames and stack:
+        mask = table._frames.mask(table._layout, rows, stack, within)
+    else:
+        mask = table._layout.mask(rows, within)
     is_eos = is_among(jnp.arange(size, dtype=jnp.int32), table._eos_ids)
-    mask = (is_eos[None] & _accepting(table, rows)[:, None]) | table._layout.mask(rows, within)
-    return jnp.pad(mask[:, :width], ((0, 0), (0, max(0, width - size)))).reshape(*states.shape, width)
+    mask = (is_eos[None] & _accepting(table, rows)[:, None]) | mask
+    return jnp.pad(mask[:, :width], ((0, 0), (0, max(0, width - size)))).reshape(*shape, width)
 
 
 @jax.jit
-def _advance(
-    table: TokenFSM, states: Int[Array, "*batch"], ids: Integer[Array, "*batch"]
-) -> Int[Array, "*batch"]:
+def _advance(table: TokenFSM, state: State, ids: Integer[Array, "*batch"]) -> State:
     if ids.dtype.itemsize < 4:  # too narrow to compare with the vocabulary's size
         ids = ids.astype(jnp.int32)
-    ends = is_among(ids, table._eos_ids) & _accepting(table, states)
-    return jnp.where(ends, ENDED, table._next(states.ravel(), ids.ravel()).reshape(states.shape))
+    rows, stack = _in_one_axis(state)
+    ends = is_among(ids.ravel(), table._eos_ids) & _accepting(table, rows)
+    following = jnp.where(ends, ENDED, table._next(rows, ids.ravel()))
+    if table._frames and stack:
+        following, stack = table._frames.entered(following, stack)
+    return jax.tree.map(lambda new, old: new.reshape(old.shape), State(following, stack), state)
+
+
+@jax.jit
+def _distance(table: TokenFSM, state: State) -> Int[Array, "*batch"]:
+    rows, stack = _in_one_axis(state)
+    distance = (
+        table._frames.distance(rows, stack) if table._frames and stack else table._layout.distance[rows]
+    )
+    return distance.reshape(state.position.shape)
 
 
 @jax.jit
@@ -294,10 +353,9 @@ def _at(values: Shaped[Array, "states"], states: Int[Array, "*batch"]) -> Shaped
     return values[states]
 
 
-def _position(state: State) -> Int[Array, "*batch"]:
-    if not isinstance(state, State):
-        raise Error(f"Expected a state from `init` or `advance`, not {type(state).__name__}.")
-    return state.position
+def _in_one_axis(state: State) -> State:
+    rows, axes = state.position.size, state.position.ndim
+    return jax.tree.map(lambda leaf: leaf.reshape(rows, *leaf.shape[axes:]), state)
 
 
 def _read_index(given: Any, rows: int) -> Integer[Array | np.ndarray, "*picked"]:

@@ -56,6 +56,12 @@ def determinize_by_derivatives(
     return EMPTY if tree is NOTHING else _Construction(builder, max_states, max_work).run(tree)
 
 
+def determinize_each(trees: list[Node], builder: TreeBuilder, max_states: float) -> list[DFA]:
+    """For several trees of one builder, which share the work on their pieces."""
+    construction = _Construction(builder, max_states, math.inf)
+    return [EMPTY if tree is NOTHING else construction.run(tree) for tree in trees]
+
+
 @dataclasses.dataclass
 class _Fragment:
     """The part of a DFA that spells one piece. Its own states come first, then the copies of other pieces."""
@@ -102,8 +108,11 @@ class _Construction:
         accepting[np.searchsorted(np.cumsum(degree), np.flatnonzero(ends), side="right")] = True
         offsets = np.zeros(len(degree) + 1, np.int32)
         np.cumsum(degree - accepting, out=offsets[1:])
-        masks = [mask for mask, index in self._labels.items() if index != _END_LABEL]
-        return DFA(tuple(map(self._alphabet.charset, masks)), offsets, label[~ends], target[~ends], accepting)
+        masks, label = list(self._labels)[1:], label[~ends]
+        is_used = np.bincount(label, minlength=len(masks)) > 0  # Other trees have labels too.
+        charsets = tuple(self._alphabet.charset(masks[index]) for index in np.flatnonzero(is_used).tolist())
+        label = label if is_used.all() else (is_used.cumsum(dtype=np.int32) - 1)[label]
+        return DFA(charsets, offsets, label, target[~ends], accepting)
 
     def _fragment(self, start: Node) -> _Fragment:
         if known := self._fragments.get(start):

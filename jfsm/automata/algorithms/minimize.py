@@ -77,6 +77,17 @@ def minimized(dfa: DFA, budget: Budget) -> DFA:
     return explore(0, step, alphabet, budget)
 
 
+def equivalent_states(rows: list[Row], accepting: list[bool]) -> list[int]:
+    """A number for each state, which equivalent ones share. It is -1 for a dead end."""
+    incoming: list[Row] = [{} for _ in rows]
+    for source, row in enumerate(rows):
+        for target, mask in row.items():
+            incoming[target][source] = mask
+    block_of, blocks = _partition_by_distance(incoming, accepting)
+    _refine(block_of, blocks, incoming)
+    return block_of
+
+
 def _partition_by_distance(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:
     """A first partition, which is already final for a chain of states. Dead ends are left in block -1."""
     block_of = [-1] * len(accepting)

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 
 from jfsm import _limits
+from jfsm._errors import LimitError
 from jfsm._progress import building, track
 
 _WORK_PER_TICK = 100_000  # the work for which a progress bar moves by one
@@ -41,22 +42,26 @@ def collector_paused() -> Iterator[None]:
 class Budget:
     """The work spent on one build. A unit is about one Python operation, or up to 50 bytes kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int | None = None) -> None:
+        """`most` is for a try that may be given up. It counts only if it is below `max_work`."""
         self._limits = _limits.current()
-        self._next_check = min(_WORK_PER_TICK, self._limits.max_work)
+        self._most = self._limits.max_work if most is None else min(most, self._limits.max_work)
+        self._next_check = min(_WORK_PER_TICK, self._most)
         self.spent = 0
 
     def spend(self, work: int) -> None:
         self.spent += work
         if self.spent > self._next_check:
             self.check_ahead(0)
-            self._next_check = min(self.spent + _WORK_PER_TICK, self._limits.max_work)
+            self._next_check = min(self.spent + _WORK_PER_TICK, self._most)
             if ticks := _bar.get():
                 next(ticks)
 
     def check_ahead(self, work: int) -> None:
         """Fails early if `work`, which is sure to be spent later, will not fit."""
         _limits.check("max_work", self.spent + work, "The work of building this automaton")
+        if self.spent + work > self._most:
+            raise LimitError(f"This try at building the automaton takes more work than {self._most:,}.")
 
     def check_states(self, states: int) -> None:
         if states > self._limits.max_states:

@@ -1,5 +1,6 @@
 """Sets of characters, and their form as bit masks."""
 
+import bisect
 import functools
 from collections.abc import Iterable
 
@@ -70,6 +71,15 @@ class Alphabet:
             chars: sum((1 << bit[high + 1]) - (1 << bit[low]) for low, high in chars) for chars in distinct
         }
         self._sets = {mask: chars for chars, mask in self.masks.items()}
+
+    @property
+    def size(self) -> int:
+        """No mask has a bit from this one up."""
+        return len(self._cuts)
+
+    def bit(self, point: int) -> int:
+        """The mask of the piece that holds a code point."""
+        return 1 << bisect.bisect(self._cuts, point) >> 1
 
     def charset(self, mask: int) -> CharSet:
         if mask in self._sets:

@@ -27,7 +27,7 @@ class DFA:
     - States are numbered breadth first.
     - A state has one edge per target, in order of their lowest characters.
 
-    Only `determinize_by_derivatives` and `spliced` make DFAs that are not. `minimized` puts them in it.
+    `determinize_by_derivatives`, `spliced` and grammars make DFAs that are not. `minimized` puts them in it.
     """
 
     charsets: tuple[CharSet, ...]  # in order of first use
@@ -92,7 +92,7 @@ class DFA:
         return digest.hexdigest()
 
 
-def _pack(
+def packed_dfa(
     charsets: Iterable[CharSet],
     offsets: list[int],
     label: list[int],
@@ -105,7 +105,7 @@ def _pack(
     return DFA(tuple(charsets), *arrays)
 
 
-EMPTY = _pack([], [0], [], [], [])
+EMPTY = packed_dfa([], [0], [], [], [])
 
 
 def canonical_dfa(
@@ -133,4 +133,4 @@ def canonical_dfa(
             targets.append(index)
         offsets.append(len(targets))
         accepting.append(accepts)
-    return _pack(map(charset, labels), offsets, edge_labels, targets, accepting)
+    return packed_dfa(map(charset, labels), offsets, edge_labels, targets, accepting)

@@ -8,15 +8,15 @@ from collections.abc import Iterable
 
 from jfsm.automata.core.charset import LAST, CharSet
 
-_FIRST = 1 << 31
+FIRST = 1 << 31
 
 
 def symbol_of(name: str) -> int:
-    return _FIRST + 2 * int.from_bytes(b"\1" + name.encode())
+    return FIRST + 2 * int.from_bytes(b"\1" + name.encode())
 
 
 def name_of(symbol: int) -> str:
-    number = (symbol - _FIRST) // 2
+    number = (symbol - FIRST) // 2
     return number.to_bytes((number.bit_length() + 7) // 8)[1:].decode()
 
 

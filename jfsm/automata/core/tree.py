@@ -64,6 +64,7 @@ class Repeat:
     item: "Node"
     least: int = 0
     most: int | None = None  # no fewer than `least`; None for no bound
+    lazy: bool = False  # changes which match is found first, not whether one is
 
     @functools.cached_property
     def needed(self) -> int:

@@ -68,6 +68,12 @@ def parse_for_search(pattern: str, flags: int, budget: Budget) -> Node:
     return _Translator(pattern, flags, budget).sequence(items, flags)
 
 
+def parse_for_match(pattern: str, budget: Budget) -> Node:
+    """A tree that keeps its anchors just as they are."""
+    parsed = _parsed(pattern, 0, budget)
+    return _Translator(pattern, parsed.state.flags, budget).sequence(parsed, parsed.state.flags)
+
+
 def without_properties(pattern: str, flags: int, budget: Budget) -> str:
     """Spells out each `\\p{...}`, which `re` does not know. Raises `re.error` for any other fault."""
     # Classes of the same length stand in for them, so that errors give positions in the pattern as written.
@@ -142,9 +148,10 @@ class _Translator:
             case "SUBPATTERN":
                 _, added, removed, items = argument
                 return self.sequence(items, _compiler._combine_flags(flags, added, removed))
-            case "MAX_REPEAT" | "MIN_REPEAT":  # laziness changes which match is found, not whether one is
+            case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, items = argument
-                return Repeat(self.sequence(items, flags), least, None if most == _parser.MAXREPEAT else most)
+                most = None if most == _parser.MAXREPEAT else most
+                return Repeat(self.sequence(items, flags), least, most, lazy=kind is _parser.MIN_REPEAT)
             case "ASSERT" | "ASSERT_NOT":
                 direction, items = argument
                 item = self.sequence(items, flags)

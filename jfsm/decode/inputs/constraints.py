@@ -41,6 +41,7 @@ from jfsm.tokens import (
     stacked_rows,
     suffixes,
     with_eos_ids,
+    with_equal_states,
 )
 
 
@@ -113,7 +114,7 @@ def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary, first: 
     tables = [stack([None], vocabulary) if each is None else compile(each, vocabulary) for each in fsm]
     if any(stacked_rows(table) not in (None, 1) for table in tables):
         raise Error("A row takes one constraint, not a stack of them. Pick one with `table[index]`.")
-    return tables
+    return with_equal_states(tables)
 
 
 def check_count(constraints: int, prompts: int) -> None:

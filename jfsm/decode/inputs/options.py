@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 from jfsm._values import read_count, read_flag
 from jfsm.automata import Automaton
 from jfsm.decode.results.context import Context
+from jfsm.grammars import Grammar
 from jfsm.processors import Processor
 from jfsm.tokens import TokenFSM
 
-Constraint: TypeAlias = Automaton | TokenFSM | FSM | None
+Constraint: TypeAlias = Automaton | Grammar | TokenFSM | FSM | None
 Constraints: TypeAlias = Constraint | Sequence[Constraint]
 Chat: TypeAlias = Sequence[Mapping[str, object]]
 Ids: TypeAlias = Sequence[int] | Int[ArrayLike, "*batch width"]

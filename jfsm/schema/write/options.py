@@ -1,20 +1,22 @@
 """The options of `json_schema`."""
 
 import dataclasses
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-from jfsm._errors import Error
+from jfsm._errors import Error, UnsupportedError
 
 
 class Bounds(NamedTuple):
     """The limits on nesting and sizes, which a schema may leave endless or too large for an automaton."""
 
-    max_depth: int
-    max_free_depth: int
+    max_depth: float
+    max_free_depth: float
     max_length: int
     max_items: int
 
 
+DEPTHS = ("max_depth", "max_free_depth")
 _CHOICES = {
     "dialect": ("json-schema", "openapi"),
     "key_order": ("declared", "any"),
@@ -28,8 +30,8 @@ class Options:
     additional_properties: bool
     key_order: str
     whitespace: str
-    max_depth: int | None
-    max_free_depth: int | None
+    max_depth: float | None
+    max_free_depth: float | None
     max_length: int | None
     max_items: int | None
     # For tool calls, which follow a chat template:
@@ -43,8 +45,21 @@ class Options:
             if getattr(self, name) not in choices:
                 raise Error(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
         for name, value in self.fixed.items():
-            if type(value) is not int or value < 0:
-                raise Error(f"{name} must be None or an integer from 0 up, not {value!r}.")
+            if (type(value) is not int or value < 0) and name not in self.endless:
+                kinds = "None, math.inf" if name in DEPTHS else "None"
+                raise Error(f"{name} must be {kinds} or an integer from 0 up, not {value!r}.")
+        if self.endless and self.whitespace == "indented":
+            raise UnsupportedError(
+                f'{self.endless[0]}=math.inf does not go with whitespace="indented", in which each level is '
+                "written differently. Give a number."
+            )
+
+    @property
+    def endless(self) -> list[str]:
+        """The bounds that are left to the stack."""
+        return [
+            name for name in DEPTHS if isinstance(value := getattr(self, name), float) and value == math.inf
+        ]
 
     @property
     def costly(self) -> list[str]:
@@ -55,9 +70,13 @@ class Options:
         found += [
             "`additional_properties=True` adds a free value to each object."
         ] * self.additional_properties
-        return found + [f"`{name}={value}` is never lowered to fit." for name, value in self.fixed.items()]
+        return found + [
+            f"`{name}={value}` is never lowered to fit."
+            for name, value in self.fixed.items()
+            if name not in self.endless
+        ]
 
     @property
-    def fixed(self) -> dict[str, int]:
+    def fixed(self) -> dict[str, Any]:
         """The bounds that the caller chose."""
         return {name: getattr(self, name) for name in Bounds._fields if getattr(self, name) is not None}

@@ -23,14 +23,18 @@ from jfsm.schema.write.scalar_writer import ScalarWriter, dumps, spellings
 
 _MAX_UNORDERED_ITEMS = 7  # listed values that `uniqueItems` takes in any order; each doubles the states
 
-_OPENERS = {"object": "{", "array": "[", "string": '"'}
+OPENERS = {"object": "{", "array": "[", "string": '"'}
+
+
+class Unbounded(Exception):
+    """A value turns up inside itself with no bound on the depth, which takes a stack."""
 
 
 class Nesting(NamedTuple):
     """How deep a value stands, and how much deeper it may go."""
 
-    depth: int  # recursive references that may still be followed
-    free_depth: int  # levels of nesting left to a value on which there are no demands
+    depth: float  # recursive references that may still be followed
+    free_depth: float  # levels of nesting left to a value on which there are no demands
     indent: int
 
 
@@ -42,6 +46,7 @@ class Value:
     bare_values: list[str | DFA]  # numbers, booleans and null, which nothing closes
     states: int = 0  # a low estimate, by which a hopeless attempt is given up early
     is_complete: bool = True  # whether no omission and no bound on nesting has taken texts from it
+    is_open: bool = False  # whether its arrays and objects are still to come
 
     def __bool__(self) -> bool:
         return bool(self.bodies or self.bare_values)
@@ -75,9 +80,12 @@ class Writer:
 
     def document(self, root: SchemaNode) -> DFA:
         """Raises `TooLarge` if the automaton is large, and a smaller attempt can be made."""
-        nesting = Nesting(self.attempt.bounds.max_depth, self.attempt.bounds.max_free_depth, 0)
-        start = self._value_then(self._value(with_demands((), (root, True)), nesting), TEXT_END)
+        start = self._start(root)
         return determinize_by_derivatives(start, self.builder, self.attempt.max_states, self.attempt.max_work)
+
+    def _start(self, root: SchemaNode) -> Node:
+        nesting = Nesting(self.attempt.bounds.max_depth, self.attempt.bounds.max_free_depth, 0)
+        return self._value_then(self._value(with_demands((), (root, True)), nesting), TEXT_END)
 
     def _value_then(self, value: Value, then: Node) -> Node:
         builder, start = self.builder, NOTHING
@@ -97,6 +105,8 @@ class Writer:
         if not demands:
             nesting = Nesting(0, nesting.free_depth, nesting.indent)
         if (demands, nesting) in self._values:
+            if self._values[demands, nesting].is_open:
+                raise Unbounded
             self.attempt.losses += not self._values[demands, nesting].is_complete
             return self._values[demands, nesting]
         losses = self.attempt.losses
@@ -104,24 +114,38 @@ class Writer:
         self.attempt.omit(omissions)
         if not self.options.additional_properties:
             cases = [case for case in cases if case.intended is not False] or cases
-        value, sizes = Value({}, []), dict[str, int]()
+        value, containers = Value({}, []), []
         for shape, recursive, *_ in _with_lists_merged(cases):
             if isinstance(shape, Null | Number):
                 value.bare_values += self.scalars.bare_values(shape)
-                continue
-            if isinstance(shape, String):
+            elif isinstance(shape, String):
                 body, states = self.scalars.string(shape)
+                if body:
+                    value.bodies['"'] = self.builder.either(value.bodies.get('"', NOTHING), body)
+                    value.states = max(value.states, states)
             else:
                 depth, free_depth = nesting.depth - recursive, nesting.free_depth - (not demands)
-                body, states = self._container(shape, Nesting(depth, free_depth, nesting.indent))
+                containers.append((shape, Nesting(depth, free_depth, nesting.indent)))
+        self._values[demands, nesting] = value
+        self._add_containers(value, containers)
+        value.states += 4 * len(value.bare_values)
+        value.is_complete = self.attempt.losses == losses
+        return value
+
+    def _add_containers(self, value: Value, containers: list[tuple[Shape, Nesting]]) -> None:
+        value.is_open = True
+        self._write_containers(value, containers)
+        value.is_open = False
+
+    def _write_containers(self, value: Value, containers: list[tuple[Shape, Nesting]]) -> None:
+        sizes: dict[str, int] = {}
+        for shape, nesting in containers:
+            body, states = self._container(shape, nesting)
             if body:
-                opener = _OPENERS[shape.type]
+                opener = OPENERS[shape.type]
                 value.bodies[opener] = self.builder.either(value.bodies.get(opener, NOTHING), body)
                 sizes[opener] = max(states, sizes.get(opener, 0))
-        value.states = sum(sizes.values()) + 4 * len(value.bare_values)
-        value.is_complete = self.attempt.losses == losses
-        self._values[demands, nesting] = value
-        return value
+        value.states += sum(sizes.values())
 
     def _part(self, declared: list[SchemaNode], demands: Demands, nesting: Nesting) -> Value:
         """The value of a member or an item, with a record of whether it has any text."""

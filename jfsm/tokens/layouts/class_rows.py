@@ -100,6 +100,15 @@ class ClassRows:
     def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Integer[Array, "batch"]:
         return self.next_state[self.row_start[states] + self.classes.column(states, tokens)]
 
+    def targets(self, states: Int[Array, "batch"], columns: int) -> Integer[Array, "batch first"]:
+        places = self.row_start[states][:, None] + jnp.arange(min(columns, self.width), dtype=jnp.int32)[None]
+        return self.next_state[places]
+
+    def spread(
+        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
+    ) -> Bool[Array, "batch vocab"]:
+        return self.classes.spread(states, columns)
+
 
 def _shifted(flags: Bool[Array, "batch n"], by: Int[Array, "batch"]) -> Bool[Array, "batch fewer"]:
     """Moves each row left by less than a lane. A product with a permutation turns every lane at once."""

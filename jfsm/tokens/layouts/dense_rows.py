@@ -59,3 +59,11 @@ class DenseRows:
 
     def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
         return self.next_state[states, tokens]
+
+    def targets(self, states: Int[Array, "batch"], columns: int) -> Integer[Array, "batch first"]:
+        return self.next_state[states]
+
+    def spread(
+        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
+    ) -> Bool[Array, "batch vocab"]:
+        return columns

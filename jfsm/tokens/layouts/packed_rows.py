@@ -108,10 +108,23 @@ class PackedRows:
             columns &= distances.astype(jnp.int32) < within[:, None]
         places = jnp.where(live, self.column[moves].astype(jnp.int32), columns.shape[1])
         columns = columns.at[jnp.arange(len(states))[:, None], places].set(True, mode="drop")
-        return columns if self.classes is None else self.classes.spread(states, columns)
+        return self.spread(states, columns)
 
     def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Integer[Array, "batch"]:
-        wanted = tokens if self.classes is None else self.classes.column(states, tokens)
+        return self._search(states, tokens if self.classes is None else self.classes.column(states, tokens))
+
+    def targets(self, states: Int[Array, "batch"], columns: int) -> Integer[Array, "batch first"]:
+        first = jnp.arange(min(columns, self.long_distance.shape[1]), dtype=jnp.int32)
+        return self._search(states.repeat(len(first)), jnp.tile(first, len(states))).reshape(
+            len(states), len(first)
+        )
+
+    def spread(
+        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
+    ) -> Bool[Array, "batch vocab"]:
+        return columns if self.classes is None else self.classes.spread(states, columns)
+
+    def _search(self, states: Int[Array, "batch"], wanted: Int[Array, "batch"]) -> Integer[Array, "batch"]:
         end = self.row_start[states + 1]
 
         def try_stride(move: Int[Array, "batch"], stride: Int[Array, ""]) -> tuple[Int[Array, "batch"], None]:

@@ -1,6 +1,6 @@
 """A DFA over bytes as a dense table, in which many states can take a step at once."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Int
@@ -10,11 +10,42 @@ from jfsm.automata import ByteDFA
 from jfsm.tokens.host_table import index_dtype
 
 
+class Steps(Protocol):
+    """Transitions by class of bytes."""
+
+    @property
+    def byte_class(self) -> bytes: ...
+
+    @property
+    def byte_classes(self) -> int: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def after(
+        self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
+    ) -> Int[np.ndarray, "moves"]:
+        """Where each class of bytes leads from the next so many states."""
+
+
 class ByteTable(NamedTuple):
     """A DFA's transitions by class of bytes, where a class is a range that no edge splits."""
 
     byte_class: bytes
     step: Int[np.ndarray, "byte_classes states"]
+
+    @property
+    def byte_classes(self) -> int:
+        return len(self.step)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.step.dtype
+
+    def after(
+        self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
+    ) -> Int[np.ndarray, "moves"]:
+        return self.step.ravel().take((byte * self.step.shape[1]).repeat(counts) + states)
 
 
 def byte_table(dfa: ByteDFA) -> ByteTable:

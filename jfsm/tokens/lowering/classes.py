@@ -15,7 +15,7 @@ from jfsm import _limits
 from jfsm._progress import track
 from jfsm.automata import DEAD, START, ByteDFA
 from jfsm.tokens.host_table import index_dtype
-from jfsm.tokens.lowering.byte_table import ByteTable, byte_table
+from jfsm.tokens.lowering.byte_table import Steps, byte_table
 from jfsm.tokens.trie import Trie
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -51,12 +51,11 @@ def token_classes(
 
 
 def token_moves(
-    table: ByteTable, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf
+    steps: Steps, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf
 ) -> TokenMoves:
     """The moves from `origins`, which are sorted. Raises `TooManyMoves` past `max_moves`."""
-    byte_class, step = table
-    maps = _Maps(step, origins, max_moves)
-    node_byte = np.frombuffer(trie.byte.translate(byte_class), np.uint8)
+    maps = _Maps(steps, origins, max_moves)
+    node_byte = np.frombuffer(trie.byte.translate(steps.byte_class), np.uint8)
     node_map = np.zeros(len(trie.parent), np.intp)
     node_map[0] = maps.identity
     for level in track(trie.levels, "sorting the tokens"):
@@ -89,14 +88,13 @@ class _Maps:
 
     def __init__(
         self,
-        step: Int[np.ndarray, "byte_classes states"],
+        steps: Steps,
         origins: Int[np.ndarray, "origins"],
         max_moves: float,
     ) -> None:
-        self._byte_classes, self._states = step.shape
-        self._step = step.ravel()
-        self._pair = np.dtype(f"u{2 * step.itemsize}")
-        identity = origins.astype(step.dtype).repeat(2).tobytes()
+        self._steps, self._byte_classes = steps, steps.byte_classes
+        self._pair = np.dtype(f"u{2 * steps.dtype.itemsize}")
+        identity = origins.astype(steps.dtype).repeat(2).tobytes()
         self._ids = {b"": 0}
         self.identity = self._ids.setdefault(identity, 1)
         self.moves = list(self._ids)
@@ -126,7 +124,7 @@ class _Maps:
     def moves_of(self, maps: Int[np.ndarray, "maps"]) -> tuple[Int[np.ndarray, "moves 2"], np.ndarray]:
         """The pairs of these maps end to end, and how many each has."""
         parts, counts = self._packed(maps)
-        return np.frombuffer(b"".join(parts), self._step.dtype).reshape(-1, 2), counts
+        return np.frombuffer(b"".join(parts), self._steps.dtype).reshape(-1, 2), counts
 
     def _packed(self, maps: Int[np.ndarray, "maps"]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
         parts = list(map(self.moves.__getitem__, maps.tolist()))
@@ -140,8 +138,8 @@ class _Maps:
         while start < len(keys):
             stop = max(start + 1, int(ends.searchsorted(done + _CHUNK, "right")))
             chunk = slice(start, stop)
-            moves = np.frombuffer(bytearray().join(parts[chunk]), self._step.dtype)
-            targets = self._step.take((byte[chunk] * self._states).repeat(counts[chunk]) + moves[1::2])
+            moves = np.frombuffer(bytearray().join(parts[chunk]), self._steps.dtype)
+            targets = self._steps.after(byte[chunk], counts[chunk], moves[1::2])
             moves[1::2] = targets
             alive = (targets != DEAD).nonzero()[0]
             cuts = alive.searchsorted(ends[chunk] - done) * self._pair.itemsize

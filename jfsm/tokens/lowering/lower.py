@@ -11,7 +11,7 @@ from jfsm import _limits
 from jfsm._errors import UnsatisfiableError
 from jfsm.automata import DEAD, ENDED, START, ByteDFA
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
-from jfsm.tokens.lowering.byte_table import byte_table
+from jfsm.tokens.lowering.byte_table import Steps, byte_table
 from jfsm.tokens.lowering.classes import TokenMoves, TooManyMoves, token_moves
 from jfsm.tokens.lowering.specials import special_edges, with_specials
 from jfsm.tokens.vocabulary import Vocabulary
@@ -25,19 +25,13 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
     """The table of the token sequences that spell what `dfa` accepts."""
     if not dfa.accepting.any():
         raise UnsatisfiableError("The constraint matches no text at all.")
-    edges = special_edges(dfa, vocabulary)
-    part, moves = _moves_by_part(dfa, vocabulary)
-    if edges:
-        moves = [with_specials(each, edges, part == index) for index, each in enumerate(moves)]
+    part, moves = moves_by_part(dfa, byte_table(dfa), np.arange(START, dfa.states), vocabulary)
     source, move_class, target = (
         np.concatenate([getattr(each, name) for each in moves]) for name in ("source", "move_class", "target")
     )
     distance = _distances(source, target, dfa.accepting)
     if distance[START] == UNREACHABLE:
-        raise UnsatisfiableError(
-            "The vocabulary cannot spell any text that matches the constraint."
-            + _missing_bytes_hint(dfa, vocabulary)
-        )
+        raise unspellable(dfa, vocabulary)
 
     distance[ENDED] = 0
     token_class = np.array([each.token_class for each in moves], move_class.dtype)
@@ -67,16 +61,26 @@ def _without_dead_ends(table: HostTable) -> HostTable:
     )
 
 
-def _moves_by_part(
-    dfa: ByteDFA, vocabulary: Vocabulary
+def moves_by_part(
+    dfa: ByteDFA, steps: Steps, origins: Int[np.ndarray, "origins"], vocabulary: Vocabulary
 ) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
-    table, origins = byte_table(dfa), np.arange(START, dfa.states)
+    """Each state's part, and each part's moves from `origins`."""
+    edges = special_edges(dfa, vocabulary)
+    part, moves = _text_moves_by_part(dfa, steps, origins, vocabulary)
+    if edges:
+        moves = [with_specials(each, edges, part == index) for index, each in enumerate(moves)]
+    return part, moves
+
+
+def _text_moves_by_part(
+    dfa: ByteDFA, steps: Steps, origins: Int[np.ndarray, "origins"], vocabulary: Vocabulary
+) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
     with contextlib.suppress(TooManyMoves):
         return np.zeros(dfa.states, int), [
-            token_moves(table, vocabulary._trie, origins, _MAX_MOVES_IN_ONE_PART)
+            token_moves(steps, vocabulary._trie, origins, _MAX_MOVES_IN_ONE_PART)
         ]
     part = _parts(dfa)
-    moves = [token_moves(table, vocabulary._trie, origins[part[START:] == n]) for n in range(part.max() + 1)]
+    moves = [token_moves(steps, vocabulary._trie, origins[part[origins] == n]) for n in range(part.max() + 1)]
     _limits.check(
         "max_table_bytes", 8 * sum(len(each.source) for each in moves), "The memory to build the token table"
     )
@@ -113,7 +117,8 @@ def _distances(
     return distance.clip(max=UNREACHABLE).astype(np.int32)
 
 
-def _missing_bytes_hint(dfa: ByteDFA, vocabulary: Vocabulary) -> str:
+def unspellable(dfa: ByteDFA, vocabulary: Vocabulary) -> UnsatisfiableError:
     named = set(dfa.low[dfa.low == dfa.high].tolist())
     missing = bytes(sorted(named - set(vocabulary._trie.byte[1:])))
-    return f" No token holds any of the bytes {missing!r}." if missing else ""
+    hint = f" No token holds any of the bytes {missing!r}." if missing else ""
+    return UnsatisfiableError(f"The vocabulary cannot spell any text that matches the constraint.{hint}")

@@ -1,0 +1,1 @@
+"""The syntaxes that grammars are written in. Each gives a `Syntax`."""

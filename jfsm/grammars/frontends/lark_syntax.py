@@ -1,0 +1,180 @@
+"""Reads Lark's grammar syntax with `lark`. Only this module touches its insides.
+
+`Lark` itself writes each optional item out both ways, which doubles a rule every time. So the rules are taken
+as they are parsed, and only the terminals are left to `lark` to compile.
+"""
+
+import contextlib
+import pathlib
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lark import Tree, load_grammar
+from lark.exceptions import LarkError, UnexpectedInput, VisitError
+from lark.grammar import NonTerminal
+from lark.lexer import Pattern
+
+from jfsm._errors import Error, LimitError, UnsupportedError, raised_by
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.tree import Concat, Either, Node, Repeat
+from jfsm.automata.frontends import python_pattern
+from jfsm.grammars.rules.syntax import Symbol, Syntax, sample
+
+_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_MAX_NAME = 2000  # A template that uses itself with ever longer arguments gets there quickly.
+
+
+def read(text: str, start: str, folders: Sequence[pathlib.Path], budget: Budget) -> tuple[Syntax, Symbol]:
+    """With a symbol for the whole text, in which ignored text may also come first."""
+    with _as_errors():
+        grammar, _ = load_grammar.load_grammar(text, "the grammar", [_Importer(folders)], False)
+        return _Translator(grammar, budget).run(start)
+
+
+@contextlib.contextmanager
+def _as_errors() -> Iterator[None]:
+    try:
+        yield
+    except UnexpectedInput as error:
+        found = str(getattr(error, "token", "")).strip()
+        what = repr(found) if found else "the line's end"
+        raise Error(f"Did not expect {what}, at line {error.line}, column {error.column}.") from None
+    except (LarkError, AssertionError, re.error) as error:  # `lark` asserts some of its syntax.
+        cause = error.orig_exc if isinstance(error, VisitError) else error
+        if isinstance(cause, RecursionError):
+            raise cause from None
+        raise Error(textwrap.dedent(str(cause)).strip() or "Lark cannot read this grammar.") from None
+
+
+class _Importer:
+    """Never raises `OSError`, after which `lark` would look in the working folder."""
+
+    def __init__(self, folders: Sequence[pathlib.Path]) -> None:
+        self._folders = folders
+
+    def __call__(self, base: Any, path: str) -> tuple[Any, str]:
+        is_in_folder = isinstance(base, str) and base  # of a file that imports another beside it
+        for file in (
+            folder / path for folder in [*map(pathlib.Path, [base] * bool(is_in_folder)), *self._folders]
+        ):
+            if file.is_file():
+                try:
+                    return str(file), file.read_text(encoding="utf-8-sig")
+                except (OSError, UnicodeDecodeError) as error:
+                    raise Error(f"{file} cannot be read as UTF-8 text: {error}") from None
+        try:
+            return load_grammar.stdlib_loader(None, path)
+        except OSError:
+            raise Error(
+                f"`%import` finds no {path} among Lark's own grammars or in `import_paths`, which are "
+                f"{[str(folder) for folder in self._folders]}."
+            ) from None
+
+
+class _Translator:
+    def __init__(self, grammar: Any, budget: Budget) -> None:
+        self._grammar, self._budget, self._syntax = grammar, budget, Syntax()
+        self._rules = {str(name): (parameters, tree) for name, parameters, tree, _ in grammar.rule_defs}
+        self._terminals = {str(name): tree for name, (tree, _) in grammar.term_defs}
+        self._patterns: dict[str, Pattern] = {}
+        self._waiting: list[tuple[Symbol, Any, dict[str, Any]]] = []
+        ignored = tuple(self._terminal(str(name)) for name in grammar.ignore)
+        self._ignored, self._syntax.ignored = Repeat(Either(ignored)), {each.number for each in ignored}
+
+    def run(self, start: str) -> tuple[Syntax, Symbol]:
+        if start not in self._rules:
+            names = ", ".join(list(self._rules)[:10]) or "none"
+            raise Error(f"The grammar has no rule `{start}` to start at. Give `start=`. Its rules: {names}.")
+        whole = self._syntax.symbol(start, key=object())
+        self._syntax.rules[whole.number] = Concat((self._ignored, self._rule(start, [])))
+        for symbol, tree, arguments in self._waiting:
+            self._syntax.rules[symbol.number] = self._node(tree, arguments)
+        return self._syntax, whole
+
+    def _node(self, tree: Any, arguments: dict[str, Any]) -> Node:
+        self._budget.spend(10)
+        parts = tree.children
+        match tree.data:
+            case "expansions" | "expansion":
+                nodes = tuple(self._node(part, arguments) for part in parts)
+                return (
+                    nodes[0] if len(nodes) == 1 else (Either if tree.data == "expansions" else Concat)(nodes)
+                )
+            case "alias":
+                return self._node(parts[0], arguments)
+            case "maybe":
+                return Repeat(self._node(parts[0], arguments), 0, 1)
+            case "expr":
+                least, most = _REPEATS.get(parts[1]) or (int(parts[2]), int(parts[-1]))
+                if least < 0 or (most is not None and most < least):
+                    raise Error(f"The count ~{least}..{most} is not valid, at line {parts[1].line}.")
+                return Repeat(self._node(parts[0], arguments), least, most)
+        value = self._value(tree, arguments)
+        symbol = self._rule(value, []) if isinstance(value, str) else value
+        if symbol.number in self._syntax.terminals and self._grammar.ignore:
+            return Concat((symbol, self._ignored))
+        return symbol
+
+    def _value(self, tree: Any, arguments: dict[str, Any]) -> Symbol | str:
+        """A rule is left as its name, since it may be a template that is given to another."""
+        (value,) = tree.children
+        if not isinstance(value, Tree):
+            name = str(value.name)
+            return arguments.get(name) or (name if isinstance(value, NonTerminal) else self._terminal(name))
+        if value.data == "template_usage":
+            template, *given = value.children
+            name = template.name  # type: ignore[union-attr]
+            return self._rule(arguments.get(name, name), [self._value(v, arguments) for v in given])
+        (pattern,) = load_grammar.PrepareLiterals().transform(Tree("value", [value])).children[0].children  # type: ignore[union-attr]
+        return self._pattern("..".join(map(str, value.children)), pattern)
+
+    def _rule(self, name: Any, given: list[Symbol | str]) -> Symbol:
+        parameters, tree = self._rules.get(name, (None, None))
+        if tree is None or len(given) != len(parameters):
+            shown = self._name(name)
+            raise Error(f"`{shown}` is used with {len(given)} arguments, and no rule is defined so.")
+        label = f"{name}{{{', '.join(map(self._name, given))}}}" if given else str(name)
+        if len(label) > _MAX_NAME:
+            raise LimitError(
+                f"The template `{name}` uses itself with ever larger arguments, so it never ends."
+            )
+        known = len(self._syntax.names)
+        symbol = self._syntax.symbol(label, key=(name, *given))
+        if symbol.number == known:
+            self._waiting.append((symbol, tree, dict(zip(parameters, given, strict=True))))
+        return symbol
+
+    def _name(self, value: Symbol | str) -> str:
+        return value if isinstance(value, str) else self._syntax.names[value.number]
+
+    def _terminal(self, name: str) -> Symbol:
+        if name not in self._patterns:
+            if (tree := self._terminals[name]) is None:
+                raise UnsupportedError(
+                    f"The terminal `{name}` is only declared. It has no pattern, since Lark leaves it to a "
+                    "post-lexer such as `Indenter`, and those are not supported."
+                )
+            with raised_by(f"`{name}`"):
+                self._budget.spend(20 * _size(tree, {}))
+            alone = load_grammar.Grammar([], [(name, (tree, 0))], [])
+            self._patterns[name] = alone.compile([], "*")[0][0].pattern
+        return self._pattern(name, self._patterns[name])
+
+    def _pattern(self, name: str, pattern: Pattern) -> Symbol:
+        symbol = self._syntax.symbol(name, key=("terminal", pattern.to_regexp()))
+        if symbol.number not in self._syntax.terminals:
+            with raised_by(f"`{name}`"):
+                tree = python_pattern.parse_for_match(pattern.to_regexp(), self._budget)
+            if sample(tree, {}) == "":
+                raise Error(f"The terminal `{name}` can match the empty text, which Lark does not allow.")
+            self._syntax.terminals[symbol.number] = tree
+        return symbol
+
+
+def _size(tree: Any, known: dict[int, int]) -> int:
+    """Its nodes once it is written out: terminals share those of the terminals in them."""
+    if isinstance(tree, Tree) and id(tree) not in known:
+        known[id(tree)] = 1 + sum(_size(child, known) for child in tree.children)
+    return known.get(id(tree), 0)

@@ -1,0 +1,1 @@
+"""From boxes to one deterministic automaton with a stack."""

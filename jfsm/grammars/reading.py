@@ -1,0 +1,165 @@
+"""`from_gbnf` and `from_lark`."""
+
+import contextlib
+import functools
+import os
+import pathlib
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+
+from jfsm import _limits
+from jfsm._errors import Error, LimitError
+from jfsm.automata import Automaton
+from jfsm.automata.core.budget import Budget, showing_progress
+from jfsm.grammars.frontends import gbnf
+from jfsm.grammars.grammar import Grammar, build, simplest
+from jfsm.grammars.rules.network import from_syntax
+from jfsm.grammars.rules.syntax import Symbol, Syntax
+
+Built = tuple[Automaton | Grammar, list[str]]  # with what the caller is to be warned of
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_LARK_RULE = re.compile(r"^[ \t]*(?:[?!]*\w+(?:\.-?\d+)?[ \t]*:(?![:=])|%import)", re.MULTILINE)
+
+
+def from_gbnf(text: str | bytes, start: str = "root", *, max_depth: int | None = None) -> Automaton | Grammar:
+    """The texts of a grammar in GBNF, the syntax of llama.cpp. A regular one gives an `Automaton`.
+
+    Recursion between brackets or keywords goes on the stack, and that at the left or right of a rule is a
+    loop. Tables bound any other, with a warning that names the rule.
+
+    Args:
+        text: The grammar. Bytes are read as UTF-8.
+        start: The rule that the whole text must match.
+        max_depth: That bound. If None, it is from 1 to 16: as much as keeps the automaton small.
+
+    Raises:
+        Error: For bad syntax or an undefined rule, with the line and the column.
+        UnsatisfiableError: If the start can never end.
+        LimitError: If the automaton is too large.
+
+    Example:
+        >>> sums = jfsm.from_gbnf('''
+        ... root ::= root "+" term | term
+        ... term ::= [0-9]+ | "(" root ")"
+        ... ''')
+        >>> sums.accepts("1+(2+3)"), sums.accepts("1+(2+3")
+        (True, False)
+    """
+    text = _read_arguments(text, start, max_depth)
+    with _reading(text, _GBNF_RULE, _LARK_RULE, "Lark's syntax: use `jfsm.from_lark`"):
+        return _warned(_gbnf(text, start, max_depth, _limits.current()))
+
+
+def from_lark(
+    text: str | bytes,
+    start: str = "start",
+    *,
+    import_paths: Iterable[str | os.PathLike[str]] = (),
+    max_depth: int | None = None,
+) -> Automaton | Grammar:
+    """The texts that Lark's Earley parser accepts under a grammar. A regular one gives an `Automaton`.
+
+    Args:
+        text: The grammar. Bytes are read as UTF-8.
+        start: The rule that the whole text must match.
+        import_paths: The folders in which `%import` looks, before Lark's own grammars. It looks nowhere else.
+        max_depth: As in `from_gbnf`.
+
+    Raises:
+        Error: For bad syntax, with the line and the column, or for an undefined name.
+        UnsupportedError: For a terminal that is only declared, or that has a back reference or the like.
+        UnsatisfiableError: If the start can never end.
+        LimitError: If the automaton is too large.
+
+    Example:
+        >>> lists = jfsm.from_lark('''
+        ... start: "[" (INT | start)* "]"
+        ... %import common.INT
+        ... %ignore " "
+        ... ''')
+        >>> lists.accepts("[1 [2 3]]"), lists.accepts("[1, 2]")
+        (True, False)
+    """
+    from jfsm.grammars.frontends import lark_syntax  # Only its users wait for `lark` to load.
+
+    text, folders = _read_arguments(text, start, max_depth), _read_folders(import_paths)
+    with _reading(text, _LARK_RULE, _GBNF_RULE, "GBNF: use `jfsm.from_gbnf`"):
+        budget = Budget()
+        return _warned(_built(*lark_syntax.read(text, start, folders, budget), max_depth, budget))
+
+
+def looks_like_gbnf(text: bytes) -> bool:
+    return bool(_GBNF_RULE.search(text.decode("utf-8-sig", "replace")))
+
+
+@functools.lru_cache(maxsize=32)
+def _gbnf(text: str, start: str, max_depth: int | None, limits: _limits.Limits) -> Built:
+    """`limits` is in the key so that what is refused does not depend on what was built before."""
+    budget = Budget()
+    budget.spend(len(text))
+    syntax, notices = gbnf.read(text)
+    if start not in syntax.names:
+        names = ", ".join(syntax.names[rule] for rule in list(syntax.rules)[:10]) or "none"
+        raise Error(f"The grammar has no rule `{start}` to start at. Give `start=`. Its rules: {names}.")
+    constraint, more = _built(syntax, syntax.symbol(start), max_depth, budget)
+    return constraint, notices + more
+
+
+def _built(syntax: Syntax, start: Symbol, max_depth: int | None, budget: Budget) -> Built:
+    network, notices = from_syntax(syntax, start, budget)
+    grammar, bounds = build(network, max_depth, budget)
+    return simplest(grammar), notices + bounds
+
+
+def _warned(built: Built) -> Automaton | Grammar:
+    for notice in built[1]:
+        warnings.warn(notice, stacklevel=3)
+    return built[0]
+
+
+@contextlib.contextmanager
+def _reading(text: str, own: re.Pattern[str], other: re.Pattern[str], advice: str) -> Iterator[None]:
+    try:
+        with showing_progress("building a grammar"):
+            yield
+    except RecursionError:
+        raise LimitError(
+            f"The grammar is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}, "
+            "or its files import each other. Flatten it, or raise the limit with `sys.setrecursionlimit`."
+        ) from None
+    except Error as error:
+        if other.search(text) and not own.search(text):
+            error.args = (f"This looks like {advice}. {error}",)
+        elif re.fullmatch(r"[^\n:]*\.(gbnf|ebnf|lark)", text):
+            error.args = (f"This looks like a file's name: give the text that is in it. {error}",)
+        raise
+
+
+def _read_arguments(text: object, start: object, max_depth: object) -> str:
+    """Returns the text, without a byte order mark."""
+    if not isinstance(start, str):
+        raise Error(f"`start` must be a rule's name, not {start!r}.")
+    if max_depth is not None and (type(max_depth) is not int or max_depth < 1):
+        raise Error(f"`max_depth` must be None or an integer from 1 up, not {max_depth!r}.")
+    if isinstance(text, bytes | bytearray):
+        try:
+            text = text.decode()
+        except UnicodeDecodeError as error:
+            raise Error(f"The grammar is not UTF-8 text: {error}. Save it as UTF-8.") from None
+    if not isinstance(text, str):
+        raise Error(f"A grammar is str or bytes, such as `path.read_bytes()`, not {type(text).__name__}.")
+    return text.removeprefix("\ufeff")
+
+
+def _read_folders(import_paths: object) -> list[pathlib.Path]:
+    given = [import_paths] if isinstance(import_paths, str | os.PathLike) else import_paths
+    if not isinstance(given, Iterable):
+        raise Error(f"`import_paths` must be a list of folders, not {import_paths!r}.")
+    folders = list(given)
+    for folder in folders:
+        if not isinstance(folder, str | os.PathLike) or not os.path.isdir(folder):
+            raise Error(f"`import_paths` holds {folder!r}, which is not a folder.")
+    return list(map(pathlib.Path, folders))

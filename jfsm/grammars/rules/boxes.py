@@ -1,0 +1,134 @@
+"""Finds the brackets around a grammar's recursion, and makes each pair a rule of its own: a box.
+
+A box is entered by a push and left by a pop. Any choice of boxes gives the same language, as long as each
+begins and ends with text of its own. A good choice leaves no other nesting, and makes the readings of an
+ambiguous text push and pop at the same characters.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.tree import Concat, Either, Node, Repeat
+from jfsm.grammars.rules import symbols
+from jfsm.grammars.rules.syntax import Symbol, Syntax, sample, symbols_in, with_children
+
+_OPENERS, _CLOSERS = "([{", ")]}"
+
+Span = tuple[int, int]  # the first and the last of some items in a row
+
+
+def extract_boxes(syntax: Syntax, samples: dict[int, str], budget: Budget) -> set[int]:
+    """Adds rules to `syntax` and their `samples`, and returns those that are boxes."""
+    finder = _Finder(syntax, samples)
+    for rule in sorted(finder.nesting):
+        syntax.rules[rule] = finder.extracted(syntax.rules[rule], syntax.names[rule])
+    uses = syntax.uses()
+    boxes = finder.bracketed | finder.worded
+    recursive = {
+        rule for group in symbols.groups(uses) if symbols.is_recursive(group, uses) for rule in group
+    }
+    unboxed = {rule: used for rule, used in uses.items() if rule not in boxes}
+    # Words make poorer brackets, since they may also be names. So they serve only where nothing else does.
+    for box in sorted(finder.worded):
+        inside = symbols.reached(uses[box], unboxed) if box in recursive else set()
+        budget.spend(3 * len(inside))
+        if box not in inside:
+            boxes.remove(box)
+            unboxed[box] = uses[box]
+    return boxes & symbols.users(boxes & recursive, uses)
+
+
+class _Finder:
+    def __init__(self, syntax: Syntax, samples: dict[int, str]) -> None:
+        self._syntax, self._samples = syntax, samples
+        uses = syntax.uses()
+        nested = [group[0] for group in symbols.groups(uses) if _nests(group, syntax)]
+        self.nesting = symbols.users(nested, uses)
+        self.bracketed: set[int] = set()
+        self.worded: set[int] = set()
+
+    def extracted(self, node: Node, name: str) -> Node:
+        if not self._is_nesting(node):
+            return node
+        if not isinstance(node, Concat):
+            return with_children(node, lambda child: self.extracted(child, name))
+        items = list(_items(node))
+        for find, kind in ((_between_brackets, self.bracketed), (self._between_words, self.worded)):
+            texts = [None if self._is_nesting(item) else sample(item, self._samples) or "" for item in items]
+            for first, last in reversed(find(items, texts)):
+                inside = self.extracted(Concat(tuple(items[first + 1 : last])), name)
+                box = self._syntax.symbol(name, key=object())
+                body = self._syntax.rules[box.number] = Concat((items[first], inside, items[last]))
+                if (text := sample(body, self._samples)) is not None:
+                    self._samples[box.number] = text
+                self.nesting.add(box.number)
+                kind.add(box.number)
+                items[first : last + 1] = [box]
+        return Concat(tuple(self.extracted(item, name) for item in items))
+
+    def _is_nesting(self, node: Node) -> bool:
+        return not self.nesting.isdisjoint(symbols_in(node))
+
+    def _between_words(self, items: Sequence[Node], texts: Sequence[str | None]) -> list[Span]:
+        """From the text before the first nesting item to that after the last, as in `begin ... end`."""
+        solid = [index for index, text in enumerate(texts) if text]
+        inner = [index for index in range(solid[0], solid[-1]) if texts[index] is None] if solid else []
+        if not inner:
+            return []
+        # Where a literal ends is known at once, which is not so for a rule such as one for spaces.
+        after = [index for index in solid if index > inner[-1]]
+        last = next((index for index in after if isinstance(items[index], str)), after[0])
+        return [(max(index for index in solid if index < inner[0]), last)]
+
+
+def _between_brackets(items: Sequence[Node], texts: Sequence[str | None]) -> list[Span]:
+    """The outermost pairs of brackets with a nesting item in them, which is one whose text is None."""
+    spans: list[Span] = []
+    opened = []
+    for index, text in enumerate(texts):
+        for character in text or "":
+            if character in _OPENERS:
+                opened.append(index)
+            elif character in _CLOSERS and opened and None in texts[(first := opened.pop()) : index]:
+                spans = [span for span in spans if span[0] < first]
+                if not spans or spans[-1][1] < first:
+                    spans.append((first, index))
+    return spans
+
+
+def _items(node: Node) -> Iterator[Node]:
+    """Those of nested sequences in one row, with each bracket of a literal on its own."""
+    if isinstance(node, Concat):
+        for item in node.items:
+            yield from _items(item)
+    elif isinstance(node, str):
+        start = 0
+        for index, character in enumerate(node):
+            if character in _OPENERS + _CLOSERS:
+                yield from filter(None, (node[start:index], character))
+                start = index + 1
+        yield from filter(None, [node[start:]])
+    else:
+        yield node
+
+
+def _nests(group: list[int], syntax: Syntax) -> bool:
+    """Whether the group's recursion is neither all at the left nor all at the right."""
+    members = set(group)
+    places = [place for rule in group for place in _places(syntax.rules[rule], members, True, True)]
+    return not all(first for first, _ in places) and not all(last for _, last in places)
+
+
+def _places(node: Node, members: set[int], first: bool, last: bool) -> Iterator[tuple[bool, bool]]:
+    """For each use of a member, whether it comes first in its rule, and whether last."""
+    match node:
+        case Symbol() if node.number in members:
+            yield first, last
+        case Either():
+            for option in node.options:
+                yield from _places(option, members, first, last)
+        case Concat():
+            for index, item in enumerate(node.items):
+                yield from _places(item, members, first and not index, last and index == len(node.items) - 1)
+        case Repeat():
+            yield from _places(node.item, members, first and node.most == 1, last and node.most == 1)

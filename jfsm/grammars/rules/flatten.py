@@ -1,0 +1,157 @@
+"""Writes every rule that is not a box into its users.
+
+Recursion at the left or the right of a rule becomes a loop. Any other is unrolled to some depth. That is
+often exact too, as for `sum ::= sum "+" sum | digit`, which is proved by comparing it with a superset.
+"""
+
+from collections.abc import Callable, Iterable
+
+from jfsm.automata.algorithms.determinize import determinize, determinize_nfa
+from jfsm.automata.algorithms.nfa import ACCEPT, NFA
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.dfa import DFA
+from jfsm.grammars.rules import symbols
+from jfsm.grammars.rules.network import Network, Rule, blaming
+
+Rules = dict[int, Rule]
+Return = tuple[int, int, int]  # the rule that was called, and the rule and the state to go on from
+
+
+def flatten(network: Network, depth: int, budget: Budget) -> tuple[Network, list[str]]:
+    """The root and the boxes alone, and the names of the rules that lost texts for nesting past `depth`."""
+    rules = network.rules
+    inner = {number for number, rule in rules.items() if not rule.is_box and number != network.root}
+    uses = {number: rule.uses & inner for number, rule in rules.items()}
+    groups = symbols.groups(uses)
+    needed = {used for group in groups for used in set().union(*map(uses.__getitem__, group)) - set(group)}
+    flat: Rules = {}
+    bounded: list[str] = []
+    for group in groups:
+        recursion = (
+            _Recursion({n: rules[n] for n in group}, budget) if symbols.is_recursive(group, uses) else None
+        )
+        for number in group:
+            if number in needed or number not in inner:
+                rule = rules[number]
+                with blaming(rule.name):
+                    if recursion:
+                        dfa, cut = recursion.unrolled(number, depth)
+                        rule, bounded = Rule(rule.name, dfa), bounded + cut
+                    dfa = _inlined(rule, flat, inner, budget) if rule.uses & inner else rule.dfa
+                flat[number] = Rule(rule.name, dfa, rule.is_box)
+    used = symbols.reached([network.root], {number: rule.uses for number, rule in flat.items()})
+    return Network(
+        network.root,
+        {number: rule for number, rule in flat.items() if number in used},
+        {number: pattern for number, pattern in network.terminals.items() if number in used},
+        network.ignored,
+    ), bounded
+
+
+def _inlined(rule: Rule, flat: Rules, inner: set[int], budget: Budget) -> DFA:
+    nfa = NFA(budget, determinize)
+    copies: dict[tuple[int, int], int] = {}
+
+    def enter(symbol: int, then: int) -> int:
+        if (symbol, then) not in copies:
+            copies[symbol, then] = nfa.add(flat[symbol].dfa, then)
+        return copies[symbol, then]
+
+    return determinize_nfa(nfa, _copy(nfa, rule, ACCEPT, inner, enter))
+
+
+def _copy(nfa: NFA, rule: Rule, then: int, replaced: Iterable[int], enter: Callable[[int, int], int]) -> int:
+    """Adds a rule's states in order. A `replaced` symbol leads to `enter(symbol, its target)` instead."""
+    first, own = len(nfa.moves), rule.uses.intersection(replaced)
+    rows = list(map(rule.row, range(rule.dfa.states)))
+    for row in rows:
+        moves = row.characters + [(symbols.label(s), target) for s, target in row.symbols if s not in own]
+        nfa.state([(chars, first + target) for chars, target in moves], [then] * row.accepts)
+        nfa.budget.spend(5 * len(moves))
+    for state, row in enumerate(rows, first):
+        nfa.epsilons[state] += [
+            enter(symbol, first + target) for symbol, target in row.symbols if symbol in own
+        ]
+    return first if rows else nfa.state()
+
+
+class _Recursion:
+    """Rules that recurse into each other. Other symbols are like characters here."""
+
+    def __init__(self, rules: Rules, budget: Budget) -> None:
+        self._rules = {number: rule for number, rule in rules.items() if rule.dfa.states}
+        self._members, self._budget = set(rules), budget
+        firsts = {n: [symbol for symbol, _ in rule.row(0).symbols] for n, rule in self._rules.items()}
+        left = [group for group in symbols.groups(firsts) if symbols.is_recursive(group, firsts)]
+        self._left_group = {number: group for group in left for number in group}
+        self._looped: Rules = {}
+
+    def unrolled(self, goal: int, depth: int) -> tuple[DFA, list[str]]:
+        """At most `depth` calls of each rule may wait to return. Also names the rules that this cuts."""
+        nfa, cut = NFA(self._budget, determinize), dict[str, None]()
+        states: dict[tuple[tuple[Return, ...], int, int], int] = {}
+        order: list[tuple[tuple[Return, ...], int, int]] = []
+
+        def state(stack: tuple[Return, ...], number: int, place: int) -> int:
+            if (key := (stack, number, place)) not in states:
+                states[key] = nfa.state() if number in self._rules else dead
+                order.extend([key] * (number in self._rules))
+            return states[key]
+
+        dead = nfa.state()
+        start = state((), goal, 0)
+        for stack, number, place in order:
+            rule, source = self._without_left_recursion(number), states[stack, number, place]
+            row = rule.row(place) if rule.dfa.states else None
+            if row is None:
+                continue
+            self._budget.spend(10 + (5 + len(stack)) * (len(row.characters) + len(row.symbols)))
+            nfa.moves[source] += [(chars, state(stack, number, target)) for chars, target in row.characters]
+            if row.accepts:
+                nfa.epsilons[source].append(state(stack[:-1], *stack[-1][1:]) if stack else ACCEPT)
+            for symbol, target in row.symbols:
+                if symbol not in self._members:
+                    nfa.moves[source].append((symbols.label(symbol), state(stack, number, target)))
+                    continue
+                after = rule.row(target)
+                if after.characters or after.symbols:
+                    if sum(called == symbol for called, _, _ in stack) < depth:
+                        nfa.epsilons[source].append(state((*stack, (symbol, number, target)), symbol, 0))
+                        continue
+                    cut[self._rules.get(symbol, rule).name] = None
+                if after.accepts:  # What may follow the call is nothing, or is given up.
+                    nfa.epsilons[source].append(state(stack, symbol, 0))
+        dfa = determinize_nfa(nfa, start)
+        return dfa, list(cut) if cut and dfa.fingerprint != self._superset(goal).fingerprint else []
+
+    def _superset(self, goal: int) -> DFA:
+        """A rule may return to any place that it is called from."""
+        nfa = NFA(self._budget, determinize)
+        starts, ends = ({number: nfa.state() for number in sorted(self._members)} for _ in range(2))
+
+        def enter(symbol: int, then: int) -> int:
+            nfa.epsilons[ends[symbol]].append(then)
+            return starts[symbol]
+
+        for number, rule in self._rules.items():
+            nfa.epsilons[starts[number]].append(_copy(nfa, rule, ends[number], self._members, enter))
+        return determinize_nfa(nfa, enter(goal, ACCEPT))
+
+    def _without_left_recursion(self, goal: int) -> Rule:
+        """Begins any rule of the goal's group, and when that ends, goes on in one that begins with it."""
+        if goal not in self._left_group:
+            return self._rules[goal]
+        if goal not in self._looped:
+            nfa = NFA(self._budget, determinize)
+            start, ends = nfa.state(), {number: nfa.state() for number in self._left_group[goal]}
+            nfa.epsilons[ends[goal]].append(ACCEPT)
+            for number, end in ends.items():
+                first, row = nfa.add(self._rules[number].dfa, end), self._rules[number].row(0)
+                nfa.moves[start] += [(chars, first + target) for chars, target in row.characters]
+                for symbol, target in row.symbols:
+                    if symbol in ends:
+                        nfa.epsilons[ends[symbol]].append(first + target)
+                    else:
+                        nfa.moves[start].append((symbols.label(symbol), first + target))
+            self._looped[goal] = Rule(self._rules[goal].name, determinize_nfa(nfa, start))
+        return self._looped[goal]

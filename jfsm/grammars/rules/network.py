@@ -1,0 +1,147 @@
+"""A grammar as a DFA for each rule, whose edges may be other rules."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jfsm._errors import LimitError, UnsatisfiableError
+from jfsm.automata.algorithms.determinize import determinize
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.charset import CharSet
+from jfsm.automata.core.dfa import DFA, packed_dfa
+from jfsm.automata.core.tree import NOTHING, Chars, Concat, Node, Repeat, Without
+from jfsm.grammars.rules import symbols
+from jfsm.grammars.rules.boxes import extract_boxes
+from jfsm.grammars.rules.syntax import Symbol, Syntax, with_children
+
+
+class Row(NamedTuple):
+    """The edges of one state, each with its target."""
+
+    characters: list[tuple[CharSet, int]]
+    symbols: list[tuple[int, int]]
+    accepts: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    dfa: DFA
+    is_box: bool = False  # if so, it begins and ends with text of its own
+
+    @functools.cached_property
+    def labels(self) -> list[tuple[CharSet, list[int]]]:
+        return list(map(symbols.split, self.dfa.charsets))
+
+    @functools.cached_property
+    def uses(self) -> set[int]:
+        return {symbol for _, own in self.labels for symbol in own}
+
+    def row(self, state: int) -> Row:
+        row = Row([], [], bool(self.dfa.accepting[state]))
+        for label, target in self.dfa.edges(state):
+            chars, own = self.labels[label]
+            if chars:
+                row.characters.append((chars, target))
+            row.symbols.extend((symbol, target) for symbol in own)
+        return row
+
+
+class Network(NamedTuple):
+    """No rule uses the root, and no other rule holds the empty text."""
+
+    root: int
+    rules: dict[int, Rule]
+    # None is a seam between two grammars. It takes no text, and no terminal looks across it.
+    terminals: dict[int, Node | None]
+    ignored: frozenset[int] = frozenset()  # the terminals that may stand between any others
+
+
+def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network, list[str]]:
+    """With what the caller is to be warned of."""
+    used = symbols.reached([start.number], syntax.uses())
+    syntax.rules = {rule: body for rule, body in syntax.rules.items() if rule in used}
+    samples = syntax.samples(budget)
+    notices = _endless(syntax, samples, start)
+    boxes = extract_boxes(syntax, samples, budget)
+    uses = syntax.uses()
+    finished: dict[int, DFA] = {}  # the rules without recursion, which stand in their users as they are
+    rules: dict[int, Rule] = {}
+
+    def resolved(node: Node) -> Node:
+        if not isinstance(node, Symbol):
+            return with_children(node, resolved)
+        if node.number not in samples:
+            return NOTHING
+        return finished.get(node.number) or (node if samples[node.number] else Repeat(node, 0, 1))
+
+    for group in symbols.groups(uses):
+        for rule in filter(samples.__contains__, group):
+            tree, name = resolved(syntax.rules[rule]), syntax.names[rule]
+            with blaming(name):
+                if (
+                    len(group) == 1
+                    and rule not in boxes
+                    and rules.keys().isdisjoint(uses[rule])
+                    and rule not in uses[rule]
+                ):
+                    finished[rule] = determinize(tree, budget)
+                else:
+                    dfa = determinize(tree if samples[rule] else Without(tree, ""), budget)
+                    rules[rule] = Rule(name, dfa, rule in boxes)
+    root, tree = len(syntax.names), resolved(start)
+    rules[root] = Rule(syntax.names[start.number], finished.get(start.number) or determinize(tree, budget))
+    terminals = {number: pattern for number, pattern in syntax.terminals.items() if number in used}
+    return Network(root, rules, dict(terminals), frozenset(syntax.ignored)), notices
+
+
+@functools.lru_cache(maxsize=4096)
+def call_of(symbol: int) -> DFA:
+    """The DFA of one use of a rule."""
+    return packed_dfa([symbols.label(symbol)], [0, 1, 1], [0], [1], [False, True])
+
+
+def of_dfa(dfa: DFA) -> Network:
+    return Network(0, {0: Rule("", dfa)}, {})
+
+
+def joined(networks: Sequence[Network], join: Callable[..., Node], budget: Budget) -> Network:
+    """`join` makes the new root's tree from a node for each network."""
+    seam, root, size = 0, 1, 2
+    rules: dict[int, Rule] = {}
+    terminals: dict[int, Node | None] = {seam: None}
+    parts: list[Node] = []
+    ignored: set[int] = set()
+    for network in networks:
+        for number, rule in network.rules.items():
+            rules[size + number] = dataclasses.replace(rule, dfa=symbols.shifted(rule.dfa, size))
+        terminals |= {size + number: pattern for number, pattern in network.terminals.items()}
+        ignored |= {size + number for number in network.ignored}
+        part, edge = rules.pop(size + network.root).dfa, Chars(symbols.label(seam))
+        parts.append(Concat((edge, part, edge)) if any(network.terminals.values()) else part)
+        size += 1 + max(network.rules.keys() | network.terminals.keys())
+    name = next(filter(None, (network.rules[network.root].name for network in networks)))
+    rules[root] = Rule(name, determinize(join(*parts), budget))
+    return Network(root, rules, terminals, frozenset(ignored))
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Names the rule in a `LimitError` from this block."""
+    try:
+        yield
+    except LimitError as error:
+        error.args = (f"The grammar grows too large at the rule `{name}`. {error}",)
+        raise
+
+
+def _endless(syntax: Syntax, samples: dict[int, str], start: Symbol) -> list[str]:
+    uses = {rule: used for rule, used in syntax.uses().items() if rule not in samples}
+    groups = [group for group in symbols.groups(uses) if symbols.is_recursive(group, uses)]
+    names = ", ".join(f"`{syntax.names[rule]}`" for group in groups[:5] for rule in group[:5])
+    cause = f"{names} can never end: every alternative recurses"
+    if start.number not in samples:
+        raise UnsatisfiableError(f"The grammar matches no text at all. {cause}.")
+    return [f"{cause}. What needs it is left out."] if groups else []

@@ -1,0 +1,107 @@
+"""A grammar as its frontend reads it: a syntax tree for each rule."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.tree import Chars, Concat, Either, Look, Node, Repeat
+from jfsm.grammars.rules import symbols
+
+_SAMPLE_SIZE = 64
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Symbol(Chars):
+    """A use of a rule or a terminal."""
+
+    number: int
+
+
+class Syntax:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.rules: dict[int, Node] = {}
+        self.terminals: dict[int, Node] = {}  # patterns that take just what `re.match` would
+        self.ignored: set[int] = set()  # the terminals that may stand between any others
+        self._symbols: dict[Hashable, Symbol] = {}
+
+    def symbol(self, name: str, key: Hashable = None) -> Symbol:
+        """The symbol with this key, or else this name. It is numbered when it is first asked for."""
+        key = name if key is None else key
+        if key not in self._symbols:
+            self._symbols[key] = Symbol(symbols.label(len(self.names)), len(self.names))
+            self.names.append(name)
+        return self._symbols[key]
+
+    def uses(self) -> dict[int, set[int]]:
+        return {rule: set(symbols_in(body)) for rule, body in self.rules.items()}
+
+    def samples(self, budget: Budget) -> dict[int, str]:
+        """The start of a shortest text of each symbol. A rule that can never end has none."""
+        found = {number: sample(pattern, {}) or "x" for number, pattern in self.terminals.items()}
+        uses = self.uses()
+        for group in symbols.groups(uses):
+            used_by: dict[int, list[int]] = {rule: [] for rule in group}
+            for rule in group:
+                for used in uses[rule] & used_by.keys():
+                    used_by[used].append(rule)
+            waiting = dict.fromkeys(group)
+            while waiting:
+                rule, _ = waiting.popitem()
+                budget.spend(10 + 5 * len(uses[rule]))
+                text = sample(self.rules[rule], found)
+                if text is not None and (rule not in found or len(text) < len(found[rule])):
+                    found[rule] = text
+                    waiting |= dict.fromkeys(used_by[rule])
+        return found
+
+
+def sample(node: Node, samples: dict[int, str]) -> str | None:
+    """The start of a shortest text, with "x" for a choice of characters, or None if there is none."""
+    match node:
+        case str():
+            return node[:_SAMPLE_SIZE]
+        case Symbol():
+            return samples.get(node.number)
+        case Chars():
+            low, high = min(node.chars, default=(0, 0))
+            return chr(low) if len(node.chars) == 1 and low == high < 128 else "x"
+        case Either():
+            texts = (sample(option, samples) for option in node.options)
+            return min((text for text in texts if text is not None), key=len, default=None)
+        case Concat():
+            parts = [text for item in node.items if (text := sample(item, samples)) is not None]
+            return "".join(parts)[:_SAMPLE_SIZE] if len(parts) == len(node.items) else None
+        case Repeat() if node.least:
+            text = sample(node.item, samples)
+            return text and (text * min(node.least, _SAMPLE_SIZE))[:_SAMPLE_SIZE]
+    assert isinstance(node, Repeat | Look), "A frontend makes no other nodes."
+    return ""
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    match node:
+        case Concat():
+            return node.items
+        case Either():
+            return node.options
+        case Repeat():
+            return (node.item,)
+    return ()
+
+
+def with_children(node: Node, change: Callable[[Node], Node]) -> Node:
+    match node:
+        case Concat() | Either():
+            return type(node)(tuple(map(change, children(node))))
+        case Repeat():
+            return Repeat(change(node.item), node.least, node.most)
+    return node
+
+
+def symbols_in(node: Node) -> Iterator[int]:
+    waiting = [node]
+    for each in waiting:
+        if isinstance(each, Symbol):
+            yield each.number
+        waiting += children(each)
