@@ -12,6 +12,7 @@ NEEDS = {
     "schemas": "schemas",
     "maskbench": "schemas",
     "tools": "schemas",
+    "grammars": "grammars",
     "llama_cpp": "llama_server",
     "revision": "against",
 }  # A section's flag.
@@ -43,6 +44,11 @@ def read_schemas(path: str) -> dict[str, object]:
         return {case["id"]: case["schema"] for case in map(json.loads, lines)}
 
 
+def read_grammars(path: str) -> list[dict[str, object]]:
+    with gzip.open(path) as lines:
+        return list(map(json.loads, lines))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (all)")
@@ -52,6 +58,11 @@ def main() -> None:
         "--schemas",
         type=read_schemas,
         help="MaskBench as a .jsonl.gz file, with `id` and `schema` on each line",
+    )
+    parser.add_argument(
+        "--grammars",
+        type=read_grammars,
+        help="a .jsonl.gz file, with `id`, `syntax` and `grammar` on each line",
     )
     parser.add_argument("--llama-server", metavar="PROGRAM", help="llama.cpp's server, to time beside jfsm")
     parser.add_argument("--against", metavar="REVISION", help="a git revision to time this tree beside")

@@ -93,7 +93,10 @@ def compile_generate(
             **SAMPLERS[sampler],
         )
 
-    table = jfsm.compile(jfsm.json_schema(subjects.PERSON), params)
+    constraint = (
+        jfsm.from_gbnf(subjects.JSON_GRAMMAR) if options.grammar else jfsm.json_schema(subjects.PERSON)
+    )
+    table = jfsm.compile(constraint, params)
     prompts = jnp.zeros((batch * (_REFILLS if passes == "refilled" else 1), options.prompt_tokens), jnp.int32)
     return compile_for_card(generate, params, table, prompts, jax.random.key(0))
 
@@ -197,6 +200,7 @@ def main() -> int:
     parser.add_argument("--max-tokens", type=int, default=512)
     parser.add_argument("--draft-tokens", type=int, default=7, help="in the passes that draft")
     parser.add_argument("--int8", action="store_true", help="8-bit weights")
+    parser.add_argument("--grammar", action="store_true", help="a table with a stack")
     parser.add_argument("--heal", action="store_true")
     parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
     options = parser.parse_args()

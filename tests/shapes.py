@@ -16,6 +16,7 @@ PACKAGES = [
     "jfsm.matchers",
     "jfsm.models.layers",
     "jfsm.processors",
+    "jfsm.tokens.frames",
     "jfsm.tokens.layouts",
     "jfsm.tokens.token_fsm",
 ]

@@ -37,6 +37,7 @@ FIELDS = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 1 << 16,
 }
+NESTS = 'root ::= "aa" root? "bb"'
 CACHED = {(slots, 128) for slots in range(128, 4097)}
 Operation = collections.namedtuple("Operation", "name operands results")
 
@@ -51,14 +52,14 @@ def shapes_only(quantized=False, **changes):
     return Decoder(config, weight_shapes(config, jnp.bfloat16, quantized=quantized), VOCABULARY)
 
 
-def passes(platform, params, prompts, **options):
+def passes(platform, params, prompts, grammar="root ::= [a-c]+", **options):
     """For each loop that runs a pass, the operations of its body and of all that it calls."""
 
     @jax.jit
     def generate(params, table, ids, key):
         return jfsm.generate(params, table, ids, key=key, max_tokens=3584, **options).tokens
 
-    table, ids = jfsm.compile(jfsm.regex("[a-c]+"), params), np.zeros((prompts, 512), np.int32)
+    table, ids = jfsm.compile(jfsm.from_gbnf(grammar), params), np.zeros((prompts, 512), np.int32)
     exported = jax.export.export(generate, platforms=[platform])(params, table, ids, jax.random.key(0))
     with mlir.make_ir_context():
         module = ir.Module.parse(exported.mlir_module())
@@ -103,6 +104,8 @@ def elements(array):
         ("cuda", 8, True, {"top_p": 0.9, "draft_tokens": 7}),
         ("cuda", 64, False, {"batch_size": 32, "draft_tokens": 0}),
         ("tpu", 64, True, {"draft_tokens": 3}),
+        ("cuda", 8, False, {"draft_tokens": 2, "grammar": NESTS}),
+        ("tpu", 8, False, {"draft_tokens": 0, "grammar": NESTS}),
     ],
 )
 def test_a_pass_waits_for_nothing_and_reads_each_weight_once(platform, rows, quantized, options):

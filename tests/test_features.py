@@ -28,11 +28,14 @@ class Case(NamedTuple):
     traced: dict  # more options, which `jit` takes as arguments
     samples: int | None = None
     last_token: str | None = None  # a special one, which must follow each pattern
+    nests: bool = False  # whether the first pattern stands in brackets, to any depth
 
     @property
     def fsm(self):
         each = [pattern and jfsm.regex(pattern) for pattern in self.patterns]
         each = [fsm + jfsm.special(self.last_token) for fsm in each] if self.last_token else each
+        if self.nests:
+            each[0] = jfsm.from_gbnf(f'root ::= "(" root ")" | "(" {self.patterns[0]} ")"')
         return each if len(each) > 1 else each[0]
 
     def generate(self, function, params, **more):
@@ -45,6 +48,9 @@ CASES = {
     "one constraint and a budget": Case(["[a-e ]+[.]"], {"max_tokens": 6, "close_in_budget": True}, {}),
     "a special token": Case(
         ["[a-e ]+[.]"], {"max_tokens": 6, "close_in_budget": True}, {}, last_token="<|endoftext|>"
+    ),
+    "a grammar among the rows, healing and a budget": Case(
+        EACH, {"max_tokens": 8, "close_in_budget": True, "heal": True}, {}, nests=True
     ),
     "a constraint for each row, stops, healing and a budget": Case(
         EACH,
@@ -109,6 +115,9 @@ def assert_obeys(case, out):
         if reasons[row] == Finish.STOP and case.options.get("include_stop", True):
             assert text.endswith(tuple(stops))
             text = text[:-1]
+        elif case.nests and row[0] == 0:
+            opened, closed = re.fullmatch(rf"(\(+){pattern}(\)+)", text).groups()
+            assert len(opened) == len(closed)
         elif reasons[row] != Finish.STOP:
             assert pattern is None or re.fullmatch(pattern, text)
         assert not any(stop in text for stop in stops)
@@ -173,7 +182,11 @@ def searched(name, params):
     assert_same(beams, search(model()))
 
 
-FULLEST = ["a constraint for each row, stops, healing and a budget", "everything"]
+FULLEST = [
+    "a grammar among the rows, healing and a budget",
+    "a constraint for each row, stops, healing and a budget",
+    "everything",
+]
 WAYS = [eager, under_jit, streamed, in_batches, scored, searched]
 
 

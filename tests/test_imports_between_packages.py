@@ -21,7 +21,7 @@ BELOW = {
     "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
 }
 DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
-# Those of NamedTuple and of Python's parser of patterns, whose underscores do not mean private.
+# Those of NamedTuple, and of the parsers of patterns and of Lark grammars, which have no public form.
 NOT_OURS = {
     "_asdict",
     "_fields",
@@ -31,6 +31,7 @@ NOT_OURS = {
     "_parser",
     "_constants",
     "_combine_flags",
+    "_parse_grammar",
 }
 
 SOURCES = {

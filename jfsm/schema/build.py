@@ -28,6 +28,8 @@ from jfsm.schema.write.writer import Unbounded, Writer
 
 Built = TypeVar("Built")
 
+_MAX_WITNESSES = 4
+
 
 def json_schema(
     schema: SchemaLike,
@@ -59,7 +61,7 @@ def json_schema(
         key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
         whitespace: At most one space after `:` and `,`; none; or as `json.dumps(indent=2)`.
         max_depth: How deep recursive references nest. Usually 5. May be `math.inf`.
-        max_free_depth: How deep a value nests on which the schema puts no constraint. Usually 4, or `math.inf`.
+        max_free_depth: The same for a value on which the schema puts no constraint. Usually 4.
         max_length: A greater `maxLength` is lowered to this. Usually 2,048.
         max_items: A greater `maxItems` or `maxProperties` is lowered to this. Usually 256.
 
@@ -151,21 +153,32 @@ def _text(schema: dict[str, Any] | bool, **style: Any) -> str:
 
 def _constraint(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
     try:
+        return _flat_or_stacked(text, options, limits)
+    except UnsupportedError:  # Witnesses multiply the cases of a negation, so they are the last resort.
+        return _flat_or_stacked(text, dataclasses.replace(options, max_witnesses=_MAX_WITNESSES), limits)
+
+
+def _flat_or_stacked(
+    text: str, options: Options, limits: _limits.Limits
+) -> tuple[Automaton | Grammar, list[str]]:
+    try:
         return _automaton(text, options, limits)
     except (Unbounded, TooLarge):
-        return _grammar(text, options, limits)
+        pass
     except LimitError as error:
         if "jfsm.limits(" not in str(error):
             raise
-    free = [] if options.whitespace == "indented" else [name for name in DEPTHS if name not in options.fixed]
-    return _grammar(text, dataclasses.replace(options, **dict.fromkeys(free, math.inf)), limits)  # type: ignore[arg-type]
+        free = [name for name in DEPTHS if name not in options.fixed and options.whitespace != "indented"]
+        options = dataclasses.replace(options, **dict.fromkeys(free, math.inf))  # type: ignore[arg-type]
+    return _grammar(text, options, limits)
 
 
 @functools.lru_cache(maxsize=32)
 def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
     document = Document(text, options.dialect)
-    solver, scalar_dfas = Solver(Budget(), options.additional_properties), dict[Any, DFA]()
+    solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
+    scalar_dfas: dict[Any, DFA] = {}
 
     def write(attempt: Attempt) -> DFA:
         return Writer(solver, attempt, scalar_dfas).document(document.root)
@@ -179,7 +192,8 @@ def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Aut
 @functools.lru_cache(maxsize=32)
 def _grammar(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
     document = Document(text, options.dialect)
-    solver, scalar_dfas = Solver(Budget(), options.additional_properties), dict[Any, DFA]()
+    solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
+    scalar_dfas: dict[Any, DFA] = {}
     network, attempt = _shrunk(
         lambda attempt: StackWriter(solver, attempt, scalar_dfas).network(document.root),
         Attempt(options),

@@ -5,6 +5,7 @@ from typing import Any
 
 import jfsm
 from jfsm.automata import automaton
+from jfsm.grammars import reading
 from jfsm.schema import build
 from jfsm.schema.languages import cache, formats
 from jfsm.tokens import compiler
@@ -14,7 +15,9 @@ from jfsm.tools import turn
 def clear_caches() -> None:
     compiler.cache.clear()
     automaton._cached_regex.cache_clear()
-    build._build.cache_clear()
+    build._automaton.cache_clear()
+    build._grammar.cache_clear()
+    reading._gbnf.cache_clear()
     formats._language.cache_clear()
     cache.clear_cache()
     turn._frame.cache_clear()

@@ -60,6 +60,12 @@ LLAMA_8B_SHAPE = {
 
 warnings.filterwarnings("ignore", "A prompt ends in")  # Peers do not heal, and timed text is never read.
 
+JSON_GRAMMAR = r"""
+root   ::= "{" (string ": " value (", " string ": " value)*)? "}"
+value  ::= root | "[" (value (", " value)*)? "]" | string | "-"? [0-9]+ | "true" | "false" | "null"
+string ::= "\"" ([^"\\\x00-\x1f] | "\\" ["\\bfnrt])* "\""
+"""
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"

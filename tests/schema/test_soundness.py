@@ -1,6 +1,7 @@
 """Whatever a table lets through, `jsonschema` validates."""
 
 import json
+import math
 import random
 
 import jax
@@ -103,3 +104,46 @@ def test_no_invalid_value_is_accepted_and_most_valid_ones_are():
             assert is_valid or not is_accepted, (seed, value)
             valid, accepted = valid + is_valid, accepted + is_accepted
     assert accepted > 0.85 * valid > 1000
+
+
+def test_the_stack_accepts_no_invalid_value_and_all_that_an_automaton_does(noise):
+    grammars = walked = 0
+    for seed in range(600, 680):
+        rng = random.Random(seed)
+        schema = random_schema(rng)
+        try:
+            automaton = jfsm.json_schema(schema, additional_properties=True, **SMALL)
+            grammar = jfsm.json_schema(schema, additional_properties=True, **dict.fromkeys(SMALL, math.inf))
+        except (jfsm.UnsupportedError, jfsm.LimitError):
+            continue
+        validator, grammars = validator_of(schema), grammars + isinstance(grammar, jfsm.Grammar)
+        for value in (random_value(rng) for _ in range(30)):
+            text = json.dumps(value, ensure_ascii=False)
+            assert automaton.accepts(text) <= grammar.accepts(text) <= validator.is_valid(value), (
+                seed,
+                value,
+            )
+        for text in finished_texts(grammar, noise) if seed % 4 == 0 else ():
+            assert validator.is_valid(json.loads(text)), (seed, text)
+            walked += 1
+    assert grammars > 40
+    assert walked > 100
+
+
+@pytest.mark.parametrize(
+    ("broken", "valid"),
+    [
+        ([{"patternProperties": {"^a": {"type": "string"}}}], '{"b": "", "ab": 1}'),
+        ([{"propertyNames": {"maxLength": 1}}], '{"ab": 1, "b": 2}'),
+        ([{"propertyNames": {"pattern": "a"}}, {"patternProperties": {"b": False}}], '{"a": 1, "b": 2}'),
+    ],
+)
+@pytest.mark.parametrize("size", [{}, {"maxProperties": 2}])
+def test_an_undeclared_key_breaks_a_schema_if_nothing_else_can(broken, valid, size, noise):
+    schema = {"type": "object", "not": {"anyOf": broken}, **size}
+    automaton, validator = jfsm.json_schema(schema, max_free_depth=0), validator_of(schema)
+    assert automaton.accepts(valid)
+    texts = finished_texts(automaton, noise)
+    assert texts
+    assert all(validator.is_valid(json.loads(text)) for text in texts)
+    assert not any(map(automaton.accepts, ["{}", '{"a": ""}', '{"a": 1, "a": ""}']))

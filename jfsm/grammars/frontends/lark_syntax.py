@@ -5,6 +5,7 @@ as they are parsed, and only the terminals are left to `lark` to compile.
 """
 
 import contextlib
+import graphlib
 import pathlib
 import re
 import textwrap
@@ -23,13 +24,15 @@ from jfsm.automata.frontends import python_pattern
 from jfsm.grammars.rules.syntax import Symbol, Syntax, sample
 
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_WORK_PER_PART = 100
 _MAX_NAME = 2000  # A template that uses itself with ever longer arguments gets there quickly.
 
 
 def read(text: str, start: str, folders: Sequence[pathlib.Path], budget: Budget) -> tuple[Syntax, Symbol]:
     """With a symbol for the whole text, in which ignored text may also come first."""
     with _as_errors():
-        grammar, _ = load_grammar.load_grammar(text, "the grammar", [_Importer(folders)], False)
+        _check_sizes(text, "the grammar", budget)
+        grammar, _ = load_grammar.load_grammar(text, "the grammar", [_Importer(folders, budget)], False)
         return _Translator(grammar, budget).run(start)
 
 
@@ -51,19 +54,19 @@ def _as_errors() -> Iterator[None]:
 class _Importer:
     """Never raises `OSError`, after which `lark` would look in the working folder."""
 
-    def __init__(self, folders: Sequence[pathlib.Path]) -> None:
-        self._folders = folders
+    def __init__(self, folders: Sequence[pathlib.Path], budget: Budget) -> None:
+        self._folders, self._budget = folders, budget
 
-    def __call__(self, base: Any, path: str) -> tuple[Any, str]:
-        is_in_folder = isinstance(base, str) and base  # of a file that imports another beside it
-        for file in (
-            folder / path for folder in [*map(pathlib.Path, [base] * bool(is_in_folder)), *self._folders]
-        ):
-            if file.is_file():
-                try:
-                    return str(file), file.read_text(encoding="utf-8-sig")
-                except (OSError, UnicodeDecodeError) as error:
-                    raise Error(f"{file} cannot be read as UTF-8 text: {error}") from None
+    def __call__(self, base: object, path: str) -> tuple[object, str]:
+        beside = [pathlib.Path(base)] if base and isinstance(base, str) else []  # the file that imports it
+        for file in filter(pathlib.Path.is_file, (folder / path for folder in [*beside, *self._folders])):
+            try:
+                text = file.read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeDecodeError) as error:
+                raise Error(f"{file} cannot be read as UTF-8 text: {error}") from None
+            with raised_by(str(file)), _as_errors():
+                _check_sizes(text, file.name, self._budget)
+            return str(file.absolute()), text
         try:
             return load_grammar.stdlib_loader(None, path)
         except OSError:
@@ -156,10 +159,9 @@ class _Translator:
                     f"The terminal `{name}` is only declared. It has no pattern, since Lark leaves it to a "
                     "post-lexer such as `Indenter`, and those are not supported."
                 )
-            with raised_by(f"`{name}`"):
-                self._budget.spend(20 * _size(tree, {}))
             alone = load_grammar.Grammar([], [(name, (tree, 0))], [])
-            self._patterns[name] = alone.compile([], "*")[0][0].pattern
+            with raised_by(f"`{name}`"), _as_errors():
+                self._patterns[name] = alone.compile([], "*")[0][0].pattern
         return self._pattern(name, self._patterns[name])
 
     def _pattern(self, name: str, pattern: Pattern) -> Symbol:
@@ -173,8 +175,17 @@ class _Translator:
         return symbol
 
 
-def _size(tree: Any, known: dict[int, int]) -> int:
-    """Its nodes once it is written out: terminals share those of the terminals in them."""
-    if isinstance(tree, Tree) and id(tree) not in known:
-        known[id(tree)] = 1 + sum(_size(child, known) for child in tree.children)
-    return known.get(id(tree), 0)
+def _check_sizes(text: str, name: str, budget: Budget) -> None:
+    """`lark` writes each terminal out in those that use it, which may double it again and again."""
+    definitions = load_grammar._parse_grammar(text, name).find_data("term")
+    parts = {
+        str(each.children[0]): [value.children[0] for value in each.find_data("value")]
+        for each in definitions
+    }
+    uses = {name: [getattr(part, "name", "") for part in own] for name, own in parts.items()}
+    sizes: dict[str, int] = {}
+    with contextlib.suppress(graphlib.CycleError):  # `lark` names that fault.
+        for terminal in graphlib.TopologicalSorter(uses).static_order():
+            sizes[terminal] = 1 + sum(sizes[used] for used in uses.get(terminal, ()))
+            with raised_by(f"`{terminal}`"):
+                budget.spend(_WORK_PER_PART * sizes[terminal])

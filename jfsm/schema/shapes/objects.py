@@ -34,6 +34,13 @@ class MemberRule(NamedTuple):
         return self.at(name, lambda pattern: pattern.accepts(name))
 
 
+class Witness(NamedTuple):
+    """An undeclared member that an object must have, so as to break a schema."""
+
+    pattern: DFA | None  # Every value under such a key fails, since a key may come twice. None: the key does.
+    fails: SchemaNode
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Object(Sized):
     type = "object"
@@ -43,6 +50,7 @@ class Object(Sized):
     absent: frozenset[str] = frozenset()
     failing: tuple[tuple[str, SchemaNode], ...] = ()  # schemas that a member must fail
     keys: Demands = ()
+    witnesses: tuple[Witness, ...] = ()
     least_from: tuple[SchemaNode, str] | None = None  # the schema and the keyword that `least` comes from
 
     @property
@@ -59,13 +67,15 @@ class Object(Sized):
         return with_demands((), *passing, *((node, False) for at, node in self.failing if at == name))
 
     def undeclared(self, matches: KeyTest) -> Demands:
-        return with_demands((), *((node, True) for rule in self.rules for node in rule.at(None, matches)))
+        passing = [(node, True) for rule in self.rules for node in rule.at(None, matches)]
+        failing = [(node, False) for pattern, node in self.witnesses if pattern and matches(pattern)]
+        return with_demands((), *passing, *failing)
 
     def takes_any_key(self, context: Context) -> bool:
         """Whether keys that nothing declares or matches are wanted, if they are valid."""
         return (
             context.additional_properties
-            or bool(self.keys)
+            or bool(self.keys or self.witnesses)
             or any(rule.rest for rule in self.rules)
             or not self.rules
             or self.least > len(self.names)
@@ -120,6 +130,16 @@ class Object(Sized):
         for keyword in ("propertyNames", "unevaluatedProperties"):
             if node.draft_keywords.get(keyword, True) is not True:
                 yield node.unsupported(keyword, "objects that break it cannot be listed")
+        if "propertyNames" in node.draft_keywords:
+            yield self._with_witness(Witness(None, node["propertyNames"]), context)
+
+    def _with_witness(self, witness: Witness, context: Context) -> Self | None:
+        witnesses = tuple(dict.fromkeys((*self.witnesses, witness)))
+        if len(witnesses) > context.max_witnesses or context.is_empty(
+            with_demands((), (witness.fails, False))
+        ):
+            return None
+        return self.replace(witnesses=witnesses)
 
     def _member_violations(self, rule: MemberRule, context: Context) -> Iterator[Violation]:
         def failing(name: str, node: SchemaNode) -> "Object | None":
@@ -142,6 +162,8 @@ class Object(Sized):
                 yield rule.node.unsupported("additionalProperties", reason)
             if rule.patterns and rule.node not in [own.node for own in self.rules]:
                 yield rule.node.unsupported("patternProperties", reason)
+        for pattern, node in rule.patterns:
+            yield self._with_witness(Witness(pattern, node), context)
 
     def is_empty(self, context: Context) -> bool:
         return any(context.is_empty(self.member(name)) for name in self.required)

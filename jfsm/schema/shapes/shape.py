@@ -19,6 +19,7 @@ class Context(Protocol):
 
     budget: Budget
     additional_properties: bool
+    max_witnesses: int  # undeclared members that one object may be made to have, so as to break schemas
 
     def pattern(self, node: SchemaNode, keyword: str, pattern: str) -> DFA:
         """The strings in which a pattern is found."""

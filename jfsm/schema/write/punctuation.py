@@ -24,14 +24,16 @@ class Punctuation(NamedTuple):
     whitespace: str
     closer: str
     indent: int
+    needs_tail: bool = False  # whether only the `Tail` may close it
 
     def first(self, may_close: bool, entry: Node) -> Node:
         """What follows the opening bracket."""
-        close = self.builder.text(self.closer) if may_close else NOTHING
+        close = self.builder.text(self.closer) if may_close and not self.needs_tail else NOTHING
         return self.builder.either(close, self._line(self.indent, entry))
 
     def next(self, may_close: bool, entry: Node) -> Node:
         """What follows an entry."""
+        may_close &= not self.needs_tail
         close = self._line(self.indent - 2, self.builder.text(self.closer)) if may_close else NOTHING
         return self.builder.either(close, self.builder.text(",", self._space(self._line(self.indent, entry))))
 

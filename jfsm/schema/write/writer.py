@@ -256,23 +256,30 @@ class Writer:
             reason = "undeclared keys may repeat, so together they count as one"
             self.attempt.omit([node.unsupported(keyword, reason)])
 
-        def other(then: Node) -> Node:
-            return functools.reduce(builder.either, [member('"', value, then, key) for key, value in others])
+        def other(after: list[Node], lacking: int) -> Node:
+            ways = [member('"', value, after[lacking & ~met], key) for key, value, met in others]
+            return functools.reduce(builder.either, ways)
 
-        runs = [NOTHING]  # at each index, from one undeclared member up to that many, or else any number
+        # At each index, from one undeclared member up to that many, or else any number. Within that, for
+        # each set of witnesses that are still lacking, as a mask of bits.
+        masks = range(1 << len(shape.witnesses))
+        runs = [[NOTHING for _ in masks]]
         if others and most is None:
-            loop = Ref(NOTHING)
-            runs.append(other(loop))
-            loop.target = punctuation.next(True, runs[1])
+            loops = [Ref(NOTHING) for _ in masks]
+            runs.append([other(list(loops), lacking) for lacking in masks])
+            for lacking, loop in enumerate(loops):
+                loop.target = punctuation.next(not lacking, runs[1][lacking])
         for _ in range(most if others and most else 0):
-            runs.append(other(punctuation.next(True, runs[-1])))
+            after = [punctuation.next(not lacking, run) for lacking, run in enumerate(runs[-1])]
+            runs.append([other(after, lacking) for lacking in masks])
 
         def tail(size: int) -> Node:
             # Undeclared members may all have the same key, so they count as one towards the least.
             room = 1 if most is None else max(most - size, 0)
-            return runs[room] if others and size + 1 >= least else NOTHING
+            return runs[room][-1] if others and size + 1 >= least else NOTHING
 
-        arrange = punctuation.in_any_order if self.options.key_order == "any" else punctuation.in_order
+        declared = punctuation._replace(needs_tail=bool(shape.witnesses))
+        arrange = declared.in_any_order if self.options.key_order == "any" else declared.in_order
         return arrange(slots, least, most, tail)
 
     def _may_have(self, shape: Object, name: str) -> bool:
@@ -284,19 +291,29 @@ class Writer:
         self.attempt.omit(omissions)
         return bool(cases)
 
-    def _undeclared(self, shape: Object, names: list[str], nesting: Nesting) -> Iterator[tuple[Node, Value]]:
-        """The keys and the value for each combination of `patternProperties` that a key can match."""
-        builder = self.builder
-        patterns = tuple(dict.fromkeys(pattern for rule in shape.rules for pattern, _ in rule.patterns))
+    def _undeclared(
+        self, shape: Object, names: list[str], nesting: Nesting
+    ) -> Iterator[tuple[Node, Value, int]]:
+        """The keys, the value and the witnesses met, for each set of patterns that a key can match."""
+        builder, witnesses = self.builder, list(enumerate(shape.witnesses))
+        pairs = [*(pair for rule in shape.rules for pair in rule.patterns), *shape.witnesses]
+        patterns = tuple(dict.fromkeys(pattern for pattern, _ in pairs if pattern))
         for matched, language in self.solver.partition_keys(patterns).items():
             if not matched and not shape.takes_any_key(self.solver):
                 continue
             if value := self._value(shape.undeclared(matched.__contains__), nesting):
-                key = builder.without(self.scalars.within(language), self.scalars.one_of(names))
-                if shape.keys:
-                    cases, omissions = self.solver.solve(shape.keys)
-                    self.attempt.omit(omissions)
-                    allowed = [self.scalars.string(c.shape)[0] for c in cases if isinstance(c.shape, String)]
-                    key = builder.both(key, functools.reduce(builder.either, allowed, NOTHING))
-                if key:
-                    yield key, value
+                keys = builder.without(self.scalars.within(language), self.scalars.one_of(names))
+                kinds = [(shape.keys, sum((pattern in matched) << bit for bit, (pattern, _) in witnesses))]
+                for bit, (pattern, node) in witnesses:
+                    kinds += [
+                        (with_demands(d, (node, False)), met | 1 << bit) for d, met in kinds if not pattern
+                    ]
+                for demands, met in kinds:
+                    if key := builder.both(keys, self._strings(demands)) if demands else keys:
+                        yield key, value, met
+
+    def _strings(self, demands: Demands) -> Node:
+        cases, omissions = self.solver.solve(demands)
+        self.attempt.omit(omissions)
+        allowed = [self.scalars.string(case.shape)[0] for case in cases if isinstance(case.shape, String)]
+        return functools.reduce(self.builder.either, allowed, NOTHING)

@@ -33,9 +33,7 @@ class Rests:
         self.most_pops = 1
         self._pops_in = [0]
         self._rest_of: dict[bytes, int | None] = {b"": 0}
-        self._is_live: list[list[bool]] = [
-            (self.returns > 0).any(axis=0).tolist()
-        ]  # for each rest, after each exit
+        self._is_live = [np.count_nonzero(self.returns, axis=0)]  # for each rest, after each exit
         self._classify(texts, moves)
 
     def resolved(self, moves: TokenMoves) -> TokenMoves:
@@ -103,7 +101,7 @@ class Rests:
 
     def _add(self, column: Int[np.ndarray, "places"], later: Iterable[int | None]) -> None:
         self.resumes.append(column)
-        self._is_live.append((column[self.returns] != DEAD).any(axis=0).tolist())
+        self._is_live.append(np.count_nonzero(column[self.returns], axis=0))
         self._pops_in.append(max((1 + self._pops_in[rest] for rest in later if rest is not None), default=0))
         self.most_pops = max(self.most_pops, 1 + self._pops_in[-1])
         _limits.check("max_table_bytes", 2 * len(self.resumes) * column.nbytes, "The token table")
