@@ -52,7 +52,7 @@ def oracle(case: dict[str, Any]) -> Callable[[str], bool]:
         return parses
     import xgrammar
 
-    compiled = peers.xgrammar_compiler(subjects.made_up(257)).compile_grammar(case["grammar"])
+    compiled = peers.xgrammar_grammar(subjects.made_up(257), case["grammar"])
 
     def matches(text: str) -> bool:
         matcher = xgrammar.GrammarMatcher(compiled, terminate_without_stop_token=True)
@@ -155,11 +155,8 @@ def check(
     counts["samples"] += len(samples)
     faults += [("invalid allowed", text) for text in samples if not is_valid(text)]
     counts.update(fault for fault, _ in faults)
-    kind = type(constraint).__name__
-    print(
-        f"{name:40} {outcome:7} {counts['seconds']:7.2f} s {table.nbytes / 1e6:6.1f} MB  {kind:9} {len(faults)} disagreements",
-        flush=True,
-    )
+    size = f"{table.nbytes / 1e6:6.1f} MB  {type(constraint).__name__:9}"
+    print(f"{name:40} {outcome:7} {counts['seconds']:7.2f} s {size} {len(faults)} disagreements", flush=True)
     for fault, text in faults:
         if arguments.verbose or fault == "invalid allowed":
             print(f"    {fault}: {text!r}")

@@ -1,4 +1,4 @@
-"""From grammars to tables on the device, on 131,072 tokens with caches cleared, and what they add to a step."""
+"""From grammars to the device, on 131,072 tokens with caches cleared, and what they add to a step."""
 
 import functools
 import statistics
@@ -27,7 +27,7 @@ def compile_afresh(case: Case) -> jfsm.TokenFSM:
 def xgrammar(case: Case) -> Any:
     if case["syntax"] != "gbnf":
         raise ValueError("XGrammar is given only GBNF.")
-    return peers.xgrammar_compiler(subjects.tekken()).compile_grammar(case["grammar"])
+    return peers.xgrammar_grammar(subjects.tekken(), case["grammar"])
 
 
 def llguidance(case: Case) -> bytes:

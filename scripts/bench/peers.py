@@ -1,6 +1,7 @@
 """The peers' compilers, each with its vocabulary already built and its cache off."""
 
 import functools
+import re
 from typing import Any
 
 import jfsm
@@ -41,6 +42,11 @@ def xgrammar_compiler(vocabulary: jfsm.Vocabulary) -> Any:
     tokens = [token or b"" for token in vocabulary.tokens]
     info = xgrammar.TokenizerInfo(tokens, stop_token_ids=list(vocabulary.eos_ids))
     return xgrammar.GrammarCompiler(info, cache_enabled=False)
+
+
+def xgrammar_grammar(vocabulary: jfsm.Vocabulary, gbnf: str) -> Any:
+    """XGrammar wants an empty alternative written out."""
+    return xgrammar_compiler(vocabulary).compile_grammar(re.sub(r"::=[ \t]*\|", '::= "" |', gbnf))
 
 
 @functools.cache

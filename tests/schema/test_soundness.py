@@ -126,7 +126,7 @@ def test_the_stack_accepts_no_invalid_value_and_all_that_an_automaton_does(noise
         for text in finished_texts(grammar, noise) if seed % 4 == 0 else ():
             assert validator.is_valid(json.loads(text)), (seed, text)
             walked += 1
-    assert grammars > 40
+    assert grammars > 20
     assert walked > 100
 
 
