@@ -47,6 +47,9 @@ def oracle(case: dict[str, Any]) -> Callable[[str], bool]:
                 parser.parse(text)
             except lark.UnexpectedInput:
                 return False
+            except RuntimeError as error:  # Lark fails so after finding two parses of some texts.
+                if "multiple start symbol" not in str(error):
+                    raise
             return True
 
         return parses
@@ -82,13 +85,15 @@ def derived(case: dict[str, Any], count: int, rng: random.Random) -> list[str]:
         elif isinstance(node, Either):
             parts = parts and (rng.choice(parts[: rng.choice([2, len(parts)])]),)
         elif isinstance(node, Repeat):
-            is_space = any(getattr(each, "number", None) in syntax.ignored for each in children(node.item))
-            parts *= min(node.least + rng.choice([1] * 9 * is_space + [0, 0, 1, 2]), node.most or _LONGEST)
+            parts *= min(node.least + rng.choice([0, 0, 0, 1, 1, 2]), node.most or _LONGEST)
+            if any(getattr(each, "number", None) in syntax.ignored for each in children(node.item)):
+                # Grammars list white space first. A comment would mostly swallow the rest of the text.
+                parts = children(node.item)[:1] if rng.random() < 0.98 else parts
         for part in parts:
             write(part, out, depth + 1)
 
     texts: dict[str, None] = {}
-    for _ in range(50 * count):
+    for _ in range(200 * count):
         try:
             write(start, out := [], 0)
         except TooLong:
@@ -156,7 +161,8 @@ def check(
     faults += [("invalid allowed", text) for text in samples if not is_valid(text)]
     counts.update(fault for fault, _ in faults)
     size = f"{table.nbytes / 1e6:6.1f} MB  {type(constraint).__name__:9}"
-    print(f"{name:40} {outcome:7} {counts['seconds']:7.2f} s {size} {len(faults)} disagreements", flush=True)
+    judged = f"{len(faults)} disagreements, {counts['given valid'] + counts['derived valid']} valid texts"
+    print(f"{name:40} {outcome:7} {counts['seconds']:7.2f} s {size} {judged}", flush=True)
     for fault, text in faults:
         if arguments.verbose or fault == "invalid allowed":
             print(f"    {fault}: {text!r}")

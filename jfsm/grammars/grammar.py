@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from jfsm import _limits
-from jfsm._errors import LimitError
+from jfsm._errors import LimitError, UnsupportedError
 from jfsm.automata import (
     Automaton,
     AutomatonLike,
@@ -101,6 +101,11 @@ class Grammar(NotRegular):
     def __radd__(self, other: AutomatonLike) -> "Grammar":
         return _join([other, self], lambda *parts: Concat(parts))
 
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UnsupportedError("`&`, `-`, `^` and `~` take an Automaton, and this is a Grammar.")
+
+    __and__ = __sub__ = __xor__ = __invert__ = _refuse
+
     def __repr__(self) -> str:
         states, frames = self._pushdown.first_call, len(self._pushdown.entries)
         return f"Grammar({states:,} states, {frames:,} frames, {'bounded' if self._bounds else 'exact'})"
@@ -117,7 +122,8 @@ def build(network: Network, max_depth: int | None, budget: Budget) -> tuple[Gram
             attempt = _attempt(network, first, plainly := True, budget)
     else:
         attempt = _attempt(network, first, plainly, budget)
-    spare = Budget(_WORK_FOR_DEPTH)
+    # Even a large grammar gets a second try, as one more level is often all that it lacks.
+    spare = Budget(_WORK_FOR_DEPTH if plainly else max(_WORK_FOR_DEPTH, attempt.work * 5 // 4))
     with contextlib.suppress(LimitError):
         for depth in deeper:
             if attempt.bounds:

@@ -126,9 +126,10 @@ def _reading(text: str, own: re.Pattern[str], other: re.Pattern[str], advice: st
         with showing_progress("building a grammar"):
             yield
     except RecursionError:
+        cycle = ", or its files import each other" if "%import" in text else ""
         raise LimitError(
-            f"The grammar is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}, "
-            "or its files import each other. Flatten it, or raise the limit with `sys.setrecursionlimit`."
+            f"The grammar is nested too deeply for Python's recursion limit of {sys.getrecursionlimit():,}"
+            f"{cycle}. Flatten it, or raise the limit with `sys.setrecursionlimit`."
         ) from None
     except Error as error:
         if other.search(text) and not own.search(text):

@@ -1,15 +1,17 @@
 """The stack of a table on the device. `HostFrames` says what the arrays mean.
 
-A token may pop and push several frames. The most that any does is known, so both are unrolled, and a step has
-no loop and no branch.
+A token may pop and push several frames. The most that any does is known, so a step has no branch, and
+unless that is many, no loop.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int, Integer
 
 from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
@@ -19,6 +21,7 @@ from jfsm.tokens.layouts.layout import padded, round_up
 
 # Floors for the shapes, so that ordinary grammars share a compiled program.
 _MIN_FRAMES, _MIN_RESTS, _MIN_COLUMNS, _MIN_STAGES, _LEVELS_AT_ONCE = 64, 512, 1024, 4, 16
+_MAX_UNROLLED = 8  # XLA takes three times as long to compile twice as many.
 
 
 class Stack(NamedTuple):
@@ -114,18 +117,20 @@ class Frames:
         states, depth = self._popped(targets[:, None], stack)
         top = self._distances_at(stack, depth)
         is_live = self._distance(states, depth, top) < FAR
-        (_, frames, distances), level = stack, jnp.arange(stack.frames.shape[1], dtype=jnp.int32)[None]
-        for _ in range(self.pushes):
+        level = jnp.arange(stack.frames.shape[1], dtype=jnp.int32)[None]
+
+        def push(_: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            states, depth, top, frames, distances = carry
             frame, inner = self.push[states, 0], self.push[states, 1]
             returned = self._distance(self.resumes[self.returns[frame[:, 0]], 0], depth, top)[:, None]
             states, depth = jnp.where(frame > 0, inner, states), depth + (frame > 0)
             top = jnp.where(frame[..., None] > 0, returned, top)
             is_new = (frame > 0) & (level == depth)
             written = jnp.pad(top, ((0, 0), (0, 0), (0, distances.shape[2] - top.shape[2])))
-            frames, distances = (
-                jnp.where(is_new, frame, frames),
-                jnp.where(is_new[..., None], written, distances),
-            )
+            distances = jnp.where(is_new[..., None], written, distances)
+            return states, depth, top, jnp.where(is_new, frame, frames), distances
+
+        states, depth, _, frames, distances = _repeated(self.pushes, push, (states, depth, top, *stack[1:]))
         is_live &= depth < frames.shape[1]
         return jnp.where(is_live, states, DEAD)[:, 0], Stack(
             jnp.where(is_live, depth, 0)[:, 0], frames, distances
@@ -141,12 +146,16 @@ class Frames:
     ) -> tuple[Int[Array, "batch n"], Int[Array, "batch n"]]:
         """Where each target leads once its pops are done, and the depth that they leave."""
         rows, depth = jnp.arange(len(targets))[:, None], jnp.broadcast_to(stack.depth[:, None], targets.shape)
-        for stage in range(self.pops):
+
+        def pop(stage: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            targets, depth = carry
             # All that still pop have popped alike, so one frame serves the row.
             returns = self.returns[stack.frames[rows[:, 0], jnp.maximum(stack.depth - stage, 0)]]
             exit_, rest = self.pop[targets, 0], self.pop[targets, 1]
             targets = jnp.where(exit_ == NO_EXIT, targets, self.resumes[returns[rows, exit_], rest])
-            depth = jnp.maximum(depth - (exit_ != NO_EXIT), 0)
+            return targets, jnp.maximum(depth - (exit_ != NO_EXIT), 0)
+
+        targets, depth = _repeated(self.pops, pop, (targets, depth))
         return targets, depth
 
     def _distances_at(self, stack: Stack, depth: Int[Array, "batch n"]) -> Int[Array, "batch n exits"]:
@@ -158,3 +167,13 @@ class Frames:
         """By the best exit for which the stack has room, given the distances of its top frame."""
         fits = depth[..., None] + self.exit_levels[states] <= self.bounds[0]
         return jnp.where(fits, jnp.minimum(self.exit_tokens[states] + top, FAR), FAR).min(axis=2)
+
+
+def _repeated(
+    times: int, stage: Callable[[Any, tuple[Array, ...]], tuple[Array, ...]], carry: tuple[Array, ...]
+) -> tuple[Array, ...]:
+    if times > _MAX_UNROLLED:
+        return lax.fori_loop(np.int32(0), np.int32(times), stage, carry)
+    for index in range(times):
+        carry = stage(index, carry)
+    return carry

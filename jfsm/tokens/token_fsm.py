@@ -281,6 +281,11 @@ def has_items(table: TokenFSM) -> bool:
     return table._item is not None
 
 
+def has_frames(table: TokenFSM) -> bool:
+    """Whether it holds a grammar, whose distances may be too long."""
+    return table._frames is not None
+
+
 def first_bytes(table: TokenFSM, row: int, vocabulary: Vocabulary) -> frozenset[int]:
     """Those that a text may begin with, in a table that is not traced. Empty for a row of free text."""
     row = row if table._rows else 0

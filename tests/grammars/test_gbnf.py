@@ -94,6 +94,8 @@ def test_grammars_join():
         assert not any(map(grammar.accepts, others))
     with pytest.raises(jfsm.UnsupportedError, match="A Grammar has only"):
         digit & pairs
+    with pytest.raises(jfsm.UnsupportedError, match="this is a Grammar"):
+        pairs - digit
     with pytest.raises(jfsm.Error, match="not str"):
         pairs + "text"
 

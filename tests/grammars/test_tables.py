@@ -50,6 +50,15 @@ def test_no_row_enters_a_level_that_it_lacks_the_room_to_leave():
     assert allowed(table, after(table, ["("] * 4 + [" ("])) == {")", "))"}
 
 
+def test_a_token_may_open_or_close_dozens_of_levels():
+    table = jfsm.compile(NESTS, vocabulary_of("(", ")", "x", "(" * 40, ")" * 39))
+    state, distances = table.init(1), []
+    for token in 3, 2, 4, 1:
+        state = table.advance(state, [token])
+        distances.append(int(table.distance(state)[0]))
+    assert distances == [41, 40, 1, 0]
+
+
 def test_the_budget_counts_every_open_bracket():
     table = jfsm.compile(NESTS, VOCABULARY)
     state = after(table, ["((", "x"])

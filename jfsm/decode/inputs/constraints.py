@@ -33,6 +33,7 @@ from jfsm.tokens import (
     compile,
     fewest_tokens,
     first_bytes,
+    has_frames,
     has_items,
     special_id,
     spellings,
@@ -160,6 +161,7 @@ def _check_budget(
     if needed.max() > max_tokens:
         more = {"the token that `heal` writes again": taken, "the marker of `think_until`": marker}
         counted = "".join(f", with {name}" for name, value in more.items() if value is not None)
+        counted += ", if each closing bracket ends a token, as it counts" * any(map(has_frames, tables))
         where = f" of row {first + needed.argmax()}" if len(needed) > 1 else ""
         raise UnsatisfiableError(
             f"No match fits in max_tokens={max_tokens}, as `close_in_budget` asks: the shortest{where} "

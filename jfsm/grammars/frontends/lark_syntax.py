@@ -48,7 +48,13 @@ def _as_errors() -> Iterator[None]:
         cause = error.orig_exc if isinstance(error, VisitError) else error
         if isinstance(cause, RecursionError):
             raise cause from None
-        raise Error(textwrap.dedent(str(cause)).strip() or "Lark cannot read this grammar.") from None
+        if len(cause.args) == 2 and isinstance(cause.args[1], SyntaxError):
+            raise Error(f"The text `{cause.args[0]}` has an escape that is not valid.") from None
+        if isinstance(cause, AssertionError) and not (cause.args and isinstance(cause.args[0], str)):
+            raise Error(
+                "Lark does not allow this. A range joins two characters, and only rules use templates."
+            ) from None
+        raise Error(textwrap.dedent(str(cause)).strip()) from None
 
 
 class _Importer:
@@ -130,11 +136,16 @@ class _Translator:
             template, *given = value.children
             name = template.name  # type: ignore[union-attr]
             return self._rule(arguments.get(name, name), [self._value(v, arguments) for v in given])
-        (pattern,) = load_grammar.PrepareLiterals().transform(Tree("value", [value])).children[0].children  # type: ignore[union-attr]
-        return self._pattern("..".join(map(str, value.children)), pattern)
+        first: Any = value.children[0]
+        name = "..".join(map(str, value.children))
+        with raised_by(f"`{name}` at line {first.line}, column {first.column}"), _as_errors():
+            prepared: Any = load_grammar.PrepareLiterals().transform(Tree("value", [value]))
+        return self._pattern(name, prepared.children[0].children[0])
 
     def _rule(self, name: Any, given: list[Symbol | str]) -> Symbol:
         parameters, tree = self._rules.get(name, (None, None))
+        if tree is None and parameters is not None:
+            raise UnsupportedError(f"The rule `{name}` is only declared, and has no alternatives.")
         if tree is None or len(given) != len(parameters):
             shown = self._name(name)
             raise Error(f"`{shown}` is used with {len(given)} arguments, and no rule is defined so.")
@@ -162,7 +173,8 @@ class _Translator:
             alone = load_grammar.Grammar([], [(name, (tree, 0))], [])
             with raised_by(f"`{name}`"), _as_errors():
                 self._patterns[name] = alone.compile([], "*")[0][0].pattern
-        return self._pattern(name, self._patterns[name])
+        pattern = self._patterns[name]
+        return self._pattern(f"%ignore /{pattern.value}/" if name.startswith("__IGNORE") else name, pattern)
 
     def _pattern(self, name: str, pattern: Pattern) -> Symbol:
         symbol = self._syntax.symbol(name, key=("terminal", pattern.to_regexp()))
