@@ -20,7 +20,7 @@ from jfsm.tokens.layouts import Layout
 from jfsm.tokens.layouts.layout import padded, round_up
 
 # Floors for the shapes, so that ordinary grammars share a compiled program.
-_MIN_FRAMES, _MIN_RESTS, _MIN_COLUMNS, _MIN_STAGES, _LEVELS_AT_ONCE = 64, 512, 1024, 4, 16
+_MIN_FRAMES, _MIN_RESTS, _MIN_COLUMNS, _MIN_STAGES, _LEVELS_AT_ONCE = 64, 512, 512, 4, 16
 _MAX_UNROLLED = 8  # XLA takes three times as long to compile twice as many.
 
 
@@ -110,7 +110,9 @@ class Frames:
     ) -> Bool[Array, "batch vocab"]:
         targets, depth = self._popped(layout.targets(states, self.columns).astype(jnp.int32), stack)
         distance = self._distance(targets, depth, self._distances_at(stack, depth))
-        return layout.spread(states, (distance < FAR) & (within is None or distance < within[:, None]))
+        columns = (distance < FAR) & (within is None or distance < within[:, None])
+        # Or XLA works a column out again for every token in it.
+        return layout.spread(states, lax.optimization_barrier(columns))
 
     def entered(self, targets: Int[Array, "batch"], stack: Stack) -> tuple[Int[Array, "batch"], Stack]:
         """The plain states and the stack that the targets of some moves stand for."""

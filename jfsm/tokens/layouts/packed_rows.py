@@ -111,20 +111,7 @@ class PackedRows:
         return self.spread(states, columns)
 
     def lookup(self, states: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Integer[Array, "batch"]:
-        return self._search(states, tokens if self.classes is None else self.classes.column(states, tokens))
-
-    def targets(self, states: Int[Array, "batch"], columns: int) -> Integer[Array, "batch first"]:
-        first = jnp.arange(min(columns, self.long_distance.shape[1]), dtype=jnp.int32)
-        return self._search(states.repeat(len(first)), jnp.tile(first, len(states))).reshape(
-            len(states), len(first)
-        )
-
-    def spread(
-        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
-    ) -> Bool[Array, "batch vocab"]:
-        return columns if self.classes is None else self.classes.spread(states, columns)
-
-    def _search(self, states: Int[Array, "batch"], wanted: Int[Array, "batch"]) -> Integer[Array, "batch"]:
+        wanted = tokens if self.classes is None else self.classes.column(states, tokens)
         end = self.row_start[states + 1]
 
         def try_stride(move: Int[Array, "batch"], stride: Int[Array, ""]) -> tuple[Int[Array, "batch"], None]:
@@ -138,3 +125,16 @@ class PackedRows:
         return jnp.where(
             (move < end) & (self.column[move].astype(jnp.int32) == wanted), self.target[move], DEAD
         )
+
+    def targets(self, states: Int[Array, "batch"], columns: int) -> Integer[Array, "batch first"]:
+        width = min(columns, self.long_distance.shape[1])
+        moves = self.row_start[states][:, None] + jnp.arange(width, dtype=jnp.int32)[None]
+        live = moves < self.row_start[states + 1][:, None]
+        places = jnp.where(live, self.column[moves].astype(jnp.int32), width)
+        empty = jnp.zeros(moves.shape, self.target.dtype)
+        return empty.at[jnp.arange(len(states))[:, None], places].set(self.target[moves], mode="drop")
+
+    def spread(
+        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
+    ) -> Bool[Array, "batch vocab"]:
+        return columns if self.classes is None else self.classes.spread(states, columns)
