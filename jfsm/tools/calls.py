@@ -109,8 +109,8 @@ def tool_calls(
         key_order,
         whitespace,
         *bounds,
-        whitespace == "default",
-        found.sorts_keys,
+        always_spaces=whitespace == "default",
+        sorts_keys=found.sorts_keys,
     )
     schemas = {}
     with showing_progress("reading the tools"), collector_paused():

@@ -34,6 +34,7 @@ class Options:
     max_free_depth: float | None
     max_length: int | None
     max_items: int | None
+    _: dataclasses.KW_ONLY
     max_witnesses: int = 0  # see `Context`
     # For tool calls, which follow a chat template:
     always_spaces: bool = False  # the space that whitespace="default" allows
