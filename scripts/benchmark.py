@@ -5,6 +5,7 @@ import gzip
 import importlib
 import json
 import pathlib
+from typing import Any
 
 from bench import plots, record, report
 
@@ -39,14 +40,13 @@ SECTIONS = [
 ]
 
 
-def read_schemas(path: str) -> dict[str, object]:
-    with gzip.open(path) as lines:
-        return {case["id"]: case["schema"] for case in map(json.loads, lines)}
-
-
-def read_grammars(path: str) -> list[dict[str, object]]:
+def read_cases(path: str) -> list[dict[str, Any]]:
     with gzip.open(path) as lines:
         return list(map(json.loads, lines))
+
+
+def read_schemas(path: str) -> dict[str, object]:
+    return {case["id"]: case["schema"] for case in read_cases(path)}
 
 
 def main() -> None:
@@ -61,7 +61,7 @@ def main() -> None:
     )
     parser.add_argument(
         "--grammars",
-        type=read_grammars,
+        type=read_cases,
         help="a .jsonl.gz file, with `id`, `syntax` and `grammar` on each line",
     )
     parser.add_argument("--llama-server", metavar="PROGRAM", help="llama.cpp's server, to time beside jfsm")

@@ -9,8 +9,6 @@ character changed, and samples from a random model. It exits with 1 if a table a
 
 import argparse
 import collections
-import gzip
-import json
 import random
 import re
 import statistics
@@ -22,7 +20,7 @@ from typing import Any
 
 import jax
 import lark
-from schema_coverage import Speller
+from schema_coverage import Speller, select_cases
 
 import jfsm
 from bench import peers, subjects
@@ -180,8 +178,7 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="print each valid text that is masked")
     arguments = parser.parse_args()
 
-    with (gzip.open if arguments.file.endswith(".gz") else open)(arguments.file, "rb") as file:
-        cases = [case for case in map(json.loads, file) if re.search(arguments.ids, case["id"])]
+    cases = select_cases(arguments.file, arguments.ids)
     speller = Speller(subjects.tekken())
     params = subjects.random_params(
         {**subjects.TOY, "vocab_size": len(speller.vocabulary)}, speller.vocabulary

@@ -119,6 +119,11 @@ def summarize(results: list[Result]) -> None:
             print(f"{name:18}", *(f"p{q} {np.percentile(values, q):,.1f} " for q in (50, 90, 99, 100)))
 
 
+def select_cases(path: str, ids: str) -> list[dict[str, Any]]:
+    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
+        return [case for case in map(json.loads, file) if re.search(ids, case["id"])]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -135,9 +140,7 @@ def main() -> int:
     parser.add_argument("--warnings", action="store_true", help="print each warning")
     arguments = parser.parse_args()
 
-    with (gzip.open if arguments.file.endswith(".gz") else open)(arguments.file, "rb") as file:
-        cases = [case for case in map(json.loads, file) if re.search(arguments.ids, case["id"])]
-    cases = cases[arguments.skip :][: arguments.limit]
+    cases = select_cases(arguments.file, arguments.ids)[arguments.skip :][: arguments.limit]
     if not cases:
         parser.error("no schema is selected")
     speller = None if arguments.automaton_only else Speller(tekken())

@@ -88,14 +88,9 @@ class Automaton:
             >>> digits.accepts("1, 2"), digits.accepts("1, 2, 3, 4")
             (True, False)
         """
-        counts = read_counts(min, max)
-        between = (
-            text_dfa("`sep`", sep)
-            if isinstance(sep, str)
-            else None
-            if sep is None
-            else to_dfa(to_automaton(sep))
-        )
+        counts, between = read_counts(min, max), None
+        if sep is not None:
+            between = text_dfa("`sep`", sep) if isinstance(sep, str) else to_automaton(sep)._dfa
         return Automaton(determinize(repeated(self._dfa, *counts, between), Budget()))
 
     def optional(self) -> "Automaton":

@@ -16,7 +16,7 @@ from jfsm.automata.core.budget import Budget, showing_progress
 from jfsm.grammars.frontends import gbnf
 from jfsm.grammars.grammar import Grammar, build, simplest
 from jfsm.grammars.rules.network import from_syntax
-from jfsm.grammars.rules.syntax import Symbol, Syntax
+from jfsm.grammars.rules.syntax import Symbol, Syntax, unknown_start
 
 Built = tuple[Automaton | Grammar, list[str]]  # with what the caller is to be warned of
 
@@ -102,8 +102,7 @@ def _gbnf(text: str, start: str, max_depth: int | None, limits: _limits.Limits) 
     budget.spend(len(text))
     syntax, notices = gbnf.read(text)
     if start not in syntax.names:
-        names = ", ".join(syntax.names[rule] for rule in list(syntax.rules)[:10]) or "none"
-        raise Error(f"The grammar has no rule `{start}` to start at. Give `start=`. Its rules: {names}.")
+        raise unknown_start(start, (syntax.names[rule] for rule in syntax.rules))
     constraint, more = _built(syntax, syntax.symbol(start), max_depth, budget)
     return constraint, notices + more
 

@@ -49,9 +49,8 @@ class TokenFSM:
     _vocab_size: int = dataclasses.field(metadata={"static": True})
     _eos_ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     _frames: Frames | None = None  # of a grammar
-    _room: tuple[int, int] | None = dataclasses.field(
-        default=None, metadata={"static": True}
-    )  # in its stacks
+    # The levels and exits of its stacks, which may be more than its frames need.
+    _room: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def init(self, batch_size: int) -> State:
         """The state of `batch_size` rows before their first token."""

@@ -52,14 +52,18 @@ def walk(table, grammars, are_exact, rng, budget=None):
     return charts
 
 
+def random_grammars():
+    """Those that can be built, each with its constraint, its warnings and its source of randomness."""
+    for seed in range(GRAMMARS):
+        grammar = RandomGrammar(rng := random.Random(seed))
+        constraint, warned = grammar.built()
+        if constraint is not None:
+            yield grammar, constraint, warned, rng
+
+
 def test_masks_are_the_oracles_unless_there_was_a_warning():
     kinds = collections.Counter()
-    for seed in range(GRAMMARS):
-        rng = random.Random(seed)
-        grammar = RandomGrammar(rng)
-        constraint, warned = grammar.built()
-        if constraint is None:
-            continue
+    for grammar, constraint, warned, rng in random_grammars():
         is_exact = "allow less" not in warned
         kinds[type(constraint).__name__, is_exact] += 1
         table = jfsm.compile(constraint, VOCABULARY)
@@ -72,11 +76,8 @@ def test_masks_are_the_oracles_unless_there_was_a_warning():
 
 def test_accepts_is_exact_even_where_tables_are_not():
     verdicts = collections.Counter()
-    for seed in range(GRAMMARS):
-        rng = random.Random(seed)
-        grammar = RandomGrammar(rng)
-        constraint, _ = grammar.built()
-        for _ in range(4 if constraint else 0):
+    for grammar, constraint, _, rng in random_grammars():
+        for _ in range(4):
             text, chart = "", grammar.start()
             while len(text) < 14 and chart[-1]:
                 options = {character: grammar.after(chart, character) for character in CHARACTERS}

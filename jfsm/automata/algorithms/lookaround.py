@@ -10,20 +10,18 @@ together are the *context*. Threads, groups and contexts are numbered as they ap
 """
 
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from jfsm.automata.algorithms.minimize import explore
 from jfsm.automata.algorithms.nfa import ACCEPT, NFA
 from jfsm.automata.core.charset import ANY, Alphabet
+from jfsm.automata.core.conditions import ALWAYS, NEVER, NO_CONDITIONS, Conditions, with_condition
 from jfsm.automata.core.dfa import DFA
+from jfsm.automata.core.numbering import Numbering
 from jfsm.automata.core.tree import Look, Node
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
-Conditions = frozenset[int]
-
-_NO_CONDITIONS: Conditions = frozenset()
-_NEVER, _ALWAYS = 0, 1  # the first two groups
 
 
 class _Memo(dict[Key, Value]):
@@ -35,27 +33,8 @@ class _Memo(dict[Key, Value]):
         return value
 
 
-class _Numbering(dict[Key, int], Generic[Key]):
-    def __init__(self) -> None:
-        self.key: list[Key] = []
-
-    def __missing__(self, key: Key) -> int:
-        number = self[key] = len(self.key)
-        self.key.append(key)
-        return number
-
-
 def determinize_with_lookarounds(nfa: NFA, start: int) -> DFA:
     return _Construction(nfa).run(start)
-
-
-def _with_condition(conditions: Conditions, condition: int) -> Conditions | None:
-    """Adds a condition. `None` means that they cannot all be true."""
-    if condition in (_ALWAYS, ~_NEVER):
-        return conditions
-    if condition in (_NEVER, ~_ALWAYS) or ~condition in conditions:
-        return None
-    return conditions | {condition}
 
 
 class _Construction:
@@ -71,12 +50,10 @@ class _Construction:
         self.alphabet = Alphabet(nfa.charsets(), nfa.budget)
         self.all_chars = self.alphabet.masks[ANY]
 
-        self.threads = _Numbering[tuple[int, Conditions]]()
-        self.groups = _Numbering[frozenset[int]]()
-        self.contexts = _Numbering[tuple[int, ...]]()
-        self.accept_all_thread = self.threads[self.accept_all, _NO_CONDITIONS]
-        for group in (frozenset[int](), frozenset({self.accept_all_thread})):
-            self.groups[group]
+        self.threads = Numbering[tuple[int, Conditions]]()
+        self.contexts = Numbering[tuple[int, ...]]()
+        self.accept_all_thread = self.threads[self.accept_all, NO_CONDITIONS]
+        self.groups = Numbering(frozenset[int](), frozenset({self.accept_all_thread}))  # NEVER and ALWAYS
 
         # The first four take a context as the second half of their key.
         self.closure = _Memo(self._closure)
@@ -112,7 +89,7 @@ class _Construction:
             return accepts, [
                 (mask & context_mask, (group, context))
                 for mask, group in moves
-                if group != _NEVER
+                if group != NEVER
                 for context_mask, context in contexts
                 if mask & context_mask
             ]
@@ -121,18 +98,18 @@ class _Construction:
         return explore((self._fresh_group(start), context), step, self.alphabet, self.nfa.budget)
 
     def _fresh_group(self, state: int) -> int:
-        return self.group_of[(self.threads[state, _NO_CONDITIONS],)]
+        return self.group_of[(self.threads[state, NO_CONDITIONS],)]
 
     def _group_of(self, threads: tuple[int, ...]) -> int:
         """The group of these threads, without those that others subsume."""
         self.spend(15 + 3 * len(threads))
         if self.accept_all_thread in threads:
-            return _ALWAYS
+            return ALWAYS
         by_conditions: dict[Conditions, list[int]] = {}
         for thread in threads:
             state, conditions = self.threads.key[thread]
             by_conditions.setdefault(conditions, []).append(state)
-        unconditional = set(by_conditions.get(_NO_CONDITIONS, ()))
+        unconditional = set(by_conditions.get(NO_CONDITIONS, ()))
         kept = frozenset(
             self.threads[state, conditions]
             for conditions, states in by_conditions.items()
@@ -163,7 +140,7 @@ class _Construction:
         seen = set(reached)
         for state, before in reached:
             look = self.nfa.lookarounds.get(state)
-            conditions = before if look is None else _with_condition(before, self._condition(look, context))
+            conditions = before if look is None else with_condition(before, self._condition(look, context))
             self.spend(6 + 2 * len(self.nfa.epsilons[state]) + (0 if look is None else 8 + len(before)))
             if conditions is not None:
                 for target in self.nfa.epsilons[state]:
@@ -198,7 +175,7 @@ class _Construction:
             found += moves
         parts = self.alphabet.split(found)
         self.spend(20 + 2 * len(self.groups.key[group]) + sum(5 + len(part) // 4 for part in parts.values()))
-        masks = {_NEVER: self.all_chars - sum(parts)}
+        masks = {NEVER: self.all_chars - sum(parts)}
         for mask, threads in parts.items():
             after = self.group_of[threads]
             masks[after] = masks.get(after, 0) | mask
@@ -208,7 +185,7 @@ class _Construction:
         """Whether conditions hold if the text ends here, and what each character leaves of them."""
         conditions, context = key
         true_at_end = True
-        outcomes = {_NO_CONDITIONS: self.all_chars}
+        outcomes = {NO_CONDITIONS: self.all_chars}
         for condition in conditions:
             accepts, moves = self.group_step[max(condition, ~condition), context]
             true_at_end &= accepts == (condition >= 0)
@@ -218,7 +195,7 @@ class _Construction:
                 for mask, group in moves:
                     if mask & before_mask:
                         self.spend(4 + len(before) // 2)
-                        after = _with_condition(before, group if condition >= 0 else ~group)
+                        after = with_condition(before, group if condition >= 0 else ~group)
                         if after is not None:
                             outcomes[after] = outcomes.get(after, 0) | mask & before_mask
         return true_at_end, [(mask, after) for after, mask in outcomes.items()]

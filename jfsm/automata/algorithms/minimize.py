@@ -52,11 +52,7 @@ def explore(
 
     def merged_row(block: int) -> tuple[bool, list[tuple[int, int]]]:
         state = blocks[block].pop()
-        masks: Row = {}
-        for target, mask in rows[state].items():
-            if (other := block_of[target]) >= 0:
-                masks[other] = masks[other] | mask if other in masks else mask
-        edges = [(mask, other) for other, mask in masks.items()]
+        edges = [(mask, other) for other, mask in redirected(rows[state], block_of).items()]
         if len(edges) > 1:
             edges.sort(key=lambda edge: edge[0] & -edge[0])
         return accepting[state], edges
@@ -86,6 +82,15 @@ def equivalent_states(rows: list[Row], accepting: list[bool]) -> list[int]:
     block_of, blocks = _partition_by_distance(incoming, accepting)
     _refine(block_of, blocks, incoming)
     return block_of
+
+
+def redirected(row: Row, new: list[int]) -> Row:
+    """With each target's `new` number. Edges that then agree are joined, and those to -1 are dropped."""
+    masks: Row = {}
+    for target, mask in row.items():
+        if (other := new[target]) >= 0:
+            masks[other] = masks[other] | mask if other in masks else mask
+    return masks
 
 
 def _partition_by_distance(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:

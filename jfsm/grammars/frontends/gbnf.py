@@ -7,7 +7,7 @@ from jfsm._errors import Error, UnsupportedError
 from jfsm.automata.core import charset, specials
 from jfsm.automata.core.charset import ANY, LAST
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
-from jfsm.grammars.rules.syntax import Syntax
+from jfsm.grammars.rules.syntax import REPEATS, Syntax
 
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 _SPACE = re.compile(r"(?:[ \t]+|#[^\r\n]*)*+")
@@ -18,7 +18,6 @@ _HEX = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8}))"
 _TOKEN = re.compile(r"!?<[^>\r\n]*>")
 _PLAIN = re.compile(r'[^"\\\ud800-\udfff]+')
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
-_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def read(text: str) -> tuple[Syntax, list[str]]:
@@ -75,7 +74,7 @@ class _Parser:
         items: list[Node] = []
         while True:
             character, start = self._skip(space), self._at
-            if character in _REPEATS or character == "{":
+            if character in REPEATS or character == "{":
                 if not items:
                     self._fail(f"`{character}` has nothing before it to repeat")
                 items[-1] = Repeat(items[-1], *self._counts(character))
@@ -105,18 +104,14 @@ class _Parser:
                 self._fail(f"Expected `)` for the `(` of {self._place(start)}, not {self._found()}")
             self._at += 1
             return inside
-        return (
-            Chars(ANY)
-            if character == "."
-            else self._literal(start)
-            if character == '"'
-            else self._class(start)
-        )
+        if character == ".":
+            return Chars(ANY)
+        return self._literal(start) if character == '"' else self._class(start)
 
     def _counts(self, character: str) -> tuple[int, int | None]:
-        if character in _REPEATS:
+        if character in REPEATS:
             self._at += 1
-            return _REPEATS[character]
+            return REPEATS[character]
         if not (count := self._take(_COUNT)):
             self._fail("Expected a count such as {2}, {2,} or {2,5}")
         least, most = int(count[1]), int(count[3]) if count[3] else None if count[2] else int(count[1])

@@ -21,9 +21,8 @@ from jfsm._errors import Error, LimitError, UnsupportedError, raised_by
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.tree import Concat, Either, Node, Repeat
 from jfsm.automata.frontends import python_pattern
-from jfsm.grammars.rules.syntax import Symbol, Syntax, sample
+from jfsm.grammars.rules.syntax import REPEATS, Symbol, Syntax, sample, unknown_start
 
-_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _WORK_PER_PART = 100
 _MAX_NAME = 2000  # A template that uses itself with ever longer arguments gets there quickly.
 
@@ -94,8 +93,7 @@ class _Translator:
 
     def run(self, start: str) -> tuple[Syntax, Symbol]:
         if start not in self._rules:
-            names = ", ".join(list(self._rules)[:10]) or "none"
-            raise Error(f"The grammar has no rule `{start}` to start at. Give `start=`. Its rules: {names}.")
+            raise unknown_start(start, self._rules)
         whole = self._syntax.symbol(start, key=object())
         self._syntax.rules[whole.number] = Concat((self._ignored, self._rule(start, [])))
         for symbol, tree, arguments in self._waiting:
@@ -116,7 +114,7 @@ class _Translator:
             case "maybe":
                 return Repeat(self._node(parts[0], arguments), 0, 1)
             case "expr":
-                least, most = _REPEATS.get(parts[1]) or (int(parts[2]), int(parts[-1]))
+                least, most = REPEATS.get(parts[1]) or (int(parts[2]), int(parts[-1]))
                 if least < 0 or (most is not None and most < least):
                     raise Error(f"The count ~{least}..{most} is not valid, at line {parts[1].line}.")
                 return Repeat(self._node(parts[0], arguments), least, most)

@@ -12,8 +12,8 @@
 """
 
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from jfsm._errors import UnsupportedError
 from jfsm.automata.algorithms.algebra import ALL_TEXT
@@ -21,20 +21,19 @@ from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import ANY, Alphabet, CharSet
+from jfsm.automata.core.conditions import ALWAYS, NEVER, NO_CONDITIONS, Conditions, with_condition
 from jfsm.automata.core.dfa import DFA
+from jfsm.automata.core.numbering import Numbering
 from jfsm.automata.core.tree import Chars, Concat, Either, Look, Node, Repeat
 from jfsm.grammars.machine.words import WORD, WORD_PATTERN
 from jfsm.grammars.rules.syntax import children
 
-Key = TypeVar("Key", bound=Hashable)
-Conditions = frozenset[int]
 Thread = tuple[int, Conditions]  # a step of the program
 Context = tuple[int, ...]
 
 START = 0  # the situation at the start of a text
 _WIN, _MATCH, _EARLIER_MATCH = range(3)  # the steps at which threads end
-_LOST, _WON = range(2)  # the first two races
-_NO_CONDITIONS: Conditions = frozenset()
+_LOST, _WON = NEVER, ALWAYS  # the first two races
 
 
 class _Situation(NamedTuple):
@@ -42,17 +41,6 @@ class _Situation(NamedTuple):
     conditions: Conditions
     context: Context
     rivals: frozenset[int] = frozenset()
-
-
-class _Numbering(dict[Key, int], Generic[Key]):
-    def __init__(self, *first: Key) -> None:
-        super().__init__((key, number) for number, key in enumerate(first))
-        self.key = list(first)
-
-    def __missing__(self, key: Key) -> int:
-        number = self[key] = len(self.key)
-        self.key.append(key)
-        return number
 
 
 class Lexer:
@@ -72,8 +60,8 @@ class Lexer:
         self.alphabet = Alphabet([ANY, *sets, *others, *(c for dfa in dfas for c in dfa.charsets)], budget)
         masks = self.alphabet.masks
         self._context_rows = [[[(masks[c], to) for c, to in row] for row in dfa.rows()] for dfa in dfas]
-        self._races = _Numbering[tuple[Thread, ...]]((), ((_WIN, _NO_CONDITIONS),))
-        self._situations = _Numbering(_Situation(None, _NO_CONDITIONS, (0,) * len(dfas)))
+        self._races = Numbering[tuple[Thread, ...]]((), ((_WIN, NO_CONDITIONS),))
+        self._situations = Numbering(_Situation(None, NO_CONDITIONS, (0,) * len(dfas)))
         self.is_reading = functools.cache(self._is_reading)
         self.begun, self.ended = functools.cache(self._begun), functools.cache(self._ended)
         self.moves = functools.cache(self._moves)
@@ -88,21 +76,21 @@ class Lexer:
 
     def _begun(self, situation: int, terminal: int) -> int:
         _, conditions, context, _ = self._situations.key[situation]
-        race = self._races[self._closure([(self._starts[terminal], _NO_CONDITIONS)], context)]
+        race = self._races[self._closure([(self._starts[terminal], NO_CONDITIONS)], context)]
         others = frozenset(self._rival(other, context) for other in self._rivals - {terminal})
         return self._situations[_Situation(race, conditions, context, others)]
 
     def _rival_race(self, terminal: int, context: Context) -> int:
         """A second copy of its pattern, in which every end wins."""
         start = self._add(self._terminals[terminal], _WIN, _WIN)
-        return self._races[self._closure([(start, _NO_CONDITIONS)], context)]
+        return self._races[self._closure([(start, NO_CONDITIONS)], context)]
 
     def _ended(self, situation: int) -> int | None:
         """The situation if the terminal ends here, or None if it cannot."""
         race, conditions, context, rivals = self._situations.key[situation]
         assert race is not None
         claim = self._decided((_WIN if step == _MATCH else step, own) for step, own in self._races.key[race])
-        held = _with_condition(conditions, claim)
+        held = with_condition(conditions, claim)
         if held is None:
             return None
         return self._situations[_Situation(None, held | {~rival for rival in rivals}, context)]
@@ -157,11 +145,11 @@ class Lexer:
         return self._closure(seeds, context)
 
     def _step_conditions(self, conditions: Conditions, bit: int, context: Context) -> Conditions | None:
-        held: Conditions | None = _NO_CONDITIONS
+        held: Conditions | None = NO_CONDITIONS
         for condition in conditions:
             if held is not None:
                 race = self._decided(self._step(max(condition, ~condition), bit, context))
-                held = _with_condition(held, race if condition >= 0 else ~race)
+                held = with_condition(held, race if condition >= 0 else ~race)
         return held
 
     def _decided(self, threads: Iterable[Thread]) -> int:
@@ -169,7 +157,7 @@ class Lexer:
         kept = [(_EARLIER_MATCH if step == _MATCH else step, own) for step, own in threads]
         while kept and not self._may_win(kept[-1][0]):
             kept.pop()
-        is_sure = (_WIN, _NO_CONDITIONS) in kept and all(self._may_win(step) for step, _ in kept)
+        is_sure = (_WIN, NO_CONDITIONS) in kept and all(self._may_win(step) for step, _ in kept)
         return _WON if is_sure else self._races[tuple(kept)]
 
     def _may_win(self, step: int) -> bool:
@@ -210,10 +198,10 @@ class Lexer:
                         index, dfa = self._behind[look.item]
                         race = _WON if context[index] >= 0 and dfa.accepting[context[index]] else _LOST
                     else:
-                        race = self._decided(self._closure([(item, _NO_CONDITIONS)], context))
-                    if (held := _with_condition(conditions, ~race if look.negated else race)) is not None:
+                        race = self._decided(self._closure([(item, NO_CONDITIONS)], context))
+                    if (held := with_condition(conditions, ~race if look.negated else race)) is not None:
                         waiting.append((then, held, rounds))
-                case _ if (step, _NO_CONDITIONS) not in threads:
+                case _ if (step, NO_CONDITIONS) not in threads:
                     threads[step, conditions] = None
                     if step <= _EARLIER_MATCH and not conditions:
                         break
@@ -270,10 +258,3 @@ def _inside(node: Node) -> Iterator[Node]:
     yield node
     for child in [node.item] if isinstance(node, Look) else children(node):
         yield from _inside(child)
-
-
-def _with_condition(conditions: Conditions, condition: int) -> Conditions | None:
-    """None if they cannot all hold."""
-    if condition in (_WON, ~_LOST):
-        return conditions
-    return None if condition in (_LOST, ~_WON) or ~condition in conditions else conditions | {condition}

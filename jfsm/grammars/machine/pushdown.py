@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jfsm.automata.algorithms.minimize import Row, equivalent_states
+from jfsm.automata.algorithms.minimize import Row, equivalent_states, redirected
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA, EMPTY, packed_dfa
@@ -123,7 +123,7 @@ def _merged(graph: Graph, budget: Budget) -> Graph:
     new = [numbers.get(own, NO_STATE) for own in block] + [NO_STATE]
     merged = Graph(graph.alphabet, [], [graph.accepting[state] for state in order], {}, {}, [])
     for number, state in enumerate(order):
-        merged.rows.append(_redirected(graph.rows[state], new))
+        merged.rows.append(redirected(graph.rows[state], new))
         if state in graph.entries:
             merged.entries[number] = new[graph.entries[state]]
             merged.returns[number] = {new[exit_]: new[to] for exit_, to in graph.returns[state].items()}
@@ -148,15 +148,7 @@ def _with_shared_exits(graph: Graph, budget: Budget) -> Graph:
         new[exit_] = next(agreeing, exit_)
         kept.setdefault(new[exit_], {}).update(own)
     return graph._replace(
-        rows=[_redirected(row, new) for row in graph.rows],
+        rows=[redirected(row, new) for row in graph.rows],
         returns={call: {new[x]: to for x, to in own.items()} for call, own in graph.returns.items()},
         exits=list(kept),
     )
-
-
-def _redirected(row: Row, new: list[int]) -> Row:
-    masks: Row = {}
-    for target, mask in row.items():
-        if (other := new[target]) != NO_STATE:
-            masks[other] = masks.get(other, 0) | mask
-    return masks

@@ -10,6 +10,7 @@ are cut only if they disagree by more levels than their own stacks hold.
 from collections.abc import Hashable
 
 from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.numbering import Numbering
 from jfsm.grammars.machine.pushdown import NO_STATE, Graph
 from jfsm.grammars.machine.reader import Place, Reader
 from jfsm.grammars.machine.words import Words
@@ -37,8 +38,8 @@ class _Construction:
         self._reader = Reader(network, budget, words.whole)
         self._words = words
         self.cut: dict[str, None] = {}
-        self._threads: list[Thread] = []
-        self._thread_numbers: dict[Thread, int] = {}
+        self._numbers = Numbering[Thread]()
+        self._threads = self._numbers.key
         self._steps: dict[int, tuple[bool, list[tuple[int, Subset]]]] = {}
         self._graph = Graph(self._reader.alphabet, [], [], {}, {}, [])
         self._subsets: list[Subset] = []
@@ -129,10 +130,7 @@ class _Construction:
         return len(stack) <= self._depth
 
     def _thread(self, origin: Hashable, stack: Stack | None, place: Place) -> int:
-        number = self._thread_numbers.setdefault(thread := (origin, stack, place), len(self._threads))
-        if number == len(self._threads):
-            self._threads.append(thread)
-        return number
+        return self._numbers[origin, stack, place]
 
     def _known_target(self, subset: Subset) -> int:
         if subset not in self._targets:

@@ -1,12 +1,14 @@
 """A grammar as its frontend reads it: a syntax tree for each rule."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
+from jfsm._errors import Error
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.tree import Chars, Concat, Either, Look, Node, Repeat
 from jfsm.grammars.rules import symbols
 
+REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}  # the least and the most, by suffix
 _SAMPLE_SIZE = 64
 
 
@@ -54,6 +56,11 @@ class Syntax:
                     found[rule] = text
                     waiting |= dict.fromkeys(used_by[rule])
         return found
+
+
+def unknown_start(start: str, rules: Iterable[str]) -> Error:
+    names = ", ".join(list(rules)[:10]) or "none"
+    return Error(f"The grammar has no rule `{start}` to start at. Give `start=`. Its rules: {names}.")
 
 
 def sample(node: Node, samples: dict[int, str]) -> str | None:

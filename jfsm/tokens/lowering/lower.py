@@ -26,9 +26,7 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
     if not dfa.accepting.any():
         raise UnsatisfiableError("The constraint matches no text at all.")
     part, moves = moves_by_part(dfa, byte_table(dfa), np.arange(START, dfa.states), vocabulary)
-    source, move_class, target = (
-        np.concatenate([getattr(each, name) for each in moves]) for name in ("source", "move_class", "target")
-    )
+    source, move_class, target = joined_moves(moves)
     distance = _distances(source, target, dfa.accepting)
     if distance[START] == UNREACHABLE:
         raise unspellable(dfa, vocabulary)
@@ -70,6 +68,13 @@ def moves_by_part(
     if edges:
         moves = [with_specials(each, edges, part == index) for index, each in enumerate(moves)]
     return part, moves
+
+
+def joined_moves(parts: list[TokenMoves]) -> list[Int[np.ndarray, "moves"]]:
+    """The sources, the classes and the targets of all the parts."""
+    return [
+        np.concatenate([getattr(each, name) for each in parts]) for name in ("source", "move_class", "target")
+    ]
 
 
 def _text_moves_by_part(

@@ -1,5 +1,6 @@
 """Turns an automaton with a stack into a table over tokens, on the host."""
 
+import bisect
 import functools
 
 import numpy as np
@@ -13,7 +14,7 @@ from jfsm.automata import DEAD, ENDED, START, from_dfa, to_byte_dfa
 from jfsm.grammars import Pushdown
 from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
-from jfsm.tokens.lowering.lower import lower, moves_by_part, unspellable
+from jfsm.tokens.lowering.lower import joined_moves, lower, moves_by_part, unspellable
 from jfsm.tokens.lowering.rests import Rests
 from jfsm.tokens.lowering.stack_steps import StackSteps
 from jfsm.tokens.vocabulary import Vocabulary
@@ -26,12 +27,10 @@ def lower_pushdown(pushdown: Pushdown, vocabulary: Vocabulary) -> HostTable:
     steps = StackSteps(dfa, pushdown)
     part, moves = moves_by_part(dfa, steps, steps.plain, vocabulary)
     rests = Rests(steps, moves, vocabulary)
-    moves = [rests.resolved(each) for each in moves]
+    moves = [rests.resolved(index, each) for index, each in enumerate(moves)]
     exits = [rests.pop(exit_, 0) for exit_ in range(steps.returns.shape[1])]
     token_class = np.array([each.token_class for each in moves])
-    source, move_class, target = (
-        np.concatenate([getattr(each, name) for each in moves]) for name in ("source", "move_class", "target")
-    )
+    source, move_class, target = joined_moves(moves)
     del moves
 
     states = steps.states + len(rests.pops)
@@ -90,11 +89,11 @@ def unsplittable(pushdown: Pushdown, vocabulary: Vocabulary) -> str:
 
     Distances count every pop as the end of a token. With none of these, that rules out no text.
     """
-    bounds = [np.array(each, object) for each in pushdown.dfa.bounds] if len(pushdown.entries) else []
+    bounds = pushdown.dfa.bounds if len(pushdown.entries) else []
     return "".join(
         character
         for character in _only_inside_tokens(vocabulary)
-        if any(each.searchsorted(ord(character), "right") % 2 for each in bounds)
+        if any(bisect.bisect(each, ord(character)) % 2 for each in bounds)
     )
 
 

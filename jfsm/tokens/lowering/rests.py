@@ -26,6 +26,7 @@ class Rests:
         self._steps, self._tokens = steps, vocabulary.tokens
         self.places = np.union1d(steps.returns, [DEAD])  # the states that frames return to
         self.returns = self.places.searchsorted(steps.returns)
+        self._popping = [_popping(moves, steps) for moves in parts]
         texts = sorted(self._texts(parts), key=lambda text: (len(text), text))
         moves = token_moves(steps, trie_of_tokens([b"", *texts]), self.places[1:])
         self.pops: dict[tuple[int, int], int] = {}  # by exit and rest
@@ -36,9 +37,9 @@ class Rests:
         self._is_live = [np.count_nonzero(self.returns, axis=0)]  # for each rest, after each exit
         self._classify(texts, moves)
 
-    def resolved(self, moves: TokenMoves) -> TokenMoves:
-        """Splits the classes that pop by their tokens' rests."""
-        popping = _popping(moves, self._steps)
+    def resolved(self, part: int, moves: TokenMoves) -> TokenMoves:
+        """Splits a part's classes that pop by their tokens' rests."""
+        popping = self._popping[part]
         is_kept = np.ones(moves.classes, bool)
         is_kept[list(popping)] = False
         renumbered, classes = is_kept.cumsum() - 1, int(is_kept.sum())
@@ -73,9 +74,9 @@ class Rests:
     def _texts(self, parts: list[TokenMoves]) -> set[bytes]:
         """Every rest, and every end of one, since a rest may pop again."""
         longest = np.zeros(len(self._tokens), int)
-        for moves in parts:
+        for moves, popping in zip(parts, self._popping, strict=True):
             sizes = np.zeros(moves.classes, int)
-            for own, pops in _popping(moves, self._steps).items():
+            for own, pops in popping.items():
                 sizes[own] = max(self._steps.pops[pop][1] for pop in pops)
             longest = np.maximum(longest, sizes[moves.token_class])
         tokens = np.flatnonzero(longest).tolist()

@@ -1,0 +1,19 @@
+"""Small numbers that stand for the parts of a state while an automaton is built."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Numbering(dict[Key, int], Generic[Key]):
+    """Gives each key the next number when it is first looked up. `key` leads back from the numbers."""
+
+    def __init__(self, *first: Key) -> None:
+        super().__init__((key, number) for number, key in enumerate(first))
+        self.key = list(first)
+
+    def __missing__(self, key: Key) -> int:
+        number = self[key] = len(self.key)
+        self.key.append(key)
+        return number
