@@ -1,6 +1,6 @@
 """Constrained decoding for JAX, in one compiled loop."""
 
-from jfsm import processors
+from jfsm import lora, processors
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm._limits import limits
 from jfsm.automata import Automaton, choice, from_interegular, literal, regex, special, until
@@ -22,7 +22,7 @@ from jfsm.decode import (
     stream,
 )
 from jfsm.grammars import Grammar, from_gbnf, from_lark
-from jfsm.models import bind, load
+from jfsm.models import bind, load, save
 from jfsm.schema import json_schema, schema_text
 from jfsm.tokens import TokenFSM, Vocabulary, compile, from_token_sequences, stack
 from jfsm.tools import tool_calls
@@ -58,10 +58,12 @@ __all__ = [
     "limits",
     "literal",
     "load",
+    "lora",
     "prefill",
     "processors",
     "rank_choices",
     "regex",
+    "save",
     "schema_text",
     "score",
     "special",

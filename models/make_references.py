@@ -3,6 +3,7 @@
 Run it with the `bench` extra installed: `python models/make_references.py [FOLDER_OR_MODEL ...]`.
 
 - Each folder with a config.json gets random weights, a tokenizer of single bytes, and reference.json.
+- Some get an adapter under adapters/, which PEFT writes.
 - Each real model gets a file under pretrained/, with its logits and its greedy text.
 """
 
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import peft
 import tokenizers
 import torch
 import transformers
@@ -28,6 +30,16 @@ VARIANTS = {
     "llama": {
         "linear rope, version 4": {"rope_scaling": {"type": "linear", "factor": 4.0}},
         "tanh gelu": {"hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.01},
+        "yarn, fast gelu, a window left over": {
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 64,
+                "truncate": False,
+            },
+            "hidden_act": "gelu_fast",
+            "sliding_window": 4,
+        },
     },
     "llama-untied": {
         "llama3 rope, version 4": {
@@ -51,11 +63,41 @@ VARIANTS = {
     "gemma2": {"no caps": {"attn_logit_softcapping": None, "final_logit_softcapping": None}},
     "gemma3-text": {},
     "gemma3": {},
+    "gpt-neox": {"in sequence, quick gelu": {"use_parallel_residual": False, "hidden_act": "quick_gelu"}},
+    "smollm3": {},
+    "olmo2": {"squared relu": {"hidden_act": "relu2"}},
+    "olmo3": {},
+    "phi3": {},
+    "mistral3": {},
+    "mixtral": {},
+    "qwen3-moe": {"shares that sum to 1": {"norm_topk_prob": True}},
+    "qwen3_5": {},
+    "qwen3_5-moe": {},
+    "gemma4": {},
+    "gemma4-moe": {},
+    "gemma4-unified": {},
+}
+# Options of PEFT's LoraConfig, by the tiny model that they adapt.
+ADAPTERS = {
+    "llama-untied": {
+        "r": 2,
+        "lora_alpha": 3,
+        "use_rslora": True,
+        "target_modules": ["q_proj", "v_proj", "up_proj", "o_proj", "lm_head"],
+        "rank_pattern": {"v_proj": 3},
+        "alpha_pattern": {"layers.1.mlp.up_proj": 1},
+    },
+    "gpt2": {
+        "r": 2,
+        "fan_in_fan_out": True,
+        "target_modules": ["c_attn", "c_proj"],
+        "layers_to_transform": 1,
+    },
 }
 TINY_TOKENS = [256, 72, 3, 199, 45, 45, 120, 0, 255, 17, 98, 64, 230, 11]
 TINY_COLUMNS = list(range(0, 264, 24))
 
-PRETRAINED = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PRETRAINED = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
 PROMPTS = ["The three largest planets of the solar system are", "def mean(values):"]
 
 
@@ -71,7 +113,29 @@ def build(fields):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(fields))
         config = transformers.AutoConfig.from_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    is_only_multimodal = config.model_type in ("mistral3", "qwen3_5")
+    auto = (
+        transformers.AutoModelForImageTextToText if is_only_multimodal else transformers.AutoModelForCausalLM
+    )
+    return auto.from_config(config, attn_implementation="eager").eval()
+
+
+def logits_of(model):
+    """Each position's from the tokens up to it alone, since in LongRoPE a row's length changes them."""
+    prefixes = (torch.tensor([TINY_TOKENS[: end + 1]]) for end in range(len(TINY_TOKENS)))
+    return torch.stack(
+        [model(input_ids=prefix, use_cache=False).logits[0, -1, TINY_COLUMNS] for prefix in prefixes]
+    )
+
+
+def record(name, model, **more):
+    return {
+        "name": name,
+        **more,
+        "tokens": TINY_TOKENS,
+        "columns": TINY_COLUMNS,
+        "logits": rounded(logits_of(model)),
+    }
 
 
 def save_tokenizer(folder):
@@ -96,6 +160,9 @@ def record_tiny(folder):
     # The usual start, with unit norms and no biases, would hide mistakes in how they are applied.
     for name, weight in model.named_parameters():
         weight.normal_(1.0 if weight.ndim == 1 and name.endswith("weight") else 0.0, 0.25)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
         (folder / "model.safetensors").write_bytes(Path(saved, "model.safetensors").read_bytes())
@@ -105,17 +172,19 @@ def record_tiny(folder):
     for name, changes in {"plain": {}, **VARIANTS[folder.name]}.items():
         variant = build(fields | changes)
         variant.load_state_dict(model.state_dict())
-        logits = variant(torch.tensor([TINY_TOKENS])).logits[0, :, TINY_COLUMNS]
-        records.append(
-            {
-                "name": name,
-                "changes": changes,
-                "tokens": TINY_TOKENS,
-                "columns": TINY_COLUMNS,
-                "logits": rounded(logits),
-            }
-        )
+        records.append(record(name, variant, changes=changes))
     write(folder / "reference.json", records)
+
+
+def record_adapter(name):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(HERE / name, attn_implementation="eager")
+    model.name_or_path = name
+    adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **ADAPTERS[name])).eval()
+    folder = HERE / "adapters" / name
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink()
+    write(folder / "reference.json", [record("adapted", adapted)])
 
 
 def record_pretrained(name):
@@ -145,5 +214,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or [*VARIANTS, *PRETRAINED]:
         if name in VARIANTS:
             record_tiny(HERE / name)
+            if name in ADAPTERS:
+                record_adapter(name)
         else:
             record_pretrained(name)

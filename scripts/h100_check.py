@@ -25,9 +25,10 @@ import jfsm
 from bench import subjects
 from bench.hlo import Program
 from jfsm.decode.inputs import tuning
-from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
+from jfsm.models.families import read_config
 from jfsm.models.layers import cudnn
+from jfsm.models.modules import plain
 from jfsm.models.weights import weight_shapes
 
 CARD = """
@@ -135,7 +136,7 @@ def faults(program: Program, params: Decoder, batch: int) -> tuple[int, int, int
 
 def report_steps(options: argparse.Namespace) -> bool:
     """Gives whether every program is free of faults."""
-    read = model(options.layers, 1, options)._weights.get_value() | {"embedding": None}  # but for a row
+    read = plain(model(options.layers, 1, options)) | {"embedding": None}  # but for a row
     weights, is_sound = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(read)), True
     print(f"A step of {options.layers} layers, whose weights take {weights / 1e9:.2f} GB.")
     print("batch  passes      sampler      kernels a layer  a step  branches  inner loops  copies", end="")

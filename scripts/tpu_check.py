@@ -32,8 +32,8 @@ import jfsm
 from bench import subjects
 from bench.hlo import Instruction, Program
 from jfsm.decode.inputs import tuning
-from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
+from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
 
 SCHEMA = {
@@ -137,7 +137,8 @@ def main() -> int:
     weights = weight_shapes(config, jnp.bfloat16, mesh)
     params = Decoder(config, weights, subjects.made_up(config.vocab_size))
     positions = options.prompt_tokens + options.max_tokens
-    cached = options.batch * config.kv_heads * positions * config.head_width // len(chips)
+    attention = config.layers[0].mixer
+    cached = options.batch * attention.kv_heads * positions * attention.head_width // len(chips)
     matrices = (leaf.sharding.shard_shape(leaf.shape) for leaf in jax.tree.leaves(weights) if leaf.ndim == 2)
     smallest = min(cached, *map(math.prod, matrices))
     print(params)

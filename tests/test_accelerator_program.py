@@ -18,8 +18,8 @@ from jax.interpreters import mlir
 
 import jfsm
 from jfsm.decode.inputs import tuning
-from jfsm.models.checkpoints.families import read_config
 from jfsm.models.decoder import Decoder
+from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
 from tests.decode.passes import MODELS, assert_same, model
 from tests.decode.test_drafts import random_call

@@ -19,8 +19,8 @@ import pytest
 
 import jfsm
 from jfsm import cli
-from jfsm.models.checkpoints.families import read_config
-from jfsm.models.decoder import Decoder
+from jfsm.models.decoder import Decoder, Origin
+from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -52,13 +52,16 @@ def case(page, *values, downloads):
 def stand_in(vocabulary, mesh):
     """Random, but quick to close a string and to end, so that its JSON fits the default `max_tokens`."""
     sizes = {"n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 8192, "vocab_size": len(vocabulary)}
-    config, random = read_config({"model_type": "gpt2", **sizes}), np.random.default_rng(0)
+    origin = Origin(SMOLLM, {"model_type": "gpt2", **sizes})
+    config, random = read_config(origin.config), np.random.default_rng(0)
     shapes = weight_shapes(config, np.float32, mesh)
     weights = jax.tree.map(lambda like: random.normal(0, 0.3, like.shape).astype(np.float32), shapes)
     weights["norm"]["weight"][0], weights["norm"]["bias"][0] = 0, 1  # so column 0 is added to the logits
     closers = [vocabulary.tokens.index(text) for text in (b'"', b"]", b"}", b",")]
     weights["embedding"]["weight"][[*closers, *vocabulary.eos_ids], 0] = 8
-    return Decoder(config, jax.device_put(weights, jax.tree.map(lambda x: x.sharding, shapes)), vocabulary)
+    return Decoder(
+        config, jax.device_put(weights, jax.tree.map(lambda x: x.sharding, shapes)), vocabulary, origin
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -18,8 +18,8 @@ from jfsm.decode.inputs.options import Keywords, Options
 from tests.test_docs import SMOLLM, stand_in
 
 PUBLIC = {
-    name: getattr(module, name)
-    for module in (jfsm, jfsm.processors)
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (jfsm, jfsm.lora, jfsm.processors)
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }

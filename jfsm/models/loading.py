@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -13,11 +14,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jfsm._errors import Error
-from jfsm.models.checkpoints.families import read_config
 from jfsm.models.checkpoints.source import Source
 from jfsm.models.checkpoints.tensors import read_weights
 from jfsm.models.checkpoints.tokenizer import read_tokenizer
-from jfsm.models.decoder import Decoder
+from jfsm.models.decoder import Decoder, Origin
+from jfsm.models.families import read_config, text_fields
 from jfsm.models.sharding import check_mesh
 from jfsm.models.weights import random_weights
 from jfsm.tokens import Vocabulary
@@ -33,7 +34,7 @@ def load(
     subfolder: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
 ) -> Decoder:
-    """Loads a GPT-2, Llama, Mistral, Qwen or Gemma model and its tokenizer from Hugging Face safetensors.
+    """Loads a language model and its tokenizer from Hugging Face safetensors.
 
     Args:
         name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub.
@@ -62,15 +63,14 @@ def load(
     source = Source(name_or_folder, revision, subfolder, token)
     fields = source.read_json("config.json") or {}
     config = read_config(fields)
-    named_ends = {name: _eos_ids(source, name) for name in ("config.json", "generation_config.json")}
+    origin = Origin(source.root, fields, source.read_json("generation_config.json"))
+    given = {"config.json": text_fields(fields), "generation_config.json": origin.generation_config or {}}
+    named_ends = {filename: _eos_ids(filename, settings) for filename, settings in given.items()}
     files = _weight_files(source)
     tokenizer = read_tokenizer(source, fields)
-    try:
-        vocabulary = Vocabulary.from_tokenizer(tokenizer, eos_ids=itertools.chain(*named_ends.values()))
-    except Error:
-        _check_in_range(named_ends, len(Vocabulary.from_tokenizer(tokenizer)))
-        raise
-    return Decoder(config, read_weights(config, files, weights_dtype, mesh, quantize is not None), vocabulary)
+    vocabulary = _vocabulary(tokenizer, named_ends)
+    weights = read_weights(config, files, weights_dtype, mesh, quantize is not None)
+    return Decoder(config, weights, vocabulary, origin)
 
 
 def random_model(
@@ -85,7 +85,8 @@ def random_model(
     """A model with random weights, from the fields of a `config.json`. For benchmarks and tests."""
     check_mesh(mesh)
     config = read_config(fields)
-    return Decoder(config, random_weights(config, key, _checked_dtype(dtype), mesh, quantized), vocabulary)
+    weights = random_weights(config, key, _checked_dtype(dtype), mesh, quantized)
+    return Decoder(config, weights, vocabulary, Origin("", dict(fields)))
 
 
 def _checked_dtype(dtype: DTypeLike) -> np.dtype:
@@ -99,20 +100,28 @@ def _checked_dtype(dtype: DTypeLike) -> np.dtype:
     return checked
 
 
-def _eos_ids(source: Source, filename: str) -> list[int]:
-    given = (source.read_json(filename) or {}).get("eos_token_id")
+def _eos_ids(filename: str, settings: Mapping[str, Any]) -> list[int]:
+    given = settings.get("eos_token_id")
     ids = [] if given is None else given if isinstance(given, list) else [given]
     if any(type(id_) is not int for id_ in ids):
         raise Error(f"In {filename}, eos_token_id must be a token's id or a list of them, not {given!r}.")
     return ids
 
 
-def _check_in_range(named_ends: Mapping[str, list[int]], size: int) -> None:
+def _vocabulary(tokenizer: Any, named_ends: Mapping[str, list[int]]) -> Vocabulary:
+    try:
+        return Vocabulary.from_tokenizer(tokenizer, eos_ids=itertools.chain(*named_ends.values()))
+    except Error:
+        size = len(Vocabulary.from_tokenizer(tokenizer))
     for filename, ids in named_ends.items():
         if outside := [id_ for id_ in ids if not 0 <= id_ < size]:
-            raise Error(
-                f"In {filename}, eos_token_id has {outside[0]}, but the tokenizer's ids are 0 to {size - 1}."
+            warnings.warn(
+                f"In {filename}, eos_token_id has {outside[0]}, but the tokenizer's ids are 0 to {size - 1}. "
+                "No such token can be written, so it is left out.",
+                stacklevel=3,
             )
+    inside = (id_ for ids in named_ends.values() for id_ in ids if 0 <= id_ < size)
+    return Vocabulary.from_tokenizer(tokenizer, eos_ids=inside)
 
 
 def _weight_files(source: Source) -> list[Path]:

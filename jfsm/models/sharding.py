@@ -25,6 +25,13 @@ _WEIGHTS = {
     "out": (1,),
     "up": (0,),
     "down": (1,),
+    "recurrence_in": (0,),
+    "convolution": (0,),
+    "recurrence_out": (1,),
+    # Each expert is split as an MLP is, so every device has the same work, whichever experts are chosen.
+    "experts_up": (1,),
+    "experts_down": (2,),
+    "layer_embedding": (0, 1),
     "embedding": (0, 1),
     "head": (0, 1),
 }

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 
+REFERENCES = Path(__file__).parents[2] / "models"
+
 
 @pytest.fixture(scope="session")
 def references():
-    return Path(__file__).parents[2] / "models"
+    return REFERENCES
 
 
 @pytest.fixture

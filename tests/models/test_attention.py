@@ -27,6 +27,11 @@ def stand_in(monkeypatch):
         monkeypatch.setattr(cudnn, "_IMPLEMENTATION", "xla")
 
 
+def windowed(window):
+    """Attention takes its heads from the shapes of its arrays."""
+    return Attention(SCALE, window=window, heads=0, kv_heads=0, head_width=0)
+
+
 def arrays(batch, heads, time, slots, dtype=jnp.bfloat16):
     rng, (kv_heads, group, width) = np.random.default_rng(0), heads
     shapes = [(batch, kv_heads, group, time, width), *[(batch, kv_heads, slots, width)] * 2]
@@ -49,7 +54,7 @@ def test_a_prompts_tokens_see_those_before_them(heads, time, window):
     ones = np.ones((1, time, time))
     visible = np.tril(ones) - np.tril(ones, -(window or time))
     for attend in (cudnn.attend_causally, functools.partial(attention.attend_causally, cap=None)):
-        found = jax.jit(attend, static_argnums=2)(queries, seen, Attention(SCALE, window=window))
+        found = jax.jit(attend, static_argnums=2)(queries, seen, windowed(window))
         assert_attends(found, queries, seen, visible)
 
 
@@ -80,7 +85,7 @@ def test_new_tokens_see_a_prefix_of_the_cache_or_of_a_ring(window, start):
         )
     distance = (position[:, None] + np.arange(time))[..., None] - np.arange(600)
     attend = jax.jit(attention.attend_from, static_argnums=(4, 5, 6))
-    found = attend(queries, seen, waiting, position, Attention(SCALE, window=window), None, 0)
+    found = attend(queries, seen, waiting, position, windowed(window), None, 0)
     assert_attends(found, queries, whole, (distance >= 0) & (distance < (window or 600)))
 
 

@@ -2,7 +2,6 @@ import copy
 import dataclasses
 import json
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +17,6 @@ from jfsm.models.layers.products import _on_gpu, linear
 from jfsm.models.loading import random_model
 from jfsm.tokens import Vocabulary
 
-CASES = [
-    pytest.param(path.parent.name, case, id=f"{path.parent.name}: {case['name']}")
-    for path in sorted(Path(__file__).parents[2].glob("models/*/reference.json"))
-    for case in json.loads(path.read_text())
-]
 TOKENS = np.random.default_rng(0).integers(0, 257, (3, 14))
 ALL = np.ones(TOKENS.shape, bool)
 
@@ -37,22 +31,6 @@ def stepped_logits(model, prompts, mask, continuation, max_len=None):
     first, cache = model.prefill(prompts, mask, max_len or prompts.shape[1] + continuation.shape[1])
     _, rest = jax.lax.scan(lambda cache, token: model.step(token, cache)[::-1], cache, continuation.T)
     return jnp.concatenate([first[None], rest]).swapaxes(0, 1)
-
-
-@pytest.mark.parametrize(("family", "case"), CASES)
-def test_logits_are_those_of_transformers(checkpoint, family, case):
-    model = load(checkpoint(family, **case["changes"]))
-    logits = np.asarray(model.forward([case["tokens"]], ALL[:1]))
-    np.testing.assert_allclose(logits[0][:, case["columns"]], case["logits"], atol=5e-5)
-
-
-def test_cached_padded_rows_equal_each_row_uncached_and_alone(model):
-    lengths = [8, 1, 5]
-    mask = np.arange(8) >= 8 - np.array(lengths)[:, None]
-    logits = jax.jit(stepped_logits)(model, np.where(mask, TOKENS[:, :8], -100), mask, TOKENS[:, 8:])
-    for row, length in enumerate(lengths):
-        alone = model.forward(np.roll(TOKENS[row], length - 8)[None], ALL[:1])[0]
-        np.testing.assert_allclose(logits[row], alone[length - 1 : length + 6], atol=5e-5)
 
 
 def test_forward_takes_padding_on_either_side(model):

@@ -1,34 +1,68 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import jfsm
-from jfsm.models.checkpoints.families import read_config
+from jfsm.models.families import FAMILIES, read_config
+from tests.models.conftest import REFERENCES
 
-WINDOWED = ["mistral", "qwen2", "qwen3", "gemma2", "gemma3-text", "gemma3"]
-
-
-@pytest.mark.parametrize("family", WINDOWED)
-def test_padded_cached_rows_past_the_window_are_those_of_transformers(references, family):
-    case = json.loads((references / family / "reference.json").read_text())[0]
-    model, tokens, lengths = jfsm.load(references / family), case["tokens"], [7, 2]
-    assert 0 < max(layer.window or 0 for layer in model._config.attention) < 7
-    prompts = np.array([[-1] * (7 - length) + tokens[:length] for length in lengths])
-    following = np.array([tokens[length : length + 7] for length in lengths])
-
-    logits, cache = model.prefill(prompts, prompts >= 0, 14)
-    found = [logits]
-    for token in following.T:
-        logits, cache = model.step(token, cache)
-        found.append(logits)
-    expected = [case["logits"][length - 1 : length + 7] for length in lengths]
-    np.testing.assert_allclose(np.stack(found, axis=1)[:, :, case["columns"]], expected, atol=5e-5)
+CASES = {
+    path.parent.name: json.loads(path.read_text()) for path in sorted(REFERENCES.glob("*/reference.json"))
+}
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "llama-untied", *WINDOWED])
+@jax.jit
+def every_pass(model, tokens):
+    """The logits of each way to read `tokens`, with the position of each, in rows of different lengths."""
+    lengths, width = jnp.array([7, 2]), len(tokens)
+    places = jnp.arange(7)[None] - 7 + lengths[:, None]
+    first, cache = model.prefill(tokens[places], places >= 0, width)
+
+    def step(cache, _):
+        logits, after = model.step(tokens[cache.position], cache)
+        return after, (logits, cache.position)
+
+    def draft(cache, counts):  # What is not kept is a wrong guess.
+        offsets = jnp.arange(5)[None]
+        places = jnp.where(offsets < counts[:, None], cache.position[:, None] + offsets, -1)
+        hidden, extended = model.extend(jnp.where(places < 0, 5, tokens[places]), cache)
+        return model.commit(extended, counts), (model.hidden_to_logits(hidden), places)
+
+    padded = jnp.arange(width)[None] - jnp.array([[0], [9]])
+    return {
+        "prefill": (first, lengths - 1),
+        "steps": jax.lax.scan(step, cache, length=7)[1],
+        "drafts": jax.lax.scan(draft, cache, jnp.array([[1, 3], [0, 1], [5, 4], [1, 4]]))[1],
+        "forward": (model.forward(tokens[padded], padded >= 0), padded),
+    }
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_every_pass_gives_the_logits_of_transformers(family):
+    """The rows are ragged, and run past each window and each threshold of RoPE."""
+    case = CASES[family][0]
+    for name, passed in every_pass(jfsm.load(REFERENCES / family), np.array(case["tokens"])).items():
+        logits, places = map(np.asarray, passed)
+        expected = np.array(case["logits"])[places[places >= 0]]
+        np.testing.assert_allclose(logits[places >= 0][:, case["columns"]], expected, atol=5e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("family", "case"),
+    [pytest.param(family, case, id=case["name"]) for family, cases in CASES.items() for case in cases[1:]],
+)
+def test_a_variant_gives_the_logits_of_transformers(checkpoint, family, case):
+    logits = jfsm.load(checkpoint(family, **case["changes"])).forward(
+        [case["tokens"]], np.ones((1, 14), bool)
+    )
+    np.testing.assert_allclose(np.asarray(logits)[0][:, case["columns"]], case["logits"], atol=5e-5)
+
+
+@pytest.mark.parametrize("family", CASES)
 def test_a_config_means_the_same_once_transformers_has_saved_it(checkpoint, family):
     from transformers import AutoConfig
 
@@ -40,10 +74,7 @@ def test_a_config_means_the_same_once_transformers_has_saved_it(checkpoint, fami
     assert read_config(after) == read_config(before)
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    ["gpt2", "llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma3"],
-)
+@pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"])
 @pytest.mark.parametrize("given", [{}, {"use_sliding_window": True}])
 def test_fields_left_out_take_the_defaults_of_transformers(model_type, given):
     from transformers import AutoConfig
@@ -68,8 +99,8 @@ def test_both_namings_of_multimodal_gemma(checkpoint, references, text, other):
     save_file(tensors, path)
     jax.tree.map(np.testing.assert_array_equal, jfsm.load(path.parent), jfsm.load(references / "gemma3"))
 
-    save_file(tensors | {f"{other}audio_tower.weight": np.ones(1, np.float32)}, path)
-    with pytest.raises(jfsm.Error, match=r"Unexpected tensors: .*audio_tower"):
+    save_file(tensors | {f"{other}smell_tower.weight": np.ones(1, np.float32)}, path)
+    with pytest.raises(jfsm.Error, match=r"Unexpected tensors: .*smell_tower"):
         jfsm.load(path.parent)
 
 
@@ -82,7 +113,7 @@ def test_both_namings_of_multimodal_gemma(checkpoint, references, text, other):
         ("gemma2", {"final_logit_softcapping": 0}, "final_logit_softcapping must be a positive number"),
         ("gemma3-text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3-text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters"),
-        ("gemma3-text", {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}}, "yarn"),
+        ("gemma3-text", {"rope_parameters": {"sliding_attention": {"rope_type": "ntk"}}}, "ntk"),
         ("gemma3", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional_attention"),
         ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
@@ -94,6 +125,17 @@ def test_both_namings_of_multimodal_gemma(checkpoint, references, text, other):
         ("qwen3", {"use_sliding_window": False}, "sliding_window must be a positive integer"),
         ("qwen3", {"attention_bias": False}, r"Unexpected tensors: .*bias"),
         ("qwen2", {"model_type": "qwen3"}, r"Missing tensors: .*k_norm"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "short_factor must list 2 numbers"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "own.Phi3ForCausalLM"}}, "own code"),
+        ("gpt-neox", {"rotary_pct": 2}, "partial_rotary_factor=2"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must list 2"),
+        ("mixtral", {"num_experts_per_tok": 5}, "more than the 4 experts"),
+        ("mixtral", {"num_local_experts": 3}, r"Unexpected tensors: .*experts\.3"),
+        ("qwen3_5-moe", {"linear_num_key_heads": 3}, "not a multiple of linear_num_key_heads"),
+        ("gemma4-moe", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
+        ("gemma4-moe", {"num_kv_shared_layers": 1}, "no keys to share"),
+        ("gemma4-moe", {"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
+        ("mistral3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("mistral", {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
     ],
 )

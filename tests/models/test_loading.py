@@ -90,6 +90,44 @@ def test_end_of_text_ids_are_the_union(checkpoint):
     assert set(load(folder).vocabulary.eos_ids) == {3, 5, 256}
 
 
+def test_an_end_of_text_id_that_is_no_token_is_left_out(checkpoint):
+    with pytest.warns(UserWarning, match="In config.json, eos_token_id has 999"):
+        assert load(checkpoint(eos_token_id=[2, 999, -1])).vocabulary.eos_ids == (256, 2)
+
+
+def test_a_value_head_is_left_unread(checkpoint, references):
+    head = {
+        "v_head.summary.weight": np.ones((1, 24), np.float32),
+        "v_head.summary.bias": np.ones(1, np.float32),
+    }
+    folder = rewrite(
+        checkpoint(), lambda tensors: {f"pretrained_model.{k}": v for k, v in tensors.items()} | head
+    )
+    assert_same(load(folder), load(references / "llama"))
+
+
+def test_keys_that_a_layer_never_makes_are_left_unread(checkpoint, references):
+    spare = {"model.language_model.layers.3.self_attn.k_norm.weight": np.ones(16, np.float32)}
+    assert_same(
+        load(rewrite(checkpoint("gemma4"), lambda tensors: tensors | spare)), load(references / "gemma4")
+    )
+
+
+def test_experts_may_be_stacked(checkpoint, references):
+    def stack(tensors):
+        def stacked(layer, name):
+            scope = f"model.layers.{layer}.block_sparse_moe.experts"
+            return np.stack([tensors.pop(f"{scope}.{expert}.{name}.weight") for expert in range(4)])
+
+        for layer in range(2):
+            gate, down, up = (stacked(layer, name) for name in ("w1", "w2", "w3"))
+            tensors[f"model.layers.{layer}.mlp.experts.gate_up_proj"] = np.concatenate([gate, up], 1)
+            tensors[f"model.layers.{layer}.mlp.experts.down_proj"] = down
+        return {name.replace("block_sparse_moe", "mlp"): tensor for name, tensor in tensors.items()}
+
+    assert_same(load(rewrite(checkpoint("mixtral"), stack)), load(references / "mixtral"))
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
@@ -97,11 +135,9 @@ def test_end_of_text_ids_are_the_union(checkpoint):
         ("llama", {"model_type": None}, "architecture None"),
         ("llama", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
-        ("llama", {"sliding_window": 4}, "sliding_window"),
         ("llama", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
@@ -128,7 +164,6 @@ def test_what_is_unsupported_is_refused_before_the_weights_are_sought(checkpoint
         ({"rope_scaling": {"rope_type": "linear"}}, "factor must be a positive number"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"eos_token_id": "2"}, "In config.json, eos_token_id must be"),
-        ({"eos_token_id": [2, 999]}, "In config.json, eos_token_id has 999"),
     ],
 )
 def test_a_config_that_does_not_fit(checkpoint, changes, message):

@@ -9,7 +9,9 @@ from jfsm.models import load
 pytestmark = pytest.mark.hub
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+)
 def test_logits_and_greedy_text_are_those_of_transformers(references, name):
     cases = json.loads((references / "pretrained" / f"{name.split('/')[1]}.json").read_text())
     model = load(name, dtype="float32")

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import jfsm
+from jfsm.models import modules
 from jfsm.models.checkpoints import quantize
 from jfsm.models.decoder import Decoder
 from jfsm.models.layers.products import linear
+from jfsm.models.weights import is_part
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (3, 30))
 
@@ -19,13 +21,13 @@ def widened(params):
     def widen(part):
         scale = part.get("scale")
         plain = {name: array for name, array in part.items() if name != "scale"}
-        return plain if scale is None else plain | {"weight": np.asarray(part["weight"]) * scale[:, None]}
+        return plain if scale is None else plain | {"weight": np.asarray(part["weight"]) * scale[..., None]}
 
-    weights = jax.tree.map(widen, params._weights.get_value(), is_leaf=lambda node: "weight" in node)
+    weights = jax.tree.map(widen, modules.plain(params), is_leaf=is_part)
     return Decoder(params._config, weights, params.vocabulary)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama-untied", "gemma3-text"])
+@pytest.mark.parametrize("family", ["gpt2", "llama-untied", "gemma4-moe"])
 def test_a_model_runs_its_rounded_weights(references, family):
     exact, rounded = (
         jfsm.load(references / family, dtype="float32", quantize=form) for form in (None, "int8")

@@ -18,9 +18,10 @@ class Source:
     def __init__(
         self,
         name_or_folder: str | os.PathLike[str],
-        revision: str | None,
-        subfolder: str | os.PathLike[str] | None,
-        token: str | bool | None,
+        revision: str | None = None,
+        subfolder: str | os.PathLike[str] | None = None,
+        token: str | bool | None = None,
+        marker: str = "config.json",
     ) -> None:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise Error(f"load takes a model's name or folder, not a {type(name_or_folder).__name__}.")
@@ -34,13 +35,17 @@ class Source:
         self._on_hub = not os.path.isdir(self.root)
         is_path = not isinstance(name_or_folder, str) or self.root.startswith(".") or os.path.isabs(self.root)
         if self._on_hub and (is_path or os.path.exists(self.root)):
-            raise Error(f"{self.root} is not a folder. load takes the folder that holds config.json.")
+            raise Error(f"{self.root} is not a folder. load takes the folder that holds {marker}.")
         if not self._on_hub and revision is not None:
             raise Error(f"`revision` is for a model on the Hub, but {self.root} is a folder.")
         self._commit: str | None = None
-        config = self.find("config.json")
+        config = self.find(marker)
         if config is None:
-            raise Error(f"{self.name} has no config.json.")
+            is_adapter = not self._on_hub and self.find("adapter_config.json")
+            hint = (
+                " It holds an adapter: load its model, and give both to jfsm.lora.load." if is_adapter else ""
+            )
+            raise Error(f"{self.name} has no {marker}.{hint}")
         self.folder = config.parent
         if self._on_hub:  # The cache keeps each commit's files under its hash.
             self._commit = config.parents[len(self._subfolder.parts)].name

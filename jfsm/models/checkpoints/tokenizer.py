@@ -15,7 +15,7 @@ from jfsm._errors import Error
 from jfsm.models.checkpoints.source import Source
 
 _OLDER_FORMS = ("vocab.json", "tokenizer.model")
-_SETTINGS = (
+SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -31,7 +31,7 @@ def read_tokenizer(source: Source, config: Mapping[str, Any]) -> Any:
     files = [whole] if whole else list(filter(None, map(source.find, _OLDER_FORMS)))
     if not files:  # transformers would make an empty tokenizer without a word.
         raise Error(f"{source.name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
-    files += filter(None, map(source.find, _SETTINGS if whole else (*_SETTINGS, "merges.txt")))
+    files += filter(None, map(source.find, SETTINGS if whole else (*SETTINGS, "merges.txt")))
     settings = source.read_json("tokenizer_config.json") or {}
     transformers = _import_quietly()
     try:

@@ -1,16 +1,20 @@
-"""The keys and values that a decoder keeps, with a cursor for each row.
+"""What a decoder keeps of the tokens that it has read, with a cursor for each row.
 
 A row holds no padding: the token at position p lies in slot p. A layer with a sliding window has no more
-slots than its window, and uses them as a ring.
+slots than its window, and uses them as a ring. A recurrent layer has a memory of a fixed size.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jfsm.models.config import Attention, Config
+from jfsm.models.config import Attention, Config, Recurrence
+from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, recall
+from jfsm.models.sharding import hint
 
 
 class KeysValues(NamedTuple):
@@ -24,37 +28,75 @@ class KeysValues(NamedTuple):
 
 class Cache(NamedTuple):
     # Arrays of its own for each layer: XLA copies a slice of a stacked one before a product reads it.
-    layers: list[KeysValues]
+    layers: list[KeysValues | Memory | None]  # None in a layer that reads another's.
     position: Int[Array, "batch"]  # That of each row's next token.
+    tokens: Int[Array, "batch max_len"] | None = None  # For LongRoPE, which reads them again.
 
 
 class Extended(NamedTuple):
     """A cache that has read some tokens, of which it does not yet know how many will stay."""
 
-    cache: Cache  # Its positions have not moved, and its rings are as they were.
-    waiting: list[KeysValues | None]  # For each ring: the new tokens, which would overwrite what is needed.
+    cache: Cache  # Its positions have not moved, and its rings and memories are as they were.
+    waiting: list[
+        KeysValues | Writes | None
+    ]  # For those: the new tokens, which would overwrite what is needed.
+    tokens: Int[Array, "batch time"]
 
 
-def slots_for(attention: Attention, max_len: int) -> int:
-    return min(max_len, attention.window or max_len)
+def slots_for(mixer: Attention | Recurrence, max_len: int) -> int:
+    return min(max_len, mixer.window or max_len) if isinstance(mixer, Attention) else 0
 
 
-def is_ring(attention: Attention, layer: KeysValues) -> bool:
-    return layer.slots == attention.window
+def is_ring(mixer: Attention | Recurrence, layer: KeysValues) -> bool:
+    return isinstance(mixer, Attention) and layer.slots == mixer.window
+
+
+def empty_cache(config: Config, batch_size: int, max_len: int, dtype: DTypeLike) -> Cache:
+    def empty(mixer: Attention | Recurrence) -> KeysValues | Memory | None:
+        if isinstance(mixer, Recurrence):
+            return empty_memory(mixer, batch_size)
+        zeros = jnp.zeros((batch_size, mixer.kv_heads, slots_for(mixer, max_len), mixer.head_width), dtype)
+        return KeysValues(zeros, zeros) if mixer.source is None else None
+
+    tokens = jnp.zeros((batch_size, max_len), jnp.int32) if config.short_length else None
+    return Cache([empty(block.mixer) for block in config.layers], jnp.zeros(batch_size, jnp.int32), tokens)
+
+
+def with_hints(cache: Cache) -> Cache:
+    return cache._replace(layers=jax.tree.map(functools.partial(hint, "heads"), cache.layers))
+
+
+def with_rows(cache: Cache, rows: Int[Array, "rows"], source: Cache) -> Cache:
+    """With these rows replaced by those of `source`, whose `max_len` may be another."""
+
+    def replaced(old: Array, new: Array) -> Array:
+        new = new[:, *map(slice, old.shape[1:])]
+        spare = [
+            (0, 0),
+            *((0, size - filled) for size, filled in zip(old.shape[1:], new.shape[1:], strict=True)),
+        ]
+        return old.at[rows].set(jnp.pad(new, spare))
+
+    return jax.tree.map(replaced, cache, source)
+
+
+def with_tokens(cache: Cache, tokens: Int[Array, "batch time"]) -> Int[Array, "batch max_len"] | None:
+    """The cache's own, and these from each row's position on."""
+    if cache.tokens is None:
+        return None
+    places = cache.position[:, None] + jnp.arange(tokens.shape[1])[None]
+    return cache.tokens.at[jnp.arange(len(tokens))[:, None], places].set(
+        tokens.astype(jnp.int32), mode="drop"
+    )
 
 
 def from_prompts(seen: KeysValues, lengths: Int[Array, "batch"], slots: int) -> KeysValues:
     """A layer's slots, given the keys and values of prompts that are padded on the right."""
     if seen.slots <= slots:
-        return resized(seen, slots)
+        spare = ((0, 0), (0, 0), (0, slots - seen.slots), (0, 0))
+        return jax.tree.map(lambda array: jnp.pad(array, spare), seen)  # A share of 0 would not hide a NaN.
     latest = jnp.maximum(ring_positions(lengths, slots), 0)
     return jax.tree.map(lambda array: jax.vmap(lambda row, kept: row[:, kept])(array, latest), seen)
-
-
-def resized(seen: KeysValues, slots: int) -> KeysValues:
-    """Cut, or padded with zeros. Empty slots get a share of 0, so they must not hold NaN."""
-    spare = ((0, 0), (0, 0), (0, max(slots - seen.slots, 0)), (0, 0))
-    return jax.tree.map(lambda array: jnp.pad(array[:, :, :slots], spare), seen)
 
 
 def ring_positions(lengths: Int[Array, "batch"], slots: int) -> Int[Array, "batch slots"]:
@@ -98,9 +140,11 @@ def with_finite_values(new: KeysValues) -> KeysValues:
 
 def committed(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
     """With the first `counts` of each row's new tokens. The others lie past its cursor, unseen."""
-    (layers, position), waiting = extended
+    (layers, position, tokens), waiting, _ = extended
 
-    def turned(ring: KeysValues, new: KeysValues) -> KeysValues:
+    def turned(ring: Any, new: KeysValues | Writes) -> KeysValues | Memory:
+        if isinstance(new, Writes):
+            return recall(ring, new, new.keys, counts)[1]
         offset = jnp.arange(new.slots, dtype=jnp.int32)[None]
         stays = (offset < counts[:, None]) & (offset >= counts[:, None] - ring.slots)
         return written_at(ring, new, jnp.where(stays, (position[:, None] + offset) % ring.slots, ring.slots))
@@ -108,11 +152,13 @@ def committed(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
     layers = [
         layer if new is None else turned(layer, new) for layer, new in zip(layers, waiting, strict=True)
     ]
-    return Cache(layers, position + counts)
+    return Cache(layers, position + counts, tokens)
 
 
 def room(config: Config, cache: Cache) -> int:
     """The first position at which a token would overwrite one that it must see."""
-    layers = zip(config.attention, cache.layers, strict=True)
-    bounds = [layer.slots for attention, layer in layers if not is_ring(attention, layer)]
+    layers = zip(config.layers, cache.layers, strict=True)
+    bounds = [
+        own.slots for block, own in layers if isinstance(own, KeysValues) and not is_ring(block.mixer, own)
+    ]
     return min(bounds, default=jnp.iinfo(jnp.int32).max)

@@ -1,5 +1,6 @@
 """Matrix products, which are nearly all of a decoder's time."""
 
+import dataclasses
 import functools
 import math
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Num
 
+from jfsm.models.fusion import Fusion
 from jfsm.models.weights import Part, operand_dtype
 
 _FEW_ROWS = 64
@@ -16,6 +18,18 @@ _BLOCKS = 8
 GPU_ROWS = 8
 _LARGE_PRODUCT = 1 << 19
 _SUMS_OF_PRODUCTS_ARE_SAFE = jax.__version_info__ >= (0, 12)  # The CPU kernel of jax 0.10 can crash on them.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Where a low-rank adapter adds to a part's outputs, and how much."""
+
+    outputs: Fusion
+    pieces: int  # How many modules of a checkpoint make up the part,
+    piece: int  # and which of them is adapted.
+    scale: float
+    base: str  # The name of the model that it was made for.
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
@@ -40,7 +54,24 @@ def linear(part: Part, x: Float[Array, "batch time inputs"]) -> Float[Array, "ba
         y *= part["scale"][None].astype(jnp.float32)
     if "bias" in part:
         y += part["bias"][None].astype(jnp.float32)
+    if "lora" in part:
+        y += adapted(part["lora"], x.reshape(rows.shape))
     return y.reshape(*x.shape[:-1], -1)
+
+
+def adapted(
+    adapters: dict[str, Part], rows: Float[Array, "rows inputs"] | None
+) -> Float[Array, "rows_or_inputs outputs"]:
+    """What a part's adapters add for these rows. With None, what they add to its transposed matrix."""
+    pieces = {}
+    for adapter in adapters.values():
+        a, b, slot = adapter["a"], adapter["b"], adapter["slot"]
+        low = a.T if rows is None else _rows_first(a, rows.astype(a.dtype))
+        pieces[slot.piece] = _rows_first(b, low.astype(b.dtype)) * slot.scale
+    sizes = enumerate(slot.outputs.sizes(slot.pieces))
+    return slot.outputs.join(
+        [pieces.get(n, jnp.zeros((len(low), size), jnp.float32)) for n, size in sizes], 1
+    )
 
 
 def _rows_first(

@@ -1,0 +1,85 @@
+"""Runs each token through the experts that it chose, and through no others.
+
+Tokens are sorted by expert into tiles of one size, so that shapes are fixed and no token is dropped.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jfsm.models.layers.products import linear
+from jfsm.models.sharding import hint
+from jfsm.models.weights import Part, operand_dtype
+
+_FEW_PAIRS = 2  # for each expert. With no more, an accelerator reads an expert again for each of its tokens.
+_TALLEST_TILE = 256
+_GATHERED_BYTES = 1 << 29  # of experts, which an accelerator copies out to run many tiles at once
+
+
+def apply_experts(
+    up: Part,
+    down: Part,
+    activate: Callable[[Array], Array],
+    x: Float[Array, "tokens width"],
+    chosen: Int[Array, "tokens chosen"],
+) -> Float[Array, "tokens chosen width"]:
+    count = len(up["weight"])
+
+    def expert(index: Int[Array, ""], rows: Array, product: Callable[[Part, Array], Array] = linear) -> Array:
+        first, second = jax.tree.map(
+            lambda array: lax.dynamic_index_in_dim(array, index, 0, False), (up, down)
+        )
+        return product(second, activate(product(first, rows[None])))[0]
+
+    def tile_by_tile(experts: Array, tiles: Array, used: Array) -> Array:
+        def run(tile: tuple[Array, Array, Array]) -> Array:
+            return lax.cond(tile[2], expert, lambda _, rows: rows, *tile[:2])
+
+        return lax.map(jax.checkpoint(run), (experts, tiles, used))
+
+    def many_tiles_at_once(experts: Array, tiles: Array, _: Array) -> Array:
+        each = (up["weight"].nbytes + down["weight"].nbytes) // count
+        run = jax.checkpoint(lambda tile: expert(*tile))
+        return lax.map(run, (experts, tiles), batch_size=max(_GATHERED_BYTES // each, 1))
+
+    def pair_by_pair() -> Array:
+        one = functools.partial(expert, product=_sums_of_products)
+        return jax.vmap(jax.vmap(one, (0, None)))(chosen, hint("stream", x)[:, None])[:, :, 0]
+
+    on_cpu = functools.partial(_in_tiles, tile_by_tile, x, chosen, count)
+    elsewhere = functools.partial(_in_tiles, many_tiles_at_once, x, chosen, count)
+    return lax.platform_dependent(
+        cpu=on_cpu, default=pair_by_pair if chosen.size <= _FEW_PAIRS * count else elsewhere
+    )
+
+
+def _in_tiles(
+    run: Callable[[Array, Array, Array], Array],
+    x: Float[Array, "tokens width"],
+    chosen: Int[Array, "tokens chosen"],
+    count: int,
+) -> Float[Array, "tokens chosen width"]:
+    """`run` takes each tile's expert, its rows, and whether it has any."""
+    experts, pairs = chosen.ravel(), chosen.size
+    height = min(1 << (pairs // count).bit_length(), _TALLEST_TILE, len(x))
+    most = min(pairs, (pairs + count * (height - 1)) // height)  # Each expert may leave one tile part empty.
+    order = jnp.argsort(experts)
+    loads = jnp.bincount(experts, length=count)
+    needed = -(-loads // height)
+    ends = jnp.cumsum(needed)
+    shift = (ends - needed) * height - (jnp.cumsum(loads) - loads)
+    places = jnp.zeros(pairs, int).at[order].set(jnp.arange(pairs) + shift[experts[order]])
+    tokens = jnp.zeros(most * height, int).at[places].set(jnp.arange(pairs) // chosen.shape[1])
+    owners = (ends[None] <= jnp.arange(most)[:, None]).sum(1)
+    outputs = run(jnp.minimum(owners, count - 1), x[tokens.reshape(most, height)], owners < count)
+    return outputs.reshape(most * height, -1)[places.reshape(chosen.shape)]
+
+
+def _sums_of_products(part: Part, x: Float[Array, "1 1 inputs"]) -> Float[Array, "1 1 outputs"]:
+    """A matrix product would first copy the expert out. This fuses with the gather, and reads it in place."""
+    y = (part["weight"].astype(jnp.float32) * x[0].astype(operand_dtype(part)).astype(jnp.float32)).sum(1)
+    return (y * part["scale"].astype(jnp.float32) if "scale" in part else y)[None, None]

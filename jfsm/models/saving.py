@@ -1,0 +1,127 @@
+"""`save`: a model as a Hugging Face checkpoint."""
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jfsm._errors import Error, UnsupportedError
+from jfsm._values import read_count
+from jfsm.models.adapters import merged
+from jfsm.models.checkpoints.recipes import Recipe, recipes
+from jfsm.models.checkpoints.source import Source
+from jfsm.models.checkpoints.tokenizer import SETTINGS
+from jfsm.models.checkpoints.writing import Shard, to_host, write_folder, write_json, write_tensors
+from jfsm.models.decoder import Decoder, loaded
+from jfsm.models.families import FAMILIES, read_config, text_fields
+from jfsm.models.weights import Part, is_part
+
+_WHOLE, _INDEX, _SHARDS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-[0-9]*-of-[0-9]*.safetensors",
+)
+
+
+def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: int = 2_000_000_000) -> None:
+    """Writes a checkpoint that `transformers` and `jfsm.load` both open: weights, config and tokenizer.
+
+    If it is interrupted, the folder's old checkpoint stays whole. With several processes, call it in all.
+
+    Args:
+        params: A model from `jfsm.load`, on any devices. Its adapters are merged into what is written.
+        folder: A new or empty folder, or one that holds a checkpoint of the same architecture.
+        max_shard_bytes: The size of a file of weights, and so about the most that the host holds at once.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jfsm.save(params, folder)
+        ...     jfsm.load(folder).vocabulary
+        Vocabulary(49,152 tokens, eos_ids=(2,))
+    """
+    config, weights, origin = loaded(params, "save")
+    family, limit = FAMILIES[config.family], read_count("max_shard_bytes", max_shard_bytes, most=sys.maxsize)
+    if any(leaf.dtype == np.int8 for leaf in jax.tree.leaves(weights)):
+        raise UnsupportedError(
+            "A quantized model cannot be saved as a checkpoint. Load it without `quantize`. "
+            "Its adapters can be saved, with jfsm.lora.save."
+        )
+    if params.tokenizer is None:
+        raise Error("This model has no tokenizer, so it cannot be saved as a checkpoint.")
+
+    def fetch(group: list[tuple[dict[str, Recipe], Part]]) -> dict[str, np.ndarray]:
+        tensors: dict[str, np.ndarray] = {}
+        for own, part in group:
+            for kind, array in merged(part).items():
+                tensors |= own[kind].unfuse(to_host(array))
+        head = f"{family.names['head']}."
+        return {("" if name.startswith(head) else family.prefix) + name: t for name, t in tensors.items()}
+
+    parts = zip(*(jax.tree.leaves(tree, is_part) for tree in (recipes(config), weights)), strict=True)
+    groups, sizes = _packed(parts, limit)
+
+    def holds_the_same(folder: Path) -> bool:
+        with contextlib.suppress(Error):
+            old = Source(folder).read_json("config.json") or {}
+            return old.get("model_type") == config.family and read_config(old) == config
+        return False
+
+    def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[Path]]:
+        dropped = ("auto_map", "torch_dtype", "_name_or_path")
+        fields = {name: value for name, value in text_fields(origin.config).items() if name not in dropped}
+        fields |= {"architectures": [family.architecture], "dtype": weights["embedding"]["weight"].dtype.name}
+        write_json(staging / "config.json", fields)
+        if origin.generation_config is not None:
+            write_json(staging / "generation_config.json", origin.generation_config)
+        params.tokenizer.save_pretrained(staging)
+        small = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
+        # With the config first, a folder that is left half full is still known for this model's.
+        names = sorted(small, key="config.json".__ne__) + _write_weights(staging, shards, sizes)
+        old = [
+            _WHOLE,
+            _INDEX,
+            *(path.name for path in staging.parent.glob(_SHARDS)),
+            "generation_config.json",
+        ]
+        return names, [staging.parent / name for name in [*old, *SETTINGS] if name not in names]
+
+    write_folder(
+        folder, [functools.partial(fetch, group) for group in groups], sum(sizes), holds_the_same, write
+    )
+
+
+def _packed(parts: Iterator[tuple[dict[str, Recipe], Part]], limit: int) -> tuple[list[list[Any]], list[int]]:
+    """The parts of each file, and its size."""
+    groups: list[list[Any]] = []
+    sizes: list[int] = []
+    for own, part in parts:
+        size = sum(part[kind].nbytes for kind in own)
+        if not groups or sizes[-1] + size > limit:
+            groups.append([])
+            sizes.append(0)
+        groups[-1].append((own, part))
+        sizes[-1] += size
+    return groups, sizes
+
+
+def _write_weights(staging: Path, shards: Iterator[Shard], sizes: list[int]) -> list[str]:
+    """Readers prefer a whole file to an index. So they switch when either arrives, or when that file goes."""
+    if len(sizes) == 1:
+        write_tensors(staging / _WHOLE, next(shards))
+        return [_WHOLE]
+    for attempt in itertools.count():  # The old index still needs its own shards.
+        end = f"-of-{len(sizes):05}{f'-{attempt}' if attempt else ''}.safetensors"
+        names = [f"model-{index + 1:05}{end}" for index in range(len(sizes))]
+        if not any(os.path.lexists(staging.parent / name) for name in names):
+            break
+    file_of = {tensor: name for name in names for tensor in write_tensors(staging / name, next(shards))}
+    write_json(staging / _INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of})
+    return [*names, _INDEX]
