@@ -24,9 +24,10 @@ _STAGING = ".jfsm-saving-"
 
 
 def to_host(array: Any) -> np.ndarray:
+    """By way of a copy, since an array keeps what the host has read of it for as long as it lives."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return multihost_utils.process_allgather(jnp.copy(array), tiled=True)
-    return np.asarray(jnp.copy(array))  # An array keeps its host copy for as long as it lives.
+    return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array)
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:

@@ -116,13 +116,13 @@ FAMILIES = {
         | {"num_experts": 256, "num_experts_per_tok": 8}
         | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
         _RECURRENT_NAMES
-        | STACKED_EXPERTS
+        | _EACH_EXPERT
         | {
             "up": "mlp.shared_expert.gate_proj mlp.shared_expert.up_proj",
             "down": "mlp.shared_expert.down_proj",
             "mlp_gate": "mlp.shared_expert_gate",
         },
-        other_names=_EACH_EXPERT,
+        other_names=STACKED_EXPERTS,
         own_fields=("partial_rotary_factor",),
     ),
 }

@@ -1,0 +1,68 @@
+"""Experts and the recurrence beside plain loops in NumPy, at sizes that the tiny checkpoints do not reach."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jfsm.models.layers import experts
+from jfsm.models.layers.recurrence import Memory, Writes, recall
+
+
+@pytest.mark.parametrize(("platform", "tokens"), [("cpu", 1), ("cpu", 50), ("default", 1), ("default", 50)])
+def test_each_token_runs_its_own_experts_and_reads_no_others(monkeypatch, platform, tokens):
+    monkeypatch.setattr(experts, "_GATHERED_BYTES", 500)
+    monkeypatch.setattr(experts, "lax", OnePlatform(platform))
+    random = np.random.default_rng(0)
+    up, down, x = (
+        random.normal(size=shape).astype(np.float32) for shape in [(7, 5, 3), (7, 3, 5), (tokens, 3)]
+    )
+    chosen = np.stack([random.choice(5, 2, False, [0.6, 0.2, 0.1, 0.05, 0.05]) + 1 for _ in range(tokens)])
+    unchosen = np.setdiff1d(range(7), chosen)
+    up[unchosen] = down[unchosen] = np.nan
+
+    def run(up, down):
+        return experts.apply_experts({"weight": up}, {"weight": down}, jnp.tanh, *map(jnp.asarray, (x, chosen)))
+
+    expected = np.einsum("tkoi,tki->tko", down[chosen], np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x)))
+    np.testing.assert_allclose(jax.jit(run)(up, down), expected, atol=1e-5)
+    if tokens > 1:
+        gradient = jax.jit(jax.grad(lambda *both: run(*both).sum(), 1))(
+            np.nan_to_num(up), np.nan_to_num(down)
+        )
+        by_hand = np.zeros_like(down)
+        np.add.at(by_hand, chosen, np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x))[:, :, None])
+        np.testing.assert_allclose(gradient, by_hand, atol=1e-4)
+
+
+class OnePlatform:
+    """`jax.lax`, but it takes one branch on every platform."""
+
+    def __init__(self, name):
+        self.platform_dependent = lambda **branches: branches[name]()
+
+    __getattr__ = staticmethod(functools.partial(getattr, jax.lax))
+
+
+def test_chunks_of_a_recurrence_equal_its_steps_and_a_nan_reaches_only_later_tokens():
+    random, time, counts = np.random.default_rng(0), 150, np.array([150, 70, 0, 150])
+    queries, keys, values, inputs = (random.normal(size=(4, 2, time, 3)).astype(np.float32) for _ in range(4))
+    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
+    strength, decay = random.uniform(0.5, 1, (2, 4, 2, time, 1)).astype(np.float32)
+    values[[1, 3], :, 100] = np.nan
+    start = Memory(inputs[:, :, :2] + 1, random.normal(size=(4, 2, 3, 3)).astype(np.float32))
+    found, memory = jax.jit(recall)(
+        start, Writes(inputs, keys, values, strength, np.log(decay)), queries, counts
+    )
+    for row, head in np.ndindex(4, 2):
+        matrix = start.matrix[row, head].astype(float)
+        for t in range(counts[row]):
+            at = row, head, t
+            matrix = matrix * decay[at]
+            matrix += strength[at] * np.outer(keys[at], values[at] - keys[at] @ matrix)
+            np.testing.assert_allclose(np.asarray(found)[at], queries[at] @ matrix, atol=1e-4)
+        np.testing.assert_allclose(np.asarray(memory.matrix)[row, head], matrix, atol=1e-4)
+        seen = np.concatenate([start.recent[row, head], inputs[row, head, : counts[row]]])
+        np.testing.assert_array_equal(np.asarray(memory.recent)[row, head], seen[-2:])

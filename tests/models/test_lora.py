@@ -1,0 +1,161 @@
+"""Adapters, beside those that PEFT wrote and the logits that it gave."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file
+
+import jfsm
+from tests.models.test_loading import assert_same
+from tests.models.test_saving import files_in
+
+KEY = jax.random.key(0)
+
+
+@pytest.fixture
+def adapter(references, tmp_path):
+    """Copies one that PEFT wrote, with changes to its config."""
+
+    def copy(family="llama-untied", **changes):
+        path = shutil.copytree(references / "adapters" / family, tmp_path / "adapter") / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+        return path.parent
+
+    return copy
+
+
+@pytest.mark.parametrize("family", ["llama-untied", "gpt2"])
+def test_an_adapter_from_peft_runs_merges_and_is_written_back(references, tmp_path, family):
+    base, folder = jfsm.load(references / family), references / "adapters" / family
+    tuned, (case,) = jfsm.lora.load(base, folder), json.loads((folder / "reference.json").read_text())
+    tokens, mask = np.array([case["tokens"]]), np.ones((1, 14), bool)
+    merged = jfsm.lora.merge(tuned)
+    for params in (tuned, merged):
+        np.testing.assert_allclose(
+            params.forward(tokens, mask)[0][:, case["columns"]], case["logits"], atol=5e-5
+        )
+    assert jax.tree.structure(merged) == jax.tree.structure(base)
+    assert_same(base, jfsm.load(references / family))
+
+    jfsm.lora.save(tuned, tmp_path / "adapter")
+    written, expected = (
+        load_file(each / "adapter_model.safetensors") for each in (tmp_path / "adapter", folder)
+    )
+    jax.tree.map(np.testing.assert_array_equal, written, expected)
+    again = jfsm.lora.merge(jfsm.lora.load(base, tmp_path / "adapter"))
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-6), again, merged)
+    jfsm.save(tuned, tmp_path / "whole")
+    assert_same(jfsm.load(tmp_path / "whole"), merged)
+
+
+def test_adapters_learn_on_frozen_8_bit_weights_and_generate_uses_them(references):
+    base = jfsm.load(references / "llama", quantize="int8")
+    call = jfsm.choice(["yes", "no"]), "Say"
+    graph, adapters, frozen = nnx.split(jfsm.lora.add(base, key=KEY, rank=2), nnx.LoRAParam, ...)
+    assert len(jax.tree.leaves(adapters)) == 2 * 7 * 2
+    answer = jfsm.generate(nnx.merge(graph, adapters, frozen), *call, max_tokens=4).text
+    optimizer, wanted = optax.adam(0.03), "no" if answer == "yes" else "yes"
+
+    @jax.jit
+    def update(adapters, state, frozen):
+        def loss(adapters):
+            return -jfsm.score(nnx.merge(graph, adapters, frozen), *call, wanted).logprobs.sum()
+
+        value, gradient = jax.value_and_grad(loss)(adapters)
+        updates, state = optimizer.update(gradient, state)
+        return optax.apply_updates(adapters, updates), state, value
+
+    state, losses = optimizer.init(adapters), []
+    for _ in range(20):
+        adapters, state, loss = update(adapters, state, frozen)
+        losses.append(loss)
+    assert losses[-1] < 0.1 < losses[0]
+    tuned = nnx.merge(graph, adapters, frozen)
+    assert jfsm.generate(tuned, *call, max_tokens=4).text == wanted
+    with pytest.raises(jfsm.UnsupportedError, match="quantized"):
+        jfsm.lora.merge(tuned)
+
+
+@pytest.mark.parametrize("family", ["phi3", "gpt-neox", "qwen3_5", "gemma4"])
+def test_an_adapter_adds_to_the_tensor_that_it_names(references, tmp_path, family):
+    random, base = np.random.default_rng(0), jfsm.load(references / family)
+    graph, adapters, frozen = nnx.split(jfsm.lora.add(base, key=KEY, rank=2, alpha=3), nnx.LoRAParam, ...)
+    adapters = jax.tree.map(lambda leaf: random.normal(size=leaf.shape).astype(np.float32), adapters)
+    tuned = nnx.merge(graph, adapters, frozen)
+    for save, params, name in (jfsm.save, base, "a"), (jfsm.save, tuned, "b"), (jfsm.lora.save, tuned, "low"):
+        save(params, tmp_path / name)
+    before, after, low = (load_file(next((tmp_path / n).glob("*.safetensors"))) for n in ("a", "b", "low"))
+    for name in [name for name in low if "lora_A" in name]:
+        own = name.removeprefix("base_model.model.").replace("lora_A.", "").replace("language_model.", "")
+        before[own] += 1.5 * low[name.replace("lora_A", "lora_B")] @ low[name]
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-5), after, before)
+    assert_same(jfsm.lora.load(base, tmp_path / "low"), tuned)
+
+
+def test_new_adapters_change_nothing(references):
+    base = jfsm.load(references / "llama")
+    tuned = jfsm.lora.add(base, key=KEY, targets=["v_proj", "1.mlp.up_proj"])
+    paths = [path for path, _ in nnx.to_flat_state(nnx.state(tuned, nnx.LoRAParam)) if path[-1] == "a"]
+    assert [(path[1], path[4]) for path in paths] == [(0, "v_proj"), (1, "v_proj"), (1, "up_proj")]
+    assert jnp.any(tuned.layers[0].qkv.lora.v_proj.a[...] != tuned.layers[1].qkv.lora.v_proj.a[...])
+    assert_same(jfsm.lora.merge(tuned), base)
+    with pytest.raises(jfsm.Error, match="has adapters already"):
+        jfsm.lora.add(tuned, key=KEY)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"targets": ["w1"]}, "has 'w1', but .* are k_proj, lm_head, o_proj, q_proj, v_proj"),
+        ({"targets": []}, r"`targets` has \[\]"),
+        ({"rank": 0}, "`rank` must be"),
+        ({"alpha": "8"}, "`alpha` must be"),
+        ({"key": 0}, "`key` must be"),
+    ],
+)
+def test_bad_options(references, options, message):
+    with pytest.raises(jfsm.Error, match=message):
+        jfsm.lora.add(jfsm.load(references / "mixtral"), **{"key": KEY} | options)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gpt2", {}, "made for llama-untied, does not fit this model, in which nothing takes"),
+        ("llama", {}, "nothing takes .*lm_head"),
+        ("olmo2", {}, "has the shape .* but this model implies"),
+        ("llama-untied", {"target_modules": ".*_proj|lm_head"}, "Missing tensors: .*down_proj"),
+        ("llama-untied", {"r": 4}, "has the shape"),
+        ("llama-untied", {"lora_alpha": "8"}, "cannot be read"),
+        ("llama-untied", {"use_dora": True}, "use_dora=True"),
+        ("llama-untied", {"init_lora_weights": "pissa"}, "pissa"),
+        ("llama-untied", {"modules_to_save": ["norm"]}, "modules_to_save"),
+        ("llama-untied", {"peft_type": "IA3"}, "IA3"),
+        ("llama-untied", {"from_next_year": 2}, "from_next_year=2"),
+    ],
+)
+def test_an_adapter_that_does_not_fit(references, adapter, family, changes, message):
+    with pytest.raises(jfsm.Error, match=message):
+        jfsm.lora.load(jfsm.load(references / family), adapter(**changes))
+
+
+def test_a_folder_is_taken_only_for_what_it_holds(references, adapter):
+    folder, base = adapter(), jfsm.load(references / "llama-untied")
+    before = files_in(folder)
+    with pytest.raises(jfsm.Error, match=r"holds an adapter: .*jfsm\.lora\.load"):
+        jfsm.load(folder)
+    with pytest.raises(jfsm.Error, match=r"has no adapter_config\.json"):
+        jfsm.lora.load(base, references / "llama")
+    with pytest.raises(jfsm.Error, match="has no adapters"):
+        jfsm.lora.save(base, folder)
+    with pytest.raises(jfsm.Error, match="holds something else"):
+        jfsm.lora.save(jfsm.lora.add(base, key=KEY), folder)
+    assert files_in(folder) == before
+    jfsm.lora.save(jax.tree.map(np.zeros_like, jfsm.lora.load(base, folder)), folder)
+    assert not any(map(np.any, load_file(folder / "adapter_model.safetensors").values()))

@@ -1,0 +1,64 @@
+"""`transformers` and PEFT open what jfsm trained and wrote. These need the `bench` extra."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jfsm
+from tests.models.test_families import CASES
+
+torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+pytestmark = pytest.mark.slow
+PROMPT = [256, 72, 3]
+
+
+def opened(folder):
+    import transformers
+
+    is_multimodal = transformers.AutoConfig.from_pretrained(folder).model_type == "mistral3"
+    auto = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not report["missing_keys"]
+    return model, report
+
+
+def assert_generates_and_scores_as(model, params):
+    """The literal text is drafted, and the row runs past each window and each threshold of RoPE."""
+    call = params, jfsm.regex("[a-z]: value=[0-9]{3}"), PROMPT
+    out = jfsm.generate(*call, max_tokens=12, draft_tokens=3)
+    assert out.steps < 12
+    tokens = [*PROMPT, *np.asarray(out.tokens).tolist()]
+    with torch.no_grad():
+        logits = [
+            model(input_ids=torch.tensor([tokens[:n]]), use_cache=False).logits[0, -1] for n in range(3, 15)
+        ]
+    expected = [row.log_softmax(-1)[token].item() for row, token in zip(logits, tokens[3:], strict=True)]
+    np.testing.assert_allclose(out.model_logprobs, expected, atol=1e-4)
+    np.testing.assert_allclose(jfsm.score(*call, out).model_logprobs[:12], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_a_trained_model_and_its_adapters_give_the_same_there(references, tmp_path, family):
+    import transformers
+
+    base, tokens = jfsm.load(references / family), np.array([CASES[family][0]["tokens"]])
+    params = jfsm.lora.add(base, key=jax.random.key(0), rank=2, alpha=3)
+    gradient = jax.jit(jax.grad(lambda params: params.forward(tokens, tokens >= 0).std()))(params)
+    trained = jax.tree.map(lambda w, g: np.asarray(w) - 0.1 * np.sign(g), params, gradient)
+    assert all(np.any(leaf) for leaf in jax.tree.leaves(nnx.state(gradient, nnx.Not(nnx.LoRAParam))))
+
+    jfsm.save(trained, tmp_path / "whole", max_shard_bytes=20_000)
+    model, report = opened(tmp_path / "whole")
+    assert not report["unexpected_keys"]
+    assert_generates_and_scores_as(model, trained)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "whole").encode(
+        "é"
+    ) == base.tokenizer.encode("é")
+
+    nnx.update(params, nnx.state(trained, nnx.LoRAParam))
+    jfsm.lora.save(params, tmp_path / "adapter")
+    adapted = peft.PeftModel.from_pretrained(opened(references / family)[0], tmp_path / "adapter")
+    with torch.no_grad():  # The last logits, which are the same in both even with LongRoPE.
+        expected = adapted(input_ids=torch.tensor(tokens)).logits[0, -1]
+    np.testing.assert_allclose(params.forward(tokens, tokens >= 0)[0, -1], expected, atol=1e-4)
