@@ -8,7 +8,7 @@ import pytest
 from jfsm.decode import model
 
 ROOT = pathlib.Path(__file__).parents[1]
-# What each package may import. The modules `jfsm._*` lie under all of them, and import none.
+# What each package may import. The modules `jfsm/_*.py` lie under all of them, and import none.
 BELOW = {
     "automata": set(),
     "grammars": {"automata"},
@@ -19,6 +19,7 @@ BELOW = {
     "processors": {"tokens"},
     "models": {"tokens"},
     "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
+    "_harness": {"decode"},
 }
 DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
 # Those of NamedTuple, and of the parsers of patterns and of Lark grammars, which have no public form.
@@ -65,12 +66,13 @@ def test_every_package_has_a_place():
 def test_imports_point_one_way():
     wrong = []
     for module, tree in SOURCES.items():
-        if module in (("__init__",), ("cli",), ("lora",)):
+        if module in (("__init__",), ("cli",), ("lm_eval",), ("lora",)):
             continue
         own = package_of(module)
         for name in imports(tree):
             other = package_of(name)
-            if not (name and is_private(name[0])) and (own is None or other not in {own, *BELOW[own]}):
+            is_under_all = name and is_private(name[0]) and other is None
+            if not is_under_all and (own is None or other not in {own, *BELOW[own]}):
                 wrong.append((module, name))
             elif own == other == "decode" and module[1] in DECODE_STAGES:
                 earlier = DECODE_STAGES[: DECODE_STAGES.index(module[1]) + 1]
