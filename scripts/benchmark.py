@@ -26,6 +26,7 @@ SECTIONS = [
     "prompts",
     "quantized",
     "evals",
+    "harness",
     "compiling",
     "sampling",
     "catalogues",
