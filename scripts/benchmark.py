@@ -25,6 +25,7 @@ SECTIONS = [
     "batches",
     "prompts",
     "quantized",
+    "experts",
     "evals",
     "harness",
     "compiling",

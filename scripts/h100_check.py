@@ -49,6 +49,11 @@ SAMPLERS = {
     "top-k": {"temperature": 0.8, "top_k": 50},
     "top-p": {"temperature": 0.8, "top_p": 0.9},
 }
+SHAPES = {
+    "llama": subjects.LLAMA_8B_SHAPE,
+    "experts": subjects.QWEN3_MOE_SHAPE,
+    "recurrent": subjects.QWEN3_5_SHAPE,
+}
 PASSES = ("plain", "drafts", "refilled", "long cache")
 _LONG_CACHE = 8  # times `max_tokens`
 _REFILLS = 4  # prompts for each slot
@@ -60,7 +65,7 @@ def model(layers: int, positions: int, options: argparse.Namespace) -> Decoder:
         "max_position_embeddings": positions,
         "vocab_size": options.vocabulary,
     }
-    config = read_config(subjects.LLAMA_8B_SHAPE | shape)
+    config = read_config(SHAPES[options.shape] | shape)
     weights = weight_shapes(config, jnp.bfloat16, quantized=options.int8)
     return Decoder(config, weights, subjects.made_up(config.vocab_size))
 
@@ -112,11 +117,10 @@ def temporaries(compiled: Any) -> float:
 
 def faults(program: Program, params: Decoder, batch: int) -> tuple[int, int, int]:
     """Branches, inner loops, and copies of the cache or a weight, in all the stages."""
-    matrices = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim == 2]
+    matrices = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim >= 2]
     weights = {("s8" if leaf.dtype == jnp.int8 else "bf16", leaf.shape) for leaf in matrices}
-    keys = (
-        jax.eval_shape(lambda params: params.new_cache(batch, params.context_length), params).layers[0].keys
-    )
+    cache = jax.eval_shape(lambda params: params.new_cache(batch, params.context_length), params)
+    keys = next(layer.keys for layer in cache.layers if hasattr(layer, "keys"))
     opcodes, copies = [], 0
 
     def is_stored(shape: tuple[int, ...]) -> bool:
@@ -196,6 +200,7 @@ def main() -> int:
     )
     parser.add_argument("--long-prompts", type=int, nargs="*", default=[4096, 8192, 16384], metavar="TOKENS")
     parser.add_argument("--layers", type=int, default=2, help="the real model has 32, which compile slowly")
+    parser.add_argument("--shape", choices=SHAPES, default="llama")
     parser.add_argument("--vocabulary", type=int, default=131_072)
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--max-tokens", type=int, default=512)

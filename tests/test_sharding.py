@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -38,16 +39,20 @@ def test_on_simulated_devices():
 
 
 @pytest.mark.slow
-def test_two_processes_both_read_one_devices_text():
+def test_two_processes_both_read_one_devices_text_and_save_its_weights(tmp_path):
     folder, pattern, ids = MODELS / "llama-untied", "[a-z]{3,9}[0-9]+", [[5, 6, 7], [80, 90, 100]]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with ThreadPoolExecutor() as pool:
         outputs = pool.map(
-            lambda rank: python(PROGRAMS / "two_processes.py", address, rank, folder, pattern, ids), (0, 1)
+            lambda rank: python(
+                PROGRAMS / "two_processes.py", address, rank, folder, pattern, ids, tmp_path / "saved"
+            ),
+            (0, 1),
         )
         expected = jfsm.generate(jfsm.load(folder), jfsm.regex(pattern), ids, max_tokens=12).text
     assert list(map(json.loads, outputs)) == [dict.fromkeys(["eager", "stream"], expected)] * 2
+    jax.tree.map(np.testing.assert_array_equal, jfsm.load(tmp_path / "saved"), jfsm.load(folder))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

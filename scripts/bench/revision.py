@@ -15,7 +15,7 @@ ROOT = pathlib.Path(__file__).resolve().parents[2]
 
 # It answers each line with a figure, and uses only what every release has.
 WORKER = """
-import functools, sys
+import functools, sys, time
 import jax, jfsm
 from bench import step, subjects
 
@@ -35,9 +35,15 @@ def first_call(batch):
     jfsm.generate(params, jfsm.regex("[0-9]{4}"), [subjects.PROMPT] * batch).text
     return sum(compiles)
 
+def load(_):
+    start = time.perf_counter()
+    jfsm.load(subjects.SMOLLM)
+    return time.perf_counter() - start
+
 for line in sys.stdin:
     what, batch = line.split()
-    print(first_call(int(batch)) if what == "compile" else loops(int(batch))[what](), flush=True)
+    once = {"compile": first_call, "load": load}
+    print(once[what](int(batch)) if what in once else loops(int(batch))[what](), flush=True)
 """
 
 
@@ -74,4 +80,5 @@ def run(rounds: int, revision: str) -> Iterator[Comparison]:
                 yield compare(
                     f"A {what} step of SmolLM2, batch {batch}", "ms", sides(what, batch), 12 * rounds
                 )
+        yield compare("Loading SmolLM2 again", "s", sides("load", 1), 2 * rounds)
         yield compare("XLA's compile in the first call", "s", sides("compile", 1), rounds, warm=False)

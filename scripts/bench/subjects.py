@@ -56,6 +56,19 @@ LLAMA_8B_SHAPE = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": False,
 }
+QWEN3_MOE_SHAPE = {  # Qwen3-30B-A3B
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+QWEN3_5_SHAPE = {"model_type": "qwen3_5_text", "full_attention_interval": 2}  # 9B, but half recurrent
 
 
 warnings.filterwarnings("ignore", "A prompt ends in")  # Peers do not heal, and timed text is never read.

@@ -24,7 +24,9 @@ def test_each_token_runs_its_own_experts_and_reads_no_others(monkeypatch, platfo
     up[unchosen] = down[unchosen] = np.nan
 
     def run(up, down):
-        return experts.apply_experts({"weight": up}, {"weight": down}, jnp.tanh, *map(jnp.asarray, (x, chosen)))
+        return experts.apply_experts(
+            {"weight": up}, {"weight": down}, jnp.tanh, *map(jnp.asarray, (x, chosen))
+        )
 
     expected = np.einsum("tkoi,tki->tko", down[chosen], np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x)))
     np.testing.assert_allclose(jax.jit(run)(up, down), expected, atol=1e-5)

@@ -177,6 +177,19 @@ def test_loading_splits_the_matrices_and_keeps_the_dtype(family):
         assert not is_split or {shard.data.size for shard in ours.addressable_shards} == {ours.size // 2}
 
 
+@pytest.mark.parametrize(("family", "part"), [("qwen3_5-moe", "experts_up"), ("phi3", "up")])
+def test_other_kinds_of_layer_run_with_adapters_and_are_saved(tmp_path, family, part):
+    whole, split = (jfsm.lora.add(jfsm.load(MODELS / family, mesh=mesh), key=KEY) for mesh in (None, SQUARE))
+    weight = getattr(split.layers[1], part).weight.get_value()
+    assert {shard.data.size for shard in weight.addressable_shards} == {weight.size // 2}
+    whole, split = (jax.tree.map(lambda leaf: leaf + 0.01, params) for params in (whole, split))
+    options = {"max_tokens": 6, "draft_tokens": 2}
+    assert_same(*(jfsm.generate(params, FSM, PROMPTS, **options) for params in (split, whole)))
+    jfsm.save(split, tmp_path)
+    assert_same(jfsm.load(tmp_path), jfsm.lora.merge(whole))
+    assert jfsm.lora.merge(split).layers[1].qkv.weight.sharding == split.layers[1].qkv.weight.sharding
+
+
 def test_a_random_model_is_the_same_on_a_mesh():
     fields = {"model_type": "gpt2", "vocab_size": 265, "n_embd": 8, "n_head": 2, "n_layer": 1}
     whole, split = (random_model(fields, model().vocabulary, KEY, mesh=mesh) for mesh in (None, SQUARE))

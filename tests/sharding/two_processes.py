@@ -2,12 +2,14 @@
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-address, rank, folder, pattern, ids = sys.argv[1:]
+address, rank, folder, pattern, ids, saved = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)
 jax.distributed.initialize(
@@ -27,4 +29,7 @@ texts = {
     "eager": jfsm.generate(params, fsm, sharded, max_tokens=12).text,
     "stream": list(map("".join, zip(*jfsm.stream(params, fsm, ids, max_tokens=12), strict=True))),
 }
+jfsm.save(params, saved, max_shard_bytes=20_000)
+with pytest.raises(jfsm.Error, match="could not write" if int(rank) else "holds something else"):
+    jfsm.save(params, Path(saved).parent)
 print(json.dumps(texts))

@@ -15,7 +15,7 @@ from jfsm.models.layers.products import linear
 from jfsm.models.sharding import hint
 from jfsm.models.weights import Part, operand_dtype
 
-_FEW_PAIRS = 2  # for each expert. With no more, an accelerator reads an expert again for each of its tokens.
+_FEW_PAIRS = 4  # for each expert. With no more, an accelerator reads an expert again for each of its tokens.
 _TALLEST_TILE = 256
 _GATHERED_BYTES = 1 << 29  # of experts, which an accelerator copies out to run many tiles at once
 
