@@ -48,11 +48,13 @@ CASES = {
         hub=True,
     ),
     "grpo": Case(
-        {"STEPS": 50},
+        {"STEPS": 50, "MODEL": str(NOTEBOOKS.parent / "models" / "llama"), "ADAPTER_STEPS": 2},
         [
             "history['reward'][-10:].mean() > history['reward'][:10].mean() + 0.15",
             "history['matched'].min() == 1",
             "history['drift'].max() < 1e-4",
+            "jax.tree.all(jax.tree.map(np.array_equal, reloaded, tuned))",
+            "np.any(reloaded.layers[0].up.lora.up_proj.b[...])",
         ],
     ),
 }
