@@ -19,6 +19,7 @@ from jfsm.decode import (
     prefill,
     rank_choices,
     score,
+    smc,
     stream,
 )
 from jfsm.grammars import Grammar, from_gbnf, from_lark
@@ -66,6 +67,7 @@ __all__ = [
     "save",
     "schema_text",
     "score",
+    "smc",
     "special",
     "stack",
     "stream",

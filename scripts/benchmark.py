@@ -26,6 +26,7 @@ SECTIONS = [
     "prompts",
     "quantized",
     "experts",
+    "searches",
     "evals",
     "harness",
     "compiling",

@@ -88,6 +88,7 @@ CASES = {
     ),
 }
 BEAM_OPTIONS = {"max_tokens", "close_in_budget", "stop_at", "include_stop", "heal"}
+SMC_OPTIONS = {*BEAM_OPTIONS, "think_until", "think_tokens"}
 
 
 @functools.cache
@@ -182,6 +183,20 @@ def searched(name, params):
     assert_same(beams, search(model()))
 
 
+def weighed(name, params):
+    """Resampled at each step, so a particle's log-probabilities are right only if its cache followed it."""
+    case = CASES[name]
+    options = {
+        option: value for option, value in (case.options | case.traced).items() if option in SMC_OPTIONS
+    }
+    run = functools.partial(
+        jfsm.smc, fsm=case.fsm, prompt=PROMPTS, num_particles=4, key=KEY, resample_below=1.0
+    )
+    out = jax.device_get(run(params, **options))
+    assert_obeys(case, out)
+    assert_same(jfsm.score(model(), case.fsm, PROMPTS, out, **options).model_logprobs, out.model_logprobs)
+
+
 FULLEST = [
     "a grammar among the rows, healing and a budget",
     "a constraint for each row, stops, healing and a budget",
@@ -196,3 +211,9 @@ WAYS = [eager, under_jit, streamed, in_batches, scored, searched]
 )
 def test_every_way_gives_the_same(name, way):
     way(name, model())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a grammar among the rows, healing and a budget", "everything"])
+def test_particles(name):
+    weighed(name, model())

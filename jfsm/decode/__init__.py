@@ -11,6 +11,7 @@ from jfsm.decode.results.context import Context
 from jfsm.decode.results.generation import Finish, Generation
 from jfsm.decode.results.scores import Ranking, Scores
 from jfsm.decode.scoring import score
+from jfsm.decode.smc import smc
 from jfsm.decode.streaming import Stream, stream
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "prefill",
     "rank_choices",
     "score",
+    "smc",
     "stream",
 ]

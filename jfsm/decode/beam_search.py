@@ -5,12 +5,9 @@ from typing import Never
 
 from jaxtyping import ArrayLike, Float
 
-from jfsm._errors import UnsupportedError, raised_by
+from jfsm._errors import raised_by
 from jfsm._values import Range, read_count
-from jfsm.decode.engine.request import Sizes
-from jfsm.decode.inputs.call import read_given, read_request
 from jfsm.decode.inputs.constraints import read_stops
-from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import (
     Constraints,
     Contexts,
@@ -21,16 +18,14 @@ from jfsm.decode.inputs.options import (
     read_options,
     refuse_unknown,
 )
-from jfsm.decode.inputs.passes import unread_width, with_chunks, with_past, with_shared_prefix
-from jfsm.decode.inputs.shapes import bucket, fit_shapes
+from jfsm.decode.inputs.searches import read_search, refuse_options
+from jfsm.decode.inputs.shapes import bucket
 from jfsm.decode.model import Model
 from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.unpad import result_shape, unpad_generation
 from jfsm.decode.search.beams import Search, beam_loop
 from jfsm.tokens import spellings
 
 _LENGTH_PENALTY = Range("a number from -8 to 8", lambda value: (value >= -8) & (value <= 8))
-_MIN_CAPACITY = 16  # small, because every step reorders the whole cache
 _MIN_REACH = 16
 _MAX_BEAMS = 4096  # Beams are compared in pairs, so memory grows with their square.
 
@@ -72,26 +67,12 @@ def beam_search(
     """
     refuse_unknown("beam_search", refused)
     with raised_by("beam_search"):
-        if names := [name for name in refused if refused[name] is not None and refused[name] is not False]:
-            raise UnsupportedError(
-                f"`{names[0]}` is not supported, since beams are whole answers ranked by the raw "
-                "model. Use `generate`."
-            )
+        refuse_options(refused, "beams are whole answers ranked by the raw model. Use `generate`.")
         options = read_options(**options_among(locals()))
         width = read_count("num_beams", num_beams, _MAX_BEAMS)
         penalty = _LENGTH_PENALTY.read("length_penalty", length_penalty)
-        given = read_given(params, prompt, options, options.max_tokens)
-        prompts, capacity = fit_shapes(params, given.prompts, options.max_tokens, _MIN_CAPACITY)
-        request = read_request(
-            params.vocabulary, fsm, prompts.requiring(_LENGTH_PENALTY.holds(penalty)), options
-        )
-        sizes = Sizes(capacity, width)
-        check_memory(params, prompts, sizes, "Lower `num_beams` or `max_tokens`.")
-        request = with_shared_prefix(params, with_past(request, given.past))
-        sizes = with_chunks(params, request, sizes, unread_width(params, request, given.width))
+        call = read_search(params, fsm, prompt, options, width, "num_beams", _LENGTH_PENALTY.holds(penalty))
         stops = read_stops(stop_at)
         reach = bucket(max(map(len, stops)), _MIN_REACH) if stops else 0
-        search = Search(request.for_batch(), spellings(params.vocabulary), penalty)
-        results = beam_loop(params, search, sizes, reach)
-        shape = result_shape(len(prompts.tokens), given.single, width)
-        return unpad_generation(results, params.vocabulary, shape, options.max_tokens)
+        search = Search(call.request, spellings(params.vocabulary), penalty)
+        return call.finished(params, beam_loop(params, search, call.sizes, reach), None)

@@ -30,6 +30,8 @@ class Model(Protocol):
     - `new_cache(batch_size, max_len)`, `extend(tokens, cache)`, `commit(extended, counts)` and
       `put(cache, rows, source)`: a cursor for each row. With all four, jfsm drafts, refills rows, reads
       prompts in chunks and keeps the cache of a context.
+    - `reorder(cache, rows, count, most)`, beside those four: `take`, for rows that differ from those they
+      replace only in their last `count` tokens. Beams and particles then leave the prompt's cache in place.
 
     Example:
         >>> isinstance(params, jfsm.Model)
@@ -77,13 +79,14 @@ def optional_members(params: Model) -> OptionalMembers:
 
 
 class Cursors(NamedTuple):
-    """The optional members that give each row of a cache a cursor of its own. They come all together."""
+    """The optional members that give each row of a cache a cursor. The first four come together."""
 
     new_cache: Callable[[int, int], PyTree]
     extend: Callable[[Int[Array, "b t"], PyTree], tuple[Float[Array, "b t outputs"], PyTree]]
     commit: Callable[[PyTree, Int[Array, "b"]], PyTree]
     put: Callable[[PyTree, Int[Array, "rows"], PyTree], PyTree]
     hidden_to_logits: Callable[[Float[Array, "b t outputs"]], Float[Array, "b t logits"]] = lambda x: x
+    reorder: Callable[[PyTree, Int[Array, "rows"], Int[Array, ""], int], PyTree] | None = None
 
 
 def cursors_of(params: Model) -> Cursors | None:

@@ -87,6 +87,10 @@ class Decoder(Group):
         """The cache of these rows."""
         return passes.take(cache, rows)
 
+    def reorder(self, cache: Cache, rows: Int[Array, "batch"], count: Int[Array, ""], most: int) -> Cache:
+        """`take`, for rows that differ from those they replace only in the last `count` <= `most` tokens."""
+        return passes.reorder(cache, rows, count, most)
+
     def new_cache(self, batch_size: int, max_len: int) -> Cache:
         """One that has read nothing."""
         return passes.new_cache(self._config, plain(self), batch_size, max_len)

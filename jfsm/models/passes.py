@@ -22,6 +22,7 @@ from jfsm.models.layers.cache import (
     empty_cache,
     from_prompts,
     is_ring,
+    reordered,
     room,
     slots_for,
     with_hints,
@@ -144,6 +145,12 @@ def put(cache: Cache, rows: Int[Array, "rows"], source: Cache) -> Cache:
 @keeps_shards
 def take(cache: Cache, rows: Int[Array, "rows"]) -> Cache:
     return with_hints(jax.tree.map(lambda leaf: leaf[rows], cache))
+
+
+@functools.partial(jax.jit, static_argnames="most")
+@keeps_shards
+def reorder(cache: Cache, rows: Int[Array, "batch"], count: Int[Array, ""], most: int) -> Cache:
+    return with_hints(reordered(cache, rows, count, most))
 
 
 def _takes_copies(block: Block) -> bool:

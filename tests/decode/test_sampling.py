@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.engine.sampling import Sampler, inverse_cdf, sample
+from jfsm.decode.engine.sampling import Sampler, inverse_cdf, largest, sample
 from tests.decode.toys import constant, vocabulary_of
 
 SAMPLERS = [
@@ -123,3 +123,11 @@ def test_bfloat16_logits_are_sampled_in_float32():
         jfsm.generate(p, None, [0], key=jax.random.key(0), temperature=0.7) for p in (params, halved)
     )
     np.testing.assert_array_equal(full.logprobs, half.logprobs)
+
+
+def test_the_largest_of_a_long_row_are_those_of_a_stable_sort():
+    values = np.random.default_rng(0).integers(0, 2000, (3, 7000)).astype(np.float32)
+    values[1, 2:], values[2, -3:] = -np.inf, 2000
+    best, index = jax.jit(largest, static_argnums=1)(values, 6)
+    np.testing.assert_array_equal(index, np.argsort(-values, axis=1, kind="stable")[:, :6])
+    np.testing.assert_array_equal(best, -np.sort(-values, axis=1)[:, :6])

@@ -8,7 +8,9 @@ from safetensors.numpy import load_file, save_file
 
 import jfsm
 from jfsm.models.families import FAMILIES, read_config
+from jfsm.models.layers import cache as cache_module
 from tests.models.conftest import REFERENCES
+from tests.models.test_layers import OnePlatform
 
 CASES = {
     path.parent.name: json.loads(path.read_text()) for path in sorted(REFERENCES.glob("*/reference.json"))
@@ -49,6 +51,25 @@ def test_every_pass_gives_the_logits_of_transformers(family):
         logits, places = map(np.asarray, passed)
         expected = np.array(case["logits"])[places[places >= 0]]
         np.testing.assert_allclose(logits[places >= 0][:, case["columns"]], expected, atol=5e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("family", "platform"), [("gemma4", "cpu"), ("qwen3_5", "default"), ("phi3", "default")]
+)
+def test_reordering_moves_only_the_last_tokens(monkeypatch, family, platform):
+    """Gemma's ring is shorter than what moves."""
+    monkeypatch.setattr(cache_module, "lax", OnePlatform(platform))
+    likes = jax.eval_shape(lambda model: model.new_cache(4, 12), jfsm.load(REFERENCES / family))
+    random, rows, position = np.random.default_rng(0), np.array([1, 1, 3, 2]), np.array([8, 8, 11, 11])
+    cache = jax.tree.map(lambda like: random.integers(0, 99, like.shape).astype(like.dtype), likes)
+    cache = cache._replace(position=position)
+    found = jax.jit(lambda *given: cache_module.reordered(*given, 8))(cache, rows, 6)
+    for (path, old), new in zip(jax.tree.leaves_with_path(cache), jax.tree.leaves(found), strict=True):
+        expected = old[rows]
+        if path[-1].name in ("keys", "values"):
+            moves = (position[:, None] - 1 - np.arange(old.shape[2])) % old.shape[2] < 6
+            expected = np.where(moves[:, None, :, None], expected, old)
+        np.testing.assert_array_equal(new, expected)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ class OnePlatform:
     """`jax.lax`, but it takes one branch on every platform."""
 
     def __init__(self, name):
-        self.platform_dependent = lambda **branches: branches[name]()
+        self.platform_dependent = lambda *arguments, **branches: branches[name](*arguments)
 
     __getattr__ = staticmethod(functools.partial(getattr, jax.lax))
 

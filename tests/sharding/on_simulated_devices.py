@@ -118,7 +118,7 @@ def test_samples_scores_and_gradients_under_a_users_jit():
 @pytest.mark.parametrize(
     ("name", "way"),
     [("a constraint for each row, stops, healing and a budget", test_features.searched)]
-    + [("a grammar among the rows, healing and a budget", test_features.eager)]
+    + [("a grammar among the rows, healing and a budget", test_features.weighed)]
     + [("everything", way) for way in test_features.WAYS],
 )
 def test_the_features_give_what_they_do_on_one_device(name, way):

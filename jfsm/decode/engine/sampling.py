@@ -103,9 +103,21 @@ def likeliest_few(
     """
     if not count:
         return None, None
-    best, tokens = lax.top_k(weights, count)
+    best, tokens = largest(weights, count)
     possible = best > -jnp.inf
     return jnp.where(possible, tokens, -1), jnp.where(possible, best - total[:, None], -jnp.inf)
+
+
+def largest(
+    values: Float[Array, "batch n"], count: int
+) -> tuple[Float[Array, "batch top"], Int[Array, "batch top"]]:
+    """`lax.top_k`, ties included, which here sees only the blocks with the highest peaks."""
+    if 4 * count * _BLOCK > values.shape[1]:
+        return lax.top_k(values, count)
+    blocks, rows = _in_blocks(values), jnp.arange(len(values))[:, None]
+    chosen = jnp.sort(lax.top_k(blocks.max(axis=2), count)[1], axis=1)
+    best, index = lax.top_k(blocks[rows, chosen].reshape(len(values), -1), count)
+    return best, chosen[rows, index // _BLOCK] * _BLOCK + index % _BLOCK
 
 
 def inverse_cdf(weights: Float[Array, "batch n"], uniform: Float[Array, "batch"]) -> Int[Array, "batch"]:

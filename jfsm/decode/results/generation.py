@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
@@ -57,7 +58,7 @@ class Generation:
         item: Under `from_token_sequences`, the index of the item that the row spells. Otherwise -1.
         logprobs: Of each token under the distribution that it was drawn from. 0 past a row's length.
         model_logprobs: Of each token under the raw model. 0 past a row's length.
-        scores: From `beam_search` only: each beam's score, or -inf for an empty slot.
+        scores: Each beam's score, or each particle's log-weight. -inf in an empty slot. None from `generate`.
         top_tokens: With `top_logprobs=k`: the k likeliest at each place, best first, under the distribution
             that was sampled. -1 where fewer were possible, and an end-of-text id past a row's length.
         top_logprobs: Their log-probabilities: -inf where fewer were possible, and 0 past a row's length.
@@ -93,6 +94,13 @@ class Generation:
     def thinking(self) -> Any:
         """The text before the marker of `think_until`, in the same form as `.text`."""
         return self._spell(thinking=True)
+
+    @property
+    def effective_sample_size(self) -> Float[Array, "*prompts"]:
+        """From `smc`: how many equal weights each prompt's `scores` are worth. 0 if all died."""
+        if self.scores is None:
+            raise Error("Only weighted rows, as from `smc`, have an effective sample size.")
+        return effective_size(self.scores)
 
     def _spell(self, thinking: bool, marks: Mapping[int, str] | None = None) -> Any:
         """One part of each row as text, in which the tokens in `marks` are written as it says."""
@@ -171,6 +179,12 @@ class Generation:
 
     def _repr_html_(self) -> str | None:
         return display.as_html(_summary(self))
+
+
+def effective_size(log_weights: Float[Array | np.ndarray, "*prompts n"]) -> Float[Array, "*prompts"]:
+    peak = jnp.max(log_weights, axis=-1, keepdims=True)
+    weights = jnp.exp(log_weights - jnp.where(peak > -jnp.inf, peak, 0))
+    return weights.sum(axis=-1) ** 2 / jnp.maximum((weights**2).sum(axis=-1), 1)
 
 
 def _parse_row(read: Callable[[], Any], row: tuple[int, ...], finish: Any, matched: Any) -> Any:

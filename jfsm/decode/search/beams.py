@@ -4,8 +4,8 @@ Each prompt has `width` live beams and a pool of its `width` best finished texts
 where it may, extends the beams by their likeliest tokens, and keeps the best of both kinds.
 """
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,16 +15,15 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._meshes import on_mesh
-from jfsm._trees import where_rows
 from jfsm.decode.engine.reading import read_copies
 from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.engine.rows import Record, append, as_generation, first_rows
-from jfsm.decode.engine.sampling import greedy
-from jfsm.decode.engine.stages import grown_cache, holds_a_pass
+from jfsm.decode.engine.rows import Record, append, first_rows
+from jfsm.decode.engine.sampling import greedy, largest
 from jfsm.decode.engine.step import Cursor, Rules
-from jfsm.decode.model import Model, take_rows
+from jfsm.decode.model import Model
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
+from jfsm.decode.search.copies import reordered, through_stages, with_scores
 from jfsm.decode.search.text_digest import Digest, extended
 from jfsm.tokens import NO_ITEM, Spellings
 
@@ -70,23 +69,20 @@ class _Choices(NamedTuple):
 def beam_loop(params: Model, search: Search, sizes: Sizes, reach: int) -> Generation:
     """A prompt's samples are its beams. `reach` is at least the longest stop string's size, or 0."""
     params, search = lax.stop_gradient((params, search))
-    rules, prompts = search.rules, len(search.request.prompts.tokens)
+    prompts = len(search.request.prompts.tokens)
     rows, width = first_rows(search.request, sizes), sizes.samples or 1
     each_row = jnp.arange(prompts * width, dtype=jnp.int32)
     empty = Beams(rows, Digest.empty(len(each_row), reach), jnp.full((prompts, width), -jnp.inf, jnp.float32))
 
     def step(carry: _Carry) -> _Carry:
         token = carry.live.rows.history.token[:, carry.step - 1]
-        logits, cache = params.step(token, take_rows(params, carry.cache, carry.parent))
+        logits, cache = params.step(
+            token, reordered(params, sizes, carry.cache, carry.parent, carry.step - 1)
+        )
         return _select(search, carry._replace(cache=cache), logits)
 
-    def run(sizes: Sizes, carry: _Carry) -> _Carry:
-        def goes_on(carry: _Carry) -> Bool[Array, ""]:
-            return (carry.live.score > -jnp.inf).any() & holds_a_pass(
-                sizes, search.request.prompts, carry.step
-            )
-
-        return lax.while_loop(goes_on, step, carry)
+    def run(fits: Callable[[_Carry], Bool[Array, ""] | bool], carry: _Carry) -> _Carry:
+        return lax.while_loop(lambda carry: (carry.live.score > -jnp.inf).any() & fits(carry), step, carry)
 
     logits, cache = read_copies(params, search.request.prompts, search.request.past, sizes)
     carry = _Carry(
@@ -98,20 +94,9 @@ def beam_loop(params: Model, search: Search, sizes: Sizes, reach: int) -> Genera
         pool=empty,
         failed=empty.by_prompt(rows.finish)[:, :1] == Finish.ERROR,
     )
-    carry = run(sizes, _select(search, carry, logits))
-    while sizes.stages:
-        sizes = sizes.next_stage()
-        cache = grown_cache(params, sizes, search.request.prompts, carry.cache, len(each_row))
-        carry = run(sizes, carry._replace(cache=cache))
-
+    carry = through_stages(params, search.request, sizes, _select(search, carry, logits), run)
     pool = carry.pool.only(~carry.failed)
-    filled = pool.score.ravel() > -jnp.inf
-    blank = rows._replace(finish=jnp.full_like(rows.finish, Finish.ERROR))
-    results = as_generation(rules, where_rows(filled, pool.rows, blank))
-    item = jnp.where(filled, results.item, NO_ITEM)
-    return dataclasses.replace(
-        results, matched=results.matched & filled, item=item, scores=pool.score.ravel()
-    )
+    return with_scores(search.request, sizes, pool.rows, pool.score.ravel())
 
 
 def _select(search: Search, carry: _Carry, logits: Float[Array, "rows logits"]) -> _Carry:
@@ -169,7 +154,7 @@ def _extend(search: Search, choices: _Choices) -> tuple[Beams, Int[Array, "promp
     scores = jnp.where(is_text[None], live.score.reshape(-1, 1) + choices.logprobs, -jnp.inf)
 
     def best(scores: Float[Array, "rows vocab"]) -> tuple[Beams, Int[Array, "prompts n"]]:
-        score, index = lax.top_k(scores.reshape(prompts, -1), width * min(2, vocab))  # twice, as some merge
+        score, index = largest(scores.reshape(prompts, -1), width * min(2, vocab))  # twice, as some merge
         beam, token = jnp.divmod(index, vocab)
         grown = _append(search, choices, beam, token.ravel(), score.ravel() > -jnp.inf)
         return grown._replace(score=score), beam

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jfsm.models.config import Attention, Config, Recurrence
 from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, recall
 from jfsm.models.sharding import hint
+
+_MOVED_AT_ONCE = 4  # tokens of each row
 
 
 class KeysValues(NamedTuple):
@@ -37,9 +40,7 @@ class Extended(NamedTuple):
     """A cache that has read some tokens, of which it does not yet know how many will stay."""
 
     cache: Cache  # Its positions have not moved, and its rings and memories are as they were.
-    waiting: list[
-        KeysValues | Writes | None
-    ]  # For those: the new tokens, which would overwrite what is needed.
+    waiting: list[KeysValues | Writes | None]  # For those: new tokens, which would overwrite what is needed.
     tokens: Int[Array, "batch time"]
 
 
@@ -78,6 +79,36 @@ def with_rows(cache: Cache, rows: Int[Array, "rows"], source: Cache) -> Cache:
         return old.at[rows].set(jnp.pad(new, spare))
 
     return jax.tree.map(replaced, cache, source)
+
+
+def reordered(cache: Cache, rows: Int[Array, "batch"], count: Int[Array, ""], most: int) -> Cache:
+    """The cache of these rows, which stand where those that they replace do. Only `count` tokens move."""
+
+    def moved(layer: KeysValues, first: Int[Array, ""] | int, size: int) -> KeysValues:
+        age = first + jnp.arange(min(size, layer.slots), dtype=jnp.int32)[None]
+        slots = (cache.position[:, None] - 1 - age) % layer.slots
+        places = rows[:, None, None], jnp.arange(layer.keys.shape[1])[None, :, None], slots[:, None]
+        new = jax.tree.map(lambda array: array[places], layer)
+        return written_at(layer, new, jnp.where(age < jnp.minimum(count, layer.slots), slots, layer.slots))
+
+    def at_once(layers: list[KeysValues]) -> list[KeysValues]:
+        return [moved(layer, 0, most) for layer in layers]
+
+    def in_blocks(layers: list[KeysValues]) -> list[KeysValues]:
+        """A loop of unknown length would make an accelerator wait for the host."""
+
+        def block(index: Int[Array, ""], layers: list[KeysValues]) -> list[KeysValues]:
+            return [moved(layer, index * _MOVED_AT_ONCE, _MOVED_AT_ONCE) for layer in layers]
+
+        return lax.fori_loop(0, -(-count // _MOVED_AT_ONCE), block, layers)
+
+    slotted = [layer for layer in cache.layers if isinstance(layer, KeysValues)]
+    results = iter(lax.platform_dependent(slotted, cpu=in_blocks, default=at_once))
+
+    def taken(node: Any) -> Any:
+        return next(results) if isinstance(node, KeysValues) else node[rows]
+
+    return jax.tree.map(taken, cache, is_leaf=lambda node: isinstance(node, KeysValues))
 
 
 def with_tokens(cache: Cache, tokens: Int[Array, "batch time"]) -> Int[Array, "batch max_len"] | None:

@@ -1,0 +1,165 @@
+"""Sequential Monte Carlo as one compiled loop.
+
+Particles draw masked tokens, as `generate` does. Each one's weight is multiplied by the probability that the
+mask kept, which undoes the mask's renormalising. When a few hold most of a prompt's weight, they replace
+the others.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jfsm._errors import Error
+from jfsm._meshes import on_mesh
+from jfsm.decode.engine.picks import write_one
+from jfsm.decode.engine.randomness import draw_uniforms
+from jfsm.decode.engine.reading import read_copies
+from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.engine.rows import Rows, as_generation, first_rows
+from jfsm.decode.engine.step import Rules
+from jfsm.decode.model import Model
+from jfsm.decode.results.generation import RUNNING, Finish, Generation, effective_size
+from jfsm.decode.results.unpad import unpad
+from jfsm.decode.search.copies import reordered, through_stages, with_scores
+
+
+class Steering(NamedTuple):
+    """What a call asks for beside its request. All of it is traced."""
+
+    resample_below: Float[Array, ""] | np.float32
+    potential: Callable[[Generation], Float[Array, "..."]] | None  # a pytree
+
+
+class _Particles(NamedTuple):
+    rows: Rows
+    token: Int[Array, "rows"]  # the next that the model reads
+    is_open: Bool[Array, "rows"]  # It is running, or has yet to pay for its ending.
+    potential: Float[Array, "rows"]  # the last that its weight has counted
+
+
+class _Carry(NamedTuple):
+    step: Int[Array, ""]
+    cache: PyTree
+    particles: _Particles
+    log_weights: Float[Array, "prompts n"]  # They sum to the estimate for the tokens so far.
+
+
+@functools.partial(jax.jit, static_argnames=("sizes", "shown"))
+@on_mesh
+def particle_loop(
+    params: Model, request: Request, steering: Steering, sizes: Sizes, shown: tuple[int, ...] | None
+) -> Generation:
+    """A prompt's samples are its particles. `shown` is the shape of their tokens for a potential."""
+    params, request, steering = lax.stop_gradient((params, request, steering))
+    rows, keys = first_rows(request, sizes), request.with_row_keys().key
+    prompts, width, count = len(request.prompts.tokens), sizes.samples or 1, len(rows.finish)
+    assert keys is not None
+    # They belong to a row's place, so the copies of one particle go their own ways.
+    uniforms = draw_uniforms(keys.repeat(width), jnp.arange(count) % width, count, sizes.capacity)
+    offsets = draw_uniforms(keys, jnp.full(prompts, width), prompts, sizes.capacity)[:, :, 0]
+
+    def advance(carry: _Carry, logits: Float[Array, "rows logits"], cache: PyTree) -> _Carry:
+        particles, gain = _grown(request, carry.particles, uniforms, logits)
+        if steering.potential is not None and shown is not None:
+            value = _potential(steering.potential, request.rules, particles.rows, shown)
+            value = jnp.where(carry.particles.is_open & (gain > -jnp.inf), value, particles.potential)
+            gain += jnp.where(carry.particles.is_open, value - particles.potential, 0)
+            particles = particles._replace(potential=value)
+        log_weights = carry.log_weights + gain.reshape(prompts, width)
+        is_sound = (log_weights < jnp.inf).all(axis=1, keepdims=True)  # One NaN would bias all the others.
+        log_weights = jnp.where(is_sound, log_weights, -jnp.inf)
+        particles = particles._replace(is_open=particles.is_open & (log_weights.ravel() > -jnp.inf))
+        return _Carry(carry.step + 1, cache, particles, log_weights)
+
+    def is_uneven(carry: _Carry) -> Bool[Array, "prompts"]:
+        running = carry.particles.is_open & (carry.particles.rows.finish == RUNNING)
+        is_few = effective_size(carry.log_weights) < steering.resample_below * width
+        return is_few & running.reshape(prompts, width).any(axis=1)
+
+    def resample(carry: _Carry) -> _Carry:
+        uneven, own = is_uneven(carry)[:, None], jnp.arange(count).reshape(prompts, width)
+        drawn = own[:, :1] + jax.vmap(_systematic)(carry.log_weights, offsets[:, carry.step - 1])
+        parents = jnp.where(uneven, drawn, own).ravel()
+        even = jax.nn.logsumexp(carry.log_weights, axis=1, keepdims=True) - np.log(width, dtype=np.float32)
+        return _Carry(
+            carry.step,
+            reordered(params, sizes, carry.cache, parents, carry.step - 1),
+            jax.tree.map(lambda leaf: leaf[parents], carry.particles),
+            jnp.where(uneven, even, carry.log_weights),
+        )
+
+    def run(fits: Callable[[_Carry], Bool[Array, ""] | bool], carry: _Carry) -> _Carry:
+        def goes_on(carry: _Carry) -> Bool[Array, ""]:
+            return carry.particles.is_open.any() & fits(carry)
+
+        def until_uneven(carry: _Carry) -> _Carry:
+            """A loop in a loop, since a branch in each step would make an accelerator wait for the host."""
+            carry = resample(carry)
+            return lax.while_loop(
+                lambda later: goes_on(later) & ((later.step == carry.step) | ~is_uneven(later).any()),
+                lambda later: advance(later, *params.step(later.particles.token, later.cache)),
+                carry,
+            )
+
+        return lax.while_loop(goes_on, until_uneven, carry)
+
+    is_valid = rows.finish != Finish.ERROR
+    particles = _Particles(rows, jnp.zeros(count, jnp.int32), is_valid, jnp.zeros(count, jnp.float32))
+    log_weights = jnp.where(is_valid.reshape(prompts, width), -np.log(width, dtype=np.float32), -jnp.inf)
+    carry = advance(
+        _Carry(jnp.int32(0), None, particles, log_weights),
+        *read_copies(params, request.prompts, request.past, sizes),
+    )
+    carry = through_stages(params, request, sizes, carry, run)
+    return with_scores(request, sizes, carry.particles.rows, carry.log_weights.ravel())
+
+
+def _grown(
+    request: Request,
+    particles: _Particles,
+    uniforms: Float[Array, "rows capacity 2"],
+    logits: Float[Array, "rows logits"],
+) -> tuple[_Particles, Float[Array, "rows"]]:
+    """Each open particle writes a token or pays for its ending. Gives the log of its weight's factor."""
+    rules, before = request.rules, particles.rows
+    candidates = rules.candidates(before.cursor, logits)
+    total = jax.nn.logsumexp(candidates.raw, axis=1)
+    token, rows = write_one(request, before, uniforms, logits)
+    written = jnp.arange(len(token)), before.cursor.length
+    kept = rows.history.model_logprob[written] - rows.history.logprob[written]
+    ids = np.array(rules.vocabulary.eos_ids, np.int32)
+    ending = jax.nn.logsumexp(candidates.masked[:, ids], axis=1) - total if ids.size else 0.0
+    was_running, status = before.finish == RUNNING, rules.status(rows.cursor)
+    is_possible = jnp.where(was_running, rows.finish != Finish.ERROR, status.matched) & (total > -jnp.inf)
+    gain = jnp.where(is_possible, jnp.where(was_running, kept, ending), -jnp.inf)
+    gain = jnp.where(particles.is_open, jnp.where(total < jnp.inf, gain, jnp.nan), 0)
+    # A row that can only end, or has no room, is finished at once. The next logits say what its ending costs.
+    is_open = particles.is_open & was_running & ~status.ended & ~status.stopped
+    return particles._replace(rows=rows, token=token, is_open=is_open), gain
+
+
+def _potential(
+    function: Callable[[Generation], Float[Array, "..."]], rules: Rules, rows: Rows, shown: tuple[int, ...]
+) -> Float[Array, "rows"]:
+    value = function(unpad(as_generation(rules, rows), shown[:-1], shown[-1]))
+    if getattr(value, "shape", None) != shown[:-1] or not jnp.issubdtype(value.dtype, jnp.floating):
+        raise Error(
+            f"`potential` must give a float for each particle, in the shape {list(shown[:-1])}, "
+            f"not {value!r}. It is a logarithm: to forbid a particle, give -inf."
+        )
+    return value.ravel().astype(jnp.float32)
+
+
+def _systematic(log_weights: Float[Array, "n"], offset: Float[Array, ""]) -> Int[Array, "n"]:
+    """The particles at evenly spaced places along their weights. Never one of weight 0."""
+    weights, each = jnp.exp(log_weights - log_weights.max()), jnp.arange(len(log_weights))
+    ends = lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))  # A parallel cumsum is not monotonic.
+    places = (each + offset) * (ends[-1] / len(each))
+    drawn = jnp.searchsorted(ends, places, side="right", method="scan_unrolled")
+    return jnp.minimum(drawn, jnp.where(weights > 0, each, 0).max())
