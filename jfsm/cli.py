@@ -1,6 +1,8 @@
 """The `jfsm` command: runs one prompt under a constraint."""
 
 import argparse
+import contextlib
+import os
 import pathlib
 import sys
 import warnings
@@ -16,6 +18,7 @@ from jfsm.matchers import NO_TOKEN
 from jfsm.models.decoder import Decoder
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CACHE_BYTES = 1 << 30
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,8 +98,22 @@ def _with_room_to_heal(max_tokens: int, params: Decoder, prompt: object) -> int:
     return max_tokens + bool(is_taken and 0 < max_tokens < params.context_length - prompts.tokens.shape[1])
 
 
+def _keep_programs() -> None:
+    """Turns JAX's persistent cache on, unless the user has set it up or there is nowhere to write."""
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return
+    with contextlib.suppress(OSError):
+        folder = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jfsm")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if argv is None:  # The process is ours to configure.
+        _keep_programs()
     try:
         constraint = _constraint(arguments)  # first, so that a bad pattern fails before a download
         params, max_tokens = jfsm.load(arguments.model), arguments.max_tokens

@@ -109,7 +109,7 @@ def test_a_command_runs(page, arguments):
 
 def test_no_block_escapes_by_its_label():
     labels = {match[1] for page in PAGES for match in FENCE.finditer(page.read_text(encoding="utf-8"))}
-    assert {"python", "sh"} <= labels <= {"python", "sh", "bash", "shell", "text", "json"}
+    assert {"python", "sh"} <= labels <= {"python", "sh", "bash", "shell", "text", "json", "pycon"}
     assert commands(ROOT / "README.md")
 
 

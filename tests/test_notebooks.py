@@ -47,6 +47,11 @@ CASES = {
         ],
         hub=True,
     ),
+    "smc": Case(
+        {"MODEL": str(NOTEBOOKS.parent / "models" / "llama"), "PARTICLES": 16},
+        ["on_toy['smc'] < 0.03 < 0.4 < on_toy['masking']", "on_model['smc'] < on_model['masking']"],
+        optimise=False,
+    ),
     "grpo": Case(
         {"STEPS": 50, "MODEL": str(NOTEBOOKS.parent / "models" / "llama"), "ADAPTER_STEPS": 2},
         [

@@ -6,6 +6,7 @@ Examples start with `jax`, `jnp`, `np`, `jfsm`, and as `params`, a tiny model wi
 import dataclasses
 import doctest
 import inspect
+import runpy
 import typing
 
 import jax
@@ -15,7 +16,7 @@ import pytest
 
 import jfsm
 from jfsm.decode.inputs.options import Keywords, Options
-from tests.test_docs import SMOLLM, stand_in
+from tests.test_docs import ROOT, SMOLLM, stand_in
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -58,6 +59,12 @@ def test_the_examples_run(name, request, monkeypatch, tmp_path):
     for test in tests:
         test.globs.update(names)
         assert not runner.run(test).failed
+
+
+def test_the_reference_is_up_to_date_and_names_everything():
+    script = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))
+    assert {f"jfsm.{name}" for names in script["TOPICS"].values() for name in names.split()} == PUBLIC.keys()
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "Run scripts/api_reference.py."
 
 
 def test_no_argument_of_a_method_is_any():

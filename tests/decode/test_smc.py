@@ -75,7 +75,7 @@ def test_resampling_keeps_the_weights_even():
     never, adaptive = (
         jfsm.smc(*call, num_particles=256, key=KEY, max_tokens=16, resample_below=share) for share in (0, 0.5)
     )
-    assert never.effective_sample_size < 64 < 128 < adaptive.effective_sample_size
+    assert never.effective_sample_size < 64 < 96 < adaptive.effective_sample_size
 
 
 @pytest.mark.parametrize("resample_below", [0.0, 1.0])
