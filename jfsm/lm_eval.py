@@ -262,6 +262,7 @@ class JfsmLM(TemplateLM):
 
 
 def _read_model(pretrained: Any, loading: dict[str, Any]) -> Model:
+    loading.pop("trust_remote_code", None)  # The harness passes on its flag for data sets.
     if unknown := loading.keys() - set(_LOADING):
         raise Error(f"There is no argument `{min(unknown)}`. Those for loading are {', '.join(_LOADING)}.")
     if isinstance(pretrained, str | os.PathLike):

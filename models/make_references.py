@@ -182,7 +182,7 @@ def record_adapter(name):
     model.name_or_path = name
     adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **ADAPTERS[name])).eval()
     folder = HERE / "adapters" / name
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder)
     (folder / "README.md").unlink()
     write(folder / "reference.json", [record("adapted", adapted)])
 

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jfsm._errors import Error
 from jfsm.models.checkpoints.source import Source
-from jfsm.models.checkpoints.tensors import read_weights
+from jfsm.models.checkpoints.tensors import open_tensors, read_weights
 from jfsm.models.checkpoints.tokenizer import read_tokenizer
 from jfsm.models.decoder import Decoder, Origin
 from jfsm.models.families import read_config, text_fields
@@ -63,14 +63,18 @@ def load(
     source = Source(name_or_folder, revision, subfolder, token)
     fields = source.read_json("config.json") or {}
     config = read_config(fields)
-    origin = Origin(source.root, fields, source.read_json("generation_config.json"))
-    given = {"config.json": text_fields(fields), "generation_config.json": origin.generation_config or {}}
+    generation_config = source.read_json("generation_config.json")
+    given = {"config.json": text_fields(fields), "generation_config.json": generation_config or {}}
     named_ends = {filename: _eos_ids(filename, settings) for filename, settings in given.items()}
     files = _weight_files(source)
+    if fields["model_type"] == "mistral3":  # transformers says that these are tied even when it saves a head.
+        has_head = "lm_head.weight" in open_tensors(files, config)
+        fields["tie_word_embeddings"] = not has_head and text_fields(fields).get("tie_word_embeddings", True)
+        config = read_config(fields)
     tokenizer = read_tokenizer(source, fields)
     vocabulary = _vocabulary(tokenizer, named_ends)
     weights = read_weights(config, files, weights_dtype, mesh, quantize is not None)
-    return Decoder(config, weights, vocabulary, origin)
+    return Decoder(config, weights, vocabulary, Origin(source.root, fields, generation_config))
 
 
 def random_model(

@@ -13,8 +13,9 @@ import numpy as np
 from jfsm._errors import Error, UnsupportedError
 from jfsm.models.adapters import Adapter, Module, is_named, modules, with_adapters
 from jfsm.models.checkpoints.source import Source
-from jfsm.models.checkpoints.tensors import check_tensors, open_tensors, some
+from jfsm.models.checkpoints.tensors import Tensor, check_tensors, open_tensors, some
 from jfsm.models.checkpoints.writing import Shard, to_host, write_folder, write_json, write_tensors
+from jfsm.models.config import Config
 from jfsm.models.decoder import Decoder, loaded
 from jfsm.models.families import FAMILIES, module_prefix
 
@@ -63,45 +64,16 @@ def load(
     """
     config, weights, origin = loaded(params, "lora.load")
     source = Source(name_or_folder, revision, subfolder, token, _CONFIG)
-    settings, available = source.read_json(_CONFIG) or {}, modules(config, weights)
-    for name, value in settings.items():
-        if value and name not in _KNOWN and value not in _ALLOWED.get(name, ()):
-            raise UnsupportedError(f"{name}={value!r} in {_CONFIG} is not supported. jfsm has plain LoRA.")
-    if (file := source.find(_TENSORS)) is None:
-        raise Error(f"{source.name} has no {_TENSORS}. jfsm reads only safetensors.")
-    tensors, base = open_tensors([file], _PREFIX), str(settings.get("base_model_name_or_path") or "")
-    what = f"The adapter in {source.name}" + f", which was made for {base}," * bool(base)
-    if not tensors:
-        raise Error(f"{what} has no tensors for a text model.")
-    if others := [
-        tensor.name for name, tensor in tensors.items() if name.split(".lora_")[0] not in available
-    ]:
-        raise Error(
-            f"{what} does not fit this model, in which nothing takes {some(others)}. Embeddings, "
-            "a tied head, experts and their routers take no adapters."
-        )
-    name, tensor = min(tensors.items())
-    prefix = tensor.name.removeprefix(_PREFIX).removesuffix(name) or module_prefix(origin.config)
-    sizes = _sizes(settings, _full_names(available, prefix))
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, (rank, _) in sizes.items():
-        outputs, inputs = available[name].shape
-        shapes |= {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
-    check_tensors(tensors, shapes, what, "this model")
+    adapters, base = _read(source, config, modules(config, weights))
     if _is_on_hub(base) and _is_on_hub(origin.name) and base.split("/")[-1] != origin.name.split("/")[-1]:
-        warnings.warn(f"{what} has the right shapes, but this model is {origin.name}.", stacklevel=2)
-
-    def adapter(name: str) -> Adapter:
-        a, b = (tensors[f"{name}.lora_{half}.weight"].read(np.dtype(np.float32)) for half in "AB")
-        return Adapter(a, b, sizes[name][1])
-
-    return with_adapters(params, {name: adapter(name) for name in sizes}, origin.name)
+        warnings.warn(f"The adapter fits, but it was made for {base}, not {origin.name}.", stacklevel=2)
+    return with_adapters(params, adapters, origin.name)
 
 
 def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
     """Writes a model's adapters alone, in PEFT's format.
 
-    The folder must be new or empty, or hold adapters with the same targets, ranks and scales.
+    The folder must be new or empty, or hold adapters of the same shapes and scales.
 
     Example:
         >>> import os, tempfile
@@ -136,8 +108,13 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
 
     def holds_the_same(folder: Path) -> bool:
         with contextlib.suppress(Error):
-            old = Source(folder, marker=_CONFIG).read_json(_CONFIG) or {}
-            return _sizes(old, full) == _sizes(settings, full)
+            old = Source(folder, marker=_CONFIG)
+            if old.find(_TENSORS) is None:  # A first save may stop between its two files.
+                return old.read_json(_CONFIG) == settings
+            found, _ = _read(old, config, available)
+            return found.keys() == sizes.keys() and all(
+                np.allclose((len(a), scale), sizes[name]) for name, (a, _, scale) in found.items()
+            )
         return False
 
     def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[Path]]:
@@ -149,6 +126,55 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
     write_folder(
         folder, [lambda: {name: to_host(a) for name, a in arrays.items()}], size, holds_the_same, write
     )
+
+
+def _read(source: Source, config: Config, available: Mapping[str, Module]) -> tuple[dict[str, Adapter], str]:
+    """The adapters by their modules, and the name of the model that they were made for."""
+    settings = source.read_json(_CONFIG) or {}
+    for name, value in settings.items():
+        if value and name not in _KNOWN and value not in _ALLOWED.get(name, ()):
+            raise UnsupportedError(f"{name}={value!r} in {_CONFIG} is not supported. jfsm has plain LoRA.")
+    if (file := source.find(_TENSORS)) is None:
+        raise Error(f"{source.name} has no {_TENSORS}. jfsm reads only safetensors.")
+    base, head = str(settings.get("base_model_name_or_path") or ""), FAMILIES[config.family].names["head"]
+    what = f"The adapter in {source.name}" + f", which was made for {base}," * bool(base)
+    stored = open_tensors([file], config, _PREFIX)
+    tensors = {re.sub(r"^lm_head\b", head, name): tensor for name, tensor in stored.items()}
+    if head in available and (copy := tensors.pop(f"{head}.base_layer.weight", None)):
+        _check_head(copy, available[head], what)
+    if not tensors:
+        raise Error(f"{what} has no tensors for a text model.")
+    module_of = {name: name.split(".lora_")[0] for name in tensors}
+    if others := [tensor.name for name, tensor in tensors.items() if module_of[name] not in available]:
+        raise Error(
+            f"{what} does not fit this model, in which nothing takes {some(others)}. Embeddings, "
+            "a tied head, experts and their routers take no adapters."
+        )
+    held = {module_of[name]: t.name.removeprefix(_PREFIX).split(".lora_")[0] for name, t in tensors.items()}
+    prefix = next((full.removesuffix(name) for name, full in held.items() if name != head), "")
+    if settings.get("target_modules") == "all-linear":
+        settings["target_modules"] = list(held.values())
+    sizes = _sizes(settings, _full_names(available, prefix) | held)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (rank, _) in sizes.items():
+        outputs, inputs = available[name].shape
+        shapes |= {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
+    check_tensors(tensors, shapes, what, "this model")
+
+    def adapter(name: str) -> Adapter:
+        a, b = (tensors[f"{name}.lora_{half}.weight"].read(np.dtype(np.float32)) for half in "AB")
+        return Adapter(a, b, sizes[name][1])
+
+    return {name: adapter(name) for name in sizes}, base
+
+
+def _check_head(copy: Tensor, head: Module, what: str) -> None:
+    """PEFT saves an adapted head beside its adapter. It must be the model's own, up to rounding."""
+    scale = to_host(head.part["scale"]).astype(np.float32)[:, None] if "scale" in head.part else None
+    ours = to_host(head.part["weight"]).astype(np.float32) * (1 if scale is None else scale)
+    slack = 1e-6 if scale is None else scale
+    if copy.shape != ours.shape or not np.allclose(copy.read(ours.dtype), ours, rtol=2**-7, atol=slack):
+        raise Error(f"{what} comes with a head of its own, {copy.name}, which is not this model's.")
 
 
 def _alpha(rank: int, scale: float) -> float:

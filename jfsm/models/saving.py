@@ -1,8 +1,8 @@
 """`save`: a model as a Hugging Face checkpoint."""
 
-import contextlib
 import functools
 import itertools
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -69,10 +69,16 @@ def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: in
     groups, sizes = _packed(parts, limit)
 
     def holds_the_same(folder: Path) -> bool:
-        with contextlib.suppress(Error):
+        try:
             old = Source(folder).read_json("config.json") or {}
-            return old.get("model_type") == config.family and read_config(old) == config
-        return False
+            is_same = read_config(old) == config
+        except Error:
+            return False
+        if is_same and old["model_type"] != config.family:
+            raise Error(
+                f"{folder} holds something else: a multimodal model, of which only the text would be left."
+            )
+        return is_same
 
     def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[Path]]:
         dropped = ("auto_map", "torch_dtype", "_name_or_path")
@@ -81,7 +87,7 @@ def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: in
         write_json(staging / "config.json", fields)
         if origin.generation_config is not None:
             write_json(staging / "generation_config.json", origin.generation_config)
-        params.tokenizer.save_pretrained(staging)
+        _write_tokenizer(params.tokenizer, staging)
         small = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
         # With the config first, a folder that is left half full is still known for this model's.
         names = sorted(small, key="config.json".__ne__) + _write_weights(staging, shards, sizes)
@@ -110,6 +116,13 @@ def _packed(parts: Iterator[tuple[dict[str, Recipe], Part]], limit: int) -> tupl
         groups[-1].append((own, part))
         sizes[-1] += size
     return groups, sizes
+
+
+def _write_tokenizer(tokenizer: Any, staging: Path) -> None:
+    tokenizer.save_pretrained(staging)
+    settings = json.loads((path := staging / "tokenizer_config.json").read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":  # transformers 4 knows only its older name.
+        write_json(path, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
 def _write_weights(staging: Path, shards: Iterator[Shard], sizes: list[int]) -> list[str]:

@@ -113,6 +113,17 @@ def test_keys_that_a_layer_never_makes_are_left_unread(checkpoint, references):
     )
 
 
+def test_fields_that_transformers_adds_when_it_saves(checkpoint, references):
+    assert_same(load(checkpoint("gpt-neox", partial_rotary_factor=0.5)), load(references / "gpt-neox"))
+    assert_same(
+        load(folder := checkpoint("mistral3", tie_word_embeddings=True)), load(references / "mistral3")
+    )
+    rewrite(
+        folder, lambda tensors: {name: tensor for name, tensor in tensors.items() if "lm_head" not in name}
+    )
+    assert not hasattr(load(folder), "head")
+
+
 def test_experts_may_be_stacked(checkpoint, references):
     def stack(tensors):
         def stacked(layer, name):

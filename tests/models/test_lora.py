@@ -47,6 +47,7 @@ def test_an_adapter_from_peft_runs_merges_and_is_written_back(references, tmp_pa
     written, expected = (
         load_file(each / "adapter_model.safetensors") for each in (tmp_path / "adapter", folder)
     )
+    expected.pop("base_model.model.lm_head.base_layer.weight", None)
     jax.tree.map(np.testing.assert_array_equal, written, expected)
     again = jfsm.lora.merge(jfsm.lora.load(base, tmp_path / "adapter"))
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-6), again, merged)
@@ -129,7 +130,7 @@ def test_bad_options(references, options, message):
     [
         ("gpt2", {}, "made for llama-untied, does not fit this model, in which nothing takes"),
         ("llama", {}, "nothing takes .*lm_head"),
-        ("olmo2", {}, "has the shape .* but this model implies"),
+        ("olmo2", {}, "comes with a head of its own"),
         ("llama-untied", {"target_modules": ".*_proj|lm_head"}, "Missing tensors: .*down_proj"),
         ("llama-untied", {"r": 4}, "has the shape"),
         ("llama-untied", {"lora_alpha": "8"}, "cannot be read"),
@@ -145,6 +146,15 @@ def test_an_adapter_that_does_not_fit(references, adapter, family, changes, mess
         jfsm.lora.load(jfsm.load(references / family), adapter(**changes))
 
 
+def test_other_spellings_of_the_targets(references, adapter, tmp_path):
+    base = jfsm.load(references / "llama-untied", quantize="int8")
+    expected = jfsm.lora.load(base, references / "adapters" / "llama-untied")
+    assert_same(jfsm.lora.load(base, adapter(target_modules="all-linear")), expected)
+    neox = jfsm.load(references / "gpt-neox")
+    jfsm.lora.save(tuned := jfsm.lora.add(neox, key=KEY, targets="embed_out"), tmp_path / "head")
+    assert_same(jfsm.lora.load(neox, tmp_path / "head"), tuned)
+
+
 def test_a_folder_is_taken_only_for_what_it_holds(references, adapter):
     folder, base = adapter(), jfsm.load(references / "llama-untied")
     before = files_in(folder)
@@ -157,5 +167,8 @@ def test_a_folder_is_taken_only_for_what_it_holds(references, adapter):
     with pytest.raises(jfsm.Error, match="holds something else"):
         jfsm.lora.save(jfsm.lora.add(base, key=KEY), folder)
     assert files_in(folder) == before
+    jfsm.lora.save(jfsm.lora.add(jfsm.load(references / "olmo2"), key=KEY), other := folder.parent / "other")
+    with pytest.raises(jfsm.Error, match="holds something else"):
+        jfsm.lora.save(jfsm.lora.add(jfsm.load(references / "llama"), key=KEY), other)
     jfsm.lora.save(jax.tree.map(np.zeros_like, jfsm.lora.load(base, folder)), folder)
     assert not any(map(np.any, load_file(folder / "adapter_model.safetensors").values()))

@@ -60,6 +60,7 @@ def test_the_dtype_the_template_and_the_ends_of_text_are_kept(checkpoint, tmp_pa
     assert {tensor.dtype.name for tensor in tensors_in(saved).values()} == {"bfloat16"}
     assert json.loads((saved / "config.json").read_text())["dtype"] == "bfloat16"
     assert json.loads((saved / "generation_config.json").read_text())["temperature"] == 0.6
+    assert "PreTrainedTokenizerFast" in (saved / "tokenizer_config.json").read_text()
     assert len({path.stat().st_mode for path in saved.iterdir()}) == 1
     again = jfsm.load(saved, dtype="bfloat16")
     assert_same(again, params)

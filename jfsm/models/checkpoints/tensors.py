@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jfsm._errors import Error, UnsupportedError
 from jfsm.models.checkpoints.quantize import to_int8
 from jfsm.models.checkpoints.recipes import Recipe, recipes
-from jfsm.models.config import Attention, Config
+from jfsm.models.config import Config
 from jfsm.models.families import FAMILIES
 from jfsm.models.weights import Part, Weights, is_part, weight_shapes
 
@@ -71,16 +71,10 @@ def read_weights(
 
     With no `dtype`, they keep that of the checkpoint's embedding.
     """
-    tensors, names = open_tensors(files), FAMILIES[config.family].names
+    tensors, names = open_tensors(files, config), FAMILIES[config.family].names
     parts = recipes(config, tensors)
     shapes = {name: shape for recipe in jax.tree.leaves(parts) for name, shape in recipe.shapes.items()}
     embedding, head_name = f"{names['embedding']}.weight", f"{names['head']}.weight"
-    for layer, block in enumerate(config.layers):
-        if (
-            isinstance(block.mixer, Attention) and block.mixer.source is not None
-        ):  # Some are saved with spare keys.
-            spare = re.compile(rf"layers\.{layer}\.self_attn\.[kv]_(proj|norm)\..*")
-            tensors = {name: tensor for name, tensor in tensors.items() if not spare.fullmatch(name)}
     # A tied matrix may be saved under either of its names, or both.
     head = tensors.pop(head_name, None) if config.tied_head else None
     if head is not None:
@@ -120,9 +114,16 @@ def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Arra
     return placed.block_until_ready()  # or the host's copies would pile up behind a slow transfer
 
 
-def open_tensors(files: Iterable[Path], prefix: str = "") -> dict[str, Tensor]:
+def open_tensors(files: Iterable[Path], config: Config, prefix: str = "") -> dict[str, Tensor]:
     """Those that play a part in reading text, by their names within the text model."""
     tensors: dict[str, Tensor] = {}
+    # A layer that reads another's keys may be saved with weights for its own.
+    borrowers = [
+        n for n, block in enumerate(config.layers) if getattr(block.mixer, "source", None) is not None
+    ]
+    unused = "|".join(
+        [_UNUSED, *(rf"layers\.{layer}\.self_attn\.[kv]_(proj|norm)\..*" for layer in borrowers)]
+    )
     for path in files:
         try:
             file = safetensors.safe_open(path, framework="numpy")
@@ -130,7 +131,7 @@ def open_tensors(files: Iterable[Path], prefix: str = "") -> dict[str, Tensor]:
             raise Error(f"{path} is truncated, or is not a safetensors file: {error}") from error
         for stored_name in file.offset_keys():
             name, header = re.sub(_PREFIX, "", stored_name.removeprefix(prefix)), file.get_slice(stored_name)
-            if re.fullmatch(_UNUSED, name):
+            if re.fullmatch(unused, name):
                 continue
             if name in tensors:
                 raise Error(f"The checkpoint holds the tensor {stored_name} twice.")

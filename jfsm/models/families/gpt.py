@@ -100,5 +100,6 @@ FAMILIES = {
         },
         other_names={"head": "lm_head"},
         prefix="gpt_neox.",
+        own_fields=("partial_rotary_factor",),
     ),
 }
