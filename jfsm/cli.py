@@ -19,6 +19,7 @@ from jfsm.models.decoder import Decoder
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHE_BYTES = 1 << 30
+_FEW_WEIGHTS = 1 << 29  # With fewer, drafts save one prompt less time than their program takes to load.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -125,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             max_tokens=_with_room_to_heal(max_tokens, params, prompt) if arguments.heal else max_tokens,
             heal=arguments.heal,
             stop_at=arguments.stop_at,
+            draft_tokens=0 if sum(leaf.size for leaf in jax.tree.leaves(params)) < _FEW_WEIGHTS else None,
             key=jax.random.key(arguments.seed % 2**32) if arguments.temperature else None,
             temperature=arguments.temperature,
         )

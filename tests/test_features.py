@@ -15,8 +15,6 @@ import pytest
 import jfsm
 from jfsm import Finish, processors
 
-pytestmark = pytest.mark.usefixtures("optimised")
-
 FOLDER = pathlib.Path(__file__).parents[1] / "models" / "llama-untied"
 PROMPTS = ["Once", "upon a time,", "1"]
 KEY = jax.random.key(0)
@@ -209,7 +207,9 @@ WAYS = [eager, under_jit, streamed, in_batches, scored, searched]
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in FULLEST)) for name in CASES]
 )
-def test_every_way_gives_the_same(name, way):
+def test_every_way_gives_the_same(name, way, request):
+    if name not in FULLEST or way is eager:  # The other ways are then held against an optimised program.
+        request.getfixturevalue("optimised")
     way(name, model())
 
 

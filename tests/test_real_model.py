@@ -1,5 +1,8 @@
+import os
 import pathlib
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -40,6 +43,26 @@ def test_the_commands_token_for_healing_is_added_only_where_it_is_spent_and_fits
     assert cli.main(["a", *model, "--regex", "[0-9]{9}", "--max-tokens", "2"]) == 1
     assert len(capsys.readouterr().out.strip()) == 2
     assert cli.main(["ab c", *model, "--regex", "[0-9]{2}", "--max-tokens", "124"]) == 0
+
+
+@pytest.mark.slow
+def test_a_second_run_of_the_command_compiles_nothing(tmp_path):
+    def programs_after(prompt, pattern):
+        command = [
+            sys.executable,
+            "-c",
+            "from jfsm.cli import main; exit(main())",
+            prompt,
+            "--regex",
+            pattern,
+        ]
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        subprocess.run([*command, "--model", MODELS / "llama"], env=environment, check=True)
+        return {path.name for path in (tmp_path / "jfsm").glob("*-cache")}
+
+    first = programs_after("Born in ", "[0-9]{4}")
+    assert any("decode_loop" in name for name in first)
+    assert programs_after("It was ", "(red|blue)") == first
 
 
 def test_the_command_reports_bad_input_and_unfinished_text(capsys):

@@ -69,6 +69,7 @@ def test_many_particles_give_the_models_own_distribution(fsm, pattern, resample_
     np.testing.assert_allclose(out.effective_sample_size, 1 / (shares**2).sum(axis=1), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_resampling_keeps_the_weights_even():
     """Each b costs a particle much, since the model seldom follows it with an a."""
     call = constant(vocabulary_of("a", "b"), [0, 1, 0]), jfsm.regex("(a[ab]|ba){8}"), [0]
@@ -79,6 +80,7 @@ def test_resampling_keeps_the_weights_even():
 
 
 @pytest.mark.parametrize("resample_below", [0.0, 1.0])
+@pytest.mark.slow
 def test_four_particles_are_unbiased(resample_below):
     prompts = np.tile(PROMPTS[0], (8192, 1))
     options = {"num_particles": 4, "key": KEY, "max_tokens": BUDGET, "resample_below": resample_below}
@@ -91,6 +93,7 @@ def test_four_particles_are_unbiased(resample_below):
     )
 
 
+@pytest.mark.slow
 def test_a_stop_pays_nothing_for_ending_and_a_budget_changes_no_estimate():
     out = particles([None, jfsm.regex("[ab]{5}")], stop_at=".", close_in_budget=True)
     expected = [exact(PROMPTS[0], ".*", stop="."), exact(PROMPTS[1], "[ab]{5}")]

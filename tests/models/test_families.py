@@ -43,7 +43,13 @@ def every_pass(model, tokens):
     }
 
 
-@pytest.mark.parametrize("family", CASES)
+EACH_KIND_OF_LAYER = ("gpt2", "llama", "phi3", "gemma4", "qwen3_5-moe")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in EACH_KIND_OF_LAYER)) for name in CASES],
+)
 def test_every_pass_gives_the_logits_of_transformers(family):
     """The rows are ragged, and run past each window and each threshold of RoPE."""
     case = CASES[family][0]

@@ -170,5 +170,6 @@ def test_a_folder_is_taken_only_for_what_it_holds(references, adapter):
     jfsm.lora.save(jfsm.lora.add(jfsm.load(references / "olmo2"), key=KEY), other := folder.parent / "other")
     with pytest.raises(jfsm.Error, match="holds something else"):
         jfsm.lora.save(jfsm.lora.add(jfsm.load(references / "llama"), key=KEY), other)
-    jfsm.lora.save(jax.tree.map(np.zeros_like, jfsm.lora.load(base, folder)), folder)
+    graph, adapters, frozen = nnx.split(jfsm.lora.load(base, folder), nnx.LoRAParam, ...)
+    jfsm.lora.save(nnx.merge(graph, jax.tree.map(np.zeros_like, adapters), frozen), folder)
     assert not any(map(np.any, load_file(folder / "adapter_model.safetensors").values()))
