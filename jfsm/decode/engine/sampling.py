@@ -113,7 +113,8 @@ def largest(
 ) -> tuple[Float[Array, "batch top"], Int[Array, "batch top"]]:
     """`lax.top_k`, ties included, which here sees only the blocks with the highest peaks."""
     if 4 * count * _BLOCK > values.shape[1]:
-        return lax.top_k(values, count)
+        best, index = lax.top_k(values, count)
+        return best, index
     blocks, rows = _in_blocks(values), jnp.arange(len(values))[:, None]
     chosen = jnp.sort(lax.top_k(blocks.max(axis=2), count)[1], axis=1)
     best, index = lax.top_k(blocks[rows, chosen].reshape(len(values), -1), count)
