@@ -3,11 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, UInt8
 
 from jfsm._progress import track
+from jfsm.tokens.plain_text import kinds_below
+
+
+class Subtrees(NamedTuple):
+    """What a walk needs to skip subtrees. Tokens are ranked by their bytes, so a subtree's are a range."""
+
+    first_child: Int[np.ndarray, "nodes"]
+    children: Int[np.ndarray, "nodes"]
+    first_rank: Int[np.ndarray, "nodes"]
+    kinds: UInt8[np.ndarray, "nodes"]  # of the text with which its tokens go on, as in `plain_text`
+    rank: Int[np.ndarray, "sequences"]  # 0 at the root, and the same for equal tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +35,24 @@ class Trie:
     def byte(self) -> bytes:
         """The symbols of a trie of tokens."""
         return self.symbol.astype(np.uint8).tobytes()
+
+    @functools.cached_property
+    def subtrees(self) -> Subtrees:
+        """Of a trie of tokens."""
+        is_end = np.zeros(len(self.parent), bool)
+        is_end[0] = is_end[self.end_node] = True
+        children = np.bincount(self.parent[1:], minlength=len(self.parent))
+        first_child = 1 + children.cumsum() - children
+        ends = is_end.astype(np.intp)  # in each subtree
+        for level in reversed(self.levels):
+            np.add.at(ends, self.parent[level], ends[level].copy())
+        earlier, first_rank = ends.cumsum() - ends, np.zeros_like(ends)
+        for level in self.levels:
+            parent = self.parent[level]
+            in_older_siblings = earlier[level] - earlier[first_child[parent]]
+            first_rank[level] = first_rank[parent] + is_end[parent] + in_older_siblings
+        kinds = kinds_below(self.parent, self.symbol, self.levels, is_end)
+        return Subtrees(first_child, children, first_rank, kinds, first_rank[self.end_node])
 
 
 def trie_of_tokens(tokens: Sequence[bytes | None]) -> Trie:

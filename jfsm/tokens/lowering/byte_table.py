@@ -1,13 +1,22 @@
 """A DFA over bytes as a dense table, in which many states can take a step at once."""
 
+import itertools
+import string
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, UInt64
 
 from jfsm import _limits
 from jfsm.automata import ByteDFA
 from jfsm.tokens.host_table import index_dtype
+from jfsm.tokens.plain_text import kinds_that_move
+
+# Most states treat most text alike, so little of it needs to be tried. A state's *quirks* are a mask. The low
+# 8 bits are its `kinds_that_move`. Each other bit says that it tells one of the letters from the usual one.
+USUAL_LETTER = ord("q")  # It is rare in keys.
+LETTERS = (string.ascii_letters + " _-.").encode()
+LETTER_BITS = np.uint64(1) << np.arange(8, 64, dtype=np.uint64)
 
 
 class Steps(Protocol):
@@ -27,12 +36,21 @@ class Steps(Protocol):
     ) -> Int[np.ndarray, "moves"]:
         """Where each class of bytes leads from the next so many states."""
 
+    def after_each(
+        self, byte: Int[np.ndarray, "n"], states: Int[np.ndarray, "states"]
+    ) -> Int[np.ndarray, "n states"]:
+        """Where each class of bytes leads from all the states, which are sorted."""
+
+    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+        """A bit too many only costs time."""
+
 
 class ByteTable(NamedTuple):
     """A DFA's transitions by class of bytes, where a class is a range that no edge splits."""
 
     byte_class: bytes
     step: Int[np.ndarray, "byte_classes states"]
+    quirks: UInt64[np.ndarray, "states"]
 
     @property
     def byte_classes(self) -> int:
@@ -46,6 +64,16 @@ class ByteTable(NamedTuple):
         self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
     ) -> Int[np.ndarray, "moves"]:
         return self.step.ravel().take((byte * self.step.shape[1]).repeat(counts) + states)
+
+    def after_each(
+        self, byte: Int[np.ndarray, "n"], states: Int[np.ndarray, "states"]
+    ) -> Int[np.ndarray, "n states"]:
+        if len(states) and states[-1] - states[0] < len(states):  # They are a range.
+            return self.step[byte, states[0] : states[-1] + 1]
+        return self.step[byte].take(states, axis=1)
+
+    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+        return self.quirks.take(states)
 
 
 def byte_table(dfa: ByteDFA) -> ByteTable:
@@ -61,7 +89,17 @@ def byte_table(dfa: ByteDFA) -> ByteTable:
     # Mark where each edge begins and ends; a running sum over the classes fills in the rest.
     step = np.zeros((classes + 1, states), dtype)
     target = dfa.target.astype(dtype)
-    step[byte_class[dfa.low], dfa.source] = target
-    step[byte_class[dfa.high] + 1, dfa.source] -= target
-    np.cumsum(step, axis=0, out=step)
-    return ByteTable(byte_class.astype(np.uint8).tobytes(), step[:-1])
+    step.ravel()[(byte_class * states).take(dfa.low) + dfa.source] = target
+    step.ravel()[((byte_class + 1) * states).take(dfa.high) + dfa.source] -= target
+    for previous, row in itertools.pairwise(step):  # `cumsum` would go down one column at a time
+        row += previous
+    class_of = byte_class.astype(np.uint8).tobytes()
+    return ByteTable(class_of, step[:-1], _quirks(class_of, step[:-1]))
+
+
+def _quirks(byte_class: bytes, step: Int[np.ndarray, "byte_classes states"]) -> UInt64[np.ndarray, "states"]:
+    differs = step[list(LETTERS.translate(byte_class))] != step[byte_class[USUAL_LETTER]]
+    # As `packbits`, which is slow along this axis.
+    bits = 1 << np.arange(8, dtype=np.uint8)
+    octets = np.einsum("obs,b->os", differs.view(np.uint8).reshape(7, 8, -1), bits)
+    return np.column_stack([kinds_that_move(byte_class, step), *octets]).view("<u8").ravel()

@@ -2,20 +2,22 @@
 
 A token is a map from states to states, and tokens with the same map share a class. A trie node's map is its
 parent's followed by one byte, so one walk finds them all, and each (map, byte) pair is worked out once.
+The walk skips the subtrees in which the map cannot change: it is dead, or it loops on all their text.
 """
 
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable, Iterable
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, UInt8
 
 from jfsm import _limits
 from jfsm._progress import track
 from jfsm.automata import DEAD, START, ByteDFA
 from jfsm.tokens.host_table import index_dtype
-from jfsm.tokens.lowering.byte_table import Steps, byte_table
+from jfsm.tokens.lowering.byte_table import LETTER_BITS, LETTERS, USUAL_LETTER, Steps, byte_table
 from jfsm.tokens.trie import Trie
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -54,29 +56,45 @@ def token_moves(
     steps: Steps, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf
 ) -> TokenMoves:
     """The moves from `origins`, which are sorted. Raises `TooManyMoves` past `max_moves`."""
-    maps = _Maps(steps, origins, max_moves)
-    node_byte = np.frombuffer(trie.byte.translate(steps.byte_class), np.uint8)
-    node_map = np.zeros(len(trie.parent), np.intp)
-    node_map[0] = maps.identity
-    for level in track(trie.levels, "sorting the tokens"):
-        found = maps.follow(node_map.take(trie.parent[level]), node_byte[level])
-        node_map[level] = found
-        if not found.any():
+    maps, tree = _Maps(steps, max_moves), trie.subtrees
+    byte_class = np.frombuffer(steps.byte_class, np.uint8).astype(np.intp)
+    # A node writes its map at its first rank. That holds up to the next rank at which one is written.
+    written = np.full(len(tree.rank) + 1, _UNKNOWN, np.int32)
+    written[0] = 0
+    nodes = 1 + np.arange(tree.children[0])
+    node_map = maps.of_bytes(byte_class.take(trie.symbol.take(nodes)), origins)
+    for _ in track(trie.levels, "sorting the tokens"):
+        written[tree.first_rank.take(nodes)] = node_map
+        may_change = (maps.kinds_that_move(node_map) & tree.kinds.take(nodes) != 0).nonzero()[0]
+        if not len(may_change):
             break
-    node_map[0] = 0
+        nodes = nodes.take(may_change)
+        counts = tree.children.take(nodes)
+        nodes = _ranges(tree.first_child.take(nodes), counts)
+        byte = byte_class.take(trie.symbol.take(nodes))
+        node_map = maps.follow(node_map.take(may_change).repeat(counts), byte)
 
-    token_map = node_map.take(trie.end_node)
+    starts = np.flatnonzero(written != _UNKNOWN)
+    run_map = written.take(starts).astype(np.intp)
     is_class = np.zeros(len(maps.moves), bool)
-    is_class[0] = is_class[token_map] = True
+    is_class[run_map] = True
     used = np.flatnonzero(is_class)
-    moves, counts = maps.moves_of(used)
+    run_class = (is_class.cumsum(dtype=np.int32) - 1).take(run_map)
+    moves, counts = maps.moves_of(used.tolist())
     return TokenMoves(
-        token_class=(np.cumsum(is_class, dtype=np.int32) - 1).take(token_map),
+        token_class=run_class.repeat(np.diff(starts, append=len(written))).take(tree.rank),
         classes=len(used),
         move_class=np.repeat(np.arange(len(used), dtype=index_dtype(len(used))), counts),
         source=moves[:, 0],
         target=moves[:, 1],
     )
+
+
+def _ranges(starts: Int[np.ndarray, "ranges"], counts: Int[np.ndarray, "ranges"]) -> Int[np.ndarray, "all"]:
+    """`arange(start, start + count)` for each pair, end to end."""
+    shifts = (starts + counts - counts.cumsum()).repeat(counts)
+    shifts += np.arange(len(shifts))
+    return shifts
 
 
 class _Maps:
@@ -86,55 +104,85 @@ class _Maps:
     dict interns it exactly, and one `join` gathers many.
     """
 
-    def __init__(
-        self,
-        steps: Steps,
-        origins: Int[np.ndarray, "origins"],
-        max_moves: float,
-    ) -> None:
+    def __init__(self, steps: Steps, max_moves: float) -> None:
         self._steps, self._byte_classes = steps, steps.byte_classes
         self._pair = np.dtype(f"u{2 * steps.dtype.itemsize}")
-        identity = origins.astype(steps.dtype).repeat(2).tobytes()
         self._ids = {b"": 0}
-        self.identity = self._ids.setdefault(identity, 1)
-        self.moves = list(self._ids)
-        self._held_bytes = len(identity)
+        self.moves = [b""]
+        self._held_bytes = 0
         self._max_moves = max_moves
         # At `map * byte_classes + byte`: that map followed by that byte.
         self._successors = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
-        self._successors[: self._byte_classes] = 0
+        self._quirks = np.zeros(1, np.uint64)  # of all of each map's targets together
+        # By byte: the quirk without which it acts as the usual letter. Any live map has one of the low bits.
+        self._quirk = np.full(self._byte_classes, 0xFF, np.uint64)
+        self._quirk[list(LETTERS.translate(steps.byte_class))] = LETTER_BITS
+
+    def of_bytes(
+        self, byte: Int[np.ndarray, "nodes"], origins: Int[np.ndarray, "origins"]
+    ) -> Int[np.ndarray, "nodes"]:
+        """The map of each byte alone."""
+        distinct, index = np.unique(byte, return_inverse=True)
+        self._held_bytes += len(origins) * self._pair.itemsize  # They count as the map of the root.
+        rows, ids = 1 + 4 * _CHUNK // (len(origins) + 1), list[int]()
+        for start in range(0, len(distinct), rows):
+            targets = self._steps.after_each(distinct[start : start + rows], origins)
+            alive = np.flatnonzero(targets != DEAD)
+            moves = np.empty((len(alive), 2), self._steps.dtype)
+            moves[:, 0], moves[:, 1] = origins.take(alive % len(origins)), targets.take(alive)
+            ids += self._intern(moves, alive.searchsorted(len(origins) * np.arange(1, len(targets) + 1)))
+        return np.array(ids, np.intp).take(index)
+
+    def kinds_that_move(self, maps: Int[np.ndarray, "nodes"]) -> UInt8[np.ndarray, "nodes"]:
+        return self._quirks.astype(np.uint8).take(maps)
 
     def follow(
         self, maps: Int[np.ndarray, "nodes"], byte: Int[np.ndarray, "nodes"]
     ) -> Int[np.ndarray, "nodes"]:
-        """Each map followed by a byte. Overwrites `maps`."""
+        """Each live map followed by a byte. Overwrites `maps`."""
         keys = maps
         keys *= self._byte_classes
         keys += byte
+        return self._looked_up(keys, self._compute_unless_usual)
+
+    def moves_of(self, maps: Iterable[int]) -> tuple[Int[np.ndarray, "moves 2"], Int[np.ndarray, "maps"]]:
+        """The pairs of these maps end to end, and how many each has."""
+        parts, counts = self._packed(maps)
+        return np.frombuffer(b"".join(parts), self._steps.dtype).reshape(-1, 2), counts
+
+    def _packed(self, maps: Iterable[int]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
+        parts = list(map(self.moves.__getitem__, maps))
+        return parts, np.fromiter(map(len, parts), np.intp, len(parts)) // self._pair.itemsize
+
+    def _looked_up(
+        self, keys: Int[np.ndarray, "keys"], compute: Callable[[np.ndarray], np.ndarray]
+    ) -> Int[np.ndarray, "keys"]:
+        """The successors at these keys. `compute` is given each unknown key once."""
         found = self._successors.take(keys)
         missing = (found == _UNKNOWN).nonzero()[0]
         if len(missing):
             keys = keys.take(missing)
             # Of equal keys only one keeps its mark, which drops the repeats without a sort.
             self._successors[keys] = missing
-            self._compute(keys[self._successors.take(keys) == missing])
+            distinct = keys.compress(self._successors.take(keys) == missing)
+            self._successors[distinct] = _UNKNOWN
+            successors = compute(distinct)  # which may grow the array
+            self._successors[distinct] = successors
             found[missing] = self._successors.take(keys)
         return found
 
-    def moves_of(self, maps: Int[np.ndarray, "maps"]) -> tuple[Int[np.ndarray, "moves 2"], np.ndarray]:
-        """The pairs of these maps end to end, and how many each has."""
-        parts, counts = self._packed(maps)
-        return np.frombuffer(b"".join(parts), self._steps.dtype).reshape(-1, 2), counts
-
-    def _packed(self, maps: Int[np.ndarray, "maps"]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
-        parts = list(map(self.moves.__getitem__, maps.tolist()))
-        return parts, np.fromiter(map(len, parts), np.intp, len(parts)) // self._pair.itemsize
-
-    def _compute(self, keys: Int[np.ndarray, "keys"]) -> None:
+    def _compute_unless_usual(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
         maps, byte = np.divmod(keys, self._byte_classes)
-        parts, counts = self._packed(maps)
+        is_quirk = self._quirks.take(maps) & self._quirk.take(byte)
+        usual = keys - byte + self._steps.byte_class[USUAL_LETTER]
+        return self._looked_up(np.where(is_quirk, keys, usual), self._compute)
+
+    def _compute(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
+        maps, byte = np.divmod(keys, self._byte_classes)
+        parts, counts = self._packed(maps.tolist())
         ends = counts.cumsum()
         start = done = 0
+        ids: list[int] = []
         while start < len(keys):
             stop = max(start + 1, int(ends.searchsorted(done + _CHUNK, "right")))
             chunk = slice(start, stop)
@@ -142,18 +190,20 @@ class _Maps:
             targets = self._steps.after(byte[chunk], counts[chunk], moves[1::2])
             moves[1::2] = targets
             alive = (targets != DEAD).nonzero()[0]
-            cuts = alive.searchsorted(ends[chunk] - done) * self._pair.itemsize
-            ids = self._intern(moves.view(self._pair).take(alive).tobytes(), cuts.tolist())
-            self._successors[keys[chunk]] = ids
+            ids += self._intern(moves.view(self._pair).take(alive), alive.searchsorted(ends[chunk] - done))
             start, done = stop, ends[stop - 1]
+        return np.array(ids)
 
-    def _intern(self, data: bytes, cuts: list[int]) -> list[int]:
-        ids = self._ids
+    def _intern(self, pairs: Int[np.ndarray, "..."], ends: Int[np.ndarray, "maps"]) -> list[int]:
+        """The numbers of the maps that lie end to end in `pairs`."""
+        ids, data, cuts = self._ids, pairs.tobytes(), (ends * self._pair.itemsize).tolist()
         found = [ids.setdefault(data[a:b], len(ids)) for a, b in itertools.pairwise([0, *cuts])]
         if len(ids) > len(self.moves):
-            new = list(itertools.islice(reversed(ids), len(ids) - len(self.moves)))
-            self.moves += reversed(new)
-            self._held_bytes += sum(map(len, new))
+            self.moves += reversed(list(itertools.islice(reversed(ids), len(ids) - len(self.moves))))
+            moves, counts = self.moves_of(range(len(self._quirks), len(ids)))
+            quirks = np.bitwise_or.reduceat(self._steps.quirks_of(moves[:, 1]), counts.cumsum() - counts)
+            self._quirks = np.concatenate([self._quirks, quirks])
+            self._held_bytes += moves.nbytes
             if self._held_bytes > self._max_moves * self._pair.itemsize:
                 raise TooManyMoves
             needed = len(ids) * self._byte_classes

@@ -1,7 +1,7 @@
 """A byte table for an automaton with a stack, which gains a state for each thing a token may do to it."""
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, UInt64
 
 from jfsm import _limits
 from jfsm.automata import DEAD, ENDED, START, ByteDFA
@@ -35,6 +35,11 @@ class StackSteps:
         self._pops = {pop: state for state, pop in self.pops.items()}
         self._step[:, [*self.pushes, *self.pops]] = _UNKNOWN
         self.plain = np.setdiff1d(np.arange(START, dfa.states), [*self.pushes, *self.pops])
+        self._quirks = np.full(dfa.states + 1, ~np.uint64(0))  # the last is for all states yet to be made
+        self._quirks[self.plain] = table.quirks[self.plain]
+
+    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+        return self._quirks.take(states, mode="clip")
 
     def after(
         self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
@@ -46,6 +51,12 @@ class StackSteps:
             bytes_, sources = np.divmod(places[unknown], width)
             targets[unknown] = list(map(self._after, bytes_.tolist(), sources.tolist()))
         return targets
+
+    def after_each(
+        self, byte: Int[np.ndarray, "n"], states: Int[np.ndarray, "states"]
+    ) -> Int[np.ndarray, "n states"]:
+        targets = self.after(byte, np.full(len(byte), len(states)), np.tile(states, len(byte)))
+        return targets.reshape(len(byte), len(states))
 
     def _after(self, byte: int, state: int) -> int:
         if (target := self._step.item(byte, state)) != _UNKNOWN:
