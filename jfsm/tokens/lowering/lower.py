@@ -1,6 +1,7 @@
 """Turns an automaton over bytes into a table over tokens, on the host."""
 
 import contextlib
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -117,9 +118,20 @@ def _distances(
     source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"], accepting: Bool[np.ndarray, "states"]
 ) -> Int[np.ndarray, "states"]:
     """The fewest tokens from each state to a match."""
-    backwards = sparse.csr_array((np.ones(len(source), bool), (target, source)), (len(accepting),) * 2)
+    backwards = _graph(target, source, len(accepting))
     distance = csgraph.dijkstra(backwards, indices=np.flatnonzero(accepting), min_only=True)
     return distance.clip(max=UNREACHABLE).astype(np.int32)
+
+
+def _graph(tail: Int[np.ndarray, "edges"], head: Int[np.ndarray, "edges"], nodes: int) -> sparse.csr_array:
+    """Many classes join the same two states, and sorting numbers drops the repeats sooner than SciPy does."""
+    dtype: Any = np.uint32 if nodes < 1 << 16 else np.uint64
+    edges = tail.astype(dtype) * nodes + head.astype(dtype)
+    edges.sort()
+    edges = np.concatenate([edges[:1], edges[1:].compress(edges[1:] != edges[:-1])])
+    starts = edges.searchsorted(np.arange(nodes + 1, dtype=dtype) * nodes)
+    rows = np.ones(len(edges)), (edges % nodes).astype(np.int32), starts.astype(np.int32)
+    return sparse.csr_array(rows, (nodes, nodes))
 
 
 def unspellable(dfa: ByteDFA, vocabulary: Vocabulary) -> UnsatisfiableError:
