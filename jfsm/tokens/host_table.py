@@ -73,9 +73,9 @@ class HostTable:
     def is_in_order(self) -> bool:
         """Whether the moves are sorted by source, then by class, and none is there twice."""
         source, column = self.source, self.move_class
-        return bool(
-            np.where(source[1:] == source[:-1], column[1:] > column[:-1], source[1:] > source[:-1]).all()
-        )
+        if (source[1:] < source[:-1]).any():
+            return False
+        return bool(((source[1:] > source[:-1]) | (column[1:] > column[:-1])).all())
 
     def in_order(self) -> "HostTable":
         if self.is_in_order:

@@ -68,9 +68,10 @@ class PackedRows:
         never = np.iinfo(distance_dtype).max
         long_distance: Any = np.full((long_rows, columns), never, distance_dtype)
         table = table.in_order()
-        in_long = np.flatnonzero((lengths > short).repeat(lengths))
-        places = long_row[table.source[in_long]], table.move_class[in_long]
-        long_distance[places] = table.distance[table.target[in_long]]
+        places = (long_row[: table.states].astype(np.intp) * columns).repeat(lengths)
+        places += table.move_class
+        long_distance.ravel()[places] = table.distance.astype(distance_dtype).take(table.target)
+        long_distance[0] = never  # The short rows wrote there.
         return cls(
             classes=None if by_token else ClassMap.from_host(table, states, columns),
             row_start=padded(np.cumsum(lengths) - lengths, states, np.int32, len(table.source)),
