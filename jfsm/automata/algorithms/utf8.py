@@ -11,6 +11,7 @@ with the same characters share a template, whose *slots* NumPy then fills with e
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Int
@@ -23,6 +24,7 @@ from jfsm.automata.core.dfa import DFA
 
 Ranges = tuple[tuple[int, int, int], ...]  # (low, high, slot) in order, where a slot is a place in a row
 Place = tuple[int, int]  # a kind, and an index into the template's groups of slots
+_Column: TypeAlias = Int[np.ndarray, "rows"]
 
 _BETWEEN_CHARACTERS = 0  # the kind of the original states
 # For each length of encoding: its code points, the bits of the first byte, and the bits that come after it.
@@ -93,7 +95,7 @@ def _expand(
     flat = np.array(list(itertools.chain.from_iterable(tables)), np.int32).reshape(-1, columns)
     place = np.repeat(np.arange(len(chosen)), counts)
     shift = (np.cumsum(sizes) - sizes)[chosen] - (np.cumsum(counts) - counts)
-    return place, flat[np.arange(len(place)) + shift[place]].T
+    return place, flat.T.take(np.arange(len(place)) + shift.repeat(counts), axis=1)
 
 
 def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
@@ -118,13 +120,20 @@ def to_bytes(dfa: DFA, budget: Budget) -> ByteDFA:
     inner = sources[np.searchsorted(sources, dfa.states) :]
     names = np.concatenate([np.arange(dfa.states), inner[np.diff(inner, prepend=-1) > 0]])
     budget.check_states(len(names))
+
+    def numbered(named: _Column) -> _Column:
+        """Only the states inside characters need a search."""
+        is_inner = np.flatnonzero(named >= dfa.states)
+        named[is_inner] = dfa.states + names[dfa.states :].searchsorted(named[is_inner])
+        return START + named.astype(np.int32)
+
     accepting = np.zeros(START + len(names), bool)
     accepting[START : START + dfa.states] = dfa.accepting
     return ByteDFA(
-        source=(START + np.searchsorted(names, sources)).astype(np.int32),
+        source=numbered(sources),
         low=lows[kept],
         high=highs[kept],
-        target=(START + np.searchsorted(names, targets[kept])).astype(np.int32),
+        target=numbered(targets[kept]),
         accepting=accepting,
         specials={
             specials.name_of(symbol): START + np.stack([source, dfa.target])[:, _edges_with(symbol, dfa)]
@@ -181,9 +190,7 @@ def _non_ascii_edges(
                 bindings.append(multi_bindings.setdefault(bound, dfa.states + len(multi_bindings)))
     binding, offset = np.array(bindings), np.array(first_binding)
 
-    def name(
-        use: Int[np.ndarray, "rows"], kind: Int[np.ndarray, "rows"], group: Int[np.ndarray, "rows"]
-    ) -> Int[np.ndarray, "rows"]:
+    def name(use: _Column, kind: _Column, group: _Column) -> _Column:
         return kind.astype(np.int64) * (dfa.states + len(multi_bindings)) + binding[offset[use] + group]
 
     shape_of_use, use = np.array([shape for shape, _ in uses]), np.array(use_of_state)
