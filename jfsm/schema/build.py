@@ -206,12 +206,12 @@ def _grammar(text: str, options: Options, limits: _limits.Limits) -> tuple[Autom
 
 def _shrunk(write: Callable[[Attempt], Built], attempt: Attempt, solver: Solver) -> tuple[Built, Attempt]:
     """The first attempt that is small enough."""
-    while True:
-        try:
-            with collector_paused():
+    with collector_paused():  # until a failure is dropped, since its traceback holds all that was built
+        while True:
+            try:
                 return write(attempt), attempt
-        except TooLarge as failure:
-            attempt = attempt.smaller(solver.budget.spent, was_slow=isinstance(failure, TooSlow))
+            except TooLarge as failure:
+                attempt = attempt.smaller(solver.budget.spent, was_slow=isinstance(failure, TooSlow))
 
 
 def _notices(document: Document, solver: Solver, attempt: Attempt, *, is_empty: bool) -> list[str]:
