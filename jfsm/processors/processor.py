@@ -6,10 +6,16 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 
 class Step(NamedTuple):
-    """What a processor may know of the token that is being chosen."""
+    """What a processor may know of the token that is being chosen.
 
-    length: Int[Array, "batch"]  # the tokens that each row has generated so far
-    allowed: Bool[Array, "batch vocab"]  # the mask that will be applied after the processors
+    Attributes:
+        length: The tokens that each row has generated so far.
+        allowed: The mask that will be applied after the processors.
+        is_eos: Which ids are end-of-text.
+    """
+
+    length: Int[Array, "batch"]
+    allowed: Bool[Array, "batch vocab"]
     is_eos: Bool[Array, "vocab"]
 
 
