@@ -99,8 +99,8 @@ def stack(
 ) -> TokenFSM:
     """Compiles many constraints into one table, with a row for each.
 
-    `table[indices]` picks rows from it, by indices that may be traced, and copies nothing. Equal constraints
-    are stored once.
+    `table[indices]` picks rows from it, by indices that may be traced, and copies nothing. A repeated
+    constraint is stored once.
 
     Args:
         constraints: Each is what `compile` takes, or `None` for free text.

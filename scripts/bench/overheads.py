@@ -35,7 +35,7 @@ def run(rounds: int) -> Iterator[Comparison]:
 
     def read_vocabulary() -> None:
         vocabulary._read_tokenizer.cache_clear()
-        _ = jfsm.Vocabulary.from_tokenizer(tokenizer)._trie
+        _ = jfsm.Vocabulary.from_tokenizer(tokenizer)._trie.subtrees
 
     yield compare(
         "A Vocabulary of 131,072 tokens, with its trie", "ms", {"jfsm": timer(read_vocabulary)}, rounds
