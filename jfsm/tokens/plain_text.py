@@ -6,12 +6,12 @@ Its characters fall into a few kinds, since patterns loop on only some. A set of
 import numpy as np
 from jaxtyping import Bool, Int, UInt8
 
-_LOWER, _UPPER, _SPACE, _OTHER_ASCII, _SYMBOLS, _OTHER_UNICODE, _NOT_PLAIN = (1 << bit for bit in range(7))
+LOWER, _UPPER, _SPACE, _OTHER_ASCII, _SYMBOLS, _OTHER_UNICODE, _NOT_PLAIN = (1 << bit for bit in range(7))
 _ALL_KINDS = 2 * _NOT_PLAIN - 1
 
 # Its automaton over bytes, as (low, high, target). A state is 0 between characters.
 _FIRST_BYTES = {
-    _LOWER: [(0x61, 0x7A, 0)],
+    LOWER: [(0x61, 0x7A, 0)],
     _UPPER: [(0x41, 0x5A, 0)],
     _SPACE: [(0x20, 0x20, 0)],
     _OTHER_ASCII: [(0x21, 0x21, 0), (0x23, 0x40, 0), (0x5B, 0x5B, 0), (0x5D, 0x60, 0), (0x7B, 0x7F, 0)],

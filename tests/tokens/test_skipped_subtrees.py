@@ -20,6 +20,8 @@ PIECES = [
     [
         jfsm.json_schema({"properties": {"ab": {"type": "string"}, "qz_é": {"enum": ["a.b", "aq"]}}}),
         jfsm.json_schema({"type": "string", "maxLength": 3}),
+        jfsm.json_schema({"properties": {"ab": {"type": "string", "maxLength": 12}, "qz": {"const": "aQ"}}}),
+        *map(jfsm.regex, ['"[^"]{0,12}"', "q{9}[^Z]*", "(?:[a-z]{2})*"]),  # These go by whole levels.
         *map(
             jfsm.regex, ["(?s).*", "[a-z]*", "[a-y ]*Z.*", "[^q]*", "[^\u2028]*", "[^×]*", "[^한]*", "[^ह]*"]
         ),

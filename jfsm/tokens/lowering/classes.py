@@ -2,26 +2,30 @@
 
 A token is a map from states to states, and tokens with the same map share a class. A trie node's map is its
 parent's followed by one byte, so one walk finds them all, and each (map, byte) pair is worked out once.
-The walk skips the subtrees in which the map cannot change: it is dead, or it loops on all their text.
+The walk skips the subtrees in which the map cannot change: it is dead, or it loops on all their text. Where
+there are few such, it goes by whole levels, which costs half as much a node.
 """
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, UInt8, UInt64
 
 from jfsm import _limits
 from jfsm._progress import track
 from jfsm.automata import DEAD, START, ByteDFA
 from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.lowering.byte_table import LETTER_BITS, LETTERS, USUAL_LETTER, Steps, byte_table
+from jfsm.tokens.plain_text import LOWER
 from jfsm.tokens.trie import Trie
 from jfsm.tokens.vocabulary import Vocabulary
 
 _UNKNOWN = -1
+_LONG_WORD = 8  # letters
+_FEW_LETTERS = 8  # classes of them, which are quicker to try than to compare with the usual one
 _CHUNK = 1 << 15  # moves worked on at once, so that temporaries stay in the processor's cache
 
 
@@ -56,23 +60,10 @@ def token_moves(
     steps: Steps, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf
 ) -> TokenMoves:
     """The moves from `origins`, which are sorted. Raises `TooManyMoves` past `max_moves`."""
-    maps, tree = _Maps(steps, max_moves), trie.subtrees
-    byte_class = np.frombuffer(steps.byte_class, np.uint8).astype(np.intp)
-    # A node writes its map at its first rank. That holds up to the next rank at which one is written.
-    written = np.full(len(tree.rank) + 1, _UNKNOWN, np.int32)
-    written[0] = 0
-    nodes = 1 + np.arange(tree.children[0])
-    node_map = maps.of_bytes(byte_class.take(trie.symbol.take(nodes)), origins)
-    for _ in track(trie.levels, "sorting the tokens"):
-        written[tree.first_rank.take(nodes)] = node_map
-        may_change = (maps.kinds_that_move(node_map) & tree.kinds.take(nodes) != 0).nonzero()[0]
-        if not len(may_change):
-            break
-        nodes = nodes.take(may_change)
-        counts = tree.children.take(nodes)
-        nodes = _ranges(tree.first_child.take(nodes), counts)
-        byte = byte_class.take(trie.symbol.take(nodes))
-        node_map = maps.follow(node_map.take(may_change).repeat(counts), byte)
+    maps = _Maps(steps, max_moves)
+    first = maps.of_bytes(maps.byte_class.take(trie.symbol[1 : 1 + trie.subtrees.children[0]]), origins)
+    walk = _walk_whole_levels if _counts_letters(maps, first, trie) else _walk_what_changes
+    written = walk(maps, first, trie)
 
     starts = np.flatnonzero(written != _UNKNOWN)
     run_map = written.take(starts).astype(np.intp)
@@ -82,7 +73,7 @@ def token_moves(
     run_class = (is_class.cumsum(dtype=np.int32) - 1).take(run_map)
     moves, counts = maps.moves_of(used.tolist())
     return TokenMoves(
-        token_class=run_class.repeat(np.diff(starts, append=len(written))).take(tree.rank),
+        token_class=run_class.repeat(np.diff(starts, append=len(written))).take(trie.subtrees.rank),
         classes=len(used),
         move_class=np.repeat(np.arange(len(used), dtype=index_dtype(len(used))), counts),
         source=moves[:, 0],
@@ -90,11 +81,68 @@ def token_moves(
     )
 
 
+def _counts_letters(maps: "_Maps", first: Int[np.ndarray, "first_bytes"], trie: Trie) -> bool:
+    """Whether a long word keeps changing its map, as under a length limit. Then little can be skipped."""
+    word = first[trie.symbol[1 : 1 + len(first)] == USUAL_LETTER]
+    for _ in range(_LONG_WORD):
+        if not (maps.kinds_that_move(word) & LOWER).any():
+            return False
+        word = maps.follow(word, maps.byte_class[[USUAL_LETTER]])
+    return True
+
+
+def _walk_whole_levels(
+    maps: "_Maps", first: Int[np.ndarray, "first_bytes"], trie: Trie
+) -> Int[np.ndarray, "ranks"]:
+    """The map at each rank."""
+    node_map = np.zeros(len(trie.parent), np.intp)
+    node_map[trie.levels[0]] = first
+    for level in track(trie.levels[1:], "sorting the tokens"):
+        byte = maps.byte_class.take(trie.symbol[level])
+        node_map[level] = maps.follow(node_map.take(trie.parent[level]), byte)
+        if not node_map[level].any():
+            break
+    written = np.zeros(len(trie.end_node) + 1, np.int32)
+    written[trie.subtrees.rank] = node_map.take(trie.end_node)
+    return written
+
+
+def _walk_what_changes(
+    maps: "_Maps", first: Int[np.ndarray, "first_bytes"], trie: Trie
+) -> Int[np.ndarray, "ranks"]:
+    """A node writes its map at its first rank. That holds up to the next rank at which one is written."""
+    tree = trie.subtrees
+    written = np.full(len(tree.rank) + 1, _UNKNOWN, np.int32)
+    written[0] = 0
+    nodes, node_map = 1 + np.arange(len(first)), first
+    for _ in track(trie.levels, "sorting the tokens"):
+        written[tree.first_rank.take(nodes)] = node_map
+        may_change = (maps.kinds_that_move(node_map) & tree.kinds.take(nodes) != 0).nonzero()[0]
+        if not len(may_change):
+            break
+        nodes = nodes.take(may_change)
+        counts = tree.children.take(nodes)
+        nodes = _ranges(tree.first_child.take(nodes), counts)
+        byte = maps.byte_class.take(trie.symbol.take(nodes))
+        node_map = maps.follow(node_map.take(may_change).repeat(counts), byte)
+    return written
+
+
 def _ranges(starts: Int[np.ndarray, "ranges"], counts: Int[np.ndarray, "ranges"]) -> Int[np.ndarray, "all"]:
     """`arange(start, start + count)` for each pair, end to end."""
     shifts = (starts + counts - counts.cumsum()).repeat(counts)
     shifts += np.arange(len(shifts))
     return shifts
+
+
+def _chunks(counts: Int[np.ndarray, "maps"]) -> Iterator[tuple[slice, Int[np.ndarray, "chunk"]]]:
+    """Runs of maps with about `_CHUNK` moves, and where each map ends within its run."""
+    ends = counts.cumsum()
+    start = done = 0
+    while start < len(counts):
+        stop = max(start + 1, int(ends.searchsorted(done + _CHUNK, "right")))
+        yield slice(start, stop), ends[start:stop] - done
+        start, done = stop, ends[stop - 1]
 
 
 class _Maps:
@@ -106,6 +154,7 @@ class _Maps:
 
     def __init__(self, steps: Steps, max_moves: float) -> None:
         self._steps, self._byte_classes = steps, steps.byte_classes
+        self.byte_class = np.frombuffer(steps.byte_class, np.uint8).astype(np.intp)
         self._pair = np.dtype(f"u{2 * steps.dtype.itemsize}")
         self._ids = {b"": 0}
         self.moves = [b""]
@@ -113,10 +162,13 @@ class _Maps:
         self._max_moves = max_moves
         # At `map * byte_classes + byte`: that map followed by that byte.
         self._successors = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
-        self._quirks = np.zeros(1, np.uint64)  # of all of each map's targets together
+        self._successors[: self._byte_classes] = 0
+        self._known_quirks = np.zeros(1, np.uint64)
         # By byte: the quirk without which it acts as the usual letter. Any live map has one of the low bits.
         self._quirk = np.full(self._byte_classes, 0xFF, np.uint64)
-        self._quirk[list(LETTERS.translate(steps.byte_class))] = LETTER_BITS
+        letters = list(LETTERS.translate(steps.byte_class))
+        self._quirk[letters] = LETTER_BITS
+        self._has_few_letters = len(set(letters)) <= _FEW_LETTERS
 
     def of_bytes(
         self, byte: Int[np.ndarray, "nodes"], origins: Int[np.ndarray, "origins"]
@@ -134,21 +186,32 @@ class _Maps:
         return np.array(ids, np.intp).take(index)
 
     def kinds_that_move(self, maps: Int[np.ndarray, "nodes"]) -> UInt8[np.ndarray, "nodes"]:
-        return self._quirks.astype(np.uint8).take(maps)
+        return self._quirks().astype(np.uint8).take(maps)
 
     def follow(
         self, maps: Int[np.ndarray, "nodes"], byte: Int[np.ndarray, "nodes"]
     ) -> Int[np.ndarray, "nodes"]:
-        """Each live map followed by a byte. Overwrites `maps`."""
+        """Each map followed by a byte. Overwrites `maps`."""
         keys = maps
         keys *= self._byte_classes
         keys += byte
-        return self._looked_up(keys, self._compute_unless_usual)
+        return self._looked_up(keys, self._compute if self._has_few_letters else self._compute_unless_usual)
 
     def moves_of(self, maps: Iterable[int]) -> tuple[Int[np.ndarray, "moves 2"], Int[np.ndarray, "maps"]]:
         """The pairs of these maps end to end, and how many each has."""
         parts, counts = self._packed(maps)
         return np.frombuffer(b"".join(parts), self._steps.dtype).reshape(-1, 2), counts
+
+    def _quirks(self) -> UInt64[np.ndarray, "maps"]:
+        """Of all of each map's targets together."""
+        if len(self._known_quirks) < len(self.moves):
+            parts, counts = self._packed(range(len(self._known_quirks), len(self.moves)))
+            quirks = [self._known_quirks]
+            for chunk, ends in _chunks(counts):
+                targets = np.frombuffer(b"".join(parts[chunk]), self._steps.dtype)[1::2]
+                quirks.append(np.bitwise_or.reduceat(self._steps.quirks_of(targets), ends - counts[chunk]))
+            self._known_quirks = np.concatenate(quirks)
+        return self._known_quirks
 
     def _packed(self, maps: Iterable[int]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
         parts = list(map(self.moves.__getitem__, maps))
@@ -173,25 +236,20 @@ class _Maps:
 
     def _compute_unless_usual(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
         maps, byte = np.divmod(keys, self._byte_classes)
-        is_quirk = self._quirks.take(maps) & self._quirk.take(byte)
+        is_quirk = self._quirks().take(maps) & self._quirk.take(byte)
         usual = keys - byte + self._steps.byte_class[USUAL_LETTER]
         return self._looked_up(np.where(is_quirk, keys, usual), self._compute)
 
     def _compute(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
         maps, byte = np.divmod(keys, self._byte_classes)
         parts, counts = self._packed(maps.tolist())
-        ends = counts.cumsum()
-        start = done = 0
         ids: list[int] = []
-        while start < len(keys):
-            stop = max(start + 1, int(ends.searchsorted(done + _CHUNK, "right")))
-            chunk = slice(start, stop)
+        for chunk, ends in _chunks(counts):
             moves = np.frombuffer(bytearray().join(parts[chunk]), self._steps.dtype)
             targets = self._steps.after(byte[chunk], counts[chunk], moves[1::2])
             moves[1::2] = targets
             alive = (targets != DEAD).nonzero()[0]
-            ids += self._intern(moves.view(self._pair).take(alive), alive.searchsorted(ends[chunk] - done))
-            start, done = stop, ends[stop - 1]
+            ids += self._intern(moves.view(self._pair).take(alive), alive.searchsorted(ends))
         return np.array(ids)
 
     def _intern(self, pairs: Int[np.ndarray, "..."], ends: Int[np.ndarray, "maps"]) -> list[int]:
@@ -199,11 +257,9 @@ class _Maps:
         ids, data, cuts = self._ids, pairs.tobytes(), (ends * self._pair.itemsize).tolist()
         found = [ids.setdefault(data[a:b], len(ids)) for a, b in itertools.pairwise([0, *cuts])]
         if len(ids) > len(self.moves):
-            self.moves += reversed(list(itertools.islice(reversed(ids), len(ids) - len(self.moves))))
-            moves, counts = self.moves_of(range(len(self._quirks), len(ids)))
-            quirks = np.bitwise_or.reduceat(self._steps.quirks_of(moves[:, 1]), counts.cumsum() - counts)
-            self._quirks = np.concatenate([self._quirks, quirks])
-            self._held_bytes += moves.nbytes
+            new = list(itertools.islice(reversed(ids), len(ids) - len(self.moves)))
+            self.moves += reversed(new)
+            self._held_bytes += sum(map(len, new))
             if self._held_bytes > self._max_moves * self._pair.itemsize:
                 raise TooManyMoves
             needed = len(ids) * self._byte_classes
