@@ -89,12 +89,29 @@ def test_a_variant_gives_the_logits_of_transformers(checkpoint, family, case):
     np.testing.assert_allclose(np.asarray(logits)[0][:, case["columns"]], case["logits"], atol=5e-5)
 
 
+def skip_unless_transformers_knows(model_type):
+    from transformers import CONFIG_MAPPING
+
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"This transformers is older than {model_type}.")
+    if model_type == "olmo3" and "full_attention" not in CONFIG_MAPPING[model_type]().rope_parameters:
+        pytest.skip("This transformers gives OLMo 3 one RoPE for all its layers.")
+
+
+def test_one_rope_for_all_of_olmo3_is_refused():
+    """transformers 5.0 writes this and applies it to every layer, and later ones ignore it."""
+    rope = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 8.0}
+    with pytest.raises(jfsm.UnsupportedError, match="under full_attention and sliding_attention"):
+        read_config({"model_type": "olmo3", "rope_parameters": rope})
+
+
 @pytest.mark.parametrize("family", CASES)
 def test_a_config_means_the_same_once_transformers_has_saved_it(checkpoint, family):
     from transformers import AutoConfig
 
     folder = checkpoint(family)
     before = json.loads((folder / "config.json").read_text())
+    skip_unless_transformers_knows(before["model_type"])
     AutoConfig.from_pretrained(folder).save_pretrained(folder)
     after = json.loads((folder / "config.json").read_text())
     assert after != before
@@ -106,6 +123,7 @@ def test_a_config_means_the_same_once_transformers_has_saved_it(checkpoint, fami
 def test_fields_left_out_take_the_defaults_of_transformers(model_type, given):
     from transformers import AutoConfig
 
+    skip_unless_transformers_knows(model_type)
     complete = AutoConfig.for_model(model_type, **given).to_dict()
     assert read_config({"model_type": model_type, **given}) == read_config(complete)
 
