@@ -164,16 +164,6 @@ class Generation:
                     raise
         return parsed.tolist()
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        if "_thought" in fields:  # Version 0.1 counted the tokens before the text.
-            tokens, thought = jax.device_get((fields["tokens"], fields.pop("_thought")))
-            before = np.indices(tokens.shape)[-1] < thought[..., None]
-            start = (token_sizes(fields["_vocabulary"])[tokens] * before).sum(axis=-1, dtype=np.int32)
-            fields |= {"_text_start": start, "_healed": np.zeros_like(start)}
-        if "steps" not in fields:  # Nor did it draft, so each token took a pass.
-            fields["steps"] = np.maximum(fields["lengths"], 1)
-        vars(self).update(fields)
-
     def __repr__(self) -> str:
         return display.as_text(_summary(self))
 
