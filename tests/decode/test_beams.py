@@ -7,7 +7,7 @@ import pytest
 
 import jfsm
 from jfsm import Finish
-from tests.decode.toys import constant, random_bound, running_mean, tiny_llama, vocabulary_of
+from tests.decode.toys import TEXT, TOKENIZER, constant, random_bound, running_mean, tiny_llama, vocabulary_of
 
 PIECES = ["a", "b", "ab", "."]
 PARAMS = random_bound(vocabulary_of(*PIECES, eos=2))
@@ -156,3 +156,13 @@ def test_a_constraint_that_allows_every_token_is_not_free_text():
 def test_many_tokens_that_stop_alike_do_not_crowd_out_the_rest():
     params = constant(vocabulary_of(" a", " b", " c", " d", "x", "y"), [0, 0, 0, 0, -0.1, -0.2, -9])
     assert jfsm.beam_search(params, jfsm.regex(".*"), [0], num_beams=2, stop_at=" ").text == [" ", "x "]
+
+
+def test_answers_that_differ_only_in_special_tokens_are_distinct():
+    vocabulary = jfsm.Vocabulary.from_tokenizer(TOKENIZER, eos_ids=TEXT.eos_ids[0])
+    end, mark, a = jfsm.special("<end>"), jfsm.special("<mark>"), jfsm.literal("a")
+    fsm = end | mark | (end + mark) | (mark + end) | (a + end) | (end + a)
+    out = jfsm.beam_search(random_bound(vocabulary), fsm, [1], num_beams=7, max_tokens=3)
+    rows = [ids[:length] for ids, length in zip(out.tokens.tolist(), out.lengths.tolist(), strict=True)]
+    found = [TOKENIZER.decode(ids, skip_special_tokens=False).removesuffix("<eos>") for ids in rows]
+    assert sorted(found) == sorted(["", "<end>", "<mark>", "<end><mark>", "<mark><end>", "a<end>", "<end>a"])

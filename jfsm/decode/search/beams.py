@@ -24,7 +24,7 @@ from jfsm.decode.model import Model
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
 from jfsm.decode.search.copies import reordered, through_stages, with_scores
-from jfsm.decode.search.text_digest import Digest, extended
+from jfsm.decode.search.text_digest import Digest, extended, with_special
 from jfsm.tokens import NO_ITEM, Spellings
 
 _REMEMBERED_STEPS = 4  # Two tokenisations of a text seldom differ by more tokens than this.
@@ -223,9 +223,10 @@ def _append(
     logprob = choices.logprobs[parent, token]
     record = Record(token, logprob - choices.allowed_total[parent], logprob)
     rows = append(rules, rows._replace(steps=rows.steps + 1), record, writes, fails=jnp.zeros_like(writes))
-    cut = rules.status(rows.cursor).cut_bytes
-    digest = extended(digest, search.spellings, jnp.where(writes, token, rules.filler), cut)
-    return Beams(rows, digest, score)
+    status = rules.status(rows.cursor)
+    digest = extended(digest, search.spellings, jnp.where(writes, token, rules.filler), status.cut_bytes)
+    is_named = writes & status.constrained & ~status.ended & (search.spellings.size[token] == 0)
+    return Beams(rows, with_special(digest, token, is_named), score)
 
 
 def _each(beams: Beams) -> Int[Array, "prompts n"]:
