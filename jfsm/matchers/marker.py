@@ -11,7 +11,15 @@ from jaxtyping import Array, Bool, Int
 from jfsm._errors import LimitError, UnsatisfiableError
 from jfsm.automata import DEAD, START
 from jfsm.matchers.matcher import Count, Rests, Status
-from jfsm.matchers.search import as_edges, search_automaton, search_by_tokens
+from jfsm.matchers.search import (
+    BYTES,
+    Symbols,
+    as_edges,
+    as_symbols,
+    search_automaton,
+    search_by_tokens,
+    special_tokens_in,
+)
 from jfsm.tokens import (
     UNREACHABLE,
     HostTable,
@@ -42,12 +50,13 @@ class _Crossings(NamedTuple):
     layer: Int[Array, "states"]
     slot: Int[Array, "layers vocab"]
     rests: Rests
+    end: Int[Array | np.ndarray, ""]  # the state after the whole marker
 
 
 class Marker(NamedTuple):
     """Matches any text that ends at the first marker, none of which is part of a result's `.text`.
 
-    State `START + 2 * n` has seen the marker's first n bytes, and lets the row write on freely. The state
+    State `START + 2 * n` has seen the marker's first n symbols, and lets the row write on freely. The state
     after it is its strict twin, which allows only the rest of the marker. Both have the twin's distance, so a
     row can always be forced from where it stands.
     """
@@ -71,7 +80,7 @@ class Marker(NamedTuple):
         search, size = self.table.advance(state.search, tokens), state.size + self.spellings.size[tokens]
         if self.crossings is not None:
             slot = self.slot(state, tokens[:, None])[:, 0]
-            search = State(jnp.where(slot > 0, START + 2 * self.size, search.position))
+            search = State(jnp.where(slot > 0, self.crossings.end, search.position))
             size -= self.crossings.rests.size[0, slot]
         return _Thought(search, Count(state.length.tokens + 1), size)
 
@@ -106,19 +115,20 @@ class Marker(NamedTuple):
 def marker_matcher(
     marker: bytes | int, due: Int[Array, ""] | np.int32, may_be_crossed: bool, vocabulary: Vocabulary
 ) -> Marker:
-    """For a text, or a token's id."""
+    """For a token's id, or for a text, in which a special token's name stands for that token."""
     if isinstance(marker, int):
         (table, size), crossings = _for_token(marker, vocabulary), None
     elif len(marker) > _MAX_BYTES:
         raise LimitError(f"`think_until` has {len(marker):,} bytes, and may have at most {_MAX_BYTES:,}.")
     else:
-        table, size = _for_text(marker, vocabulary)
-        crossings = _crossings(marker, vocabulary) if may_be_crossed else None
+        [symbols] = as_symbols([marker], vocabulary)
+        table, size = _for_text(symbols, marker, vocabulary), sum(symbol < BYTES for symbol in symbols)
+        crossings = _crossings(symbols, vocabulary) if may_be_crossed and symbols[-1] < BYTES else None
     return Marker(table, crossings, spellings(vocabulary), np.int32(size), due)
 
 
 @functools.lru_cache(maxsize=8)
-def _crossings(marker: bytes, vocabulary: Vocabulary) -> _Crossings | None:
+def _crossings(marker: Symbols, vocabulary: Vocabulary) -> _Crossings | None:
     token_class, next_node = search_by_tokens([marker], False, vocabulary)
     past, size = np.maximum(~next_node[: len(marker)], 0), token_sizes(vocabulary)
     if not past.any():
@@ -139,10 +149,9 @@ def _crossings(marker: bytes, vocabulary: Vocabulary) -> _Crossings | None:
         return np.pad(array, [(0, spare), *[(0, 0)] * (array.ndim - 1)]).astype(np.int32)
 
     rests = Rests(*(padded(array, _MIN_SLOTS)[None] for array in (places, cuts.flat[first])))
+    slots, end = padded(slot.reshape(cuts.shape), _MIN_LAYERS), np.array(START + 2 * len(marker), np.int32)
     with jax.ensure_compile_time_eval():
-        return jax.device_put(
-            _Crossings(padded(layer, _MIN_STATES), padded(slot.reshape(cuts.shape), _MIN_LAYERS), rests)
-        )
+        return jax.device_put(_Crossings(padded(layer, _MIN_STATES), slots, rests, end))
 
 
 @functools.lru_cache(maxsize=8)
@@ -150,31 +159,37 @@ def _for_token(marker: int, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
     token_class = np.zeros(len(vocabulary), np.int32)
     token_class[marker] = 1
     next_state = np.array([[START, START + 2], [DEAD, START + 2]])
-    return _table(token_class, next_state, vocabulary, marker), len(vocabulary.tokens[marker] or b"")
+    return _table(token_class, next_state, [marker], marker, vocabulary), len(
+        vocabulary.tokens[marker] or b""
+    )
 
 
 @functools.lru_cache(maxsize=8)
-def _for_text(marker: bytes, vocabulary: Vocabulary) -> tuple[TokenFSM, int]:
-    size = len(marker)
+def _for_text(symbols: Symbols, marker: bytes, vocabulary: Vocabulary) -> TokenFSM:
+    size, named_ids, seen = len(symbols), special_tokens_in([symbols]), np.arange(len(symbols))
+    search = search_automaton([symbols])[0][:size]
+    columns = (search == seen[:, None] + 1).argmax(axis=1)  # of the marker's own symbols
     # Nothing follows the whole marker: a token that runs past it is for the next matcher to judge.
-    next_byte = np.zeros((2 * size + 1, 256), np.int32)
-    next_byte[:-1:2] = START + 2 * search_automaton((marker,))[0][:size]
-    next_byte[1 + 2 * np.arange(size), list(marker)] = START + 1 + 2 * np.arange(1, size + 1)
-    next_byte[-2, marker[-1]] = START + 2 * size
-    token_class, targets = token_classes(as_edges(next_byte), vocabulary)
-    next_state = targets[START:-1]
-    # Tokens without bytes get a class that leaves the search where it was.
-    token_class[without_bytes(vocabulary)] = next_state.shape[1]
-    staying = np.zeros(len(next_state), int)
-    staying[::2] = START + 2 * np.arange(size)
-    return _table(token_class, np.column_stack([next_state, staying]), vocabulary, marker), size
+    following = np.zeros((2 * size + 1, search.shape[1]), np.int32)
+    following[:-1:2] = START + 2 * search
+    following[1 + 2 * seen, columns] = START + 3 + 2 * seen
+    following[-2, columns[-1]] = START + 2 * size
+    token_class, targets = token_classes(as_edges(following[:, :BYTES]), vocabulary)
+    # Each special token of the marker gets a class. Other tokens without bytes leave the search where it was.
+    staying = np.zeros(2 * size, int)
+    staying[::2] = START + 2 * seen
+    token_class[without_bytes(vocabulary)] = targets.shape[1]
+    token_class[named_ids] = targets.shape[1] + 1 + np.arange(len(named_ids))
+    next_state = np.column_stack([targets[START:-1], staying, following[:-1, BYTES:]])
+    return _table(token_class, next_state, named_ids, marker, vocabulary)
 
 
 def _table(
     token_class: Int[np.ndarray, "vocab"],
     next_state: Int[np.ndarray, "states_before_the_end classes"],
-    vocabulary: Vocabulary,
+    named_ids: list[int],
     marker: bytes | int,
+    vocabulary: Vocabulary,
 ) -> TokenFSM:
     distance = np.full(START + len(next_state) + 1, UNREACHABLE)
     distance[-1] = 0
@@ -184,7 +199,7 @@ def _table(
         raise UnsatisfiableError(f"The vocabulary cannot spell the marker {marker!r} of `think_until`.")
     rows, columns = np.nonzero(distance[next_state] != UNREACHABLE)
     # A row may not end before its answer, so end-of-text ids get a class without moves.
-    token_class[[id_ for id_ in vocabulary.eos_ids if id_ != marker]] = next_state.shape[1]
+    token_class[[id_ for id_ in vocabulary.eos_ids if id_ not in named_ids]] = next_state.shape[1]
     part = np.zeros(len(distance), np.uint16)
     table = HostTable(token_class[None], part, distance, START + rows, columns, next_state[rows, columns])
     return table_from_host(table, vocabulary, eos_ids=())  # The marker itself may be end-of-text.

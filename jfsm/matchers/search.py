@@ -1,28 +1,51 @@
 """The search for some strings in a text, as an Aho-Corasick automaton."""
 
+import re
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Int
 
 from jfsm import _limits
 from jfsm.automata import START, ByteDFA
-from jfsm.tokens import Vocabulary, longest_token, token_classes
+from jfsm.tokens import Vocabulary, longest_token, special_ids, token_classes
 
 BYTES = 256  # Symbols from here on stand for special tokens.
 
+Symbols: TypeAlias = bytes | tuple[int, ...]  # bytes, and `BYTES + id` for each special token
+
+
+def as_symbols(texts: Sequence[bytes], vocabulary: Vocabulary) -> Sequence[Symbols]:
+    """The texts, with each special token's name read as that token."""
+    whole = b"".join(texts)
+    ids = {name: id_ for name, id_ in special_ids(vocabulary).items() if name in whole} if whole else {}
+    if not ids:
+        return texts
+    symbol = re.compile(b"|".join([*map(re.escape, sorted(ids, key=len, reverse=True)), b"."]), re.DOTALL)
+    return [tuple(BYTES + ids[x] if x in ids else x[0] for x in symbol.findall(text)) for text in texts]
+
+
+def special_tokens_in(strings: Sequence[Symbols]) -> list[int]:
+    return sorted({symbol - BYTES for string in strings for symbol in string if symbol >= BYTES})
+
 
 def search_automaton(
-    strings: Sequence[Sequence[int]], symbols: int = BYTES
+    strings: Sequence[Symbols],
 ) -> tuple[Int[np.ndarray, "nodes symbols"], Int[np.ndarray, "nodes"]]:
-    """Each node's successors, and the bytes of the longest string that ends there, or -1."""
+    """Each node's successors, and the bytes of the longest string that ends there, or -1.
+
+    The columns are the bytes, and then `special_tokens_in(strings)`.
+    """
+    columns = {BYTES + id_: column for column, id_ in enumerate(special_tokens_in(strings), BYTES)}
+    symbols = BYTES + len(columns)
     _limits.check("max_work", symbols * sum(map(len, strings)), "The search for these stop strings")
     children: list[dict[int, int]] = [{}]
     ends = {}
     for string in strings:
         node = 0
         for symbol in string:
-            node = children[node].setdefault(symbol, len(children))
+            node = children[node].setdefault(columns.get(symbol, symbol), len(children))
             if node == len(children):
                 children.append({})
         ends[node] = sum(symbol < BYTES for symbol in string)
@@ -40,7 +63,7 @@ def search_automaton(
 
 
 def search_by_tokens(
-    strings: Sequence[bytes], counts_string: bool, vocabulary: Vocabulary
+    strings: Sequence[Symbols], counts_string: bool, vocabulary: Vocabulary
 ) -> tuple[Int[np.ndarray, "vocab"], Int[np.ndarray, "nodes classes"]]:
     """Each token's class, and the node that it leads to.
 
@@ -53,7 +76,7 @@ def search_by_tokens(
     counts = int(found.max()) + longest_token(vocabulary) + 2
     state_of_node = np.where(found >= 0, counting + found * counts_string, searching)
     count_on = np.minimum(np.arange(1, counts + 1), counts - 1) + counting
-    next_state = np.vstack([state_of_node[next_node], np.repeat(count_on[:, None], BYTES, axis=1)])
+    next_state = np.vstack([state_of_node[next_node[:, :BYTES]], np.repeat(count_on[:, None], BYTES, axis=1)])
     token_class, targets = token_classes(as_edges(next_state), vocabulary, origins=counting)
 
     rows = targets[START:].astype(np.int32)

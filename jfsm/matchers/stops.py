@@ -1,7 +1,6 @@
 """Stop strings. A few are a table over tokens, and many are searched for byte by byte."""
 
 import functools
-import re
 from typing import NamedTuple, Self
 
 import jax
@@ -11,8 +10,15 @@ from jax import Array, lax
 from jaxtyping import Int
 
 from jfsm.matchers.matcher import Matcher, Status
-from jfsm.matchers.search import BYTES, search_automaton, search_by_tokens
-from jfsm.tokens import Spellings, Vocabulary, special_ids, spellings
+from jfsm.matchers.search import (
+    BYTES,
+    Symbols,
+    as_symbols,
+    search_automaton,
+    search_by_tokens,
+    special_tokens_in,
+)
+from jfsm.tokens import Spellings, Vocabulary, spellings
 
 _MIN_ENTRIES = 1 << 16
 _MAX_TABLE_BYTES = 512  # of all the strings. A table over tokens grows with about the square of this.
@@ -76,18 +82,10 @@ def stop_beginnings(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> set[byt
     return {bytes(symbol for symbol in stop if symbol < BYTES) for stop in unfinished}
 
 
-def _with_special_tokens(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> tuple[tuple[int, ...], ...]:
-    """The stop strings that name one, as bytes and `BYTES + id`."""
-    if not stops:
-        return ()
-    text = b"".join(stops)
-    ids = {name: id_ for name, id_ in special_ids(vocabulary).items() if name in text}
-    if not ids:
-        return ()
-    symbol = re.compile(b"|".join([*map(re.escape, sorted(ids, key=len, reverse=True)), b"."]), re.DOTALL)
-    split = (tuple(BYTES + ids[x] if x in ids else x[0] for x in symbol.findall(stop)) for stop in stops)
+def _with_special_tokens(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> tuple[Symbols, ...]:
+    """The stop strings that name one."""
     ends = {(BYTES + id_,) for id_ in vocabulary.eos_ids}  # They end a row anyway, as `Finish.END`.
-    return tuple(stop for stop in split if max(stop) >= BYTES and stop not in ends)
+    return tuple(stop for stop in as_symbols(stops, vocabulary) if max(stop) >= BYTES and stop not in ends)
 
 
 @functools.lru_cache(maxsize=64)
@@ -97,18 +95,12 @@ def _by_tokens(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabul
 
 
 @functools.lru_cache(maxsize=4)
-def _by_bytes(
-    stops: tuple[bytes, ...] | tuple[tuple[int, ...], ...], include_stop: bool, vocabulary: Vocabulary
-) -> ByteStops:
-    specials = sorted({symbol for stop in stops for symbol in stop if symbol >= BYTES})
-    columns = {symbol: column for column, symbol in enumerate([*range(BYTES), *specials])}
-    next_node, found = search_automaton(
-        [[columns[symbol] for symbol in stop] for stop in stops], len(columns)
-    )
+def _by_bytes(stops: tuple[Symbols, ...], include_stop: bool, vocabulary: Vocabulary) -> ByteStops:
+    next_node, found = search_automaton(stops)
     nodes = np.arange(len(found), dtype=np.int32)
     next_node = np.where(found >= 0, ~(found * (not include_stop)), nodes)[next_node]
-    column = np.full(len(vocabulary), len(columns))
-    column[np.array(specials, int) - BYTES] = range(BYTES, len(columns))
+    column = np.full(len(vocabulary), next_node.shape[1])
+    column[special_tokens_in(stops)] = range(BYTES, next_node.shape[1])
     return ByteStops(*_on_device(np.column_stack([next_node, nodes]), column), spellings(vocabulary))
 
 

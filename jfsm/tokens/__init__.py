@@ -13,6 +13,7 @@ from jfsm.tokens.suffixes import Suffixes, suffixes
 from jfsm.tokens.text.chats import encode_chat, rest_of_chat
 from jfsm.tokens.text.continuations import encode_continuations, encode_following
 from jfsm.tokens.text.encoding import (
+    check_encodable,
     encode,
     encode_prompts,
     encoder_digest,
@@ -56,6 +57,7 @@ __all__ = [
     "TokenFSM",
     "Vocabulary",
     "VocabularyLike",
+    "check_encodable",
     "compile",
     "encode",
     "encode_chat",

@@ -78,3 +78,17 @@ def test_random_rows_split_at_the_first_marker_and_close_in_budget(marker, think
         assert re.fullmatch("[12]{2}", text)
         assert len(thinking) <= 2 * think_tokens
     assert np.unique(out.lengths).size > 1
+
+
+@pytest.mark.parametrize("marker", ["<mark>yes<end>", "a<mark><mark>", "<mark>a"])
+def test_a_marker_may_mix_text_and_special_tokens(marker):
+    thought, answer = "<mark>ye<mark>no", "bab"
+    whole = TOKENIZER.encode(thought + marker + answer).ids
+    params = reciting(TEXT, whole, TOKENIZER.encode("no" * 20).ids)
+    options = {"think_until": marker, "think_tokens": 10, "max_tokens": 20}
+    out = jfsm.generate(params, jfsm.choice([answer]), [[0], [1]], **options)
+    assert (out.thinking, out.text) == (["yeno", "no" * 10], [answer] * 2)
+    assert out.tokens[0, : out.lengths[0]].tolist() == whole  # "ab" holds the end of "<mark>a"
+    forced = TOKENIZER.decode(out.tokens[1, : out.lengths[1]].tolist(), skip_special_tokens=False)
+    assert forced == "no" * 10 + marker + answer
+    assert TOKENIZER.token_to_id("<") not in out.tokens[1].tolist()

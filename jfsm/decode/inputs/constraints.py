@@ -30,12 +30,12 @@ from jfsm.tokens import (
     UNREACHABLE,
     TokenFSM,
     Vocabulary,
+    check_encodable,
     compile,
     fewest_tokens,
     first_bytes,
     has_frames,
     has_items,
-    special_id,
     spellings,
     stack,
     stack_from,
@@ -133,10 +133,10 @@ def _read_marker(
         if think_tokens is not None:
             raise Error("`think_tokens` needs `think_until`, the marker that ends the thinking.")
         return None
-    marker: bytes | int | None
+    marker: bytes | int
     if isinstance(think_until, str) and think_until:
-        marker = special_id(vocabulary, think_until)
-        marker = think_until.encode() if marker is None else marker
+        check_encodable(think_until)
+        marker = think_until.encode()
     elif isinstance(think_until, bool) or not isinstance(think_until, numbers.Integral):
         raise Error(
             f"`think_until` must be a string that is not empty, or a token's id, not {think_until!r}."
