@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import pathlib
 import sys
@@ -11,8 +12,10 @@ from collections.abc import Sequence
 import jax
 
 import jfsm
-from jfsm.decode.inputs.healing import last_tokens
-from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.inputs.constraints import read_guide
+from jfsm.decode.inputs.given import read_given
+from jfsm.decode.inputs.healing import tokens_to_heal
+from jfsm.decode.inputs.options import Constraint, Options, Prompt
 from jfsm.grammars import looks_like_gbnf
 from jfsm.matchers import NO_TOKEN
 from jfsm.models.decoder import Decoder
@@ -26,9 +29,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jfsm",
         description="Continues a prompt under a constraint, and prints the text.",
-        epilog="Exit status: 0 for a full match or a stop string, 1 for unfinished text, 2 for bad input.",
+        epilog="Exit status: 1 if a constraint's text was cut off or the model failed, 2 for bad input.",
     )
-    parser.add_argument("prompt", help="the text to continue")
+    parser.add_argument("prompt", help="the text to continue, or - for standard input")
     parser.add_argument("--model", default=_DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's chat message")
     constraint = parser.add_mutually_exclusive_group()
@@ -49,13 +52,14 @@ def _parser() -> argparse.ArgumentParser:
         "--import-path", metavar="FOLDER", action="append", help="where a Lark grammar's %%import may look"
     )
     parser.add_argument(
-        "--no-heal", dest="heal", action="store_false", help="do not let a token span the prompt's end"
+        "--heal",
+        action=argparse.BooleanOptionalAction,
+        help="let a token span the prompt's end (default: where the vocabulary would join the two)",
     )
     parser.add_argument(
         "--dialect",
         choices=["json-schema", "openapi"],
-        default="json-schema",
-        help="openapi also enforces `nullable` and `discriminator` in the schema",
+        help="json-schema is the letter of the standard (default: as the schema's author meant it)",
     )
     parser.add_argument("--stop-at", metavar="TEXT", action="append", help="a stop string; may be repeated")
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="default: %(default)s")
@@ -92,11 +96,27 @@ def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar 
     return None if arguments.choice is None else jfsm.choice(arguments.choice)
 
 
-def _with_room_to_heal(max_tokens: int, params: Decoder, prompt: object) -> int:
+def _prompt(argument: str) -> str:
+    """Standard input loses the line end that `echo` or an editor puts after it."""
+    if argument != "-":
+        return argument
+    try:
+        return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read().removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise jfsm.Error(f"Standard input is not UTF-8: {error}") from None
+
+
+def _with_room_to_heal(
+    arguments: argparse.Namespace, params: Decoder, constraint: Constraint, prompt: Prompt
+) -> int:
     """Healing spends a token on the prompt's end, if it takes one back."""
-    prompts, _ = read_prompts(params, prompt, None)
-    is_taken = last_tokens(prompts, params.vocabulary)[0] != NO_TOKEN
-    return max_tokens + bool(is_taken and 0 < max_tokens < params.context_length - prompts.tokens.shape[1])
+    options, max_tokens = Options(heal=arguments.heal), arguments.max_tokens
+    given, guide = (
+        read_given(params, prompt, options, None),
+        read_guide(constraint, 1, params.vocabulary, options),
+    )
+    is_taken = tokens_to_heal(given, guide, options, params.vocabulary)[0] != NO_TOKEN
+    return max_tokens + bool(is_taken and 0 < max_tokens < params.context_length - given.width)
 
 
 def _keep_programs() -> None:
@@ -117,13 +137,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         _keep_programs()
     try:
         constraint = _constraint(arguments)  # first, so that a bad pattern fails before a download
-        params, max_tokens = jfsm.load(arguments.model), arguments.max_tokens
-        prompt = [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt
+        text, params = _prompt(arguments.prompt), jfsm.load(arguments.model)
+        prompt = [{"role": "user", "content": text}] if arguments.chat else text
         generation = jfsm.generate(
             params,
             constraint,
             prompt,
-            max_tokens=_with_room_to_heal(max_tokens, params, prompt) if arguments.heal else max_tokens,
+            max_tokens=_with_room_to_heal(arguments, params, constraint, prompt),
             heal=arguments.heal,
             stop_at=arguments.stop_at,
             draft_tokens=0 if sum(leaf.size for leaf in jax.tree.leaves(params)) < _FEW_WEIGHTS else None,
@@ -137,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if generation.finish_reason == jfsm.Finish.ERROR:
         print("jfsm: the model gave no usable logit for the allowed tokens.", file=sys.stderr)
         return 1
-    if generation.finish_reason == jfsm.Finish.LENGTH and not generation.matched:
-        print("jfsm: the text was cut off before a full match. Raise --max-tokens.", file=sys.stderr)
+    if generation.finish_reason == jfsm.Finish.LENGTH and constraint is not None:
+        print("jfsm: the text was cut off before its end. Raise --max-tokens.", file=sys.stderr)
         return 1
     return 0

@@ -1,3 +1,4 @@
+import io
 import os
 import pathlib
 import re
@@ -33,8 +34,8 @@ def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
     assert cli.main(arguments) == 0
     assert capsys.readouterr().out == "Paris\n"
     assert cli.main(["Apollo 11 landed on the Moon in ", "--regex", "[0-9]{4}", "--max-tokens", "4"]) == 0
-    with pytest.warns(UserWarning, match="heal"):
-        cli.main([*arguments, "--no-heal"])
+    cli.main([*arguments, "--no-heal"])
+    assert "Paris" not in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -42,7 +43,7 @@ def test_the_commands_token_for_healing_is_added_only_where_it_is_spent_and_fits
     model = ["--model", str(MODELS / "gpt2")]
     assert cli.main(["a", *model, "--regex", "[0-9]{9}", "--max-tokens", "2"]) == 1
     assert len(capsys.readouterr().out.strip()) == 2
-    assert cli.main(["ab c", *model, "--regex", "[0-9]{2}", "--max-tokens", "124"]) == 0
+    assert cli.main(["ab c", *model, "--heal", "--regex", "[0-9]{2}", "--max-tokens", "124"]) == 0
 
 
 @pytest.mark.slow
@@ -70,6 +71,20 @@ def test_the_command_reports_bad_input_and_unfinished_text(capsys):
     assert "reference" in capsys.readouterr().err
     assert cli.main(["x", "--model", str(MODELS / "llama"), "--regex", "[0-9]{300}"]) == 1
     assert "--max-tokens" in capsys.readouterr().err
+    assert cli.main(["x", "--model", str(MODELS / "llama"), "--regex", "[0-9]{256}[0-9]{44}|[0-9]{256}"]) == 1
+
+
+@pytest.mark.parametrize(
+    "typed", [b"Ana is\n31 ", b"Ana is\n31 \n", b"\xef\xbb\xbfAna is\r\n31 \r\n", b"\xff"]
+)
+def test_the_command_reads_standard_input(typed, monkeypatch, capsys):
+    def generate(params, fsm, prompt, **options):
+        raise jfsm.Error(f"Given {prompt!r}.")
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+    monkeypatch.setattr(jfsm, "generate", generate)
+    assert cli.main(["-", "--model", str(MODELS / "llama")]) == 2
+    assert ("not UTF-8" if typed == b"\xff" else "Given 'Ana is\\n31 '.") in capsys.readouterr().err
 
 
 @pytest.mark.slow

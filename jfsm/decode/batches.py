@@ -77,6 +77,6 @@ def _window(params: Model, call: Call, batch_size: int, bar: tqdm) -> Iterator[G
             else:
                 shape = (min(batch_size, count - first), *samples)
                 yield unpad_generation(
-                    so_far, params.vocabulary, shape, call.options.max_tokens, first * copies
+                    so_far, call.inputs, params.vocabulary, shape, call.options.max_tokens, first * copies
                 )
             first += batch_size

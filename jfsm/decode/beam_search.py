@@ -43,7 +43,7 @@ def beam_search(
     prompt_mask: PromptMask | None = None,
     chat_options: Mapping[str, object] | None = None,
     close_in_budget: bool = Options.close_in_budget,
-    heal: bool = Options.heal,
+    heal: bool | None = None,
     context: Contexts | None = None,
     **refused: Never,
 ) -> Generation:

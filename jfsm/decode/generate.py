@@ -45,7 +45,7 @@ def generate(
     close_in_budget: bool = Options.close_in_budget,
     think_until: str | int | None = None,
     think_tokens: Count | None = None,
-    heal: bool = Options.heal,
+    heal: bool | None = None,
     draft_tokens: int | None = None,
     batch_size: int | None = None,
     context: Contexts | None = None,
@@ -76,7 +76,8 @@ def generate(
             `fsm` and `stop_at` apply after it.
         think_tokens: Forces the marker after this many tokens. They count towards `max_tokens`.
         heal: Takes the prompt's last token back and has the row spell it again, so that a token may span the
-            boundary. `.text` is still what follows the prompt as given.
+            boundary. `.text` is still what follows the prompt as given. By default only the rows that need
+            it are healed, such as those whose prompt ends in a space before a word.
         draft_tokens: How many guessed tokens a pass of the model checks. It changes the time, and not the
             result. 0 is none, and by default jfsm chooses by the model, the batch and the device.
         batch_size: Runs at most this many rows at once. A finished row's place goes to the next.

@@ -1,6 +1,6 @@
 """What jfsm needs from a model, and what it gives one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
 
 from jfsm._errors import Error
-from jfsm._tracing import is_traced
+from jfsm._tracing import arrays_for
 from jfsm.tokens import Vocabulary
 
 
@@ -22,6 +22,7 @@ class Model(Protocol):
 
     - `context_length`: the most positions that it can take.
     - `num_input_ids`: how many ids it can read, if the last tokens of the vocabulary have no embedding.
+    - `suppressed_ids`: tokens that it must never write.
     - `needs_exact_shapes`: if true, the prompts' width and `max_tokens` are not rounded up.
     - `take(cache, rows)`: the cache of those rows. By default, every leaf but a scalar is indexed on axis 0.
     - `forward(tokens, mask) -> logits[B, T, V]`: without it, `score` scans `step`.
@@ -60,6 +61,7 @@ class OptionalMembers(NamedTuple):
 
     context_length: int | None = None
     num_input_ids: int | None = None
+    suppressed_ids: Sequence[int] = ()
     needs_exact_shapes: bool = False
     take: Callable[[PyTree, Int[Array, "rows"]], PyTree] | None = None
     forward: _ReadsRows | None = None
@@ -116,14 +118,29 @@ class Prompts(NamedTuple):
         """Marks as invalid the prompts for which a condition fails. Each is a scalar, or one for each."""
         invalid: Any = self.invalid
         for holds in conditions:
-            invalid = invalid | (jnp if is_traced(holds) else np).logical_not(holds)
+            invalid = invalid | arrays_for(holds).logical_not(holds)
         return self._replace(invalid=invalid)
 
     def widened(self, width: int) -> "Prompts":
         if width == self.tokens.shape[1]:
             return self
-        padding = ((0, 0), (width - self.tokens.shape[1], 0))
-        return Prompts(np.pad(self.tokens, padding), np.pad(self.mask, padding), self.invalid)
+        xp, padding = arrays_for(self.tokens), ((0, 0), (width - self.tokens.shape[1], 0))
+        return Prompts(xp.pad(self.tokens, padding), xp.pad(self.mask, padding), self.invalid)
+
+    def where(self, chosen: Bool[Array | np.ndarray, "batch"], others: "Prompts") -> "Prompts":
+        """These prompts in the chosen rows, and `others` in the rest."""
+        width, xp = (
+            max(self.tokens.shape[1], others.tokens.shape[1]),
+            arrays_for((chosen, self[:2], others[:2])),
+        )
+        pairs = zip(self.widened(width)[:2], others.widened(width)[:2], strict=True)
+        tokens, mask = (xp.where(chosen[:, None], *pair) for pair in pairs)
+        return Prompts(tokens, mask, self.invalid)
+
+    def without_last(self, rows: Bool[Array | np.ndarray, "batch"]) -> "Prompts":
+        """With the last token of these rows taken away."""
+        shorter = Prompts(self.tokens[:, :-1], self.mask[:, :-1], self.invalid)
+        return shorter.where(rows, self)
 
     def take(self, rows: Int[Array | np.ndarray, "rows"]) -> "Prompts":
         return Prompts(self.tokens[rows], self.mask[rows], self.invalid[rows])

@@ -53,5 +53,6 @@ def prefill(
         if cursors_of(params) is not None:
             chunks = chunk_sizes(params, count, width)
             check_memory(params, prompts, Sizes(0, chunks=chunks, max_len=max_len), "Lower `max_len`.")
-            cache = read_ahead(params, prompts, None, max_len, chunks, True)
+            shorter = prompts.without_last(prompts.mask.sum(axis=1) > 1)  # See `Context._unread`.
+            cache = read_ahead(params, shorter, None, max_len, chunks, True)
         return context_of(params, prompts, None, cache, max_len, grows=False)

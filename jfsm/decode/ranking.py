@@ -12,12 +12,15 @@ from jaxtyping import Bool, Float
 
 from jfsm._errors import Error, raised_by
 from jfsm.decode.engine.replay import score_rows
-from jfsm.decode.inputs.call import read_given, read_request
-from jfsm.decode.inputs.completions import fit_completions, read_completions
-from jfsm.decode.inputs.healing import warn_of_split_tokens
+from jfsm.decode.inputs.call import read_request
+from jfsm.decode.inputs.completions import fit_completions, read_strings
+from jfsm.decode.inputs.constraints import Guide
+from jfsm.decode.inputs.given import read_given
+from jfsm.decode.inputs.healing import chosen_tokens, healed
 from jfsm.decode.inputs.options import Contexts, Options, Prompt, PromptMask
 from jfsm.decode.model import Model
 from jfsm.decode.results.scores import Ranking
+from jfsm.tokens import start_of_texts
 
 
 def rank_choices(
@@ -27,7 +30,7 @@ def rank_choices(
     *,
     prompt_mask: PromptMask | None = None,
     chat_options: Mapping[str, object] | None = None,
-    heal: bool = Options.heal,
+    heal: bool | None = None,
     context: Contexts | None = None,
 ) -> Ranking:
     """Compares whole options, where greedy decoding of a `choice` commits to one at its first token.
@@ -41,6 +44,7 @@ def rank_choices(
         prompt_mask: As in `generate`.
         chat_options: As in `generate`.
         heal: Tokenises each option together with the prompt's last token, whose probability it then includes.
+            By default it does so where the vocabulary would join that token to most of the options.
         context: As in `score`.
 
     Example:
@@ -50,20 +54,17 @@ def rank_choices(
     """
     with raised_by("rank_choices"):
         reading = Options(prompt_mask=prompt_mask, chat_options=chat_options, context=context)
-        prompts, single, *_ = read_given(params, prompt, reading, max_tokens=None)
-        questions = _read_questions(options, len(prompts.tokens))
+        given, vocabulary = read_given(params, prompt, reading, max_tokens=None), params.vocabulary
+        questions = _read_questions(options, len(given.prompts.tokens))
         counts = np.array([len(question) for question in questions])
         texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]
-        completions, _ = read_completions(texts, prompts, False, heal, params.vocabulary)
-        prompts, completions = fit_completions(params, prompts, completions, context is not None)
-        request = read_request(
-            params.vocabulary, None, prompts, Options(max_tokens=completions.tokens.shape[1], heal=heal)
-        )
-        if not heal:
-            starts = [{text.encode()[0] for text in question if text} for question in questions]
-            warn_of_split_tokens(prompts, starts.__getitem__, params.vocabulary)
+        taken = chosen_tokens(given, start_of_texts(questions), heal, vocabulary)
+        completions, _ = read_strings(texts, given._replace(single=False), taken, vocabulary)
+        given, completions = fit_completions(params, given, completions)
+        free = Options(max_tokens=completions.tokens.shape[1])
+        request = read_request(params, Guide([], None, 0), healed(given, taken), free)
         scores = score_rows(params, request.for_batch(), completions, stepwise=True)
-    return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], single)
+    return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], given.single)
 
 
 def _read_questions(options: Any, prompts: int) -> list[Sequence[str]]:

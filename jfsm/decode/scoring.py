@@ -2,26 +2,31 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from jfsm._errors import raised_by
 from jfsm._meshes import gathered
-from jfsm.decode.engine.replay import score_rows
-from jfsm.decode.inputs.call import read_given, read_request
-from jfsm.decode.inputs.completions import fit_completions, read_completions
+from jfsm.decode.engine.replay import Completions, score_rows
+from jfsm.decode.engine.request import Request
+from jfsm.decode.inputs.call import read_request
+from jfsm.decode.inputs.completions import fit_completions, read_generation, read_strings
+from jfsm.decode.inputs.constraints import read_guide
+from jfsm.decode.inputs.given import read_given
+from jfsm.decode.inputs.healing import healed, tokens_to_heal
 from jfsm.decode.inputs.options import (
     Constraints,
     Contexts,
     Count,
     Floats,
     Integers,
-    Options,
     Prompt,
     PromptMask,
     options_among,
     read_options,
 )
+from jfsm.decode.inputs.remembered import as_sampled, had_context, with_stored_options, with_stored_sampler
 from jfsm.decode.model import Model, optional_members
 from jfsm.decode.results.generation import Generation
 from jfsm.decode.results.scores import Scores
@@ -37,7 +42,7 @@ def score(
     *,
     max_tokens: int | None = None,
     stop_at: str | Sequence[str] | None = None,
-    include_stop: bool = Options.include_stop,
+    include_stop: bool | None = None,
     prompt_mask: PromptMask | None = None,
     chat_options: Mapping[str, object] | None = None,
     temperature: Floats | None = None,
@@ -46,21 +51,22 @@ def score(
     min_p: Floats | None = None,
     processors: Sequence[Processor] | None = None,
     top_logprobs: int | None = None,
-    close_in_budget: bool = Options.close_in_budget,
+    close_in_budget: bool | None = None,
     think_until: str | int | None = None,
     think_tokens: Count | None = None,
-    heal: bool = Options.heal,
+    heal: bool | None = None,
     context: Contexts | None = None,
 ) -> Scores:
     """Scores completions in one forward pass, under the masks of `generate`. Differentiable in `params`.
 
-    The other arguments are those of `generate`. The temperature is 1 by default.
+    The other arguments are those of `generate`. A `Generation` is scored with the options that it was sampled
+    with, and an option given here replaces the stored one. For strings, the temperature is 1 by default.
 
     Args:
         generation: A `Generation`, or strings: one for each prompt, or a list for each. A string takes the
-            tokenizer's own tokenisation, and one more position, which pays for ending. With `heal`, it is
-            tokenised together with the prompt's last token.
-        max_tokens: By default the width of a `Generation`. For strings it is 256, or the longest's length.
+            tokenizer's own tokenisation, and one more position, which pays for ending. If its prompt is
+            healed, it is tokenised together with the prompt's last token.
+        max_tokens: By default that of a `Generation`. For strings it is 256, or the longest's length.
         context: Its tokens are read again, so that the gradient reaches them, and any weights will do.
 
     Example:
@@ -69,20 +75,55 @@ def score(
         [True, False]
     """
     with raised_by("score"):
-        reading = Options(prompt_mask=prompt_mask, chat_options=chat_options, context=context)
-        prompts, single, *_ = read_given(params, prompt, reading, max_tokens=None)
-        if isinstance(generation, Generation):
-            generation = dataclasses.replace(generation, context=None)
-        count = len(prompts.tokens)
-        completions, copies = read_completions(
-            jax.tree.map(gathered, generation), prompts, single, heal, params.vocabulary
+        asked = {name: value for name, value in options_among(locals()).items() if value is not None}
+        is_sampled = isinstance(generation, Generation)
+        read: Any = _read_generation if is_sampled else _read_strings
+        request, completions, shape, width = read(params, fsm, prompt, generation, asked)
+        stepwise, top = optional_members(params).forward is None, int(top_logprobs or 0)
+        return unpad(
+            score_rows(params, request.for_batch(), completions, stepwise, top, is_sampled), shape, width
         )
-        width = completions.tokens.shape[1]
-        if max_tokens is None:
-            max_tokens = width if isinstance(generation, Generation) else max(width, Options.max_tokens)
-        options = read_options(**options_among(locals()))
-        prompts, completions = fit_completions(params, prompts, completions, context is not None)
-        request = read_request(params.vocabulary, fsm, prompts, options, scoring=True).for_batch()
-        stepwise = optional_members(params).forward is None
-        scores = score_rows(params, request, completions, stepwise, options.top_logprobs or 0)
-        return unpad(scores, result_shape(count, single, copies), width)
+
+
+class _Scoring(NamedTuple):
+    request: Request
+    completions: Completions
+    shape: tuple[int, ...]  # of the results, before the tokens' axis
+    width: int
+
+
+def _read_generation(
+    params: Model, fsm: Constraints, prompt: Prompt, generation: Generation, asked: dict[str, Any]
+) -> _Scoring:
+    generation = jax.tree.map(gathered, dataclasses.replace(generation, context=None))
+    asked, rows_agree = with_stored_options(generation, prompt, asked)
+    options, width = read_options(**asked), generation.tokens.shape[-1]
+    given = read_given(params, prompt, options, max_tokens=None, may_be_empty=had_context(generation))
+    completions, copies = read_generation(generation, given, params.vocabulary)
+    given = as_sampled(
+        params, prompt, given._replace(prompts=given.prompts.requiring(rows_agree)), generation, options
+    )
+    given, completions = fit_completions(params, given, completions)
+    count = len(given.prompts.tokens)
+    request = read_request(
+        params, read_guide(fsm, count, params.vocabulary, options), given, options, scoring=True
+    )
+    request = request._replace(sampler=with_stored_sampler(request.sampler, generation, options))
+    return _Scoring(request, completions, result_shape(count, given.single, copies), width)
+
+
+def _read_strings(
+    params: Model, fsm: Constraints, prompt: Prompt, strings: Any, asked: dict[str, Any]
+) -> _Scoring:
+    options, vocabulary = read_options(**asked), params.vocabulary
+    given = read_given(params, prompt, options, max_tokens=None)
+    count = len(given.prompts.tokens)
+    guide = read_guide(fsm, count, vocabulary, options)
+    taken = tokens_to_heal(given, guide, options, vocabulary)
+    completions, copies = read_strings(strings, given, taken, vocabulary)
+    width = completions.tokens.shape[1]
+    if "max_tokens" not in asked:
+        options = dataclasses.replace(options, max_tokens=max(width, options.max_tokens))
+    given, completions = fit_completions(params, given, completions)
+    request = read_request(params, guide, healed(given, taken), options, scoring=True)
+    return _Scoring(request, completions, result_shape(count, given.single, copies), width)

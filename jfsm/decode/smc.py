@@ -45,7 +45,7 @@ def smc(
     close_in_budget: bool = Options.close_in_budget,
     think_until: str | int | None = None,
     think_tokens: Count | None = None,
-    heal: bool = Options.heal,
+    heal: bool | None = None,
     context: Contexts | None = None,
     **refused: Never,
 ) -> Generation:

@@ -2,9 +2,9 @@
 
 from jfsm.matchers.combinators import EachPrompt, Together
 from jfsm.matchers.end_of_text import EndOfText
-from jfsm.matchers.healing import NO_TOKEN, Healing
+from jfsm.matchers.healing import Healing
 from jfsm.matchers.marker import Marker, marker_matcher
-from jfsm.matchers.matcher import Matcher, Status
+from jfsm.matchers.matcher import NO_TOKEN, Matcher, Status
 from jfsm.matchers.stops import stop_beginnings, stop_matchers
 from jfsm.matchers.table import Table
 from jfsm.matchers.then import Then, bridged

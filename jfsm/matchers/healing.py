@@ -6,10 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jfsm.matchers.matcher import Rests, Status
+from jfsm.matchers.matcher import NO_TOKEN, Rests, Status
 from jfsm.tokens import UNREACHABLE, Spellings, Suffixes
-
-NO_TOKEN = -1
 
 
 class _Owed(NamedTuple):
@@ -42,7 +40,8 @@ class Healing(NamedTuple):
         return _Owed(place[:, 0], left[:, 0], state.size)
 
     def status(self, state: _Owed) -> Status:
-        return Status(self._distance(state), tag=state.left, text_start=state.size, healed_bytes=state.size)
+        taken = jnp.repeat(self.taken, len(state.left) // len(self.taken))
+        return Status(self._distance(state), tag=state.left, taken=taken, text_start=state.size)
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Healing":
         return self._replace(taken=self.taken[prompts])

@@ -8,6 +8,8 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from jfsm.tokens import NO_ITEM
 
+NO_TOKEN = -1
+
 # `Any` lets a field that a matcher leaves out be a NumPy scalar, which costs a program nothing.
 Flags: TypeAlias = Bool[Array, "batch"] | Any
 Counts: TypeAlias = Int[Array, "batch"] | Any
@@ -26,8 +28,8 @@ class Status(NamedTuple):
     constrained: Flags = np.False_
     item: Counts = np.int32(NO_ITEM)
     tag: Counts = np.int32(0)  # differs between rows that have the same text but not the same future
+    taken: Counts = np.int32(NO_TOKEN)  # the prompt's last token, if the row begins by spelling it again
     text_start: Counts = np.int32(0)  # the bytes that come before `.text`
-    healed_bytes: Counts = np.int32(0)  # those at their start that belong to the prompt
     marker_bytes: Counts = np.int32(0)  # those of the marker at their end
     cut_bytes: Counts = np.int32(0)  # those to leave out at the end of `.text`
 

@@ -57,7 +57,7 @@ def search_automaton(
         next_node[node] = next_node[suffix]
         found[node] = ends.get(node, found[suffix])
         for symbol, child in children[node].items():
-            queue.append((child, next_node[node, symbol]))
+            queue.append((child, next_node.item(node, symbol)))
             next_node[node, symbol] = child
     return next_node, found
 

@@ -21,6 +21,7 @@ class _Entries(NamedTuple):
 
     state: PyTree  # with leading axes of prompts and slots
     distance: Int[Array, "prompts slots"]
+    must_cross: Bool[Array, "prompts"] | None = None
 
 
 class Then(NamedTuple):
@@ -28,10 +29,14 @@ class Then(NamedTuple):
 
     Tokens cross from one to the other only once `bridged` has filled in the `entries`. Distances do not count
     on a crossing, so they may be one token too long, but never too short.
+
+    Where only a crossing leaves room for a match in `max_tokens`, the first token must cross. So with one
+    token for "A" or "B" after "Answer: ", a healed row writes " A" or " B", and never the space alone.
     """
 
     first: Opening
     second: Matcher
+    max_tokens: Int[Array, ""] | np.int32 | None = None
     entries: _Entries | None = None
 
     def init(self, prompts: int) -> PyTree:
@@ -69,13 +74,13 @@ class Then(NamedTuple):
             item=jnp.where(first.matched, second.item, Status().item),
             tag=jnp.where(first.matched, second.tag, ~first.tag),
             text_start=first.text_start + second.text_start,
-            healed_bytes=first.healed_bytes + second.healed_bytes,
+            taken=first.taken,
             marker_bytes=first.marker_bytes + second.marker_bytes,
         )
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Then":
         entries = jax.tree.map(lambda leaf: leaf[prompts], self.entries)
-        return Then(self.first.take(prompts), self.second.take(prompts), entries)
+        return Then(self.first.take(prompts), self.second.take(prompts), self.max_tokens, entries)
 
     def _allowed_in_first(
         self, state: PyTree, tokens_left: Int[Array, "batch"] | None
@@ -86,7 +91,10 @@ class Then(NamedTuple):
         if self.entries is None:
             return mask
         slot = self.first.slot(first, jnp.arange(mask.shape[1], dtype=jnp.int32)[None])
-        distance = self.entries.distance[self._prompt(len(mask))[:, None], slot]
+        prompt = self._prompt(len(mask))
+        distance = self.entries.distance[prompt[:, None], slot]
+        if self.entries.must_cross is not None:
+            mask &= ~self.entries.must_cross[prompt, None]
         return mask | (distance < (UNREACHABLE if tokens_left is None else tokens_left[:, None]))
 
     def _is_in_first(self, state: PyTree) -> Bool[Array, "batch"]:
@@ -114,18 +122,16 @@ def bridged(matcher: Matcher, prompts: int, vocabulary: Vocabulary) -> Matcher:
     """Works the crossings out for a batch, so that a step only looks them up."""
     if not isinstance(matcher, Then):
         return matcher
-    first, second = matcher.first, bridged(matcher.second, prompts, vocabulary)
-    if not first.may_be_crossed:
-        return Then(first, second)
-    return Then(first, second, _enter(first, second, spellings(vocabulary), suffixes(vocabulary), prompts))
+    matcher = matcher._replace(second=bridged(matcher.second, prompts, vocabulary))
+    if not matcher.first.may_be_crossed:
+        return matcher
+    return matcher._replace(entries=_enter(matcher, spellings(vocabulary), suffixes(vocabulary), prompts))
 
 
 @functools.partial(jax.jit, static_argnames="prompts")
-def _enter(
-    first: Opening, second: Matcher, spellings: Spellings, suffixes: Suffixes, prompts: int
-) -> _Entries:
-    """Gives `second` every rest, spelled in whole tokens."""
-    rests = first.rests(prompts)
+def _enter(then: Then, spellings: Spellings, suffixes: Suffixes, prompts: int) -> _Entries:
+    """Gives the second matcher every rest, spelled in whole tokens."""
+    rests, second = then.first.rests(prompts), then.second
     slots = rests.size.shape[1]
     place, size = (jnp.broadcast_to(array, (prompts, slots)).ravel() for array in rests)
     start = jax.tree.map(_shortened, second.init(prompts), is_leaf=lambda node: isinstance(node, Stack))
@@ -147,4 +153,8 @@ def _enter(
         state, _ = lax.while_loop(lambda carry: carry[1].size.any(), read_piece, carry)
         state = jax.tree.map(counted_once, start, state, is_leaf=lambda node: isinstance(node, Count))
     entries = _Entries(state, jnp.where(crosses, second.status(state).distance, UNREACHABLE))
-    return jax.tree.map(lambda leaf: leaf.reshape(prompts, slots, *leaf.shape[1:]), entries)
+    entries = jax.tree.map(lambda leaf: leaf.reshape(prompts, slots, *leaf.shape[1:]), entries)
+    if then.max_tokens is None:
+        return entries
+    is_tight = second.status(second.init(prompts)).distance == then.max_tokens
+    return entries._replace(must_cross=is_tight & (entries.distance < UNREACHABLE).any(axis=1))

@@ -41,7 +41,14 @@ class PastPrompt(NamedTuple):
         self, state: _State, logits: Float[Array, "batch vocab"], step: Step
     ) -> Float[Array, "batch vocab"]:
         processed = self.inner.process(state.inner, logits, step._replace(length=step.length - state.spent))
-        return jnp.where(_fits(self.sizes[None], state.owed[:, None]), logits, processed)
+        # A processor such as `log_softmax` moves every logit. The tokens that it does not see move along.
+        change, is_finite = processed - logits, jnp.isfinite(processed - logits)
+        least, most = (
+            jnp.where(is_finite, change, jnp.inf).min(axis=1),
+            jnp.where(is_finite, change, -jnp.inf).max(axis=1),
+        )
+        shift = jnp.where(least <= most, jnp.clip(0.0, least, most), 0.0)
+        return jnp.where(_fits(self.sizes[None], state.owed[:, None]), logits + shift[:, None], processed)
 
     def advance(self, state: _State, tokens: Int[Array, "batch"]) -> _State:
         size = self.sizes[tokens]

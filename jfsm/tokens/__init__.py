@@ -3,6 +3,7 @@
 What only other packages need from a `Vocabulary` or a `TokenFSM` is a function here, and not a method.
 """
 
+from jfsm.tokens.boundaries import FREE_START, Start, start_of_table, start_of_texts, would_join
 from jfsm.tokens.catalogue import from_token_sequences
 from jfsm.tokens.compiler import compile, stack, stack_from
 from jfsm.tokens.frames import Stack
@@ -26,7 +27,6 @@ from jfsm.tokens.token_fsm import (
     State,
     TokenFSM,
     fewest_tokens,
-    first_bytes,
     has_frames,
     has_items,
     is_among,
@@ -40,18 +40,19 @@ from jfsm.tokens.vocabulary import (
     Vocabulary,
     have_same_tokens,
     longest_token,
-    next_bytes,
     to_vocabulary,
     without_bytes,
 )
 from jfsm.tokens.vocabulary_like import VocabularyLike
 
 __all__ = [
+    "FREE_START",
     "NO_ITEM",
     "UNREACHABLE",
     "HostTable",
     "Spellings",
     "Stack",
+    "Start",
     "State",
     "Suffixes",
     "TokenFSM",
@@ -66,7 +67,6 @@ __all__ = [
     "encode_prompts",
     "encoder_digest",
     "fewest_tokens",
-    "first_bytes",
     "from_token_sequences",
     "has_frames",
     "has_items",
@@ -75,7 +75,6 @@ __all__ = [
     "is_constrained",
     "longest_token",
     "named_ids",
-    "next_bytes",
     "rest_of_chat",
     "special_id",
     "special_ids",
@@ -84,6 +83,8 @@ __all__ = [
     "stack_from",
     "stacked_rows",
     "start_id",
+    "start_of_table",
+    "start_of_texts",
     "suffixes",
     "table_from_host",
     "to_vocabulary",
@@ -93,4 +94,5 @@ __all__ = [
     "with_eos_ids",
     "with_equal_states",
     "without_bytes",
+    "would_join",
 ]

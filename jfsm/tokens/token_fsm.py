@@ -191,7 +191,8 @@ class TokenFSM:
             return np.asarray(self._layout.distance[self.start])
 
     @functools.cached_property
-    def _first_bytes(self) -> dict[int, frozenset[int]]:
+    def _memo(self) -> dict[type, Any]:
+        """What other modules have worked out about this table, by its type."""
         return {}
 
     def _position(self, state: State) -> Int[Array, "*batch"]:
@@ -283,19 +284,6 @@ def has_items(table: TokenFSM) -> bool:
 def has_frames(table: TokenFSM) -> bool:
     """Whether it holds a grammar, whose distances may be too long."""
     return table._frames is not None
-
-
-def first_bytes(table: TokenFSM, row: int, vocabulary: Vocabulary) -> frozenset[int]:
-    """Those that a text may begin with, in a table that is not traced. Empty for a row of free text."""
-    row = row if table._rows else 0
-    if row not in table._first_bytes:
-        with jax.ensure_compile_time_eval():
-            start = np.broadcast_to(table.start, table._rows or 1)[[row]].astype(np.int32)
-            state = State(jnp.asarray(start), table._room and empty_stack(1, *table._room))
-            allowed = np.asarray(table.allowed(state))[0]
-        texts = (vocabulary.tokens[id_] for id_ in np.flatnonzero(allowed).tolist())
-        table._first_bytes[row] = frozenset(() if allowed.all() else (text[0] for text in texts if text))
-    return table._first_bytes[row]
 
 
 def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "*batch"]:

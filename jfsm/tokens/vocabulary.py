@@ -119,13 +119,6 @@ def longest_token(vocabulary: Vocabulary) -> int:
     return len(vocabulary._trie.levels)
 
 
-def next_bytes(vocabulary: Vocabulary, token: int) -> set[int]:
-    """Those that follow this token's bytes at the start of a longer token."""
-    trie = vocabulary._trie
-    first, end = trie.parent.searchsorted(trie.end_node[token] + np.arange(2))
-    return set(trie.byte[first:end])
-
-
 def without_bytes(vocabulary: Vocabulary) -> Bool[np.ndarray, "vocab"]:
     """Which tokens are special or empty."""
     return vocabulary._trie.end_node == 0

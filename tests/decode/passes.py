@@ -18,7 +18,14 @@ def model(name):
     return jfsm.load(MODELS / name)
 
 
+def prompts_of(out):
+    tokens, mask = jax.device_get((out.prompt_tokens, out.prompt_mask))
+    return [tokens[row][mask[row]].tolist() for row in np.ndindex(out.lengths.shape)]
+
+
 def assert_same(found, expected):
-    """In all but the passes that they took."""
-    found, expected = (dataclasses.replace(each, steps=None, context=None) for each in (found, expected))
+    """In all but the passes that they took, and how their prompts were given and padded."""
+    assert prompts_of(found) == prompts_of(expected)
+    ignored = dict.fromkeys(["steps", "context", "prompt_tokens", "prompt_mask", "_sampled_with"])
+    found, expected = (dataclasses.replace(each, **ignored) for each in (found, expected))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4, strict=True), found, expected)

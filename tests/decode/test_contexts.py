@@ -13,6 +13,7 @@ import jfsm
 from jfsm import Finish, processors
 from jfsm.decode.inputs import tuning
 from jfsm.decode.inputs.call import read_call
+from jfsm.decode.inputs.contexts import read_context
 from tests.decode.passes import assert_same, model
 from tests.decode.toys import Wrapped, byte_tokenizer, random_bound, tiny_llama, vocabulary_of
 
@@ -21,8 +22,6 @@ FSM = [jfsm.regex("(abc|abd){3}"), jfsm.regex("[a-z]{2}"), jfsm.regex("")]
 OPTIONS = {"key": jax.random.key(0), "max_tokens": 10, "processors": [processors.repetition_penalty(1.5)]}
 IDS = np.random.default_rng(0).integers(20, 90, 200).tolist()
 LETTERS = vocabulary_of(*"abcd", "ab")
-
-pytestmark = pytest.mark.filterwarnings("ignore:A prompt ends in")
 
 
 @pytest.fixture(autouse=True)
@@ -127,8 +126,9 @@ def test_text_follows_a_context_in_every_function():
         params, fsm, prompts, context=context, keep_context=True, batch_size=1, **options
     )
     assert [row for batch in batches for row in rows_of(batch.context)] == rows_of(stream.generation.context)
+    search = functools.partial(jfsm.beam_search, params, fsm, num_beams=2, **options)
+    assert_same(search(prompts, context=context), search(whole))
     for function in (
-        functools.partial(jfsm.beam_search, params, fsm, num_beams=2, **options),
         functools.partial(jfsm.score, params, fsm, generation=stream.generation, heal=True),
         functools.partial(jfsm.rank_choices, params, ["a", "bb"]),
     ):
@@ -229,12 +229,48 @@ def test_another_models_context_is_refused():
     assert (run(params) != Finish.ERROR, run(trained)) == (True, Finish.ERROR)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+def test_a_change_to_any_weight_is_noticed(dtype):
+    table = jnp.arange(36).reshape(6, 6).astype(dtype)
+    params = jfsm.bind(lambda table, ids: table[ids].astype(jnp.float32), table, LETTERS)
+    context = jfsm.prefill(params, [0], max_len=4)
+    changed = [table.at[place].add(1) for place in np.ndindex(table.shape)]
+    changed += [table[::-1], table.T, table.at[1, :2].multiply(-1)]
+    for other in changed:
+        with pytest.raises(jfsm.Error, match="the weights differ"):
+            jfsm.generate(
+                jax.tree.map(lambda _, other=other: other, params), None, [0], context=context, max_tokens=1
+            )
+    assert read_context(jax.tree.map(np.asarray, params), context) is context
+
+
+def test_weights_that_are_changed_in_place_are_noticed():
+    params = jax.tree.map(np.array, random_bound(LETTERS))
+    context = jfsm.prefill(params, [0], max_len=4)
+    params.weights["embed"][0, -1] += 1
+    with pytest.raises(jfsm.Error, match="the weights differ"):
+        jfsm.generate(params, None, [0], context=context, max_tokens=1)
+
+
+def test_an_empty_prompt_heals_the_end_of_a_prefill_but_not_a_sampled_token():
+    params, options = model(PARAMS), {"max_tokens": 3, "keep_context": True}
+    context = jfsm.prefill(params, ["It is ", "a"], max_len=16)
+    out = jfsm.generate(params, None, ["", ""], context=context, **options)
+    assert out.healed.tolist() == [True, False]
+    assert_same(out, fresh(params, None, ["It is ", "a"], max_tokens=3))
+    spaces = jfsm.generate(params, jfsm.regex(" "), ["", ""], context=out.context, **options).context
+    assert not jfsm.generate(params, None, ["", ""], context=spaces, **options).healed.any()
+    with pytest.raises(jfsm.Error, match="`heal` takes a token from the prompt, which is empty"):
+        jfsm.generate(params, None, ["", ""], context=spaces, heal=True, **options)
+
+
 def test_a_traced_context_as_wide_as_the_models_is_scored():
     params = model("gpt2")
     score = jax.jit(lambda context: jfsm.score(params, None, " a", " b c", context=context).logprobs)
     expected = jfsm.score(params, None, "Hello a", " b c").logprobs
-    np.testing.assert_allclose(score(jfsm.prefill(params, "Hello", max_len=128)), expected, atol=1e-4)
-    assert np.isneginf(score(jfsm.prefill(params, "a" * 125, max_len=128))).all()
+    found = score(jfsm.prefill(params, "Hello", max_len=128))
+    np.testing.assert_allclose(found, np.pad(expected, (0, len(found) - len(expected))), atol=1e-4)
+    assert np.isneginf(score(jfsm.prefill(params, "a" * 125, max_len=128))[: len(expected)]).all()
 
 
 def test_a_gradient_reaches_the_tokens_of_a_context():
@@ -253,7 +289,6 @@ def test_a_gradient_reaches_the_tokens_of_a_context():
     ("prompt", "options", "message"),
     [
         ([[0]] * 3, {}, "2 rows for 3 prompts"),
-        ([[0], []], {"heal": True}, "`heal` takes a token from the prompt, which is empty"),
         ([[0]] * 2, {"context": "text"}, "must be a Context"),
         ([[0]] * 2, {"context": []}, "must be a Context"),
         ([[0]] * 2, {"keep_context": "yes"}, "`keep_context` must be True or False"),

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import interegular
@@ -7,7 +8,7 @@ import pytest
 
 import jfsm
 from jfsm import Finish
-from tests.decode.toys import constant, random_bound, reciting, running_mean, vocabulary_of
+from tests.decode.toys import Wrapped, constant, random_bound, reciting, running_mean, vocabulary_of
 
 LETTERS = vocabulary_of("a", "b", "c", "ab", "ca", " ", "1", "12")
 
@@ -183,3 +184,19 @@ def test_forward_of_a_bound_function_ignores_padding():
     logits = params.forward(tokens, tokens != 7)
     expected = running_mean(params.weights, np.array([[1, 2]]))[0]
     np.testing.assert_allclose([logits[0, 2:], logits[1, :2]], [expected] * 2, atol=1e-5)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Suppressing(Wrapped):
+    suppressed_ids = (0, 2)
+
+
+def test_a_models_suppressed_tokens_are_masked():
+    params = Suppressing(constant(vocabulary_of(*"abcd"), [9, 2, 8, 1, 0]))
+    assert jfsm.generate(
+        params, None, [0], think_until="d", think_tokens=1, max_tokens=3
+    ).tokens.tolist() == [1, 3, 1]
+    out = jfsm.generate(params, jfsm.regex("[acd]"), [0], max_tokens=1, close_in_budget=True)
+    assert (out.text, out.logprobs.tolist(), bool(out.forced)) == ("d", [0], False)
+    assert jfsm.score(params, None, [0], out).allowed_mass[0] < 0.01

@@ -1,8 +1,10 @@
 """Tokens that span the prompt's end or a marker's, judged by the `regex` package's partial matches."""
 
-import dataclasses
+import functools
 import itertools
+import operator
 import warnings
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,8 +14,18 @@ import regex
 import jfsm
 from jfsm import Finish
 from jfsm.decode.engine.programs import decode_loop
+from jfsm.decode.inputs import windows
 from jfsm.matchers import then
-from tests.decode.toys import Wrapped, byte_tokenizer, constant, random_bound, reciting, vocabulary_of
+from tests.decode.passes import assert_same, prompts_of
+from tests.decode.toys import (
+    Wrapped,
+    byte_tokenizer,
+    constant,
+    random_bound,
+    reciting,
+    running_mean,
+    vocabulary_of,
+)
 
 KEY = jax.random.key(0)
 LONGER = [
@@ -122,9 +134,14 @@ def test_the_model_reads_the_prompt_less_its_last_token_unless_that_is_special_o
     params, fsm = random_bound(VOCABULARY), jfsm.regex("[ab]+")
     prompts = [[1, 2, 3], [1, SPECIAL], [3]]
     healed = jfsm.generate(params, fsm, prompts, heal=True, max_tokens=3)
-    plain = dataclasses.replace(healed, _healed=0 * healed._healed)
-    shortened = jfsm.score(params, None, [[1, 2], *prompts[1:]], plain)
-    np.testing.assert_allclose(healed.model_logprobs, shortened.model_logprobs, atol=1e-5)
+    assert (prompts_of(healed), healed.healed.tolist()) == ([[1, 2], *prompts[1:]], [True, False, False])
+    for prompt, tokens, length, logprobs in zip(
+        prompts_of(healed), healed.tokens.tolist(), healed.lengths, healed.model_logprobs, strict=True
+    ):
+        logits = running_mean(params.weights, np.array([prompt + tokens]))[0, len(prompt) - 1 : -1]
+        np.testing.assert_allclose(
+            logprobs[:length], jax.nn.log_softmax(logits)[np.arange(3), np.array(tokens)][:length], atol=1e-5
+        )
     assert [PIECES[token][0] == " " for token in healed.tokens[:, 0]] == [True, False, False]
 
 
@@ -176,24 +193,94 @@ def test_strings_are_scored_in_the_tokens_that_span_the_boundary():
     np.testing.assert_allclose(rank(ids).logprobs, ranking.logprobs, atol=1e-4)
 
 
-def test_a_prompt_that_would_split_a_token_warns_once_at_the_callers_line():
-    params, fsm = constant(WORDS, np.zeros(len(WORDS))), jfsm.choice(CITIES)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        for prompts, constraint, heal in [("to", fsm, False), ("to ", None, False), ("to ", fsm, True)]:
-            jfsm.generate(params, constraint, prompts, heal=heal, max_tokens=2)
-        jfsm.generate(params, jfsm.regex("[0-9R]"), "to ", max_tokens=2)
-        jfsm.generate(params, [None, fsm], ["to ", "to"], max_tokens=2)
-        assert not caught
-        for prompts in (["to", "in ", "at "], ["to", "by ", "of "]):
-            jfsm.generate(params, fsm, prompts, max_tokens=2)
-    assert [(each.filename, "heal=True" in str(each.message)) for each in caught] == [(__file__, True)]
-    with pytest.warns(UserWarning, match="ends in ' '"):
-        jfsm.rank_choices(params, CITIES, "to ")
+def needs_healing(piece, pattern):
+    """The rule of the default, from the pieces' own text."""
+    if pattern is None:
+        return piece.endswith(" ")
+    firsts = {other[0] for other in PIECES[:-1] if regex.fullmatch(pattern, other, partial=True)}
+    joined = {first for first in firsts if any(other.startswith(piece + first) for other in PIECES[:-1])}
+    return 2 * len(joined) > len(firsts)
 
 
-def test_a_catalogue_gets_advice_of_its_own():
+def test_by_default_a_row_heals_if_its_last_token_would_join_most_of_its_first_bytes():
+    patterns = [None, "a+", "[ab]+", "[ab:]+", " b", "b|:", ""]
+    cases = list(itertools.product(range(SPECIAL), patterns))
+    prompts, params = np.array([[0, last] for last, _ in cases]), random_bound(VOCABULARY)
+    table = jfsm.stack([None if pattern is None else jfsm.regex(pattern) for _, pattern in cases], params)
+    generate = functools.partial(jfsm.generate, params, key=KEY, max_tokens=4)
+    out = jax.device_get(generate(table, prompts))
+    assert out.healed.tolist() == [needs_healing(PIECES[last], pattern) for last, pattern in cases]
+    assert 10 < out.healed.sum() < len(cases) - 10
+    for heal in (False, True):
+        rows = operator.itemgetter(out.healed == heal)
+        assert_same(
+            *(jax.tree.map(rows, each) for each in (out, jax.device_get(generate(table, prompts, heal=heal))))
+        )
+    assert_same(jax.jit(generate)(table, prompts), out)
+
+
+def test_every_function_heals_by_default():
+    params, fsm, prompts = random_bound(WORDS), jfsm.choice(CITIES), ["to ", "to"]
+    options, ids = {"max_tokens": 6}, np.array([byte_tokenizer().encode(text).ids for text in ("to ", "-to")])
+    results = [
+        jfsm.beam_search(params, fsm, prompts, num_beams=1, **options),
+        jfsm.smc(params, fsm, prompts, num_particles=1, key=KEY, **options),
+        *jfsm.generate_batches(params, fsm, prompts, progress=False, **options),
+    ]
+    assert [np.ravel(each.healed).tolist() for each in results] == [[True, False]] * 3
+    expected = jfsm.score(params, None, ["to", "-to"], [[" Rome", " Oslo"], CITIES]).model_logprobs.sum(-1)
+    rank = functools.partial(jfsm.rank_choices, params, CITIES)
+    score = jax.jit(lambda table: jfsm.score(params, table, ids, [CITIES] * 2).model_logprobs.sum(-1))
+    for found in (rank(ids).logprobs, jax.jit(rank)(ids).logprobs, score(jfsm.compile(fsm, params))):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_each_of_many_constraints_decides_for_its_own_row(monkeypatch):
+    monkeypatch.setattr(windows, "_MANY_CONSTRAINTS", 1)
+    fsm = [jfsm.regex("a{2}"), jfsm.regex(":"), jfsm.regex(":+"), jfsm.regex("b"), None]
+    params, prompts = random_bound(VOCABULARY), [[0, 3]] * 5
+    out = jfsm.generate(params, fsm, prompts, batch_size=1, max_tokens=3)
+    assert out.healed.tolist() == [True, False, False, False, True]
+    assert_same(out, jfsm.generate(params, fsm, prompts, max_tokens=3))
+
+
+def test_healing_does_not_spend_the_token_that_the_answer_needs():
+    params, fsm = constant(vocabulary_of("A", " ", " A"), *[[1, 9, 0, 0]] * 2), jfsm.choice(["A"])
+    for options, tokens in [
+        ({"max_tokens": 2}, [1, 0]),
+        ({"max_tokens": 1}, [2]),
+        ({"max_tokens": 1, "close_in_budget": True}, [0]),
+    ]:
+        out = jfsm.generate(params, fsm, [0, 1], **options)
+        assert (out.tokens.tolist(), out.text) == (tokens, "A")
+
+
+class Normalised(NamedTuple):
+    def init(self, tokens, mask, vocab_size):
+        return None
+
+    def process(self, state, logits, step):
+        return jax.nn.log_softmax(logits)
+
+    def advance(self, state, tokens):
+        return None
+
+
+def test_a_processor_that_moves_all_logits_changes_no_healed_row():
+    params = constant(vocabulary_of("A", " ", " A"), *[[11, 19, 20, 10]] * 2)
+    generate = functools.partial(jfsm.generate, params, jfsm.choice(["A"]), [0, 1], max_tokens=2)
+    assert_same(generate(processors=[Normalised()]), generate())
+
+
+def test_a_catalogue_cannot_heal_so_it_warns_once_at_the_callers_line():
     vocabulary = vocabulary_of("a", " ", " a")
-    catalogue = jfsm.from_token_sequences([[0]], vocabulary)
-    with pytest.warns(UserWarning, match="Move it to the start of each item"):
-        jfsm.generate(constant(vocabulary, *[[0, 0, 0, 0]] * 2), catalogue, [0, 1])
+    params, catalogue = (
+        constant(vocabulary, *[[0, 0, 0, 0]] * 2),
+        jfsm.from_token_sequences([[0]], vocabulary),
+    )
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for prompt in ([0, 1], [1, 1], [1, 0]):
+            assert not jfsm.generate(params, catalogue, prompt).healed
+    assert [(each.filename, "start of each item" in str(each.message)) for each in caught] == [
+        (__file__, True)
+    ]

@@ -34,9 +34,20 @@ def test_a_row_that_was_cut_off():
     assert cut.parse(LIST, errors="none") == [{"first": "1", "rest": None}, None]
 
 
+def test_a_number_that_was_cut_is_not_another_number():
+    params, fsm = reciting(vocabulary_of("1"), [0] * 6, [0] * 3), jfsm.json_schema(int)
+    cut = jfsm.generate(params, fsm, [[0], [0]], max_tokens=4)
+    assert (cut.text, cut.matched.tolist()) == (["1111"] * 2, [True] * 2)
+    with pytest.raises(jfsm.Error, match="Row 0 was cut off"):
+        cut.parse(int)
+    closed = jfsm.generate(params, [fsm, None], [[0], [0]], max_tokens=4, close_in_budget=True)
+    assert closed.parse(int, errors="none") == [1111, None]
+    assert jfsm.generate(params, jfsm.regex("1{4}"), [[0], [0]], max_tokens=4).parse(int) == [1111] * 2
+
+
 def test_a_free_row_that_ran_out():
     out = jfsm.generate(LISTS, None, [[0], [1]], max_tokens=4, num_samples=2)
-    with pytest.raises(jfsm.Error, match=r"Row \(1, 0\) ran out.*`max_tokens`"):
+    with pytest.raises(jfsm.Error, match=r"Row \(1, 0\) was cut off.*`max_tokens`"):
         out.parse(list[int])
     assert out.parse(list[int], errors="none") == [[[1], [1]], [None, None]]
 

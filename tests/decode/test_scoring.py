@@ -211,14 +211,6 @@ def test_a_special_tokens_name_stands_for_it(heal):
     assert jfsm.rank_choices(params, ["hi<mark>yes", "hi"], "cc", heal=heal).probs[0] > 0.99
 
 
-def test_a_healed_generation_is_not_scored_without_healing():
-    params, ids = tiny_llama(), np.array([[1, 2]])
-    out = jfsm.generate(params, None, ids, max_tokens=3, heal=True)
-    with pytest.raises(jfsm.Error, match="made with `heal=True`"):
-        jfsm.score(params, None, ids, out)
-    assert jax.jit(jfsm.score)(params, None, ids, out).logprobs[0, 0] == -np.inf
-
-
 def test_traced_ids_are_refused_in_place_of_a_generation():
     params = random_bound(vocabulary_of("a"))
     with pytest.raises(jfsm.Error, match="`generation` must be a Generation"):

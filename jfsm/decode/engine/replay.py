@@ -48,12 +48,20 @@ class _Figures(NamedTuple):
 _Measure: TypeAlias = Callable[[Cursor, Array, _Given], _Figures]
 
 
-@functools.partial(jax.jit, static_argnames=("stepwise", "top"))
+@functools.partial(jax.jit, static_argnames=("stepwise", "top", "were_sampled"))
 @on_mesh
 def score_rows(
-    params: Model, request: Request, completions: Completions, stepwise: bool, top: int = 0
+    params: Model,
+    request: Request,
+    completions: Completions,
+    stepwise: bool,
+    top: int = 0,
+    were_sampled: bool = False,
 ) -> Scores:
-    """With `stepwise`, the model reads each prompt once and then steps, instead of reading whole rows."""
+    """With `stepwise`, the model reads each prompt once and then steps, instead of reading whole rows.
+
+    Tokens that `were_sampled` passed the filters once, so they pass now, however the logits have moved.
+    """
     request = lax.stop_gradient(request)
     rules, prompts = request.rules, request.prompts
     tokens, lengths = jnp.asarray(completions.tokens), jnp.asarray(completions.lengths)
@@ -64,7 +72,10 @@ def score_rows(
     inputs = jnp.where(places + 1 < lengths[:, None], tokens.clip(0), 0)[:, :-1]
 
     start, failed = rules.start(prompts, len(tokens) // len(prompts.tokens))
-    run, measure = _by_steps if stepwise else _by_chunks, functools.partial(_measure, request, top)
+    run, measure = (
+        _by_steps if stepwise else _by_chunks,
+        functools.partial(_measure, request, top, were_sampled),
+    )
     figures = run(params, rules, prompts, start, inputs, _Given(tokens, real), measure)
 
     def fill(where: Bool[Array, "batch width"], values: tuple[float, ...]) -> _Figures:
@@ -155,7 +166,12 @@ def _advance(rules: Rules, cursor: Cursor, given: _Given) -> Cursor:
 
 
 def _measure(
-    request: Request, top: int, cursor: Cursor, logits: Float[Array, "n logits"], given: _Given
+    request: Request,
+    top: int,
+    were_sampled: bool,
+    cursor: Cursor,
+    logits: Float[Array, "n logits"],
+    given: _Given,
 ) -> _Figures:
     """The figures of `Scores` for one token in each row."""
     rules, sampler, token = request.rules, request.sampler, given.token
@@ -165,9 +181,9 @@ def _measure(
     known = raw[:, : len(rules.vocabulary)]
     peak = lax.stop_gradient(masked.max(axis=1))
     peak = jnp.where(peak == -jnp.inf, 0.0, peak)
-    weights = (
-        masked if sampler.temperature is None else log_weights(masked, peak, sampler.for_rows(len(token)))
-    )
+    weights = masked
+    if sampler.temperature is not None:
+        weights = log_weights(masked, peak, sampler.for_rows(len(token)), token if were_sampled else None)
     ends = token == ANY_END
 
     def of_token(values: Float[Array, "n vocab"]) -> Float[Array, "n"]:

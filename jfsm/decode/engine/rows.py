@@ -75,7 +75,8 @@ def as_generation(rules: Rules, rows: Rows) -> Generation:
         top_logprobs=history.top_logprobs,
         steps=jnp.maximum(rows.steps, 1),  # Even a row that ends at once has been read.
         _cut=status.cut_bytes,
-        _healed=status.healed_bytes,
+        _taken=status.taken,
+        _closed=status.matched & status.constrained & rules.close_in_budget,
         _text_start=status.text_start,
         _marker_size=status.marker_bytes,
         _vocabulary=rules.vocabulary,

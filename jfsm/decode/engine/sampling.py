@@ -73,9 +73,15 @@ def sample(
 
 
 def log_weights(
-    logits: Float[Array, "batch vocab"], peak: Float[Array, "batch"], sampler: Sampler
+    logits: Float[Array, "batch vocab"],
+    peak: Float[Array, "batch"],
+    sampler: Sampler,
+    spared: Int[Array, "batch"] | None = None,
 ) -> Float[Array, "batch vocab"]:
-    """Applies the temperature, then top-k, top-p and min-p. Gives 0 at the peak and -inf where filtered."""
+    """Applies the temperature, then top-k, top-p and min-p. Gives 0 at the peak and -inf where filtered.
+
+    No filter drops a row's `spared` token.
+    """
     temperature, top_k, top_p, min_p = (x if x is None else jnp.reshape(x, (-1, 1)) for x in sampler)
     assert temperature is not None
     sampling = temperature > 0
@@ -91,6 +97,8 @@ def log_weights(
         dropped |= (weights < least) & (top_p < 1)
     if min_p is not None:
         dropped |= scaled < jnp.log(min_p)
+    if spared is not None:
+        dropped &= jnp.arange(logits.shape[1], dtype=jnp.int32)[None] != spared[:, None]
     return jnp.where(dropped & sampling, -jnp.inf, scaled)
 
 

@@ -48,17 +48,18 @@ class Rules:
     max_tokens: Int[Array, ""] | np.int32
     close_in_budget: bool = dataclasses.field(metadata={"static": True})
     vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
+    writable: Bool[Array | np.ndarray, "vocab"] | None = None  # None unless the model suppresses some tokens
 
     def start(self, prompts: Prompts, copies: int) -> tuple[Cursor, Bool[Array, "batch"]]:
         """The cursor of `copies` rows for each prompt, and which of them fail before their first token."""
         tokens, mask = jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask)
         processors = self.processors.init(tokens, mask, len(self.vocabulary))
         cursor = Cursor(jnp.zeros(len(tokens), jnp.int32), self.matcher.init(len(tokens)), processors)
-        return repeat_rows((cursor, prompts.invalid | (self.status(cursor).distance == UNREACHABLE)), copies)
+        failed = jnp.logical_or(prompts.invalid, self.status(cursor).distance == UNREACHABLE)
+        return repeat_rows((cursor, failed), copies)
 
     def allowed(self, cursor: Cursor) -> Bool[Array, "batch vocab"] | None:
-        tokens_left = self.max_tokens - cursor.length if self.close_in_budget else None
-        return self.matcher.allowed(cursor.matcher, tokens_left)
+        return self._allowed(cursor, self.max_tokens - cursor.length if self.close_in_budget else None)
 
     def candidates(self, cursor: Cursor, logits: Float[Array, "batch given"]) -> Candidates:
         """Processes, then masks."""
@@ -95,7 +96,7 @@ class Rules:
         """Whether the budget has masked the token that would be likeliest without it."""
         if not self.close_in_budget:
             return jnp.zeros_like(cursor.length, bool)
-        wish = greedy(mask_logits(candidates.processed, self.matcher.allowed(cursor.matcher, None))).token
+        wish = greedy(mask_logits(candidates.processed, self._allowed(cursor, None))).token
         return candidates.masked[jnp.arange(len(wish)), wish] == -jnp.inf
 
     def is_eos(self) -> Bool[Array, "vocab"]:
@@ -105,6 +106,15 @@ class Rules:
     def filler(self) -> int:
         """The id that fills a row up past its end."""
         return self.vocabulary.eos_ids[0] if self.vocabulary.eos_ids else 0
+
+    def _allowed(
+        self, cursor: Cursor, tokens_left: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"] | None:
+        allowed = self.matcher.allowed(cursor.matcher, tokens_left)
+        if self.writable is None:
+            return allowed
+        writable = jnp.broadcast_to(self.writable, (len(cursor.length), len(self.writable)))
+        return writable if allowed is None else writable & allowed
 
 
 def mask_logits(

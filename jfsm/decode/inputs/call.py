@@ -13,22 +13,22 @@ from jaxtyping import Array, ArrayLike, Bool, Key, PyTree
 from jfsm._errors import Error
 from jfsm._meshes import gathered
 from jfsm._tracing import is_traced
-from jfsm._values import Range, read_flag
+from jfsm._values import NATURAL, Range, read_flag
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
-from jfsm.decode.inputs.constraints import read_matcher
-from jfsm.decode.inputs.contexts import after, context_of, read_context
-from jfsm.decode.inputs.healing import last_tokens
+from jfsm.decode.inputs.constraints import Guide, build_matcher, read_guide
+from jfsm.decode.inputs.contexts import context_of
+from jfsm.decode.inputs.given import Given, read_given
+from jfsm.decode.inputs.healing import healed, tokens_to_heal
 from jfsm.decode.inputs.memory import check_memory
 from jfsm.decode.inputs.options import Constraints, Options, Prompt, read_options
 from jfsm.decode.inputs.passes import plan, unread_width, with_past, with_shared_prefix
-from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.inputs.remembered import inputs_to_keep
 from jfsm.decode.inputs.shapes import fit_shapes
-from jfsm.decode.model import Model, Past, Prompts
-from jfsm.decode.results.context import Context
+from jfsm.decode.model import Model, optional_members
 from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.unpad import result_shape, unpad_generation
+from jfsm.decode.results.unpad import Inputs, result_shape, unpad_generation
 from jfsm.processors.chain import Chain, read_processors
 from jfsm.processors.past_prompt import PastPrompt
 from jfsm.tokens import Vocabulary, spellings
@@ -41,26 +41,19 @@ _SAMPLER = {
 }
 
 
-class Given(NamedTuple):
-    """A call's prompts, after their context if they have one."""
-
-    prompts: Prompts
-    single: bool
-    width: int  # without the context
-    context: Context | None = None
-    past: Past | None = None
-
-
 class Call(NamedTuple):
     request: Request
     sizes: Sizes
     shape: tuple[int, ...]  # the axes of the results that come before the tokens'
     options: Options
+    inputs: Inputs
     max_len: int | None = None  # that of the call's context, unless it grows
 
     def finished(self, params: Model, written: Generation, cache: PyTree) -> Generation:
         """What a program gave, as the caller is to get it."""
-        generation = unpad_generation(written, params.vocabulary, self.shape, self.options.max_tokens)
+        generation = unpad_generation(
+            written, self.inputs, params.vocabulary, self.shape, self.options.max_tokens
+        )
         if not self.options.keep_context:
             return generation
         prompts, rows = self.request.prompts, math.prod(self.shape)
@@ -71,24 +64,23 @@ class Call(NamedTuple):
         )
 
 
-def read_given(params: Model, prompt: Prompt, options: Options, max_tokens: int | None) -> Given:
-    """Without `max_tokens` nothing is to be generated, and a context gives only its tokens."""
-    uses_cache = max_tokens is not None
-    context = None if options.context is None else read_context(params, options.context, uses_cache)
-    prompts, single = read_prompts(params, prompt, options.prompt_mask, options.chat_options, context)
-    width = prompts.tokens.shape[1]
-    if context is None:
-        return Given(prompts, single, width)
-    prompts, past = after(params, context, prompts, max_tokens or 0)
-    return Given(prompts, single, width, context, past)
-
-
 def read_call(params: Model, fsm: Constraints, prompt: Prompt, **keywords: Any) -> Call:
     """Reads the arguments of `generate`."""
     options = read_options(**keywords)
     given, capacity = fit_given(params, read_given(params, prompt, options, options.max_tokens), options)
-    request = with_past(read_request(params.vocabulary, fsm, given.prompts, options), given.past)
-    return planned(params, with_shared_prefix(params, request), given, capacity, options)
+    given, request = healed_request(params, fsm, given, options)
+    return planned(
+        params, with_shared_prefix(params, with_past(request, given.past)), given, capacity, options
+    )
+
+
+def healed_request(params: Model, fsm: Constraints, given: Given, options: Options) -> tuple[Given, Request]:
+    guide = read_guide(fsm, len(given.prompts.tokens), params.vocabulary, options)
+    taken = tokens_to_heal(given, guide, options, params.vocabulary)
+    given = healed(given, taken)
+    if options.heal:  # Every prompt then runs the same program.
+        given = given._replace(taken=taken)
+    return given, read_request(params, guide, given, options)
 
 
 def fit_given(params: Model, given: Given, options: Options) -> tuple[Given, int]:
@@ -96,7 +88,15 @@ def fit_given(params: Model, given: Given, options: Options) -> tuple[Given, int
     return given._replace(prompts=prompts), capacity
 
 
-def planned(params: Model, request: Request, given: Given, capacity: int, options: Options) -> Call:
+def planned(
+    params: Model,
+    request: Request,
+    given: Given,
+    capacity: int,
+    options: Options,
+    all_prompts: int | None = None,
+) -> Call:
+    """`all_prompts` counts those of a long run, of which this call is a part."""
     sizes = Sizes(capacity, options.num_samples, options.top_logprobs or 0)
     max_len = None if given.context is None or given.context._grows else given.context.tokens.shape[1]
     unread, count = unread_width(params, request, given.width), len(request.prompts.tokens)
@@ -109,7 +109,8 @@ def planned(params: Model, request: Request, given: Given, capacity: int, option
     lower = "Lower `num_samples` or `max_tokens`, or set a smaller `batch_size`."
     check_memory(params, request.prompts, sizes, lower)
     shape = result_shape(count if request.real is None else int(request.real), given.single, sizes.samples)
-    return Call(request if sizes.slots else request.for_batch(), sizes, shape, options, max_len)
+    inputs = inputs_to_keep(given, request.sampler, options, (all_prompts or count) * (sizes.samples or 1))
+    return Call(request if sizes.slots else request.for_batch(), sizes, shape, options, inputs, max_len)
 
 
 def require_eager(*arguments: Any) -> None:
@@ -118,33 +119,41 @@ def require_eager(*arguments: Any) -> None:
 
 
 def read_request(
-    vocabulary: Vocabulary, fsm: Constraints, prompts: Prompts, options: Options, *, scoring: bool = False
+    params: Model, guide: Guide, given: Given, options: Options, *, scoring: bool = False
 ) -> Request:
     """Raises for a bad value that the host can see. A traced one marks its prompts as invalid instead.
 
     With `scoring`, nothing is drawn, so a temperature needs no key.
     """
-    count = len(prompts.tokens)
+    vocabulary, count = params.vocabulary, len(given.prompts.tokens)
     if (options.top_logprobs or 0) > len(vocabulary):
         raise Error(
             f"`top_logprobs`={options.top_logprobs} is past the vocabulary's {len(vocabulary)} tokens."
         )
     sampler, sampler_is_valid = _read_sampler(options, count, may_sample=scoring or options.key is not None)
     key = None if options.key is None else _read_key(gathered(options.key), count)
-    processors, processors_are_valid = _read_processors(options, prompts, vocabulary)
+    processors, processors_are_valid = _read_processors(options, given, vocabulary)
     close_in_budget = read_flag("close_in_budget", options.close_in_budget)
-    matcher, prompts = read_matcher(fsm, prompts, vocabulary, options)
-    rules = Rules(matcher, processors, np.int32(options.max_tokens), close_in_budget, vocabulary)
-    return Request(prompts.requiring(sampler_is_valid, processors_are_valid), rules, sampler, key)
+    matcher, writable = build_matcher(guide, given.taken, vocabulary, options), _writable(params)
+    rules = Rules(matcher, processors, np.int32(options.max_tokens), close_in_budget, vocabulary, writable)
+    marker_is_valid = guide.marker is None or NATURAL.holds(guide.marker.due)
+    return Request(
+        given.prompts.requiring(sampler_is_valid, processors_are_valid, marker_is_valid), rules, sampler, key
+    )
+
+
+def _writable(params: Model) -> Bool[np.ndarray, "vocab"] | None:
+    suppressed = optional_members(params).suppressed_ids
+    return np.isin(np.arange(len(params.vocabulary)), suppressed, invert=True) if len(suppressed) else None
 
 
 def _read_processors(
-    options: Options, prompts: Prompts, vocabulary: Vocabulary
+    options: Options, given: Given, vocabulary: Vocabulary
 ) -> tuple[Chain | PastPrompt, Bool[ArrayLike, ""]]:
     processors = read_processors(() if options.processors is None else options.processors)
     valid = processors.check(vocabulary)
-    if processors.parts and read_flag("heal", options.heal):
-        return PastPrompt(processors, last_tokens(prompts, vocabulary), spellings(vocabulary).size), valid
+    if processors.parts and given.taken is not None:
+        return PastPrompt(processors, given.taken, spellings(vocabulary).size), valid
     return processors, valid
 
 

@@ -1,18 +1,15 @@
-"""`fsm`, `stop_at`, `think_until` and `heal`, in all their forms, as one matcher."""
+"""`fsm`, `stop_at`, `think_until` and healing, in all their forms, as one matcher."""
 
-import functools
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Int
 
-from jfsm._errors import Error, UnsatisfiableError, UnsupportedError, raised_by
+from jfsm._errors import Error, UnsatisfiableError, raised_by
 from jfsm._tracing import is_traced
 from jfsm._values import NATURAL, read_flag
-from jfsm.decode.inputs.healing import last_tokens, warn_of_split_tokens, without_last
 from jfsm.decode.inputs.options import Constraints, Options
-from jfsm.decode.model import Prompts
 from jfsm.matchers import (
     NO_TOKEN,
     EachPrompt,
@@ -33,7 +30,6 @@ from jfsm.tokens import (
     check_encodable,
     compile,
     fewest_tokens,
-    first_bytes,
     has_frames,
     has_items,
     spellings,
@@ -46,16 +42,37 @@ from jfsm.tokens import (
 )
 
 
-def read_matcher(
-    fsm: Constraints, prompts: Prompts, vocabulary: Vocabulary, options: Options, first: int = 0
-) -> tuple[Matcher, Prompts]:
-    """The matcher, and the prompts as the model is to read them. Errors count the rows from `first`."""
-    stops, include_stop = read_stops(options.stop_at), read_flag("include_stop", options.include_stop)
+class Guide(NamedTuple):
+    """What the rows of a call must write: free text up to the marker, if there is one, and then a match."""
+
+    tables: list[
+        TokenFSM
+    ]  # none for free text, one for each prompt if the host cannot stack them, or else one
+    marker: Marker | None
+    first: int  # Errors count the rows from here.
+
+    @property
+    def begins_with_catalogue(self) -> bool:
+        return self.marker is None and any(map(has_items, self.tables))
+
+
+def read_guide(
+    fsm: Constraints, prompts: int, vocabulary: Vocabulary, options: Options, first: int = 0
+) -> Guide:
     with raised_by("`fsm`"):
-        tables = _read_tables(fsm, len(prompts.tokens), vocabulary, first)
-    has_catalogue = any(map(has_items, tables))
-    marker = _read_marker(options.think_until, options.think_tokens, not has_catalogue, vocabulary)
-    taken = last_tokens(prompts, vocabulary) if read_flag("heal", options.heal) else None
+        tables = _read_tables(fsm, prompts, vocabulary, first)
+    may_be_crossed = not any(map(has_items, tables))
+    return Guide(
+        tables, _read_marker(options.think_until, options.think_tokens, may_be_crossed, vocabulary), first
+    )
+
+
+def build_matcher(
+    guide: Guide, taken: Int[Array | np.ndarray, "prompts"] | None, vocabulary: Vocabulary, options: Options
+) -> Matcher:
+    """`taken` holds the tokens that healing took from the prompts."""
+    stops, include_stop = read_stops(options.stop_at), read_flag("include_stop", options.include_stop)
+    tables, marker, first = guide
     if options.close_in_budget:
         _check_budget(tables, marker, taken, options.max_tokens, first)
 
@@ -67,18 +84,12 @@ def read_matcher(
         parts += stop_matchers(stops, include_stop, vocabulary)
     matcher: Matcher = Together(tuple(parts))
     if marker is not None:
-        matcher, prompts = Then(marker, matcher), prompts.requiring(NATURAL.holds(marker.due))
-    if taken is not None:
-        if has_catalogue and marker is None:
-            raise UnsupportedError(
-                "`heal` changes the first tokens, and `from_token_sequences` fixes them. Use `jfsm.choice`."
-            )
-        healing = Healing(taken, spellings(vocabulary), suffixes(vocabulary))
-        return Then(healing, matcher), without_last(prompts, taken)
-    if tables and marker is None and not is_traced(tables):
-        starts = functools.partial(first_bytes, tables[0], vocabulary=vocabulary)
-        warn_of_split_tokens(prompts, starts, vocabulary, can_heal=not has_catalogue)
-    return matcher, prompts
+        matcher = Then(marker, matcher)
+    if taken is None:
+        return matcher
+    return Then(
+        Healing(taken, spellings(vocabulary), suffixes(vocabulary)), matcher, np.int32(options.max_tokens)
+    )
 
 
 def read_stops(stop_at: Any) -> tuple[bytes, ...]:
@@ -94,7 +105,6 @@ def read_stops(stop_at: Any) -> tuple[bytes, ...]:
 
 
 def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary, first: int) -> list[TokenFSM]:
-    """No table for free text, one for each prompt if the host cannot stack them, and otherwise one."""
     if fsm is None:
         return []
     if not isinstance(fsm, list | tuple):

@@ -8,17 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, PyTree, UInt32
 
 from jfsm._errors import Error, LimitError
 from jfsm._meshes import on_mesh
-from jfsm._tracing import is_traced
+from jfsm._tracing import arrays_for, is_traced
+from jfsm.decode.inputs.checksums import checksums
 from jfsm.decode.model import Model, Past, Prompts, cursors_of, optional_members
 from jfsm.decode.results.context import Context, shared_out
 from jfsm.decode.results.generation import Finish, Generation
 from jfsm.tokens import have_same_tokens
-
-_SAMPLED_WEIGHTS = 4  # of each array
 
 
 def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
@@ -42,10 +41,13 @@ def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
         bare = {"_cache": None, "_weights": None, "_model": None, "_grows": True}
         return joined(params, [dataclasses.replace(context, **bare) for context in each])  # type: ignore[arg-type]
     context = joined(params, each)
-    is_stale = _differs(context._weights, _some_weights(params))
+    weights = checksums(params)
+    is_stale = (arrays_for((context._weights, weights)).asarray(context._weights) != weights[None]).any(
+        axis=1
+    )
     if is_traced(is_stale):
         return dataclasses.replace(context, _failed=context._failed | is_stale)
-    if np.asarray(is_stale).any():
+    if is_stale.any():
         raise Error("`context` was made by another model: the weights differ, so its cache would be wrong.")
     return context
 
@@ -58,10 +60,10 @@ def after(params: Model, context: Context, prompts: Prompts, max_tokens: int) ->
             f"`context` has {rows} rows for {count} prompts. Give one for all the prompts, or one for each: "
             "`context[rows]` picks them."
         )
-    fields = context.tokens, context.lengths
+    fields = context.tokens, context.lengths, context._unread
     xp: Any = np if prompts.on_host and not is_traced(fields) else jnp
     row = np.arange(count, dtype=np.int32) % rows
-    held, lengths = (xp.asarray(field)[row] for field in fields)
+    held, lengths, unread = (xp.asarray(field)[row] for field in fields)
     own = xp.asarray(prompts.mask).sum(axis=1, dtype=np.int32)
     limit = size + width + max_tokens if context._grows else size
     if context._grows:
@@ -88,17 +90,19 @@ def after(params: Model, context: Context, prompts: Prompts, max_tokens: int) ->
     in_prompt, mask = back <= own[:, None], back <= (own + lengths)[:, None]
     places = xp.where(in_prompt, size + width - back, (lengths + own)[:, None] - back)
     tokens = xp.take_along_axis(xp.hstack([held, prompts.tokens]), xp.where(mask, places, 0), axis=1)
-    failed = (jnp if is_traced(context._failed) else np).asarray(context._failed)[row]
+    failed = arrays_for(context._failed).asarray(context._failed)[row]
     prompts = Prompts(xp.where(mask, tokens, 0), mask, prompts.invalid).requiring(fits, ~failed)
-    return prompts, None if context._cache is None else Past(context._cache, row, lengths - 1)
+    return prompts, None if context._cache is None else Past(context._cache, row, lengths - unread)
 
 
 def context_of(
     params: Model, prompts: Prompts, written: Generation | None, cache: PyTree, max_len: int, grows: bool
 ) -> Context:
     """Of the prompts, with what the rows of each went on to write."""
-    tokens, lengths, failed, weights = _rows_of(prompts, written, _some_weights(params), max_len)
-    return Context(tokens, lengths, failed, cache, weights, _structure(params), params.vocabulary, grows)
+    tokens, lengths, failed, unread, weights = _rows_of(prompts, written, checksums(params), max_len)
+    return Context(
+        tokens, lengths, failed, unread, cache, weights, _structure(params), params.vocabulary, grows
+    )
 
 
 def joined(params: Model, contexts: Sequence[Context]) -> Context:
@@ -125,7 +129,7 @@ def _joined(params: Model, contexts: Sequence[Context]) -> Context:
 @functools.partial(jax.jit, static_argnames="max_len")
 @on_mesh
 def _rows_of(
-    prompts: Prompts, written: Generation | None, weights: Float[Array, "samples"], max_len: int
+    prompts: Prompts, written: Generation | None, weights: UInt32[Array, "arrays"], max_len: int
 ) -> tuple[Any, ...]:
     tokens, width, failed = prompts.tokens, prompts.tokens.shape[1], prompts.invalid
     lengths = prompts.mask.sum(axis=1, dtype=jnp.int32)
@@ -136,26 +140,15 @@ def _rows_of(
         lengths, failed = lengths.repeat(copies) + written.lengths, written.finish_reason == Finish.ERROR
     places, rows = jnp.arange(max_len, dtype=jnp.int32)[None], jnp.arange(len(tokens), dtype=jnp.int32)
     tokens = jnp.where(places < lengths[:, None], tokens[rows[:, None], first[:, None] + places], 0)
-    return tokens, lengths, failed, jnp.tile(weights[None], (len(rows), 1))
+    return (
+        tokens,
+        lengths,
+        failed,
+        jnp.clip(lengths, 1, 2 if written is None else 1),
+        jnp.tile(weights[None], (len(rows), 1)),
+    )
 
 
 def _structure(params: Model) -> Hashable:
     leaves, structure = jax.tree.flatten(params)
     return structure, tuple((np.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
-
-
-@jax.jit
-@on_mesh
-def _some_weights(params: Model) -> Float[Array, "samples"]:
-    """Training changes nearly every value of an array that it touches, so a few tell two models apart."""
-    arrays = [
-        leaf for leaf in jax.tree.leaves(params) if jnp.issubdtype(leaf.dtype, jnp.number) and leaf.size
-    ]
-    rows = [leaf[tuple(size // 2 for size in leaf.shape[:-1])].ravel()[:_SAMPLED_WEIGHTS] for leaf in arrays]
-    return jax.lax.stop_gradient(jnp.concatenate([jnp.zeros(0), *rows]).real.astype(jnp.float32))
-
-
-@jax.jit
-@on_mesh
-def _differs(kept: Float[Array, "rows samples"], now: Float[Array, "samples"]) -> Bool[Array, "rows"]:
-    return ~((kept == now[None]) | (jnp.isnan(kept) & jnp.isnan(now[None]))).all(axis=1)

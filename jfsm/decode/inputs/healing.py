@@ -1,67 +1,109 @@
-"""The end of a prompt: taking its last token back, or warning that it will split a token."""
+"""Which prompts give their last token back, so that a generated token may span the prompt's end."""
 
 import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Set
-from typing import Any
+from typing import Any, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
+from jfsm._errors import UnsupportedError
+from jfsm._tracing import arrays_for, is_traced
+from jfsm._values import read_flag
+from jfsm.decode.inputs.constraints import Guide
+from jfsm.decode.inputs.given import Given
+from jfsm.decode.inputs.options import Options
 from jfsm.decode.model import Prompts
 from jfsm.matchers import NO_TOKEN
-from jfsm.tokens import Vocabulary, next_bytes, spellings, token_sizes
+from jfsm.tokens import (
+    FREE_START,
+    Start,
+    Vocabulary,
+    fewest_tokens,
+    start_of_table,
+    token_sizes,
+    would_join,
+)
 
-_PROMPTS_CHECKED = 32
+Taken: TypeAlias = Int[Array | np.ndarray, "prompts"]  # the token that each gives back, or `NO_TOKEN`
+
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
-def last_tokens(prompts: Prompts, vocabulary: Vocabulary) -> Int[Array | np.ndarray, "prompts"]:
-    """Those that healing takes back. A special token stays, and so does a prompt's only one."""
-    xp: Any = np if prompts.on_host else jnp
-    sizes = token_sizes(vocabulary) if prompts.on_host else spellings(vocabulary).size
-    last = prompts.tokens[:, -1]
-    return xp.where((sizes[last] > 0) & (prompts.mask.sum(axis=1) > 1), last, np.int32(NO_TOKEN))
-
-
-def without_last(prompts: Prompts, taken: Int[Array | np.ndarray, "prompts"]) -> Prompts:
-    xp: Any = np if prompts.on_host else jnp
-
-    def shifted(rows: Any) -> Any:
-        return xp.where(taken[:, None] == NO_TOKEN, rows, xp.pad(rows[:, :-1], ((0, 0), (1, 0))))
-
-    return prompts._replace(tokens=shifted(prompts.tokens), mask=shifted(prompts.mask))
-
-
-def warn_of_split_tokens(
-    prompts: Prompts, first_bytes: Callable[[int], Set[int]], vocabulary: Vocabulary, can_heal: bool = True
-) -> None:
-    """If most of the bytes that may follow a prompt would share a token with its end."""
-    if not prompts.on_host:
-        return
-    for row, token in enumerate(last_tokens(prompts, vocabulary)[:_PROMPTS_CHECKED].tolist()):
-        joining = set() if token == NO_TOKEN else next_bytes(vocabulary, token)
-        if joining and 2 * len(joining & first_bytes(row)) > len(first_bytes(row)):
-            text = (vocabulary.tokens[token] or b"").decode(errors="replace")
-            advice = "Pass `heal=True`." if can_heal else "Move it to the start of each item."
-            _warn_once(
-                f"A prompt ends in {text!r}, which this vocabulary would join to the start of the answer. "
-                f"Models answer badly after half a token. {advice}"
+def tokens_to_heal(given: Given, guide: Guide, options: Options, vocabulary: Vocabulary) -> Taken:
+    tables, marker, _ = guide
+    if options.heal is not None:
+        if read_flag("heal", options.heal) and guide.begins_with_catalogue:
+            raise UnsupportedError(
+                "`heal` changes the first tokens, and `from_token_sequences` fixes them. Use `jfsm.choice`."
             )
-            return
+        return chosen_tokens(given, FREE_START, options.heal, vocabulary)
+    starts = [start_of_table(table, vocabulary) for table in tables] or [FREE_START]
+    start = Start(*map(arrays_for(starts).concatenate, zip(*starts, strict=True)))
+    taken = chosen_tokens(given, start if marker is None else FREE_START, None, vocabulary)
+    if guide.begins_with_catalogue:
+        _warn_of_half_tokens(taken, vocabulary)
+        return np.full(len(taken), NO_TOKEN, np.int32)
+    if not read_flag("close_in_budget", options.close_in_budget):
+        return taken
+    # A budget that just holds the shortest match has no token to spare for the prompt's end.
+    spare = options.max_tokens - (0 if marker is None else int(fewest_tokens(marker.table)))
+    return _only(taken, start.fewest_tokens < spare)
 
 
-def _warn_once(message: str) -> None:
-    """For each line of the user's. Python forgets what it has shown whenever JAX compiles."""
+def chosen_tokens(given: Given, start: Start, heal: bool | None, vocabulary: Vocabulary) -> Taken:
+    """For rows whose texts begin as `start` says."""
+    if heal is None:
+        last = last_tokens(given.prompts, vocabulary)
+        return _only(last, would_join(last, start, vocabulary) & (given.unread > 1))
+    if read_flag("heal", heal):
+        return last_tokens(given.prompts, vocabulary)
+    return np.full(len(given.prompts.tokens), NO_TOKEN, np.int32)
+
+
+def last_tokens(prompts: Prompts, vocabulary: Vocabulary) -> Taken:
+    """Those that healing can take back. A special token stays, and so does a prompt's only one."""
+    last = prompts.tokens[:, -1]
+    size = arrays_for(last).asarray(token_sizes(vocabulary))[last]
+    return _only(last, (size > 0) & (prompts.mask.sum(axis=1) > 1))
+
+
+def healed(given: Given, taken: Taken, stays: Bool[Array | np.ndarray, "#prompts"] | bool = False) -> Given:
+    """The prompts without the tokens that were taken. Those in `stays` lack theirs already."""
+    if unless_none(taken) is None:
+        return given
+    drops = (taken != NO_TOKEN) & arrays_for(stays).logical_not(stays)
+    return given._replace(prompts=given.prompts.without_last(drops), taken=taken)
+
+
+def unless_none(taken: Taken) -> Taken | None:
+    """None if the host can see that no row heals. The call then runs a program without healing."""
+    return taken if is_traced(taken) or (taken != NO_TOKEN).any() else None
+
+
+def _only(tokens: Taken, wanted: Bool[Array | np.ndarray, "#prompts"]) -> Taken:
+    return arrays_for((tokens, wanted)).where(wanted, tokens, np.int32(NO_TOKEN))
+
+
+def _warn_of_half_tokens(taken: Taken, vocabulary: Vocabulary) -> None:
+    if is_traced(taken) or (taken == NO_TOKEN).all():
+        return
+    text = (vocabulary.tokens[taken.max()] or b"").decode(errors="replace")
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
-    _warn_at(message, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
+    _warn_once(
+        f"A prompt ends in {text!r}, which this vocabulary would join to the start of a catalogue's items. "
+        "Models answer badly after half a token. Move it to the start of each item.",
+        frame.f_code.co_filename,
+        frame.f_lineno,
+        frame.f_globals.get("__name__", ""),
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _warn_at(message: str, file: str, line: int, module: str) -> None:
+def _warn_once(message: str, file: str, line: int, module: str) -> None:
+    """For each line of the user's. Python forgets what it has shown whenever JAX compiles."""
     warnings.warn_explicit(message, UserWarning, file, line, module)

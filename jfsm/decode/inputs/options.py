@@ -53,7 +53,7 @@ class Options:
     close_in_budget: bool = False
     think_until: str | int | None = None
     think_tokens: Count | None = None
-    heal: bool = False
+    heal: bool | None = None
     draft_tokens: int | None = None
     batch_size: int | None = None
     context: Contexts | None = None
@@ -79,7 +79,7 @@ class Keywords(TypedDict, total=False):
     close_in_budget: bool
     think_until: str | int | None
     think_tokens: Count | None
-    heal: bool
+    heal: bool | None
     draft_tokens: int | None
     context: Contexts | None
     keep_context: bool

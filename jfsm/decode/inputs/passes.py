@@ -18,7 +18,7 @@ def with_past(request: Request, past: Past | None) -> Request:
     has_unread = request.prompts.mask.sum(axis=1) > past.length
     if not (is_traced(has_unread) or has_unread.all()):
         raise Error(
-            "`heal` takes a token from the prompt, which is empty. Move the context's last word to it."
+            "`heal` takes a token from the prompt, which is empty, and the context's last was sampled."
         )
     return request._replace(prompts=request.prompts.requiring(has_unread), past=past)
 
@@ -51,7 +51,7 @@ def unread_width(params: Model, request: Request, given_width: int) -> int:
     if past is None:
         return prompts.tokens.shape[1]
     if not prompts.on_host:
-        return given_width + 1
+        return given_width + 2  # A context's cache lacks up to two tokens.
     return bucket(int((prompts.mask.sum(axis=1) - past.length).max()), MIN_PROMPT_WIDTH)
 
 

@@ -32,6 +32,7 @@ def read_prompts(
     mask: Any,
     chat_options: Mapping[str, Any] | None = None,
     context: Context | None = None,
+    may_be_empty: bool = False,
 ) -> tuple[Prompts, bool]:
     """The rows, and whether the prompt was a single one, whose results have no batch axis.
 
@@ -43,7 +44,7 @@ def read_prompts(
     chat_options = _read_chat_options(chat_options, prompt)
     prompt, mask, vocabulary = gathered(prompt), gathered(mask), params.vocabulary
     readable = optional_members(params).num_input_ids or len(vocabulary)
-    known = _Ids(min(len(vocabulary), readable), start_id(vocabulary), context is not None)
+    known = _Ids(min(len(vocabulary), readable), start_id(vocabulary), may_be_empty or context is not None)
     if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
@@ -60,6 +61,10 @@ def read_prompts(
         return _pad(rows, known), False
     rows, single = _unmasked(prompt, mask, ndims=(1, 2))
     return _pad(rows, known), single
+
+
+def has_chat(prompt: Any) -> bool:
+    return _is_chat(prompt) or (_is_list(prompt) and any(map(_is_chat, prompt)))
 
 
 def _unmasked(ids: Any, mask: Any, ndims: tuple[int, ...]) -> tuple[list[Int[np.ndarray, "_length"]], bool]:
@@ -100,7 +105,7 @@ def _read_chat_options(options: Any, prompt: Any) -> Mapping[str, Any]:
         return {}
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
         raise Error(f"`chat_options` must be a dict of the chat template's arguments, not {options!r}.")
-    if options and not (_is_chat(prompt) or (_is_list(prompt) and any(map(_is_chat, prompt)))):
+    if options and not has_chat(prompt):
         raise Error("`chat_options` go to the chat template, but `prompt` holds no chat messages.")
     return options
 

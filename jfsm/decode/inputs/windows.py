@@ -10,16 +10,17 @@ import numpy as np
 from jaxtyping import Int
 
 from jfsm._progress import building, quietly, track
-from jfsm._tracing import is_traced
-from jfsm.decode.inputs.call import Call, fit_given, planned, read_given, read_request
-from jfsm.decode.inputs.constraints import check_count, read_matcher
+from jfsm._tracing import arrays_for, is_traced
+from jfsm.decode.inputs.call import Call, fit_given, healed_request, planned, read_request
+from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, read_guide
 from jfsm.decode.inputs.contexts import joined
+from jfsm.decode.inputs.given import Given, read_given
+from jfsm.decode.inputs.healing import Taken, healed, tokens_to_heal, unless_none
 from jfsm.decode.inputs.options import Constraints, Options, Prompt
 from jfsm.decode.inputs.passes import with_past, with_shared_prefix
 from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model
 from jfsm.decode.results.generation import Generation
-from jfsm.matchers import Matcher
 
 # Slots stand idle only at a window's end, while its last rows finish.
 _BATCHES, _BATCHES_OF_CONSTRAINTS = 32, 4
@@ -33,10 +34,9 @@ class Windows:
         """Each window holds a whole number of times `batch` prompts."""
         self._params, self._options = params, options
         given, _ = fit_given(params, read_given(params, prompt, options, options.max_tokens), options)
-        self._given = given._replace(single=False)
+        given = given._replace(single=False)
         self._each = list(fsm) if isinstance(fsm, list | tuple) and are_many(fsm) else []
         self.prompts = len(given.prompts.tokens)
-        request = read_request(params.vocabulary, None if self._each else fsm, given.prompts, options)
         batches = max(_BATCHES_OF_CONSTRAINTS, _MANY_CONSTRAINTS // batch) if self._each else _BATCHES
         # A window keeps the cache of all its rows, so then it is small.
         self._size = min(self.prompts, batch * (1 if options.keep_context else batches))
@@ -45,32 +45,45 @@ class Windows:
         if self._each:
             check_count(len(self._each), self.prompts)
             with building():
-                for first in track(self._firsts, "checking constraints"):
-                    self._matcher(first)
+                taken = [self._check(given, first) for first in track(self._firsts, "checking constraints")]
+            self._given = healed(given, arrays_for(taken).concatenate(taken)[: self.prompts])
+            request = read_request(
+                params, read_guide(None, self.prompts, params.vocabulary, options), self._given, options
+            )
+        else:
+            self._given, request = healed_request(params, fsm, given, options)
         self.request = with_shared_prefix(params, with_past(request, given.past)).with_row_keys()
 
     def __iter__(self) -> Iterator[Call]:
         return map(self._call, self._firsts)
 
     def _call(self, first: int) -> Call:
-        request, options = self.request.take(self._rows(first)), self._options
+        rows, options = self._rows(first), self._options
+        request, given = self.request.take(rows), self._given.take(rows)
         if self._each:
-            matcher = self._limits.run(self._matcher, first)
+            guide = self._limits.run(self._guide, first)
+            matcher = self._limits.run(build_matcher, guide, given.taken, self._params.vocabulary, options)
             request = request._replace(rules=dataclasses.replace(request.rules, matcher=matcher))
         prompts = request.prompts.trimmed() if request.prompts.on_host else request.prompts
         prompts, capacity = fit_shapes(self._params, prompts, options.max_tokens)
         request = request._replace(prompts=prompts, real=np.int32(min(self._size, self.prompts - first)))
-        return planned(self._params, request, self._given, capacity, options)
+        return planned(self._params, request, given, capacity, options, self.prompts)
 
     def _rows(self, first: int) -> Int[np.ndarray, "size"]:
         """The last window repeats its last prompt, so that it runs the same program."""
         return np.arange(first, first + self._size).clip(max=self.prompts - 1)
 
-    def _matcher(self, first: int) -> Matcher:
-        rows = self._rows(first)
-        fsm, prompts = [self._each[row] for row in rows], self._given.prompts.take(rows)
+    def _guide(self, first: int) -> Guide:
+        fsm = [self._each[row] for row in self._rows(first)]
         with quietly():  # The whole run has a bar, and each window would flash another.
-            return read_matcher(fsm, prompts, self._params.vocabulary, self._options, first)[0]
+            return read_guide(fsm, len(fsm), self._params.vocabulary, self._options, first)
+
+    def _check(self, given: Given, first: int) -> Taken:
+        """Raises what building this window would. Gives the tokens that healing takes from its prompts."""
+        guide, vocabulary = self._guide(first), self._params.vocabulary
+        taken = tokens_to_heal(given.take(self._rows(first)), guide, self._options, vocabulary)
+        build_matcher(guide, unless_none(taken), vocabulary, self._options)
+        return taken
 
 
 def are_many(fsm: Constraints) -> bool:

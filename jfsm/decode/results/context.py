@@ -5,14 +5,13 @@ import functools
 from collections.abc import Hashable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree, UInt32
 
 from jfsm._errors import Error
 from jfsm._meshes import on_mesh, replicated
-from jfsm._tracing import is_traced
+from jfsm._tracing import arrays_for, is_traced
 from jfsm.tokens import Vocabulary
 
 
@@ -36,9 +35,11 @@ class Context:
     tokens: Int[Array, "rows max_len"]
     lengths: Int[Array, "rows"]
     _failed: Bool[Array, "rows"]  # the row ended in `Finish.ERROR`, and so does whatever follows it
-    # It lacks each row's last token, whose logits an empty prompt needs. None for a model without cursors.
-    _cache: PyTree
-    _weights: Float[Array, "rows samples"]  # a few of each array's values
+    # How many of the last tokens the cache lacks: one, whose logits an empty prompt needs, and after
+    # `prefill` a second, since healing may take one back.
+    _unread: Int[Array, "rows"]
+    _cache: PyTree  # None for a model without cursors
+    _weights: UInt32[Array, "rows arrays"]  # a checksum of each of the model's arrays
     _model: Hashable = dataclasses.field(metadata={"static": True})  # its structure and shapes
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     _grows: bool = dataclasses.field(metadata={"static": True})  # no `max_len` was asked for
@@ -47,7 +48,7 @@ class Context:
         """A copy of these rows, in this order. A traced index that is out of range fails its row."""
         count = len(self.lengths)
         index = np.arange(count)[rows] if isinstance(rows, slice) else rows
-        index = (jnp if is_traced(index) else np).asarray(index)
+        index = arrays_for(index).asarray(index)
         if index.ndim > 1 or index.dtype.kind not in "iu" or not index.size:
             raise Error(f"Pick a context's rows by an integer, a slice or an Int[B], not {rows!r}.")
         index = index.reshape(-1)

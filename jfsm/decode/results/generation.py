@@ -22,6 +22,8 @@ from jfsm._tracing import is_traced
 from jfsm.automata import Automaton
 from jfsm.decode.results import display
 from jfsm.decode.results.context import Context
+from jfsm.decode.results.sampled_with import SampledWith
+from jfsm.matchers import NO_TOKEN
 from jfsm.schema import SchemaLike, parser_for
 from jfsm.tokens import Vocabulary, token_sizes
 from jfsm.tools import ToolCalls, message_parser
@@ -29,6 +31,7 @@ from jfsm.tools import ToolCalls, message_parser
 RUNNING = 0  # the `finish_reason` of a row that is still being written
 
 _ROWS_SHOWN = 20
+_NOT_SHOWN: dict[str, Any] = dict.fromkeys(["context", "prompt_tokens", "prompt_mask", "_sampled_with"])
 
 
 class Finish(enum.IntEnum):
@@ -63,6 +66,9 @@ class Generation:
             that was sampled. -1 where fewer were possible, and an end-of-text id past a row's length.
         top_logprobs: Their log-probabilities: -inf where fewer were possible, and 0 past a row's length.
         steps: The passes of the model that each row took part in, with the prefill as one.
+        prompt_tokens: What the model read before `tokens`, padded on the left: the context's tokens and the
+            prompt's, less the last if the row is `healed`. The two always join into the sampled sequence.
+        prompt_mask: Which of `prompt_tokens` are real.
         context: With `keep_context=True`: each row's prompt and tokens, for a later call to go on from.
     """
 
@@ -75,8 +81,9 @@ class Generation:
     logprobs: Float[Array, "*batch max_tokens"]
     model_logprobs: Float[Array, "*batch max_tokens"]
     _cut: Int[Array, "*batch"]  # bytes that a stop string removes from the end of the text
-    _healed: Int[Array, "*batch"]  # bytes at the start that spell the prompt's end again
-    _text_start: Int[Array, "*batch"]  # bytes before the text: those, the thinking and its marker
+    _taken: Int[Array, "*batch"]  # the prompt's last token, if healing took it back
+    _closed: Bool[Array, "*batch"]  # a constraint's match under `close_in_budget`
+    _text_start: Int[Array, "*batch"]  # bytes before the text: the taken token's, the thinking and its marker
     _marker_size: Int[Array, "*batch"]  # bytes, or 0 if the marker never came
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     scores: Float[Array, "*batch"] | None = None
@@ -84,6 +91,14 @@ class Generation:
     top_logprobs: Float[Array, "*batch max_tokens k"] | None = None
     steps: Int[Array, "*batch"] | None = None
     context: Context | None = None
+    prompt_tokens: Int[Array, "*batch width"] | None = None
+    prompt_mask: Bool[Array, "*batch width"] | None = None
+    _sampled_with: SampledWith | None = None
+
+    @property
+    def healed(self) -> Bool[Array | np.ndarray | np.generic, "*batch"]:
+        """Which rows begin their `tokens` by spelling the prompt's last token again."""
+        return self._taken != NO_TOKEN
 
     @property
     def text(self) -> Any:
@@ -106,10 +121,11 @@ class Generation:
         """One part of each row as text, in which the tokens in `marks` are written as it says."""
         if is_traced(self):
             raise Error("Text is made on the host. Return the Generation from `jit` and read it there.")
-        tokens, lengths, healed, start, marker, cut = jax.device_get(
-            (self.tokens, self.lengths, self._healed, self._text_start, self._marker_size, self._cut)
+        tokens, lengths, taken, start, marker, cut = jax.device_get(
+            (self.tokens, self.lengths, self._taken, self._text_start, self._marker_size, self._cut)
         )
         texts = np.empty(np.shape(lengths), object)
+        healed = np.where(taken == NO_TOKEN, 0, token_sizes(self._vocabulary)[taken])
         for row in np.ndindex(texts.shape):
             ids = tokens[row][: lengths[row]]
             data = token_bytes(self._vocabulary, ids)
@@ -138,6 +154,7 @@ class Generation:
 
         Raises:
             Error: Naming the first row that ended in an error, was cut off by `max_tokens` or is not valid.
+                A row that was cut off is refused even if its text so far is a match, as "19" is of 1969.
 
         Example:
             >>> out = jfsm.generate(params, jfsm.json_schema(bool), ["Is it?", "Was it?"], max_tokens=8)
@@ -153,12 +170,12 @@ class Generation:
         else:
             parser, parts = parser_for(schema), [self.text]
         texts = [np.array(part, object) for part in parts]
-        finish_reason, matched = jax.device_get((self.finish_reason, self.matched))
+        finish_reason, closed = jax.device_get((self.finish_reason, self._closed))
         parsed = np.empty(texts[0].shape, object)
         for row in np.ndindex(parsed.shape):
             try:
                 read = functools.partial(parser, *(part.item(row) for part in texts))
-                parsed[row] = _parse_row(read, row, finish_reason[row], matched[row])
+                parsed[row] = _parse_row(read, row, finish_reason[row], closed[row])
             except Error:
                 if errors == "raise":
                     raise
@@ -177,23 +194,27 @@ def effective_size(log_weights: Float[Array | np.ndarray, "*prompts n"]) -> Floa
     return weights.sum(axis=-1) ** 2 / jnp.maximum((weights**2).sum(axis=-1), 1)
 
 
-def _parse_row(read: Callable[[], Any], row: tuple[int, ...], finish: Any, matched: Any) -> Any:
+def _parse_row(read: Callable[[], Any], row: tuple[int, ...], finish: Any, closed: Any) -> Any:
     name = f"Row {row[0] if len(row) == 1 else row}" if row else "The text"
-    advice = "Raise `max_tokens`, or pass `close_in_budget=True`."
     if finish == Finish.ERROR:
         raise Error(f"{name} ended in `Finish.ERROR`, so it holds no answer.")
-    if finish == Finish.LENGTH and not matched:
-        raise Error(f"{name} was cut off before its end. {advice}")
+    if finish == Finish.LENGTH and not closed:
+        raise Error(
+            f"{name} was cut off before its end. Raise `max_tokens`, or with a constraint, pass "
+            "`close_in_budget=True`."
+        )
     try:
         return read()
     except (ValueError, AssertionError) as error:  # As for Pydantic, either is a check that failed.
         if finish == Finish.LENGTH:
-            raise Error(f"{name} ran out of tokens, and does not parse: {error}. {advice}") from error
+            raise Error(
+                f"{name} ran out of tokens, and does not parse: {error}. Raise `max_tokens`."
+            ) from error
         raise Error(f"{name} does not parse: {error}") from error
 
 
 def _summary(generation: Generation) -> display.Summary:
-    generation = dataclasses.replace(generation, context=None)
+    generation = dataclasses.replace(generation, **_NOT_SHOWN)
     if not _holds_rows(generation):
         tokens = generation.tokens
         found = f"{tokens.dtype}{list(tokens.shape)}" if hasattr(tokens, "dtype") else reprlib.repr(tokens)
@@ -222,7 +243,7 @@ def _holds_rows(generation: Generation) -> bool:
     """JAX also builds this class around tracers, shapes, axes and whatever `jax.tree.map` gives."""
     names = (field.name for field in dataclasses.fields(generation) if field.name != "_vocabulary")
     fields = {name: getattr(generation, name) for name in names}
-    for name in ("scores", "top_tokens", "top_logprobs", "steps", "context"):
+    for name in ("scores", "top_tokens", "top_logprobs", "steps", *_NOT_SHOWN):
         if fields[name] is None:
             del fields[name]
     if is_traced(generation) or not all(
@@ -240,6 +261,7 @@ def _holds_rows(generation: Generation) -> bool:
         and all(value.shape[:-1] == tokens.shape for value in per_rank)
         and all(value.shape == tokens.shape[:-1] for value in fields.values())
         and bool(((tokens >= 0) & (tokens < len(generation._vocabulary))).all())
+        and generation._taken.dtype.kind == "i"
         and bool(np.isin(generation.finish_reason, list(Finish)).all())
     )
 

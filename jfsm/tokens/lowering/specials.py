@@ -31,7 +31,7 @@ def with_specials(moves: TokenMoves, edges: Edges, in_part: Bool[np.ndarray, "st
     token_class[list(edges)] = moves.classes + np.arange(len(edges))
     is_used = np.zeros(moves.classes + len(edges), bool)
     is_used[0] = is_used[token_class] = True
-    renumbered = (is_used.cumsum() - 1).astype(index_dtype(is_used.sum()))
+    renumbered = (is_used.cumsum() - 1).astype(index_dtype(int(is_used.sum())))
     own = [pairs[:, in_part[pairs[0]]] for pairs in edges.values()]
     source, target = np.hstack(own).astype(moves.source.dtype)
     move_class = token_class[list(edges)].repeat([pairs.shape[1] for pairs in own])

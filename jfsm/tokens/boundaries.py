@@ -1,0 +1,108 @@
+"""Whether a vocabulary would join a token to the text that follows it, as it joins " " to "Paris".
+
+A set of bytes is 256 bits in eight words, so that the host and the device can run the same test.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt32
+
+from jfsm._meshes import on_mesh
+from jfsm._tracing import arrays_for, is_traced
+from jfsm.tokens.token_fsm import State, TokenFSM, stacked_rows
+from jfsm.tokens.vocabulary import Vocabulary
+
+ByteSets: TypeAlias = UInt32[Array | np.ndarray, "#rows 8"]
+
+_ROWS_AT_ONCE = 32  # A stack may have thousands, and each makes a mask of the whole vocabulary.
+
+
+class Start(NamedTuple):
+    """How the texts of each row's constraint begin."""
+
+    first_bytes: ByteSets
+    is_free: Bool[Array | np.ndarray, "#rows"]
+    fewest_tokens: Int[Array | np.ndarray, "#rows"]
+
+
+FREE_START = Start(np.zeros((1, 8), np.uint32), np.ones(1, bool), np.zeros(1, np.int32))
+
+
+def start_of_texts(rows: Iterable[Iterable[str]]) -> Start:
+    """For a list of options in each row."""
+    sets = [
+        _as_sets(np.array([[*text[:1].encode(errors="replace"), -1][0] for text in texts])) for texts in rows
+    ]
+    return FREE_START._replace(
+        first_bytes=np.stack(list(map(np.bitwise_or.reduce, sets))), is_free=np.zeros(1, bool)
+    )
+
+
+def start_of_table(table: TokenFSM, vocabulary: Vocabulary) -> Start:
+    """On the host, unless the table is traced."""
+    if is_traced(table):
+        return _start(table, _edges(vocabulary).first_byte)
+    if Start not in table._memo:
+        with jax.ensure_compile_time_eval():
+            table._memo[Start] = jax.device_get(_start(table, _edges(vocabulary).first_byte))
+    return table._memo[Start]
+
+
+def would_join(
+    tokens: Int[Array | np.ndarray, "rows"], start: Start, vocabulary: Vocabulary
+) -> Bool[Array | np.ndarray, "rows"]:
+    """Whether longer tokens go on from each of these with most of its row's first bytes.
+
+    Free text may begin with anything, so there only a token that ends in a space counts.
+    """
+    xp, edges = arrays_for((tokens, start)), _edges(vocabulary)
+    next_bytes, ends_in_space = (
+        xp.asarray(array)[tokens] for array in (edges.next_bytes, edges.ends_in_space)
+    )
+    joined, every = (
+        xp.bitwise_count(sets).sum(axis=1) for sets in (next_bytes & start.first_bytes, start.first_bytes)
+    )
+    return xp.where(start.is_free, ends_in_space, 2 * joined > every)
+
+
+class _Edges(NamedTuple):
+    first_byte: Int[np.ndarray, "vocab"]  # -1 for a token without bytes
+    ends_in_space: Bool[np.ndarray, "vocab"]
+    next_bytes: UInt32[np.ndarray, "vocab 8"]  # those that follow the token at the start of a longer one
+
+
+@functools.lru_cache(maxsize=4)
+def _edges(vocabulary: Vocabulary) -> _Edges:
+    trie = vocabulary._trie
+    children = np.zeros((len(trie.parent), 8), np.uint32)
+    np.bitwise_or.at(
+        children, (trie.parent[1:], trie.symbol[1:] // 32), (1 << trie.symbol[1:] % 32).astype(np.uint32)
+    )
+    first_byte = np.array([token[0] if token else -1 for token in vocabulary.tokens], np.int32)
+    return _Edges(first_byte, trie.symbol[trie.end_node] == ord(" "), children[trie.end_node])
+
+
+@jax.jit
+@on_mesh
+def _start(table: TokenFSM, first_byte: Int[Array, "vocab"]) -> Start:
+    def of_row(state: State) -> Start:
+        allowed = table.allowed(state)
+        sets = _as_sets(jnp.where(allowed, first_byte, -1))
+        return Start(
+            lax.reduce(sets, np.uint32(0), lax.bitwise_or, [0]), allowed.all(), table.distance(state)
+        )
+
+    rows = stacked_rows(table) or 1
+    return lax.map(of_row, table.init(rows), batch_size=min(rows, _ROWS_AT_ONCE))
+
+
+def _as_sets(byte: Int[Array | np.ndarray, "n"]) -> UInt32[Array | np.ndarray, "n 8"]:
+    """Each byte as a set of one. -1 gives the empty set."""
+    word, bit = byte[:, None] >> 5, (byte[:, None] & 31).astype(np.uint32)
+    return (word == np.arange(8, dtype=np.int32)[None]).astype(np.uint32) << bit
