@@ -17,7 +17,7 @@ BELOW = {
     "tools": {"automata", "schema", "tokens"},
     "matchers": {"automata", "tokens"},
     "processors": {"tokens"},
-    "models": {"tokens"},
+    "models": {"tokens", "processors"},
     "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
     "_harness": {"decode"},
 }

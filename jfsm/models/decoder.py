@@ -1,29 +1,23 @@
 """One decoder for every family. `Config` says where they differ."""
 
-import dataclasses
+import copy
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from jfsm._errors import Error, UnsupportedError
 from jfsm._tracing import is_traced
 from jfsm.models import passes
 from jfsm.models.config import Config
+from jfsm.models.generation_config import generation_options, read_settings
 from jfsm.models.layers.cache import Cache, Extended
 from jfsm.models.modules import Group, plain
+from jfsm.models.origin import Identity, Origin
 from jfsm.models.weights import Weights
 from jfsm.tokens import Vocabulary, encoder_digest, tokenizer_of
-
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """The checkpoint that a decoder came from. All are equal, so that like checkpoints share programs."""
-
-    name: str = dataclasses.field(compare=False)
-    config: dict[str, Any] = dataclasses.field(compare=False)
-    generation_config: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
 class Decoder(Group):
@@ -33,7 +27,7 @@ class Decoder(Group):
         self, config: Config, weights: Weights, vocabulary: Vocabulary, origin: Origin | None = None
     ) -> None:
         super().__init__(weights)
-        self._origin = origin
+        self._identity = nnx.data(Identity(origin, vocabulary))
         self._config = config
         self.vocabulary = vocabulary
         # Equal vocabularies may encode prompts differently, and jit must not swap one for the other.
@@ -50,6 +44,22 @@ class Decoder(Group):
     @property
     def num_input_ids(self) -> int:
         return self._config.vocab_size
+
+    @property
+    def suppressed_ids(self) -> tuple[int, ...]:
+        """The `suppress_tokens` of the checkpoint's generation config, in order."""
+        origin = self._identity.origin
+        return origin.suppressed_ids if origin else ()
+
+    @property
+    def generation_options(self) -> dict[str, Any]:
+        """Options with which `generate` follows the checkpoint's generation config, as transformers does.
+
+        It warns of any setting that they leave out.
+        """
+        origin = self._identity.origin
+        settings = read_settings(origin.config, origin.generation_config) if origin else {}
+        return generation_options(copy.deepcopy(settings), self.context_length, self.vocabulary.eos_ids)
 
     def forward(
         self, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
@@ -126,14 +136,14 @@ class Decoder(Group):
 
 def loaded(params: Any, function: str, may_be_traced: bool = False) -> tuple[Config, Weights, Origin]:
     """The pieces of a model that came from a checkpoint. Its weights are in containers of their own."""
-    if not isinstance(params, Decoder) or params._origin is None:
+    if not isinstance(params, Decoder) or params._identity.origin is None:
         raise UnsupportedError(
             f"jfsm.{function} takes a model from jfsm.load, not a {type(params).__name__}. "
             "Any other is a pytree, which Flax and Orbax can adapt and save."
         )
     if is_traced(params) and not may_be_traced:
         raise Error(f"jfsm.{function} runs on the host, so call it outside jit.")
-    return params._config, plain(params), params._origin
+    return params._config, plain(params), params._identity.origin
 
 
 def _checked(tokens: Any, mask: Any) -> tuple[Int[Array, "batch time"], Bool[Array, "batch time"]]:

@@ -17,8 +17,10 @@ from jfsm._errors import Error
 from jfsm.models.checkpoints.source import Source
 from jfsm.models.checkpoints.tensors import open_tensors, read_weights
 from jfsm.models.checkpoints.tokenizer import read_tokenizer
-from jfsm.models.decoder import Decoder, Origin
+from jfsm.models.decoder import Decoder
 from jfsm.models.families import read_config, text_fields
+from jfsm.models.generation_config import read_settings, suppressed_ids
+from jfsm.models.origin import Origin
 from jfsm.models.sharding import check_mesh
 from jfsm.models.weights import random_weights
 from jfsm.tokens import Vocabulary
@@ -73,8 +75,9 @@ def load(
         config = read_config(fields)
     tokenizer = read_tokenizer(source, fields)
     vocabulary = _vocabulary(tokenizer, named_ends)
+    suppressed = suppressed_ids(read_settings(fields, generation_config), min(len(vocabulary), config.vocab_size))
     weights = read_weights(config, files, weights_dtype, mesh, quantize is not None)
-    return Decoder(config, weights, vocabulary, Origin(source.root, fields, generation_config))
+    return Decoder(config, weights, vocabulary, Origin(source.root, fields, generation_config, suppressed))
 
 
 def random_model(
