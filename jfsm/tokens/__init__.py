@@ -13,6 +13,7 @@ from jfsm.tokens.spellings import Spellings, spellings, token_sizes
 from jfsm.tokens.suffixes import Suffixes, suffixes
 from jfsm.tokens.text.chats import encode_chat, rest_of_chat
 from jfsm.tokens.text.continuations import encode_continuations, encode_following
+from jfsm.tokens.text.control_tokens import escape_chat
 from jfsm.tokens.text.encoding import (
     check_encodable,
     encode,
@@ -22,6 +23,7 @@ from jfsm.tokens.text.encoding import (
     start_id,
     tokenizer_of,
 )
+from jfsm.tokens.text.escaped_text import ESCAPE, encode_escaped
 from jfsm.tokens.text.special_tokens import named_ids, special_ids
 from jfsm.tokens.token_fsm import (
     State,
@@ -46,6 +48,7 @@ from jfsm.tokens.vocabulary import (
 from jfsm.tokens.vocabulary_like import VocabularyLike
 
 __all__ = [
+    "ESCAPE",
     "FREE_START",
     "NO_ITEM",
     "UNREACHABLE",
@@ -63,9 +66,11 @@ __all__ = [
     "encode",
     "encode_chat",
     "encode_continuations",
+    "encode_escaped",
     "encode_following",
     "encode_prompts",
     "encoder_digest",
+    "escape_chat",
     "fewest_tokens",
     "from_token_sequences",
     "has_frames",

@@ -10,7 +10,10 @@ from typing import Any
 
 from jfsm._errors import Error
 from jfsm.tokens.text.continuations import encode_continuations
-from jfsm.tokens.text.encoding import encode, tokenizer_of
+from jfsm.tokens.text.control_tokens import escape_chat
+from jfsm.tokens.text.encoding import tokenizer_of
+from jfsm.tokens.text.escaped_text import encode_escaped
+from jfsm.tokens.text.special_tokens import special_ids
 from jfsm.tokens.vocabulary import Vocabulary
 
 # Arguments of `apply_chat_template` that the template never sees. jfsm does their work itself.
@@ -48,7 +51,7 @@ def encode_chat(
     try:
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         names = _names_in(template)
-        text = _write(tokenizer, list(messages), options)
+        text = _write(tokenizer, *escape_chat(vocabulary, messages, options))
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise Error(f"The chat template refused these messages: {error}") from error
     if "chat_template" in options and "messages" not in names:
@@ -56,7 +59,7 @@ def encode_chat(
     for name in sorted(options.keys() - names - _ENDINGS - {"chat_template"}):
         if options[name] is not None:
             warnings.warn(f"`chat_options` has {name!r}, which this chat template never reads.", stacklevel=2)
-    return encode(vocabulary, [text], add_special_tokens=False)[0]  # The template writes the start token.
+    return encode_escaped(vocabulary, text, add_special_tokens=False)  # The template writes the start token.
 
 
 def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> list[int]:
@@ -66,7 +69,14 @@ def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> li
         """Bytes, and negative numbers for special tokens."""
         return [symbol for id_ in ids for symbol in vocabulary.tokens[id_] or [~id_]]
 
-    whole, start = symbols(chat), symbols(held)
+    # A model may have spelled a special token's name as text, which its message now gives as that token.
+    names = {id_: name for name, id_ in special_ids(vocabulary).items() if id_ not in vocabulary.eos_ids}
+    whole: list[int] = []
+    start, ends = symbols(held), [0]
+    for id_ in chat:
+        name = list(names.get(id_, b""))
+        whole += name if name and start[len(whole) : len(whole) + len(name)] == name else symbols([id_])
+        ends.append(len(whole))
     if whole[: len(start)] != start:
         same = sum(itertools.takewhile(bool, map(operator.eq, whole, start)))
         ours, theirs = (
@@ -77,7 +87,6 @@ def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> li
             f"writes {ours!r} where the context has {theirs!r}. To `prefill` a chat without opening the "
             "assistant's turn, pass `chat_options={'add_generation_prompt': False}`."
         )
-    ends = [0, *itertools.accumulate(len(vocabulary.tokens[id_] or b"") or 1 for id_ in chat)]
     first = bisect.bisect_left(ends, len(start))
     split = bytes(whole[len(start) : ends[first]])  # of a token that the context ends inside
     try:
