@@ -1,23 +1,37 @@
 """A back end for EleutherAI's lm-evaluation-harness. Importing this module registers it as "jfsm"."""
 
+import functools
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jinja2
+import numpy as np
 from tqdm.auto import tqdm
 
 from jfsm import processors
 from jfsm._errors import Error, LimitError, UnsupportedError, raised_by
+from jfsm._harness.answers import Answers, digest, model_digest
 from jfsm._harness.likelihoods import likelihoods
 from jfsm._harness.prefixes import Ids, by_prefix
+from jfsm._harness.texts import before_stop, free_text
 from jfsm._values import read_count, read_flag
 from jfsm.decode import Finish, Model, generate_batches
 from jfsm.decode.inputs.options import Constraint
 from jfsm.decode.model import optional_members, require_model
 from jfsm.models import load
-from jfsm.tokens import compile, encoder_digest, tokenizer_of
+from jfsm.tokens import (
+    ESCAPE,
+    compile,
+    encode_continuations,
+    encode_escaped,
+    encoder_digest,
+    escape_chat,
+    special_id,
+    tokenizer_of,
+)
 
 try:
     from lm_eval import utils
@@ -47,6 +61,17 @@ _KNOWN = ("until", "max_gen_toks", "do_sample", "close_in_budget", *_SAMPLING, *
 _logger = logging.getLogger(__name__)
 
 
+class _Run(NamedTuple):
+    """The requests of one call of `generate_batches`."""
+
+    indices: list[int]
+    prompts: list[Ids]
+    constraints: list[Any]  # all None, or none of them
+    keys: list[str | None]  # in the cache
+    stops: list[str]
+    options: dict[str, Any]
+
+
 @register_model("jfsm")
 class JfsmLM(TemplateLM):
     """A model for `lm_eval.simple_evaluate`. It tokenises and truncates as the harness's `hf` back end does.
@@ -60,7 +85,10 @@ class JfsmLM(TemplateLM):
         max_length: The most tokens that the model reads. By default its `context_length`.
         add_bos_token: Whether text gets the tokenizer's special tokens. By default it does.
         chat_options: Arguments for the chat template, such as `enable_thinking`.
-        seed: For the tasks that sample.
+        think_end_token: The text, or the token's id, that ends a model's thinking. The answer follows it, and
+            only the answer is held to a constraint and cut at a task's `until`.
+        heal: As for `generate`. False reads each prompt's tokens as `hf` does.
+        seed: For the tasks that sample. By default they follow the harness's seed for NumPy.
         device: The harness passes it, but JAX chooses the device. Another kind is logged as a warning.
         **loading: For `jfsm.load`, such as `dtype` and `revision`.
 
@@ -82,7 +110,9 @@ class JfsmLM(TemplateLM):
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         chat_options: Mapping[str, object] | None = None,
-        seed: int = 0,
+        think_end_token: str | int | None = None,
+        heal: bool | None = None,
+        seed: int | None = None,
         device: str | None = None,
         **loading: Any,
     ) -> None:
@@ -90,7 +120,10 @@ class JfsmLM(TemplateLM):
         with raised_by("JfsmLM"):
             self.batch_size = _read_batch_size(batch_size, max_batch_size)
             self._adds_special = add_bos_token is None or read_flag("add_bos_token", add_bos_token)
-            self._key = jax.random.key(read_count("seed", seed, most=2**32 - 1, least=0))
+            self._healing = {} if heal is None else {"heal": read_flag("heal", heal)}
+            self._key = (
+                None if seed is None else jax.random.key(read_count("seed", seed, most=2**32 - 1, least=0))
+            )
             if not isinstance(chat_options, Mapping | None):
                 raise Error(f"`chat_options` must be a dict, not {chat_options!r}.")
             self._chat_options = dict(chat_options or {})
@@ -98,6 +131,7 @@ class JfsmLM(TemplateLM):
             self.tokenizer = tokenizer_of(self.params.vocabulary)
             if not hasattr(self.tokenizer, "apply_chat_template"):
                 raise Error("The model's vocabulary must have been made from a `transformers` tokenizer.")
+            self._marker = _read_marker(think_end_token, self.params)
             most = optional_members(self.params).context_length
             default = most or model_utils.resolve_max_length(None, self.tokenizer)
             self.max_length = default if max_length is None else read_count("max_length", max_length)
@@ -108,6 +142,8 @@ class JfsmLM(TemplateLM):
             self._constraint: Any = constraint
             if constraint is not None and not is_function:
                 self._constraint = compile(self._constraint, self.params.vocabulary)
+        self._answers: Answers | None = None
+        self._digested: tuple[Model, str] | None = None
         backend = jax.default_backend()
         if device is not None and str(device).partition(":")[0].replace("cuda", "gpu") != backend:
             _logger.warning("JAX runs on %s, not on device=%s. JAX_PLATFORMS chooses it.", backend, device)
@@ -127,26 +163,46 @@ class JfsmLM(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """The harness keeps built prompts under this name, so it holds all that they depend on."""
-        settings = f"{encoder_digest(self.params.vocabulary)} {sorted(self._chat_options.items())}"
+        settings = f"{encoder_digest(self.params.vocabulary)} {ESCAPE} {sorted(self._chat_options.items())}"
         return f"jfsm-{utils.hash_string(settings)[:16]}"
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        super().set_cache_hook(cache_hook)
+        database = getattr(cache_hook, "dbdict", None)
+        self._answers = None if database is None else Answers(database)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        if not self.tokenizer.chat_template:
+        """Control tokens' names in the messages are escaped, for `tok_encode` to keep them as text."""
+        if not self._chat_options.get("chat_template", self.tokenizer.chat_template):
             raise Error("The model has no chat template. Leave out `apply_chat_template`.")
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._chat_options,
-        )
+        try:
+            messages, options = escape_chat(self.params.vocabulary, chat_history, self._chat_options)
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **options,
+            )
+        except jinja2.TemplateError as error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if len(others) in (0, len(chat_history)):
+                raise Error(f"The chat template refused these messages: {error}") from error
+            text = self.apply_chat_template(others, add_generation_prompt)
+            utils.warning_once(_logger, f"As in `hf`, the system prompt is left out: {error}")
+            return text
+        # The harness logs and hashes this text, so it keeps only escapes that change the tokens.
+        plain = text.replace(ESCAPE, "")
+        return plain if plain == text or self.tok_encode(plain) == self.tok_encode(text) else text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:  # A chat template has written the start token already.
             start = self.tokenizer.bos_token or self.tokenizer.eos_token
             add_special_tokens = self._adds_special and not model_utils.has_bos_prefix(string, start)
+        if ESCAPE in string:
+            return encode_escaped(self.params.vocabulary, string, add_special_tokens)
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def _loglikelihood_tokens(
@@ -156,12 +212,13 @@ class JfsmLM(TemplateLM):
             pairs = [self._fitted(*request) for request in requests]
             cut = sum(len(pair[0]) < len(request[1]) for pair, request in zip(pairs, requests, strict=True))
             self._warn_of_cuts(cut)
-            answers = [(0.0, False)] * len(pairs)
-            found = likelihoods(self.params, pairs, self.batch_size)
-            for index, logprob, is_greedy in tqdm(found, "Scoring", len(pairs), disable=disable_tqdm):
-                answers[index] = logprob, is_greedy
-                if (texts := requests[index][0]) is not None:
-                    self.cache_hook.add_partial("loglikelihood", texts, answers[index])
+            keys = [self._cache_key("loglikelihood", pair) for pair in pairs]
+            answers = list(map(self._cached, keys))
+            missing = [index for index, answer in enumerate(answers) if answer is None]
+            found = likelihoods(self.params, [pairs[index] for index in missing], self.batch_size)
+            for place, logprob, is_greedy in tqdm(found, "Scoring", len(missing), disable=disable_tqdm):
+                answers[missing[place]] = logprob, is_greedy
+                self._keep(keys[missing[place]], (logprob, is_greedy))
             return answers
 
     def _fitted(self, texts: Any, context: list[int], continuation: list[int]) -> tuple[Ids, Ids]:
@@ -187,71 +244,114 @@ class JfsmLM(TemplateLM):
             owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True
         ):
             totals[index] += logprob
-        for request, total in zip(requests, totals, strict=True):
-            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         with raised_by("generate_until"):
-            runs = self._runs(requests)
-        texts = [""] * len(requests)
-        with tqdm(desc="Generating", total=len(requests), disable=disable_tqdm) as bar:
-            for indices, prompts, constraints, options in runs:
-                fsm = constraints if callable(self._constraint) else self._constraint
-                batches = generate_batches(
-                    self.params, fsm, prompts, batch_size=self.batch_size, progress=False, **options
-                )
-                rows = (
-                    row
-                    for out in map(jax.device_get, batches)
-                    for row in zip(out.text, out.tokens, out.lengths, out.finish_reason, strict=True)
-                )
-                for index, constraint, (text, ids, length, finish) in zip(
-                    indices, constraints, rows, strict=True
-                ):
-                    if finish == Finish.ERROR:
-                        raise Error(
-                            f"generate_until: In request {index}, no allowed token had a finite logit."
-                        )
-                    if (
-                        constraint is None
-                    ):  # As `hf` decodes, which may drop a first space that a match needs.
-                        text = self.tokenizer.decode(ids[:length].tolist(), skip_special_tokens=True)
-                        text = model_utils.postprocess_generated_text(text, options["stop_at"], None)
+            texts, runs = self._plan(requests)
+        with tqdm(desc="Generating", total=texts.count(None), disable=disable_tqdm) as bar:
+            for run in runs:
+                for index, key, text in zip(run.indices, run.keys, self._texts(run), strict=True):
                     texts[index] = text
-                    self.cache_hook.add_partial("generate_until", requests[index].args, text)
+                    self._keep(key, text)
                     bar.update()
         return texts
 
-    def _runs(
-        self, requests: Sequence[Instance]
-    ) -> list[tuple[list[int], list[Ids], list[Any], dict[str, Any]]]:
-        """The indices, prompts, constraints and options of each call. All are read before the first runs."""
-        alike: dict[str, list[int]] = {}
+    def _plan(self, requests: Sequence[Instance]) -> tuple[list[Any], list[_Run]]:
+        """Each request's cached text or None, and runs for the rest. All are read before the first runs."""
+        vocabulary, heal = self.params.vocabulary, self._healing.get("heal")
+        whole = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
+        constraints = list(map(self._constraint_of, requests))
+        alike: dict[tuple[str, bool, bool], list[int]] = {}
         for index, request in enumerate(requests):
             if not isinstance(settings := request.args[1], Mapping):
                 raise Error(f"A request's generation arguments must be a dict, not {settings!r}.")
-            alike.setdefault(repr(sorted(settings.items())), []).append(index)
-        runs = []
-        for indices in alike.values():
-            options, samples = _read_settings(requests[indices[0]].args[1])
-            room = self.max_length - options["max_tokens"]
-            if room < 1:
+            is_free, ids = constraints[index] is None, whole[index]
+            last = vocabulary.tokens[ids[-1]] if len(ids) > 1 else None
+            heals = last and (is_free and last.endswith(b" ") if heal is None else heal)
+            alike.setdefault((repr(sorted(settings.items())), is_free, bool(heals)), []).append(index)
+        tables = {id(None): ""}  # digests, by the identity of the constraint
+        texts, runs = [None] * len(requests), []
+        for (settings, is_free, heals), indices in alike.items():
+            options, stops, samples = _read_settings(requests[indices[0]].args[1])
+            if (room := self.max_length - options["max_tokens"] - heals) < 1:
                 raise LimitError(
                     f"max_gen_toks={options['max_tokens']} leaves no room for a prompt in "
                     f"max_length={self.max_length}."
                 )
-            whole = [self.tok_encode(requests[index].args[0]) or [self.prefix_token_id] for index in indices]
-            self._warn_of_cuts(sum(len(ids) > room for ids in whole))
-            prompts = [tuple(ids[-room:]) for ids in whole]
-            for _, members in by_prefix(prompts, _BATCHES_APART * self.batch_size):
-                if samples:
-                    self._key, key = jax.random.split(self._key)
-                    options = options | {"key": key}
-                chosen = [indices[member] for member in members]
-                constraints = [self._constraint_of(requests[index]) for index in chosen]
-                runs.append((chosen, [prompts[member] for member in members], constraints, options))
-        return runs
+            options |= self._healing | self._endings(stops, is_free)
+            if heals:  # The row may spend a token on the prompt's end alone, as on the space before a digit.
+                options |= {"heal": True, "max_tokens": options["max_tokens"] + 1}
+            self._warn_of_cuts(sum(len(whole[index]) > room for index in indices))
+            waiting = []
+            for index in indices:
+                prompt, key = tuple(whole[index][-room:]), None
+                if self._answers and not samples:
+                    if (which := id(constraints[index])) not in tables:
+                        tables[which] = digest(compile(constraints[index], vocabulary))
+                    key = self._cache_key("generate", prompt, settings, tables[which], self._marker, heal)
+                texts[index] = self._cached(key)
+                if texts[index] is None:
+                    waiting.append((index, prompt, constraints[index], key))
+            for _, members in by_prefix([row[1] for row in waiting], _BATCHES_APART * self.batch_size):
+                columns: Any = map(list, zip(*(waiting[member] for member in members), strict=True))
+                keyed = options | {"key": self._next_key()} if samples else options
+                runs.append(_Run._make([*columns, stops, keyed]))
+        return texts, runs
+
+    def _endings(self, stops: list[str], is_free: bool) -> dict[str, Any]:
+        """A stop string may be part of a match or of the thinking. Those rows go on, and are cut later."""
+        if not is_free:
+            return {"think_until": self._marker}
+        if self._marker is not None:  # A special token is in no text, so it must stop the row itself.
+            stops = [stop for stop in stops if special_id(self.params.vocabulary, stop) is not None]
+        return {"stop_at": stops or None, "include_stop": False}
+
+    def _texts(self, run: _Run) -> Iterator[str]:
+        vocabulary = self.params.vocabulary
+        fsm = run.constraints if callable(self._constraint) else self._constraint
+        batches = generate_batches(
+            self.params, fsm, run.prompts, batch_size=self.batch_size, progress=False, **run.options
+        )
+        rows = (
+            row
+            for out in map(jax.device_get, batches)
+            for row in zip(out.text, out.tokens, out.lengths, out.finish_reason, strict=True)
+        )
+        for index, prompt, constraint, (text, ids, length, finish) in zip(
+            run.indices, run.prompts, run.constraints, rows, strict=True
+        ):
+            if finish == Finish.ERROR:
+                raise Error(f"generate_until: In request {index}, no allowed token had a finite logit.")
+            if constraint is None:
+                last = prompt[-1] if self._healing.get("heal", True) else None
+                text = free_text(self.params, self.tokenizer, last, ids[:length].tolist(), text, self._marker)
+                marker = self._marker if isinstance(self._marker, str) else None
+                text = model_utils.postprocess_generated_text(text, run.stops, marker)
+            elif any(stop in text for stop in run.stops):
+                encode = functools.partial(encode_continuations, vocabulary)
+                text = before_stop(text, run.stops, compile(constraint, vocabulary), encode)
+            yield text
+
+    def _next_key(self) -> jax.Array:
+        if self._key is None:  # The harness seeds NumPy for each evaluation, and tells a back end no seed.
+            return jax.random.key(np.random.randint(2**31 - 1))
+        self._key, key = jax.random.split(self._key)
+        return key
+
+    def _cache_key(self, *request: Any) -> str | None:
+        if self._answers is None:
+            return None
+        if self._digested is None or self._digested[0] is not self.params:
+            self._digested = self.params, model_digest(self.params) + encoder_digest(self.params.vocabulary)
+        return utils.hash_string(f"{self._digested[1]} {request}")
+
+    def _cached(self, key: str | None) -> Any:
+        return self._answers.get(key) if self._answers and key else None
+
+    def _keep(self, key: str | None, answer: Any) -> None:
+        if self._answers and key:
+            self._answers.put(key, answer)
 
     def _constraint_of(self, request: Instance) -> Constraint:
         return self._constraint(request) if callable(self._constraint) else self._constraint
@@ -275,6 +375,17 @@ def _read_model(pretrained: Any, loading: dict[str, Any]) -> Model:
     return pretrained
 
 
+def _read_marker(marker: Any, params: Model) -> str | int | None:
+    """A special token's name becomes its id, since no decoded text holds it."""
+    if marker is None or marker == "":
+        return None
+    if isinstance(marker, str) and not marker.isdecimal():  # As for `hf`, digits are an id.
+        id_ = special_id(params.vocabulary, marker)
+        return marker if id_ is None else id_
+    id_ = int(marker) if isinstance(marker, str) else marker
+    return read_count("think_end_token", id_, most=len(params.vocabulary) - 1, least=0)
+
+
 def _read_batch_size(size: Any, most: Any) -> int:
     """The harness's command gives it as a string."""
     if isinstance(size, str) and size.partition(":")[0] == "auto":
@@ -282,8 +393,8 @@ def _read_batch_size(size: Any, most: Any) -> int:
     return read_count("batch_size", int(size) if isinstance(size, str) and size.isdecimal() else size)
 
 
-def _read_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """A task's generation arguments as those of `generate`, and whether it samples."""
+def _read_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], bool]:
+    """A task's generation arguments as those of `generate`, its stop strings, and whether it samples."""
     given = {name: value for name, value in given.items() if value is not None}
     try:
         settings = model_utils.normalize_gen_kwargs(given)
@@ -299,18 +410,32 @@ def _read_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
         raise Error(f"`until` must be a string or a list of them, not {given['until']!r}.")
     options = {
         "max_tokens": read_count("max_gen_toks", settings["max_gen_toks"]),
-        "stop_at": [stop for stop in settings["until"] if stop] or None,
-        "include_stop": False,
         "close_in_budget": settings.get("close_in_budget", False),
         "processors": [make(settings[name]) for name, make in _PROCESSORS.items() if name in settings],
     }
     if settings.get("top_k") in (0, -1):  # Other back ends turn it off so.
         del settings["top_k"]
     samples = read_flag("do_sample", settings["do_sample"])
-    return options | {name: settings[name] for name in _SAMPLING if samples and name in settings}, samples
+    options |= {name: settings[name] for name in _SAMPLING if samples and name in settings}
+    return options, [stop for stop in settings["until"] if stop], samples
 
 
-if __name__ == "__main__":  # The harness's own command, which now knows this back end.
-    from lm_eval.__main__ import cli_evaluate
+def _main() -> None:
+    """The harness's own command. Its defaults of one row at a time and "cuda:0" do not suit jfsm."""
+    from lm_eval._cli import HarnessCLI
+    from lm_eval.config.evaluate_config import EvaluatorConfig
 
-    cli_evaluate()
+    utils.setup_logging()
+    command = HarnessCLI()
+    arguments = command.parse_args()
+    path = getattr(arguments, "config", None)
+    given = dict(EvaluatorConfig.load_yaml_config(path) if path else {})
+    given |= {name: value for name, value in vars(arguments).items() if value is not None}
+    if given.get("model") == "jfsm":
+        arguments.batch_size = given.get("batch_size", "auto")
+        arguments.device = given.get("device", jax.default_backend())
+    command.execute(arguments)
+
+
+if __name__ == "__main__":
+    _main()

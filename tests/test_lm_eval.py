@@ -1,21 +1,24 @@
 """The back end for lm-evaluation-harness, against GPT-2 written out in NumPy."""
 
-import copy
 import doctest
 import importlib
 import json
 import pathlib
 import re
+import runpy
 import sys
 import types
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
+import transformers
 
 import jfsm
 from jfsm._harness import likelihoods
+from jfsm._harness.answers import model_digest
 from jfsm._harness.prefixes import by_prefix
 
 FOLDER = pathlib.Path(__file__).parents[1] / "models" / "gpt2"
@@ -91,12 +94,46 @@ def JfsmLM():
 
 @pytest.fixture
 def model(params, JfsmLM):
-    model = JfsmLM(params, batch_size=4)
-    model.kept = {}
-    model.set_cache_hook(
-        types.SimpleNamespace(add_partial=lambda kind, args, got: model.kept.update({(kind, args[0]): got}))
+    return JfsmLM(params, batch_size=4)
+
+
+@pytest.fixture
+def cached(tmp_path, JfsmLM):
+    """Wraps a model as `use_cache` does, always around the same file."""
+    import lm_eval.api.model
+
+    opened = []
+
+    def wrap(model):
+        opened.append(lm_eval.api.model.CachingLM(model, str(tmp_path / "cache.db")))
+        return opened[-1]
+
+    yield wrap
+    for each in opened:
+        each.dbdict.close()
+
+
+def new_tokenizer(**options):
+    backend = tokenizers.Tokenizer.from_str(TOKENIZER.to_str())
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<|endoftext|>", eos_token="<|endoftext|>", **options
     )
-    return model
+
+
+def recite(logits, tokens):
+    return jax.numpy.broadcast_to(logits[: tokens.shape[1]], (*tokens.shape, logits.shape[1]))
+
+
+def reciting(text, tokenizer=None):
+    """A model that goes on with `text` from where its prompt ends. "7" is always its second choice."""
+    tokenizer = tokenizer or new_tokenizer()
+    ids = (tokenizer.encode(text)[1:] + [END] * 64)[:64]
+    one_hot = np.eye(END + 2, dtype=np.float32)
+    return jfsm.bind(recite, 9 * one_hot[ids] + one_hot[encode("7")], tokenizer)
+
+
+def answer(model, prompt="Q:", **settings):
+    return model.generate_until(requests((prompt, {"max_gen_toks": 24, **settings})))[0]
 
 
 def test_likelihoods(model):
@@ -111,7 +148,6 @@ def test_likelihoods(model):
     found = model.loglikelihood(requests(*pairs))
     assert found == [of_texts(*pair) for pair in pairs]
     assert {is_greedy for _, is_greedy in found} == {True, False}
-    assert model.kept["loglikelihood", "é"] == found[pairs.index(("é", "ü"))]
 
 
 def test_a_prefix_a_context_and_choices_of_one_token_are_each_read_once(params, monkeypatch):
@@ -149,18 +185,16 @@ def test_rolling_likelihoods(model):
 
     found = model.loglikelihood_rolling(requests(*zip(texts)))
     assert found == pytest.approx(list(map(total, texts)), abs=5e-3)
-    assert model.kept == {("loglikelihood_rolling", text): x for text, x in zip(texts, found, strict=True)}
 
 
 def test_generation(model):
-    prompts = ["", "7", SHOTS * 4, "Q: 5+5? A:", "abc", "Hello"]
+    prompts = ["", "7", SHOTS * 4 + "Q:", "Q: 5+5? A:", "abc", "Hello"]
     stop = next(x for prompt in prompts for x in greedy(prompt, 12)[1:] if x.isascii())
     first = {"until": [stop, ""], "max_gen_toks": 12, "do_sample": False, "num_beams": 1, "top_p": 0.5}
     second = {"until": "Q", "max_new_tokens": 12}
     found = model.generate_until(requests(*((x, each) for x in prompts for each in (first, second))))
     assert found == [greedy(prompt, 12, [each]) for prompt in prompts for each in (stop, "Q")]
     assert found[::2] != [greedy(prompt, 12) for prompt in prompts]
-    assert model.kept["generate_until", "abc"] == found[9]
 
 
 def test_a_constraint_for_each_request_and_sampling(params, JfsmLM):
@@ -180,6 +214,107 @@ def test_a_constraint_for_each_request_and_sampling(params, JfsmLM):
     assert run(model) != found == run(made(1)) != run(made(2))
     digits = greedy("A:", 6, allowed=encode("0123456789"))
     assert run(model, do_sample=True, temperature=0) == [digits, digits, greedy("A:", 6)]
+
+    def with_the_harness_seed(seed):
+        np.random.seed(seed)  # as `simple_evaluate` does
+        return run(made(None))
+
+    assert with_the_harness_seed(1) == with_the_harness_seed(1) != with_the_harness_seed(2)
+
+
+@pytest.mark.parametrize(
+    ("output", "marker", "expected"),
+    [
+        ("a\n\nb</think>42", None, "a"),
+        ("a\n\nb</think>42", "</think>", "42"),
+        ("a</think>\n\n42\n\nQ:", "</think>", "42"),
+        ("42\n\nQ:", "</think>", "42"),
+        ("a<done>\n\nb<done> 42\n\nQ:", "<done>", "42"),
+        ("a\n\nb<done>42", END + 1, "42"),
+        ("a\n\nb<done>42", str(END + 1), "42"),
+    ],
+)
+def test_the_answer_follows_the_thinking(JfsmLM, output, marker, expected):
+    tokenizer = new_tokenizer()
+    tokenizer.add_tokens(["<done>"], special_tokens=True)
+    model = JfsmLM(reciting(f"Q:{output}", tokenizer), think_end_token=marker)
+    assert answer(model, until=["\n\n"]) == expected
+
+
+def test_a_constraint_applies_after_the_thinking(JfsmLM):
+    model = JfsmLM(
+        reciting("Q:a\n\nb</think>4x"), think_end_token="</think>", constraint=jfsm.regex("[0-9]{2}")
+    )
+    assert answer(model, until=["\n\n"]) == "47"
+
+
+@pytest.mark.parametrize(
+    ("constraint", "output", "expected"),
+    [
+        (jfsm.regex(r"[0-9]+([.][0-9]+)?"), "3.14", "3.14"),
+        (jfsm.choice(["St", "St. Louis"]), "St. Louis", "St. Louis"),
+        (jfsm.regex(r"\[\n[0-9]\n\]\n?"), "[\n1\n]\n", "[\n1\n]"),
+        (jfsm.regex("[a-z.\n]+"), "yes.\nno", "yes"),
+    ],
+)
+def test_a_stop_string_cuts_constrained_text_only_where_it_completes_a_match(
+    JfsmLM, constraint, output, expected
+):
+    assert answer(JfsmLM(reciting(f"Q:{output}"), constraint=constraint), until=["\n", "."]) == expected
+
+
+def test_a_healed_answer_follows_the_prompt_and_has_its_whole_budget(JfsmLM):
+    tokenizer = new_tokenizer()
+    tokenizer.add_tokens([" 4"])
+    joined, apart = reciting("Q: 42", tokenizer), reciting("Q: 123", tokenizer)
+    assert answer(JfsmLM(joined), "Q: ", max_gen_toks=2) == "42"
+    assert answer(JfsmLM(joined, heal=False), "Q: ", max_gen_toks=2) == "2"
+    assert answer(JfsmLM(apart), "Q: ", max_gen_toks=2) == "12"
+
+
+def test_each_model_and_setting_has_its_own_cached_texts(JfsmLM, cached, monkeypatch):
+    def run(text="Q:a</think>1", **arguments):
+        return answer(cached(JfsmLM(reciting(text), **arguments)))
+
+    def each():
+        texts = [run(), run("Q:b"), run(think_end_token="</think>")]
+        return texts + [run(constraint=jfsm.regex(pattern)) for pattern in ("[0-9]", "[a-z]")]
+
+    def by_document():
+        model = JfsmLM(
+            reciting("Q:a</think>1"), constraint=lambda x: jfsm.regex(["[a-z]", "[0-9]"][x.doc["row"]])
+        )
+        return cached(model).generate_until(requests(*[("Q:", {"max_gen_toks": 24})] * 2))
+
+    assert each() == ["a</think>1", "b", "1", "7", "a"]
+    monkeypatch.setattr("jfsm.lm_eval.generate_batches", None)  # The rest must come from the file.
+    assert each() == ["a</think>1", "b", "1", "7", "a"]
+    assert by_document() == ["a", "7"]
+
+
+def test_samples_are_not_cached(JfsmLM, cached):
+    model = cached(JfsmLM(reciting("Q:"), seed=0))
+    assert answer(model, temperature=9) != answer(model, temperature=9)
+
+
+def test_cached_likelihoods(params, JfsmLM, cached, monkeypatch):
+    def run(**arguments):
+        return cached(JfsmLM(params, batch_size=4, **arguments)).loglikelihood(requests((SHOTS, "x")))
+
+    expected = [[of_texts(SHOTS, "x")], [likelihood(encode(f"{SHOTS}x")[-41:], 2)]]
+    assert expected[0][0][0] != expected[1][0][0].expected
+    assert [run(), run(max_length=40)] == expected
+    monkeypatch.setattr(likelihoods, "_read", None)  # The rest must come from the file.
+    assert [run(), run(max_length=40)] == expected
+
+
+def test_a_models_digest_covers_its_function_but_not_its_address():
+    def of(apply_fn):
+        return model_digest(jfsm.bind(apply_fn, np.eye(3), jfsm.Vocabulary([b"a", b"b", None], 2)))
+
+    functions = [lambda w, tokens: w[tokens], lambda w, tokens: w[tokens], lambda w, tokens: -w[tokens]]
+    first, same, other = map(of, functions)
+    assert first == same != other
 
 
 def test_the_example_runs(params, JfsmLM):
@@ -208,25 +343,76 @@ def test_the_harness_runs_a_task_by_the_name_of_the_back_end(tmp_path, JfsmLM):
     assert "hf" in lm_eval.api.registry.model_registry
 
 
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("flags", "config", "expected"),
+    [
+        ("--model jfsm", "", ("auto", jax.default_backend())),
+        ("--model jfsm --batch_size 1 --device tpu", "batch_size: 3", ("1", "tpu")),
+        ("", "model: jfsm\nbatch_size: 3", (3, jax.default_backend())),
+        ("--model hf", "", (1, "cuda:0")),
+    ],
+)
+def test_the_commands_defaults(JfsmLM, monkeypatch, tmp_path, flags, config, expected):
+    import lm_eval
+    from lm_eval.config.evaluate_config import EvaluatorConfig
+
+    given = {}
+    (tmp_path / "run.yaml").write_text(f"tasks: [a]\n{config}")
+    monkeypatch.setattr(sys, "argv", ["jfsm", "--config", str(tmp_path / "run.yaml"), *flags.split()])
+    monkeypatch.setattr(lm_eval, "simple_evaluate", given.update)
+    monkeypatch.setattr(EvaluatorConfig, "process_tasks", lambda *_: None)
+    monkeypatch.setattr("lm_eval.utils.setup_logging", lambda: None)
+    monkeypatch.setattr("lm_eval.api.registry.register_model", lambda name: lambda model: model)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # The command sets it.
+    runpy.run_module("jfsm.lm_eval", run_name="__main__")
+    assert (given["batch_size"], given["device"]) == expected
+
+
 def test_chats_and_start_tokens(params, JfsmLM):
-    model, chat = JfsmLM(params, chat_options={"mark": "!"}), [{"role": "user", "content": "Hi"}]
+    chat = [{"role": "user", "content": "Hi"}]
     with pytest.raises(jfsm.Error, match="no chat template"):
-        model.apply_chat_template(chat)
-    tokenizer = model.tokenizer = copy.deepcopy(model.tokenizer)
-    tokenizer.chat_template = "{{bos_token}}{{messages[0].content}}{{mark}}{{'>' if add_generation_prompt}}"
+        JfsmLM(params).apply_chat_template(chat)
+    template = "{{bos_token}}{{messages[0].content}}{{mark}}{{'>' if add_generation_prompt}}"
+    tokenizer = new_tokenizer(chat_template=template)
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         "<|endoftext|> $A", special_tokens=[("<|endoftext|>", END)]
     )
+    params = reciting("", tokenizer)
+    model, plain = JfsmLM(params, chat_options={"mark": "!"}), JfsmLM(params, add_bos_token=False)
     assert (
         model.tok_encode(model.apply_chat_template(chat))
         == model.tok_encode("Hi!>")
         == [END, *encode("Hi!>")]
     )
     assert model.apply_chat_template(chat, add_generation_prompt=False) == "<|endoftext|>Hi"
-    plain = JfsmLM(params, add_bos_token=False)
-    plain.tokenizer = tokenizer
     assert plain.tok_encode("Hi") == encode("Hi")
     assert JfsmLM(params).tokenizer_name == plain.tokenizer_name != model.tokenizer_name
+
+
+@pytest.mark.parametrize("start", ["", "{{bos_token}}"])
+def test_a_control_tokens_name_in_a_message_stays_text(JfsmLM, start):
+    tokenizer = new_tokenizer(chat_template=start + "{{messages[0].content}}{{eos_token}}")
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", END)]
+    )
+    model, text = JfsmLM(reciting("", tokenizer)), "<|endoftext|> is a token"
+    prompt = json.loads(json.dumps(model.apply_chat_template([{"role": "user", "content": text}])))
+    spelled = [id_ for character in text for id_ in encode(character)]
+    assert model._encode_pair(prompt, "A") == ([END, *spelled, END], encode("A"))
+    assert model.apply_chat_template([{"role": "user", "content": "a <"}]).endswith("a <<|endoftext|>")
+
+
+def test_a_template_with_no_system_role(JfsmLM, caplog):
+    template = (
+        "{% for m in messages %}{{m.content if m.role == 'user' else raise_exception(m.role)}}{% endfor %}"
+    )
+    model = JfsmLM(reciting("", new_tokenizer(chat_template=template)))
+    system, user, tool = ({"role": role, "content": role[0]} for role in ("system", "user", "tool"))
+    assert model.apply_chat_template([system, user]) == "u"
+    assert "system prompt is left out" in caplog.text
+    with pytest.raises(jfsm.Error, match="refused these messages: tool"):
+        model.apply_chat_template([system, user, tool])
 
 
 def test_no_requests(model):
@@ -243,6 +429,8 @@ def test_no_requests(model):
         ({"constraint": "[0-9]"}, "regex"),
         ({"constraint": int}, "JfsmLM: "),
         ({"chat_options": "x"}, "must be a dict"),
+        ({"think_end_token": 999}, "`think_end_token` must be"),
+        ({"heal": "no"}, "`heal` must be"),
     ],
 )
 def test_bad_arguments(params, JfsmLM, arguments, message):
@@ -262,10 +450,10 @@ def test_bad_arguments(params, JfsmLM, arguments, message):
         ("until", "must be a dict"),
     ],
 )
-def test_bad_generation_arguments_are_refused_before_any_request_runs(model, settings, message):
+def test_bad_generation_arguments_are_refused_before_any_request_runs(model, monkeypatch, settings, message):
+    monkeypatch.setattr("jfsm.lm_eval.generate_batches", None)
     with pytest.raises(jfsm.Error, match=message):
         model.generate_until(requests(("a", {"max_gen_toks": 4}), ("a", settings)))
-    assert not model.kept
 
 
 @pytest.mark.parametrize(("continuation", "message"), [("", "adds no token"), ("x" * 129, "max_length=128")])

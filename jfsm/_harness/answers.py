@@ -1,0 +1,55 @@
+"""The answers that `use_cache` keeps, under keys that hold all that they depend on.
+
+The harness knows a request by its text and arguments alone, and looks it up before a back end sees it. Two
+models, or two documents with one prompt and two constraints, would share an answer. So the harness's own
+lookups are made to miss, and the back end keeps its answers in the same database.
+"""
+
+import hashlib
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jfsm.decode.model import Model
+
+
+class Answers:
+    """Takes over the harness's `SqliteDict`. Other back ends' entries stay as they are."""
+
+    def __init__(self, database: Any) -> None:
+        self._database, self._own_type = database, type(database)
+        unused = {"__contains__": lambda *_: False, "__setitem__": lambda *_: None}
+        database.__class__ = type(self._own_type.__name__, (self._own_type,), unused)
+
+    def get(self, key: str) -> Any:
+        """None if there is no answer."""
+        try:
+            return self._database[key]
+        except KeyError:
+            return None
+
+    def put(self, key: str, answer: Any) -> None:
+        self._own_type.__setitem__(self._database, key, answer)
+
+
+def model_digest(params: Model) -> str:
+    """Covers the weights, the settings and, by its traced program, the function that `bind` was given."""
+    tokens = np.zeros((1, 2), np.int32)
+    program = jax.make_jaxpr(lambda model: model.prefill(tokens, tokens == 0, 2)[0])(params)
+    return digest((params, program.consts), str(program))
+
+
+def digest(tree: PyTree, text: str = "") -> str:
+    """Of a pytree's arrays and static parts. It is the same in every process."""
+    leaves, structure = jax.tree.flatten(tree)
+    hashed = hashlib.sha256(re.sub(" at 0x[0-9a-fA-F]+", "", f"{structure} {text}").encode())
+    for leaf in leaves:
+        # A JAX array keeps the host's copy of itself once it is read, so a copy is read in its place.
+        array = np.asarray(jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf)
+        hashed.update(f"{array.dtype} {array.shape}".encode())
+        hashed.update(array.ravel().view(np.uint8).data)
+    return hashed.hexdigest()
