@@ -143,7 +143,6 @@ class JfsmLM(TemplateLM):
             if constraint is not None and not is_function:
                 self._constraint = compile(self._constraint, self.params.vocabulary)
         self._answers: Answers | None = None
-        self._digested: tuple[Model, str] | None = None
         backend = jax.default_backend()
         if device is not None and str(device).partition(":")[0].replace("cuda", "gpu") != backend:
             _logger.warning("JAX runs on %s, not on device=%s. JAX_PLATFORMS chooses it.", backend, device)
@@ -212,7 +211,7 @@ class JfsmLM(TemplateLM):
             pairs = [self._fitted(*request) for request in requests]
             cut = sum(len(pair[0]) < len(request[1]) for pair, request in zip(pairs, requests, strict=True))
             self._warn_of_cuts(cut)
-            keys = [self._cache_key("loglikelihood", pair) for pair in pairs]
+            keys = list(map(self._cache_keys(), pairs))
             answers = list(map(self._cached, keys))
             missing = [index for index, answer in enumerate(answers) if answer is None]
             found = likelihoods(self.params, [pairs[index] for index in missing], self.batch_size)
@@ -270,6 +269,7 @@ class JfsmLM(TemplateLM):
             last = vocabulary.tokens[ids[-1]] if len(ids) > 1 else None
             heals = last and (is_free and last.endswith(b" ") if heal is None else heal)
             alike.setdefault((repr(sorted(settings.items())), is_free, bool(heals)), []).append(index)
+        key_of = self._cache_keys()
         tables = {id(None): ""}  # digests, by the identity of the constraint
         texts, runs = [None] * len(requests), []
         for (settings, is_free, heals), indices in alike.items():
@@ -289,7 +289,7 @@ class JfsmLM(TemplateLM):
                 if self._answers and not samples:
                     if (which := id(constraints[index])) not in tables:
                         tables[which] = digest(compile(constraints[index], vocabulary))
-                    key = self._cache_key("generate", prompt, settings, tables[which], self._marker, heal)
+                    key = key_of(prompt, settings, tables[which], self._marker, heal)
                 texts[index] = self._cached(key)
                 if texts[index] is None:
                     waiting.append((index, prompt, constraints[index], key))
@@ -318,14 +318,14 @@ class JfsmLM(TemplateLM):
             for out in map(jax.device_get, batches)
             for row in zip(out.text, out.tokens, out.lengths, out.finish_reason, strict=True)
         )
-        for index, prompt, constraint, (text, ids, length, finish) in zip(
-            run.indices, run.prompts, run.constraints, rows, strict=True
+        for index, constraint, (text, ids, length, finish) in zip(
+            run.indices, run.constraints, rows, strict=True
         ):
             if finish == Finish.ERROR:
                 raise Error(f"generate_until: In request {index}, no allowed token had a finite logit.")
             if constraint is None:
-                last = prompt[-1] if self._healing.get("heal", True) else None
-                text = free_text(self.params, self.tokenizer, last, ids[:length].tolist(), text, self._marker)
+                healed_text = text if run.options.get("heal") else None
+                text = free_text(self.tokenizer, ids[:length].tolist(), healed_text, self._marker)
                 marker = self._marker if isinstance(self._marker, str) else None
                 text = model_utils.postprocess_generated_text(text, run.stops, marker)
             elif any(stop in text for stop in run.stops):
@@ -339,12 +339,12 @@ class JfsmLM(TemplateLM):
         self._key, key = jax.random.split(self._key)
         return key
 
-    def _cache_key(self, *request: Any) -> str | None:
+    def _cache_keys(self) -> Callable[..., str | None]:
+        """Gives a request's key, or None with no cache. Training may change the weights between calls."""
         if self._answers is None:
-            return None
-        if self._digested is None or self._digested[0] is not self.params:
-            self._digested = self.params, model_digest(self.params) + encoder_digest(self.params.vocabulary)
-        return utils.hash_string(f"{self._digested[1]} {request}")
+            return lambda *request: None
+        model = model_digest(self.params) + encoder_digest(self.params.vocabulary)
+        return lambda *request: utils.hash_string(f"{model} {request}")
 
     def _cached(self, key: str | None) -> Any:
         return self._answers.get(key) if self._answers and key else None

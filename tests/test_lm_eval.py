@@ -292,6 +292,14 @@ def test_each_model_and_setting_has_its_own_cached_texts(JfsmLM, cached, monkeyp
     assert by_document() == ["a", "7"]
 
 
+def test_weights_that_change_in_place_get_new_answers(JfsmLM, cached):
+    params = reciting("Q:a")
+    model = cached(JfsmLM(params))
+    assert answer(model) == "a"
+    params.weights[:] = reciting("Q:b").weights
+    assert answer(model) == "b"
+
+
 def test_samples_are_not_cached(JfsmLM, cached):
     model = cached(JfsmLM(reciting("Q:"), seed=0))
     assert answer(model, temperature=9) != answer(model, temperature=9)
@@ -310,9 +318,14 @@ def test_cached_likelihoods(params, JfsmLM, cached, monkeypatch):
 
 def test_a_models_digest_covers_its_function_but_not_its_address():
     def of(apply_fn):
-        return model_digest(jfsm.bind(apply_fn, np.eye(3), jfsm.Vocabulary([b"a", b"b", None], 2)))
+        weights = np.eye(3), jax.random.key(0)
+        return model_digest(jfsm.bind(apply_fn, weights, jfsm.Vocabulary([b"a", b"b", None], 2)))
 
-    functions = [lambda w, tokens: w[tokens], lambda w, tokens: w[tokens], lambda w, tokens: -w[tokens]]
+    functions = [
+        lambda w, tokens: w[0][tokens],
+        lambda w, tokens: w[0][tokens],
+        lambda w, tokens: -w[0][tokens],
+    ]
     first, same, other = map(of, functions)
     assert first == same != other
 

@@ -48,6 +48,8 @@ def digest(tree: PyTree, text: str = "") -> str:
     leaves, structure = jax.tree.flatten(tree)
     hashed = hashlib.sha256(re.sub(" at 0x[0-9a-fA-F]+", "", f"{structure} {text}").encode())
     for leaf in leaves:
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
         # A JAX array keeps the host's copy of itself once it is read, so a copy is read in its place.
         array = np.asarray(jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf)
         hashed.update(f"{array.dtype} {array.shape}".encode())

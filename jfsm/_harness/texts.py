@@ -3,31 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jfsm.decode.model import Model
 
-
-def free_text(
-    params: Model, tokenizer: Any, last: int | None, ids: list[int], text: str, marker: str | int | None
-) -> str:
+def free_text(tokenizer: Any, ids: list[int], healed_text: str | None, marker: str | int | None) -> str:
     """A free row's text as `hf` decodes it, which may drop a first space.
 
     Args:
-        last: The prompt's last token, or None if healing is off.
-        text: The row's `Generation.text`.
+        healed_text: `Generation.text` if the row was healed, since its ids then begin inside the prompt.
         marker: If it is an id, only what follows its last use is the answer.
     """
     if isinstance(marker, int) and marker in ids:
         answer = ids[len(ids) - ids[::-1].index(marker) :]
         return tokenizer.decode(answer, skip_special_tokens=True).lstrip()
-    tokens = params.vocabulary.tokens
-    spelled, again = b"".join(tokens[id_] or b"" for id_ in ids), None if last is None else tokens[last]
-    if (
-        again
-        and spelled.startswith(again)
-        and spelled[len(again) :].decode(errors="replace").startswith(text)
-    ):
-        return text  # The row was healed, so its ids begin inside the prompt.
-    return tokenizer.decode(ids, skip_special_tokens=True)
+    return tokenizer.decode(ids, skip_special_tokens=True) if healed_text is None else healed_text
 
 
 def before_stop(
