@@ -4,7 +4,6 @@ import itertools
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -14,6 +13,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jfsm._errors import Error
+from jfsm.models import peft
+from jfsm.models.checkpoints.files import weight_files
 from jfsm.models.checkpoints.source import Source
 from jfsm.models.checkpoints.tensors import open_tensors, read_weights
 from jfsm.models.checkpoints.tokenizer import read_tokenizer
@@ -39,7 +40,8 @@ def load(
     """Loads a language model and its tokenizer from Hugging Face safetensors.
 
     Args:
-        name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub.
+        name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub. An adapter
+            that lies beside the weights that it was made for is loaded with them.
         dtype: float32, bfloat16 or float16. By default float32 on CPU, and the checkpoint's elsewhere.
         quantize: "int8" rounds each matrix to 8 bits, with a scale for each row. The rest stays in `dtype`.
         mesh: Devices to spread the model over. An axis named "model", "tensor" or "tp" splits the weights,
@@ -68,16 +70,22 @@ def load(
     generation_config = source.read_json("generation_config.json")
     given = {"config.json": text_fields(fields), "generation_config.json": generation_config or {}}
     named_ends = {filename: _eos_ids(filename, settings) for filename, settings in given.items()}
-    files = _weight_files(source)
+    has_adapter = peft.is_beside_its_model(source)
+    files = weight_files(source)
     if fields["model_type"] == "mistral3":  # transformers says that these are tied even when it saves a head.
         has_head = "lm_head.weight" in open_tensors(files, config)
         fields["tie_word_embeddings"] = not has_head and text_fields(fields).get("tie_word_embeddings", True)
         config = read_config(fields)
     tokenizer = read_tokenizer(source, fields)
     vocabulary = _vocabulary(tokenizer, named_ends)
-    suppressed = suppressed_ids(read_settings(fields, generation_config), min(len(vocabulary), config.vocab_size))
+    suppressed = suppressed_ids(
+        read_settings(fields, generation_config), min(len(vocabulary), config.vocab_size)
+    )
     weights = read_weights(config, files, weights_dtype, mesh, quantize is not None)
-    return Decoder(config, weights, vocabulary, Origin(source.root, fields, generation_config, suppressed))
+    params = Decoder(
+        config, weights, vocabulary, Origin(source.checkpoint, fields, generation_config, suppressed)
+    )
+    return peft.adapted(params, source) if has_adapter else params
 
 
 def random_model(
@@ -129,24 +137,3 @@ def _vocabulary(tokenizer: Any, named_ends: Mapping[str, list[int]]) -> Vocabula
             )
     inside = (id_ for ids in named_ends.values() for id_ in ids if 0 <= id_ < size)
     return Vocabulary.from_tokenizer(tokenizer, eos_ids=inside)
-
-
-def _weight_files(source: Source) -> list[Path]:
-    if whole := source.find("model.safetensors"):
-        return [whole]
-    index = source.read_json("model.safetensors.index.json")
-    if index is None:
-        raise Error(
-            f"Found neither model.safetensors nor model.safetensors.index.json in {source.name}. "
-            "jfsm reads only safetensors, which save_pretrained in transformers writes."
-        )
-    file_of = index.get("weight_map")
-    if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
-        raise Error(f"model.safetensors.index.json in {source.name} has no weight_map of files' names.")
-    shards = []
-    for filename in sorted(set(file_of.values())):
-        shard = source.find(filename)
-        if shard is None:
-            raise Error(f"{source.name} lacks {filename}, which model.safetensors.index.json lists.")
-        shards.append(shard)
-    return shards

@@ -1,6 +1,5 @@
 """Adapters in the files of Hugging Face's PEFT."""
 
-import contextlib
 import os
 import re
 import warnings
@@ -12,14 +11,16 @@ import numpy as np
 
 from jfsm._errors import Error, UnsupportedError
 from jfsm.models.adapters import Adapter, Module, is_named, modules, with_adapters
+from jfsm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_TENSORS, INDEX, WHOLE
 from jfsm.models.checkpoints.source import Source
-from jfsm.models.checkpoints.tensors import Tensor, check_tensors, open_tensors, some
+from jfsm.models.checkpoints.tensors import Tensor, check_tensors, open_tensors, some, unread_tensors
 from jfsm.models.checkpoints.writing import Shard, to_host, write_folder, write_json, write_tensors
 from jfsm.models.config import Config
 from jfsm.models.decoder import Decoder, loaded
 from jfsm.models.families import FAMILIES, module_prefix
 
-_CONFIG, _TENSORS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_PREFIX = "base_model.model."
+_MODELS = (WHOLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Those that are read, or that matter only to training. Any other must be off.
 _KNOWN = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules", "exclude_modules"),
@@ -62,18 +63,40 @@ def load(
         >>> hasattr(tuned.layers[0].qkv, "lora")
         True
     """
+    loaded(params, "lora.load")
+    return adapted(params, Source(name_or_folder, revision, subfolder, token, ADAPTER_CONFIG))
+
+
+def adapted(params: Decoder, source: Source) -> Decoder:
     config, weights, origin = loaded(params, "lora.load")
-    source = Source(name_or_folder, revision, subfolder, token, _CONFIG)
     adapters, base = _read(source, config, modules(config, weights))
-    if _is_on_hub(base) and _is_on_hub(origin.name) and base.split("/")[-1] != origin.name.split("/")[-1]:
-        warnings.warn(f"The adapter fits, but it was made for {base}, not {origin.name}.", stacklevel=2)
-    return with_adapters(params, adapters, origin.name)
+    tuned = with_adapters(params, adapters, origin.name)
+    if base and origin.name and not _is_same_model(base, origin.name):
+        warnings.warn(f"The adapter fits, but it was made for {base}, not {origin.name}.", stacklevel=3)
+    return tuned
+
+
+def is_beside_its_model(source: Source) -> bool:
+    """Whether a checkpoint has an adapter to add to its weights, as transformers does.
+
+    Weights beside an adapter for another model are often that model with the adapter merged in.
+    """
+    if (settings := source.read_json(ADAPTER_CONFIG)) is None:
+        return False
+    base, name = _base(settings), source.checkpoint
+    if base and (_is_same_model(base, name) if os.path.isdir(name) else base == name):
+        return True
+    raise Error(
+        f"{source.name} holds an adapter that was made for {base or 'an unnamed model'}: load that model, "
+        "and give both to jfsm.lora.load. jfsm cannot tell whether any weights beside the adapter include "
+        f"it. To load those alone, put them in a folder without {ADAPTER_CONFIG}."
+    )
 
 
 def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
     """Writes a model's adapters alone, in PEFT's format.
 
-    The folder must be new or empty, or hold adapters of the same shapes and scales.
+    The folder must be new or empty, or hold adapters of the same shapes and scales and no other weights.
 
     Example:
         >>> import os, tempfile
@@ -107,20 +130,28 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
     arrays = {f"{_PREFIX}{full[n]}.lora_{half}.weight": own[n][half.lower()] for n in own for half in "AB"}
 
     def holds_the_same(folder: Path) -> bool:
-        with contextlib.suppress(Error):
-            old = Source(folder, marker=_CONFIG)
-            if old.find(_TENSORS) is None:  # A first save may stop between its two files.
-                return old.read_json(_CONFIG) == settings
-            found, _ = _read(old, config, available)
-            return found.keys() == sizes.keys() and all(
-                np.allclose((len(a), scale), sizes[name]) for name, (a, _, scale) in found.items()
+        if held := [name for name in _MODELS if (folder / name).exists()]:
+            raise Error(
+                f"{folder} holds a model ({held[0]}), to which transformers would add the adapter when "
+                "it loads that folder. Give the adapter a folder of its own."
             )
-        return False
+        try:
+            old = Source(folder, marker=ADAPTER_CONFIG)
+            if (file := old.find(ADAPTER_TENSORS)) is None:  # A first save may be killed between its files.
+                return old.read_json(ADAPTER_CONFIG) == settings
+            found, _ = _read(old, config, available)
+        except Error:
+            return False
+        if lost := unread_tensors([file], config, _PREFIX):
+            raise Error(f"Saving to {folder} would lose {some(lost)}. Save to another folder.")
+        return found.keys() == sizes.keys() and all(
+            np.allclose((len(a), scale), sizes[name]) for name, (a, _, scale) in found.items()
+        )
 
-    def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[Path]]:
-        write_json(staging / _CONFIG, settings)
-        write_tensors(staging / _TENSORS, next(shards))
-        return [_CONFIG, _TENSORS], []
+    def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[str]]:
+        write_json(staging / ADAPTER_CONFIG, settings)
+        write_tensors(staging / ADAPTER_TENSORS, next(shards))
+        return [ADAPTER_CONFIG, ADAPTER_TENSORS], []
 
     size = sum(array.nbytes for array in arrays.values())
     write_folder(
@@ -130,13 +161,15 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
 
 def _read(source: Source, config: Config, available: Mapping[str, Module]) -> tuple[dict[str, Adapter], str]:
     """The adapters by their modules, and the name of the model that they were made for."""
-    settings = source.read_json(_CONFIG) or {}
+    settings = source.read_json(ADAPTER_CONFIG) or {}
     for name, value in settings.items():
         if value and name not in _KNOWN and value not in _ALLOWED.get(name, ()):
-            raise UnsupportedError(f"{name}={value!r} in {_CONFIG} is not supported. jfsm has plain LoRA.")
-    if (file := source.find(_TENSORS)) is None:
-        raise Error(f"{source.name} has no {_TENSORS}. jfsm reads only safetensors.")
-    base, head = str(settings.get("base_model_name_or_path") or ""), FAMILIES[config.family].names["head"]
+            raise UnsupportedError(
+                f"{name}={value!r} in {ADAPTER_CONFIG} is not supported. jfsm has plain LoRA."
+            )
+    if (file := source.find(ADAPTER_TENSORS)) is None:
+        raise Error(f"{source.name} has no {ADAPTER_TENSORS}. jfsm reads only safetensors.")
+    base, head = _base(settings), FAMILIES[config.family].names["head"]
     what = f"The adapter in {source.name}" + f", which was made for {base}," * bool(base)
     stored = open_tensors([file], config, _PREFIX)
     tensors = {re.sub(r"^lm_head\b", head, name): tensor for name, tensor in stored.items()}
@@ -181,8 +214,23 @@ def _alpha(rank: int, scale: float) -> float:
     return whole if (whole := round(rank * scale)) / rank == scale else rank * scale
 
 
-def _is_on_hub(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not os.path.isdir(name)
+def _base(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("base_model_name_or_path") or "")
+
+
+def _is_same_model(first: str, second: str) -> bool:
+    """Two local folders must be the same one. Other names must end alike, as a mirror's or a copy's do."""
+    if os.path.isdir(first) and os.path.isdir(second):
+        return os.path.samefile(first, second)
+
+    def endings(name: str) -> set[str]:
+        paths = [os.path.abspath(name), os.path.realpath(name)]
+        # The Hub's cache keeps a model in models--owner--name/snapshots/commit.
+        patterns = r".*/models--(?:[^/]*--)?([^/]+)/snapshots/.*", r".*/([^/]+)"
+        found = (re.fullmatch(p, path.replace("\\", "/").lower()) for p in patterns for path in paths)
+        return {match[1] for match in found if match}
+
+    return bool(endings(first) & endings(second))
 
 
 def _full_names(available: Mapping[str, Module], prefix: str) -> dict[str, str]:
@@ -222,4 +270,4 @@ def _sizes(settings: Mapping[str, Any], full_names: Mapping[str, str]) -> dict[s
     try:
         return {name: size(module) for name, module in full_names.items() if is_picked(module)}
     except (TypeError, AttributeError, ZeroDivisionError, re.error) as error:
-        raise Error(f"The targets, ranks or alphas in {_CONFIG} cannot be read: {error}") from error
+        raise Error(f"The targets, ranks or alphas in {ADAPTER_CONFIG} cannot be read: {error}") from error

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -15,29 +14,26 @@ import numpy as np
 from jfsm._errors import Error, UnsupportedError
 from jfsm._values import read_count
 from jfsm.models.adapters import merged
+from jfsm.models.checkpoints.files import INDEX, WHOLE, replaced_weights, shard_name
+from jfsm.models.checkpoints.overwriting import may_overwrite
 from jfsm.models.checkpoints.recipes import Recipe, recipes
 from jfsm.models.checkpoints.source import Source
-from jfsm.models.checkpoints.tokenizer import SETTINGS
+from jfsm.models.checkpoints.tokenizer import SETTINGS, write_tokenizer
 from jfsm.models.checkpoints.writing import Shard, to_host, write_folder, write_json, write_tensors
 from jfsm.models.decoder import Decoder, loaded
-from jfsm.models.families import FAMILIES, read_config, text_fields
+from jfsm.models.families import FAMILIES, text_fields
 from jfsm.models.weights import Part, is_part
-
-_WHOLE, _INDEX, _SHARDS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-[0-9]*-of-[0-9]*.safetensors",
-)
 
 
 def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: int = 2_000_000_000) -> None:
     """Writes a checkpoint that `transformers` and `jfsm.load` both open: weights, config and tokenizer.
 
-    If it is interrupted, the folder's old checkpoint stays whole. With several processes, call it in all.
+    A save that is refused or interrupted leaves the folder as it was. With several processes, call it in all.
 
     Args:
         params: A model from `jfsm.load`, on any devices. Its adapters are merged into what is written.
-        folder: A new or empty folder, or one that holds a checkpoint of the same architecture.
+        folder: A new or empty folder, or one that holds a checkpoint of the same architecture. That
+            checkpoint may hold nothing that this model lacks, such as a value head or an adapter.
         max_shard_bytes: The size of a file of weights, and so about the most that the host holds at once.
 
     Example:
@@ -69,35 +65,23 @@ def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: in
     groups, sizes = _packed(parts, limit)
 
     def holds_the_same(folder: Path) -> bool:
-        try:
-            old = Source(folder).read_json("config.json") or {}
-            is_same = read_config(old) == config
-        except Error:
-            return False
-        if is_same and old["model_type"] != config.family:
-            raise Error(
-                f"{folder} holds something else: a multimodal model, of which only the text would be left."
-            )
-        return is_same
+        return may_overwrite(folder, config, params.tokenizer, origin.generation_config is not None)
 
-    def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[Path]]:
-        dropped = ("auto_map", "torch_dtype", "_name_or_path")
+    def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[str]]:
+        target = Path(folder).expanduser()
+        dropped = ("auto_map", "torch_dtype", "transformers_weights", "_name_or_path")
         fields = {name: value for name, value in text_fields(origin.config).items() if name not in dropped}
         fields |= {"architectures": [family.architecture], "dtype": weights["embedding"]["weight"].dtype.name}
         write_json(staging / "config.json", fields)
         if origin.generation_config is not None:
             write_json(staging / "generation_config.json", origin.generation_config)
-        _write_tokenizer(params.tokenizer, staging)
+        write_tokenizer(params.tokenizer, staging)
         small = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
         # With the config first, a folder that is left half full is still known for this model's.
-        names = sorted(small, key="config.json".__ne__) + _write_weights(staging, shards, sizes)
-        old = [
-            _WHOLE,
-            _INDEX,
-            *(path.name for path in staging.parent.glob(_SHARDS)),
-            "generation_config.json",
-        ]
-        return names, [staging.parent / name for name in [*old, *SETTINGS] if name not in names]
+        names = sorted(small, key="config.json".__ne__) + _write_weights(staging, target, shards, sizes)
+        old = replaced_weights(Source(target)) if (target / "config.json").exists() else []
+        old += [name for name in SETTINGS if (target / name).is_file()]
+        return names, [name for name in old if name not in names]
 
     write_folder(
         folder, [functools.partial(fetch, group) for group in groups], sum(sizes), holds_the_same, write
@@ -118,23 +102,15 @@ def _packed(parts: Iterator[tuple[dict[str, Recipe], Part]], limit: int) -> tupl
     return groups, sizes
 
 
-def _write_tokenizer(tokenizer: Any, staging: Path) -> None:
-    tokenizer.save_pretrained(staging)
-    settings = json.loads((path := staging / "tokenizer_config.json").read_bytes())
-    if settings.get("tokenizer_class") == "TokenizersBackend":  # transformers 4 knows only its older name.
-        write_json(path, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
-
-
-def _write_weights(staging: Path, shards: Iterator[Shard], sizes: list[int]) -> list[str]:
+def _write_weights(staging: Path, target: Path, shards: Iterator[Shard], sizes: list[int]) -> list[str]:
     """Readers prefer a whole file to an index. So they switch when either arrives, or when that file goes."""
     if len(sizes) == 1:
-        write_tensors(staging / _WHOLE, next(shards))
-        return [_WHOLE]
+        write_tensors(staging / WHOLE, next(shards))
+        return [WHOLE]
     for attempt in itertools.count():  # The old index still needs its own shards.
-        end = f"-of-{len(sizes):05}{f'-{attempt}' if attempt else ''}.safetensors"
-        names = [f"model-{index + 1:05}{end}" for index in range(len(sizes))]
-        if not any(os.path.lexists(staging.parent / name) for name in names):
+        names = [shard_name(index, len(sizes), attempt) for index in range(len(sizes))]
+        if not any(os.path.lexists(target / name) for name in names):
             break
     file_of = {tensor: name for name in names for tensor in write_tensors(staging / name, next(shards))}
-    write_json(staging / _INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of})
-    return [*names, _INDEX]
+    write_json(staging / INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of})
+    return [*names, INDEX]

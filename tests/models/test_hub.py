@@ -96,6 +96,7 @@ def test_a_revision_a_subfolder_and_a_token(hub, is_mirror):
     "filename",
     [
         "generation_config.json",
+        "adapter_config.json",
         "model.safetensors",
         "tokenizer.json",
         "tokenizer_config.json",
@@ -108,6 +109,24 @@ def test_a_failure_is_not_a_missing_file(hub, filename, status):
         ends()
     hub.failures.clear()
     assert ends() == (256, 1)
+
+
+@pytest.mark.parametrize("status", [401, 403, 451, 404, 503])
+@pytest.mark.parametrize("filename", ["config.json", "adapter_config.json"])
+def test_an_answer_of_the_server_is_not_blamed_on_the_connection(hub, references, filename, status):
+    hub.failures[filename] = status
+    base = jfsm.load(references / "llama")
+    with pytest.raises(jfsm.Error, match=f"(?s)its {filename} could not be fetched.*{status}") as caught:
+        ends() if filename == "config.json" else jfsm.lora.load(base, "us/tiny")
+    assert "your connection" not in str(caught.value)
+    assert ("access was refused" in str(caught.value)) == (status not in (404, 503))
+
+
+def test_weights_beside_an_adapter_for_another_repository_are_refused(hub):
+    """They are often that repository's, with the adapter merged in."""
+    hub.commits[MAIN]["adapter_config.json"] = b'{"base_model_name_or_path": "them/tiny"}'
+    with pytest.raises(jfsm.Error, match="holds an adapter that was made for them/tiny"):
+        ends()
 
 
 def test_all_files_come_from_one_commit(hub):

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jfsm
 from tests.models.test_loading import assert_same
-from tests.models.test_saving import files_in
+from tests.models.test_saving import assert_is_refused, files_in
 
 KEY = jax.random.key(0)
 
@@ -153,6 +153,52 @@ def test_other_spellings_of_the_targets(references, adapter, tmp_path):
     neox = jfsm.load(references / "gpt-neox")
     jfsm.lora.save(tuned := jfsm.lora.add(neox, key=KEY, targets="embed_out"), tmp_path / "head")
     assert_same(jfsm.lora.load(neox, tmp_path / "head"), tuned)
+
+
+def test_an_adapter_beside_its_model_is_loaded_and_never_doubled(references, checkpoint, adapter):
+    folder, base = checkpoint("llama-untied"), jfsm.load(references / "llama-untied")
+    tuned = jfsm.lora.load(base, alone := adapter())
+    assert_is_refused(jfsm.lora.save, tuned, folder, "holds a model")
+    shutil.copytree(alone, folder, dirs_exist_ok=True)
+    assert_same(jax.tree.leaves(jfsm.load(folder)), jax.tree.leaves(tuned))
+    for params in (base, tuned, jfsm.lora.merge(tuned)):
+        assert_is_refused(jfsm.save, params, folder, "holds an adapter")
+    assert_is_refused(jfsm.lora.save, tuned, folder, "holds a model")
+    with pytest.raises(jfsm.Error, match=r"made for llama-untied: .* cannot tell"):
+        jfsm.load(folder.rename(folder.with_name("perhaps-merged")))
+
+
+@pytest.mark.parametrize("name", ["v_head.summary.weight", "vision_tower.q_proj.lora_A.weight"])
+def test_the_other_tensors_of_an_adapter_are_never_dropped(references, adapter, name):
+    path = adapter() / "adapter_model.safetensors"
+    save_file(load_file(path) | {f"base_model.model.{name}": np.ones(2, np.float32)}, path)
+    tuned = jfsm.lora.load(jfsm.load(references / "llama-untied"), path.parent)
+    assert_is_refused(jfsm.lora.save, tuned, path.parent, f"would lose .*{name}")
+
+
+@pytest.mark.parametrize(
+    ("made_for", "folder", "is_named"),
+    [
+        ("us/other", "tiny", True),
+        ("other", "tiny", True),
+        ("/gone/other", "tiny", True),
+        ("run-1/final", "run-2/final", True),
+        ("us/other", "models--us--tiny/snapshots/abc", True),
+        ("us/tiny", "models--us--tiny/snapshots/abc", False),
+        ("us/Tiny", "tiny", False),
+        ("./run-2/final/", "run-2/final", False),
+        (None, "tiny", False),
+    ],
+)
+def test_an_adapter_for_another_model_is_named(
+    references, adapter, tmp_path, monkeypatch, recwarn, made_for, folder, is_named
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run-1/final").mkdir(parents=True)
+    base = jfsm.load(shutil.copytree(references / "llama-untied", tmp_path / folder))
+    jfsm.lora.load(base, adapter(base_model_name_or_path=made_for))
+    named = [each.filename for each in recwarn if f"made for {made_for}, not" in str(each.message)]
+    assert named == [__file__] * is_named
 
 
 def test_a_folder_is_taken_only_for_what_it_holds(references, adapter):

@@ -1,10 +1,14 @@
 """What `save` writes, beside the files that transformers wrote, and what it leaves when it fails."""
 
 import errno
+import functools
+import itertools
 import json
+import os
 import shutil
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +18,7 @@ import safetensors.numpy
 import jfsm
 from jfsm.models.loading import random_model
 from tests.models.test_families import CASES
-from tests.models.test_loading import assert_same
+from tests.models.test_loading import EMBEDDING, assert_same, rewrite, shard
 
 
 def tensors_in(folder):
@@ -23,7 +27,9 @@ def tensors_in(folder):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """Hidden ones too, and False for each folder."""
+    paths = folder.rglob("*")
+    return {path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in paths}
 
 
 def doubled(params):
@@ -113,11 +119,186 @@ def test_a_disk_that_fills_or_a_user_who_interrupts_loses_nothing(llama, tmp_pat
     assert files_in(tmp_path) == before
 
 
+def assert_every_stop_is_undone(save, root, stop, monkeypatch):
+    """Stops `save` before, and then after, each of its changes to the file system in turn."""
+    before, left = files_in(root), None
+
+    def stopping(change):
+        def run(*args, **kwargs):
+            if next(left) == 0:
+                raise stop
+            result = change(*args, **kwargs)
+            if next(left) == 0:
+                raise stop
+            return result
+
+        return run
+
+    changes = [(Path, "mkdir"), (os, "fsync"), (Path, "replace"), (Path, "write_text")]
+    for moment in itertools.count():
+        left = itertools.count(moment, -1)
+        with monkeypatch.context() as patch:
+            for owner, name in [*changes, (safetensors.numpy, "save_file")]:
+                patch.setattr(owner, name, stopping(getattr(owner, name)))
+            try:
+                save()
+                break
+            except (jfsm.Error, KeyboardInterrupt) as error:
+                assert stop in (error, error.__cause__)  # noqa: PT017
+        assert files_in(root) == before
+    assert next(left) >= 0, "The save went on after it was stopped."
+    assert files_in(root) != before
+
+
+STOPS = [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "stop"),
+    [
+        (None, 10**9, STOPS[1]),
+        (10**9, 10**9, STOPS[0]),
+        (10**9, 40_000, STOPS[1]),
+        (40_000, 40_000, STOPS[1]),
+    ],
+)
+def test_a_save_that_is_stopped_at_any_step_changes_nothing(
+    references, tmp_path, monkeypatch, old, new, stop
+):
+    folder, params = tmp_path / "runs" / "model", jfsm.load(references / "llama")
+    if old:
+        jfsm.save(params, folder, max_shard_bytes=old)
+        (folder / "special_tokens_map.json").write_text("{}")
+    params.tokenizer.chat_template = {"default": "a", "tool_use": "b"}
+    save = functools.partial(jfsm.save, doubled(params), folder, max_shard_bytes=new)
+    assert_every_stop_is_undone(save, tmp_path, stop, monkeypatch)
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_so_does_a_save_of_adapters_on_a_disk_without_hard_links(llama, tmp_path, monkeypatch, stop):
+    monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))
+    tuned = jfsm.lora.add(llama, key=jax.random.key(0), targets="v_proj")
+    for params in (tuned, doubled(tuned)):
+        save = functools.partial(jfsm.lora.save, params, tmp_path / "adapter")
+        assert_every_stop_is_undone(save, tmp_path, stop, monkeypatch)
+
+
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize("step", [(os, "fsync"), (Path, "chmod"), (Path, "replace")])
+def test_so_does_a_save_of_a_table(llama, tmp_path, monkeypatch, step, stop):
+    jfsm.compile(jfsm.regex("a"), llama).save(tmp_path / "table")
+    before, table = files_in(tmp_path), jfsm.compile(jfsm.regex("b"), llama)
+    monkeypatch.setattr(*step, mock.Mock(side_effect=stop))
+    with pytest.raises(type(stop)):
+        table.save(tmp_path / "table")
+    assert files_in(tmp_path) == before
+
+
+def test_an_interrupt_while_the_old_files_are_deleted_leaves_the_new(llama, tmp_path, monkeypatch):
+    jfsm.save(llama, folder := tmp_path / "model")
+    jfsm.save(doubled(llama), fresh := tmp_path / "fresh")
+    interrupted = mock.Mock(wraps=shutil.rmtree, side_effect=[KeyboardInterrupt, mock.DEFAULT])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(shutil, "rmtree", interrupted)
+        jfsm.save(doubled(llama), folder)
+    assert files_in(folder) == files_in(fresh)
+
+
+def test_old_files_that_cannot_be_put_back_are_kept_and_named(llama, tmp_path, monkeypatch):
+    jfsm.save(llama, tmp_path)
+    (tmp_path / "config.json").write_text(old := (tmp_path / "config.json").read_text() + "\n")
+    failing = mock.Mock(wraps=os.replace, side_effect=[mock.DEFAULT, STOPS[0], STOPS[0]])
+    monkeypatch.setattr(Path, "replace", lambda *paths: failing(*paths))
+    with pytest.raises(jfsm.Error, match=r"old files in .*jfsm-saving.* could not be put back"):
+        jfsm.save(llama, tmp_path)
+    assert next(tmp_path.glob(".jfsm-saving-*/old/config.json")).read_text() == old
+
+
+def assert_is_refused(save, params, folder, message):
+    before = files_in(folder)
+    with pytest.raises(jfsm.Error, match=message):
+        save(params, folder)
+    assert files_in(folder) == before
+
+
+@pytest.mark.parametrize("layout", ["whole", "indexed", "stray"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "v_head.summary.weight",
+        "mtp.fc.weight",
+        "model.visual.merger.weight",
+        "score.weight",
+        "lm_head.weight",
+    ],
+)
+def test_a_tensor_that_the_model_lacks_is_never_dropped(llama, checkpoint, layout, name):
+    folder, extra = checkpoint(), {name: np.ones((264, 24), np.float32)}
+    if layout == "stray":
+        safetensors.numpy.save_file(extra, folder / "model-00002-of-00002.safetensors")
+    else:
+        rewrite(folder, lambda tensors: tensors | extra)
+    assert_is_refused(jfsm.save, llama, shard(folder) if layout == "indexed" else folder, f"lacks: .*{name}")
+
+
+def test_old_shards_of_any_name_go_and_other_files_of_tensors_stay(llama, checkpoint):
+    def age(tensors):
+        return tensors | {"lm_head.weight": tensors[EMBEDDING], "model.rotary_emb.inv_freq": np.ones(2)}
+
+    folder = shard(rewrite(checkpoint(), age))
+    others = dict.fromkeys(["value_head.safetensors", "model-00001-of-00002.fp16.safetensors"], b"mine")
+    for name, content in others.items():
+        (folder / name).write_bytes(content)
+    jfsm.save(llama, folder)
+    assert {path.name for path in folder.glob("*.safetensors*")} == {"model.safetensors", *others}
+
+
+def test_shards_in_another_folder_are_left_alone(llama, checkpoint):
+    folder = checkpoint()
+    (folder / "model.safetensors").rename(folder.parent / "shared.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../shared.safetensors"}}')
+    assert_is_refused(jfsm.save, llama, folder, "in another folder")
+
+
+@pytest.mark.parametrize(
+    ("filename", "content", "message"),
+    [
+        ("generation_config.json", '{"top_k": 3}', "lacks: generation_config.json"),
+        ("chat_template.jinja", "Hi", "template 'default'"),
+        ("additional_chat_templates/short.jinja", "Hi", "template 'short'"),
+        ("tokenizer_config.json", '{"chat_template": "Hi"}', "template 'default'"),
+        ("tokenizer_config.json", '{"chat_template": [{"name": "rag", "template": "Hi"}]}', "template 'rag'"),
+    ],
+)
+def test_settings_that_the_model_lacks_are_never_dropped(llama, checkpoint, filename, content, message):
+    folder = checkpoint()
+    (folder / filename).parent.mkdir(exist_ok=True)
+    (folder / filename).write_text(content)
+    assert_is_refused(jfsm.save, llama, folder, message)
+    jfsm.save(params := jfsm.load(folder), folder)
+    again = jfsm.load(folder)
+    assert again.tokenizer.chat_template == params.tokenizer.chat_template
+    assert again._identity.origin.generation_config == params._identity.origin.generation_config
+
+
+def test_what_was_set_on_the_tokenizer_is_saved(references, tmp_path):
+    params = jfsm.load(references / "llama")
+    changes = {"padding_side": "left", "truncation_side": "left", "split_special_tokens": True}
+    changes |= {"pad_token": "<|endoftext|>", "chat_template": "Hi", "model_max_length": 99}
+    changes |= {"clean_up_tokenization_spaces": True, "model_input_names": ["input_ids"]}
+    for name, value in changes.items():
+        setattr(params.tokenizer, name, value)
+    jfsm.save(params, tmp_path)
+    tokenizer = jfsm.load(tmp_path).tokenizer
+    assert {name: getattr(tokenizer, name) for name in changes} == changes
+
+
 def test_a_disk_that_is_too_full_is_refused_at_once(llama, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(jfsm.Error, match="has 1,000 free"):
-        jfsm.save(llama, tmp_path)
+        jfsm.save(llama, tmp_path / "new")
+    assert not files_in(tmp_path)
 
 
 @pytest.mark.parametrize("held", ["qwen2", "adapters/gpt2", "examples", "gemma3"])

@@ -1,5 +1,8 @@
 """`transformers` and PEFT open what jfsm trained and wrote. These need the `bench` extra."""
 
+import json
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -62,3 +65,44 @@ def test_a_trained_model_and_its_adapters_give_the_same_there(references, tmp_pa
     with torch.no_grad():  # The last logits, which are the same in both even with LongRoPE.
         expected = adapted(input_ids=torch.tensor(tokens)).logits[0, -1]
     np.testing.assert_allclose(params.forward(tokens, tokens >= 0)[0, -1], expected, atol=1e-4)
+
+
+def test_a_folder_with_a_model_and_its_adapter_gives_the_same_there(references, checkpoint):
+    folder = checkpoint("llama-untied")
+    shutil.copytree(references / "adapters/llama-untied", folder, dirs_exist_ok=True)
+    tokens = np.array([PROMPT])
+    with torch.no_grad():
+        expected = opened(folder)[0](input_ids=torch.tensor(tokens)).logits
+    np.testing.assert_allclose(jfsm.load(folder).forward(tokens, tokens >= 0), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.5, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.5},
+        {
+            "sequence_bias": [[[72], 9.0]],
+            "repetition_penalty": 2.0,
+            "bad_words_ids": [[5]],
+            "min_new_tokens": 1,
+        },
+    ],
+)
+def test_the_generation_options_give_the_same_distribution_there(checkpoint, settings):
+    folder = checkpoint(eos_token_id=256)
+    fields = settings | {"do_sample": True, "max_new_tokens": 1, "eos_token_id": 256}
+    (folder / "generation_config.json").write_text(json.dumps(fields))
+    # jfsm never writes the ids that the tokenizer lacks.
+    options = {
+        "suppress_tokens": list(range(257, 264)),
+        "output_scores": True,
+        "return_dict_in_generate": True,
+    }
+    expected = (
+        opened(folder)[0].generate(torch.tensor([PROMPT]), **options).scores[0][0].log_softmax(-1).numpy()
+    )
+    params = jfsm.load(folder)
+    out = jfsm.generate(
+        params, None, PROMPT, key=jax.random.key(0), top_logprobs=60, **params.generation_options
+    )
+    np.testing.assert_allclose(out.top_logprobs[0], np.sort(expected)[::-1][:60], atol=1e-4)

@@ -10,6 +10,7 @@ from jfsm._errors import Error
 
 # A model loads without these, but may then never stop.
 _NAMING_THE_END = ("generation_config.json", "tokenizer_config.json")
+_REFUSALS = (401, 403, 407, 451)  # HTTP statuses.
 
 
 class Source:
@@ -38,6 +39,8 @@ class Source:
             raise Error(f"{self.root} is not a folder. load takes the folder that holds {marker}.")
         if not self._on_hub and revision is not None:
             raise Error(f"`revision` is for a model on the Hub, but {self.root} is a folder.")
+        # What an adapter calls its model. A name on the Hub has no place for a subfolder.
+        self.checkpoint = self.root if self._on_hub else self.name
         self._commit: str | None = None
         config = self.find(marker)
         if config is None:
@@ -87,18 +90,25 @@ class Source:
             return None
         except Exception as error:  # The Hub's client lets through the errors of whichever library it uses.
             is_unknown = isinstance(error, errors.LocalEntryNotFoundError) and self._commit is not None
-            cause = error.__cause__
-            if is_unknown and isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            # The client reports most answers of the server as a fault of the connection.
+            answer = next((e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)), None)
+            status = None if answer is None else answer.response.status_code
+            if is_unknown and status == 404:
                 return None  # A mirror's 404 lacks the header by which the client knows a missing file.
             if is_unknown and hub.is_offline_mode():
                 if filename in _NAMING_THE_END:
                     warnings.warn(
                         f"The Hub is in offline mode, and {filename} of {self.name} is not in the cache. "
-                        "If the model has one, its end-of-text ids are left out.",
+                        "If the model has one, its end-of-text ids and other settings are left out.",
                         stacklevel=2,
                     )
                 return None
-            reason = (is_unknown and cause) or error
+            reason = str(answer or (is_unknown and error.__cause__) or error)
+            if status in _REFUSALS:
+                reason = (
+                    f"access was refused (HTTP {status}). Check the name, that your token may read it, "
+                    f"and that you have accepted any terms. A proxy or a mirror may also refuse.\n{reason}"
+                )
             hint = "\nTo load only what is in the cache, set HF_HUB_OFFLINE=1." if is_unknown else ""
             raise Error(
                 f"{self.root!r} is not a folder, and its {in_repo} could not be fetched from the "

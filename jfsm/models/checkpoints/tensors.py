@@ -25,10 +25,10 @@ _ALIGNMENT = 64
 
 # Checkpoints come with and without these.
 _PREFIX = r"^(pretrained_model\.|transformer\.|gpt_neox\.|model\.|language_model\.)+"
-_UNUSED = "|".join(
+# Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
+_DERIVED = r".*\.\d+\.(attn|attention)\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq"
+_UNREAD = "|".join(
     [
-        # Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
-        r".*\.\d+\.(attn|attention)\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq",
         r"(v_head|value_head|mtp)\..*",  # Heads for training, and for drafting.
         r"(vision_tower|multi_modal_projector|visual|audio_tower|vision_embedder|embed_vision|embed_audio)\..*",
     ]
@@ -53,7 +53,7 @@ class Tensor:
 
     def equals(self, other: "Tensor") -> bool:
         pairs = zip(self._blocks(), other._blocks(), strict=True)
-        return all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
+        return self.shape == other.shape and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
 
     def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         step = max(1, _BLOCK_ENTRIES // math.prod(self.shape[1:]))
@@ -117,13 +117,31 @@ def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Arra
 def open_tensors(files: Iterable[Path], config: Config, prefix: str = "") -> dict[str, Tensor]:
     """Those that play a part in reading text, by their names within the text model."""
     tensors: dict[str, Tensor] = {}
+    skipped = f"{_DERIVED}|{_unread(config)}"
+    for name, tensor in _stored(files, prefix):
+        if re.fullmatch(skipped, name):
+            continue
+        if name in tensors:
+            raise Error(f"The checkpoint holds the tensor {tensor.name} twice.")
+        tensors[name] = tensor
+    return tensors
+
+
+def unread_tensors(files: Iterable[Path], config: Config, prefix: str = "") -> set[str]:
+    """The stored names of the weights that `open_tensors` leaves out, such as a value head's."""
+    unread = _unread(config)
+    return {tensor.name for name, tensor in _stored(files, prefix) if re.fullmatch(unread, name)}
+
+
+def _unread(config: Config) -> str:
     # A layer that reads another's keys may be saved with weights for its own.
     borrowers = [
         n for n, block in enumerate(config.layers) if getattr(block.mixer, "source", None) is not None
     ]
-    unused = "|".join(
-        [_UNUSED, *(rf"layers\.{layer}\.self_attn\.[kv]_(proj|norm)\..*" for layer in borrowers)]
-    )
+    return "|".join([_UNREAD, *(rf"layers\.{n}\.self_attn\.[kv]_(proj|norm)\..*" for n in borrowers)])
+
+
+def _stored(files: Iterable[Path], prefix: str) -> Iterator[tuple[str, Tensor]]:
     for path in files:
         try:
             file = safetensors.safe_open(path, framework="numpy")
@@ -131,12 +149,7 @@ def open_tensors(files: Iterable[Path], config: Config, prefix: str = "") -> dic
             raise Error(f"{path} is truncated, or is not a safetensors file: {error}") from error
         for stored_name in file.offset_keys():
             name, header = re.sub(_PREFIX, "", stored_name.removeprefix(prefix)), file.get_slice(stored_name)
-            if re.fullmatch(unused, name):
-                continue
-            if name in tensors:
-                raise Error(f"The checkpoint holds the tensor {stored_name} twice.")
-            tensors[name] = Tensor(path, stored_name, tuple(header.get_shape()), header.get_dtype())
-    return tensors
+            yield name, Tensor(path, stored_name, tuple(header.get_shape()), header.get_dtype())
 
 
 def check_tensors(

@@ -13,6 +13,7 @@ from typing import Any
 
 from jfsm._errors import Error
 from jfsm.models.checkpoints.source import Source
+from jfsm.models.checkpoints.writing import write_json
 
 _OLDER_FORMS = ("vocab.json", "tokenizer.model")
 SETTINGS = (
@@ -22,6 +23,14 @@ SETTINGS = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     "additional_chat_templates/rag.jinja",
+)
+# save_pretrained writes these only if the tokenizer was made with them, and not if they were set later.
+_ATTRIBUTES = (
+    "padding_side",
+    "truncation_side",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+    "model_input_names",
 )
 
 
@@ -44,8 +53,7 @@ def read_tokenizer(source: Source, config: Mapping[str, Any]) -> Any:
         raise Error(f"The tokenizer of {source.name} could not be loaded. {fault}") from error
     if whole:
         _take_defaults(tokenizer, _named_class(transformers, settings, config))
-    templates = tokenizer.chat_template
-    for template in templates.values() if isinstance(templates, dict) else [templates]:
+    for template in templates_of(tokenizer).values():
         if isinstance(template, str) and template.startswith("\ufeff"):
             raise Error(
                 f"A chat template of {source.name} starts with a byte-order mark, which would go into every "
@@ -53,6 +61,31 @@ def read_tokenizer(source: Source, config: Mapping[str, Any]) -> Any:
             )
     tokenizer.name_or_path = source.root
     return tokenizer
+
+
+def write_tokenizer(tokenizer: Any, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    settings = json.loads((path := folder / "tokenizer_config.json").read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":  # transformers 4 knows only its older name.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    write_json(path, settings | {name: getattr(tokenizer, name) for name in _ATTRIBUTES})
+
+
+def templates_of(tokenizer: Any) -> dict[str, Any]:
+    """The chat templates, by name."""
+    templates = tokenizer.chat_template or {}
+    return templates if isinstance(templates, dict) else {"default": templates}
+
+
+def stored_templates(source: Source) -> set[str]:
+    """The names of a folder's chat templates. Files take the place of any in tokenizer_config.json."""
+    names = {path.stem for path in source.folder.glob("additional_chat_templates/*.jinja")}
+    if source.find("chat_template.jinja"):
+        names.add("default")
+    inline = (source.read_json("tokenizer_config.json") or {}).get("chat_template") or []
+    if isinstance(inline, list):
+        inline = {entry["name"]: entry for entry in inline}
+    return names or (set(inline) if isinstance(inline, dict) else {"default"})
 
 
 def _named_class(transformers: Any, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:

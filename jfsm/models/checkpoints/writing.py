@@ -1,12 +1,7 @@
-"""Writes a checkpoint's files so that, whenever it stops, the folder holds the old weights or the new.
-
-All are first written to a hidden folder inside it. Then they are moved up, and one rename switches weights.
-"""
+"""Writes a checkpoint's files, from the first of the processes that hold its weights."""
 
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,10 +12,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jfsm._errors import Error
+from jfsm.models.checkpoints.replacing import replace_files
 
 Shard: TypeAlias = Callable[[], dict[str, np.ndarray]]  # Fetches the tensors of one file.
-
-_STAGING = ".jfsm-saving-"
 
 
 def to_host(array: Any) -> np.ndarray:
@@ -50,7 +44,7 @@ def write_folder(
     shards: Sequence[Shard],
     size: int,
     holds_the_same: Callable[[Path], bool],
-    write: Callable[[Path, Iterator[Shard]], tuple[list[str], list[Path]]],
+    write: Callable[[Path, Iterator[Shard]], tuple[list[str], list[str]]],
 ) -> None:
     """`write` fills a folder, and gives the order in which its files move up, and those that they outdate.
 
@@ -78,33 +72,17 @@ def _replace(
     folder: Path,
     size: int,
     holds_the_same: Callable[[Path], bool],
-    write: Callable[[Path], tuple[list[str], list[Path]]],
+    write: Callable[[Path], tuple[list[str], list[str]]],
 ) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+        held = sorted(name for name in os.listdir(folder) if name[0] != ".") if folder.exists() else []
         if held and not holds_the_same(folder):
             raise Error(
                 f"{folder} holds something else ({', '.join(held[:3])}{', ...' * (len(held) > 3)}). "
                 "Give a new folder, an empty one, or one with weights of just these shapes and settings."
             )
-        for abandoned in folder.glob(f"{_STAGING}*"):
-            shutil.rmtree(abandoned)
-        if (
-            usage := shutil.disk_usage(folder)
-        ).total > 0 and usage.free < size:  # Some mounts report no sizes.
-            raise Error(f"The weights take {size:,} bytes, but the disk of {folder} has {usage.free:,} free.")
-        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
-            names, outdated = write(Path(staging))
-            for name in names:
-                with Path(staging, name).open("r+b") as file:
-                    os.fsync(file.fileno())  # A network's disk may report only now that it is full.
-            for name in names:
-                (folder / name).parent.mkdir(exist_ok=True)
-                Path(staging, name).replace(folder / name)
-        for path in outdated:
-            path.unlink(missing_ok=True)
+        replace_files(folder, size, write)
     except Error:
         raise
     except Exception as error:  # safetensors and tokenizers report a full disk in types of their own.
-        raise Error(f"{folder} could not be written: {error}. Any weights that it held are whole.") from error
+        raise Error(f"{folder} could not be written: {error}. It is as it was.") from error
