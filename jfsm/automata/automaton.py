@@ -48,7 +48,6 @@ class Automaton:
         True
     """
 
-    # Pickles hold these fields by name.
     _built: DFA
     _is_minimal: bool = True  # minimising can cost more than compiling, so it waits until needed
     _pattern: tuple[str, int] | None = None  # what `regex` was given, with its flags

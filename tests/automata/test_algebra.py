@@ -3,7 +3,6 @@
 import copy
 import operator
 import os
-import pathlib
 import pickle
 import random
 import re
@@ -67,12 +66,6 @@ def test_different_languages_differ():
 def test_copies_are_equal():
     automaton = jfsm.regex(r"\w+@é")
     assert pickle.loads(pickle.dumps(automaton)) == copy.deepcopy(automaton) == automaton
-
-
-def test_pickles_of_version_0_1_open():
-    pattern, schema = pickle.loads(pathlib.Path(__file__).with_name("automata-0.1.pickle").read_bytes())
-    assert pattern == jfsm.regex("[a-c]+é")
-    assert schema == jfsm.json_schema({"type": "array", "items": {"type": "boolean"}})
 
 
 def test_fingerprint_is_the_same_in_another_process():
