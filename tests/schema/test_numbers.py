@@ -1,7 +1,9 @@
+import decimal
 import itertools
 import json
 import math
 import random
+from decimal import Decimal
 from fractions import Fraction
 
 import jsonschema
@@ -82,28 +84,59 @@ def test_multiples(kind, step):
         check_both_ways({"type": kind, "multipleOf": step, **bounds}, values)
 
 
-@pytest.mark.parametrize("step", [0.1, 0.01])
-def test_decimal_steps_keep_what_validators_accept(step):
-    values = [count / 100 for count in range(-10, 2100)]
-    check_both_ways({"type": "number", "multipleOf": step, "minimum": 0, "maximum": 20}, values)
-    check_both_ways({"type": "integer", "multipleOf": step}, range(1000))
+def is_multiple(text, step):
+    with decimal.localcontext(prec=400):
+        return Decimal(text) % Decimal(repr(step)) == 0
 
 
-@pytest.mark.parametrize("parts", [5, 10, 100])
-def test_prices_need_no_bounds(parts):
-    dfa, rng = language(multipleOf=1 / parts), random.Random(0)
-    validator = jsonschema.Draft202012Validator({"multipleOf": 1 / parts})
-    prices = [rng.randrange(-(10**digits), 10**digits) / parts for digits in range(2, 10) for _ in range(400)]
-    accepted = [price for price in prices if dfa.accepts(json.dumps(price))]
-    assert all(map(validator.is_valid, accepted))
-    assert len(accepted) > 0.9 * sum(map(validator.is_valid, prices))
-    check_both_ways({"type": "number", "multipleOf": 1 / parts, "exclusiveMinimum": 0}, [0, 1, 25, 10**6])
+def test_every_price_is_allowed():
+    prices = jfsm.json_schema({"type": "number", "multipleOf": 0.01, "minimum": 0, "maximum": 100})
+    assert all(prices.accepts(json.dumps(cents / 100)) for cents in range(10_001))
+    assert all(map(prices.accepts, ["19.99", "19.90", "19.900", "19"]))
+    assert not any(map(prices.accepts, ["19.991", "100.01", "-0.01"]))
 
 
-@pytest.mark.parametrize("schema", [{"multipleOf": 0.03}, {"multipleOf": 3, "minimum": 1e16}])
-def test_steps_that_float64_cannot_keep_are_refused(schema):
+@pytest.mark.parametrize("step", [0.1, 0.01, 0.03, 0.35, 1.1, 1e-6, 1e-18, 0.0625, 30, 12.34])
+@pytest.mark.parametrize(
+    "bounds", [{}, {"exclusiveMinimum": 0}, {"minimum": -7, "maximum": 7}], ids=["free", "positive", "small"]
+)
+def test_multiples_are_those_of_exact_decimals(step, bounds):
+    dfa, rng = language(multipleOf=step, **bounds), random.Random(0)
+    in_range = jsonschema.Draft202012Validator(bounds).is_valid
+    for _ in range(200):
+        count = rng.randint(-(size := 10 ** rng.randint(0, 10)), size)
+        for value in Decimal(repr(step)) * count, Decimal(count).scaleb(-rng.randint(0, 7)):
+            text = f"{value:f}"
+            assert dfa.accepts(text) == (is_multiple(text, step) and in_range(value)), text
+    for text in samples(dfa, 40, lengths=(1, 3, 8, 25)):
+        assert in_range(Decimal(text)), text
+        assert is_multiple(text, step), text
+        assert is_multiple(repr(json.loads(text)), step), text
+
+
+@pytest.mark.parametrize("step", [0.1, 0.03, 2.5, 7])
+def test_whole_multiples_have_any_size(step):
+    dfa = language(type="integer", multipleOf=step, minimum=1e16)
+    for value in range(10**30, 10**30 + 50):
+        assert dfa.accepts(str(value)) == is_multiple(str(value), step)
+
+
+@pytest.mark.parametrize("step", [0.01, 0.03, 2.5, 2.0, 3])
+def test_listed_and_negated_multiples_are_exact_too(step):
+    values = [*range(-9, 10), 19.99, 0.07, 0.3, 0.005, 7.5, -0.21]
+    multiples = [value for value in values if is_multiple(repr(value), step)]
+    others = [value for value in values if value not in multiples]
+    for kind in {"type": "number"}, {"enum": values}:
+        for rule, wanted in ({"multipleOf": step}, multiples), ({"not": {"multipleOf": step}}, others):
+            automaton = jfsm.json_schema(kind | rule)
+            assert [value for value in values if automaton.accepts(json.dumps(value))] == wanted
+
+
+def test_a_step_of_many_digits_needs_bounds():
     with pytest.raises(jfsm.UnsupportedError, match="multipleOf"):
-        language(**schema)
+        language(multipleOf=3.14159)
+    dfa = language(multipleOf=3.14159, minimum=-10, maximum=100)
+    assert [dfa.accepts(text) for text in ("-9.42477", "31.41590", "0", "3.1416")] == [True] * 3 + [False]
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,22 @@ def test_random_types():
     assert checked > 450  # to warn of everything is no way to pass
 
 
+@pytest.mark.parametrize("step", [0.01, 0.1, 0.07, 1.1, 1e-6, 0.75, 3])
+def test_every_float_multiple_that_is_allowed_is_parsed(step):
+    hint = Annotated[float, Field(multiple_of=step)]
+    automaton, adapter = jfsm.json_schema(hint), pydantic.TypeAdapter(hint)
+    small = [f"{Decimal(repr(step)) * count:f}" for count in range(-300, 300)]
+    refused = []
+    for text in *small, *samples(to_dfa(automaton), 300, lengths=(4, 9, 14, 25)):
+        try:
+            adapter.validate_json(text)
+        except pydantic.ValidationError:
+            refused.append(text)
+    assert not any(map(automaton.accepts, refused))
+    # An older Pydantic refuses most negative multiples.
+    assert all(map(automaton.accepts, small[300:] if refused else small))
+
+
 class Film(TypedDict):
     title: ReadOnly[str]
     year: ReadOnly[NotRequired[Annotated[int, Field(ge=1888)]]]
@@ -100,7 +116,7 @@ NEW_YEAR = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)
         (Annotated[str | list[int], Field(max_length=1)], ["a", [1]], ["ab", [1, 2]]),
         (Annotated[Floor, Field(gt=0)], [1, 12], [-1]),
         (Annotated[tuple[int, int], Field(min_length=1)], [[1, 2]], [[1]]),
-        (Annotated[float, Field(multiple_of=0.01)], [0.08, 5_000_000], [0.075]),
+        (Annotated[float, Field(multiple_of=0.01)], [0.07, 19.99, 5_000_000], [0.075]),
         (
             pydantic.condecimal(max_digits=4, decimal_places=2, ge=0),
             [1.25, 0.07, 99],

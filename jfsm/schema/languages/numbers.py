@@ -1,6 +1,5 @@
-"""JSON numbers that meet their bounds and steps, both exactly and once they are rounded to float64."""
+"""JSON numbers. Steps hold in exact decimals, and bounds also once a number is rounded to float64."""
 
-import itertools
 import math
 import string
 import sys
@@ -13,9 +12,8 @@ from jfsm.automata.algorithms import algebra
 from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
-from jfsm.automata.core.dfa import DFA, EMPTY
+from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
-from jfsm.automata.frontends import strings
 from jfsm.schema.languages import numerals
 from jfsm.schema.languages.cache import cached_dfa
 from jfsm.schema.languages.numerals import TEN
@@ -23,8 +21,8 @@ from jfsm.schema.languages.numerals import TEN
 _ZERO, _ONE = Fraction(0), Fraction(1)
 _LARGEST = Fraction(repr(sys.float_info.max))
 _EXACT_INTEGERS = 2**53
-_MOST_LISTED = 20_001  # multiples that are checked one by one: enough for -100 to 100 by 0.01
-_LARGEST_DECIMAL_MULTIPLE = 10**9
+_MOST_LISTED = 20_001  # multiples that may be listed one by one
+_MOST_REMAINDERS = 2_500  # of a fractional step; each takes a state for every count of digits
 
 
 class Bound(NamedTuple):
@@ -46,12 +44,19 @@ def number_language(
 
 def exact_multiples(step: Fraction, budget: Budget) -> DFA:
     """Multiples of a finite decimal, with no exponent and no more decimals than it has."""
-    places = next(count for count in itertools.count() if (step * 10**count).denominator == 1)
+    places = numerals.places(step)
     digit = Chars(charset.of(string.digits))
     decimals = Repeat(Concat((".", Repeat(digit, 1, places))), 0, 1) if places else ""
     forms = numerals.multiples(step, budget), Concat((Repeat(digit, 1), decimals))
     multiples, short = (determinize(Concat((Repeat("-", 0, 1), form)), budget) for form in forms)
     return algebra.intersection(multiples, short, budget)
+
+
+def excluding_multiples(language: DFA, step: Fraction, budget: Budget) -> DFA:
+    """Removes the multiples of `step` from a language of numbers that have no exponent."""
+    _check_step(step)
+    multiples = determinize(Concat((Repeat("-", 0, 1), _any_multiple(step, budget))), budget)
+    return algebra.difference(language, multiples, budget)
 
 
 def excluding(language: DFA, values: Sequence[Fraction], budget: Budget) -> DFA:
@@ -81,7 +86,7 @@ def _number_language(
     if integer:
         steps = tuple(step for step in steps if step != 1)
     if steps:
-        return _multiples(*inclusive(not integer), steps, integer, budget)
+        return _multiples(integer, lower, upper, steps, budget)
     forms = [_signed(*inclusive(False), False, budget)]
     if not integer:
         # Where rounding does not move a bound, the texts with a fraction include the integers.
@@ -154,81 +159,48 @@ def _unsigned_reals(least: Fraction, most: Fraction | None, budget: Budget) -> D
 
 
 def _multiples(
-    low: Fraction | None, high: Fraction | None, steps: tuple[Fraction, ...], integer: bool, budget: Budget
+    integer: bool, lower: Bound | None, upper: Bound | None, steps: tuple[Fraction, ...], budget: Budget
 ) -> DFA:
-    if not all(TEN**-300 < step < TEN**300 for step in steps):
-        raise UnsupportedError("`multipleOf` must be between 1e-300 and 1e300.")
+    for step in steps:
+        _check_step(step)
     denominator = 1 if integer else math.gcd(*(step.denominator for step in steps))
     step = Fraction(math.lcm(*(step.numerator for step in steps)), denominator)
-    # Validators divide floats, and find that 0.3 is no multiple of 0.1. The quotient is sure to be whole if
-    # the number is exact in binary, and the step's rounding error is less than half a unit in the last place.
-    divides = denominator.bit_count() == 1 and all(
-        abs(each / Fraction(float(each)) - 1) < Fraction(1, 2**54) for each in steps
-    )
-    if low is not None and high is not None:
-        first, last = math.ceil(low / step), math.floor(high / step)
-        if last - first < (min(step.numerator, _MOST_LISTED) if divides else _MOST_LISTED):
-            return _checked_multiples(
-                [step * count for count in range(first, last + 1)], steps, integer, budget
-            )
-    if divides:
-        largest = TEN ** (15 - len(str(denominator - 1).lstrip("0"))) - 1  # float64 holds these exactly
-        multiples = determinize(numerals.multiples(step, budget), budget)
-    elif set(steps) == {step} and 1000 % (1 / step) == 0 and step.numerator == 1:
-        largest, multiples = (
-            Fraction(_LARGEST_DECIMAL_MULTIPLE),
-            cached_dfa(_decimal_multiples, denominator, budget=budget),
-        )
-    else:
+    # Without a step, the numbers just off zero start at 1e-12, which would leave out smaller multiples.
+    lower = Bound(step, False) if lower == (0, True) else lower
+    upper = Bound(-step, False) if upper == (0, True) else upper
+    sizes = _few_multiples(lower, upper, step, budget) or _any_multiple(step, budget)
+    multiples = determinize(Concat((Repeat("-", 0, 1), sizes)), budget)
+    # A float that is read from a longer text is another number. That does no harm if the step is a power of
+    # ten, such as 0.01, since the float's shortest text has no more decimals than the text that was read.
+    if not integer and step != TEN ** -numerals.places(step):
+        multiples = algebra.intersection(multiples, cached_dfa(numerals.lossless, budget=budget), budget)
+    in_range = number_language(integer=integer, lower=lower, upper=upper, multiple_of=(), budget=budget)
+    return algebra.intersection(in_range, multiples, budget)
+
+
+def _check_step(step: Fraction) -> None:
+    if not TEN**-300 < step < TEN**300:
+        raise UnsupportedError("`multipleOf` must be between 1e-300 and 1e300.")
+
+
+def _must_be_listed(step: Fraction) -> bool:
+    return step.denominator > 1 and step.numerator > _MOST_REMAINDERS
+
+
+def _few_multiples(lower: Bound | None, upper: Bound | None, step: Fraction, budget: Budget) -> Node | None:
+    """The sizes of the multiples in range, if a list of them takes fewer states than their remainders do."""
+    if not lower or not upper:
+        return None
+    first, last = math.ceil(lower.value / step), math.floor(upper.value / step)
+    if last - first >= (_MOST_LISTED if _must_be_listed(step) else min(step.numerator, _MOST_LISTED)):
+        return None
+    return numerals.listed([abs(step * count) for count in range(first, last + 1)], budget)
+
+
+def _any_multiple(step: Fraction, budget: Budget) -> Node:
+    if _must_be_listed(step):
         raise UnsupportedError(
-            f"`multipleOf` {', '.join(str(float(each)) for each in steps)} is inexact in float64, so each "
-            f"multiple is checked. Give bounds that leave at most {_MOST_LISTED:,}, or count in integers."
+            f"`multipleOf` {float(step)} has so many digits that its multiples must be listed. "
+            f"Give bounds that leave at most {_MOST_LISTED:,}."
         )
-    options = []
-    for sign, least, most in _by_sign(low, high):
-        least = max(least, step) if sign else least
-        most = largest if most is None else min(most, largest)
-        sizes = numerals.plain(least, most, budget, fraction=not integer)
-        options.append(Concat((sign, algebra.intersection(sizes, multiples, budget))))
-    language = determinize(Either(tuple(options)), budget)
-    if not language.states:
-        raise UnsupportedError(f"This `multipleOf` is not supported on numbers above {int(largest):,}.")
-    return language
-
-
-def _decimal_multiples(parts: int, budget: Budget) -> DFA:
-    """Multiples of 1 / `parts`, such as prices, that a validator would find to be multiples.
-
-    While neither a number nor its quotient crosses a power of two, the quotient's error for given decimals
-    is linear in the whole part. So decimals that pass at both ends of such a stretch pass all along it.
-    """
-    cuts = {cut for power in range(40) for cut in (2**power, 2**power // parts, 2**power // parts + 1)}
-    ordered = sorted({min(cut, _LARGEST_DECIMAL_MULTIPLE + 1) for cut in (0, *cuts)})
-    stretches = []
-    for first, end in itertools.pairwise(ordered):
-        budget.spend(20 * parts)
-        decimals = [
-            f"{1000 * part // parts:03}".rstrip("0") or "0"
-            for part in range(parts)
-            if all(((whole * parts + part) / parts / (1 / parts)).is_integer() for whole in (first, end - 1))
-        ]
-        ending = Concat((".", strings.from_strings(decimals, budget), Repeat("0")))
-        wholes = numerals.plain(Fraction(first), Fraction(end - 1), budget, fraction=False)
-        stretches.append(Concat((wholes, Repeat(ending, 0 if "0" in decimals else 1, 1))))
-    return determinize(Either(tuple(stretches)), budget)
-
-
-def _checked_multiples(
-    values: list[Fraction], steps: tuple[Fraction, ...], integer: bool, budget: Budget
-) -> DFA:
-    """Those of `values` that a validator would find to be multiples."""
-    budget.spend(100 * len(values))
-    divisors = [float(step) for step in steps]
-    texts = []
-    for value in values:
-        if abs(value) < _LARGEST and all((float(value) / each).is_integer() for each in divisors):
-            if value.denominator == 1:
-                texts.append(str(value))
-            if not integer and Fraction(text := repr(float(value))) == value and abs(value) < _EXACT_INTEGERS:
-                texts += [text] if "e" in text else [text, text + "0"]
-    return strings.from_strings(texts, budget) if texts else EMPTY
+    return numerals.multiples(step, budget)

@@ -2,22 +2,26 @@
 
 import decimal
 import string
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
+from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.algorithms.minimize import explore
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA, EMPTY
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
+from jfsm.automata.frontends import strings
 from jfsm.schema.languages.cache import cached_dfa
 
 TEN = Fraction(10)
+FLOAT_DIGITS = 15  # a float64 gives back any decimal of this many digits
 
 _SINGLES = {character: charset.single(character) for character in string.digits + "."}
 _MOST_DIGITS = 1100  # enough to write any float64 exactly
+_ZERO_DECIMALS = Repeat(Concat((".", Repeat("0"))), 0, 1)
 
 Moves = list[tuple[str, Hashable]]
 
@@ -51,28 +55,60 @@ def scientific(low: Fraction, high: Fraction, mantissas: tuple[Fraction, Fractio
     return Either((*options, written(Fraction(1), most, last, last) if most > 1 else EMPTY))
 
 
+def places(value: Fraction) -> int:
+    """How many digits a finite decimal has after the point."""
+    return len(_digits(value, decimal.ROUND_FLOOR)[1])
+
+
 def multiples(step: Fraction, budget: Budget) -> Node:
     """Holds the plain texts of all multiples of `step`, which is a finite decimal, and of no other number."""
-    places = len(_digits(step, decimal.ROUND_FLOOR)[1])
-    modulus, zeros = int(step * 10**places), 0
-    while not places and modulus % 10 == 0:  # trailing zeros cost one state each, not ten times as many
+    decimals = places(step)
+    modulus, zeros = int(step * 10**decimals), 0
+    while not decimals and modulus % 10 == 0:  # trailing zeros cost one state each, not ten times as many
         modulus, zeros = modulus // 10, zeros + 1
+    # Before the point a smaller remainder is enough: under a step of 0.75, or 3/4, only that by 3 matters.
+    whole_modulus = min(modulus, step.numerator)
     budget.check_ahead(50 * modulus)
 
     def moves(state: tuple[int, int | None]) -> tuple[bool, Moves]:
         remainder, read = state  # `read` counts the digits after the point
-        if read == places:
+        if read == decimals:
             return remainder == 0, [("0", state)]
-        after = None if read is None else read + 1
-        found: Moves = [(str(digit), ((10 * remainder + digit) % modulus, after)) for digit in range(10)]
-        if read is None and places:
+        divisor, after = (whole_modulus, None) if read is None else (modulus, read + 1)
+        found: Moves = [(str(digit), ((10 * remainder + digit) % divisor, after)) for digit in range(10)]
+        if read is None and decimals:
             found.append((".", (remainder, 0)))
-        return remainder * 10 ** (places - (read or 0)) % modulus == 0, found
+        return remainder * 10 ** (decimals - (read or 0)) % modulus == 0, found
 
     digits = _explore((0, None), moves, budget)
-    if places:
+    if decimals:
         return digits
-    return Concat((Either(("0", Concat((digits, "0" * zeros)))), Repeat(Concat((".", Repeat("0"))), 0, 1)))
+    return Concat((Either(("0", Concat((digits, "0" * zeros)))), _ZERO_DECIMALS))
+
+
+def listed(values: Sequence[Fraction], budget: Budget) -> Node:
+    """The plain texts of these finite decimals, with any number of zeros at the end of a fraction."""
+    budget.spend(100 * len(values))
+    parts = [_digits(value, decimal.ROUND_FLOOR) for value in values]
+    wholes = strings.from_strings([whole for whole, decimals in parts if not decimals], budget)
+    others = strings.from_strings([f"{whole}.{decimals}" for whole, decimals in parts if decimals], budget)
+    return Either((Concat((wholes, _ZERO_DECIMALS)), Concat((others, Repeat("0")))))
+
+
+def lossless(budget: Budget) -> DFA:
+    """Holds the plain texts, with either sign, that `json.loads` reads as the number that was written.
+
+    They have no point, or at most 15 digits besides the zeros that lead, and those that end a fraction.
+    """
+
+    def moves(state: tuple[int, bool]) -> tuple[bool, Moves]:
+        count, has_point = state
+        found: Moves = [] if has_point or count > FLOAT_DIGITS else [(".", (count, True))]
+        for digit in "0" if has_point and count >= FLOAT_DIGITS else string.digits:
+            found.append((digit, (min(count + bool(count or digit != "0"), FLOAT_DIGITS + 1), has_point)))
+        return True, found
+
+    return determinize(Concat((Repeat("-", 0, 1), _explore((0, False), moves, budget))), budget)
 
 
 def _explore(start: Hashable, moves: Callable[[Any], tuple[bool, Moves]], budget: Budget) -> DFA:

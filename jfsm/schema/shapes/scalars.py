@@ -18,6 +18,8 @@ from jfsm.schema.read.document import SchemaNode
 from jfsm.schema.read.keywords import DECIMAL_STEP
 from jfsm.schema.shapes.shape import Context, Covering, Shape, Sized, Violation, listed_values, type_of
 
+MOST_DECIMALS = 7  # of a number that must not be an integer, so that it is never rounded to one
+
 # Every string of a format matches its pattern here, so a string that does not is sure to fail the format.
 _FORMAT_SUPERSETS = {
     "date": r"\d{4}-\d\d-\d\d",
@@ -156,9 +158,9 @@ class Number(Shape):
     integer: bool | None = None  # False for numbers that are not integers, None for all
     lower: Bound | None = None
     upper: Bound | None = None
-    multiple_of: tuple[float, ...] = ()
-    no_multiple_of: tuple[int, ...] = ()  # only for integers
-    decimal_steps: tuple[Fraction, ...] = ()  # as `multiple_of`, but in exact arithmetic alone
+    multiple_of: tuple[Fraction, ...] = ()
+    no_multiple_of: tuple[Fraction, ...] = ()  # only once `integer` is True or False
+    decimal_steps: tuple[Fraction, ...] = ()  # as `multiple_of`, but with no more decimals than the step has
     limited_by: SchemaNode | None = None  # where the last of `multiple_of` comes from, or else a bound
 
     def integers(self, wanted: bool) -> Self | None:
@@ -173,7 +175,7 @@ class Number(Shape):
         for side, bound in _bounds(node):
             shape = shape and shape._bounded(side, bound, node)
         if shape and "multipleOf" in node.keywords:
-            multiple_of = (*shape.multiple_of, node.keywords["multipleOf"])
+            multiple_of = (*shape.multiple_of, exact(node.keywords["multipleOf"]))
             shape = shape.replace(multiple_of=multiple_of, limited_by=node)._simplified()
         if shape and DECIMAL_STEP in node.keywords:
             steps = (*shape.decimal_steps, Fraction(node.keywords[DECIMAL_STEP]))
@@ -188,17 +190,23 @@ class Number(Shape):
             other_side = "upper" if side == "lower" else "lower"
             shape = self._bounded(other_side, Bound(bound.value, not bound.exclusive), node)
             yield self._as_violation(shape) if self.values or shape is self else shape
-        if step := node.keywords.get("multipleOf"):
-            if self.values:
-                indivisible = [value for value in self.values if not any(_divides(step, value))]
-                yield self._as_violation(self._among(indivisible))
-            elif step not in self.multiple_of:
-                yield self.integers(False) if step == int(step) else None
-                if isinstance(step, int):
-                    integers = self.integers(True) if step > 1 else None
-                    yield integers and integers.replace(no_multiple_of=(*self.no_multiple_of, step))
-                else:
-                    yield node.unsupported("multipleOf", "only an integer step can be negated")
+        if "multipleOf" in node.keywords:
+            yield from self._no_multiples(exact(node.keywords["multipleOf"]), node)
+
+    def _no_multiples(self, step: Fraction, node: SchemaNode) -> Iterator[Violation]:
+        def without(shape: Self | None, divisor: Fraction) -> Self | None:
+            return shape and shape.replace(no_multiple_of=(*self.no_multiple_of, divisor), limited_by=node)
+
+        if self.values:
+            yield self._as_violation(self._among([value for value in self.values if exact(value) % step]))
+        elif step not in self.multiple_of:
+            fractions = self.integers(False)
+            if fractions and Fraction(1, 10**MOST_DECIMALS) % step == 0:
+                yield node.unsupported("multipleOf", f"to break it takes over {MOST_DECIMALS} decimals")
+            else:
+                yield fractions if step.denominator == 1 else without(fractions, step)
+            if step.numerator > 1:
+                yield without(self.integers(True), Fraction(step.numerator))
 
     def _as_violation(self, shape: Self | None) -> Violation:
         return Covering(self) if shape and shape.values == self.values else shape
@@ -230,9 +238,8 @@ class Number(Shape):
             and self.integer in (None, value == int(value))
             and (not lower or (exact(value), False) >= (lower.value, lower.exclusive))
             and (not upper or (exact(value), upper.exclusive) <= (upper.value, False))
-            and all(value % step for step in self.no_multiple_of)
-            and not any(exact(value) % step for step in self.decimal_steps)
-            and all(all(_divides(step, value)) for step in self.multiple_of)
+            and all(exact(value) % step for step in self.no_multiple_of)
+            and not any(exact(value) % step for step in (*self.multiple_of, *self.decimal_steps))
         )
 
 
@@ -244,15 +251,6 @@ def exact(number: float) -> Fraction:
 
 def _numbers(values: list[Any]) -> list[float]:
     return [v for v in values if type_of(v) == "number" and (isinstance(v, int) or math.isfinite(v))]
-
-
-def _divides(step: float, value: float) -> tuple[bool, bool]:
-    """The verdicts of decimal and of floating-point arithmetic, since validators use either."""
-    in_decimal = exact(value) % exact(step) == 0
-    try:
-        return in_decimal, (value / step).is_integer() if isinstance(step, float) else value % step == 0
-    except OverflowError:
-        return in_decimal, in_decimal
 
 
 def _bounds(node: SchemaNode) -> Iterator[tuple[str, Bound]]:

@@ -10,22 +10,19 @@ from typing import Any
 from jfsm._errors import UnsupportedError
 from jfsm.automata import regex, to_dfa
 from jfsm.automata.algorithms import algebra
-from jfsm.automata.algorithms.minimize import explore
-from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
-from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import NOTHING, Node
 from jfsm.automata.core.tree_builder import TreeBuilder
 from jfsm.automata.frontends import strings
 from jfsm.schema.languages import numbers
 from jfsm.schema.languages.quoting import quoted
-from jfsm.schema.shapes.scalars import Null, Number, String, exact
+from jfsm.schema.shapes.scalars import MOST_DECIMALS, Null, Number, String, exact
 from jfsm.schema.write.attempt import Attempt
 
 _CHARACTER = r'[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f])'  # as `quoted` spells it
 _CHARACTER_STATES = 7
-_FRACTION = r"-?(0|[1-9][0-9]{0,7})\.[0-9]{0,6}[1-9]"  # too short to be rounded to an integer
+_FRACTION = rf"-?(0|[1-9][0-9]{{0,7}})\.[0-9]{{0,{MOST_DECIMALS - 1}}}[1-9]"
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -69,7 +66,8 @@ class ScalarWriter:
             try:
                 self._dfas[key] = _number_language(shape, self.budget)
             except UnsupportedError as error:
-                keyword = "multipleOf" if shape.multiple_of else "minimum" if shape.lower else "maximum"
+                has_step = shape.multiple_of or shape.no_multiple_of
+                keyword = "multipleOf" if has_step else "minimum" if shape.lower else "maximum"
                 node = shape.limited_by
                 self.attempt.omit([node.unsupported(keyword, error) if node else error])
                 return []
@@ -141,35 +139,20 @@ def _number_language(shape: Number, budget: Budget) -> DFA:
             integer=bool(shape.integer),
             lower=shape.lower,
             upper=shape.upper,
-            multiple_of=[exact(step) for step in shape.multiple_of],
+            multiple_of=shape.multiple_of,
             budget=budget,
         )
     else:
         language = _any_number(bool(shape.integer))
     if shape.integer is False:
         language = algebra.intersection(language, to_dfa(regex(_FRACTION)), budget)
-    for divisor in shape.no_multiple_of:
-        language = algebra.intersection(language, _with_remainder(divisor, budget), budget)
+    for step in shape.no_multiple_of:
+        language = numbers.excluding_multiples(language, step, budget)
     for step in shape.decimal_steps:
         language = algebra.intersection(language, numbers.exact_multiples(step, budget), budget)
     if shape.excluded:
         language = numbers.excluding(language, sorted(map(exact, shape.excluded)), budget)
     return language
-
-
-def _with_remainder(divisor: int, budget: Budget) -> DFA:
-    """Digits and minus signs, where the digits spell no multiple of `divisor`."""
-    symbols = [charset.single(symbol) for symbol in "-0123456789"]
-    alphabet = Alphabet(symbols, budget)
-    minus, *digits = (alphabet.masks[symbol] for symbol in symbols)
-
-    def step(rest: int) -> tuple[bool, list[tuple[int, int]]]:
-        return rest > 0, [
-            (minus, rest),
-            *((mask, (10 * rest + d) % divisor) for d, mask in enumerate(digits)),
-        ]
-
-    return explore(0, step, alphabet, budget)
 
 
 @functools.cache

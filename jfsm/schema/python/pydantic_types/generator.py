@@ -28,7 +28,7 @@ from jfsm.schema.read import keywords
 _BOUNDS = "gt ge lt le"
 # For each type of scalar, what writes its schema, and the keys of its core schema which that takes care of.
 _SCALARS: dict[str, tuple[Callable[[Core, Core], Schema], str]] = {
-    "int": (lambda core, config: numbers.plain(core), f"{_BOUNDS} multiple_of"),
+    "int": (numbers.integer, f"{_BOUNDS} multiple_of"),
     "float": (numbers.real, f"{_BOUNDS} multiple_of allow_inf_nan"),
     "decimal": (numbers.decimal_number, f"{_BOUNDS} multiple_of allow_inf_nan max_digits decimal_places"),
     "fraction": (numbers.fraction, f"{_BOUNDS} multiple_of"),

@@ -6,14 +6,14 @@ import sys
 from fractions import Fraction
 from typing import Any
 
-from jfsm.schema.python.pydantic_types.core import Core, Schema, left_to_parse, narrowed
+from jfsm.schema.languages.numerals import FLOAT_DIGITS
+from jfsm.schema.python.pydantic_types.core import Core, Schema, left_to_parse, narrowed, trial
 from jfsm.schema.read.keywords import DECIMAL_STEP
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 _FINITE = {"minimum": -sys.float_info.max, "maximum": sys.float_info.max}
 _FINE_FLOATS = 4_000_000  # up to here, floats lie closer than the 1e-9 by which Pydantic lets a multiple miss
-_FLOAT_DIGITS = 15  # Pydantic reads a number with a point as a float first, which keeps this many
 
 
 def _exact(number: Any) -> Fraction:
@@ -43,13 +43,31 @@ def plain(core: Core) -> Schema:
     return _bounded(core) | step
 
 
+def _below(size: float) -> Schema:
+    return {"exclusiveMinimum": -size, "exclusiveMaximum": size}
+
+
+def integer(core: Core, config: Core) -> Schema:
+    """A step such as 2.5 is checked in floats, which hold only so many digits."""
+    is_float = isinstance(core.get("multiple_of"), float)
+    return narrowed(plain(core), _below(10**FLOAT_DIGITS)) if is_float else plain(core)
+
+
 def real(core: Core, config: Core) -> Schema:
+    """Pydantic checks a step in floats, so the exact multiples that would fail that check are left out."""
     is_finite = core.get("allow_inf_nan", config.get("allow_inf_nan")) is False
     schema = _FINITE | plain(core) if is_finite else plain(core)
-    step = schema.get("multipleOf", 1)
-    if Fraction(step) == _exact(step):
+    if not (step := schema.get("multipleOf")):
         return schema
-    return schema | {"anyOf": [{"minimum": -_FINE_FLOATS, "maximum": _FINE_FLOATS}, {DECIMAL_STEP: "1"}]}
+    if not (error := abs(Fraction(step) / _exact(step) - 1)):
+        return narrowed(schema, _below(10**FLOAT_DIGITS))
+    ranges: list[Schema] = [{"minimum": -_FINE_FLOATS, "maximum": _FINE_FLOATS}]
+    if error <= Fraction(1, 2**54):  # so small that a product which should be whole is rounded to just that
+        ranges.append({DECIMAL_STEP: "1", **_below(int(min(step, 1) * 10**FLOAT_DIGITS))})
+    passes = trial({"type": "float", "multiple_of": 0.1}, {}, {})
+    if passes and not passes("validate_json", "-0.3"):  # Pydantic 2.10 rejects most negative multiples
+        schema = narrowed(schema, {"minimum": 0})
+    return schema | {"anyOf": ranges}
 
 
 def fraction(core: Core, config: Core) -> Schema:
@@ -94,8 +112,9 @@ def _decimals(core: Core, places: int | None, whole: int | None) -> Schema:
     text = f"{decimal.Context(prec=400).divide(step.numerator, step.denominator):f}"
     schema: Schema = {DECIMAL_STEP: text}
     if "multiple_of" in core:
-        safe = max(_FLOAT_DIGITS - len(text.partition(".")[2]), 0)
+        # Pydantic reads a number with a point as a float first.
+        safe = max(FLOAT_DIGITS - len(text.partition(".")[2]), 0)
         whole = safe if whole is None else min(whole, safe)
     if whole is not None:
-        schema |= {"exclusiveMinimum": -(10**whole), "exclusiveMaximum": 10**whole}
+        schema |= _below(10**whole)
     return schema | {"not": {"const": 0}} if whole == 0 else schema  # Pydantic counts a digit in 0
