@@ -17,9 +17,10 @@ from jfsm.automata.algorithms.derivatives import TooLarge, TooSlow
 from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA
 from jfsm.grammars import Grammar, build, simplest, to_pushdown
-from jfsm.schema.python.type_hints import SchemaLike, to_schema
+from jfsm.schema.python.type_hints import SchemaLike, is_type, to_schema
+from jfsm.schema.read import dialects
 from jfsm.schema.read.document import Document
-from jfsm.schema.read.mistakes import mistakes
+from jfsm.schema.read.mistakes import invalid_values, misspellings, mistakes
 from jfsm.schema.shapes.solver import Solver
 from jfsm.schema.write.attempt import Attempt
 from jfsm.schema.write.options import DEPTHS, Options
@@ -34,7 +35,7 @@ _MAX_WITNESSES = 4
 def json_schema(
     schema: SchemaLike,
     *,
-    dialect: Literal["json-schema", "openapi"] = "json-schema",
+    dialect: Literal["json-schema", "openapi"] | None = None,
     additional_properties: bool = False,
     key_order: Literal["declared", "any"] = "declared",
     whitespace: Literal["default", "compact", "indented"] = "default",
@@ -47,7 +48,7 @@ def json_schema(
 
     An optional part that cannot be enforced is left out of the language, with a warning that names it.
     A `max_` option that is None is lowered, with a warning, if its usual value makes the automaton large.
-    A warning also names what is ignored but was plainly meant, such as a misspelt keyword.
+    A warning also names each misspelt keyword, and what is ignored but may have been meant.
 
     The result is a `Grammar`, which nests by a stack, if a depth of `math.inf` needs that, or if an
     `Automaton` would be past the limits.
@@ -55,7 +56,9 @@ def json_schema(
     Args:
         schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
             A provider's response format or tool declaration stands for the schema in it.
-        dialect: "openapi" also enforces `nullable` and `discriminator`.
+        dialect: None reads a schema as its author meant it. It enforces plainly misspelt keywords and formats
+            such as `int32`, and also `nullable` and `discriminator` unless `$schema` names a draft.
+            "openapi" follows OpenAPI 3.0.3 whatever `$schema` says. "json-schema" is the standard's letter.
         additional_properties: Allow undeclared keys wherever they are valid, even if nothing asks for them;
             and other types where a schema has `properties` or `items` but no `type`.
         key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
@@ -68,7 +71,7 @@ def json_schema(
     Raises:
         UnsupportedError: If no document can do without a keyword that cannot be enforced.
         LimitError: If the automaton is too large, or the schema is nested too deeply.
-        Error: If the schema is not valid.
+        Error: If the schema is not valid, or is data and no schema.
 
     Example:
         >>> grade = jfsm.json_schema({"type": "integer", "minimum": 1, "maximum": 5})
@@ -88,7 +91,7 @@ def json_schema(
         max_items,
     )
     with _reading(options):
-        constraint, notices = _constraint(_text(to_schema(schema)), options, _limits.current())
+        constraint, notices = _constraint(*_source(schema, options), _limits.current())
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
     return constraint
@@ -101,7 +104,13 @@ def schema_automaton(schema: SchemaLike, options: Options) -> tuple[Automaton, l
             f"{options.endless[0]}=math.inf is only for `json_schema`. Give a number here."
         )
     with _reading(options):
-        return _automaton(_text(to_schema(schema)), options, _limits.current())
+        return _automaton(*_source(schema, options), _limits.current())
+
+
+def _source(schema: SchemaLike, options: Options) -> tuple[str, Options]:
+    """All that the result depends on, in a form that can be a cache's key."""
+    text = _text(to_schema(schema, options.dialect))
+    return text, dataclasses.replace(options, is_python_type=True) if is_type(schema) else options
 
 
 @contextlib.contextmanager
@@ -115,12 +124,15 @@ def _reading(options: Options) -> Iterator[None]:
             raise
 
 
-def schema_text(schema: SchemaLike, *, indent: int | None = None) -> str:
+def schema_text(
+    schema: SchemaLike, *, indent: int | None = None, dialect: Literal["json-schema", "openapi"] | None = None
+) -> str:
     """A schema as JSON text, to put in a prompt. A model that is not told the schema fills it badly.
 
     Args:
         schema: Whatever `json_schema` takes. Descriptions are kept, and a provider's envelope is not.
         indent: As in `json.dumps`. None gives one line, which takes the fewest tokens.
+        dialect: As in `json_schema`. Only "json-schema" takes an object that has unknown keys alone.
 
     Example:
         >>> print(jfsm.schema_text(list[int]))
@@ -128,8 +140,10 @@ def schema_text(schema: SchemaLike, *, indent: int | None = None) -> str:
     """
     if indent is not None and (type(indent) is not int or indent < 0):
         raise Error(f"indent must be None or an integer from 0 up, not {indent!r}.")
+    if dialect not in dialects.NAMES:
+        raise Error(f"dialect must be one of {dialects.NAMES}, not {dialect!r}.")
     with _deep_nests_refused():
-        text = _text(to_schema(schema, readable=True), indent=indent, ensure_ascii=False)
+        text = _text(to_schema(schema, dialect, readable=True), indent=indent, ensure_ascii=False)
     return text.encode("utf-8", "backslashreplace").decode()  # a tokenizer takes no lone surrogate
 
 
@@ -176,7 +190,7 @@ def _flat_or_stacked(
 @functools.lru_cache(maxsize=32)
 def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
-    document = Document(text, options.dialect)
+    document = Document(text, dialects.Dialect(options.dialect, options.is_python_type))
     solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
     scalar_dfas: dict[Any, DFA] = {}
 
@@ -191,7 +205,7 @@ def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Aut
 
 @functools.lru_cache(maxsize=32)
 def _grammar(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
-    document = Document(text, options.dialect)
+    document = Document(text, dialects.Dialect(options.dialect, options.is_python_type))
     solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
     scalar_dfas: dict[Any, DFA] = {}
     network, attempt = _shrunk(
@@ -227,8 +241,10 @@ def _notices(document: Document, solver: Solver, attempt: Attempt, *, is_empty: 
                 "Raise it, or give the recursion a way to end."
             )
     findings = {
+        "Some of the schema is misspelt.": misspellings(document),
         "Some of the schema is not enforced.": mistakes(document),
-        "Some of the schema can never be written.": attempt.parts.impossible(solver),
+        "Some of the schema can never be written.": invalid_values(document)
+        + attempt.parts.impossible(solver),
         "Some valid documents are left out.": list(attempt.omissions),
     }
     notices = [f"{heading} {_summary(found)}" for heading, found in findings.items() if found]

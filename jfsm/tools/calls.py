@@ -66,7 +66,7 @@ def tool_calls(
     text_with_calls: bool | None = None,
     thinking: bool = True,
     chat_options: Mapping[str, Any] | None = None,
-    dialect: Literal["json-schema", "openapi"] = "json-schema",
+    dialect: Literal["json-schema", "openapi"] | None = None,
     additional_properties: bool = False,
     key_order: Literal["declared", "any"] = "declared",
     max_depth: int | None = None,

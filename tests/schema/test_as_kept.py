@@ -113,7 +113,8 @@ HEIRS = {"Cat": {"allOf": [ref("Pet"), CAT]}, "Dog": {"allOf": [ref("Pet"), DOG]
 def test_a_discriminator_ties_each_tag_to_its_branch(schema):
     accepted = ['{"kind": "cat", "lives": 9}', '{"kind": "kitten"}', '{"kind": "Dog", "bark": ""}']
     rejected = ['{"kind": "Dog", "lives": 9}', '{"kind": "cat", "bark": ""}', '{"kind": "cow"}', "{}", "1"]
-    check(schema, accepted, rejected, dialect="openapi")
+    check(schema, accepted, rejected)
+    assert jfsm.json_schema(schema) == jfsm.json_schema(schema, dialect="openapi")
     automaton = jfsm.json_schema(schema, dialect="openapi", additional_properties=True, max_free_depth=1)
     for value in map(json.loads, samples(to_dfa(automaton), 50)):
         jsonschema.validate(value, {"cat": CAT, "kitten": CAT, "Dog": DOG}[value["kind"]])
@@ -121,9 +122,11 @@ def test_a_discriminator_ties_each_tag_to_its_branch(schema):
 
 def test_a_discriminator_is_named_unless_the_branches_tie_their_own_tags():
     with pytest.warns(UserWarning, match='`discriminator` at #/discriminator .*dialect="openapi"'):
-        jfsm.json_schema(document({"anyOf": BRANCHES, "discriminator": TAG}, Cat=CAT, Dog=DOG))
+        jfsm.json_schema(document({**DRAFT_4, "anyOf": BRANCHES, "discriminator": TAG}, Cat=CAT, Dog=DOG))
     cat, dog = (record("kind", kind={"const": name}) for name in ("cat", "Dog"))
-    jfsm.json_schema(document({"oneOf": BRANCHES, "discriminator": TAG}, Cat=cat, Dog=dog))
+    jfsm.json_schema(
+        document({"oneOf": BRANCHES, "discriminator": TAG}, Cat=cat, Dog=dog), dialect="json-schema"
+    )
 
 
 def test_nullable():
@@ -131,7 +134,7 @@ def test_nullable():
     check(schema, ['{"a": null}', '{"a": "x"}'], ['{"a": "xx"}', '{"b": null}'], dialect="openapi")
     check({**STRING, "not": {**STRING, "nullable": True}}, [], ["null", '""'], dialect="openapi")
     with pytest.warns(UserWarning, match='`nullable` at #/properties/a/nullable .*dialect="openapi"'):
-        check(schema, ['{"a": "x"}'], ['{"a": null}'])
+        check(schema, ['{"a": "x"}'], ['{"a": null}'], dialect="json-schema")
 
 
 @pytest.mark.parametrize(
@@ -189,7 +192,7 @@ def closed(*required, **members):
 )
 def test_what_is_ignored_but_was_meant_is_named(schema, message):
     with pytest.warns(UserWarning, match=re.escape(message)):
-        jfsm.json_schema(schema)
+        jfsm.json_schema(schema, dialect="json-schema")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import jsonschema
 import pydantic
 import pytest
 
+import jfsm
+from jfsm.schema.languages.format_checks import is_valid
 from jfsm.schema.languages.formats import format_language
 from tests.schema.samples import samples
 
@@ -71,6 +73,7 @@ def test_every_string_passes_other_validators(name):
     )  # a slow checker
     for text in samples(format_language(name), count, lengths=lengths):
         CHECKER.check(text, name)
+        assert is_valid(name, text)
         adapter.validate_json(json.dumps(text))
 
 
@@ -82,5 +85,62 @@ def test_dates_follow_the_calendar():
         assert dates.accepts(f"2023-{month:02}-{day:02}") == (0 < day <= calendar.monthrange(2023, month)[1])
 
 
-def test_other_names_are_annotations():
-    assert format_language("int32") is None
+# Valid strings that jfsm does not generate, and strings that are not valid. Both are by the RFCs' grammars.
+LISTED = {
+    "date": (["0000-02-29"], ["2023-02-29", "today"]),
+    "time": (["23:59:60Z", "15:59:60-08:00"], ["10:00:60Z", "09:30:00"]),
+    "date-time": (["1998-12-31T23:59:60Z"], ["1998-12-31 23:59:59Z", ""]),
+    "duration": (["PT10000000S"], ["P1Y2W"]),
+    "email": (
+        ["root@localhost", "a@example.test", '"a b"@x.org', "a@[127.0.0.1]"],
+        ["a..b@x.org", "é@x.org"],
+    ),
+    "idn-email": (["josé@bücher.example"], ["josé"]),
+    "hostname": (["xn--bcher-kva.example", "a." + "b" * 63], ["a_b", "b" * 64]),
+    "idn-hostname": (["bücher.example"], ["a b"]),
+    "ipv6": (["64:ff9b::192.0.2.33"], ["::1%eth0"]),
+    "uri": (["http://[::1]:8080/", "https://1password.9x/", "about:", "http://"], ["/a", "http://[x]/"]),
+    "uri-reference": (["//[::1]/a"], ["1:b"]),
+    "iri": (["https://example.com/🦊"], ["🦊"]),
+    "uri-template": (["/{a%20b:1000}"], ["{"]),
+    "relative-json-pointer": (["100/a", "0+1#"], ["01"]),
+    "regex": ([r"(?=a)\p{L}", r"(a)\1"], ["(a"]),
+}
+
+
+@pytest.mark.parametrize("name", LISTED)
+def test_a_listed_value_needs_only_to_be_valid(name):
+    valid, invalid = LISTED[name]
+    assert not any(map(format_language(name).accepts, valid))
+    listed, formatted = {"enum": valid + invalid}, {"format": name}
+    with pytest.warns(UserWarning, match=f"`enum` at #/enum lists .* which is no valid `{name}`"):
+        automata = [jfsm.json_schema(listed | formatted)]
+    automata += [jfsm.json_schema({"allOf": parts}) for parts in ([listed, formatted], [formatted, listed])]
+    texts = [json.dumps(value, ensure_ascii=False) for value in valid]
+    assert automata == [jfsm.choice(texts)] * 3
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"pattern": "@localhost$"},
+        {"maxLength": 11},
+        {"not": {"pattern": "@localhost$"}},
+        {"not": {"const": "a@localhost"}},
+        {"oneOf": [{"pattern": "^a"}, {"pattern": "localhost"}]},
+    ],
+)
+def test_a_value_that_is_listed_after_a_format_still_meets_the_other_rules(rule):
+    values = ["a@localhost", "root@localhost", "a@example.com", "b@x.test", "a"]
+    # `if` is applied last, so that the list comes after the negations too.
+    schema = {"type": "string", "format": "email", **rule, "if": True, "then": {"enum": values}}
+    automaton = jfsm.json_schema(schema)
+    validator = jsonschema.Draft202012Validator(schema, format_checker=CHECKER)
+    assert [v for v in values if automaton.accepts(json.dumps(v))] == list(filter(validator.is_valid, values))
+
+
+def test_a_listed_array_needs_only_to_be_unique():
+    values = [[1, 2], [1, True], [1, 1.0], [[1], [2]], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], ["a", "b", "a"]]
+    schema = {"uniqueItems": True, "enum": values}
+    automaton, validator = jfsm.json_schema(schema), jsonschema.Draft202012Validator(schema)
+    assert [automaton.accepts(json.dumps(v)) for v in values] == list(map(validator.is_valid, values))

@@ -14,7 +14,9 @@ import warnings
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 from jfsm._errors import Error, LimitError, UnsupportedError
+from jfsm.schema.read.dialects import Dialect, DialectName
 from jfsm.schema.read.envelopes import unwrapped
+from jfsm.schema.read.mistakes import refuse_data
 
 
 @typing.runtime_checkable
@@ -33,7 +35,7 @@ _DICTS = (dict, collections.abc.Mapping)
 _UNIONS = (typing.Union, types.UnionType)
 
 
-def to_schema(schema: SchemaLike, *, readable: bool = False) -> Schema | bool:
+def to_schema(schema: SchemaLike, dialect: DialectName = None, *, readable: bool = False) -> Schema | bool:
     """The JSON Schema for a dict, a boolean, JSON text, a Pydantic model or a Python type.
 
     A `readable` one is for a prompt, and lacks the patterns in which jfsm restates Pydantic's rules.
@@ -43,7 +45,10 @@ def to_schema(schema: SchemaLike, *, readable: bool = False) -> Schema | bool:
         if not isinstance(schema, dict | bool):
             raise Error(f"A schema is a JSON object or a boolean, not {type(schema).__name__}.")
     if isinstance(schema, dict | bool):
-        return unwrapped(schema)
+        schema = unwrapped(schema)
+        if isinstance(schema, dict) and not Dialect(dialect).is_literal:
+            refuse_data(schema)
+        return schema
     if not is_type(schema):
         raise Error(
             "A schema is a dict, a boolean, JSON text, a Pydantic model or a Python type, "

@@ -1,5 +1,6 @@
 """A schema document as a graph of nodes, joined by subschemas and references."""
 
+import copy
 import functools
 import json
 from collections.abc import Iterator
@@ -11,8 +12,10 @@ import referencing.exceptions
 import referencing.jsonschema
 
 from jfsm._errors import Error, UnsupportedError
-from jfsm.schema.read import keywords
-from jfsm.schema.read.openapi import OpenAPI
+from jfsm.schema.languages.openapi_formats import OPENAPI_FORMATS
+from jfsm.schema.read import keywords, spelling
+from jfsm.schema.read.dialects import Dialect, corrections
+from jfsm.schema.read.openapi import OpenAPI, with_null_type
 
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
@@ -34,11 +37,46 @@ class SchemaNode:
         self.draft = keywords.draft_of(raw, draft)
         self.keywords: dict[str, Any] = {"enum": []} if raw is False else {}
         self.unenforced: list[str] = []
+        self.is_nullable = False  # whether null passes, whatever the keywords say
+        self.corrected: dict[str, str] = {}  # the misspelt keys that are enforced, with their keywords
+        self.openapi_format: str | None = None
+        # Without those two, which validators ignore. A value is made to fail a schema only as it is written,
+        # so that to enforce them under `not`, `oneOf` or `if` never allows more.
+        self.as_written = self
         if isinstance(raw, dict):
-            plain = document.openapi.restated(raw) if document.openapi else raw
-            self.keywords = keywords.assertions(plain, self.draft, lambda: self.pointer)
-            if isinstance(sentences := plain.get(keywords.UNENFORCED), list):
-                self.unenforced = sentences
+            self._read(raw)
+
+    def _read(self, raw: dict[str, Any]) -> None:
+        document, dialect = self.document, self.document.dialect
+        if dialect.reads_openapi(self.draft):
+            raw = document.openapi.restated(raw) if document.has("discriminator") else raw
+            # OpenAPI 3.0.3 only adds null to `type`, but authors also mean it beside `enum` or `$ref`.
+            self.is_nullable = dialect.name is None and raw.get("nullable") is True
+            raw = raw if self.is_nullable else with_null_type(raw)
+        self.keywords = keywords.assertions(raw, self.draft, lambda: self.pointer)
+        if isinstance(sentences := raw.get(keywords.UNENFORCED), list):
+            self.unenforced = sentences
+        if not dialect.is_literal:
+            self._read_as_meant(raw)
+
+    def _read_as_meant(self, raw: dict[str, Any]) -> None:
+        document, found = self.document, self.keywords
+        has_unevaluated = document.has("unevaluatedProperties") or document.has("unevaluatedItems")
+        misspelt = corrections(raw, self.draft, has_unevaluated=has_unevaluated)
+        corrected = {key: meant for key, meant in misspelt.items() if not document.refers_to(key)}
+        if corrected:
+            renamed = {corrected.get(key, key): value for key, value in raw.items()}
+            read = keywords.assertions(renamed, keywords.UNDECLARED, lambda: self.pointer)
+            found = {key: part for key, part in read.items() if key in found or key in corrected.values()}
+        # The values that a schema lists say more surely what it means than a format that no draft defines.
+        name = found.get("format") if found.keys().isdisjoint(("enum", "const")) else None
+        if name and (guess := spelling.format_for(name)) and guess.is_plain:
+            found, corrected = found | {"format": guess.meant}, corrected | {"format": guess.meant}
+        if corrected or name in OPENAPI_FORMATS:
+            self.as_written = copy.copy(self)
+            self.as_written.as_written = self.as_written
+            self.keywords, self.corrected = found, corrected
+            self.openapi_format = name if name in OPENAPI_FORMATS else None
 
     def child(self, raw: Any) -> "SchemaNode":
         return self.document.node(raw, self.draft, self)
@@ -104,7 +142,8 @@ class SchemaNode:
                 str(self.unsupported(keyword, f"{reference!r} leads to something that is not a schema"))
             )
         target = document.node(resolved.contents, draft, None)
-        target.__dict__.setdefault("resolver", resolved.resolver)
+        for reading in target, target.as_written:
+            reading.__dict__.setdefault("resolver", resolved.resolver)
         return target
 
     @functools.cached_property
@@ -152,14 +191,14 @@ def with_demands(demands: Demands, *more: Demand) -> Demands:
 class Document:
     """Parses its own copy of the schema, so that every place in it has an identity of its own."""
 
-    def __init__(self, text: str, dialect: str = "json-schema") -> None:
-        self._text = text
+    def __init__(self, text: str, dialect: Dialect) -> None:
+        self._text, self.dialect = text, dialect
         self._nodes: dict[int, SchemaNode] = {}
         self._synthetic: dict[Any, SchemaNode] = {}
         self._counts: dict[tuple[str, Any], int] = {}
+        self._has: dict[str, bool] = {}
         self.targets: dict[tuple[SchemaNode, str], SchemaNode] = {}
         self._raw = json.loads(text)
-        self.openapi = OpenAPI(_places(self._raw, "#")) if dialect == "openapi" else None
         self.root = self.node(self._raw, keywords.UNDECLARED, None)
 
     def node(self, raw: Any, draft: int, parent: SchemaNode | None) -> SchemaNode:
@@ -183,6 +222,16 @@ class Document:
         if (keyword, value) not in self._counts:
             self._counts[keyword, value] = self._text.count(json.dumps({keyword: value})[1:-1])
         return self._counts[keyword, value]
+
+    def has(self, key: str) -> bool:
+        """Whether any object in the document has this key."""
+        if key not in self._has:
+            self._has[key] = f'"{key}": ' in self._text
+        return self._has[key]
+
+    @functools.cached_property
+    def openapi(self) -> OpenAPI:
+        return OpenAPI(_places(self._raw, "#"))
 
     def refers_to(self, key: str) -> bool:
         """Whether the pointer of some reference leads through a key of this name."""

@@ -29,6 +29,12 @@ _TYPE_NAMES = {name: name for name in (*TYPES, "any")} | {
     }.items()
     for name in names.split()
 }
+DEFINITIONS = ("$defs", "definitions", "components")
+_ANNOTATIONS = frozenset(
+    {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary", "$comment"}
+    | {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"contentEncoding", "contentMediaType", "contentSchema", "example", "externalDocs", "xml"}
+)
 _DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "draft/2019-09": 2019, "draft/2020-12": 2020}
 
 
@@ -119,6 +125,25 @@ def draft_of(schema: Any, inherited: int) -> int:
     if any(f"draft-0{old}" in uri for old in range(4)):
         raise UnsupportedError(f"`$schema` {uri!r} is not supported: jfsm reads drafts 4 to 2020-12.")
     return next((draft for name, draft in _DRAFTS.items() if name in uri), inherited)
+
+
+def is_annotation(key: str) -> bool:
+    """A leading underscore is how people switch a keyword off, as JSON has no comments."""
+    return key in _ANNOTATIONS or key.lower().startswith(("x-", "_"))
+
+
+def unknown_keys(schema: dict[str, Any]) -> list[str]:
+    return [
+        key for key in schema if key not in _KEYWORDS and key not in DEFINITIONS and not is_annotation(key)
+    ]
+
+
+def only_type(schema: dict[str, Any]) -> str | None:
+    """The one type besides null that a schema names, if there is one."""
+    if not _is_type(given := schema.get("type")):
+        return None
+    names = set(_standard_type(given if isinstance(given, list) else [str(given)])) - {"null"}
+    return names.pop() if len(names) == 1 else None
 
 
 def defines(draft: int, keyword: str) -> bool:

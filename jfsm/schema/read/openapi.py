@@ -1,6 +1,6 @@
 """Restates OpenAPI's `nullable` and `discriminator` in plain JSON Schema."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jfsm.schema.read.keywords import UNENFORCED
@@ -36,13 +36,8 @@ class OpenAPI:
             # An heir takes its parent's members, but not the choice among the heirs.
             members = {key: part for key, part in parent.items() if key not in ("discriminator", *_UNIONS)}
             return {"allOf": [members, {key: part for key, part in schema.items() if key != "$ref"}]}
-        nullable = schema.get("nullable") is True and "type" in schema
-        if tag := tag_of(schema):
-            schema = self._discriminated(schema, tag, nullable)
-        if nullable:
-            types = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-            schema = {**schema, "type": [*types, "null"]}
-        return schema
+        tag = tag_of(schema)
+        return self._discriminated(schema, tag, _has_nullable_type(schema)) if tag else schema
 
     def _discriminated(self, schema: Schema, tag: str, nullable: bool) -> Schema:
         discriminator = schema["discriminator"]
@@ -60,11 +55,15 @@ class OpenAPI:
         branches, unenforced = [], []
         for option in options:
             required: Schema = {"type": ["object", "null"] if nullable else "object", "required": [tag]}
+            own = list(self._tags(option, tag, ()))
             if pointer := _reference(option):
                 values = [value for value, target in targets.items() if target == pointer]
                 name = pointer.rpartition("/")[2]
-                required["properties"] = {tag: {"enum": values or ([] if name in targets else [name])}}
-            elif not lists_tag(option, tag):
+                values = values or ([] if name in targets else [name])
+                # A branch may list other tags: "cat" for the schema `Cat`, or 1 where the mapping has "1".
+                if not own or any(value in own for value in values):
+                    required["properties"] = {tag: {"enum": values}}
+            elif not own:
                 unenforced.append(f"`discriminator` gives no {tag!r} to a branch that is not a `$ref`")
             is_parent = self._named.get(pointer) is schema
             branches.append(required if is_parent else {"allOf": [option, required]})
@@ -75,9 +74,36 @@ class OpenAPI:
             return {**schema, UNENFORCED: ["`discriminator` has no branches to choose among"]}
         return {**schema, keyword: branches, UNENFORCED: unenforced}
 
+    def _tags(self, schema: Any, tag: str | None, seen: tuple[str, ...]) -> Iterator[Any]:
+        """What a schema and its parts list for the member `tag`, or for None, for the value itself."""
+        if not isinstance(schema, dict):
+            return
+        if tag is None:
+            yield from [*_listed(schema, "enum"), *([schema["const"]] if "const" in schema else [])]
+        elif isinstance(members := schema.get("properties"), dict):
+            yield from self._tags(members.get(tag), None, ())
+        if (pointer := _reference(schema)) not in seen:
+            yield from self._tags(self._named.get(pointer), tag, (*seen, pointer))
+        if not tag_of(schema) or id(schema) not in self._heirs:  # or else the branches are an heir's siblings
+            for part in (part for key in _UNIONS for part in _listed(schema, key)):
+                yield from self._tags(part, tag, seen)
+        for part in _listed(schema, "allOf"):
+            yield from self._tags(part, tag, seen)
+
     def _pointer(self, target: str) -> str:
         """A mapping gives a reference, or the name of a schema."""
         return next((pointer for pointer in self._named if pointer.rpartition("/")[2] == target), target)
+
+
+def with_null_type(schema: Schema) -> Schema:
+    """`nullable` as OpenAPI 3.0.3 defines it."""
+    if not _has_nullable_type(schema):
+        return schema
+    return {**schema, "type": [*(_listed(schema, "type") or [schema["type"]]), "null"]}
+
+
+def _has_nullable_type(schema: Schema) -> bool:
+    return schema.get("nullable") is True and "type" in schema
 
 
 def tag_of(schema: Schema) -> str | None:

@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Self
 
 from jfsm.schema.read.document import Demand, Demands, SchemaNode, with_demands
-from jfsm.schema.shapes.shape import Context, Covering, Sized, Violation
+from jfsm.schema.shapes.shape import Context, Covering, Sized, Violation, type_of
 
 
 class ItemRule(NamedTuple):
@@ -51,6 +51,18 @@ class Array(Sized):
     def item(self, index: int) -> Demands:
         passing = [(node, True) for rule in self.rules if (node := rule.at(index))]
         return with_demands((), *passing, *((node, False) for at, node in self.failing if at == index))
+
+    def repeats_an_item(self) -> bool | None:
+        """None unless each item has a `const`, as those of an array that `enum` or `const` lists do."""
+        if self.most is None or not self.least == self.most <= self.prefix_length:
+            return None
+        values = set()
+        for index in range(self.most):
+            found = [node for node, passes in self.item(index) if passes and "const" in node.keywords]
+            if not found or found[0].is_nullable:
+                return None
+            values.add(_comparable(found[0].keywords["const"]))
+        return len(values) < self.most
 
     def item_choices(self, index: int, tally: Tally) -> Iterator[tuple[Demands, Tally]]:
         """The demands on an item for each way in which it can add to the tally."""
@@ -118,6 +130,13 @@ class Array(Sized):
     def is_empty(self, context: Context) -> bool:
         needed = range(min(self.least, self.prefix_length + 1))
         return any(context.is_empty(self.item(index)) for index in needed)
+
+
+def _comparable(value: Any) -> Hashable:
+    """Equal for the values that JSON Schema finds equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(member)) for key, member in value.items())
+    return type_of(value), tuple(map(_comparable, value)) if isinstance(value, list) else value
 
 
 def _item_rules(node: SchemaNode, keywords: dict[str, Any]) -> tuple[ItemRule, ...]:

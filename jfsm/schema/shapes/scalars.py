@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from jfsm.automata import regex, to_dfa
 from jfsm.automata.algorithms import algebra
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.frontends import strings
+from jfsm.schema.languages import format_checks, openapi_formats
 from jfsm.schema.languages.formats import format_language
 from jfsm.schema.languages.numbers import Bound
 from jfsm.schema.read.document import SchemaNode
@@ -67,6 +68,9 @@ class String(Sized):
     keyword_suffix = "Length"
     values: tuple[str, ...] | None = None
     language: DFA | None = None  # of decoded strings; None for all
+    # What a listed value must pass. They allow more than `language` does, if that has a format in it.
+    checks: tuple[Callable[[str], bool], ...] = ()
+    has_format: bool = False
 
     def narrow(self, node: SchemaNode, context: Context) -> Self | None:
         shape: Self | None = self
@@ -76,8 +80,14 @@ class String(Sized):
         if shape and "pattern" in node.keywords:
             shape = shape._within(context.pattern(node, "pattern", node.keywords["pattern"]), context)
         if shape and (language := _format(node)):
+            is_valid = functools.partial(format_checks.is_valid, node.keywords["format"])
+            shape = shape.replace(has_format=True)._within(language, context, is_valid)
+        if shape and (language := openapi_formats.string_language(node.openapi_format, context.budget)):
             shape = shape._within(language, context)
         return shape
+
+    def is_empty(self, context: Context) -> bool:
+        return self.values is None and self.language is not None and not self.language.states
 
     def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
         for allowed in listed_values(node.draft_keywords):
@@ -106,7 +116,8 @@ class String(Sized):
         return self._among([v for v in self.values if least <= len(v) <= (len(v) if most is None else most)])
 
     def _as_violation(self, shape: Self | None) -> Violation:
-        return Covering(self) if shape is self else shape
+        covers = shape and shape.values == self.values and shape.language is self.language
+        return Covering(shape) if shape and covers else shape
 
     def _among(self, values: list[str]) -> Self | None:
         if self.values is not None:
@@ -115,32 +126,36 @@ class String(Sized):
         else:
             most = math.inf if self.most is None else self.most
             kept = tuple(value for value in values if self.least <= len(value) <= most)
-            kept = tuple(filter(self.language.accepts, kept)) if self.language else kept
+            kept = tuple(value for value in kept if all(check(value) for check in self.checks))
         if not kept:
             return None
         return self if kept == self.values else self.replace(values=kept)
 
-    def _within(self, language: DFA, context: Context) -> Self | None:
+    def _within(
+        self, language: DFA, context: Context, check: Callable[[str], bool] | None = None
+    ) -> Self | None:
+        check = check or language.accepts
         if self.values is not None:
-            return self._among(list(filter(language.accepts, self.values)))
+            return self._among(list(filter(check, self.values)))
         if self.language:
             language = algebra.intersection(self.language, language, context.budget)
-        return self._with_language(language)
+        return self._with_language(language, check)
 
     def _outside(self, language: DFA, context: Context) -> Self | None:
-        if self.values is not None:
+        def check(value: str) -> bool:
             # A DFA rejects surrogates whatever its pattern says, so that proves nothing.
-            return self._among(
-                [v for v in self.values if not language.accepts(v) and algebra.ALL_TEXT.accepts(v)]
-            )
-        return self._with_language(
-            algebra.difference(self.language or algebra.ALL_TEXT, language, context.budget)
-        )
+            return not language.accepts(value) and algebra.ALL_TEXT.accepts(value)
 
-    def _with_language(self, language: DFA) -> Self | None:
-        if language.fingerprint == (self.language or algebra.ALL_TEXT).fingerprint:
-            return self
-        return self.replace(language=language) if language.states else None
+        if self.values is not None:
+            return self._among(list(filter(check, self.values)))
+        rest = algebra.difference(self.language or algebra.ALL_TEXT, language, context.budget)
+        return self._with_language(rest, check)
+
+    def _with_language(self, language: DFA, check: Callable[[str], bool]) -> Self | None:
+        if not language.states and not self.has_format:  # with one, a value may yet be listed
+            return None
+        is_same = language.fingerprint == (self.language or algebra.ALL_TEXT).fingerprint
+        return self.replace(language=self.language if is_same else language, checks=(*self.checks, check))
 
 
 def _format(node: SchemaNode) -> DFA | None:
@@ -174,6 +189,10 @@ class Number(Shape):
             shape = shape and shape._among(_numbers(allowed))
         for side, bound in _bounds(node):
             shape = shape and shape._bounded(side, bound, node)
+        if shape and (span := openapi_formats.RANGES.get(node.openapi_format or "")):
+            shape = shape.integers(True) if span.is_integer else shape
+            shape = shape and shape._bounded("lower", span.lower, node)
+            shape = shape and shape._bounded("upper", span.upper, node)
         if shape and "multipleOf" in node.keywords:
             multiple_of = (*shape.multiple_of, exact(node.keywords["multipleOf"]))
             shape = shape.replace(multiple_of=multiple_of, limited_by=node)._simplified()

@@ -12,6 +12,8 @@ from jfsm.automata.algorithms import algebra
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.languages.ecma import search_language
+from jfsm.schema.languages.formats import FORMATS
+from jfsm.schema.languages.openapi_formats import RANGES
 from jfsm.schema.read.document import REFERENCES, Demands, SchemaNode
 from jfsm.schema.shapes.arrays import Array
 from jfsm.schema.shapes.objects import Object
@@ -25,6 +27,18 @@ _CASE_WORK = 40
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _APPLICATORS = frozenset({"allOf", "anyOf", "oneOf", "not", "if", *_DEPENDENCIES, *REFERENCES})
 _DESCRIBES = {"properties": "object", "items": "array", "prefixItems": "array"}
+# These also show which type was meant, but add none to the types that another schema of the value describes.
+_SUGGESTS = {
+    keyword: kind
+    for kind, names in {
+        "object": "required patternProperties additionalProperties propertyNames minProperties maxProperties",
+        "array": "contains minItems maxItems uniqueItems",
+        "string": "pattern minLength maxLength",
+        "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    }.items()
+    for keyword in names.split()
+}
+_FORMAT_TYPES = dict.fromkeys(FORMATS, "string") | dict.fromkeys(RANGES, "number")
 
 RefPath = tuple[SchemaNode, ...]  # the references followed without going into the value
 Step = Callable[["Case", SchemaNode, RefPath], list["Case"]]
@@ -35,7 +49,7 @@ class Case(NamedTuple):
 
     shape: Shape
     recursive: bool = False  # whether a recursive reference led here
-    # True if a schema asks for this type. Else False if one has `properties` or `items` for another type.
+    # True if a schema asks for this type. Else False if one has keywords only for other types.
     intended: bool | None = None
     # Steps that split a shape run last: by then it is narrow, so most of its parts come out empty.
     deferred: tuple[tuple[Step, SchemaNode, RefPath], ...] = ()
@@ -151,6 +165,8 @@ class Solver:
     def _pass(self, case: Case, node: SchemaNode, refs: RefPath) -> list[Case]:
         """The values of a case that pass a schema."""
         keywords, before = node.keywords, case.shape
+        if node.is_nullable and before.type == "null":
+            return [case._replace(intended=True)]
         shape = _of_type(before, keywords["type"]) if "type" in keywords else before
         if not shape:
             return []
@@ -209,10 +225,10 @@ class Solver:
         # A long list of constants takes linear time, as each is held only against the options that allow it.
         listing, unlisted = collections.defaultdict(list), []
         for index, option in enumerate(options):
-            values = next(listed_values(option.draft_keywords), None)
+            values = next(listed_values(option.as_written.draft_keywords), None)
             if values is None:
                 unlisted.append(index)
-            for value in values or ():
+            for value in [*(values or ()), *[None] * option.is_nullable]:
                 if not isinstance(value, list | dict):
                     listing[value].append(index)
         failures = [(self._fail, option, refs) for option in options]
@@ -255,7 +271,12 @@ class Solver:
         self.budget.spend(_CASE_WORK + len(node.keywords.get("enum", ())))
         cases: list[Case] = []
         omissions = len(self._omissions)
-        for way in self._ways_to_fail(case, node, refs):
+        if node.is_nullable and case.shape.type == "null":
+            return cases
+        if key := next(iter(node.corrected), None):
+            reason = "it is misspelt, so validators ignore it, and no value is sure to break it"
+            self._omissions.append(node.unsupported(key, reason))
+        for way in self._ways_to_fail(case, node.as_written, refs):
             if isinstance(way, _CoveringCases):
                 del self._omissions[omissions:]
                 return way
@@ -344,7 +365,10 @@ def _is_intended(case: Case, keywords: dict[str, Any]) -> bool | None:
     if case.intended or "type" in keywords or "enum" in keywords or "const" in keywords:
         return True
     described = [kind for keyword, kind in _DESCRIBES.items() if keyword in keywords]
-    return case.shape.type in described if described else case.intended
+    if described:
+        return case.shape.type in described
+    suggested = {_FORMAT_TYPES.get(keywords.get("format", "")), *map(_SUGGESTS.get, keywords)} - {None}
+    return False if suggested and case.shape.type not in suggested else case.intended
 
 
 def _follow(case: Case, node: SchemaNode, keyword: str, refs: RefPath) -> tuple[Case, SchemaNode, RefPath]:

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from jfsm._errors import Error, UnsupportedError
+from jfsm.schema.read import dialects
 
 
 class Bounds(NamedTuple):
@@ -18,7 +19,7 @@ class Bounds(NamedTuple):
 
 DEPTHS = ("max_depth", "max_free_depth")
 _CHOICES = {
-    "dialect": ("json-schema", "openapi"),
+    "dialect": dialects.NAMES,
     "key_order": ("declared", "any"),
     "whitespace": ("default", "compact", "indented"),
 }
@@ -26,7 +27,7 @@ _CHOICES = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    dialect: str
+    dialect: dialects.DialectName
     additional_properties: bool
     key_order: str
     whitespace: str
@@ -36,6 +37,7 @@ class Options:
     max_items: int | None
     _: dataclasses.KW_ONLY
     max_witnesses: int = 0  # see `Context`
+    is_python_type: bool = False  # see `Dialect`
     # For tool calls, which follow a chat template:
     always_spaces: bool = False  # the space that whitespace="default" allows
     sorts_keys: bool = False  # as Jinja's `dictsort` does

@@ -77,6 +77,8 @@ class ScalarWriter:
         if shape.values:
             return self.one_of(shape.values), len(shape.values)
         language = shape.language or algebra.ALL_TEXT
+        if not language.states:
+            return NOTHING, 0
         body = self.within(language)
         if not shape.least and shape.most is None:
             return body, language.states + _CHARACTER_STATES

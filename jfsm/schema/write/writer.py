@@ -174,7 +174,10 @@ class Writer:
 
     def _array(self, shape: Array, nesting: Nesting, punctuation: Punctuation) -> Node:
         builder, prefix_length = self.builder, shape.prefix_length
-        if shape.unique and (shape.most is None or shape.most > 1):
+        repeats = shape.repeats_an_item() if shape.unique else None
+        if repeats:
+            return NOTHING
+        if shape.unique and repeats is None and (shape.most is None or shape.most > 1):
             if (body := self._unique_array(shape, shape.unique, punctuation)) is not None:
                 return body
             reason = "two or more items are kept distinct only if all come from one list of scalars"

@@ -1,0 +1,64 @@
+"""What jfsm reads into a schema beyond the letter of the standard."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from jfsm.schema.read import keywords, spelling
+
+DialectName: TypeAlias = Literal["json-schema", "openapi"] | None
+
+NAMES = (None, "json-schema", "openapi")
+
+_EVALUATING = frozenset(
+    {"properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "dependentSchemas"}
+    | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "dependencies"}
+    | {"allOf", "anyOf", "oneOf", "if", "then", "else", "$ref", "$dynamicRef", "$recursiveRef"}
+)
+# Each takes members or items away from another keyword, and so may allow what that one forbade.
+_EXEMPTS_FROM = {
+    "properties": "additionalProperties",
+    "patternProperties": "additionalProperties",
+    "prefixItems": "items",
+}
+
+
+class Dialect(NamedTuple):
+    name: DialectName = None
+    # A type is parsed by its own rules, whatever `nullable` in its `json_schema_extra` says.
+    is_python_type: bool = False
+
+    @property
+    def is_literal(self) -> bool:
+        """Whether misspelt keywords and OpenAPI's formats are ignored, as validators ignore them."""
+        return self.name == "json-schema"
+
+    def reads_openapi(self, draft: int) -> bool:
+        """Whether `nullable` and `discriminator` count in a schema of this draft."""
+        if self.name is None:
+            return draft == keywords.UNDECLARED and not self.is_python_type
+        return self.name == "openapi"
+
+
+def corrections(schema: dict[str, Any], draft: int, *, has_unevaluated: bool) -> dict[str, str]:
+    """The keyword for each plainly misspelt key, where to enforce it can only narrow the schema.
+
+    Args:
+        schema: One schema. Its subschemas are not looked at.
+        draft: Its draft.
+        has_unevaluated: Whether the document has an `unevaluated` keyword, which asks less of a value
+            wherever another keyword evaluates more of it.
+    """
+    if draft <= 7 and "$ref" in schema:
+        return {}
+    found: dict[str, str] = {}
+    for key in keywords.unknown_keys(schema):
+        guess = spelling.keyword_for(key, schema)
+        if not guess or not guess.is_plain or guess.meant in found.values():
+            continue
+        widens = (
+            (has_unevaluated and guess.meant in _EVALUATING)
+            or schema.get(_EXEMPTS_FROM.get(guess.meant, ""), True) not in (True, {})
+            or (guess.meant == "minContains" and schema[key] == 0)
+        )
+        if not widens:
+            found[key] = guess.meant
+    return found

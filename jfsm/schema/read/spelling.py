@@ -1,0 +1,122 @@
+"""Works out which keyword or format an unknown word stands for, and whether that is beyond doubt."""
+
+import difflib
+import functools
+import re
+from typing import Any, NamedTuple
+
+from jfsm.schema.languages.formats import FORMATS
+from jfsm.schema.read import keywords
+
+
+class Guess(NamedTuple):
+    meant: str
+    is_plain: bool  # whether the author can have meant nothing else
+
+
+def _by_word(words_of: dict[str, str]) -> dict[str, str]:
+    return {word: meant for meant, words in words_of.items() for word in words.split()}
+
+
+def _bare(word: str) -> str:
+    return re.sub(r"[\W_]", "", word.lower())
+
+
+# Other validators' words and those of draft 3, in lower case and without punctuation.
+_SYNONYMS = _by_word(
+    {
+        "minimum": "min ge gte minvalue",
+        "maximum": "max le lte maxvalue",
+        "exclusiveMinimum": "gt exclusivemin",
+        "exclusiveMaximum": "lt exclusivemax",
+        "minLength": "minlen",
+        "maxLength": "maxlen",
+        "multipleOf": "divisibleby",
+        "pattern": "regex regexp",
+        "enum": "enums choices allowedvalues",
+        "items": "item",
+        "uniqueItems": "unique",
+    }
+)
+# Real schemas also use these for notes of their own: `"constant": true` marks a field that is read-only.
+_DOUBTFUL_SYNONYMS = _by_word(
+    {
+        "minLength": "minsize",
+        "maxLength": "maxsize length",
+        "enum": "options values allowed",
+        "const": "constant",
+        "properties": "fields props",
+        "required": "requires",
+        "allOf": "extends",
+    }
+)
+_KEYWORDS = {_bare(keyword): keyword for keyword in keywords.NAMES if not keyword.startswith("x-")}
+_FORMATS = {_bare(name): name for name in FORMATS} | {"url": "uri", "guid": "uuid", "ipaddress": "ipv4"}
+_DOUBTFUL_FORMATS = {"ip": "ipv4", "timestamp": "date-time"}
+_LONG_KEYWORD = 12  # letters, from which no other word comes near one by chance
+_SHORT_KEYWORD = 5  # letters, up to which one changed letter makes another word: `cost`, `note`
+
+BOUNDS = {
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+    "object": ("minProperties", "maxProperties"),
+    "number": ("minimum", "maximum"),
+    "integer": ("minimum", "maximum"),
+}
+
+
+def keyword_for(key: str, schema: dict[str, Any]) -> Guess | None:
+    """The keyword that an unknown key stands for, if the schema lacks it and it can have the key's value."""
+    if not (guess := _nearest_keyword(word := _bare(key))):
+        return None
+    (meant, is_plain), value = guess, schema[key]
+    if kind := keywords.only_type(schema):
+        if (bound := bound_for(meant, kind)) and bound != meant:
+            # `max` is the bound of any type, but `maxlength` on an integer may count digits.
+            meant, is_plain = bound, word in ("min", "max")
+        if meant == "uniqueItems" and kind != "array":  # of a database column, say
+            return None
+    if meant in schema or not keywords.asserts(meant, value):
+        return None
+    return Guess(meant, is_plain and (not meant.startswith("$") or value.startswith("#")))
+
+
+def format_for(name: str) -> Guess | None:
+    """The format that an unknown name stands for."""
+    meant = None if name in FORMATS else (_FORMATS | _DOUBTFUL_FORMATS).get(_bare(name))
+    return Guess(meant, _bare(name) in _FORMATS) if meant else None
+
+
+def bound_for(keyword: str, kind: str) -> str | None:
+    """The bound on the same side as `keyword` that applies to this type."""
+    if kind in BOUNDS and any(keyword in pair for pair in BOUNDS.values()):
+        return BOUNDS[kind][keyword.startswith("max")]
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _nearest_keyword(word: str) -> Guess | None:
+    known = _KEYWORDS | _SYNONYMS | _DOUBTFUL_SYNONYMS
+    if word in known:
+        return Guess(known[word], word not in _DOUBTFUL_SYNONYMS)
+    if len(slips := [keyword for bare, keyword in _KEYWORDS.items() if _is_slip(word, bare)]) == 1:
+        return Guess(slips[0], True)
+    nearest = next(iter(difflib.get_close_matches(word, known, n=1, cutoff=0.85)), "")
+    if nearest and nearest[0] == word[0] and abs(len(nearest) - len(word)) <= 2:
+        return Guess(known[nearest], len(nearest) >= _LONG_KEYWORD and nearest in _KEYWORDS)
+    anagrams = (Guess(known[other], False) for other in known if sorted(other) == sorted(word))
+    return next(anagrams, None) if len(word) > 3 else None
+
+
+def _is_slip(word: str, keyword: str) -> bool:
+    """Whether two letters side by side are swapped, or in a longer keyword, one is added, lost or changed."""
+    if len(word) <= 3 or abs(len(word) - len(keyword)) > 1:
+        return False
+    at = next((at for at, pair in enumerate(zip(word, keyword, strict=False)) if pair[0] != pair[1]), None)
+    if at is not None and word[at : at + 2][::-1] + word[at + 2 :] == keyword[at:]:
+        return True
+    if len(keyword) <= _SHORT_KEYWORD or at == 0:
+        return False
+    return (
+        at is None or word[at + (len(word) >= len(keyword)) :] == keyword[at + (len(keyword) >= len(word)) :]
+    )

@@ -1,0 +1,278 @@
+"""The default dialect reads a schema as it was meant. `jsonschema` judges by the schema that was meant."""
+
+import base64
+import json
+import random
+import re
+import warnings
+from typing import Annotated, Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+import jfsm
+from jfsm.automata import to_dfa
+from jfsm.schema import parser_for
+from tests.schema.random_schemas import random_schema, random_value
+from tests.schema.samples import samples
+from tests.schema.test_json_schema import DRAFT_4, INTEGER, STRING, array, check, record
+from tests.schema.test_soundness import validator_of
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+NULLABLE = {**STRING, "nullable": True}
+VALUES = [None, "a", "b", "abc", 1, 4, True, [], [None], ["a"], {}, {"a": None}, {"a": "a"}, {"b": "a"}]
+
+
+def accepted(schema, values=VALUES, **options):
+    automaton = jfsm.json_schema(schema, additional_properties=True, max_free_depth=1, **options)
+    return [value for value in values if automaton.accepts(json.dumps(value, ensure_ascii=False))]
+
+
+def valid(schema, values=VALUES):
+    return list(filter(validator_of(schema).is_valid, values))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        STRING,
+        {**STRING, "enum": ["a"]},
+        {"const": "a"},
+        {"$ref": "#/$defs/s"},
+        {"allOf": [{"$ref": "#/$defs/s"}]},
+        {"anyOf": [STRING, INTEGER]},
+        {"oneOf": [STRING, INTEGER]},
+        record("a", a=STRING),
+    ],
+)
+def test_nullable_allows_null_beside_any_keyword(schema):
+    given, meant = {**schema, "nullable": True}, {"anyOf": [schema, {"type": "null"}]}
+    for place in (
+        lambda part: part,
+        array,
+        lambda part: record("a", a=part),
+        lambda part: {"enum": VALUES, "not": part},
+        lambda part: {"enum": VALUES, "oneOf": [part, {"enum": [None, 4]}]},
+    ):
+        definitions = {"$defs": {"s": STRING}}
+        assert accepted(place(given) | definitions) == valid(place(meant) | definitions)
+
+
+def test_nullable_in_envelopes_and_tools():
+    schema = {"type": "OBJECT", "properties": {"a": {"type": "STRING", "nullable": True}}, "required": ["a"]}
+    check({"generationConfig": {"responseSchema": schema}}, ['{"a": null}', '{"a": ""}'], ['{"a": 1}'])
+    tools = [{"name": "f", "parameters": schema}]
+    assert jfsm.tool_calls(tools, "pythonic", choice="required").accepts("[f(a=None)]")
+
+
+def test_a_draft_a_dialect_or_a_type_turns_nullable_off():
+    noted = Annotated[str, pydantic.Field(json_schema_extra={"nullable": True})]
+    for schema, dialect in ({**DRAFT_4, **NULLABLE}, None), (NULLABLE, "json-schema"), (noted, None):
+        with pytest.warns(UserWarning, match="`nullable` at #/nullable is OpenAPI's"):
+            check(schema, ['"a"'], ["null"], dialect=dialect)
+    check({**DRAFT_4, **NULLABLE}, ["null"], [], dialect="openapi")
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal[1]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal[2, 3]
+
+
+class Fish(pydantic.BaseModel):
+    kind: Literal["fish"]
+
+
+def test_a_branch_keeps_the_tags_that_it_lists():
+    tag = pydantic.Field(discriminator="kind")
+    adapter = pydantic.TypeAdapter(Annotated[Annotated[Cat | Dog, tag] | Fish, tag])
+    pets = [{"kind": kind} for kind in (1, 2, 3, "fish", "1", "Cat", "Fish")]
+    assert accepted(adapter.json_schema(), pets) == pets[:4]
+    unmapped = pydantic.TypeAdapter(Annotated[Cat | Fish, tag]).json_schema()
+    del unmapped["discriminator"]["mapping"]
+    assert accepted(unmapped, pets) == [pets[0], pets[3]]
+
+
+@pytest.mark.parametrize(
+    ("schema", "key", "keyword", "value"),
+    [
+        ({"type": "object", "properties": {"a": STRING}}, "requried", "required", ["a"]),
+        ({"type": "object"}, "Required", "required", ["a"]),
+        ({"type": "object"}, "require", "required", ["a"]),
+        ({"type": "object"}, "propertes", "properties", {"a": STRING}),
+        ({"properties": {"a": {}}}, "additioalProperties", "additionalProperties", False),
+        (STRING, "maxlength", "maxLength", 2),
+        (STRING, "min_length", "minLength", 2),
+        (STRING, "max", "maxLength", 2),
+        ({"type": ["string", "null"]}, "max", "maxLength", 2),
+        (STRING, "regex", "pattern", "^a"),
+        (STRING, "enmu", "enum", ["a"]),
+        (INTEGER, "mininum", "minimum", 2),
+        (INTEGER, "divisibleBy", "multipleOf", 2),
+        ({"type": "array"}, "item", "items", STRING),
+        ({}, "tpye", "type", "string"),
+        ({}, "any_of", "anyOf", [STRING, INTEGER]),
+        ({"$defs": {"s": STRING}}, "ref", "$ref", "#/$defs/s"),
+        ({**DRAFT_4, **STRING}, "maxlength", "maxLength", 2),
+    ],
+)
+def test_a_plain_misspelling_is_enforced_and_named(schema, key, keyword, value):
+    with pytest.warns(UserWarning, match=re.escape(f"`{key}` at #/{key} is read as `{keyword}`.")):
+        assert accepted({**schema, key: value}) == valid({**schema, keyword: value}) != valid(schema)
+    with pytest.warns(UserWarning, match=re.escape(f"did you mean `{keyword}`?")):
+        assert accepted({**schema, key: value}, dialect="json-schema") == valid(schema)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {**STRING, "constant": True},
+        {**INTEGER, "cost": 4},
+        {**STRING, "menu": ["a"]},
+        {**STRING, "note": {}},
+        {**STRING, "options": ["a"]},
+        {**STRING, "ref": "User"},
+        {**INTEGER, "maxlength": 1},
+        {"type": "object", "requiredIf": ["a"]},
+        # These would allow more.
+        {"type": "object", "propertes": {"a": STRING}, "additionalProperties": False},
+        {"type": "object", "allOf": [{"propertes": {"a": STRING}}], "unevaluatedProperties": False},
+        {"type": "array", "prefixitems": [STRING], "items": False},
+        {"type": "array", "contains": STRING, "mincontains": 0},
+    ],
+)
+def test_a_doubtful_or_widening_guess_is_only_named(schema):
+    with pytest.warns(UserWarning, match="did you mean"):
+        assert accepted(schema) == valid(schema)
+
+
+def test_a_misspelling_that_must_be_broken_is_refused_by_name():
+    with pytest.raises(jfsm.UnsupportedError, match="`requried` at #/not/requried"):
+        jfsm.json_schema({"type": "object", "not": {"requried": ["a"]}})
+
+
+def test_references_still_resolve_inside_a_misspelt_schema_that_must_fail():
+    definitions = {"s": STRING, "list": {"maxitems": 3, "items": {"$ref": "#/$defs/s"}}}
+    with pytest.warns(UserWarning, match="misspelt"):
+        check({"type": "array", "not": {"$ref": "#/$defs/list"}, "$defs": definitions}, ["[1]"], ['["a"]'])
+
+
+def test_with_misspellings_only_what_is_valid_both_as_written_and_as_meant_is_allowed():
+    names = "type enum required maxLength minimum maxItems pattern multipleOf allOf anyOf not then"
+    kept = narrowed = 0
+    for seed in range(150):
+        rng = random.Random(seed)
+        meant = random_schema(rng)
+        if "unevaluated" in (text := json.dumps(meant)):
+            continue
+        written = json.loads(
+            re.sub(
+                f'"({names.replace(" ", "|")})":',
+                lambda found, rng=rng: found[0].upper() if rng.random() < 0.3 else found[0],
+                text,
+            )
+        )
+        values = [random_value(rng) for _ in range(30)]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                allowed = accepted(written, values, key_order="any")
+        except (jfsm.UnsupportedError, jfsm.LimitError):
+            continue
+        assert valid(written, allowed) == valid(meant, allowed) == allowed, seed
+        kept += len(allowed)
+        narrowed += len(valid(written, values)) > len(valid(meant, valid(written, values)))
+    assert kept > 300
+    assert narrowed > 10
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"name": "Ana"}, "`name` but no keyword.*looks like data"),
+        ('{"title": "Dune", "year": 1965}', "`year`"),
+        ({"id": 7, "title": "Dune"}, "`id`"),
+        ({"name": "report", "format": "pdf", "cost": 3}, "`name`"),
+        ({"name": STRING, "age": INTEGER}, "under `properties`"),
+        ({"title": STRING}, "under `properties`"),
+        ({"name": "t", "schema": {"name": "Ana"}}, "`name`"),
+    ],
+)
+def test_data_is_no_schema(data, message):
+    for read in jfsm.json_schema, jfsm.schema_text, parser_for:
+        with pytest.raises(jfsm.Error, match=message):
+            read(data)
+
+
+def test_by_the_letter_data_allows_any_json():
+    tools = [{"name": "f", "parameters": {"city": "Oslo"}}]
+    with pytest.raises(jfsm.Error, match=r"Tool 'f'.*`city` but no keyword"):
+        jfsm.tool_calls(tools, "hermes")
+    with pytest.warns(UserWarning, match="allows any JSON"):
+        assert accepted({"name": "Ana"}, dialect="json-schema") == VALUES
+    assert jfsm.schema_text({"name": "Ana"}, dialect="json-schema") == '{"name": "Ana"}'
+
+
+@pytest.mark.parametrize("name", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)])
+def test_an_integer_format_has_the_range_of_its_type(name):
+    least, most = np.iinfo(name).min, np.iinfo(name).max
+    values = [least - 1, least, 0, 0.5, most, most + 1]
+    for schema in {**INTEGER, "format": name}, {**DRAFT_4, "type": "number", "format": name}:
+        assert accepted(schema, values) == [least, 0, most]
+    assert accepted({**INTEGER, "format": name, "minimum": 1}, values) == [most]
+    assert accepted({**INTEGER, "format": name}, [most + 1], dialect="json-schema") == [most + 1]
+    if name.endswith("64"):
+        assert accepted({**STRING, "format": name}, map(str, values)) == [str(least), "0", str(most)]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("float", np.float32), ("double", np.float64)])
+def test_a_float_format_never_overflows(name, kind):
+    largest = str(np.finfo(kind).max)
+    check({"type": "number", "format": name}, ["0.1", "-3", "1e-05", largest], ["9" * 400, "4e308"])
+    for text in samples(to_dfa(jfsm.json_schema({"type": "number", "format": name})), 200, lengths=(4, 60)):
+        assert np.isfinite(kind(text))
+
+
+def test_byte_is_base64():
+    automaton = jfsm.json_schema({**STRING, "format": "byte"})
+    assert all(automaton.accepts(f'"{base64.b64encode(bytes(range(n))).decode()}"') for n in range(70))
+    for text in map(json.loads, samples(to_dfa(automaton), 50)):
+        assert base64.b64encode(base64.b64decode(text, validate=True)).decode() == text
+
+
+def test_a_format_of_openapi_never_makes_a_value_fail():
+    small = {**INTEGER, "format": "int8"}
+    assert accepted({"oneOf": [small, {**INTEGER, "minimum": 0}]}, [-200, -1, 1, 200]) == [-1]
+    assert accepted({**small, "enum": [1, 200]}, [1, 2, 200]) == [1, 200]
+
+
+@pytest.mark.parametrize(("name", "meant"), [("datetime", "date-time"), ("UUID", "uuid"), ("url", "uri")])
+def test_a_misspelt_format_is_enforced(name, meant):
+    with pytest.warns(UserWarning, match=f"`format` at #/format is read as `{meant}`"):
+        automaton = jfsm.json_schema({**STRING, "format": name})
+    assert not automaton.accepts('"soon"')
+    for text in map(json.loads, samples(to_dfa(automaton), 20)):
+        jsonschema.Draft202012Validator.FORMAT_CHECKER.check(text, meant)
+
+
+@pytest.mark.parametrize(
+    ("schema", "kind"),
+    [
+        ({"maxLength": 2}, "string"),
+        ({"pattern": "^a"}, "string"),
+        ({"minimum": 2}, "number"),
+        ({"required": ["a"]}, "object"),
+        ({"minItems": 1}, "array"),
+        ({"properties": {"a": {}}, "allOf": [{"maxLength": 2}]}, "object"),
+    ],
+)
+def test_a_keyword_of_one_type_implies_that_type(schema, kind):
+    values = VALUES[:-1]  # the last has an undeclared key
+    automaton = jfsm.json_schema(schema, max_free_depth=1)
+    allowed = [value for value in values if automaton.accepts(json.dumps(value))]
+    assert allowed == valid({**schema, "type": kind}, values)
+    assert accepted(schema) == valid(schema)
