@@ -56,7 +56,7 @@ class SchemaNode:
         self.keywords = keywords.assertions(raw, self.draft, lambda: self.pointer)
         if isinstance(sentences := raw.get(keywords.UNENFORCED), list):
             self.unenforced = sentences
-        if not dialect.is_literal:
+        if not dialect.is_literal and ("format" in raw or keywords.unknown_keys(raw)):
             self._read_as_meant(raw)
 
     def _read_as_meant(self, raw: dict[str, Any]) -> None:

@@ -116,6 +116,7 @@ _KEYWORDS: dict[str, tuple[int, int, Callable[[Any], bool]]] = {
     for keyword in keywords.split()
 }
 NAMES = _KEYWORDS.keys()
+_KNOWN = frozenset({*NAMES, *DEFINITIONS, *_ANNOTATIONS})
 
 
 def draft_of(schema: Any, inherited: int) -> int:
@@ -133,9 +134,7 @@ def is_annotation(key: str) -> bool:
 
 
 def unknown_keys(schema: dict[str, Any]) -> list[str]:
-    return [
-        key for key in schema if key not in _KEYWORDS and key not in DEFINITIONS and not is_annotation(key)
-    ]
+    return [key for key in schema if key not in _KNOWN and not is_annotation(key)]
 
 
 def only_type(schema: dict[str, Any]) -> str | None:

@@ -44,7 +44,7 @@ def refuse_data(schema: dict[str, Any]) -> None:
 
 def mistakes(document: Document) -> list[str]:
     """A sentence on each thing that is ignored."""
-    sentences = _sentences(document, _unknown_keys, _openapi_keys, _idle_keywords, _misread_values)
+    sentences = _sentences(document.nodes(), _unknown_keys, _openapi_keys, _idle_keywords, _misread_values)
     sentences += [f"At {node.pointer}, {rule}." for node in document.nodes() for rule in node.unenforced]
     root = document.root
     if isinstance(root.raw, dict) and not root.keywords and not sentences:
@@ -56,19 +56,19 @@ def mistakes(document: Document) -> list[str]:
 
 def misspellings(document: Document) -> list[str]:
     """A sentence on each one that is enforced."""
-    return _sentences(document, lambda node: ((k, f"is read as `{v}`") for k, v in node.corrected.items()))
+    return _sentences([node for node in document.nodes() if node.corrected], _corrected_keys)
 
 
 def invalid_values(document: Document) -> list[str]:
     """A sentence on each listed value that the format beside it rules out."""
-    return _sentences(document, _invalid_values)
+    return _sentences([node for node in document.nodes() if "format" in node.keywords], _invalid_values)
 
 
-def _sentences(document: Document, *checks: Callable[[SchemaNode], Iterator[Mistake]]) -> list[str]:
-    """For the schemas that have been read, in the order of the text."""
+def _sentences(nodes: list[SchemaNode], *checks: Callable[[SchemaNode], Iterator[Mistake]]) -> list[str]:
+    """In the order of the text."""
     found = [
         (node, key, fault)
-        for node in document.nodes()
+        for node in nodes
         if isinstance(node.raw, dict)
         for check in checks
         for key, fault in check(node)
@@ -80,13 +80,17 @@ def _sentences(document: Document, *checks: Callable[[SchemaNode], Iterator[Mist
     return list(dict.fromkeys(sentences))
 
 
+def _corrected_keys(node: SchemaNode) -> Iterator[Mistake]:
+    for key, meant in node.corrected.items():
+        yield key, f"is read as `{meant}`"
+
+
 def _invalid_values(node: SchemaNode) -> Iterator[Mistake]:
-    found = node.keywords
-    if name := found.get("format"):
-        for key, values in ("enum", found.get("enum", ())), ("const", [found.get("const")]):
-            for value in values:
-                if isinstance(value, str) and not format_checks.is_valid(name, value):
-                    yield key, f"lists {value!r:.100}, which is no valid `{name}`"
+    found, name = node.keywords, node.keywords["format"]
+    for key, values in ("enum", found.get("enum", ())), ("const", [found.get("const")]):
+        for value in values:
+            if isinstance(value, str) and not format_checks.is_valid(name, value):
+                yield key, f"lists {value!r:.100}, which is no valid `{name}`"
 
 
 def _unknown_keys(node: SchemaNode) -> Iterator[Mistake]:

@@ -83,8 +83,10 @@ def keyword_for(key: str, schema: dict[str, Any]) -> Guess | None:
 
 def format_for(name: str) -> Guess | None:
     """The format that an unknown name stands for."""
-    meant = None if name in FORMATS else (_FORMATS | _DOUBTFUL_FORMATS).get(_bare(name))
-    return Guess(meant, _bare(name) in _FORMATS) if meant else None
+    if not name or name in FORMATS:
+        return None
+    meant = _FORMATS.get(word := _bare(name)) or _DOUBTFUL_FORMATS.get(word)
+    return Guess(meant, word in _FORMATS) if meant else None
 
 
 def bound_for(keyword: str, kind: str) -> str | None:
