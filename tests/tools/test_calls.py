@@ -281,7 +281,7 @@ def test_a_constraint_pickles_and_combines():
 
 
 def test_a_warning_names_its_tool():
-    with pytest.warns(UserWarning, match="Tool 'f': Some of the schema is not enforced"):
+    with pytest.warns(UserWarning, match="Tool 'f': Some of the schema is misspelt"):
         jfsm.tool_calls([declared("f", {"a": {"type": "integer", "maximun": 3}}, [])], "hermes")
 
 
