@@ -207,7 +207,9 @@ def main() -> int:
     parser.add_argument("--draft-tokens", type=int, default=7, help="in the passes that draft")
     parser.add_argument("--int8", action="store_true", help="8-bit weights")
     parser.add_argument("--grammar", action="store_true", help="a table with a stack")
-    parser.add_argument("--heal", action="store_true")
+    parser.add_argument(
+        "--heal", action=argparse.BooleanOptionalAction, help="by default, as `generate` does"
+    )
     parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
     options = parser.parse_args()
 

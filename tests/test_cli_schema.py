@@ -40,7 +40,7 @@ def test_a_warning_names_the_file_and_the_dialect_is_an_option(run, capsys):
     assert run(contents, "--dialect", "openapi") == 0
     assert capsys.readouterr().out == "null\n"
     assert run(b'{"const": 1, "maximun": 2}') == 0
-    assert "schema.json: Some of the schema is not enforced. `maximun`" in capsys.readouterr().err
+    assert "schema.json: Some of the schema is misspelt. `maximun`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -270,6 +270,7 @@ def test_a_healed_answer_follows_the_prompt_and_has_its_whole_budget(JfsmLM):
     assert answer(JfsmLM(joined), "Q: ", max_gen_toks=2) == "42"
     assert answer(JfsmLM(joined, heal=False), "Q: ", max_gen_toks=2) == "2"
     assert answer(JfsmLM(apart), "Q: ", max_gen_toks=2) == "12"
+    assert answer(JfsmLM(joined, constraint=jfsm.regex("4[0-9]")), "Q: ") == "42"
 
 
 def test_each_model_and_setting_has_its_own_cached_texts(JfsmLM, cached, monkeypatch):

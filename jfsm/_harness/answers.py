@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from jfsm.decode.inputs.checksums import checksums
 from jfsm.decode.model import Model
 
 
@@ -40,7 +41,7 @@ def model_digest(params: Model) -> str:
     """Covers the weights, the settings and, by its traced program, the function that `bind` was given."""
     tokens = np.zeros((1, 2), np.int32)
     program = jax.make_jaxpr(lambda model: model.prefill(tokens, tokens == 0, 2)[0])(params)
-    return digest((params, program.consts), str(program))
+    return digest((checksums(params), program.consts), f"{jax.tree.structure(params)} {program}")
 
 
 def digest(tree: PyTree, text: str = "") -> str:
@@ -50,8 +51,7 @@ def digest(tree: PyTree, text: str = "") -> str:
     for leaf in leaves:
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
-        # A JAX array keeps the host's copy of itself once it is read, so a copy is read in its place.
-        array = np.asarray(jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf)
+        array = np.asarray(leaf)
         hashed.update(f"{array.dtype} {array.shape}".encode())
         hashed.update(array.ravel().view(np.uint8).data)
     return hashed.hexdigest()

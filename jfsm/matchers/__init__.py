@@ -2,12 +2,12 @@
 
 from jfsm.matchers.combinators import EachPrompt, Together
 from jfsm.matchers.end_of_text import EndOfText
-from jfsm.matchers.healing import Healing
+from jfsm.matchers.healing import Healing, SharedHealing
 from jfsm.matchers.marker import Marker, marker_matcher
 from jfsm.matchers.matcher import NO_TOKEN, Matcher, Status
 from jfsm.matchers.stops import stop_beginnings, stop_matchers
 from jfsm.matchers.table import Table
-from jfsm.matchers.then import Then, bridged
+from jfsm.matchers.then import Then, bridged, bridged_for_all
 
 __all__ = [
     "NO_TOKEN",
@@ -16,11 +16,13 @@ __all__ = [
     "Healing",
     "Marker",
     "Matcher",
+    "SharedHealing",
     "Status",
     "Table",
     "Then",
     "Together",
     "bridged",
+    "bridged_for_all",
     "marker_matcher",
     "stop_beginnings",
     "stop_matchers",

@@ -1,6 +1,6 @@
 """Token healing: a row begins by spelling the bytes of a token that was taken from its prompt."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,10 @@ class _Owed(NamedTuple):
 
 
 class Healing(NamedTuple):
-    """Matches the bytes of one token, in any tokens. It is an `Opening`, so the last may run on."""
+    """Matches the bytes of one token, in any tokens. It is an `Opening`, so the last may run on.
+
+    Each prompt has slots for the tokens that can run past its own.
+    """
 
     taken: Int[Array | np.ndarray, "prompts"]  # or `NO_TOKEN`
     spellings: Spellings
@@ -43,7 +46,7 @@ class Healing(NamedTuple):
         taken = jnp.repeat(self.taken, len(state.left) // len(self.taken))
         return Status(self._distance(state), tag=state.left, taken=taken, text_start=state.size)
 
-    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Healing":
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> Self:
         return self._replace(taken=self.taken[prompts])
 
     @property
@@ -53,8 +56,7 @@ class Healing(NamedTuple):
     def slot(self, state: _Owed, tokens: Int[Array, "#batch n"]) -> Int[Array, "batch n"]:
         low, high = self.suffixes.longer[state.place].T[:, :, None]
         rank, left = self.suffixes.rank[tokens], state.left[:, None]
-        crosses = (left > 0) & (low <= rank) & (rank < high)
-        return jnp.where(crosses, self.suffixes.first_slot[left] + rank - low, 0)
+        return jnp.where((left > 0) & (low <= rank) & (rank < high), self._slot(tokens, left, rank - low), 0)
 
     def rests(self, prompts: int) -> Rests:
         suffixes, whole, owed = self.suffixes, self.init(prompts), self.suffixes.slot_size[None]
@@ -65,6 +67,12 @@ class Healing(NamedTuple):
         return Rests(
             self.spellings.start[token] + owed, jnp.where(is_used, self.spellings.size[token] - owed, 0)
         )
+
+    def _slot(
+        self, tokens: Int[Array, "#batch n"], left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
+    ) -> Int[Array, "batch n"]:
+        """`index` is a token's among those that begin with the `left` bytes that are owed."""
+        return self.suffixes.first_slot[left] + index
 
     def _after(self, state: _Owed, tokens: Int[Array, "#batch n"]) -> _Owed:
         """After tokens that do not run on."""
@@ -77,3 +85,20 @@ class Healing(NamedTuple):
     def _distance(self, state: _Owed) -> Int[Array, "..."]:
         pieces = jnp.where(state.left > 0, self.suffixes.pieces[state.place], 0)
         return jnp.where(state.left < 0, UNREACHABLE, pieces)
+
+
+class SharedHealing(Healing):
+    """All the prompts share a slot for each way to cut any token in two, which is its place in `Spellings`.
+
+    There are about nine times as many as `Healing` has for one prompt.
+    """
+
+    def rests(self, prompts: int) -> Rests:
+        place = jnp.arange(len(self.suffixes.size), dtype=jnp.int32)
+        is_used = (place > 0) & (self.taken != NO_TOKEN).any()
+        return Rests(place[None], jnp.where(is_used, self.suffixes.size, 0)[None])
+
+    def _slot(
+        self, tokens: Int[Array, "#batch n"], left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
+    ) -> Int[Array, "batch n"]:
+        return self.spellings.start[tokens] + left

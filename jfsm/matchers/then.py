@@ -19,9 +19,8 @@ _ENTRY_LEVELS = 8  # There is a state for each of some 100,000 tokens, so their 
 class _Entries(NamedTuple):
     """Where the second matcher stands after the rest of each token that crosses into it."""
 
-    state: PyTree  # with leading axes of prompts and slots
+    state: PyTree  # with leading axes of prompts, or one for all of them, and slots
     distance: Int[Array, "prompts slots"]
-    must_cross: Bool[Array, "prompts"] | None = None
 
 
 class Then(NamedTuple):
@@ -38,6 +37,7 @@ class Then(NamedTuple):
     second: Matcher
     max_tokens: Int[Array, ""] | np.int32 | None = None
     entries: _Entries | None = None
+    must_cross: Bool[Array, "prompts"] | None = None
 
     def init(self, prompts: int) -> PyTree:
         return self.first.init(prompts), self.second.init(prompts)
@@ -79,8 +79,10 @@ class Then(NamedTuple):
         )
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Then":
-        entries = jax.tree.map(lambda leaf: leaf[prompts], self.entries)
-        return Then(self.first.take(prompts), self.second.take(prompts), self.max_tokens, entries)
+        own = jax.tree.map(
+            lambda leaf: leaf if len(leaf) == 1 else leaf[prompts], (self.entries, self.must_cross)
+        )
+        return Then(self.first.take(prompts), self.second.take(prompts), self.max_tokens, *own)
 
     def _allowed_in_first(
         self, state: PyTree, tokens_left: Int[Array, "batch"] | None
@@ -90,12 +92,16 @@ class Then(NamedTuple):
         mask = self.first.allowed(first, spare)
         if self.entries is None:
             return mask
-        slot = self.first.slot(first, jnp.arange(mask.shape[1], dtype=jnp.int32)[None])
-        prompt = self._prompt(len(mask))
-        distance = self.entries.distance[prompt[:, None], slot]
-        if self.entries.must_cross is not None:
-            mask &= ~self.entries.must_cross[prompt, None]
+        if self.must_cross is not None:
+            mask &= ~repeat_rows(self.must_cross, len(mask) // len(self.must_cross))[:, None]
+        distance = self._after_crossing(first, mask.shape[1])
         return mask | (distance < (UNREACHABLE if tokens_left is None else tokens_left[:, None]))
+
+    def _after_crossing(self, first: PyTree, vocab_size: int) -> Int[Array, "batch vocab"]:
+        """The distance to a match after each token, or `UNREACHABLE` if it cannot cross."""
+        assert self.entries is not None
+        slot = self.first.slot(first, jnp.arange(vocab_size, dtype=jnp.int32)[None])
+        return self.entries.distance[self._prompt(len(slot))[:, None], slot]
 
     def _is_in_first(self, state: PyTree) -> Bool[Array, "batch"]:
         return jnp.asarray(~self.first.status(state[0]).matched)
@@ -122,10 +128,23 @@ def bridged(matcher: Matcher, prompts: int, vocabulary: Vocabulary) -> Matcher:
     """Works the crossings out for a batch, so that a step only looks them up."""
     if not isinstance(matcher, Then):
         return matcher
-    matcher = matcher._replace(second=bridged(matcher.second, prompts, vocabulary))
-    if not matcher.first.may_be_crossed:
-        return matcher
-    return matcher._replace(entries=_enter(matcher, spellings(vocabulary), suffixes(vocabulary), prompts))
+    then = _with_entries(
+        matcher._replace(second=bridged(matcher.second, prompts, vocabulary)), prompts, vocabulary
+    )
+    if then.max_tokens is None:
+        return then
+    return then._replace(must_cross=_must_cross(then, prompts, len(vocabulary)))
+
+
+def bridged_for_all(then: Then, vocabulary: Vocabulary) -> Then:
+    """Works them out once, for any number of prompts that share their slots and their second matcher."""
+    return _with_entries(then, 1, vocabulary)
+
+
+def _with_entries(then: Then, prompts: int, vocabulary: Vocabulary) -> Then:
+    if then.entries is not None or not then.first.may_be_crossed:
+        return then
+    return then._replace(entries=_enter(then, spellings(vocabulary), suffixes(vocabulary), prompts))
 
 
 @functools.partial(jax.jit, static_argnames="prompts")
@@ -153,8 +172,11 @@ def _enter(then: Then, spellings: Spellings, suffixes: Suffixes, prompts: int) -
         state, _ = lax.while_loop(lambda carry: carry[1].size.any(), read_piece, carry)
         state = jax.tree.map(counted_once, start, state, is_leaf=lambda node: isinstance(node, Count))
     entries = _Entries(state, jnp.where(crosses, second.status(state).distance, UNREACHABLE))
-    entries = jax.tree.map(lambda leaf: leaf.reshape(prompts, slots, *leaf.shape[1:]), entries)
-    if then.max_tokens is None:
-        return entries
-    is_tight = second.status(second.init(prompts)).distance == then.max_tokens
-    return entries._replace(must_cross=is_tight & (entries.distance < UNREACHABLE).any(axis=1))
+    return jax.tree.map(lambda leaf: leaf.reshape(prompts, slots, *leaf.shape[1:]), entries)
+
+
+@functools.partial(jax.jit, static_argnames=("prompts", "vocab_size"))
+def _must_cross(then: Then, prompts: int, vocab_size: int) -> Bool[Array, "prompts"]:
+    first, second = then.init(prompts)
+    can_cross = (then._after_crossing(first, vocab_size) < UNREACHABLE).any(axis=1)
+    return can_cross & (then.second.status(second).distance == then.max_tokens)

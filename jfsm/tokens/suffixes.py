@@ -23,6 +23,7 @@ class Suffixes(NamedTuple):
     A rank is a place in the tokens' byte order, in which those that begin alike lie together.
     """
 
+    size: Int[Array, "places"]  # in bytes
     piece: Int[Array, "places"]  # the first token of the suffix's shortest spelling
     pieces: Int[Array, "places"]  # the length of that spelling, or `UNREACHABLE`
     prefix: Int[Array, "places"]  # the first rank of the longest token that begins the suffix, or -1
@@ -54,7 +55,18 @@ def suffixes(vocabulary: Vocabulary) -> Suffixes:
     room = np.array([1, *((end - after)[level].max() for level in trie.levels)])  # Slot 0 stays empty.
     piece, pieces = _shortest_spellings(matches, size, len(data) + 1)
     first_slot, slot_size = room.cumsum() - room, np.arange(len(room)).repeat(room)
-    arrays = piece, pieces, prefix, longer, by_rank.argsort(), by_rank, family, first_slot, slot_size
+    arrays = (
+        np.append(left, 0),
+        piece,
+        pieces,
+        prefix,
+        longer,
+        by_rank.argsort(),
+        by_rank,
+        family,
+        first_slot,
+        slot_size,
+    )
     with jax.ensure_compile_time_eval():
         return Suffixes(*jax.device_put([array.astype(np.int32) for array in arrays]))
 

@@ -217,7 +217,7 @@ def test_another_models_context_is_refused():
     )
     others = {
         "another vocabulary": random_bound(vocabulary_of(*"vwxyz")),
-        "differ in kind, shape or dtype": random_bound(LETTERS, positions=9),
+        "differ in checkpoint, shape or dtype": random_bound(LETTERS, positions=9),
         "the weights differ": trained,
     }
     for cause, other in others.items():

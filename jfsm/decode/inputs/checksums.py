@@ -1,4 +1,4 @@
-"""A checksum of every weight of a model, by which a context knows the weights that it was made with."""
+"""A checksum of every weight of a model, by which a context or a cached answer knows its model."""
 
 import collections
 import weakref
@@ -21,11 +21,7 @@ _recent: collections.deque[tuple[list[weakref.ref[Any]], UInt32[np.ndarray, "arr
 
 
 def checksums(params: Model) -> UInt32[Array | np.ndarray, "arrays"]:
-    leaves = [
-        leaf
-        for leaf in jax.tree.leaves(params)
-        if not jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
-    ]
+    leaves = jax.tree.leaves(params)
     if is_traced(leaves):
         return _checksums(leaves)
     for arrays, sums in tuple(_recent):
@@ -51,6 +47,8 @@ def _checksums(leaves: list[Array]) -> UInt32[Array, "arrays"]:
 def _checksum(array: Shaped[Array, "*shape"]) -> UInt32[Array, ""]:
     """A sum of integers, so it is the same on any mesh. Each term mixes a value's bits with its place."""
     array = lax.stop_gradient(array)
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag])
     if jnp.issubdtype(array.dtype, jnp.floating):

@@ -17,9 +17,11 @@ from jfsm.matchers import (
     Healing,
     Marker,
     Matcher,
+    SharedHealing,
     Table,
     Then,
     Together,
+    bridged_for_all,
     marker_matcher,
     stop_matchers,
 )
@@ -83,13 +85,17 @@ def build_matcher(
     if stops or tables:  # A constrained call always searches, so that adding a stop string compiles nothing.
         parts += stop_matchers(stops, include_stop, vocabulary)
     matcher: Matcher = Together(tuple(parts))
+    is_shared = len(tables) < 2 and all(stacked_rows(table) is None for table in tables)
     if marker is not None:
-        matcher = Then(marker, matcher)
+        matcher = bridged_for_all(Then(marker, matcher), vocabulary) if is_shared else Then(marker, matcher)
     if taken is None:
         return matcher
-    return Then(
-        Healing(taken, spellings(vocabulary), suffixes(vocabulary)), matcher, np.int32(options.max_tokens)
-    )
+    max_tokens, cuts = np.int32(options.max_tokens), suffixes(vocabulary)
+    if is_shared and len(taken) * len(cuts.slot_size) > len(cuts.size):  # Then sharing takes fewer slots.
+        return bridged_for_all(
+            Then(SharedHealing(taken, spellings(vocabulary), cuts), matcher, max_tokens), vocabulary
+        )
+    return Then(Healing(taken, spellings(vocabulary), cuts), matcher, max_tokens)
 
 
 def read_stops(stop_at: Any) -> tuple[bytes, ...]:

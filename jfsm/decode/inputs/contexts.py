@@ -36,7 +36,7 @@ def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
         if not have_same_tokens(context._vocabulary, params.vocabulary):
             raise Error("`context` was made by another model: its ids are those of another vocabulary.")
         if uses_cache and context._model != _structure(params):
-            raise Error("`context` was made by another model: the two differ in kind, shape or dtype.")
+            raise Error("`context` was made by another model: the two differ in checkpoint, shape or dtype.")
     if not uses_cache:
         bare = {"_cache": None, "_weights": None, "_model": None, "_grows": True}
         return joined(params, [dataclasses.replace(context, **bare) for context in each])  # type: ignore[arg-type]
