@@ -77,7 +77,7 @@ def page() -> str:
         "# API reference",
         "Made from the docstrings by `scripts/api_reference.py`. The examples start with `jax`, `jnp`,\n"
         "`np` and `jfsm` imported, and with `params` from `jfsm.load`.\n"
-        "`JfsmLM` is under [Evals](evals.md#lm-evaluation-harness).",
+        "`JfsmLM` has [its own page](lm-eval.md).",
         "\n".join(
             f"- {topic}: " + ", ".join(f"[`{n}`](#jfsm{n.lower().replace('.', '')})" for n in names.split())
             for topic, names in TOPICS.items()

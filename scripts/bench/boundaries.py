@@ -3,10 +3,11 @@
 import functools
 import random
 import tracemalloc
-import warnings
 from collections.abc import Iterator
 from string import ascii_lowercase
 from typing import Any
+
+import jax
 
 import jfsm
 from bench import subjects
@@ -27,20 +28,30 @@ CAPITALS = dict(pair.split(":") for pair in _PAIRS.split())
 SHOTS = "The capital of Egypt is Cairo.\nThe capital of Peru is Lima.\n"
 
 
-def _right(params: Any, ending: str, pattern: str, **options: Any) -> list[float]:
+def _right(params: Any, ending: str, pattern: str, is_traced: bool = False, **options: Any) -> list[float]:
     prompts = [f"{SHOTS}The capital of {country}{ending}" for country in CAPITALS]
-    with warnings.catch_warnings(action="ignore"):
-        texts = jfsm.generate(params, jfsm.regex(pattern), prompts, max_tokens=8, **options).text
+    generate, fsm = (
+        functools.partial(jfsm.generate, max_tokens=8, **options),
+        jfsm.compile(jfsm.regex(pattern), params),
+    )
+    if is_traced:
+        generate, prompts = (
+            jax.jit(generate),
+            dict(params.tokenizer(prompts, padding=True, return_tensors="np")),
+        )
+    texts = generate(params, fsm, prompts).text
     return [sum(text.strip(" .") == city for text, city in zip(texts, CAPITALS.values(), strict=True))]
 
 
 def run(rounds: int) -> Iterator[Comparison]:
     for name, params in {"SmolLM2": subjects.smollm(), "GPT-2": jfsm.load("openai-community/gpt2")}.items():
+        params.tokenizer.pad_token = params.tokenizer.eos_token
         right = functools.partial(_right, params)
         sides = {
             "no trailing space": right(" is", r" [A-Z][a-z]+\."),
             "a trailing space": right(" is ", r"[A-Z][a-z]+\."),
-            "a trailing space, healed": right(" is ", r"[A-Z][a-z]+\.", heal=True),
+            "a trailing space, under jit": right(" is ", r"[A-Z][a-z]+\.", is_traced=True),
+            "a trailing space, not healed": right(" is ", r"[A-Z][a-z]+\.", heal=False),
             "a marker": right("", r" [A-Z][a-z]+\.", think_until=" is", think_tokens=0),
             "a marker with a trailing space": right("", r"[A-Z][a-z]+\.", think_until=" is ", think_tokens=0),
         }
@@ -54,7 +65,7 @@ def run(rounds: int) -> Iterator[Comparison]:
     sides = {
         "not healed": timer(functools.partial(call, "It is:")),
         "healed after a colon": timer(functools.partial(call, "It is:", heal=True)),
-        "healed after a space": timer(functools.partial(call, "It is ", heal=True)),
+        "healed after a space": timer(functools.partial(call, "It is ")),
     }
     yield compare("A warm call of 4 tokens", "ms", sides, 20 * rounds)
 

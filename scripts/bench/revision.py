@@ -13,13 +13,15 @@ from bench.timing import Comparison, compare
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 
+CALLS = {"year": "A short default call", "word": "One that heals", "jit": "The first under jit"}
+
 # It answers each line with a figure, and uses only what every release has.
 WORKER = """
 import functools, sys, time
-import jax, jfsm
+import jax, jax.extend, jfsm, numpy as np
 from bench import step, subjects
 
-compiles = []
+compiles, jitted = [], jax.jit(jfsm.generate)
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, seconds, **_: compiles.append(seconds) if "backend_compile" in event else None
 )
@@ -28,12 +30,31 @@ jax.monitoring.register_event_duration_secs_listener(
 def loops(batch):
     return step.free_and_constrained(subjects.smollm(), [subjects.PROMPT] * batch, steps=3)
 
-def first_call(batch):
-    params = subjects.smollm()
+def call(way):
+    "A short call with no options. After its prompt a word is healed, and a year is not."
+    params, fsm = subjects.smollm(), jfsm.regex("[A-Z][a-z]{4}" if way == "word" else "[0-9]{4}")
+    if way != "jit":
+        return jfsm.generate(params, fsm, subjects.PROMPT).text
+    return jitted(params, jfsm.compile(fsm, params), np.array(params.tokenizer.encode(subjects.PROMPT))).text
+
+def call_time(way):
+    start = time.perf_counter()
+    call(way)
+    return 1e3 * (time.perf_counter() - start)
+
+def first_call(way):
+    subjects.smollm()
     jax.clear_caches()
     compiles.clear()
-    jfsm.generate(params, jfsm.regex("[0-9]{4}"), [subjects.PROMPT] * batch).text
+    call(way)
     return sum(compiles)
+
+def memory(way):
+    call(way)
+    programs = jax.extend.backend.get_backend().live_executables()
+    sizes = [program.get_compiled_memory_stats() for program in programs]
+    own = max(each.temp_size_in_bytes + each.output_size_in_bytes for each in sizes)
+    return (own + sum(array.nbytes for array in jax.live_arrays())) / 1e6
 
 def load(_):
     start = time.perf_counter()
@@ -41,9 +62,9 @@ def load(_):
     return time.perf_counter() - start
 
 for line in sys.stdin:
-    what, batch = line.split()
-    once = {"compile": first_call, "load": load}
-    print(once[what](int(batch)) if what in once else loops(int(batch))[what](), flush=True)
+    what, case = line.split()
+    once = {"compile": first_call, "call": call_time, "memory": memory, "load": load}
+    print(once[what](case) if what in once else loops(int(case))[what](), flush=True)
 """
 
 
@@ -58,8 +79,8 @@ def _worker(tree: str | pathlib.Path) -> subprocess.Popen[str]:
     return subprocess.Popen([sys.executable, "-c", WORKER], cwd=tree, env=environment, text=True, **pipes)
 
 
-def _ask(worker: subprocess.Popen[str], what: str, batch: int) -> float:
-    print(what, batch, file=worker.stdin, flush=True)
+def _ask(worker: subprocess.Popen[str], what: str, case: int | str) -> float:
+    print(what, case, file=worker.stdin, flush=True)
     return float(worker.stdout.readline())
 
 
@@ -72,8 +93,8 @@ def run(rounds: int, revision: str) -> Iterator[Comparison]:
         trees = {revision: folder, "this tree": ROOT}
         workers = {name: stack.enter_context(_worker(tree)) for name, tree in trees.items()}
 
-        def sides(what: str, batch: int) -> dict[str, functools.partial[float]]:
-            return {name: functools.partial(_ask, worker, what, batch) for name, worker in workers.items()}
+        def sides(what: str, case: int | str) -> dict[str, functools.partial[float]]:
+            return {name: functools.partial(_ask, worker, what, case) for name, worker in workers.items()}
 
         for batch in (1, 16):
             for what in ("free", "constrained"):
@@ -81,4 +102,7 @@ def run(rounds: int, revision: str) -> Iterator[Comparison]:
                     f"A {what} step of SmolLM2, batch {batch}", "ms", sides(what, batch), 12 * rounds
                 )
         yield compare("Loading SmolLM2 again", "s", sides("load", 1), 2 * rounds)
-        yield compare("XLA's compile in the first call", "s", sides("compile", 1), rounds, warm=False)
+        for way, name in CALLS.items():
+            yield compare(f"{name}: XLA's compile", "s", sides("compile", way), rounds, warm=False)
+            yield compare(f"{name}: time", "ms", sides("call", way), 12 * rounds)
+            yield compare(f"{name}: memory of the arrays and the program", "MB", sides("memory", way), 1)

@@ -5,7 +5,6 @@ import functools
 import importlib.metadata
 import json
 import random
-import warnings
 from string import ascii_lowercase
 from typing import Any
 
@@ -70,8 +69,6 @@ QWEN3_MOE_SHAPE = {  # Qwen3-30B-A3B
 }
 QWEN3_5_SHAPE = {"model_type": "qwen3_5_text", "full_attention_interval": 2}  # 9B, but half recurrent
 
-
-warnings.filterwarnings("ignore", "A prompt ends in")  # Peers do not heal, and timed text is never read.
 
 JSON_GRAMMAR = r"""
 root   ::= "{" (string ": " value (", " string ": " value)*)? "}"
