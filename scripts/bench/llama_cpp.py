@@ -28,7 +28,8 @@ def run(rounds: int, program: str) -> Iterator[Comparison]:
             ids = params.tokenizer(subjects.PROMPT)["input_ids"]
             if (
                 quantize is None
-                and ask(ids)["tokens"][:16] != jfsm.generate(params, None, ids).tokens[:16].tolist()
+                and ask(ids)["tokens"][:16]
+                != jfsm.generate(params, None, ids, heal=False).tokens[:16].tolist()
             ):
                 raise RuntimeError("llama.cpp gives other tokens, so it is not running the same model.")
             sides = {
