@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -95,12 +96,12 @@ def test_a_context_is_remembered():
 
 def test_chat_options_are_remembered():
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<eos>")
-    tokenizer.chat_template = "{{ style | join }}{{ messages[0].content }}:"
+    tokenizer.chat_template = "{{ style | join if lock }}{{ messages[0].content }}:"
     params, chat = (
         random_bound(jfsm.Vocabulary.from_tokenizer(tokenizer)),
         [{"role": "user", "content": "Hi"}],
     )
-    options = {"style": ["short"]}
+    options = {"style": ["short"], "lock": threading.Lock()}  # which cannot be copied
     out = jfsm.generate(params, None, chat, chat_options=options, max_tokens=3)
     options["style"].clear()
     assert_as_sampled(jfsm.score(params, None, chat, out), out)

@@ -1,8 +1,8 @@
 """What a `Generation` remembers of its call: writing that down, and reading it back for `score`."""
 
 import contextlib
-import copy
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ def inputs_to_keep(given: Given, sampler: Sampler, options: Options, rows: int) 
         include_stop=bool(options.include_stop),
         think_until=think_until if think_until is None or isinstance(think_until, str) else int(think_until),
         budget=options.max_tokens if options.close_in_budget else None,
-        chat_options=copy.deepcopy(dict(options.chat_options)) if options.chat_options else None,
+        chat_options=_copied(options.chat_options or None),
         chat_options_text=repr(options.chat_options or None),
     )
     values = {name: value for name, value in sampler._asdict().items() if value is not None}
@@ -54,6 +54,13 @@ def inputs_to_keep(given: Given, sampler: Sampler, options: Options, rows: int) 
         static=static,
     )
     return Inputs(given.prompts, sampled_with)
+
+
+def _copied(value: Any) -> Any:
+    """Only the lists and dicts, which the caller may change later. A tool may be a method of any object."""
+    if isinstance(value, Mapping):
+        return {name: _copied(each) for name, each in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list) else value
 
 
 def with_stored_options(
