@@ -48,7 +48,7 @@ __all__ = ["JfsmLM"]
 
 _BATCH_SIZE = 16
 _BATCHES_APART = 4  # Prompts with a prefix of their own may compile a loop of their own, so it takes many.
-_LOADING = ("dtype", "quantize", "mesh", "revision", "subfolder", "token")
+_LOADING = ("dtype", "quantize", "mesh", "revision", "subfolder", "token", "ignore_adapter")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _PROCESSORS: dict[str, Callable[[Any], processors.Processor]] = {
     "repetition_penalty": processors.repetition_penalty,

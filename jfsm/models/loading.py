@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jfsm._errors import Error
-from jfsm.models import peft
-from jfsm.models.checkpoints.files import weight_files
+from jfsm._values import read_flag
+from jfsm.models.checkpoints.files import ADAPTER_CONFIG, weight_files
 from jfsm.models.checkpoints.source import Source
 from jfsm.models.checkpoints.tensors import open_tensors, read_weights
 from jfsm.models.checkpoints.tokenizer import read_tokenizer
@@ -36,12 +36,12 @@ def load(
     revision: str | None = None,
     subfolder: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
+    ignore_adapter: bool = False,
 ) -> Decoder:
     """Loads a language model and its tokenizer from Hugging Face safetensors.
 
     Args:
-        name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub. An adapter
-            that lies beside the weights that it was made for is loaded with them.
+        name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub.
         dtype: float32, bfloat16 or float16. By default float32 on CPU, and the checkpoint's elsewhere.
         quantize: "int8" rounds each matrix to 8 bits, with a scale for each row. The rest stays in `dtype`.
         mesh: Devices to spread the model over. An axis named "model", "tensor" or "tp" splits the weights,
@@ -49,6 +49,8 @@ def load(
         revision: A branch, a tag or a commit's hash on the Hub. By default, the main branch.
         subfolder: Where in the repository or folder the checkpoint's files are.
         token: For a private or gated model. By default, the one that you logged in with; False sends none.
+        ignore_adapter: Reads the weights alone from a checkpoint that also holds an adapter. By default such
+            a one is refused, since its weights may or may not include the adapter.
 
     Returns:
         `params` for `generate`: a Flax NNX module, and a pytree whose leaves are the weights.
@@ -70,7 +72,12 @@ def load(
     generation_config = source.read_json("generation_config.json")
     given = {"config.json": text_fields(fields), "generation_config.json": generation_config or {}}
     named_ends = {filename: _eos_ids(filename, settings) for filename, settings in given.items()}
-    has_adapter = peft.is_beside_its_model(source)
+    if not read_flag("ignore_adapter", ignore_adapter) and source.find(ADAPTER_CONFIG):
+        raise Error(
+            f"{source.name} also holds an adapter, and nothing says whether its weights include it. To "
+            "read the weights alone, pass `ignore_adapter=True`. To add the adapter, as transformers does, "
+            "then give them to `jfsm.lora.load` with the same name."
+        )
     files = weight_files(source)
     if fields["model_type"] == "mistral3":  # transformers says that these are tied even when it saves a head.
         has_head = "lm_head.weight" in open_tensors(files, config)
@@ -82,10 +89,9 @@ def load(
         read_settings(fields, generation_config), min(len(vocabulary), config.vocab_size)
     )
     weights = read_weights(config, files, weights_dtype, mesh, quantize is not None)
-    params = Decoder(
+    return Decoder(
         config, weights, vocabulary, Origin(source.checkpoint, fields, generation_config, suppressed)
     )
-    return peft.adapted(params, source) if has_adapter else params
 
 
 def random_model(

@@ -63,34 +63,13 @@ def load(
         >>> hasattr(tuned.layers[0].qkv, "lora")
         True
     """
-    loaded(params, "lora.load")
-    return adapted(params, Source(name_or_folder, revision, subfolder, token, ADAPTER_CONFIG))
-
-
-def adapted(params: Decoder, source: Source) -> Decoder:
     config, weights, origin = loaded(params, "lora.load")
+    source = Source(name_or_folder, revision, subfolder, token, ADAPTER_CONFIG)
     adapters, base = _read(source, config, modules(config, weights))
     tuned = with_adapters(params, adapters, origin.name)
     if base and origin.name and not _is_same_model(base, origin.name):
-        warnings.warn(f"The adapter fits, but it was made for {base}, not {origin.name}.", stacklevel=3)
+        warnings.warn(f"The adapter fits, but it was made for {base}, not {origin.name}.", stacklevel=2)
     return tuned
-
-
-def is_beside_its_model(source: Source) -> bool:
-    """Whether a checkpoint has an adapter to add to its weights, as transformers does.
-
-    Weights beside an adapter for another model are often that model with the adapter merged in.
-    """
-    if (settings := source.read_json(ADAPTER_CONFIG)) is None:
-        return False
-    base, name = _base(settings), source.checkpoint
-    if base and (_is_same_model(base, name) if os.path.isdir(name) else base == name):
-        return True
-    raise Error(
-        f"{source.name} holds an adapter that was made for {base or 'an unnamed model'}: load that model, "
-        "and give both to jfsm.lora.load. jfsm cannot tell whether any weights beside the adapter include "
-        f"it. To load those alone, put them in a folder without {ADAPTER_CONFIG}."
-    )
 
 
 def save(params: Decoder, folder: str | os.PathLike[str]) -> None:

@@ -122,10 +122,9 @@ def test_an_answer_of_the_server_is_not_blamed_on_the_connection(hub, references
     assert ("access was refused" in str(caught.value)) == (status not in (404, 503))
 
 
-def test_weights_beside_an_adapter_for_another_repository_are_refused(hub):
-    """They are often that repository's, with the adapter merged in."""
+def test_weights_beside_an_adapter_are_refused(hub):
     hub.commits[MAIN]["adapter_config.json"] = b'{"base_model_name_or_path": "them/tiny"}'
-    with pytest.raises(jfsm.Error, match="holds an adapter that was made for them/tiny"):
+    with pytest.raises(jfsm.Error, match="also holds an adapter"):
         ends()
 
 

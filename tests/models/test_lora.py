@@ -155,17 +155,18 @@ def test_other_spellings_of_the_targets(references, adapter, tmp_path):
     assert_same(jfsm.lora.load(neox, tmp_path / "head"), tuned)
 
 
-def test_an_adapter_beside_its_model_is_loaded_and_never_doubled(references, checkpoint, adapter):
+def test_an_adapter_beside_its_model_is_neither_ignored_nor_doubled(references, checkpoint, adapter):
     folder, base = checkpoint("llama-untied"), jfsm.load(references / "llama-untied")
     tuned = jfsm.lora.load(base, alone := adapter())
     assert_is_refused(jfsm.lora.save, tuned, folder, "holds a model")
     shutil.copytree(alone, folder, dirs_exist_ok=True)
-    assert_same(jax.tree.leaves(jfsm.load(folder)), jax.tree.leaves(tuned))
+    again = jfsm.lora.load(jfsm.load(folder, ignore_adapter=True), folder)
+    assert_same(jax.tree.leaves(again), jax.tree.leaves(tuned))
     for params in (base, tuned, jfsm.lora.merge(tuned)):
         assert_is_refused(jfsm.save, params, folder, "holds an adapter")
     assert_is_refused(jfsm.lora.save, tuned, folder, "holds a model")
-    with pytest.raises(jfsm.Error, match=r"made for llama-untied: .* cannot tell"):
-        jfsm.load(folder.rename(folder.with_name("perhaps-merged")))
+    with pytest.raises(jfsm.Error, match="also holds an adapter"):
+        jfsm.load(folder)
 
 
 @pytest.mark.parametrize("name", ["v_head.summary.weight", "vision_tower.q_proj.lora_A.weight"])
