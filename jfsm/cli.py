@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import os
 import pathlib
 import sys
@@ -101,9 +100,9 @@ def _prompt(argument: str) -> str:
     if argument != "-":
         return argument
     try:
-        return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read().removesuffix("\n")
+        return sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
     except UnicodeDecodeError as error:
-        raise jfsm.Error(f"Standard input is not UTF-8: {error}") from None
+        raise jfsm.Error(f"Standard input is not text: {error}") from None
 
 
 def _with_room_to_heal(

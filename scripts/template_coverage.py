@@ -118,9 +118,19 @@ def is_allowed(table: jfsm.TokenFSM, ids: list[int]) -> bool:
 
 def generation_of(ids: list[int], vocabulary: jfsm.Vocabulary) -> jfsm.Generation:
     """As if a model had written them."""
-    zero, zeros = np.int32(0), np.zeros(len(ids), np.float32)
-    ending = np.int32(len(ids)), np.int32(jfsm.Finish.END), np.True_, np.False_, np.int32(-1)
-    return jfsm.Generation(np.array(ids, np.int32), *ending, zeros, zeros, zero, zero, zero, zero, vocabulary)
+    zeros, none = np.zeros(len(ids), np.float32), np.int32(-1)
+    ending = np.int32(len(ids)), np.int32(jfsm.Finish.END), np.True_, np.False_, none
+    whole_text = dict.fromkeys(["_cut", "_text_start", "_marker_size"], np.int32(0))
+    return jfsm.Generation(
+        np.array(ids, np.int32),
+        *ending,
+        zeros,
+        zeros,
+        **whole_text,
+        _taken=none,
+        _closed=np.False_,
+        _vocabulary=vocabulary,
+    )
 
 
 def calls_in(message: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

@@ -114,7 +114,10 @@ def test_a_pass_waits_for_nothing_and_reads_each_weight_once(platform, rows, qua
     bodies = passes(platform, params, rows, **options)
     assert bodies
     for body in bodies:
-        assert not {"while", "case", "if", "sort", "custom_call"} & {each.name for each in body}
+        # A TPU branches without the host, and so skips healing's mask once no row needs it.
+        masks = [[("i1", (count, len(VOCABULARY)))] for count in (rows, rows * (options["draft_tokens"] + 1))]
+        names = {x.name for x in body if not (platform == "tpu" and x.name == "case" and x.results in masks)}
+        assert not {"while", "case", "if", "sort", "custom_call"} & names
         products = [each.operands for each in body if each.name == "dot_general"]
         read = [array for pair in products for array in pair if array[1] in matrices]
         assert sorted(read) == sorted(("bf16", shape) for shape in matrices)

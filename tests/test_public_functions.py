@@ -91,5 +91,7 @@ def test_the_functions_share_their_options():
     assert jfsm.generate.__kwdefaults__ == defaults
     assert Keywords.__annotations__ | {"batch_size": int | None} == Options.__annotations__
     assert Options.__annotations__.items() <= jfsm.generate.__annotations__.items()
-    assert jfsm.score.__kwdefaults__.items() - defaults.items() == {("max_tokens", None)}
+    assert jfsm.score.__kwdefaults__.items() - defaults.items() == {
+        (name, None) for name in ("max_tokens", "include_stop", "close_in_budget")
+    }
     assert jfsm.beam_search.__kwdefaults__.items() - defaults.items() == {("length_penalty", 0.0)}

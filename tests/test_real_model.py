@@ -81,10 +81,10 @@ def test_the_command_reads_standard_input(typed, monkeypatch, capsys):
     def generate(params, fsm, prompt, **options):
         raise jfsm.Error(f"Given {prompt!r}.")
 
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8", newline="\n"))
     monkeypatch.setattr(jfsm, "generate", generate)
     assert cli.main(["-", "--model", str(MODELS / "llama")]) == 2
-    assert ("not UTF-8" if typed == b"\xff" else "Given 'Ana is\\n31 '.") in capsys.readouterr().err
+    assert ("not text" if typed == b"\xff" else "Given 'Ana is\\n31 '.") in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from jfsm.decode.inputs.call import read_request
 from jfsm.decode.inputs.completions import fit_completions, read_strings
 from jfsm.decode.inputs.constraints import Guide
 from jfsm.decode.inputs.given import read_given
-from jfsm.decode.inputs.healing import chosen_tokens, healed
+from jfsm.decode.inputs.healing import chosen_tokens, for_strings, healed
 from jfsm.decode.inputs.options import Contexts, Options, Prompt, PromptMask
 from jfsm.decode.model import Model
 from jfsm.decode.results.scores import Ranking
@@ -58,7 +58,9 @@ def rank_choices(
         questions = _read_questions(options, len(given.prompts.tokens))
         counts = np.array([len(question) for question in questions])
         texts = [[*question, *[""] * (counts.max() - len(question))] for question in questions]
-        taken = chosen_tokens(given, start_of_texts(questions), heal, vocabulary)
+        taken = for_strings(
+            given, chosen_tokens(given, start_of_texts(questions), heal, vocabulary), heal, vocabulary
+        )
         completions, _ = read_strings(texts, given._replace(single=False), taken, vocabulary)
         given, completions = fit_completions(params, given, completions)
         free = Options(max_tokens=completions.tokens.shape[1])

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jfsm._errors import raised_by
 from jfsm._meshes import gathered
@@ -14,7 +15,7 @@ from jfsm.decode.inputs.call import read_request
 from jfsm.decode.inputs.completions import fit_completions, read_generation, read_strings
 from jfsm.decode.inputs.constraints import read_guide
 from jfsm.decode.inputs.given import read_given
-from jfsm.decode.inputs.healing import healed, tokens_to_heal
+from jfsm.decode.inputs.healing import for_strings, healed, tokens_to_heal
 from jfsm.decode.inputs.options import (
     Constraints,
     Contexts,
@@ -76,9 +77,11 @@ def score(
     """
     with raised_by("score"):
         asked = {name: value for name, value in options_among(locals()).items() if value is not None}
+        if isinstance(generation, Generation):
+            request, completions, shape, width = _read_generation(params, fsm, prompt, generation, asked)
+        else:
+            request, completions, shape, width = _read_strings(params, fsm, prompt, generation, asked)
         is_sampled = isinstance(generation, Generation)
-        read: Any = _read_generation if is_sampled else _read_strings
-        request, completions, shape, width = read(params, fsm, prompt, generation, asked)
         stepwise, top = optional_members(params).forward is None, int(top_logprobs or 0)
         return unpad(
             score_rows(params, request.for_batch(), completions, stepwise, top, is_sampled), shape, width
@@ -93,8 +96,14 @@ class _Scoring(NamedTuple):
 
 
 def _read_generation(
-    params: Model, fsm: Constraints, prompt: Prompt, generation: Generation, asked: dict[str, Any]
+    params: Model, fsm: Constraints, prompt: Any, generation: Generation, asked: dict[str, Any]
 ) -> _Scoring:
+    tokens: Any = generation.prompt_tokens
+    mask: Any = generation.prompt_mask
+    if tokens is not None and prompt is tokens:
+        # They are padded, and each of a prompt's samples has a copy.
+        first: Any = np.s_[:, 0] if generation.lengths.ndim == 2 else ...
+        prompt, asked = tokens[first], asked | {"prompt_mask": mask[first]}
     generation = jax.tree.map(gathered, dataclasses.replace(generation, context=None))
     asked, rows_agree = with_stored_options(generation, prompt, asked)
     options, width = read_options(**asked), generation.tokens.shape[-1]
@@ -119,7 +128,7 @@ def _read_strings(
     given = read_given(params, prompt, options, max_tokens=None)
     count = len(given.prompts.tokens)
     guide = read_guide(fsm, count, vocabulary, options)
-    taken = tokens_to_heal(given, guide, options, vocabulary)
+    taken = for_strings(given, tokens_to_heal(given, guide, options, vocabulary), options.heal, vocabulary)
     completions, copies = read_strings(strings, given, taken, vocabulary)
     width = completions.tokens.shape[1]
     if "max_tokens" not in asked:

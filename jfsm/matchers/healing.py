@@ -25,6 +25,9 @@ class Healing(NamedTuple):
     """
 
     taken: Int[Array | np.ndarray, "prompts"]  # or `NO_TOKEN`
+    must_cross: Bool[
+        Array | np.ndarray, "prompts"
+    ]  # The first token must run on past the one that was taken.
     spellings: Spellings
     suffixes: Suffixes
 
@@ -35,7 +38,8 @@ class Healing(NamedTuple):
     def allowed(self, state: _Owed, tokens_left: Int[Array, "batch"] | None) -> Bool[Array, "batch vocab"]:
         tokens = jnp.arange(len(self.spellings.size), dtype=jnp.int32)[None]
         after = self._distance(self._after(state, tokens))
-        return after < (UNREACHABLE if tokens_left is None else tokens_left[:, None])
+        fits = after < (UNREACHABLE if tokens_left is None else tokens_left[:, None])
+        return fits & ~jnp.repeat(self.must_cross, len(fits) // len(self.taken))[:, None]
 
     def advance(self, state: _Owed, tokens: Int[Array, "batch"]) -> _Owed:
         place, left, _ = self._after(state, tokens[:, None])
@@ -47,7 +51,7 @@ class Healing(NamedTuple):
         return Status(self._distance(state), tag=state.left, taken=taken, text_start=state.size)
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> Self:
-        return self._replace(taken=self.taken[prompts])
+        return self._replace(taken=self.taken[prompts], must_cross=self.must_cross[prompts])
 
     @property
     def may_be_crossed(self) -> bool:

@@ -28,16 +28,11 @@ class Then(NamedTuple):
 
     Tokens cross from one to the other only once `bridged` has filled in the `entries`. Distances do not count
     on a crossing, so they may be one token too long, but never too short.
-
-    Where only a crossing leaves room for a match in `max_tokens`, the first token must cross. So with one
-    token for "A" or "B" after "Answer: ", a healed row writes " A" or " B", and never the space alone.
     """
 
     first: Opening
     second: Matcher
-    max_tokens: Int[Array, ""] | np.int32 | None = None
     entries: _Entries | None = None
-    must_cross: Bool[Array, "prompts"] | None = None
 
     def init(self, prompts: int) -> PyTree:
         return self.first.init(prompts), self.second.init(prompts)
@@ -79,10 +74,8 @@ class Then(NamedTuple):
         )
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Then":
-        own = jax.tree.map(
-            lambda leaf: leaf if len(leaf) == 1 else leaf[prompts], (self.entries, self.must_cross)
-        )
-        return Then(self.first.take(prompts), self.second.take(prompts), self.max_tokens, *own)
+        entries = jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[prompts], self.entries)
+        return Then(self.first.take(prompts), self.second.take(prompts), entries)
 
     def _allowed_in_first(
         self, state: PyTree, tokens_left: Int[Array, "batch"] | None
@@ -92,16 +85,9 @@ class Then(NamedTuple):
         mask = self.first.allowed(first, spare)
         if self.entries is None:
             return mask
-        if self.must_cross is not None:
-            mask &= ~repeat_rows(self.must_cross, len(mask) // len(self.must_cross))[:, None]
-        distance = self._after_crossing(first, mask.shape[1])
+        slot = self.first.slot(first, jnp.arange(mask.shape[1], dtype=jnp.int32)[None])
+        distance = self.entries.distance[self._prompt(len(mask))[:, None], slot]
         return mask | (distance < (UNREACHABLE if tokens_left is None else tokens_left[:, None]))
-
-    def _after_crossing(self, first: PyTree, vocab_size: int) -> Int[Array, "batch vocab"]:
-        """The distance to a match after each token, or `UNREACHABLE` if it cannot cross."""
-        assert self.entries is not None
-        slot = self.first.slot(first, jnp.arange(vocab_size, dtype=jnp.int32)[None])
-        return self.entries.distance[self._prompt(len(slot))[:, None], slot]
 
     def _is_in_first(self, state: PyTree) -> Bool[Array, "batch"]:
         return jnp.asarray(~self.first.status(state[0]).matched)
@@ -128,12 +114,8 @@ def bridged(matcher: Matcher, prompts: int, vocabulary: Vocabulary) -> Matcher:
     """Works the crossings out for a batch, so that a step only looks them up."""
     if not isinstance(matcher, Then):
         return matcher
-    then = _with_entries(
-        matcher._replace(second=bridged(matcher.second, prompts, vocabulary)), prompts, vocabulary
-    )
-    if then.max_tokens is None:
-        return then
-    return then._replace(must_cross=_must_cross(then, prompts, len(vocabulary)))
+    second = bridged(matcher.second, prompts, vocabulary)
+    return _with_entries(matcher._replace(second=second), prompts, vocabulary)
 
 
 def bridged_for_all(then: Then, vocabulary: Vocabulary) -> Then:
@@ -173,10 +155,3 @@ def _enter(then: Then, spellings: Spellings, suffixes: Suffixes, prompts: int) -
         state = jax.tree.map(counted_once, start, state, is_leaf=lambda node: isinstance(node, Count))
     entries = _Entries(state, jnp.where(crosses, second.status(state).distance, UNREACHABLE))
     return jax.tree.map(lambda leaf: leaf.reshape(prompts, slots, *leaf.shape[1:]), entries)
-
-
-@functools.partial(jax.jit, static_argnames=("prompts", "vocab_size"))
-def _must_cross(then: Then, prompts: int, vocab_size: int) -> Bool[Array, "prompts"]:
-    first, second = then.init(prompts)
-    can_cross = (then._after_crossing(first, vocab_size) < UNREACHABLE).any(axis=1)
-    return can_cross & (then.second.status(second).distance == then.max_tokens)

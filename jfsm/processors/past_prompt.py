@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.nn import logsumexp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import where_rows
 from jfsm.processors.chain import Chain
 from jfsm.processors.processor import Step
+
+_LEAST = -1e30  # in place of -inf, whose logsumexp has no gradient
 
 
 class _State(NamedTuple):
@@ -41,13 +44,9 @@ class PastPrompt(NamedTuple):
         self, state: _State, logits: Float[Array, "batch vocab"], step: Step
     ) -> Float[Array, "batch vocab"]:
         processed = self.inner.process(state.inner, logits, step._replace(length=step.length - state.spent))
-        # A processor such as `log_softmax` moves every logit. The tokens that it does not see move along.
-        change, is_finite = processed - logits, jnp.isfinite(processed - logits)
-        least, most = (
-            jnp.where(is_finite, change, jnp.inf).min(axis=1),
-            jnp.where(is_finite, change, -jnp.inf).max(axis=1),
-        )
-        shift = jnp.where(least <= most, jnp.clip(0.0, least, most), 0.0)
+        # The tokens that the processors do not see keep their raw share of the probability. So a shift of all
+        # the logits changes nothing, and a strong bias for "Yes" still brings the space before it.
+        shift = logsumexp(processed.clip(_LEAST), axis=1) - logsumexp(logits.clip(_LEAST), axis=1)
         return jnp.where(_fits(self.sizes[None], state.owed[:, None]), logits + shift[:, None], processed)
 
     def advance(self, state: _State, tokens: Int[Array, "batch"]) -> _State:

@@ -3,7 +3,14 @@
 What only other packages need from a `Vocabulary` or a `TokenFSM` is a function here, and not a method.
 """
 
-from jfsm.tokens.boundaries import FREE_START, Start, start_of_table, start_of_texts, would_join
+from jfsm.tokens.boundaries import (
+    FREE_START,
+    Start,
+    joins_every_byte,
+    start_of_table,
+    start_of_texts,
+    would_join,
+)
 from jfsm.tokens.catalogue import from_token_sequences
 from jfsm.tokens.compiler import compile, stack, stack_from
 from jfsm.tokens.frames import Stack
@@ -78,6 +85,7 @@ __all__ = [
     "have_same_tokens",
     "is_among",
     "is_constrained",
+    "joins_every_byte",
     "longest_token",
     "named_ids",
     "rest_of_chat",

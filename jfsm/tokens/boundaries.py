@@ -71,21 +71,37 @@ def would_join(
     return xp.where(start.is_free, ends_in_space, 2 * joined > every)
 
 
+def joins_every_byte(
+    tokens: Int[Array | np.ndarray, "rows"], start: Start, vocabulary: Vocabulary
+) -> Bool[Array | np.ndarray, "rows"]:
+    """Whether each of these makes a token with every one of its row's first bytes, as " " does with "A"."""
+    pairs = arrays_for((tokens, start)).asarray(_edges(vocabulary).paired_bytes)[tokens]
+    return (pairs & start.first_bytes == start.first_bytes).all(axis=1) & start.first_bytes.any(axis=1)
+
+
 class _Edges(NamedTuple):
     first_byte: Int[np.ndarray, "vocab"]  # -1 for a token without bytes
     ends_in_space: Bool[np.ndarray, "vocab"]
     next_bytes: UInt32[np.ndarray, "vocab 8"]  # those that follow the token at the start of a longer one
+    paired_bytes: UInt32[np.ndarray, "vocab 8"]  # those that follow it in a token that is one byte longer
 
 
 @functools.lru_cache(maxsize=4)
 def _edges(vocabulary: Vocabulary) -> _Edges:
     trie = vocabulary._trie
-    children = np.zeros((len(trie.parent), 8), np.uint32)
-    np.bitwise_or.at(
-        children, (trie.parent[1:], trie.symbol[1:] // 32), (1 << trie.symbol[1:] % 32).astype(np.uint32)
+
+    def following(nodes: Int[np.ndarray, "nodes"]) -> UInt32[np.ndarray, "vocab 8"]:
+        """For each token, the bytes that lead from it to any of these nodes."""
+        sets = np.zeros((len(trie.parent), 8), np.uint32)
+        np.bitwise_or.at(sets, trie.parent[nodes], _as_sets(trie.symbol[nodes].astype(np.int32)))
+        return sets[trie.end_node]
+
+    return _Edges(
+        first_byte=np.array([token[0] if token else -1 for token in vocabulary.tokens], np.int32),
+        ends_in_space=trie.symbol[trie.end_node] == ord(" "),
+        next_bytes=following(np.arange(1, len(trie.parent))),
+        paired_bytes=following(trie.end_node[trie.end_node > 0]),
     )
-    first_byte = np.array([token[0] if token else -1 for token in vocabulary.tokens], np.int32)
-    return _Edges(first_byte, trie.symbol[trie.end_node] == ord(" "), children[trie.end_node])
 
 
 @jax.jit

@@ -290,6 +290,11 @@ def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "*batch"]:
     """False for the rows of a stack that were given `None`. Only they stay put on end-of-text."""
     if not table._eos_ids:
         return jnp.ones_like(state.position, bool)
+    if isinstance(table._layout, DenseRows):  # There end-of-text leads on, so all the other tokens must tell.
+        targets = table._layout.next_state[state.position]
+        return ((targets != state.position[..., None]) & (targets != ENDED)).any(axis=-1) | (
+            state.position == DEAD
+        )
     following = table._next(state.position, jnp.full_like(state.position, table._eos_ids[0]))
     return (following == DEAD) | (following != state.position)
 

@@ -253,6 +253,11 @@ def test_healing_does_not_spend_the_token_that_the_answer_needs():
     ]:
         out = jfsm.generate(params, fsm, [0, 1], **options)
         assert (out.tokens.tolist(), out.text) == (tokens, "A")
+    # No token holds a space and a digit, so to span the boundary would be to bar an answer.
+    params = constant(vocabulary_of("1", " ", "A", "B", " A", " B"), *[[5, 9, 0, 0, 0, 0, 0]] * 2)
+    for max_tokens in (1, 2):
+        out = jfsm.generate(params, jfsm.regex("[1AB]"), [0, 1], max_tokens=max_tokens)
+        assert (out.text, out.healed) == ("1", max_tokens == 2)
 
 
 class Normalised(NamedTuple):
@@ -270,6 +275,16 @@ def test_a_processor_that_moves_all_logits_changes_no_healed_row():
     params = constant(vocabulary_of("A", " ", " A"), *[[11, 19, 20, 10]] * 2)
     generate = functools.partial(jfsm.generate, params, jfsm.choice(["A"]), [0, 1], max_tokens=2)
     assert_same(generate(processors=[Normalised()]), generate())
+
+
+def test_a_bias_for_a_token_without_its_space_still_holds():
+    params = constant(vocabulary_of("A", " ", " B"), *[[0, 1, 5, 0]] * 2)
+    assert (
+        jfsm.generate(
+            params, None, [0, 1], max_tokens=2, processors=[jfsm.processors.logit_bias({0: 100})]
+        ).text
+        == "A"
+    )
 
 
 def test_a_catalogue_cannot_heal_so_it_warns_once_at_the_callers_line():

@@ -1,5 +1,6 @@
 """Processors, `top_logprobs` and sampling options for each prompt, against NumPy in float64."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -111,7 +112,8 @@ def test_a_bias_on_a_masked_token_changes_nothing_and_new_values_compile_nothing
         return jfsm.generate(PARAMS, jfsm.regex("[abc]+"), PROMPTS, **options)
 
     plain, programs = run({}), decode_loop._cache_size()
-    jax.tree.map(np.testing.assert_array_equal, run({3: 100}), plain)
+    results = (dataclasses.replace(out, _sampled_with=None) for out in (run({3: 100}), plain))
+    jax.tree.map(np.testing.assert_array_equal, *results)
     assert run({0: 100, 1: -np.inf}, 1.5, 4, temperature=0).text == ["a" * 12] * 3
     assert decode_loop._cache_size() == programs
 

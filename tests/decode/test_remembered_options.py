@@ -1,5 +1,6 @@
 """`score` with no options gives a generation's own log-probabilities."""
 
+import dataclasses
 import functools
 import operator
 import threading
@@ -58,6 +59,18 @@ def test_the_prompt_may_be_given_as_the_model_read_it():
     out = rollouts()
     tokens, mask = out.prompt_tokens[:, 0], out.prompt_mask[:, 0]
     assert_as_sampled(jfsm.score(PARAMS, FSM, tokens, out, prompt_mask=mask), out)
+    assert_as_sampled(jfsm.score(PARAMS, FSM, out.prompt_tokens, out), out)
+
+
+def test_generations_of_any_prompts_join_once_they_drop_them():
+    prompts = [[0, 3], [1] * 20]
+    each = [
+        jfsm.generate(PARAMS, FSM, [prompt], key=KEY, max_tokens=3, temperature=0.5) for prompt in prompts
+    ]
+    each = [dataclasses.replace(out, prompt_tokens=None, prompt_mask=None) for out in each]
+    joined = jax.tree.map(lambda *rows: jnp.concatenate(rows), *each)
+    assert joined.text == each[0].text + each[1].text
+    assert_as_sampled(jfsm.score(PARAMS, FSM, prompts, joined), joined)
 
 
 def test_an_option_in_the_call_replaces_the_stored_one():

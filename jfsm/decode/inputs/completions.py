@@ -13,7 +13,7 @@ from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.decode.engine.replay import ANY_END, Completions
 from jfsm.decode.inputs.given import Given
-from jfsm.decode.inputs.healing import Taken, last_tokens
+from jfsm.decode.inputs.healing import Taken, last_tokens, spaces
 from jfsm.decode.inputs.shapes import fit_shapes
 from jfsm.decode.model import Model, optional_members
 from jfsm.decode.results.generation import Generation
@@ -79,9 +79,9 @@ def _encode_after(taken: list[int], texts: list[str], vocabulary: Vocabulary) ->
 def _after_traced(taken: Taken, texts: list[str], vocabulary: Vocabulary) -> Completions:
     """The host cannot see the token, so each text is tokenised after a space, and alone for any other."""
     alone = encode_following(vocabulary, texts)
-    spaces = [id_ for id_, token in enumerate(vocabulary.tokens) if token == b" "]
-    spaced = encode_following(vocabulary, texts, [" "] * len(texts)) if spaces else alone
-    form = jnp.where(taken == NO_TOKEN, 0, 1 + is_among(jnp.asarray(taken), tuple(spaces)))
+    space_ids = spaces(vocabulary)
+    spaced = encode_following(vocabulary, texts, [" "] * len(texts)) if space_ids else alone
+    form = jnp.where(taken == NO_TOKEN, 0, 1 + is_among(jnp.asarray(taken), space_ids))
     tokens, lengths = _picked([alone, [[0, *ids] for ids in alone], spaced], form)
     return Completions(jnp.asarray(tokens).at[:, 0].set(jnp.where(form == 1, taken, tokens[:, 0])), lengths)
 

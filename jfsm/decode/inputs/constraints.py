@@ -4,10 +4,10 @@ import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jfsm._errors import Error, UnsatisfiableError, raised_by
-from jfsm._tracing import is_traced
+from jfsm._tracing import arrays_for, is_traced
 from jfsm._values import NATURAL, read_flag
 from jfsm.decode.inputs.options import Constraints, Options
 from jfsm.matchers import (
@@ -26,7 +26,9 @@ from jfsm.matchers import (
     stop_matchers,
 )
 from jfsm.tokens import (
+    FREE_START,
     UNREACHABLE,
+    Start,
     TokenFSM,
     Vocabulary,
     check_encodable,
@@ -34,10 +36,12 @@ from jfsm.tokens import (
     fewest_tokens,
     has_frames,
     has_items,
+    joins_every_byte,
     spellings,
     stack,
     stack_from,
     stacked_rows,
+    start_of_table,
     suffixes,
     with_eos_ids,
     with_equal_states,
@@ -56,6 +60,25 @@ class Guide(NamedTuple):
     @property
     def begins_with_catalogue(self) -> bool:
         return self.marker is None and any(map(has_items, self.tables))
+
+    def start(self, vocabulary: Vocabulary) -> Start:
+        """How the rows begin. One that thinks begins as free text, and needs tokens for its marker too."""
+        starts = [start_of_table(table, vocabulary) for table in self.tables] or [FREE_START]
+        start = Start(*map(arrays_for(starts).concatenate, zip(*starts, strict=True)))
+        if self.marker is None:
+            return start
+        marker = fewest_tokens(self.marker.table)
+        return FREE_START._replace(fewest_tokens=start.fewest_tokens.clip(max=UNREACHABLE - marker) + marker)
+
+    def must_cross(
+        self, taken: Int[Array | np.ndarray, "prompts"], max_tokens: int, vocabulary: Vocabulary
+    ) -> Bool[Array | np.ndarray, "prompts"]:
+        """The rows that have no token to spare for the one that was taken, and lose no first byte without it.
+
+        With one token for "A" or "B" after "Answer: ", a row writes " A" or " B", and never the space alone.
+        """
+        start = self.start(vocabulary)
+        return (start.fewest_tokens == max_tokens) & joins_every_byte(taken, start, vocabulary)
 
 
 def read_guide(
@@ -90,12 +113,11 @@ def build_matcher(
         matcher = bridged_for_all(Then(marker, matcher), vocabulary) if is_shared else Then(marker, matcher)
     if taken is None:
         return matcher
-    max_tokens, cuts = np.int32(options.max_tokens), suffixes(vocabulary)
+    cuts = suffixes(vocabulary)
+    fields = taken, guide.must_cross(taken, options.max_tokens, vocabulary), spellings(vocabulary), cuts
     if is_shared and len(taken) * len(cuts.slot_size) > len(cuts.size):  # Then sharing takes fewer slots.
-        return bridged_for_all(
-            Then(SharedHealing(taken, spellings(vocabulary), cuts), matcher, max_tokens), vocabulary
-        )
-    return Then(Healing(taken, spellings(vocabulary), cuts), matcher, max_tokens)
+        return bridged_for_all(Then(SharedHealing(*fields), matcher), vocabulary)
+    return Then(Healing(*fields), matcher)
 
 
 def read_stops(stop_at: Any) -> tuple[bytes, ...]:

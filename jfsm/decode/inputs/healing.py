@@ -6,6 +6,7 @@ import os
 import warnings
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
@@ -21,8 +22,7 @@ from jfsm.tokens import (
     FREE_START,
     Start,
     Vocabulary,
-    fewest_tokens,
-    start_of_table,
+    is_among,
     token_sizes,
     would_join,
 )
@@ -33,24 +33,22 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 def tokens_to_heal(given: Given, guide: Guide, options: Options, vocabulary: Vocabulary) -> Taken:
-    tables, marker, _ = guide
     if options.heal is not None:
         if read_flag("heal", options.heal) and guide.begins_with_catalogue:
             raise UnsupportedError(
                 "`heal` changes the first tokens, and `from_token_sequences` fixes them. Use `jfsm.choice`."
             )
         return chosen_tokens(given, FREE_START, options.heal, vocabulary)
-    starts = [start_of_table(table, vocabulary) for table in tables] or [FREE_START]
-    start = Start(*map(arrays_for(starts).concatenate, zip(*starts, strict=True)))
-    taken = chosen_tokens(given, start if marker is None else FREE_START, None, vocabulary)
+    start = guide.start(vocabulary)
+    taken = chosen_tokens(given, start, None, vocabulary)
     if guide.begins_with_catalogue:
         _warn_of_half_tokens(taken, vocabulary)
         return np.full(len(taken), NO_TOKEN, np.int32)
-    if not read_flag("close_in_budget", options.close_in_budget):
-        return taken
     # A budget that just holds the shortest match has no token to spare for the prompt's end.
-    spare = options.max_tokens - (0 if marker is None else int(fewest_tokens(marker.table)))
-    return _only(taken, start.fewest_tokens < spare)
+    if read_flag("close_in_budget", options.close_in_budget):
+        return _only(taken, start.fewest_tokens < options.max_tokens)
+    must_cross = guide.must_cross(taken, options.max_tokens, vocabulary)
+    return _only(taken, (start.fewest_tokens != options.max_tokens) | must_cross)
 
 
 def chosen_tokens(given: Given, start: Start, heal: bool | None, vocabulary: Vocabulary) -> Taken:
@@ -61,6 +59,17 @@ def chosen_tokens(given: Given, start: Start, heal: bool | None, vocabulary: Voc
     if read_flag("heal", heal):
         return last_tokens(given.prompts, vocabulary)
     return np.full(len(given.prompts.tokens), NO_TOKEN, np.int32)
+
+
+def for_strings(given: Given, taken: Taken, heal: bool | None, vocabulary: Vocabulary) -> Taken:
+    """A string is tokenised on the host, so by default only a space is taken from a traced prompt."""
+    if heal is not None or given.prompts.on_host:
+        return taken
+    return _only(taken, is_among(jnp.asarray(taken), spaces(vocabulary)))
+
+
+def spaces(vocabulary: Vocabulary) -> tuple[int, ...]:
+    return tuple(id_ for id_, token in enumerate(vocabulary.tokens) if token == b" ")
 
 
 def last_tokens(prompts: Prompts, vocabulary: Vocabulary) -> Taken:

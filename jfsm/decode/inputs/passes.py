@@ -18,7 +18,8 @@ def with_past(request: Request, past: Past | None) -> Request:
     has_unread = request.prompts.mask.sum(axis=1) > past.length
     if not (is_traced(has_unread) or has_unread.all()):
         raise Error(
-            "`heal` takes a token from the prompt, which is empty, and the context's last was sampled."
+            "`heal` takes a token from the prompt, which is empty. It cannot take one that the model sampled "
+            "from the context, so leave `heal` out."
         )
     return request._replace(prompts=request.prompts.requiring(has_unread), past=past)
 

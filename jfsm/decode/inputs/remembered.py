@@ -39,7 +39,8 @@ def inputs_to_keep(given: Given, sampler: Sampler, options: Options, rows: int) 
         stop_at=tuple(stop.decode() for stop in read_stops(options.stop_at)),
         include_stop=bool(options.include_stop),
         think_until=think_until if think_until is None or isinstance(think_until, str) else int(think_until),
-        budget=options.max_tokens if options.close_in_budget else None,
+        max_tokens=options.max_tokens,
+        close_in_budget=bool(options.close_in_budget),
         chat_options=_copied(options.chat_options or None),
         chat_options_text=repr(options.chat_options or None),
     )
@@ -89,8 +90,8 @@ def with_stored_options(
             "call takes one of each. Score them apart."
         )
     return shared | {
-        "max_tokens": static.budget or generation.tokens.shape[-1],
-        "close_in_budget": static.budget is not None,
+        "max_tokens": static.max_tokens,
+        "close_in_budget": static.close_in_budget,
         "stop_at": static.stop_at,
         "include_stop": static.include_stop,
         "think_until": static.think_until,
@@ -124,18 +125,22 @@ def as_sampled(
     def by_prompt(leaf: Any) -> Any:
         return arrays_for(leaf).asarray(leaf).reshape(count, -1, *leaf.shape[axes:])
 
-    every = by_prompt(generation._taken)
-    taken, tokens, mask = (
-        every[:, 0],
-        *(by_prompt(x)[:, 0] for x in (generation.prompt_tokens, generation.prompt_mask)),
+    every, prompts, lengths = (
+        by_prompt(generation._taken),
+        given.prompts,
+        generation._sampled_with.context_lengths,
     )
-    sampled, prompts = Prompts(tokens, mask, given.prompts.invalid), given.prompts
-    if (lengths := generation._sampled_with.context_lengths) is not None and options.context is None:
-        follows = _follows_context(params, prompt, options, sampled, taken, by_prompt(lengths)[:, 0])
-        prompts = sampled.where(follows, prompts)
-        prompts = prompts.requiring(prompts.mask[:, -1])
-    is_sampled = _ends_with(sampled, prompts) & (mask.sum(axis=1) == prompts.mask.sum(axis=1))
-    stays = is_sampled | (prompts.tokens[:, -1] != taken)
+    taken, is_sampled = every[:, 0], np.False_
+    if generation.prompt_tokens is not None:  # The caller may have dropped them, to join generations.
+        tokens, mask = (by_prompt(leaf)[:, 0] for leaf in (generation.prompt_tokens, generation.prompt_mask))
+        sampled = Prompts(tokens, mask, prompts.invalid)
+        if lengths is not None and options.context is None:
+            follows = _follows_context(params, prompt, options, sampled, taken, by_prompt(lengths)[:, 0])
+            prompts = sampled.where(follows, prompts)
+        is_sampled = _ends_with(sampled, prompts) & (mask.sum(axis=1) == prompts.mask.sum(axis=1))
+    elif lengths is not None and options.context is None:
+        raise Error("This Generation followed a context, and has lost its `prompt_tokens`. Pass `context=`.")
+    prompts, stays = prompts.requiring(prompts.mask[:, -1]), is_sampled | (prompts.tokens[:, -1] != taken)
 
     agree = (every == taken[:, None]).all(axis=1)
     if not (is_traced(agree) or agree.all()):

@@ -17,7 +17,8 @@ class StaticOptions:
     stop_at: tuple[str, ...]
     include_stop: bool
     think_until: str | int | None
-    budget: int | None  # `max_tokens`, under `close_in_budget`
+    max_tokens: int
+    close_in_budget: bool
     chat_options: Mapping[str, Any] | None = dataclasses.field(compare=False)
     chat_options_text: str  # They hold lists and dicts, which `jit` cannot hash.
 
