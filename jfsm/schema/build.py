@@ -19,7 +19,7 @@ from jfsm.automata.core.dfa import DFA
 from jfsm.grammars import Grammar, build, simplest, to_pushdown
 from jfsm.schema.python.type_hints import SchemaLike, is_type, to_schema
 from jfsm.schema.read import dialects
-from jfsm.schema.read.document import Document
+from jfsm.schema.read.document import Document, Place, SchemaNode
 from jfsm.schema.read.mistakes import invalid_values, misspellings, mistakes
 from jfsm.schema.shapes.solver import Solver
 from jfsm.schema.write.attempt import Attempt
@@ -60,7 +60,8 @@ def json_schema(
             such as `int32`, and also `nullable` and `discriminator` unless `$schema` names a draft.
             "openapi" follows OpenAPI 3.0.3 whatever `$schema` says. "json-schema" is the standard's letter.
         additional_properties: Allow undeclared keys wherever they are valid, even if nothing asks for them;
-            and other types where a schema has `properties` or `items` but no `type`.
+            and other types where a schema has no `type`, but keywords for one, such as `properties` or
+            `items`. Unless `dialect` is "json-schema", `pattern`, `minimum` and the like count too.
         key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
         whitespace: At most one space after `:` and `,`; none; or as `json.dumps(indent=2)`.
         max_depth: How deep recursive references nest. Usually 5. May be `math.inf`.
@@ -190,8 +191,44 @@ def _flat_or_stacked(
 @functools.lru_cache(maxsize=32)
 def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
-    document = Document(text, dialects.Dialect(options.dialect, options.is_python_type))
-    solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
+    return _with_sound_corrections(_write_automaton, text, options)
+
+
+@functools.lru_cache(maxsize=32)
+def _grammar(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
+    return _with_sound_corrections(_write_grammar, text, options)
+
+
+def _with_sound_corrections(
+    write: Callable[[Document, Solver, Options], Built], text: str, options: Options
+) -> Built:
+    """A correction that is refused or leaves no value was not meant, so the text is read without it."""
+    doubts: frozenset[Place] = frozenset()
+    while True:
+        document = Document(text, dialects.Dialect(options.dialect, options.is_python_type), doubts)
+        solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
+        try:
+            built = write(document, solver, options)
+        except Error as error:
+            if isinstance(error, LimitError) or not document.new_doubts:
+                raise
+        # Inner schemas come first, and one at a time, since one that is empty can empty those around it.
+        emptied = (node for node in reversed(document.nodes()) if _is_emptied(node, solver, options))
+        if not document.new_doubts and (node := next(emptied, None)):
+            node.doubt(*node.keywords)
+        if not document.new_doubts:
+            return built
+        doubts |= document.new_doubts
+
+
+def _is_emptied(node: SchemaNode, solver: Solver, options: Options) -> bool:
+    if not node.corrected:
+        return False
+    writer = Writer(solver, Attempt(options), {})
+    return writer.is_empty(node) and not writer.is_empty(node.as_written)
+
+
+def _write_automaton(document: Document, solver: Solver, options: Options) -> tuple[Automaton, list[str]]:
     scalar_dfas: dict[Any, DFA] = {}
 
     def write(attempt: Attempt) -> DFA:
@@ -203,10 +240,9 @@ def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Aut
     return from_dfa(dfa), _notices(document, solver, attempt, is_empty=not dfa.accepting.any())
 
 
-@functools.lru_cache(maxsize=32)
-def _grammar(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
-    document = Document(text, dialects.Dialect(options.dialect, options.is_python_type))
-    solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
+def _write_grammar(
+    document: Document, solver: Solver, options: Options
+) -> tuple[Automaton | Grammar, list[str]]:
     scalar_dfas: dict[Any, DFA] = {}
     network, attempt = _shrunk(
         lambda attempt: StackWriter(solver, attempt, scalar_dfas).network(document.root),

@@ -23,12 +23,12 @@ _EXEMPTS_FROM = {
 
 class Dialect(NamedTuple):
     name: DialectName = None
-    # A type is parsed by its own rules, whatever `nullable` in its `json_schema_extra` says.
+    # A type is parsed by its own rules, whatever its `json_schema_extra` says.
     is_python_type: bool = False
 
     @property
     def is_literal(self) -> bool:
-        """Whether misspelt keywords and OpenAPI's formats are ignored, as validators ignore them."""
+        """Whether misspellings, OpenAPI's formats and the hints of a type are ignored, as by validators."""
         return self.name == "json-schema"
 
     def reads_openapi(self, draft: int) -> bool:

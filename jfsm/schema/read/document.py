@@ -28,6 +28,8 @@ _SPECIFICATIONS = {
 _MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas")
 _DATA = ("const", "enum", "dependentRequired")
 
+Place = tuple[str, str]  # a schema's pointer, and a keyword
+
 
 class SchemaNode:
     """One schema within a document. Nodes compare by identity."""
@@ -62,21 +64,34 @@ class SchemaNode:
     def _read_as_meant(self, raw: dict[str, Any]) -> None:
         document, found = self.document, self.keywords
         has_unevaluated = document.has("unevaluatedProperties") or document.has("unevaluatedItems")
-        misspelt = corrections(raw, self.draft, has_unevaluated=has_unevaluated)
-        corrected = {key: meant for key, meant in misspelt.items() if not document.refers_to(key)}
+        corrected = {
+            key: meant
+            for key, meant in corrections(raw, self.draft, has_unevaluated=has_unevaluated).items()
+            if self._may_correct(meant) and not document.refers_to(key)
+        }
         if corrected:
             renamed = {corrected.get(key, key): value for key, value in raw.items()}
             read = keywords.assertions(renamed, keywords.UNDECLARED, lambda: self.pointer)
             found = {key: part for key, part in read.items() if key in found or key in corrected.values()}
         # The values that a schema lists say more surely what it means than a format that no draft defines.
         name = found.get("format") if found.keys().isdisjoint(("enum", "const")) else None
-        if name and (guess := spelling.format_for(name)) and guess.is_plain:
+        guess = spelling.format_for(name) if name and "pattern" not in found else None
+        if guess and guess.is_plain and self._may_correct("format"):
             found, corrected = found | {"format": guess.meant}, corrected | {"format": guess.meant}
         if corrected or name in OPENAPI_FORMATS:
             self.as_written = copy.copy(self)
             self.as_written.as_written = self.as_written
             self.keywords, self.corrected = found, corrected
             self.openapi_format = name if name in OPENAPI_FORMATS else None
+
+    def _may_correct(self, keyword: str) -> bool:
+        document = self.document
+        return not document.dialect.is_python_type and (self.pointer, keyword) not in document.doubts
+
+    def doubt(self, *names: str) -> None:
+        """Records that these keywords do not work out, if they are corrections, for the next reading."""
+        made = {"format" if key == "format" else meant for key, meant in self.corrected.items()}
+        self.document.new_doubts.update((self.pointer, name) for name in made.intersection(names))
 
     def child(self, raw: Any) -> "SchemaNode":
         return self.document.node(raw, self.draft, self)
@@ -106,6 +121,7 @@ class SchemaNode:
         return self.document.positions[self.pointer]
 
     def unsupported(self, keyword: str, reason: object) -> UnsupportedError:
+        self.doubt(keyword)
         return UnsupportedError(f"`{keyword}` at {self.pointer}/{keyword}: {str(reason).rstrip('.')}.")
 
     @functools.cached_property
@@ -191,8 +207,10 @@ def with_demands(demands: Demands, *more: Demand) -> Demands:
 class Document:
     """Parses its own copy of the schema, so that every place in it has an identity of its own."""
 
-    def __init__(self, text: str, dialect: Dialect) -> None:
+    def __init__(self, text: str, dialect: Dialect, doubts: frozenset[Place] = frozenset()) -> None:
         self._text, self.dialect = text, dialect
+        self.doubts = doubts  # the corrections that are not made, since they failed in an earlier reading
+        self.new_doubts: set[Place] = set()
         self._nodes: dict[int, SchemaNode] = {}
         self._synthetic: dict[Any, SchemaNode] = {}
         self._counts: dict[tuple[str, Any], int] = {}

@@ -137,11 +137,15 @@ def unknown_keys(schema: dict[str, Any]) -> list[str]:
     return [key for key in schema if key not in _KNOWN and not is_annotation(key)]
 
 
+def types_of(schema: dict[str, Any]) -> set[str]:
+    """The types that a schema names, or else all."""
+    given: Any = schema["type"] if _is_type(schema.get("type")) else "any"
+    return set(_standard_type(given if isinstance(given, list) else [given]))
+
+
 def only_type(schema: dict[str, Any]) -> str | None:
     """The one type besides null that a schema names, if there is one."""
-    if not _is_type(given := schema.get("type")):
-        return None
-    names = set(_standard_type(given if isinstance(given, list) else [str(given)])) - {"null"}
+    names = types_of(schema) - {"null"}
     return names.pop() if len(names) == 1 else None
 
 

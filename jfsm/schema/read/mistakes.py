@@ -29,9 +29,12 @@ def refuse_data(schema: dict[str, Any]) -> None:
         return
     if keywords.draft_of(schema, keywords.UNDECLARED) != keywords.UNDECLARED:
         return
-    unknown = [key for key in keywords.unknown_keys(schema) if key not in ("nullable", "discriminator")]
-    if any((guess := spelling.keyword_for(key, schema)) and guess.is_plain for key in unknown):
-        return
+    unknown = [
+        key
+        for key in keywords.unknown_keys(schema)
+        if key not in ("nullable", "discriminator")
+        and not ((guess := spelling.keyword_for(key, schema)) and guess.is_plain)
+    ]
     if keys := unknown + [key for key in _TEXTS if not isinstance(schema.get(key, ""), str)]:
         is_member = _looks_like_schema(schema[keys[0]])
         example = json.dumps({"type": "object", "properties": {keys[0]: {"type": "string"}}})

@@ -1,14 +1,19 @@
 """Restates OpenAPI's `nullable` and `discriminator` in plain JSON Schema."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from jfsm.schema.read.keywords import UNENFORCED
+from jfsm._errors import Error
+from jfsm.automata.core.budget import Budget
+from jfsm.schema.languages import format_checks
+from jfsm.schema.languages.ecma import search_language
+from jfsm.schema.read.keywords import UNENFORCED, asserts, types_of
 
 Schema = dict[str, Any]
 
 _UNIONS = ("oneOf", "anyOf")
 _NAMED_IN = ("schemas", "$defs", "definitions")
+_STRANGER = "Unlisted"  # a branch that admits this tag has none of its own
 
 
 class OpenAPI:
@@ -37,9 +42,9 @@ class OpenAPI:
             members = {key: part for key, part in parent.items() if key not in ("discriminator", *_UNIONS)}
             return {"allOf": [members, {key: part for key, part in schema.items() if key != "$ref"}]}
         tag = tag_of(schema)
-        return self._discriminated(schema, tag, _has_nullable_type(schema)) if tag else schema
+        return self._discriminated(schema, tag) if tag else schema
 
-    def _discriminated(self, schema: Schema, tag: str, nullable: bool) -> Schema:
+    def _discriminated(self, schema: Schema, tag: str) -> Schema:
         discriminator = schema["discriminator"]
         mapping = discriminator.get("mapping") if isinstance(discriminator, dict) else None
         targets = {
@@ -54,18 +59,20 @@ class OpenAPI:
         ]
         branches, unenforced = [], []
         for option in options:
-            required: Schema = {"type": ["object", "null"] if nullable else "object", "required": [tag]}
-            own = list(self._tags(option, tag, ()))
-            if pointer := _reference(option):
+            is_parent = self._named.get(pointer := _reference(option)) is schema
+            if not is_parent and not self._holds(option, lambda part: _can_have(part, tag)):
+                branches.append(option)  # such as null, which no tag can choose
+                continue
+            required: Schema = {"required": [tag]}
+            if pointer:
                 values = [value for value, target in targets.items() if target == pointer]
                 name = pointer.rpartition("/")[2]
                 values = values or ([] if name in targets else [name])
-                # A branch may list other tags: "cat" for the schema `Cat`, or 1 where the mapping has "1".
-                if not own or any(value in own for value in values):
+                # A branch may ask for other tags: "cat" for the schema `Cat`, or 1 where the mapping has "1".
+                if all(self._admits(option, tag, value) for value in values or [_STRANGER]):
                     required["properties"] = {tag: {"enum": values}}
-            elif not own:
+            elif self._admits(option, tag, _STRANGER):
                 unenforced.append(f"`discriminator` gives no {tag!r} to a branch that is not a `$ref`")
-            is_parent = self._named.get(pointer) is schema
             branches.append(required if is_parent else {"allOf": [option, required]})
         pointers = [_reference(option) for option in options]
         if strays := [value for value, target in targets.items() if target not in pointers]:
@@ -74,36 +81,62 @@ class OpenAPI:
             return {**schema, UNENFORCED: ["`discriminator` has no branches to choose among"]}
         return {**schema, keyword: branches, UNENFORCED: unenforced}
 
-    def _tags(self, schema: Any, tag: str | None, seen: tuple[str, ...]) -> Iterator[Any]:
-        """What a schema and its parts list for the member `tag`, or for None, for the value itself."""
+    def _admits(self, branch: Any, tag: str, value: str) -> bool:
+        def has_room(part: Schema) -> bool:
+            member = part["properties"].get(tag) if isinstance(part.get("properties"), dict) else None
+            return _can_have(part, tag) and self._holds(member, lambda rule: _allows(rule, value))
+
+        return self._holds(branch, has_room)
+
+    def _holds(self, schema: Any, test: Callable[[Schema], bool], seen: tuple[str, ...] = ()) -> bool:
+        """Whether a schema passes `test`, with its target, all of its `allOf` and a branch of each union."""
         if not isinstance(schema, dict):
-            return
-        if tag is None:
-            yield from [*_listed(schema, "enum"), *([schema["const"]] if "const" in schema else [])]
-        elif isinstance(members := schema.get("properties"), dict):
-            yield from self._tags(members.get(tag), None, ())
-        if (pointer := _reference(schema)) not in seen:
-            yield from self._tags(self._named.get(pointer), tag, (*seen, pointer))
-        if not tag_of(schema) or id(schema) not in self._heirs:  # or else the branches are an heir's siblings
-            for part in (part for key in _UNIONS for part in _listed(schema, key)):
-                yield from self._tags(part, tag, seen)
-        for part in _listed(schema, "allOf"):
-            yield from self._tags(part, tag, seen)
+            return schema is not False
+        pointer = _reference(schema)
+        unions = () if id(schema) in self._heirs else _UNIONS  # a parent's branches are an heir's siblings
+        return (
+            test(schema)
+            and (pointer in seen or self._holds(self._named.get(pointer), test, (*seen, pointer)))
+            and all(self._holds(part, test, seen) for part in _listed(schema, "allOf"))
+            and all(any(self._holds(p, test, seen) for p in _listed(schema, key) or [True]) for key in unions)
+        )
 
     def _pointer(self, target: str) -> str:
         """A mapping gives a reference, or the name of a schema."""
         return next((pointer for pointer in self._named if pointer.rpartition("/")[2] == target), target)
 
 
+def _can_have(schema: Schema, tag: str) -> bool:
+    """Whether a schema's own keywords leave room for an object with this key."""
+    values = [schema["const"]] if "const" in schema else _listed(schema, "enum") or [{}]
+    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    is_declared = isinstance(members := schema.get("properties"), dict) and tag in members
+    is_object = "object" in types_of(schema) and any(isinstance(value, dict) for value in values)
+    return is_object and (is_declared or not is_closed)
+
+
+def _allows(schema: Schema, text: str) -> bool:
+    """Whether a string passes a schema's own keywords."""
+    found = {key: value for key, value in schema.items() if asserts(key, value)}
+    try:
+        matches = "pattern" not in found or search_language(found["pattern"], Budget()).accepts(text)
+    except Error:  # it is refused where it is applied
+        return False
+    return (
+        matches
+        and "string" in types_of(schema)
+        and text == found.get("const", text)
+        and text in found.get("enum", [text])
+        and found.get("minLength", 0) <= len(text) <= found.get("maxLength", len(text))
+        and format_checks.is_valid(found.get("format", ""), text)
+    )
+
+
 def with_null_type(schema: Schema) -> Schema:
     """`nullable` as OpenAPI 3.0.3 defines it."""
-    if not _has_nullable_type(schema):
+    if schema.get("nullable") is not True or "type" not in schema:
         return schema
     return {**schema, "type": [*(_listed(schema, "type") or [schema["type"]]), "null"]}
-
-
-def _has_nullable_type(schema: Schema) -> bool:
-    return schema.get("nullable") is True and "type" in schema
 
 
 def tag_of(schema: Schema) -> str | None:

@@ -22,38 +22,30 @@ def _bare(word: str) -> str:
     return re.sub(r"[\W_]", "", word.lower())
 
 
-# Other validators' words and those of draft 3, in lower case and without punctuation.
+# Other validators' words and those of draft 3, in lower case and without punctuation. None is enforced, since
+# each has other meanings too: `max` on an array may bound its items, and `"constant": true` means read-only.
 _SYNONYMS = _by_word(
     {
         "minimum": "min ge gte minvalue",
         "maximum": "max le lte maxvalue",
         "exclusiveMinimum": "gt exclusivemin",
         "exclusiveMaximum": "lt exclusivemax",
-        "minLength": "minlen",
-        "maxLength": "maxlen",
+        "minLength": "minlen minsize",
+        "maxLength": "maxlen maxsize length",
         "multipleOf": "divisibleby",
-        "pattern": "regex regexp",
-        "enum": "enums choices allowedvalues",
+        "pattern": "regex regexp patterns",
+        "enum": "enums choices options values allowed allowedvalues",
+        "const": "constant",
         "items": "item",
         "uniqueItems": "unique",
-    }
-)
-# Real schemas also use these for notes of their own: `"constant": true` marks a field that is read-only.
-_DOUBTFUL_SYNONYMS = _by_word(
-    {
-        "minLength": "minsize",
-        "maxLength": "maxsize length",
-        "enum": "options values allowed",
-        "const": "constant",
         "properties": "fields props",
         "required": "requires",
         "allOf": "extends",
     }
 )
 _KEYWORDS = {_bare(keyword): keyword for keyword in keywords.NAMES if not keyword.startswith("x-")}
-_FORMATS = {_bare(name): name for name in FORMATS} | {"url": "uri", "guid": "uuid", "ipaddress": "ipv4"}
-_DOUBTFUL_FORMATS = {"ip": "ipv4", "timestamp": "date-time"}
-_LONG_KEYWORD = 12  # letters, from which no other word comes near one by chance
+_FORMATS = {_bare(name): name for name in FORMATS}
+_FORMAT_SYNONYMS = {"url": "uri", "guid": "uuid", "ipaddress": "ipv4", "ip": "ipv4", "timestamp": "date-time"}
 _SHORT_KEYWORD = 5  # letters, up to which one changed letter makes another word: `cost`, `note`
 
 BOUNDS = {
@@ -67,13 +59,12 @@ BOUNDS = {
 
 def keyword_for(key: str, schema: dict[str, Any]) -> Guess | None:
     """The keyword that an unknown key stands for, if the schema lacks it and it can have the key's value."""
-    if not (guess := _nearest_keyword(word := _bare(key))):
+    if not (guess := _nearest_keyword(_bare(key))):
         return None
     (meant, is_plain), value = guess, schema[key]
     if kind := keywords.only_type(schema):
         if (bound := bound_for(meant, kind)) and bound != meant:
-            # `max` is the bound of any type, but `maxlength` on an integer may count digits.
-            meant, is_plain = bound, word in ("min", "max")
+            meant, is_plain = bound, False  # `maxlength` on an integer may count digits
         if meant == "uniqueItems" and kind != "array":  # of a database column, say
             return None
     if meant in schema or not keywords.asserts(meant, value):
@@ -85,7 +76,7 @@ def format_for(name: str) -> Guess | None:
     """The format that an unknown name stands for."""
     if not name or name in FORMATS:
         return None
-    meant = _FORMATS.get(word := _bare(name)) or _DOUBTFUL_FORMATS.get(word)
+    meant = _FORMATS.get(word := _bare(name)) or _FORMAT_SYNONYMS.get(word)
     return Guess(meant, word in _FORMATS) if meant else None
 
 
@@ -98,14 +89,14 @@ def bound_for(keyword: str, kind: str) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _nearest_keyword(word: str) -> Guess | None:
-    known = _KEYWORDS | _SYNONYMS | _DOUBTFUL_SYNONYMS
+    known = _KEYWORDS | _SYNONYMS
     if word in known:
-        return Guess(known[word], word not in _DOUBTFUL_SYNONYMS)
+        return Guess(known[word], word in _KEYWORDS)
     if len(slips := [keyword for bare, keyword in _KEYWORDS.items() if _is_slip(word, bare)]) == 1:
         return Guess(slips[0], True)
     nearest = next(iter(difflib.get_close_matches(word, known, n=1, cutoff=0.85)), "")
     if nearest and nearest[0] == word[0] and abs(len(nearest) - len(word)) <= 2:
-        return Guess(known[nearest], len(nearest) >= _LONG_KEYWORD and nearest in _KEYWORDS)
+        return Guess(known[nearest], False)
     anagrams = (Guess(known[other], False) for other in known if sorted(other) == sorted(word))
     return next(anagrams, None) if len(word) > 3 else None
 

@@ -82,7 +82,8 @@ class String(Sized):
         if shape and (language := _format(node)):
             is_valid = functools.partial(format_checks.is_valid, node.keywords["format"])
             shape = shape.replace(has_format=True)._within(language, context, is_valid)
-        if shape and (language := openapi_formats.string_language(node.openapi_format, context.budget)):
+        name = None if "pattern" in node.keywords else node.openapi_format  # a pattern says more surely
+        if shape and (language := openapi_formats.string_language(name, context.budget)):
             shape = shape._within(language, context)
         return shape
 
@@ -191,8 +192,8 @@ class Number(Shape):
             shape = shape and shape._bounded(side, bound, node)
         if shape and (span := openapi_formats.RANGES.get(node.openapi_format or "")):
             shape = shape.integers(True) if span.is_integer else shape
-            shape = shape and shape._bounded("lower", span.lower, node)
-            shape = shape and shape._bounded("upper", span.upper, node)
+            for side, bound in _format_bounds(span, dict(_bounds(node))):
+                shape = shape and shape._bounded(side, bound, node)
         if shape and "multipleOf" in node.keywords:
             multiple_of = (*shape.multiple_of, exact(node.keywords["multipleOf"]))
             shape = shape.replace(multiple_of=multiple_of, limited_by=node)._simplified()
@@ -270,6 +271,14 @@ def exact(number: float) -> Fraction:
 
 def _numbers(values: list[Any]) -> list[float]:
     return [v for v in values if type_of(v) == "number" and (isinstance(v, int) or math.isfinite(v))]
+
+
+def _format_bounds(span: openapi_formats.Range, own: dict[str, Bound]) -> Iterator[tuple[str, Bound]]:
+    """A schema's `own` bounds come first: authors write `int8` with 0 to 255, and mean a byte."""
+    if "lower" not in own and own.get("upper", span.upper).value >= span.lower.value:
+        yield "lower", span.lower
+    if "upper" not in own and own.get("lower", span.lower).value <= span.upper.value:
+        yield "upper", span.upper
 
 
 def _bounds(node: SchemaNode) -> Iterator[tuple[str, Bound]]:

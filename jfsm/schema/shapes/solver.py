@@ -13,7 +13,6 @@ from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.languages.ecma import search_language
 from jfsm.schema.languages.formats import FORMATS
-from jfsm.schema.languages.openapi_formats import RANGES
 from jfsm.schema.read.document import REFERENCES, Demands, SchemaNode
 from jfsm.schema.shapes.arrays import Array
 from jfsm.schema.shapes.objects import Object
@@ -38,7 +37,12 @@ _SUGGESTS = {
     }.items()
     for keyword in names.split()
 }
-_FORMAT_TYPES = dict.fromkeys(FORMATS, "string") | dict.fromkeys(RANGES, "number")
+# With these values a keyword asks for nothing, and so is no sign of a type.
+_IDLE: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("additionalProperties", "propertyNames"), (True, {})),
+    **dict.fromkeys(("required", "patternProperties", "pattern"), ([], {}, "")),
+    **dict.fromkeys(("minProperties", "minItems", "minLength", "uniqueItems"), (0, False)),
+}
 
 RefPath = tuple[SchemaNode, ...]  # the references followed without going into the value
 Step = Callable[["Case", SchemaNode, RefPath], list["Case"]]
@@ -175,7 +179,7 @@ class Solver:
         # Keys are declared in the order of the text, so what stands before `properties` goes first.
         order = list(keywords)
         early = [k for k in applicators if "properties" in order[order.index(k) :]] if applicators else []
-        cases = [Case(shape, case.recursive, _is_intended(case, keywords), case.deferred)]
+        cases = [Case(shape, case.recursive, _is_intended(case, node), case.deferred)]
         for keyword in (*early, None, *applicators[len(early) :]):
             narrowed = []
             for part in cases:
@@ -214,7 +218,7 @@ class Solver:
                 cases = self._all_pass(cases, option, refs)
             return cases
         passed = [self._pass(case, option, refs) for option in options]
-        if keyword == "anyOf":
+        if keyword == "anyOf" or _is_nullable_union(case, options, passed):
             return [part for parts in passed for part in parts]
         return list(self._exactly_one(options, passed, refs))
 
@@ -228,7 +232,7 @@ class Solver:
             values = next(listed_values(option.as_written.draft_keywords), None)
             if values is None:
                 unlisted.append(index)
-            for value in [*(values or ()), *[None] * option.is_nullable]:
+            for value in values or ():
                 if not isinstance(value, list | dict):
                     listing[value].append(index)
         failures = [(self._fail, option, refs) for option in options]
@@ -332,8 +336,9 @@ class Solver:
         elif keyword in ("anyOf", "oneOf"):
             options = node.children(keyword)
             yield self._all_fail(case, options, refs)
-            for index, option in enumerate(options if keyword == "oneOf" else ()):
-                if passed := self._capped(self._pass(case, option, refs), node):
+            passing = [self._pass(case, option, refs) for option in options if keyword == "oneOf"]
+            for index, parts in enumerate(() if _is_nullable_union(case, options, passing) else passing):
+                if passed := self._capped(parts, node):
                     for other in options[:index]:
                         yield self._capped(self._all_pass(passed, other, refs), node)
         elif keyword == "if":
@@ -361,14 +366,37 @@ def _of_type(shape: Shape, types: str | list[str]) -> Shape | None:
     return shape.integers(True) if "integer" in types and isinstance(shape, Number) else None
 
 
-def _is_intended(case: Case, keywords: dict[str, Any]) -> bool | None:
+def _is_intended(case: Case, node: SchemaNode) -> bool | None:
+    keywords = node.keywords
     if case.intended or "type" in keywords or "enum" in keywords or "const" in keywords:
         return True
     described = [kind for keyword, kind in _DESCRIBES.items() if keyword in keywords]
     if described:
         return case.shape.type in described
-    suggested = {_FORMAT_TYPES.get(keywords.get("format", "")), *map(_SUGGESTS.get, keywords)} - {None}
+    if node.document.dialect.is_literal:
+        return case.intended
+    suggested = {
+        _SUGGESTS[key] for key in _SUGGESTS.keys() & keywords if keywords[key] not in _IDLE.get(key, ())
+    }
+    if keywords.get("format") in FORMATS:
+        suggested.add("string")
     return False if suggested and case.shape.type not in suggested else case.intended
+
+
+def _is_nullable_union(case: Case, options: list[SchemaNode], passed: list[list[Case]]) -> bool:
+    """Whether this is null, and an option is `nullable`. That is meant to allow it, though others do too."""
+    return case.shape.type == "null" and any(
+        _is_nullable(option) for option, parts in zip(options, passed, strict=False) if parts
+    )
+
+
+def _is_nullable(node: SchemaNode) -> bool:
+    """Only for a schema that null has passed, so that its references are known to end."""
+    return (
+        node.is_nullable
+        or ("$ref" in node.keywords and _is_nullable(node.follow("$ref")))
+        or ("allOf" in node.keywords and any(map(_is_nullable, node.children("allOf"))))
+    )
 
 
 def _follow(case: Case, node: SchemaNode, keyword: str, refs: RefPath) -> tuple[Case, SchemaNode, RefPath]:

@@ -83,6 +83,19 @@ class Writer:
         start = self._start(root)
         return determinize_by_derivatives(start, self.builder, self.attempt.max_states, self.attempt.max_work)
 
+    def is_empty(self, node: SchemaNode) -> bool:
+        """Whether no value is valid. A scalar must be written to see if it fits its bounds."""
+
+        def is_written(shape: Shape) -> bool:
+            if isinstance(shape, String) and shape.language:
+                return bool(self.scalars.string(shape)[0])
+            if isinstance(shape, Number):
+                return bool(self.scalars.bare_values(shape))
+            return not shape.is_empty(self.solver)
+
+        cases, omissions = self.solver.solve(((node, True),))
+        return not omissions and not any(is_written(case.shape) for case in cases)
+
     def _start(self, root: SchemaNode) -> Node:
         nesting = Nesting(self.attempt.bounds.max_depth, self.attempt.bounds.max_free_depth, 0)
         return self._value_then(self._value(with_demands((), (root, True)), nesting), TEXT_END)
