@@ -2,7 +2,7 @@
 
 from jfsm.matchers.combinators import EachPrompt, Together
 from jfsm.matchers.end_of_text import EndOfText
-from jfsm.matchers.healing import Healing, SharedHealing
+from jfsm.matchers.healing import Healing, SharedHealing, past_healing
 from jfsm.matchers.marker import Marker, marker_matcher
 from jfsm.matchers.matcher import NO_TOKEN, Matcher, Status
 from jfsm.matchers.stops import stop_beginnings, stop_matchers
@@ -24,6 +24,7 @@ __all__ = [
     "bridged",
     "bridged_for_all",
     "marker_matcher",
+    "past_healing",
     "stop_beginnings",
     "stop_matchers",
 ]

@@ -4,9 +4,10 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
-from jfsm.matchers.matcher import NO_TOKEN, Rests, Status
+from jfsm.matchers.matcher import NO_TOKEN, Matcher, Rests, Status
+from jfsm.matchers.then import Then
 from jfsm.tokens import UNREACHABLE, Spellings, Suffixes
 
 
@@ -106,3 +107,10 @@ class SharedHealing(Healing):
         self, tokens: Int[Array, "#batch n"], left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
     ) -> Int[Array, "batch n"]:
         return self.spellings.start[tokens] + left
+
+
+def past_healing(matcher: Matcher, state: PyTree) -> tuple[Matcher, PyTree]:
+    """The matcher that follows the prompt's end, and its state. Nearly every row gets there in one token."""
+    if isinstance(matcher, Then) and isinstance(matcher.first, Healing):
+        return matcher.second, state[1]
+    return matcher, state

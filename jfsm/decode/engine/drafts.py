@@ -5,6 +5,7 @@ last tokens before, and where the mask leaves little choice, for being long: tha
 fixed text. It needs only masks, so it serves every matcher and every saved table.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from jfsm.decode.engine.rows import Rows
 from jfsm.decode.engine.sampling import greedy
 from jfsm.decode.engine.step import Cursor, mask_logits
 from jfsm.decode.results.generation import RUNNING
+from jfsm.matchers import past_healing
 from jfsm.tokens import Vocabulary, token_sizes
 
 _NARROW, _VERY_NARROW = 64, 8  # A mask of no more tokens than these is mostly fixed text.
@@ -63,7 +65,9 @@ def no_draft(rows: Rows, drafting: Drafting) -> Draft:
 
 
 def next_draft(request: Request, rows: Rows, last: Draft, drafting: Drafting) -> Draft:
-    rules, length = request.rules, rows.cursor.length
+    # Guesses leave healing out, which makes a smaller program. A wrong one costs only time.
+    matcher, state = past_healing(request.rules.matcher, rows.cursor.matcher)
+    rules, length = dataclasses.replace(request.rules, matcher=matcher), rows.cursor.length
     text, match = _text(request, rows)
 
     def guess(chain: _Chain) -> _Chain:
@@ -83,7 +87,7 @@ def next_draft(request: Request, rows: Rows, last: Draft, drafting: Drafting) ->
         return (chain.done == 0) | (is_likely & (chain.done < drafting.tokens))
 
     draft = no_draft(rows, drafting)
-    chain = _Chain(jnp.int32(0), draft, rows.cursor.matcher, rows.finish == RUNNING, match)
+    chain = _Chain(jnp.int32(0), draft, state, rows.finish == RUNNING, match)
     if drafting.cost is None:
         return lax.fori_loop(0, drafting.tokens, lambda _, c: guess(c), chain, unroll=drafting.unroll).draft
     return lax.while_loop(has_hope, guess, chain._replace(draft=_judged(draft, last, rows))).draft
