@@ -129,10 +129,8 @@ class Prompts(NamedTuple):
 
     def where(self, chosen: Bool[Array | np.ndarray, "batch"], others: "Prompts") -> "Prompts":
         """These prompts in the chosen rows, and `others` in the rest."""
-        width, xp = (
-            max(self.tokens.shape[1], others.tokens.shape[1]),
-            arrays_for((chosen, self[:2], others[:2])),
-        )
+        width = max(self.tokens.shape[1], others.tokens.shape[1])
+        xp = arrays_for((chosen, self.tokens, others.tokens))
         pairs = zip(self.widened(width)[:2], others.widened(width)[:2], strict=True)
         tokens, mask = (xp.where(chosen[:, None], *pair) for pair in pairs)
         return Prompts(tokens, mask, self.invalid)

@@ -96,12 +96,8 @@ def fit_completions(params: Model, given: Given, completions: Completions) -> tu
     """Rounds the widths up, as `generate` does. That of a `Generation` seldom varies, so it stays."""
     prompts, tokens = given.prompts, completions.tokens
     room = (optional_members(params).context_length or 0) - tokens.shape[1]
-    # A traced context is as wide as it may ever be.
-    if (
-        (given.context is not None or prompts.tokens.shape[1] > given.width)
-        and not prompts.on_host
-        and room > 0
-    ):
+    has_context = given.context is not None or prompts.tokens.shape[1] > given.width  # or a remembered one
+    if has_context and not prompts.on_host and room > 0:  # A traced context is as wide as it may ever be.
         fits = prompts.mask.sum(axis=1) <= room
         prompts = prompts._replace(tokens=prompts.tokens[:, -room:], mask=prompts.mask[:, -room:]).requiring(
             fits

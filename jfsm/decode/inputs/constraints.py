@@ -51,9 +51,8 @@ from jfsm.tokens import (
 class Guide(NamedTuple):
     """What the rows of a call must write: free text up to the marker, if there is one, and then a match."""
 
-    tables: list[
-        TokenFSM
-    ]  # none for free text, one for each prompt if the host cannot stack them, or else one
+    # No table for free text, one for each prompt if the host cannot stack them, and otherwise one.
+    tables: list[TokenFSM]
     marker: Marker | None
     first: int  # Errors count the rows from here.
 
@@ -87,9 +86,8 @@ def read_guide(
     with raised_by("`fsm`"):
         tables = _read_tables(fsm, prompts, vocabulary, first)
     may_be_crossed = not any(map(has_items, tables))
-    return Guide(
-        tables, _read_marker(options.think_until, options.think_tokens, may_be_crossed, vocabulary), first
-    )
+    marker = _read_marker(options.think_until, options.think_tokens, may_be_crossed, vocabulary)
+    return Guide(tables, marker, first)
 
 
 def build_matcher(

@@ -41,10 +41,8 @@ def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
         bare = {"_cache": None, "_weights": None, "_model": None, "_grows": True}
         return joined(params, [dataclasses.replace(context, **bare) for context in each])  # type: ignore[arg-type]
     context = joined(params, each)
-    weights = checksums(params)
-    is_stale = (arrays_for((context._weights, weights)).asarray(context._weights) != weights[None]).any(
-        axis=1
-    )
+    kept, now = context._weights, checksums(params)
+    is_stale = (arrays_for((kept, now)).asarray(kept) != now[None]).any(axis=1)
     if is_traced(is_stale):
         return dataclasses.replace(context, _failed=context._failed | is_stale)
     if is_stale.any():
@@ -140,13 +138,8 @@ def _rows_of(
         lengths, failed = lengths.repeat(copies) + written.lengths, written.finish_reason == Finish.ERROR
     places, rows = jnp.arange(max_len, dtype=jnp.int32)[None], jnp.arange(len(tokens), dtype=jnp.int32)
     tokens = jnp.where(places < lengths[:, None], tokens[rows[:, None], first[:, None] + places], 0)
-    return (
-        tokens,
-        lengths,
-        failed,
-        jnp.clip(lengths, 1, 2 if written is None else 1),
-        jnp.tile(weights[None], (len(rows), 1)),
-    )
+    unread = jnp.clip(lengths, 1, 2 if written is None else 1)
+    return tokens, lengths, failed, unread, jnp.tile(weights[None], (len(rows), 1))
 
 
 def _structure(params: Model) -> Hashable:

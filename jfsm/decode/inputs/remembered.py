@@ -34,7 +34,7 @@ def inputs_to_keep(given: Given, sampler: Sampler, options: Options, rows: int) 
     """Of options that have been checked. `rows` counts those of the whole run."""
     processors = tuple(options.processors or ())
     size = sum(np.size(leaf) * jax.typeof(leaf).dtype.itemsize for leaf in jax.tree.leaves(processors))
-    think_until = options.think_until
+    think_until, think_tokens = options.think_until, options.think_tokens
     static = StaticOptions(
         stop_at=tuple(stop.decode() for stop in read_stops(options.stop_at)),
         include_stop=bool(options.include_stop),
@@ -48,9 +48,7 @@ def inputs_to_keep(given: Given, sampler: Sampler, options: Options, rows: int) 
     sampled_with = SampledWith(
         sampler={"temperature": np.float32(1)} | values,  # Greedy rows report probabilities at 1.
         context_lengths=given.context_lengths,
-        think_tokens=None
-        if options.think_tokens is None
-        else NATURAL.read("think_tokens", options.think_tokens),
+        think_tokens=None if think_tokens is None else NATURAL.read("think_tokens", think_tokens),
         processors=processors if rows * size <= _MOST_PROCESSOR_BYTES else None,
         static=static,
     )
@@ -125,11 +123,8 @@ def as_sampled(
     def by_prompt(leaf: Any) -> Any:
         return arrays_for(leaf).asarray(leaf).reshape(count, -1, *leaf.shape[axes:])
 
-    every, prompts, lengths = (
-        by_prompt(generation._taken),
-        given.prompts,
-        generation._sampled_with.context_lengths,
-    )
+    prompts, lengths = given.prompts, generation._sampled_with.context_lengths
+    every = by_prompt(generation._taken)
     taken, is_sampled = every[:, 0], np.False_
     if generation.prompt_tokens is not None:  # The caller may have dropped them, to join generations.
         tokens, mask = (by_prompt(leaf)[:, 0] for leaf in (generation.prompt_tokens, generation.prompt_mask))
