@@ -4,6 +4,7 @@ import pathlib
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -34,8 +35,11 @@ def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
     assert cli.main(arguments) == 0
     assert capsys.readouterr().out == "Paris\n"
     assert cli.main(["Apollo 11 landed on the Moon in ", "--regex", "[0-9]{4}", "--max-tokens", "4"]) == 0
-    cli.main([*arguments, "--no-heal"])
-    assert "Paris" not in capsys.readouterr().out
+    with mock.patch.object(jfsm, "generate", side_effect=jfsm.Error) as generate:
+        for flags in ([], ["--no-heal"]):
+            cli.main([*arguments, *flags])
+    calls = [(call.kwargs["heal"], call.kwargs["max_tokens"]) for call in generate.call_args_list]
+    assert calls == [(None, 257), (False, 256)]
 
 
 @pytest.mark.slow
