@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jfsm._errors import LimitError, UnsatisfiableError
+from jfsm._sizes import round_up
 from jfsm.automata import DEAD, START
 from jfsm.matchers.matcher import Count, Rests, Status
 from jfsm.matchers.search import (
@@ -145,7 +146,7 @@ def _crossings(marker: Symbols, vocabulary: Vocabulary) -> _Crossings | None:
     places, first, slot = np.unique(np.where(cuts, size.cumsum() - cuts, 0), True, True)
 
     def padded(array: np.ndarray, least: int) -> Any:
-        spare = max(least, 1 << (len(array) - 1).bit_length()) - len(array)
+        spare = round_up(len(array), least) - len(array)
         return np.pad(array, [(0, spare), *[(0, 0)] * (array.ndim - 1)]).astype(np.int32)
 
     rests = Rests(*(padded(array, _MIN_SLOTS)[None] for array in (places, cuts.flat[first])))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jfsm._errors import Error, raised_by
+from jfsm._sizes import round_up
 from jfsm._tracing import is_traced
 from jfsm._values import NATURAL, Range
 from jfsm.processors.processor import Processor, Step
@@ -90,7 +91,7 @@ def logit_bias(biases: Mapping[int, Float[ArrayLike, ""]]) -> Processor:
             values = _BIAS.read("biases", list(biases.values()), len(biases))
         except Error:
             values = [_BIAS.read(f"biases[{id_}]", value) for id_, value in biases.items()]
-    padding = (0, max(_MIN_ENTRIES, 1 << (len(values) - 1).bit_length()) - len(values))
+    padding = (0, round_up(len(values), _MIN_ENTRIES) - len(values))
     arrays = jnp if is_traced(values) else np
     return _LogitBias(
         np.pad(np.array(list(biases), np.int32), padding),

@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, Integer
 
+from jfsm._sizes import round_up
 from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
 from jfsm.tokens.host_table import DEAD, UNREACHABLE
 from jfsm.tokens.layouts import Layout
-from jfsm.tokens.layouts.layout import padded, round_up
+from jfsm.tokens.layouts.layout import padded
 
 # Floors for the shapes, so that ordinary grammars share a compiled program.
 _MIN_FRAMES, _MIN_RESTS, _MIN_COLUMNS, _MIN_STAGES, _LEVELS_AT_ONCE = 64, 512, 512, 4, 16

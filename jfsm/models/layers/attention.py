@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jfsm._sizes import round_up
 from jfsm.models.config import Attention
 from jfsm.models.layers import cudnn
 from jfsm.models.layers.cache import KeysValues, ring_positions
@@ -118,7 +119,7 @@ def _on_prefix(
         while lengths[0] * bytes_per_slot > negligible_bytes and lengths[0] > 2 * _SHORTEST:
             lengths.insert(0, max(lengths[0] // 2, _SHORTEST))
         if time > 1:  # Chunks of a prompt end on powers of two.
-            rounded = {1 << (max(length, time) - 1).bit_length() for length in lengths[:-1]}
+            rounded = {round_up(max(length, time)) for length in lengths[:-1]}
             lengths = [*sorted(length for length in rounded if length < seen.slots), seen.slots]
         too_short = (jnp.array(lengths[:-1], jnp.int32) < filled).sum()
         return lax.switch(too_short, [functools.partial(over, length) for length in lengths])

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, Integer, UInt32
 
+from jfsm._sizes import round_up
 from jfsm.tokens.host_table import HostTable, index_dtype
-from jfsm.tokens.layouts.layout import padded, round_up
+from jfsm.tokens.layouts.layout import padded
 
 _MIN_PARTS = 16
 # A TPU gathers slowly, so there tokens pick their bit out of packed columns. That takes time in proportion

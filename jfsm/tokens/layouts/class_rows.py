@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, Integer
 
+from jfsm._sizes import round_up
 from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts.class_map import ClassMap
-from jfsm.tokens.layouts.layout import check_size, padded, round_up
+from jfsm.tokens.layouts.layout import check_size, padded
 
 # Sizes as (entries, states, row width). Each set of shapes costs an XLA compilation of the loop, so ordinary
 # constraints share these two; past them, memory counts for more and each size is rounded on its own.

@@ -58,12 +58,6 @@ def check_size(table: HostTable, states: int, nbytes: int, longest_array: int) -
         raise LimitError(f"A table of {longest_array:,} entries is past what 32-bit indices can address.")
 
 
-def round_up(size: int, floor: int, per_doubling: int = 1) -> int:
-    """One of `per_doubling` evenly spaced sizes from one power of two to the next, and at least `floor`."""
-    step = max((1 << int(size - 1).bit_length()) // (2 * per_doubling), 1)
-    return max(floor, -(-int(size) // step) * step)
-
-
 def padded(values: np.ndarray, size: int, dtype: DTypeLike, fill: int = 0) -> Any:
     shape = (size, *values.shape[1:])
     result = np.full(shape, fill, np.dtype(dtype)) if fill else np.zeros(shape, np.dtype(dtype))

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, Integer, UInt
 
+from jfsm._sizes import round_up
 from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts.class_map import ClassMap
-from jfsm.tokens.layouts.layout import check_size, padded, round_up
+from jfsm.tokens.layouts.layout import check_size, padded
 
 _MIN_STATES, _MIN_MOVES, _MIN_LONG_ROWS, _MIN_COLUMNS = 1 << 16, 1 << 18, 16, 1 << 12
 _SHORTEST = 8
