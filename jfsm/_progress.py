@@ -1,8 +1,10 @@
-"""Progress bars for builds, shown only once a build has turned out to be slow."""
+"""Progress bars for builds and calls, shown only once one has turned out to be slow."""
 
 import contextlib
 import contextvars
+import dataclasses
 import math
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
@@ -11,7 +13,7 @@ from tqdm import tqdm
 
 Item = TypeVar("Item")
 
-_PATIENCE = 2.0  # seconds
+_PATIENCE, _REDRAW = 2.0, 0.5  # seconds
 _started: contextvars.ContextVar[float | None] = contextvars.ContextVar("jfsm_build_started", default=None)
 
 
@@ -27,7 +29,7 @@ def building() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """No build inside shows a bar, however slow."""
+    """No build or call inside shows a bar, however slow."""
     token = _started.set(math.inf)
     try:
         yield
@@ -46,3 +48,68 @@ def track(items: Iterable[Item], stage: str) -> Iterator[Item]:
         if time.monotonic() > deadline:
             total = len(items) if isinstance(items, Sized) else None
             yield from tqdm(rest, desc=f"jfsm: {stage}", total=total, initial=done, leave=False)
+
+
+@dataclasses.dataclass
+class _Activity:
+    stage: str = ""
+    done: int = 0
+    total: int = 0
+    is_compiling: bool = False
+
+
+_activity: contextvars.ContextVar[_Activity | None] = contextvars.ContextVar("jfsm_activity", default=None)
+
+
+@contextlib.contextmanager
+def showing() -> Iterator[None]:
+    """Shows what the code inside reports. A thread draws the bar, since this one may be waiting for XLA."""
+    if _activity.get() is not None or _started.get() == math.inf:
+        yield
+        return
+    activity, is_over = _Activity(), threading.Event()
+    token, thread = (
+        _activity.set(activity),
+        threading.Thread(target=_draw, args=(activity, is_over), daemon=True),
+    )
+    try:
+        thread.start()
+        yield
+    finally:
+        is_over.set()
+        _activity.reset(token)
+        thread.join()
+
+
+def report(stage: str, done: int, total: int) -> None:
+    if activity := _activity.get():
+        activity.stage, activity.done, activity.total = stage, done, total
+
+
+@contextlib.contextmanager
+def compiling(is_so: bool) -> Iterator[None]:
+    activity = _activity.get() or _Activity()
+    before, activity.is_compiling = activity.is_compiling, activity.is_compiling or is_so
+    try:
+        yield
+    finally:
+        activity.is_compiling = before
+
+
+def _draw(activity: _Activity, is_over: threading.Event) -> None:
+    is_over.wait(_PATIENCE)
+    while not is_over.is_set():
+        stage, is_compiling = shown = activity.stage, activity.is_compiling
+        if is_compiling or stage:
+            with tqdm(
+                desc=f"jfsm: {'XLA is compiling' if is_compiling else stage}",
+                total=None if is_compiling else activity.total,
+                initial=activity.done,
+                bar_format="{desc} [{elapsed}]" if is_compiling else None,
+                leave=False,
+            ) as bar:
+                while not is_over.wait(_REDRAW) and shown == (activity.stage, activity.is_compiling):
+                    bar.n, bar.total = activity.done, bar.total and activity.total
+                    bar.refresh()
+        else:
+            is_over.wait(_REDRAW)

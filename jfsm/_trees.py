@@ -1,5 +1,6 @@
 """Pytrees whose leaves all have a leading axis of rows."""
 
+import math
 from typing import TypeVar
 
 import jax
@@ -18,6 +19,15 @@ def where_rows(condition: Bool[Array, "batch"], chosen: Tree, others: Tree) -> T
     return jax.tree.map(select, chosen, others)
 
 
+def for_rows(tree: Tree, rows: int) -> Tree:
+    """Repeats each prompt's value for its rows, which lie together. A scalar serves them all as it is."""
+    return jax.tree.map(lambda leaf: repeat_rows(leaf, rows // len(leaf)) if leaf.ndim else leaf, tree)
+
+
 def repeat_rows(tree: Tree, copies: int) -> Tree:
     """Each row `copies` times over, with its copies beside it."""
     return tree if copies == 1 else jax.tree.map(lambda leaf: jnp.repeat(leaf, copies, axis=0), tree)
+
+
+def array_bytes(tree: object) -> list[int]:
+    return [math.prod(each.shape) * each.dtype.itemsize for each in map(jax.typeof, jax.tree.leaves(tree))]

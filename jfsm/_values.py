@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool
@@ -59,6 +60,15 @@ def read_count(name: str, value: Any, most: int = _MAX_COUNT, least: int = 1) ->
     if array.shape or array.dtype.kind not in "iu" or not least <= int(array) <= most:
         raise Error(f"`{name}` must be an integer from {least} to {most:,}, not {value!r}.")
     return int(array)
+
+
+def as_list(value: Any) -> Any:
+    """A list for a sequence of another library, such as a pandas Series. Anything else stays as it is."""
+    is_known = isinstance(value, str | bytes | tuple | list | Mapping | np.ndarray | jax.Array)
+    is_sequence = (
+        hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "ndim", 1) == 1
+    )
+    return list(value) if is_sequence and not is_known else value
 
 
 def read_flag(name: str, value: Any) -> bool:

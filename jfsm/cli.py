@@ -11,10 +11,8 @@ from collections.abc import Sequence
 import jax
 
 import jfsm
-from jfsm.decode.inputs.constraints import read_guide
-from jfsm.decode.inputs.given import read_given
-from jfsm.decode.inputs.healing import tokens_to_heal
-from jfsm.decode.inputs.options import Constraint, Options, Prompt
+from jfsm.decode.inputs.call import read_call
+from jfsm.decode.inputs.options import Constraint, Prompt
 from jfsm.grammars import looks_like_gbnf
 from jfsm.matchers import NO_TOKEN
 from jfsm.models.decoder import Decoder
@@ -61,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         help="json-schema is the letter of the standard (default: as the schema's author meant it)",
     )
     parser.add_argument("--stop-at", metavar="TEXT", action="append", help="a stop string; may be repeated")
-    parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="default: %(default)s")
+    parser.add_argument("--max-tokens", metavar="N", type=int, help="default: 256, or 4096 with a constraint")
     parser.add_argument(
         "--temperature", metavar="T", type=float, default=0.0, help="default: 0, which is greedy"
     )
@@ -107,15 +105,15 @@ def _prompt(argument: str) -> str:
 
 def _with_room_to_heal(
     arguments: argparse.Namespace, params: Decoder, constraint: Constraint, prompt: Prompt
-) -> int:
+) -> int | None:
     """Healing spends a token on the prompt's end, if it takes one back."""
-    options, max_tokens = Options(heal=arguments.heal), arguments.max_tokens
-    given, guide = (
-        read_given(params, prompt, options, None),
-        read_guide(constraint, 1, params.vocabulary, options),
-    )
-    is_taken = tokens_to_heal(given, guide, options, params.vocabulary)[0] != NO_TOKEN
-    return max_tokens + bool(is_taken and 0 < max_tokens < params.context_length - given.width)
+    if (max_tokens := arguments.max_tokens) is None or max_tokens < 1:
+        return max_tokens
+    given = read_call(
+        params, constraint, prompt, {} if arguments.heal is None else {"heal": arguments.heal}
+    ).given
+    is_taken = given.taken is not None and given.taken[0] != NO_TOKEN
+    return max_tokens + bool(is_taken and max_tokens < params.context_length - given.width)
 
 
 def _keep_programs() -> None:

@@ -20,7 +20,7 @@ from jfsm._harness.texts import before_stop, free_text
 from jfsm._values import read_count, read_flag
 from jfsm.decode import Finish, Model, generate_batches
 from jfsm.decode.inputs.options import Constraint
-from jfsm.decode.model import optional_members, require_model
+from jfsm.decode.model import adapt
 from jfsm.models import load
 from jfsm.tokens import (
     ESCAPE,
@@ -132,7 +132,7 @@ class JfsmLM(TemplateLM):
             if not hasattr(self.tokenizer, "apply_chat_template"):
                 raise Error("The model's vocabulary must have been made from a `transformers` tokenizer.")
             self._marker = _read_marker(think_end_token, self.params)
-            most = optional_members(self.params).context_length
+            most = adapt(self.params).kind.context_length
             default = most or model_utils.resolve_max_length(None, self.tokenizer)
             self.max_length = default if max_length is None else read_count("max_length", max_length)
             if most and self.max_length > most:
@@ -371,7 +371,7 @@ def _read_model(pretrained: Any, loading: dict[str, Any]) -> Model:
         return load(pretrained, **loading)
     if loading:
         raise Error(f"`{min(loading)}` is for loading a model by name, but `pretrained` is loaded already.")
-    require_model(pretrained)
+    adapt(pretrained)
     return pretrained
 
 

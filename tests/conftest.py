@@ -43,6 +43,20 @@ def smollm():
     return jfsm.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 
 
+@pytest.fixture
+def compiled():
+    """The names of the programs that XLA compiles during the test."""
+
+    def listen(event, seconds, fun_name="", **_):
+        if "backend_compile" in event:
+            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
+
+    names = []
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 def packed(table):
     return table._from_host(table._to_host("pack"), table._token_digest, table._eos_ids, PackedRows)
 

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 
 import jfsm
 from jfsm.decode.inputs import tuning
+from jfsm.decode.model import adapt
 from jfsm.models.decoder import Decoder
 from jfsm.models.families import read_config
 from jfsm.models.weights import weight_shapes
@@ -151,7 +152,7 @@ def test_a_long_cache_is_read_in_stages_and_a_small_one_at_once():
 
 def test_stages_end_where_a_sliding_window_is_full():
     params, found = shapes_only(model_type="mistral", sliding_window=4096), []
-    jax.eval_shape(lambda params: found.extend(tuning.stages(params, 256, 16, 32_768)), params)
+    jax.eval_shape(lambda params: found.extend(tuning.stages(adapt(params), 256, 16, 32_768, True)), params)
     assert len(found) == 3
     assert max(found) < 4096
 
@@ -191,7 +192,9 @@ def in_short_stages(monkeypatch, call):
     """What the call gives in one loop, and what it gives with a cache that grows three times."""
     with monkeypatch.context() as patch:
         patch.setattr(
-            tuning, "stages", lambda params, rows, width, max_len: (width + 1, width + 7, width + 20)
+            tuning,
+            "stages",
+            lambda params, rows, width, max_len, is_traced: (width + 1, width + 7, width + 20),
         )
         found = call()
     return found, call()

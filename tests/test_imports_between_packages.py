@@ -21,7 +21,14 @@ BELOW = {
     "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
     "_harness": {"decode"},
 }
-DECODE_STAGES = ["model", "results", "engine", "search", "inputs"]  # each imports only earlier ones
+DECODE_STAGES = [
+    "model",
+    "prompts",
+    "results",
+    "engine",
+    "search",
+    "inputs",
+]  # each imports only earlier ones
 # Those of NamedTuple, and of the parsers of patterns and of Lark grammars, which have no public form.
 NOT_OURS = {
     "_asdict",
@@ -118,16 +125,17 @@ def test_a_package_uses_no_private_attribute_but_its_own(package):
     assert not {name for tree in trees for name in used(tree) if is_private(name)} - own - NOT_OURS
 
 
-def test_decode_asks_a_model_only_for_declared_members():
-    optional = {*model.OptionalMembers._fields, *model.Cursors._fields}
-    asked = {
-        node.attr
+def test_only_the_adapter_asks_what_a_model_has():
+    asking = {
+        module
         for module, tree in SOURCES.items()
         for node in ast.walk(tree)
-        if module[0] == "decode"
-        and isinstance(node, ast.Attribute)
-        and getattr(node.value, "id", 0) == "params"
+        if module[0] in ("decode", "_harness")
+        and isinstance(node, ast.Call)
+        and getattr(node.func, "id", None) in ("getattr", "hasattr")
+        and getattr(node.args[0], "id", None) in ("params", "model", "owner")
     }
-    assert {"vocabulary", "prefill", "step"} <= asked <= {"vocabulary", "prefill", "step", *optional}
+    assert asking == {("decode", "model")}
+    optional = {*model._WITH_CURSORS, *model._Kind._fields} - {"structure", "members", "vocabulary"}
     manual = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
     assert all(f"`{name}" in text for name in optional for text in (model.Model.__doc__, manual))

@@ -20,6 +20,8 @@ import jfsm
 from jfsm._harness import likelihoods
 from jfsm._harness.answers import model_digest
 from jfsm._harness.prefixes import by_prefix
+from jfsm.decode.engine import reading
+from tests.decode.toys import Wrapped
 
 FOLDER = pathlib.Path(__file__).parents[1] / "models" / "gpt2"
 WEIGHTS = {
@@ -151,8 +153,12 @@ def test_likelihoods(model):
 
 
 def test_a_prefix_a_context_and_choices_of_one_token_are_each_read_once(params, monkeypatch):
-    counted, read = [], likelihoods._read
-    monkeypatch.setattr(likelihoods, "_read", lambda *args: counted.append(args[-1].sum()) or read(*args))
+    def counting(read):
+        return lambda *args: counted.append(args[-1].sum()) or read(*args)
+
+    counted = []
+    monkeypatch.setattr(likelihoods, "_read", counting(likelihoods._read))
+    monkeypatch.setattr(reading, "_extend", counting(reading._extend))
     pairs = [(f"{shots}{n}? A:", f" {x}") for n in range(6) for shots in (SHOTS, SHOTS[::-1]) for x in "abc"]
     pairs += [("Pick:", choice) for choice in ("one", "two", "or three")] + [("x", "long" * 32)]
     found = sorted(
@@ -163,7 +169,7 @@ def test_a_prefix_a_context_and_choices_of_one_token_are_each_read_once(params, 
 
 
 def test_likelihoods_need_cursors(params):
-    bare = types.SimpleNamespace(vocabulary=params.vocabulary, prefill=lambda: None, step=lambda: None)
+    bare = Wrapped(params)
     with pytest.raises(jfsm.UnsupportedError, match="`extend`"):
         next(likelihoods.likelihoods(bare, [((1,), (2,))], 4))
 

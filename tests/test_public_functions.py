@@ -3,7 +3,6 @@
 Examples start with `jax`, `jnp`, `np`, `jfsm`, and as `params`, a tiny model with SmolLM2's tokenizer.
 """
 
-import dataclasses
 import doctest
 import inspect
 import runpy
@@ -15,7 +14,6 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.inputs.options import Keywords, Options
 from tests.test_docs import ROOT, SMOLLM, stand_in
 
 PUBLIC = {
@@ -86,12 +84,14 @@ def test_no_argument_is_any(name):
     assert typing.Any not in hints.values()
 
 
-def test_the_functions_share_their_options():
-    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
-    assert jfsm.generate.__kwdefaults__ == defaults
-    assert Keywords.__annotations__ | {"batch_size": int | None} == Options.__annotations__
-    assert Options.__annotations__.items() <= jfsm.generate.__annotations__.items()
-    assert jfsm.score.__kwdefaults__.items() - defaults.items() == {
-        (name, None) for name in ("max_tokens", "include_stop", "close_in_budget")
+@pytest.mark.parametrize("function", [jfsm.stream, jfsm.generate_batches, jfsm.score, jfsm.smc, jfsm.prefill])
+def test_each_option_is_in_the_signature_and_has_its_line_in_generate(function):
+    described = {
+        name for name in inspect.signature(jfsm.generate).parameters if f" {name}: " in jfsm.generate.__doc__
     }
-    assert jfsm.beam_search.__kwdefaults__.items() - defaults.items() == {("length_penalty", 0.0)}
+    assert described == inspect.signature(jfsm.generate).parameters.keys()
+    assert "chat_options" in inspect.signature(function).parameters
+    with pytest.raises(
+        TypeError, match=f"{function.__name__}\\(\\) got an unexpected keyword argument 'topk'"
+    ):
+        function(None, None, None, topk=1)

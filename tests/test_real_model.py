@@ -66,7 +66,7 @@ def test_a_second_run_of_the_command_compiles_nothing(tmp_path):
         return {path.name for path in (tmp_path / "jfsm").glob("*-cache")}
 
     first = programs_after("Born in ", "[0-9]{4}")
-    assert any("decode_loop" in name for name in first)
+    assert any("_run" in name for name in first)
     assert programs_after("It was ", "(red|blue)") == first
 
 

@@ -1,18 +1,13 @@
 """Decoding and scoring. They know the `Model` protocol, and no model."""
 
-from jfsm.decode.batches import generate_batches
-from jfsm.decode.beam_search import beam_search
 from jfsm.decode.consistency import check_model
-from jfsm.decode.generate import generate
+from jfsm.decode.generating import Stream, generate, generate_batches, prefill, stream
 from jfsm.decode.model import Model
-from jfsm.decode.prefill import prefill
-from jfsm.decode.ranking import rank_choices
 from jfsm.decode.results.context import Context
 from jfsm.decode.results.generation import Finish, Generation
 from jfsm.decode.results.scores import Ranking, Scores
-from jfsm.decode.scoring import score
-from jfsm.decode.smc import smc
-from jfsm.decode.streaming import Stream, stream
+from jfsm.decode.scoring import rank_choices, score
+from jfsm.decode.searching import beam_search, smc
 
 __all__ = [
     "Context",

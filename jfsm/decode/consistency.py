@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import numbers
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,14 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error, raised_by
 from jfsm._values import read_count
-from jfsm.decode.model import Model, cursors_of, optional_members, read_logits, require_model, take_rows
+from jfsm.decode.model import Model, adapt, read_logits
 
 _SHORTEST = 4  # One token of padding, one of prompt, and two steps.
 _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.1
+_LOST = {
+    "extend": "drafts, refilled rows and cached contexts (`new_cache`, `extend`, `commit` and `put`)",
+    "fork": "one cache for all the rows of a prompt (`fork`)",
+}
 
 Logits = Float[np.ndarray, "*rows vocab"]
 
@@ -46,7 +51,7 @@ def check_model(
         length = _read_arguments(params, length, tolerance)
         if not isinstance(encoder_decoder, bool):
             raise Error(f"`encoder_decoder` must be True or False, not {encoder_decoder!r}.")
-        if encoder_decoder and optional_members(params).forward is not None:
+        if encoder_decoder and adapt(params).forward is not None:
             raise Error(
                 "An encoder-decoder must have no `forward`, which is not told where the prompt ends. "
                 "Without one, `score` uses `prefill` and `step`."
@@ -65,19 +70,36 @@ def check_model(
             _check_cache(params, alone, tolerance)
         batch = _check_padding(params, alone, texts, padding, tolerance)
         _check_take(params, batch, tolerance)
-        if cursors_of(params) is not None:
+        if "extend" in (members := adapt(params).kind.members):
             _check_cursors(params, batch, tolerance)
-        members = optional_members(params)
-        if members.forward is not None:
+        if "forward" in members:
             _check_forward(params, batch, tolerance)
-            if members.forward_hidden is not None and members.hidden_to_logits is not None:
-                _check_halves(params, batch, tolerance)
+        if "forward_hidden" in members:
+            _check_halves(params, batch, tolerance)
+    _say_what_is_lost(params)
+
+
+def _say_what_is_lost(params: Model) -> None:
+    """If it wraps or inherits from a model with more members than jfsm may use."""
+    held = jax.tree.leaves(
+        params, lambda node: node is not params and hasattr(node, "extend") and hasattr(node, "step")
+    )
+    lost = [
+        what
+        for name, what in _LOST.items()
+        if name not in adapt(params).kind.members and any(hasattr(x, name) for x in (params, *held))
+    ]
+    if lost:
+        warnings.warn(
+            f"{type(params).__name__} has a `prefill` or `step` of its own, which the other members of the model "
+            f"in it would bypass. So it goes without {', and without '.join(lost)}. Define those members too.",
+            stacklevel=3,
+        )
 
 
 def _read_arguments(params: Model, length: int, tolerance: float | None) -> int:
     """Gives the length to use."""
-    require_model(params)
-    length = min(read_count("length", length), optional_members(params).context_length or length)
+    length = min(read_count("length", length), adapt(params).kind.context_length or length)
     if length < _SHORTEST:
         raise Error(f"`length` and the model's `context_length` must be at least {_SHORTEST}, not {length}.")
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < np.inf):
@@ -86,7 +108,7 @@ def _read_arguments(params: Model, length: int, tolerance: float | None) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
+class _Trial:
     """Rows whose first `width` columns went through `prefill`, and the rest through `step`."""
 
     tokens: Int[np.ndarray, "batch length"]
@@ -96,7 +118,7 @@ class _Run:
     logits: Float[np.ndarray, "batch steps+1 vocab"]
 
 
-def _check_max_len(params: Model, alone: _Run, tolerance: float) -> None:
+def _check_max_len(params: Model, alone: _Trial, tolerance: float) -> None:
     width = alone.width
     _compare(
         alone.logits[:, 0],
@@ -107,7 +129,7 @@ def _check_max_len(params: Model, alone: _Run, tolerance: float) -> None:
     )
 
 
-def _check_cache(params: Model, alone: _Run, tolerance: float) -> None:
+def _check_cache(params: Model, alone: _Trial, tolerance: float) -> None:
     def uncached(steps: int) -> Logits:
         width = alone.width + steps
         return _prefill(params, alone.tokens[:, :width], alone.mask[:, :width], width + 1)[0]
@@ -125,8 +147,8 @@ def _check_cache(params: Model, alone: _Run, tolerance: float) -> None:
 
 
 def _check_padding(
-    params: Model, alone: _Run, texts: Int[np.ndarray, "3 length"], padding: int, tolerance: float
-) -> _Run:
+    params: Model, alone: _Trial, texts: Int[np.ndarray, "3 length"], padding: int, tolerance: float
+) -> _Trial:
     """The first text is the one that ran alone. Here it is padded, and is the middle row of a batch."""
     width = padding + alone.width
     batch = _run(params, texts[[1, 0, 2]], [0, padding, width - 1], width)
@@ -152,9 +174,9 @@ def _check_padding(
     return batch
 
 
-def _check_take(params: Model, batch: _Run, tolerance: float) -> None:
+def _check_take(params: Model, batch: _Trial, tolerance: float) -> None:
     rows = np.array([2, 0, 0, 1, 2], np.int32)
-    if optional_members(params).take is not None:
+    if "take" in adapt(params).kind.members:
         name, cause = "`take`", "`take` leaves out a part of the cache, or indexes the wrong axis."
     else:
         name = "the default `take`"
@@ -165,7 +187,7 @@ def _check_take(params: Model, batch: _Run, tolerance: float) -> None:
     _compare(_read(params, logits, len(rows), "step"), batch.logits[rows, 1], tolerance, claim, cause)
 
 
-def _check_cursors(params: Model, batch: _Run, tolerance: float) -> None:
+def _check_cursors(params: Model, batch: _Trial, tolerance: float) -> None:
     """Reads the prompts again, with more tokens that are taken back, and moves them to a larger cache."""
     if any(_shape(leaf)[:1] != (len(batch.tokens),) for leaf in jax.tree.leaves(batch.cache)):
         raise Error("With `extend`, every leaf of the cache must have a leading axis of rows.")
@@ -185,16 +207,16 @@ def _check_cursors(params: Model, batch: _Run, tolerance: float) -> None:
         "`extend` of a `new_cache` differs from `prefill`",
         "`extend` is not causal, or does not start at each row's own position.",
     )
-    _compare(
-        _read(params, stepped, len(rows), "step"),
-        batch.logits[::-1, 1],
-        tolerance,
-        "`step` after `commit` and `put` differs from `step` after `prefill`",
-        "`commit` keeps more than `counts`, or `put` leaves out a part of the cache.",
-    )
+    causes = {
+        "`commit` and `put`": "`commit` keeps more than `counts`, or `put` leaves out a part of the cache.",
+        "`fork`": "`step` does not attend to its `prefixes`, or `fork` loses the rows' positions.",
+    }
+    for logits, (name, cause) in zip(stepped, causes.items(), strict=False):
+        claim = f"`step` after {name} differs from `step` after `prefill`"
+        _compare(_read(params, logits, len(rows), "step"), batch.logits[::-1, 1], tolerance, claim, cause)
 
 
-def _check_forward(params: Model, batch: _Run, tolerance: float) -> None:
+def _check_forward(params: Model, batch: _Trial, tolerance: float) -> None:
     with _explained("`forward`"):
         logits = _jit_forward(params, batch.tokens, batch.mask)
     if _shape(logits)[:-1] != batch.tokens.shape:
@@ -209,7 +231,7 @@ def _check_forward(params: Model, batch: _Run, tolerance: float) -> None:
         _compare(found[rows], batch.logits[rows], tolerance, claim, cause)
 
 
-def _check_halves(params: Model, batch: _Run, tolerance: float) -> None:
+def _check_halves(params: Model, batch: _Trial, tolerance: float) -> None:
     with _explained("`hidden_to_logits` of `forward_hidden`"):
         logits = _jit_last_logits(params, batch.tokens, batch.mask)
     _compare(
@@ -221,7 +243,7 @@ def _check_halves(params: Model, batch: _Run, tolerance: float) -> None:
     )
 
 
-def _run(params: Model, tokens: Int[np.ndarray, "batch length"], paddings: list[int], width: int) -> _Run:
+def _run(params: Model, tokens: Int[np.ndarray, "batch length"], paddings: list[int], width: int) -> _Trial:
     mask = np.arange(tokens.shape[1]) >= np.array(paddings)[:, None]
     first, prefilled = _prefill(params, tokens[:, :width], mask[:, :width], tokens.shape[1])
     logits, cache = [first], prefilled
@@ -230,7 +252,7 @@ def _run(params: Model, tokens: Int[np.ndarray, "batch length"], paddings: list[
             following, cache = _jit_step(params, token, cache)
         _check_same_types(prefilled, cache)
         logits.append(_read(params, following, len(tokens), "step"))
-    return _Run(tokens, mask, width, prefilled, np.stack(logits, axis=1))
+    return _Trial(tokens, mask, width, prefilled, np.stack(logits, axis=1))
 
 
 def _prefill(
@@ -308,12 +330,16 @@ def _jit_prefill(params: Model, tokens: jax.Array, mask: jax.Array, max_len: int
 @functools.partial(jax.jit, static_argnames="max_len")
 def _jit_cursors(
     params: Model, tokens: jax.Array, counts: jax.Array, following: jax.Array, max_len: int
-) -> tuple[jax.Array, jax.Array]:
-    cursors, rows = cursors_of(params), jnp.arange(len(tokens))[::-1]
-    assert cursors is not None
-    hidden, extended = cursors.extend(tokens, cursors.new_cache(*tokens.shape))
-    cache = cursors.put(cursors.new_cache(len(rows), max_len), rows, cursors.commit(extended, counts))
-    return cursors.hidden_to_logits(hidden), params.step(following[rows], cache)[0]
+) -> tuple[jax.Array, list[jax.Array]]:
+    model, rows = adapt(params), jnp.arange(len(tokens))[::-1]
+    hidden, extended = model.extend(tokens, model.new_cache(*tokens.shape), ())
+    cache = model.commit(extended, counts)
+    stepped = [
+        model.step(following[rows], model.put(model.new_cache(len(rows), max_len), rows, cache), ())[0]
+    ]
+    if model.can_fork(max_len):
+        stepped.append(model.step(following[rows], model.fork(cache, rows, 1), [(cache, rows[:, None])])[0])
+    return model.logits(hidden), stepped
 
 
 _jit_step = jax.jit(lambda params, token, cache: params.step(token, cache))
@@ -321,4 +347,4 @@ _jit_forward = jax.jit(lambda params, tokens, mask: params.forward(tokens, mask)
 _jit_last_logits = jax.jit(
     lambda params, tokens, mask: params.hidden_to_logits(params.forward_hidden(tokens, mask)[:, -1:])[:, 0]
 )
-_jit_take = jax.jit(take_rows)
+_jit_take = jax.jit(lambda params, cache, rows: adapt(params).take(cache, rows))

@@ -1,15 +1,17 @@
-"""What jfsm needs from a model, and what it gives one."""
+"""The `Model` protocol, and the adapter that gives the engine every member of it."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from jfsm._errors import Error
-from jfsm._tracing import arrays_for
 from jfsm.tokens import Vocabulary
 
 
@@ -33,6 +35,9 @@ class Model(Protocol):
       prompts in chunks and keeps the cache of a context.
     - `reorder(cache, rows, count, most)`, beside those four: `take`, for rows that differ from those they
       replace only in their last `count` tokens. Beams and particles then leave the prompt's cache in place.
+    - `fork(cache, rows, max_len)`, beside those four: an empty cache that goes on from those rows. `step` and
+      `extend` then take `prefixes`, and a prompt is stored once for all its rows. `max_forked_length` bounds
+      the tokens of such a row.
 
     Example:
         >>> isinstance(params, jfsm.Model)
@@ -53,116 +58,136 @@ class Model(Protocol):
         ...
 
 
-_ReadsRows: TypeAlias = Callable[[Int[Array, "b t"], Bool[Array, "b t"]], Float[Array, "b t outputs"]]
+# A cache that rows were forked from, and which of them continue each of its rows.
+Prefix: TypeAlias = tuple[PyTree, Int[Array | np.ndarray, "prefixes group"] | None]
+
+_CURSORS = frozenset({"new_cache", "extend", "commit", "put"})
+_WITH_CURSORS = _CURSORS | {"reorder", "fork"}
 
 
-class OptionalMembers(NamedTuple):
-    """Those of a `Model`, with what stands for each when it is missing."""
+class _Kind(NamedTuple):
+    """The static part of a model."""
 
-    context_length: int | None = None
-    num_input_ids: int | None = None
-    suppressed_ids: Sequence[int] = ()
-    needs_exact_shapes: bool = False
-    take: Callable[[PyTree, Int[Array, "rows"]], PyTree] | None = None
-    forward: _ReadsRows | None = None
-    forward_hidden: _ReadsRows | None = None
-    hidden_to_logits: Callable[[Float[Array, "b t hidden"]], Float[Array, "b t logits"]] | None = None
-
-
-def optional_members(params: Model) -> OptionalMembers:
-    members = OptionalMembers(
-        **{name: getattr(params, name) for name in OptionalMembers._fields if hasattr(params, name)}
-    )
-    # A wrapper may have a `forward` of its own, and pass other names on to the model in it.
-    owner = getattr(members.forward_hidden, "__self__", params)
-    if owner is not params and owner is not getattr(members.forward, "__self__", None):
-        return members._replace(forward_hidden=None, hidden_to_logits=None)
-    return members
+    structure: Any
+    members: frozenset[str]  # the optional methods that may be used
+    vocabulary: Vocabulary
+    context_length: int | None
+    num_input_ids: int | None
+    suppressed_ids: Sequence[int]
+    needs_exact_shapes: bool
+    max_forked_length: int | None
 
 
-class Cursors(NamedTuple):
-    """The optional members that give each row of a cache a cursor. The first four come together."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class AdaptedModel:
+    """The only model that the engine knows. It stands in for each member that the user's model lacks.
 
-    new_cache: Callable[[int, int], PyTree]
-    extend: Callable[[Int[Array, "b t"], PyTree], tuple[Float[Array, "b t outputs"], PyTree]]
-    commit: Callable[[PyTree, Int[Array, "b"]], PyTree]
-    put: Callable[[PyTree, Int[Array, "rows"], PyTree], PyTree]
-    hidden_to_logits: Callable[[Float[Array, "b t outputs"]], Float[Array, "b t logits"]] = lambda x: x
-    reorder: Callable[[PyTree, Int[Array, "rows"], Int[Array, ""], int], PyTree] | None = None
+    A model without cursors extends by one token at a time, and its rows are replaced all at once.
+    """
 
+    weights: list[Any]  # flat, since an eager call gives them to many programs
+    kind: _Kind = dataclasses.field(metadata={"static": True})
 
-def cursors_of(params: Model) -> Cursors | None:
-    """None too for a wrapper or subclass with a `prefill` or `step` of its own, which they would bypass."""
-    owner = getattr(params.step, "__self__", params)
-    found = {name: getattr(owner, name) for name in Cursors._fields if hasattr(owner, name)}
-    if not found.keys() >= set(Cursors._fields) - Cursors._field_defaults.keys():
-        return None
-    if any(getattr(method, "__self__", owner) is not owner for method in (params.prefill, *found.values())):
-        return None
-    own = (vars(kind).keys() & {"prefill", "step", "extend"} for kind in type(owner).__mro__)
-    return Cursors(**found) if "extend" in next(filter(None, own), {"extend"}) else None
-
-
-class Prompts(NamedTuple):
-    """NumPy arrays when the prompts are known on the host, and traced arrays when they are not."""
-
-    tokens: Int[Array | np.ndarray, "batch width"]  # padded on the left with 0
-    mask: Bool[Array | np.ndarray, "batch width"]
-    invalid: Bool[Array | np.ndarray, "batch"]  # a traced input would have raised on the host
+    @functools.cached_property
+    def params(self) -> Any:
+        return jax.tree.unflatten(self.kind.structure, self.weights)
 
     @property
-    def on_host(self) -> bool:
-        return isinstance(self.tokens, np.ndarray)
+    def vocabulary(self) -> Vocabulary:
+        return self.kind.vocabulary
 
-    def requiring(self, *conditions: Bool[ArrayLike, "..."]) -> "Prompts":
-        """Marks as invalid the prompts for which a condition fails. Each is a scalar, or one for each."""
-        invalid: Any = self.invalid
-        for holds in conditions:
-            invalid = invalid | arrays_for(holds).logical_not(holds)
-        return self._replace(invalid=invalid)
+    @property
+    def has_cursors(self) -> bool:
+        return "extend" in self.kind.members
 
-    def widened(self, width: int) -> "Prompts":
-        if width == self.tokens.shape[1]:
-            return self
-        xp, padding = arrays_for(self.tokens), ((0, 0), (width - self.tokens.shape[1], 0))
-        return Prompts(xp.pad(self.tokens, padding), xp.pad(self.mask, padding), self.invalid)
+    @property
+    def is_flexible(self) -> bool:
+        """Whether jfsm may choose the shapes of its passes and caches freely."""
+        return self.has_cursors and not self.kind.needs_exact_shapes
 
-    def where(self, chosen: Bool[Array | np.ndarray, "batch"], others: "Prompts") -> "Prompts":
-        """These prompts in the chosen rows, and `others` in the rest."""
-        width = max(self.tokens.shape[1], others.tokens.shape[1])
-        xp = arrays_for((chosen, self.tokens, others.tokens))
-        pairs = zip(self.widened(width)[:2], others.widened(width)[:2], strict=True)
-        tokens, mask = (xp.where(chosen[:, None], *pair) for pair in pairs)
-        return Prompts(tokens, mask, self.invalid)
+    def can_fork(self, length: int) -> bool:
+        return (
+            "fork" in self.kind.members
+            and self.is_flexible
+            and length <= (self.kind.max_forked_length or length)
+        )
 
-    def without_last(self, rows: Bool[Array | np.ndarray, "batch"]) -> "Prompts":
-        """With the last token of these rows taken away."""
-        shorter = Prompts(self.tokens[:, :-1], self.mask[:, :-1], self.invalid)
-        return shorter.where(rows, self)
+    def step(
+        self, token: Int[Array, "batch"], cache: PyTree, prefixes: Sequence[Prefix]
+    ) -> tuple[Array, PyTree]:
+        return self.params.step(token, cache, **({"prefixes": prefixes} if prefixes else {}))
 
-    def take(self, rows: Int[Array | np.ndarray, "rows"]) -> "Prompts":
-        return Prompts(self.tokens[rows], self.mask[rows], self.invalid[rows])
+    def extend(
+        self, tokens: Int[Array, "batch time"], cache: PyTree, prefixes: Sequence[Prefix]
+    ) -> tuple[Array, PyTree]:
+        if self.has_cursors:
+            return self._owner.extend(tokens, cache, **({"prefixes": prefixes} if prefixes else {}))
+        logits, cache = self.params.step(tokens.squeeze(1), cache)
+        return logits[:, None], cache
 
-    def trimmed(self) -> "Prompts":
-        """Of prompts on the host: without the padding that all of them have."""
-        width = self.mask.sum(axis=1).max()
-        return Prompts(self.tokens[:, -width:], self.mask[:, -width:], self.invalid)
+    def commit(self, extended: PyTree, counts: Int[Array, "batch"]) -> PyTree:
+        return self._owner.commit(extended, counts) if self.has_cursors else extended
+
+    def logits(self, hidden: Array) -> Array:
+        """Of what `extend` gave."""
+        return self._owner.hidden_to_logits(hidden) if "hidden_to_logits" in self.kind.members else hidden
+
+    def new_cache(self, rows: int, max_len: int) -> PyTree:
+        return self._owner.new_cache(rows, max_len)
+
+    def put(self, cache: PyTree, rows: Int[Array, "rows"], source: PyTree) -> PyTree:
+        return self._owner.put(cache, rows, source)
+
+    def fork(self, cache: PyTree, rows: Int[Array | np.ndarray, "rows"], max_len: int) -> PyTree:
+        return self._owner.fork(cache, rows, max_len)
+
+    def take(self, cache: PyTree, rows: Int[Array | np.ndarray, "rows"]) -> PyTree:
+        if "take" in self.kind.members:
+            return self.params.take(cache, rows)
+        return jax.tree.map(lambda leaf: leaf[rows] if jnp.ndim(leaf) else leaf, cache)
+
+    def resized(self, cache: PyTree, rows: int, max_len: int) -> PyTree:
+        """A cache without cursors has had its whole length from the start."""
+        return self.put(self.new_cache(rows, max_len), jnp.arange(rows), cache) if self.has_cursors else cache
+
+    def reorder(self, cache: PyTree, rows: Int[Array, "rows"], count: Int[Array, ""], most: int) -> PyTree:
+        if "reorder" in self.kind.members:
+            return self._owner.reorder(cache, rows, count, most)
+        return self.take(cache, rows)
+
+    def replace(
+        self,
+        cache: PyTree,
+        rows: Int[Array, "n"],
+        wanted: Bool[Array, "n"],
+        source: Callable[[Array], PyTree],
+    ) -> PyTree:
+        """Puts `source(i)` in `rows[i]` for each wanted i. They go one by one, since as a rule they are few."""
+        order = jnp.argsort(~wanted)
+
+        def put(index: Int[Array, ""], cache: PyTree) -> PyTree:
+            if not self.has_cursors:
+                return source(jnp.arange(len(rows)))
+            return self.put(cache, rows[order[index]][None], source(order[index][None]))
+
+        return lax.fori_loop(0, wanted.sum().clip(max=len(rows) if self.has_cursors else 1), put, cache)
+
+    @property
+    def forward(self) -> tuple[Callable[[Array, Array], Array], Callable[[Array], Array]] | None:
+        """A pass over whole rows, and the head that makes logits of any part of what it gives."""
+        if "forward_hidden" in self.kind.members:
+            return self.params.forward_hidden, self.params.hidden_to_logits
+        return (self.params.forward, lambda logits: logits) if "forward" in self.kind.members else None
+
+    @property
+    def _owner(self) -> Any:
+        return _owner(self.params.step, self.params)
 
 
-class Past(NamedTuple):
-    """The start of each prompt that the model has read already: a context, or a prefix that they share."""
-
-    cache: PyTree
-    row: Int[Array | np.ndarray, "batch"]  # of the cache
-    length: Int[Array | np.ndarray, "batch"]
-
-    def take(self, rows: Int[Array | np.ndarray, "rows"]) -> "Past":
-        return Past(self.cache, self.row[rows], self.length[rows])
-
-
-def require_model(params: Any) -> None:
-    missing = [name for name in ("vocabulary", "prefill", "step") if not hasattr(params, name)]
-    if missing:
+def adapt(params: Model) -> AdaptedModel:
+    """The one place where jfsm asks what a model has."""
+    if missing := [name for name in ("vocabulary", "prefill", "step") if not hasattr(params, name)]:
         raise Error(
             f"`params` is a {type(params).__name__} without {', '.join(missing)}, so it is not a model. Use "
             "`jfsm.load(name)`, wrap bare weights with `jfsm.bind(apply_fn, weights, vocabulary)`, or "
@@ -173,7 +198,7 @@ def require_model(params: Any) -> None:
             f"`params.vocabulary` must be a jfsm.Vocabulary, not a {type(params.vocabulary).__name__}. "
             "Make one with `jfsm.Vocabulary.from_tokenizer(tokenizer)`."
         )
-    leaves = jax.tree.leaves(params)
+    leaves, structure = jax.tree.flatten(params)
     if any(leaf is params for leaf in leaves):
         raise Error(
             f"A {type(params).__name__} is not a pytree, so `jit` cannot take it. Make it an NNX module, or "
@@ -185,16 +210,47 @@ def require_model(params: Any) -> None:
             f"`params{jax.tree_util.keystr(path)}` is a {type(leaf).__name__}, but `jit` takes only arrays "
             "as leaves. Make it a static field, or a pytree if it holds arrays."
         )
+    kind = _Kind(
+        structure,
+        _members(params),
+        params.vocabulary,
+        getattr(params, "context_length", None),
+        getattr(params, "num_input_ids", None),
+        tuple(getattr(params, "suppressed_ids", ())),
+        getattr(params, "needs_exact_shapes", False),
+        getattr(params, "max_forked_length", None),
+    )
+    return AdaptedModel(leaves, kind)
+
+
+def _members(params: Any) -> frozenset[str]:
+    """The optional methods, but for those that would bypass one that a wrapper or a subclass has replaced."""
+    found = {name for name in ("take", "forward") if hasattr(params, name)}
+    if all(hasattr(params, name) for name in ("forward", "forward_hidden", "hidden_to_logits")):
+        owner = _owner(params.forward_hidden, params)
+        found |= {"forward_hidden"} if owner is params or owner is _owner(params.forward, None) else set()
+    owner = _owner(params.step, params)
+    cursors = {name for name in (*_WITH_CURSORS, "hidden_to_logits") if hasattr(owner, name)}
+    methods = params.prefill, *(getattr(owner, name) for name in cursors)
+
+    def depth(*names: str) -> int:
+        """How far up its classes the first of these is defined."""
+        classes = type(owner).__mro__
+        return next((n for n, each in enumerate(classes) if vars(each).keys() & set(names)), len(classes))
+
+    is_bypassed = any(_owner(each, owner) is not owner for each in methods)
+    if not cursors >= _CURSORS or is_bypassed or depth("extend") > depth("prefill", "step"):
+        return frozenset(found)
+    # A subclass's own `step` and `extend` may not take prefixes.
+    return frozenset(found | cursors - ({"fork"} if depth("fork") > depth("step", "extend") else set()))
+
+
+def _owner(method: Any, default: Any) -> Any:
+    return getattr(method, "__self__", default)
 
 
 def _is_array(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
-
-
-def take_rows(params: Model, cache: PyTree, rows: Int[Array, "batch"]) -> PyTree:
-    if (take := optional_members(params).take) is not None:
-        return take(cache, rows)
-    return jax.tree.map(lambda leaf: leaf[rows] if jnp.ndim(leaf) else leaf, cache)
 
 
 def read_logits(

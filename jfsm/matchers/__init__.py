@@ -5,7 +5,7 @@ from jfsm.matchers.end_of_text import EndOfText
 from jfsm.matchers.healing import Healing, SharedHealing, past_healing
 from jfsm.matchers.marker import Marker, marker_matcher
 from jfsm.matchers.matcher import NO_TOKEN, Matcher, Status
-from jfsm.matchers.stops import stop_beginnings, stop_matchers
+from jfsm.matchers.stops import StopLists, stop_beginnings, stop_matchers
 from jfsm.matchers.table import Table
 from jfsm.matchers.then import Then, bridged, bridged_for_all
 
@@ -18,6 +18,7 @@ __all__ = [
     "Matcher",
     "SharedHealing",
     "Status",
+    "StopLists",
     "Table",
     "Then",
     "Together",

@@ -130,7 +130,7 @@ def marker_matcher(
 
 @functools.lru_cache(maxsize=8)
 def _crossings(marker: Symbols, vocabulary: Vocabulary) -> _Crossings | None:
-    token_class, next_node = search_by_tokens([marker], False, vocabulary)
+    token_class, next_node = search_by_tokens([[marker]], False, vocabulary)
     past, size = np.maximum(~next_node[: len(marker)], 0), token_sizes(vocabulary)
     if not past.any():
         return None

@@ -1,5 +1,6 @@
 """The search for some strings in a text, as an Aho-Corasick automaton."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -31,19 +32,19 @@ def special_tokens_in(strings: Sequence[Symbols]) -> list[int]:
 
 
 def search_automaton(
-    strings: Sequence[Symbols],
+    *lists: Sequence[Symbols],
 ) -> tuple[Int[np.ndarray, "nodes symbols"], Int[np.ndarray, "nodes"]]:
     """Each node's successors, and the bytes of the longest string that ends there, or -1.
 
-    The columns are the bytes, and then `special_tokens_in(strings)`.
+    The search for list n starts at node n. The columns are the bytes, and then the lists' special tokens.
     """
+    strings = list(itertools.chain(*lists))
     columns = {BYTES + id_: column for column, id_ in enumerate(special_tokens_in(strings), BYTES)}
     symbols = BYTES + len(columns)
     _limits.check("max_work", symbols * sum(map(len, strings)), "The search for these stop strings")
-    children: list[dict[int, int]] = [{}]
+    children: list[dict[int, int]] = [{} for _ in lists]
     ends = {}
-    for string in strings:
-        node = 0
+    for node, string in ((root, string) for root, own in enumerate(lists) for string in own):
         for symbol in string:
             node = children[node].setdefault(columns.get(symbol, symbol), len(children))
             if node == len(children):
@@ -51,8 +52,9 @@ def search_automaton(
         ends[node] = sum(symbol < BYTES for symbol in string)
 
     next_node = np.zeros((len(children), symbols), np.int32)
+    next_node[: len(lists)] = np.arange(len(lists))[:, None]
     found = np.full(len(children), -1, np.int32)
-    queue = [(0, 0)]  # a node, and the node of its longest proper suffix
+    queue = [(root, root) for root in range(len(lists))]  # a node, and the node of its longest proper suffix
     for node, suffix in queue:
         next_node[node] = next_node[suffix]
         found[node] = ends.get(node, found[suffix])
@@ -63,13 +65,13 @@ def search_automaton(
 
 
 def search_by_tokens(
-    strings: Sequence[Symbols], counts_string: bool, vocabulary: Vocabulary
+    lists: Sequence[Sequence[Symbols]], counts_string: bool, vocabulary: Vocabulary
 ) -> tuple[Int[np.ndarray, "vocab"], Int[np.ndarray, "nodes classes"]]:
     """Each token's class, and the node that it leads to.
 
     Where it completes a string, that is the complement of the bytes past the string, or from its start.
     """
-    next_node, found = search_automaton(strings)
+    next_node, found = search_automaton(*lists)
     # Past a string the automaton only counts bytes: state `counting + n` has counted n.
     counting = START + len(next_node)
     searching = np.arange(START, counting)

@@ -1,6 +1,7 @@
 """Stop strings. A few are a table over tokens, and many are searched for byte by byte."""
 
 import functools
+import itertools
 from typing import NamedTuple, Self
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int
 
+from jfsm._tracing import arrays_for
 from jfsm.matchers.matcher import Matcher, Status
 from jfsm.matchers.search import (
     BYTES,
@@ -25,19 +27,27 @@ _MAX_TABLE_BYTES = 512  # of all the strings. A table over tokens grows with abo
 _UNROLL = 16
 
 
+class StopLists(NamedTuple):
+    """The different lists of stop strings in a call, and which of them each prompt has."""
+
+    lists: tuple[tuple[bytes, ...], ...]
+    chosen: Int[Array | np.ndarray, "prompts"]
+
+
 class Stops(NamedTuple):
     """Allows everything, and stops a row at the first token that completes a stop string.
 
-    A state is the offset of its row in `entries`, and the search starts at 0. A negative one has stopped:
-    its complement is the number of bytes to cut from the text's end.
+    A state is the offset of its row in `entries`, and each list of strings has one to start at. A negative
+    one has stopped: its complement is the number of bytes to cut from the text's end.
     """
 
     entries: Int[Array, "entries"]
     column: Int[Array, "vocab"]
     spellings: Spellings
+    start: Int[Array | np.ndarray, "*prompts"]
 
     def init(self, prompts: int) -> Int[Array, "prompts"]:
-        return jnp.zeros(prompts, jnp.int32)
+        return jnp.broadcast_to(self.start, (prompts,))
 
     def allowed(self, state: Int[Array, "batch"], tokens_left: Int[Array, "batch"] | None) -> None:
         return None
@@ -51,7 +61,7 @@ class Stops(NamedTuple):
         return Status(stopped=state < 0, cut_bytes=jnp.maximum(~state, 0))
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> Self:
-        return self
+        return self._replace(start=self.start[prompts]) if self.start.ndim else self
 
 
 class ByteStops(Stops):
@@ -67,13 +77,14 @@ class ByteStops(Stops):
         return lax.scan(read, state, (self.spellings.window(tokens).T, real), unroll=_UNROLL)[0]
 
 
-def stop_matchers(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> list[Matcher]:
+def stop_matchers(stops: StopLists, include_stop: bool, vocabulary: Vocabulary) -> list[Matcher]:
     """A special token's name stands for that token, and for its spelling as text too."""
-    search = _by_tokens if sum(map(len, stops)) <= _MAX_TABLE_BYTES else _by_bytes
-    matchers: list[Matcher] = [search(stops, include_stop, vocabulary)]
-    if named := _with_special_tokens(stops, vocabulary):
-        matchers.append(_by_bytes(named, include_stop, vocabulary))
-    return matchers
+    search = _by_tokens if sum(map(len, itertools.chain(*stops.lists))) <= _MAX_TABLE_BYTES else _by_bytes
+    searches = [search(stops.lists, include_stop, vocabulary)]
+    if any(named := tuple(_with_special_tokens(each, vocabulary) for each in stops.lists)):
+        searches.append(_by_bytes(named, include_stop, vocabulary))
+    chosen = stops.chosen if len(stops.lists) > 1 else 0
+    return [each._replace(start=arrays_for(chosen).asarray(each.start)[chosen, ...]) for each in searches]
 
 
 def stop_beginnings(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> set[bytes]:
@@ -89,19 +100,22 @@ def _with_special_tokens(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> tu
 
 
 @functools.lru_cache(maxsize=64)
-def _by_tokens(stops: tuple[bytes, ...], include_stop: bool, vocabulary: Vocabulary) -> Stops:
-    token_class, next_node = search_by_tokens(stops, not include_stop, vocabulary)
-    return Stops(*_on_device(next_node, token_class), spellings(vocabulary))
+def _by_tokens(lists: tuple[tuple[bytes, ...], ...], include_stop: bool, vocabulary: Vocabulary) -> Stops:
+    token_class, next_node = search_by_tokens(lists, not include_stop, vocabulary)
+    starts = np.arange(len(lists), dtype=np.int32) * next_node.shape[1]
+    return Stops(*_on_device(next_node, token_class), spellings(vocabulary), starts)
 
 
 @functools.lru_cache(maxsize=4)
-def _by_bytes(stops: tuple[Symbols, ...], include_stop: bool, vocabulary: Vocabulary) -> ByteStops:
-    next_node, found = search_automaton(stops)
+def _by_bytes(lists: tuple[tuple[Symbols, ...], ...], include_stop: bool, vocabulary: Vocabulary) -> Stops:
+    next_node, found = search_automaton(*lists)
     nodes = np.arange(len(found), dtype=np.int32)
     next_node = np.where(found >= 0, ~(found * (not include_stop)), nodes)[next_node]
     column = np.full(len(vocabulary), next_node.shape[1])
-    column[special_tokens_in(stops)] = range(BYTES, next_node.shape[1])
-    return ByteStops(*_on_device(np.column_stack([next_node, nodes]), column), spellings(vocabulary))
+    column[special_tokens_in(list(itertools.chain(*lists)))] = range(BYTES, next_node.shape[1])
+    next_node = np.column_stack([next_node, nodes])
+    starts = nodes[: len(lists)] * next_node.shape[1]
+    return ByteStops(*_on_device(next_node, column), spellings(vocabulary), starts)
 
 
 def _on_device(

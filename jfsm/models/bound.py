@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
+from jfsm._values import read_count
 from jfsm.models.settings import KeyPath, find_settings, hide_settings, show_settings
 from jfsm.tokens import Vocabulary, VocabularyLike, encoder_digest, to_vocabulary
 
@@ -32,18 +33,19 @@ class Bound:
     # Equal vocabularies can encode differently, and `jit` must not swap one for the other.
     _encoder_digest: str = dataclasses.field(repr=False)
     _settings: frozenset[KeyPath] = frozenset()  # the leaves of `weights` that are static
+    context_length: int | None = None
 
     # The function may have no position past the prompt's width plus max_tokens, so nothing is bucketed.
     needs_exact_shapes: ClassVar[bool] = True
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], tuple[Any, ...]]:
         weights = hide_settings(self.weights, self._settings) if self._settings else self.weights
-        static = self.vocabulary, self._apply_fn, self._encoder_digest, self._settings
+        static = self.vocabulary, self._apply_fn, self._encoder_digest, self._settings, self.context_length
         return [(jax.tree_util.GetAttrKey("weights"), weights)], static
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[PyTree]) -> "Bound":
-        [weights], settings = children, static[-1]
+        [weights], settings = children, static[3]
         return cls(show_settings(weights) if settings else weights, *static)
 
     def prefill(
@@ -112,7 +114,9 @@ def _pad_on_right(
     return jnp.take_along_axis(jnp.where(mask, tokens, 0), jnp.argsort(~mask, axis=1, stable=True), axis=1)
 
 
-def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: VocabularyLike) -> Bound:
+def bind(
+    apply_fn: ApplyFn, weights: PyTree, vocabulary: VocabularyLike, *, context_length: int | None = None
+) -> Bound:
     """Makes `params` from a causal `apply_fn(weights, tokens[B, T]) -> logits[B, T, V]`.
 
     Rows are padded on the right, so the function needs no mask. There is no cache, and each step costs a
@@ -123,6 +127,7 @@ def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: VocabularyLike) -> Boun
         weights: Any pytree of arrays. They are the leaves of the result, and its `.weights`. Functions,
             strings and an Equinox module's other settings may be among them, and are static.
         vocabulary: A `Vocabulary` or a tokenizer.
+        context_length: The most tokens that the function can take, if it has a bound.
 
     Example:
         >>> def bigram(weights, tokens):
@@ -135,4 +140,5 @@ def bind(apply_fn: ApplyFn, weights: PyTree, vocabulary: VocabularyLike) -> Boun
     if not callable(apply_fn):
         raise Error(f"`apply_fn` must be a function of (weights, tokens), not a {type(apply_fn).__name__}.")
     vocabulary = to_vocabulary(vocabulary)
-    return Bound(weights, vocabulary, apply_fn, encoder_digest(vocabulary), find_settings(weights))
+    most = None if context_length is None else read_count("context_length", context_length)
+    return Bound(weights, vocabulary, apply_fn, encoder_digest(vocabulary), find_settings(weights), most)

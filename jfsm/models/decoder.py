@@ -1,6 +1,7 @@
 """One decoder for every family. `Config` says where they differ."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jfsm._tracing import is_traced
 from jfsm.models import passes
 from jfsm.models.config import Config
 from jfsm.models.generation_config import generation_options, read_settings
-from jfsm.models.layers.cache import Cache, Extended
+from jfsm.models.layers.cache import Cache, Extended, Prefix
 from jfsm.models.modules import Group, plain
 from jfsm.models.origin import Identity, Origin
 from jfsm.models.weights import Weights
@@ -86,12 +87,14 @@ class Decoder(Group):
             raise Error(f"max_len={max_len} must include the prompt's width, {tokens.shape[1]}.")
         return passes.prefill(self._config, plain(self), tokens, mask, max_len)
 
-    def step(self, token: Int[Array, "batch"], cache: Cache) -> tuple[Float[Array, "batch vocab"], Cache]:
+    def step(
+        self, token: Int[Array, "batch"], cache: Cache, prefixes: Sequence[Prefix] = ()
+    ) -> tuple[Float[Array, "batch vocab"], Cache]:
         """The logits after one more token in each row. They are NaN in a row whose cache was full."""
         token = jnp.asarray(token)
         if token.shape != cache.position.shape:
             raise Error(f"step takes one token per row, of shape {cache.position.shape}, not {token.shape}.")
-        return passes.step(self._config, plain(self), token, cache)
+        return passes.step(self._config, plain(self), token, cache, tuple(prefixes))
 
     def take(self, cache: Cache, rows: Int[Array, "rows"]) -> Cache:
         """The cache of these rows."""
@@ -106,13 +109,13 @@ class Decoder(Group):
         return passes.new_cache(self._config, plain(self), batch_size, max_len)
 
     def extend(
-        self, tokens: Int[Array, "batch time"], cache: Cache
+        self, tokens: Int[Array, "batch time"], cache: Cache, prefixes: Sequence[Prefix] = ()
     ) -> tuple[Float[Array, "batch time width"], Extended]:
         """The features after each of several more tokens in each row. They are NaN past the cache's end."""
         tokens = jnp.asarray(tokens)
         if tokens.shape[:-1] != cache.position.shape:
             raise Error(f"extend takes tokens of shape [{len(cache.position)}, time], not {tokens.shape}.")
-        return passes.extend(self._config, plain(self), tokens, cache)
+        return passes.extend(self._config, plain(self), tokens, cache, tuple(prefixes))
 
     def commit(self, extended: Extended, counts: Int[Array, "batch"]) -> Cache:
         """The cache with the first `counts` of the tokens that `extend` gave each row."""
@@ -121,6 +124,15 @@ class Decoder(Group):
     def put(self, cache: Cache, rows: Int[Array, "rows"], source: Cache) -> Cache:
         """The cache with these rows replaced by those of `source`, whose `max_len` may be another."""
         return passes.put(cache, rows, source)
+
+    def fork(self, cache: Cache, rows: Int[Array, "rows"], max_len: int) -> Cache:
+        """A cache for `max_len` tokens after these rows of `cache`, which its passes then take as a prefix."""
+        return passes.fork(self._config, plain(self), cache, rows, max_len)
+
+    @property
+    def max_forked_length(self) -> int:
+        """LongRoPE reads all of a row again when it outgrows its short length, so no prefix lasts past that."""
+        return self._config.short_length or self.context_length
 
     def __repr__(self) -> str:
         config, leaves = self._config, jax.tree.leaves(self)

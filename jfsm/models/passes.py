@@ -5,7 +5,8 @@ rotations, softmax and logits) is float32.
 """
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jfsm.models.config import Attention, Block, Config
-from jfsm.models.layers.attention import capped
+from jfsm.models.layers.attention import SharedKeys, capped, groups_of
 from jfsm.models.layers.cache import (
     Cache,
     Extended,
     KeysValues,
+    Prefix,
     committed,
     empty_cache,
+    forked,
     from_prompts,
     is_ring,
     reordered,
@@ -29,7 +32,7 @@ from jfsm.models.layers.cache import (
     with_rows,
     with_tokens,
 )
-from jfsm.models.layers.layer import Given, apply_layer
+from jfsm.models.layers.layer import LayerInputs, apply_layer
 from jfsm.models.layers.norms import norm
 from jfsm.models.layers.products import GPU_ROWS, is_slow_on_gpu, linear
 from jfsm.models.layers.recurrence import Writes
@@ -77,15 +80,15 @@ def prefill(
 @functools.partial(jax.jit, static_argnames="config")
 @keeps_shards
 def step(
-    config: Config, weights: Weights, token: Int[Array, "batch"], cache: Cache
+    config: Config, weights: Weights, token: Int[Array, "batch"], cache: Cache, prefixes: Sequence[Prefix]
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
     tokens, positions = token[:, None], cache.position[:, None]
     x = _embed(config, weights, tokens, positions)
-    x = jnp.where((positions < room(config, cache))[:, :, None], x, jnp.nan)
+    x = jnp.where((positions - cache.start[:, None] < room(config, cache))[:, :, None], x, jnp.nan)
 
     def run(x: Float[Array, "batch copies width"]) -> tuple[Float[Array, "batch vocab"], Cache]:
-        x, layers = _through_layers(config, weights, x, tokens, positions, cache.position, cache.layers)
-        after = Cache(layers, cache.position + 1, with_tokens(cache, tokens))
+        x, layers = _through_layers(config, weights, x, tokens, positions, cache.position, cache, prefixes)
+        after = Cache(layers, cache.position + 1, cache.start, with_tokens(cache, tokens))
         x, after = _reread(config, weights, x, after, cache.position, 1)
         return logits(config, weights, x)[:, 0], after
 
@@ -101,20 +104,24 @@ def step(
 @functools.partial(jax.jit, static_argnames="config")
 @keeps_shards
 def extend(
-    config: Config, weights: Weights, tokens: Int[Array, "batch time"], cache: Cache
+    config: Config,
+    weights: Weights,
+    tokens: Int[Array, "batch time"],
+    cache: Cache,
+    prefixes: Sequence[Prefix],
 ) -> tuple[Float[Array, "batch time width"], Extended]:
     start, time = cache.position, tokens.shape[1]
     positions = start[:, None] + jnp.arange(time, dtype=jnp.int32)[None]
     x = _embed(config, weights, tokens, positions)
-    x, given = _through_layers(config, weights, x, tokens, positions, start, cache.layers, tentative=True)
+    x, given = _through_layers(config, weights, x, tokens, positions, start, cache, prefixes, tentative=True)
     layers, waiting = [], []
     for block, past, new in zip(config.layers, cache.layers, given, strict=True):
         waits = isinstance(new, Writes) or (isinstance(past, KeysValues) and is_ring(block.mixer, past))
         layers.append(past if waits else new)
         waiting.append(new if waits else None)
-    cache = Cache(layers, start, with_tokens(cache, tokens))
+    cache = Cache(layers, start, cache.start, with_tokens(cache, tokens))
     x, _ = _reread(config, weights, x, cache._replace(position=start + time), start, time)
-    x = jnp.where((positions < room(config, cache))[:, :, None], x, jnp.nan)
+    x = jnp.where((positions - cache.start[:, None] < room(config, cache))[:, :, None], x, jnp.nan)
     return x, Extended(cache, waiting, tokens)
 
 
@@ -133,6 +140,12 @@ def new_cache(config: Config, weights: Weights, batch_size: int, max_len: int) -
         next((layer["qkv"] for layer in weights["layers"] if "qkv" in layer), weights["norm"])
     )
     return with_hints(empty_cache(config, batch_size, max_len, dtype))
+
+
+@functools.partial(jax.jit, static_argnames=("config", "max_len"))
+@keeps_shards
+def fork(config: Config, weights: Weights, cache: Cache, rows: Int[Array, "rows"], max_len: int) -> Cache:
+    return with_hints(forked(new_cache(config, weights, len(rows), max_len), cache, rows))
 
 
 @jax.jit
@@ -198,7 +211,7 @@ def _read(
     """Runs whole rows, padded on the right, through the layers."""
     positions = jnp.minimum(jnp.arange(tokens.shape[1])[None], jnp.maximum(lengths[:, None] - 1, 0))
     x = _embed(config, weights, tokens, positions)
-    return _through_layers(config, weights, x, tokens, positions, lengths, [None] * len(config.layers))
+    return _through_layers(config, weights, x, tokens, positions, lengths)
 
 
 def _read_into_cache(
@@ -214,7 +227,9 @@ def _read_into_cache(
         for new, block in zip(given, config.layers, strict=True)
     ]
     kept = jnp.pad(tokens.astype(jnp.int32), ((0, 0), (0, max_len - tokens.shape[1])))
-    return x, with_hints(Cache(layers, lengths, kept if config.short_length else None))
+    return x, with_hints(
+        Cache(layers, lengths, jnp.zeros_like(lengths), kept if config.short_length else None)
+    )
 
 
 def _through_layers(
@@ -224,20 +239,27 @@ def _through_layers(
     tokens: Int[Array, "batch time"],
     positions: Int[Array, "batch time"],
     lengths: Int[Array, "batch"],
-    pasts: list[Any],
+    cache: Cache | None = None,
+    prefixes: Sequence[Prefix] = (),
     tentative: bool = False,
 ) -> tuple[Float[Array, "batch copies_or_time width"], list[Any]]:
     rotations = {rope: rotation_at(rope, positions, lengths) for rope in config.ropes}
     own_inputs = _layer_inputs(config, weights, x, tokens)
+    pasts: list[Any] = [None] * len(config.layers) if cache is None else cache.layers
+    groups = [] if cache is None else [(prefix[0].layers, groups_of(cache, prefix)) for prefix in prefixes]
+    filled = lengths if cache is None else cache.filled
     kept: list[Any] = []
     for index, (block, layer) in enumerate(zip(config.layers, weights["layers"], strict=True)):
-        given = Given(
-            lengths, None, pasts[index], None, None if own_inputs is None else own_inputs[:, :, index]
-        )
-        if isinstance(block.mixer, Attention) and block.mixer.rope:
-            given = given._replace(rotation=rotations[block.mixer.rope])
-        if isinstance(block.mixer, Attention) and (source := block.mixer.source) is not None:
-            given = given._replace(past=pasts[source], lent=kept[source])
+        own_input = None if own_inputs is None else own_inputs[:, :, index]
+        given = LayerInputs(filled, None, pasts[index], None, own_input)
+        if isinstance(mixer := block.mixer, Attention):
+            source = index if mixer.source is None else mixer.source
+            given = given._replace(
+                rotation=rotations[mixer.rope] if mixer.rope else None,
+                past=pasts[source],
+                lent=None if mixer.source is None else kept[source],
+                shared=tuple(SharedKeys(cast(KeysValues, layers[source]), each) for layers, each in groups),
+            )
         x, new = apply_layer(config, block, layer, x, given, tentative)
         kept.append(new)
     return x, kept

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.engine.programs import decode_loop
-from jfsm.decode.inputs.call import read_call
 from tests.decode.toys import Script, constant, vocabulary_of
 
 PIECES = [*'abc019 ,:.-"[]{}\n', "ab", '",', '"]', '{"', '":', "true", "10"]
@@ -43,15 +41,14 @@ def test_every_sample_matches_at_every_budget(constraint):
     for budget in range(1, 25):
         options = {"max_tokens": budget, "key": jax.random.key(budget), "close_in_budget": True}
         try:
-            call = read_call(RANDOM, fsm, np.arange(25)[:, None], num_samples=6, **options)
+            out = jfsm.generate(RANDOM, fsm, np.arange(25)[:, None], num_samples=6, **options)
         except jfsm.UnsatisfiableError:
             assert samples == 0
             continue
-        out, _ = decode_loop(RANDOM, call.request, call.sizes)  # one program for all budgets
         assert out.matched.all()
         assert out.lengths.max() <= budget
-        assert all(is_valid(constraint, text) for text in out.text)
-        samples += len(out.text)
+        assert all(is_valid(constraint, text) for texts in out.text for text in texts)
+        samples += out.lengths.size
     assert samples >= 2_000
 
 

@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 import jfsm
-from jfsm.decode.engine.programs import decode_loop
 from jfsm.decode.engine.sampling import Sampler, sample
-from jfsm.decode.inputs.shapes import fit_shapes
-from jfsm.decode.model import Prompts
+from jfsm.decode.inputs.tuning import fit_shapes
+from jfsm.decode.prompts import Prompts
 from tests.decode.toys import Script, constant, random_bound, vocabulary_of
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -69,28 +68,31 @@ def test_generate_lowers_to_a_loop_without_callbacks(platform):
     assert not re.search(r"stablehlo\.(custom_call|send|recv|infeed|outfeed)|callback\b", module)
 
 
-def compilations_for_twenty_patterns(vocabulary):
+def compilations_for_twenty_patterns(vocabulary, compiled):
     params = constant(vocabulary, np.random.default_rng(0).normal(size=len(vocabulary)))
     stops = [None, "\n", ["END", "###"], *(f"stop {index}" for index in range(17))]
-    before = decode_loop._cache_size()
     for index, (pattern, stop) in enumerate(zip(PATTERNS, stops, strict=True)):
         prompt = [0] * (1 + index % 9)
         options = {"max_tokens": 20 + index % 3, "stop_at": stop, "temperature": index % 3 * 0.7}
         out = jfsm.generate(params, jfsm.regex(pattern), prompt, key=KEYS[0], **options)
         assert out.finish_reason != jfsm.Finish.ERROR
-    return decode_loop._cache_size() - before
+    return compiled.count("_run")
 
 
-def test_twenty_patterns_and_stop_strings_compile_the_loop_at_most_twice():
+def test_twenty_patterns_and_stop_strings_compile_the_loop_at_most_twice(compiled):
     pairs = [first + second for first in string.ascii_lowercase for second in string.printable]
     assert (
-        1 <= compilations_for_twenty_patterns(vocabulary_of(*(bytes([b]) for b in range(256)), *pairs)) <= 2
+        1
+        <= compilations_for_twenty_patterns(
+            vocabulary_of(*(bytes([b]) for b in range(256)), *pairs), compiled
+        )
+        <= 2
     )
 
 
 @pytest.mark.hub
-def test_they_do_on_a_real_vocabulary_too(smollm):
-    assert 1 <= compilations_for_twenty_patterns(smollm.vocabulary) <= 2
+def test_they_do_on_a_real_vocabulary_too(smollm, compiled):
+    assert 1 <= compilations_for_twenty_patterns(smollm.vocabulary, compiled) <= 2
 
 
 def test_jit_scan_and_vmap_give_the_eager_result():
@@ -106,7 +108,7 @@ def test_jit_scan_and_vmap_give_the_eager_result():
 
 
 def test_calls_near_the_end_of_the_context_share_their_shapes():
-    params = types.SimpleNamespace(context_length=1024)
+    params = types.SimpleNamespace(kind=types.SimpleNamespace(context_length=1024, needs_exact_shapes=False))
     prompts = Prompts(np.zeros((1, 800), np.int32), np.ones((1, 800), bool), np.zeros(1, bool))
     fitted = [fit_shapes(params, prompts, max_tokens) for max_tokens in (10, 11, 60)]
     assert {(prompts.tokens.shape[1], capacity) for prompts, capacity in fitted} == {(960, 64)}

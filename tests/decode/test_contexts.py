@@ -12,8 +12,8 @@ import transformers
 import jfsm
 from jfsm import Finish, processors
 from jfsm.decode.inputs import tuning
-from jfsm.decode.inputs.call import read_call
 from jfsm.decode.inputs.contexts import read_context
+from jfsm.decode.model import adapt
 from tests.decode.passes import assert_same, model
 from tests.decode.toys import Wrapped, byte_tokenizer, random_bound, tiny_llama, vocabulary_of
 
@@ -170,27 +170,12 @@ def test_a_chat_goes_on_from_what_its_context_holds():
         jfsm.generate(params, None, chat[-1:], context=out.context, max_tokens=1)
 
 
-@pytest.mark.slow
-def test_long_prompts_are_read_in_chunks_and_a_shared_prefix_once():
-    params = model(PARAMS)
-    for prompts, shared in [
-        ([IDS[:65], IDS[1:4], IDS[2:66]], None),
-        ([[*IDS[:70], 20], IDS[:90], IDS[:71]], 70),
-    ]:
-        call = read_call(params, FSM, prompts, **OPTIONS)
-        assert 0 < call.sizes.chunks[-1] < 64
-        assert (call.request.past and call.request.past.length.tolist()) == (shared and [shared] * 3)
-        assert_same(jfsm.generate(params, FSM, prompts, **OPTIONS), fresh(params, FSM, prompts, **OPTIONS))
-
-
-def test_one_long_prompt_is_read_in_chunks_of_two_sizes():
-    params = tiny_llama()
-    for length in (257, 300, 384):
-        prompt = np.resize(IDS, length)
-        assert read_call(params, None, prompt, max_tokens=2).sizes.chunks == (256, 32)
-        assert_same(
-            jfsm.generate(params, None, prompt, max_tokens=2), fresh(params, None, prompt, max_tokens=2)
-        )
+@pytest.mark.parametrize("lengths", [[65, 3, 64], [257], [384]])
+def test_long_prompts_are_read_in_chunks(lengths):
+    params, prompts = model(PARAMS), [np.resize(IDS[row:], length) for row, length in enumerate(lengths)]
+    assert_same(
+        jfsm.generate(params, None, prompts, max_tokens=2), fresh(params, None, prompts, max_tokens=2)
+    )
 
 
 def test_a_full_context_is_refused():
@@ -198,7 +183,7 @@ def test_a_full_context_is_refused():
     context = jfsm.prefill(params, [0, 1, 2], max_len=8)
     assert jfsm.generate(params, jfsm.regex("a{3}"), [0, 0], context=context, max_tokens=3).text == "aaa"
     with pytest.raises(
-        jfsm.LimitError, match=r"context is full: its 3 tokens, the prompt's 2 .* max_len of 8"
+        jfsm.LimitError, match=r"context is full: its tokens and the prompt's are 5.* max_len of 8"
     ):
         jfsm.generate(params, None, [0, 0], context=context, max_tokens=4)
     with pytest.raises(jfsm.LimitError, match="context is full"):
@@ -241,7 +226,7 @@ def test_a_change_to_any_weight_is_noticed(dtype):
             jfsm.generate(
                 jax.tree.map(lambda _, other=other: other, params), None, [0], context=context, max_tokens=1
             )
-    assert read_context(jax.tree.map(np.asarray, params), context) is context
+    assert read_context(adapt(jax.tree.map(np.asarray, params)), context) is context
 
 
 def test_weights_that_are_changed_in_place_are_noticed():

@@ -11,6 +11,7 @@ import tokenizers
 import jfsm
 from jfsm import Finish, processors
 from jfsm.decode.inputs import tuning
+from jfsm.decode.model import adapt
 from tests.decode.passes import assert_same, model
 from tests.decode.toys import Wrapped, byte_tokenizer, random_bound, vocabulary_of
 
@@ -178,7 +179,7 @@ def test_by_default_a_pass_drafts_only_while_that_pays(monkeypatch):
 )
 def test_the_default_follows_the_model_the_batch_and_the_device(monkeypatch, device, guesses):
     monkeypatch.setattr(tuning, "_device", lambda: device)
-    large, small = random_bound(LETTERS, positions=1000), random_bound(LETTERS)
+    large, small = adapt(random_bound(LETTERS, positions=1000)), adapt(random_bound(LETTERS))
     assert [tuning.drafting(large, rows, None, 64).tokens for rows in (1, 4, 8, 16, 64)] == guesses
     assert tuning.drafting(small, 1, None, 64).tokens == 0
 

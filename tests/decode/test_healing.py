@@ -13,9 +13,6 @@ import regex
 
 import jfsm
 from jfsm import Finish
-from jfsm.decode.engine.programs import decode_loop
-from jfsm.decode.inputs import windows
-from jfsm.matchers import then
 from tests.decode.passes import assert_same, prompts_of
 from tests.decode.toys import (
     Wrapped,
@@ -150,12 +147,11 @@ def test_half_a_character_is_healed():
     assert jfsm.generate(params, jfsm.regex("aa"), [0, 1], heal=True, max_tokens=4).text == "aa"
 
 
-def test_a_new_prompt_compiles_nothing():
-    def programs_after(prompt):
+def test_a_new_prompt_compiles_nothing(compiled):
+    for prompt in ([0, 3], [1, 2, 8], [SPECIAL]):
+        compiled.clear()
         jfsm.generate(UNIFORM, jfsm.regex("[ab]+"), prompt, heal=True, max_tokens=4)
-        return decode_loop._cache_size(), then._enter._cache_size()
-
-    assert programs_after([0, 3]) == programs_after([1, 2, 8]) == programs_after([SPECIAL])
+        assert prompt == [0, 3] or not compiled
 
 
 def test_a_catalogue_keeps_its_own_tokens():
@@ -236,7 +232,8 @@ def test_every_function_heals_by_default():
 
 
 def test_each_of_many_constraints_decides_for_its_own_row(monkeypatch):
-    monkeypatch.setattr(windows, "_MANY_CONSTRAINTS", 1)
+    for module in ("inputs.call", "running"):
+        monkeypatch.setattr(f"jfsm.decode.{module}.MANY_CONSTRAINTS", 1)
     fsm = [jfsm.regex("a{2}"), jfsm.regex(":"), jfsm.regex(":+"), jfsm.regex("b"), None]
     params, prompts = random_bound(VOCABULARY), [[0, 3]] * 5
     out = jfsm.generate(params, fsm, prompts, batch_size=1, max_tokens=3)

@@ -12,7 +12,6 @@ import pytest
 
 import jfsm
 from jfsm import Finish
-from jfsm.decode.engine.programs import decode_loop
 from jfsm.processors import frequency_penalty, logit_bias, min_tokens, presence_penalty, repetition_penalty
 from tests.decode.toys import Script, constant, random_bound, vocabulary_of
 
@@ -104,18 +103,19 @@ def test_scores_carry_a_processors_state_across_chunks_and_have_gradients():
     assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient))
 
 
-def test_a_bias_on_a_masked_token_changes_nothing_and_new_values_compile_nothing():
+def test_a_bias_on_a_masked_token_changes_nothing_and_new_values_compile_nothing(compiled):
     def run(biases, penalty=1.0, least=0, temperature=0.7):
         processors = [logit_bias(biases), repetition_penalty(penalty), presence_penalty(penalty - 1)]
         processors += [frequency_penalty(penalty - 1), min_tokens(least)]
         options = {"key": KEY, "temperature": temperature, "processors": processors, "max_tokens": 12}
         return jfsm.generate(PARAMS, jfsm.regex("[abc]+"), PROMPTS, **options)
 
-    plain, programs = run({}), decode_loop._cache_size()
+    plain = run({})
+    compiled.clear()
     results = (dataclasses.replace(out, _sampled_with=None) for out in (run({3: 100}), plain))
     jax.tree.map(np.testing.assert_array_equal, *results)
     assert run({0: 100, 1: -np.inf}, 1.5, 4, temperature=0).text == ["a" * 12] * 3
-    assert decode_loop._cache_size() == programs
+    assert not compiled
 
 
 def test_a_bias_of_minus_infinity_bars_a_token_even_when_it_is_the_only_one():

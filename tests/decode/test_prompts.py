@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 import jfsm
 from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.model import adapt
 from tests.decode.toys import constant, random_bound
 from tests.tokenizer_kinds import KINDS, tokenizer_of_kind
 
@@ -33,7 +34,7 @@ TOKENIZER = chatty()
 
 def rows(prompt, mask=None, options=None, tokenizer=TOKENIZER):
     params = constant(jfsm.Vocabulary.from_tokenizer(tokenizer), [0])
-    prompts, _ = read_prompts(params, prompt, mask, options)
+    prompts, _ = read_prompts(adapt(params), prompt, {"prompt_mask": mask, "chat_options": options})
     return [row[kept].tolist() for row, kept in zip(prompts.tokens, prompts.mask, strict=True)]
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import jfsm
 from jfsm import Finish, _progress
-from jfsm.decode.inputs import windows
+from jfsm.decode import running
+from jfsm.decode.engine import driver
 from jfsm.tokens import compiler
 from tests.decode.passes import assert_same, model
 from tests.decode.toys import Wrapped, constant, random_bound, reciting, tiny_llama, vocabulary_of
@@ -99,7 +100,7 @@ def test_a_bound_function_is_given_one_width():
 
 @pytest.mark.slow
 def test_batches_equal_one_call_and_show_progress(capsys, monkeypatch):
-    monkeypatch.setattr(windows, "_BATCHES", 2)
+    monkeypatch.setattr(running, "_BATCHES", 2)
     prompts = ["a", "bc", "def", "g", "hi"]
     constraints = [jfsm.regex("[a-z]{12}"), None, jfsm.choice(["yes", "no"]), None, jfsm.regex("[0-9]+")]
     options = {"key": KEY, "max_tokens": 14, "num_samples": 2}
@@ -117,13 +118,13 @@ def test_an_interrupt_comes_within_a_few_passes_and_keeps_the_finished_batches(m
         chunks.append(next_chunk(*arguments))
         return chunks[-1]
 
-    next_chunk, chunks, results = jfsm.decode.engine.programs.next_chunk, [], []
-    monkeypatch.setattr("jfsm.decode.engine.programs.next_chunk", interrupted)
+    next_chunk, chunks, results = driver._run, [], []
+    monkeypatch.setattr(driver, "_run", interrupted)
     fsm = [jfsm.regex("a"), jfsm.regex("a{99}")]
     with pytest.raises(KeyboardInterrupt):
         results.extend(jfsm.generate_batches(reciting(LETTERS, [0]), fsm, [[0], [0]], batch_size=1))
     assert [batch.text for batch in results] == [["a"]]
-    assert chunks[-1][0].lengths.sum() == 16
+    assert chunks[-1][0][0].lengths.sum() == 16
 
 
 def numbers(count):

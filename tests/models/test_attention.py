@@ -66,10 +66,9 @@ def test_a_step_sees_the_filled_slots_of_its_own_row(heads, filled, dtype):
     queries, seen = arrays(len(filled), heads, 1, slots, dtype)
     visible = np.arange(slots)[None, None] < filled[:, None, None]
     chosen = functools.partial(attention.attend_to_filled, cap=None, negligible_bytes=0)
-    for attend in (cudnn.attend_to_filled, chosen):
-        assert_attends(
-            jax.jit(attend, static_argnums=3)(queries, seen, filled, SCALE), queries, seen, visible
-        )
+    for attend, setting in ((cudnn.attend_to_filled, SCALE), (chosen, windowed(None))):
+        found = jax.jit(attend, static_argnums=3)(queries, seen, filled, setting)
+        assert_attends(found, queries, seen, visible)
 
 
 @pytest.mark.parametrize("window", [None, 300])

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 import jfsm
 from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.model import adapt
 from tests.tokenizer_kinds import tokenizer_of_kind, varied_texts
 
 TEXTS = varied_texts(1000)
@@ -64,7 +65,7 @@ def test_gpt2_names_no_token_but_has_a_start_and_an_end(checkpoint):
     (folder / "tokenizer_config.json").unlink()
     params = jfsm.load(folder)
     assert params.vocabulary.eos_ids == (256,)
-    assert read_prompts(params, "", None)[0].tokens.tolist() == [[256]]
+    assert read_prompts(adapt(params), "", {})[0].tokens.tolist() == [[256]]
 
 
 def test_a_checkpoint_from_before_tokenizer_json(checkpoint):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, UInt32
+from jaxtyping import Bool, Float, UInt32
 
 _SIGN = 1 << 31
 _GPU_BITS = 4
@@ -13,15 +13,26 @@ _GPU_BLOCK, _GPU_ROWS = 4096, 16
 
 
 def cutoff(
-    values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], *, count: bool
+    values: Float[Array, "batch vocab"],
+    needed: Float[Array, "#batch"],
+    is_wanted: Bool[Array, ""],
+    *,
+    count: bool,
 ) -> Float[Array, "batch 1"]:
     """The highest value such that those at or above it have the `needed` sum, or with `count`, number.
 
     It is found from its highest bit down. If no value will do, the result is NaN, which no value is below.
+    A CPU gives that at once unless the result `is_wanted`.
     """
     # A GPU pays for each kernel that it launches, and a CPU for each comparison.
     wide, narrow = (functools.partial(search, count=count) for search in (_in_wide_rounds, _bit_by_bit))
-    return _float_of_rank(lax.platform_dependent(values, needed, cuda=wide, default=narrow))[:, None]
+
+    def if_wanted(*given: Array) -> UInt32[Array, "batch"]:
+        return lax.cond(is_wanted, narrow, lambda *_: jnp.zeros(len(values), jnp.uint32), *given)
+
+    return _float_of_rank(lax.platform_dependent(values, needed, cuda=wide, cpu=if_wanted, default=narrow))[
+        :, None
+    ]
 
 
 def _bit_by_bit(

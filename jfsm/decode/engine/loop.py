@@ -1,22 +1,21 @@
-"""The sampling loop over one batch, with nothing left to the host."""
+"""The sampling loop over one batch."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jfsm._trees import repeat_rows
 from jfsm.decode.engine.drafts import Draft, next_draft, no_draft
+from jfsm.decode.engine.driver import Progress, Until
 from jfsm.decode.engine.picks import write_many, write_one
-from jfsm.decode.engine.randomness import draw_uniforms
-from jfsm.decode.engine.reading import read_copies
+from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Rows, as_generation, first_rows
-from jfsm.decode.engine.stages import grown_cache, holds_a_pass
-from jfsm.decode.model import Model, cursors_of
+from jfsm.decode.engine.sampling import draw_uniforms, sample_keys
+from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Generation
 
 
@@ -28,6 +27,14 @@ class Batch(NamedTuple):
     uniforms: Float[Array, "batch capacity 2"]
     draft: Draft | None
 
+    @property
+    def running(self) -> Bool[Array, "batch"]:
+        return self.rows.finish == RUNNING
+
+    @property
+    def longest(self) -> Int[Array, ""]:
+        return jnp.where(self.running, self.rows.cursor.length, 0).max()
+
 
 class Carry(NamedTuple):
     step: Int[Array, ""]  # passes of the model so far; no row's place depends on it
@@ -35,101 +42,76 @@ class Carry(NamedTuple):
     batch: Batch
 
     @property
-    def running(self) -> Bool[Array, "batch"]:
-        return self.batch.rows.finish == RUNNING
-
-    @property
     def kept(self) -> PyTree:
         return self.cache
 
 
-def begin(params: Model, request: Request, sizes: Sizes) -> Carry:
-    """The first token comes from the prefill, so the model never runs after the last one."""
-    rows, copies = first_rows(request, sizes), sizes.samples or 1
-    spare_last = rows.finish[::copies] != RUNNING if sizes.keep_cache else None
-    logits, cache = read_copies(params, request.prompts, request.past, sizes, spare_last)
-    keys, count = repeat_rows(request.with_row_keys().key, copies), len(rows.finish)
-    sample = None if sizes.samples is None else jnp.arange(count) % copies
-    uniforms = draw_uniforms(keys, sample, count, sizes.capacity)
-    return Carry(jnp.int32(1), cache, first_batch(request, sizes, rows, uniforms, logits))
+class Sampling(NamedTuple):
+    """A `Loop`. The first token comes from the prompt's logits, so the model never runs after the last one."""
 
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: Array) -> Carry:
+        prompt, sample = jnp.divmod(jnp.arange(len(logits)), sizes.copies)
+        keys = None if request.keys is None else request.keys[prompt]
+        keys = keys if sizes.samples is None else sample_keys(keys, sample)
+        return Carry(jnp.int32(1), None, first_batch(request, sizes, keys, logits))
 
-def first_batch(
-    request: Request,
-    sizes: Sizes,
-    rows: Rows,
-    uniforms: Float[Array, "batch capacity 2"],
-    logits: Float[Array, "batch logits"],
-) -> Batch:
-    token, rows = write_one(request, rows, uniforms, logits)
-    if not sizes.drafting.tokens:
-        return Batch(token, rows, uniforms, None)
-    return Batch(
-        token, rows, uniforms, next_draft(request, rows, no_draft(rows, sizes.drafting), sizes.drafting)
-    )
+    def run(self, model: AdaptedModel, request: Request, sizes: Sizes, carry: Carry, until: Until) -> Carry:
+        return run_while(model, request, sizes, carry, lambda c: until.allows(self.progress(sizes, c)))
 
+    def progress(self, sizes: Sizes, carry: Carry) -> Progress:
+        batch = carry.batch
+        return Progress(batch.running.any(), carry.step, batch.longest, drafts_pay=_drafts_pay(sizes, batch))
 
-def run(params: Model, request: Request, sizes: Sizes, carry: Carry, until: Int[Array, ""]) -> Carry:
-    def goes_on(carry: Carry) -> Bool[Array, ""]:
-        return carry.running.any() & (carry.step < until) & fits(request, sizes, carry)
-
-    return run_while(params, request, sizes, carry, goes_on)
-
-
-def fits(request: Request, sizes: Sizes, carry: Carry) -> Bool[Array, ""] | bool:
-    """Whether this stage's cache holds another pass."""
-    longest = jnp.where(carry.running, carry.batch.rows.cursor.length, 0).max()
-    return holds_a_pass(sizes, request.prompts, longest)
-
-
-def grow(params: Model, request: Request, sizes: Sizes, carry: Carry) -> Carry:
-    return carry._replace(cache=grown_cache(params, sizes, request.prompts, carry.cache, len(carry.running)))
-
-
-def results(request: Request, carry: Carry) -> Generation:
-    return as_generation(request.rules, carry.batch.rows)
+    def results(self, request: Request, sizes: Sizes, carry: Carry) -> Generation:
+        return as_generation(request.rules, carry.batch.rows)
 
 
 def run_while(
-    params: Model, request: Request, sizes: Sizes, carry: Carry, goes_on: Callable[[Carry], Bool[Array, ""]]
+    model: AdaptedModel, request: Request, sizes: Sizes, carry: Carry, goes_on: Callable[[Carry], Array]
 ) -> Carry:
-    guesses, cost, _ = sizes.drafting
+    def passes(drafts: bool, carry: Carry) -> Carry:
+        def holds(carry: Carry) -> Bool[Array, ""]:
+            pays = _drafts_pay(sizes, carry.batch)
+            return goes_on(carry) if pays is None else goes_on(carry) & (pays == drafts)
 
-    def passes(guesses: int, holds: Callable[[Carry], Bool[Array, ""]], carry: Carry) -> Carry:
-        return lax.while_loop(holds, lambda carry: _pass(params, request, sizes, carry, guesses), carry)
+        return lax.while_loop(holds, lambda carry: _pass(model, request, sizes, carry, drafts), carry)
 
-    if cost is None:
-        return passes(guesses, goes_on, carry)
+    if sizes.drafting.cost is None or sizes.drafts is not None:
+        return passes(sizes.drafting.tokens > 0 if sizes.drafts is None else sizes.drafts, carry)
+    # Two loops in turn, since a branch between the two kinds of pass would copy the cache.
+    return lax.while_loop(goes_on, lambda carry: passes(True, passes(False, carry)), carry)
 
-    def pays(carry: Carry) -> Bool[Array, ""]:
-        assert carry.batch.draft is not None
-        return carry.batch.draft.pays(carry.running, cost)
 
-    def plain_then_drafted(carry: Carry) -> Carry:
-        """Two loops in turn, since a branch between the two kinds of pass would copy the cache."""
-        carry = passes(0, lambda carry: goes_on(carry) & ~pays(carry), carry)
-        return passes(guesses, lambda carry: goes_on(carry) & pays(carry), carry)
+def _drafts_pay(sizes: Sizes, batch: Batch) -> Bool[Array, ""] | None:
+    return (
+        batch.draft.pays(batch.running, sizes.drafting.cost) if batch.draft and sizes.drafting.cost else None
+    )
 
-    return lax.while_loop(goes_on, plain_then_drafted, carry)
+
+def first_batch(request: Request, sizes: Sizes, keys: Any, logits: Array) -> Batch:
+    """With a row for each of the logits."""
+    rows, uniforms = first_rows(request, sizes, len(logits)), draw_uniforms(keys, len(logits), sizes.capacity)
+    token, rows = write_one(request, rows, uniforms, logits)
+    drafting = sizes.drafting
+    draft = next_draft(request, rows, no_draft(rows, drafting), drafting) if drafting.tokens else None
+    return Batch(token, rows, uniforms, draft)
 
 
 @jax.named_scope("pass")
-def _pass(params: Model, request: Request, sizes: Sizes, carry: Carry, guesses: int) -> Carry:
-    token, before, uniforms, draft = carry.batch
+def _pass(model: AdaptedModel, request: Request, sizes: Sizes, carry: Carry, drafts: bool) -> Carry:
+    (token, before, uniforms, draft), prefixes = carry.batch, prefixes_of(request.pasts)
     # `step` moves the cursors of finished rows too, which would spoil a cache that is kept.
-    if not guesses and not sizes.keep_cache:
-        logits, cache = params.step(token, carry.cache)
+    if not drafts and not sizes.keep_cache:
+        logits, cache = model.step(token, carry.cache, prefixes)
         token, rows = write_one(request, before, uniforms, logits)
     else:
-        cursors = cursors_of(params)
-        assert cursors is not None
-        tokens = jnp.column_stack([token, draft.tokens]) if guesses and draft else token[:, None]
-        hidden, extended = cursors.extend(tokens, carry.cache)
-        logits = cursors.hidden_to_logits(hidden)
-        if guesses:
+        tokens = jnp.column_stack([token, draft.tokens]) if drafts and draft else token[:, None]
+        hidden, extended = model.extend(tokens, carry.cache, prefixes)
+        logits = model.logits(hidden)
+        if drafts:
             token, rows = write_many(request, before, uniforms, logits, tokens[:, 1:], sizes.drafting.unroll)
         else:
             token, rows = write_one(request, before, uniforms, logits[:, 0])
-        cache = cursors.commit(extended, rows.cursor.length - before.cursor.length)
+        cache = model.commit(extended, rows.cursor.length - before.cursor.length)
     draft = draft and next_draft(request, rows, draft, sizes.drafting)
     return Carry(carry.step + 1, cache, Batch(token, rows, uniforms, draft))

@@ -1,74 +1,155 @@
-"""Prompts into a cache: in chunks, so that the cost follows their true length and not their padded width."""
+"""Reads prompts into caches, each token once, however many rows continue it.
 
-from functools import partial
-from typing import NamedTuple
+The prompts of a call form a tree: a prefix of all, then documents, then whole prompts, then their samples.
+Each level is read into a cache of its own. The next level either forks from that cache and attends to it in
+place, or starts from a copy of it.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
+from jaxtyping import Array, Float, Int, PyTree
 
-from jfsm._trees import where_rows
-from jfsm.decode.engine.request import Sizes
-from jfsm.decode.model import Model, Past, Prompts, cursors_of, take_rows
+from jfsm._programs import in_place, program
+from jfsm._progress import report
+from jfsm._tracing import arrays_for, is_traced
+from jfsm.decode.model import AdaptedModel, Prefix
 
 
-class _Progress(NamedTuple):
-    left: Int[Array, "prompts"]  # tokens
-    last: Float[Array, "prompts 1 outputs"]  # what the model gave for the last one
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Past:
+    """A cache that holds the start of each prompt."""
+
     cache: PyTree
+    row: Int[Array | np.ndarray, "prompts"]  # of the cache
+    is_shared: bool = dataclasses.field(default=False, metadata={"static": True})
+    members: Int[Array | np.ndarray, "rows group"] | None = None  # if it is shared, as in a `Prefix`
+
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Past":
+        """With `members`, they must be all the prompts."""
+        return dataclasses.replace(self, row=self.row[prompts])
+
+    def repeated(self, copies: int) -> "Past":
+        """For the samples of each prompt."""
+        members = self.members
+        if members is not None:
+            members = (members[..., None] * copies + np.arange(copies)[None, None]).reshape(len(members), -1)
+        return dataclasses.replace(self, row=self.row.repeat(copies), members=members)
 
 
-def read_copies(
-    params: Model,
-    prompts: Prompts,
-    past: Past | None,
-    sizes: Sizes,
-    spare_last: Bool[Array, "prompts"] | None = None,
-) -> tuple[Shaped[Array, "*given"], PyTree]:
-    """Reads each prompt once, and gives the logits and the cache of its samples."""
-    logits, cache = read(params, prompts, past, sizes.stage_length(prompts), sizes.chunks, spare_last)
-    if sizes.samples is None or sizes.samples == 1:
-        return logits, cache
-    rows = jnp.arange(len(prompts.tokens)).repeat(sizes.samples)
-    return logits[rows], take_rows(params, cache, rows)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """Texts that are to be read side by side, and the `Past` that their cache will be."""
+
+    tokens: Int[Array | np.ndarray, "texts width"]
+    unread: Int[Array | np.ndarray, "texts"]  # at the end of each
+    first: Int[Array | np.ndarray, "texts"]  # a prompt that begins with each
+    past: Past
+    max_len: int = dataclasses.field(metadata={"static": True})
+    chunk: int = dataclasses.field(metadata={"static": True})  # the tokens of a text in a pass. 0: `prefill`.
+    mask: Any = None  # for `prefill`
+
+
+def prefixes_of(pasts: Sequence[Past]) -> tuple[Prefix, ...]:
+    return tuple((past.cache, past.members) for past in pasts if past.is_shared)
+
+
+def members_of(
+    row: Int[Array | np.ndarray, "batch"], rows: int, group: int
+) -> Int[Array | np.ndarray, "rows group"]:
+    """Which of the batch continue each row of a cache. An empty place holds the batch's size."""
+    xp = arrays_for(row)
+    order, each = xp.argsort(row, stable=True), np.arange(rows)[:, None]
+    places = (row[None] < each).sum(axis=1, keepdims=True) + np.arange(group)[None]
+    found = order[places.clip(max=len(row) - 1)]
+    return xp.where((places < len(row)) & (row[found] == each), found, len(row)).astype(np.int32)
+
+
+def read_levels(
+    model: AdaptedModel, levels: Sequence[Level], pasts: Sequence[Past], spared: Any = 0
+) -> tuple[Float[Array, "texts logits"] | None, tuple[Past, ...]]:
+    """The logits after the last level, whose cache lacks its `spared` last tokens, and the new pasts."""
+    logits = None
+    for level in levels:
+        if level.chunk:
+            before = [past.take(level.first) for past in pasts]
+            cache = cache_after(model, before, len(level.first), level.max_len)
+            last = spared if level is levels[-1] else 0
+            logits, cache = read(model, level.tokens, level.unread, cache, before, level.chunk, last)
+        else:
+            logits, cache = _prefill(model, level.tokens, level.mask, max_len=level.max_len)
+        pasts = [*(past for past in pasts if past.is_shared), dataclasses.replace(level.past, cache=cache)]
+    return logits, tuple(pasts)
+
+
+def cache_after(model: AdaptedModel, pasts: Sequence[Past], rows: int, max_len: int) -> PyTree:
+    """The cache of rows that have read their pasts."""
+    return _cache_after(model, pasts[-1] if pasts else None, rows=rows, max_len=max_len)
 
 
 def read(
-    params: Model,
-    prompts: Prompts,
-    past: Past | None,
-    max_len: int,
-    chunks: tuple[int, ...],
-    spare_last: Bool[Array, "prompts"] | None = None,
-) -> tuple[Shaped[Array, "*given"], PyTree]:
-    """The logits after the prompts, and their cache. In the rows of `spare_last`, it lacks the last token."""
-    tokens, mask, cursors = jnp.asarray(prompts.tokens), jnp.asarray(prompts.mask), cursors_of(params)
-    if not chunks:
-        return params.prefill(tokens, mask, max_len)
-    assert cursors is not None
-    (count, width), each_row = tokens.shape, jnp.arange(len(tokens))
-    cache, left = cursors.new_cache(count, max_len), mask.sum(axis=1, dtype=jnp.int32)
-    if past is not None:
-        cache = cursors.put(cache, each_row, take_rows(params, past.cache, jnp.asarray(past.row)))
-        left = jnp.maximum(left - past.length, 0)
+    model: AdaptedModel,
+    tokens: Int[Array | np.ndarray, "rows width"],
+    unread: Int[Array | np.ndarray, "rows"],
+    cache: PyTree,
+    pasts: Sequence[Past],
+    chunk: int,
+    spared: Any = 0,
+) -> tuple[Float[Array, "rows logits"], PyTree]:
+    """Reads each row's last `unread` tokens in chunks, so that the cost follows the longest, not the padding.
 
-    def next_tokens(left: Int[Array, "prompts"], size: int) -> Int[Array, "prompts size"]:
-        places = width - left[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
-        return tokens[each_row[:, None], jnp.minimum(places, width - 1)]
+    Every row ends in the last chunk, so only that one's logits count.
+    """
+    width, prefixes = tokens.shape[1], prefixes_of(pasts)
 
-    def read_chunk(size: int, progress: _Progress) -> _Progress:
-        left, last, cache = progress
-        hidden, extended = cursors.extend(next_tokens(left, size), cache)
-        counts, ends = jnp.minimum(left, size), (left > 0) & (left <= size)
-        cache = cursors.commit(extended, counts if spare_last is None else counts - (spare_last & ends))
-        return _Progress(left - counts, where_rows(ends, hidden[each_row, counts - 1][:, None], last), cache)
+    def read_chunk(later: Any, cache: PyTree) -> tuple[Array, PyTree]:
+        """`later` tokens come after this chunk."""
+        xp = arrays_for((tokens, unread, later))
+        counts = xp.clip(unread - later, 0, chunk).astype(np.int32)
+        places = width - later - counts[:, None] + np.arange(chunk)[None]
+        ids = xp.take_along_axis(tokens, places.clip(0, width - 1), axis=1)
+        return _extend(model, cache, prefixes, ids, counts, (counts - spared * (later == 0)).astype(np.int32))
 
-    def has_more(least: int, progress: _Progress) -> Bool[Array, ""]:
-        return progress.left.max() > least
+    if chunk >= width:
+        return read_chunk(0, cache)
+    passes = (unread.max() + chunk - 1) // chunk
+    if is_traced(cache):
+        logits = jnp.zeros_like(jax.eval_shape(read_chunk, 0, cache)[0])
+        return lax.fori_loop(-passes, 0, lambda n, last: read_chunk(~n * chunk, last[1]), (logits, cache))
+    logits, cache = read_chunk(max(passes - 1, 0) * chunk, cache)
+    for done in range(1, passes):
+        report("reading prompts", done * chunk, int(passes * chunk))
+        before, (logits, cache) = logits, read_chunk((passes - 1 - done) * chunk, cache)
+        before.block_until_ready()  # An interrupt then finds no more than one pass under way.
+    return logits, cache
 
-    hidden, _ = jax.eval_shape(cursors.extend, next_tokens(left, chunks[-1]), cache)
-    progress = _Progress(left, jnp.zeros((count, 1, hidden.shape[2]), hidden.dtype), cache)
-    for size in chunks:  # A long chunk runs only where it pads no more than the shortest would.
-        progress = lax.while_loop(partial(has_more, size - chunks[-1]), partial(read_chunk, size), progress)
-    return cursors.hidden_to_logits(progress.last)[:, 0], progress.cache
+
+@program(large=True, place=in_place)
+def _prefill(model: AdaptedModel, tokens: Array, mask: Array, *, max_len: int) -> tuple[Array, PyTree]:
+    return model.params.prefill(tokens, mask, max_len)
+
+
+@program(large=True, place=in_place, donates=1)
+def _extend(
+    model: AdaptedModel, cache: PyTree, prefixes: Sequence[Prefix], tokens: Array, counts: Array, kept: Array
+) -> tuple[Array, PyTree]:
+    hidden, extended = model.extend(tokens, cache, prefixes)
+    return model.logits(hidden[jnp.arange(len(tokens)), counts - 1][:, None])[:, 0], model.commit(
+        extended, kept
+    )
+
+
+@program(place=in_place)
+def _cache_after(model: AdaptedModel, past: Past | None, *, rows: int, max_len: int) -> PyTree:
+    if past is None:
+        return model.new_cache(rows, max_len)
+    if past.is_shared:
+        return model.fork(past.cache, past.row, max_len)
+    return model.resized(model.take(past.cache, past.row), rows, max_len)

@@ -1,11 +1,11 @@
 """The sampling loop over more rows than run at once: a finished row's slot goes to the next.
 
-Prompts are read a few at a time into a staging cache, since reading them one by one would be slow. From there
-each is copied to the slots of its samples. A model without cursors starts all its slots at the same time.
+Prompts are read a few at a time into a pool, since reading short ones one by one would be slow. A row starts
+from a copy of its prompt's cache. Or it forks from it, and the prompt keeps its place while any such row runs.
 """
 
-import functools
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,177 +13,187 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import where_rows
-from jfsm.decode.engine import loop
-from jfsm.decode.engine.drafts import no_draft
-from jfsm.decode.engine.loop import Batch, Carry, first_batch, fits, run_while
-from jfsm.decode.engine.randomness import draw_uniforms
-from jfsm.decode.engine.reading import read
+from jfsm.decode.engine.driver import Progress, Until, ends_at_once
+from jfsm.decode.engine.loop import Batch, Carry, first_batch, run_while
+from jfsm.decode.engine.reading import Level, Past, members_of, read_levels
 from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.engine.rows import as_generation, first_rows
-from jfsm.decode.model import Model, cursors_of, optional_members, take_rows
-from jfsm.decode.results.generation import RUNNING, Finish, Generation
+from jfsm.decode.engine.rows import as_generation
+from jfsm.decode.engine.sampling import sample_keys
+from jfsm.decode.model import AdaptedModel
+from jfsm.decode.results.generation import Finish, Generation
 
 
-class _Staged(NamedTuple):
-    first: Int[Array, ""]  # prompt
+class _Pool(NamedTuple):
+    first: Int[Array, ""]  # of the prompts that were read last
+    place: Int[Array, ""]  # where that one lies
     logits: Float[Array, "staged logits"]
     cache: PyTree
 
 
 class Queue(NamedTuple):
-    slots: Carry
-    occupant: Int[Array, "slots"]  # the row that each holds or last held, or one past all the rows
+    step: Int[Array, ""]
+    cache: PyTree
+    batch: Batch
+    occupant: Int[Array, "slots"]  # the row that each slot holds or last held, or one past all the rows
+    place: Int[Array, "slots"]  # of its prompt in the pool
     waiting: Int[Array, ""]  # the first row that has had no slot
-    staged: _Staged
+    pool: _Pool
     written: Generation  # of all the rows. Those that wait hold zeros, so they are `RUNNING`.
     kept: PyTree  # with `keep_cache`, that of all the rows
 
-    @property
-    def step(self) -> Int[Array, ""]:
-        return self.slots.step
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Refilling:
+    """A `Loop`."""
 
-def begin(params: Model, request: Request, sizes: Sizes) -> Queue:
-    """With every slot free, and nothing read."""
-    assert sizes.slots is not None
-    request, cursors, max_len = (
-        request.with_row_keys(),
-        cursors_of(params),
-        sizes.cache_length(request.prompts),
-    )
-    count, occupant = len(request.prompts.tokens) * (sizes.samples or 1), jnp.zeros(sizes.slots, jnp.int32)
-    staged = _blank(jax.eval_shape(functools.partial(_stage, sizes=sizes), params, request, jnp.int32(0)))
-    own = request.take(occupant)
-    rows = first_rows(own, sizes._replace(samples=None))
-    like = as_generation(own.rules, rows)
-    written = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), like)
-    rows = rows._replace(finish=jnp.full_like(rows.finish, Finish.END))
-    draft = no_draft(rows, sizes.drafting) if sizes.drafting.tokens else None
-    batch = Batch(occupant, rows, draw_uniforms(None, None, sizes.slots, sizes.capacity), draft)
-    length = sizes.stage_length(request.prompts)
-    cache = cursors.new_cache(sizes.slots, length) if cursors else take_rows(params, staged.cache, occupant)
-    return Queue(
-        slots=Carry(jnp.int32(0), cache, batch),
-        occupant=occupant + count,
-        waiting=jnp.int32(0),
-        staged=staged._replace(first=jnp.int32(-sizes.staged)),
-        written=written,
-        kept=cursors.new_cache(count, max_len) if cursors and sizes.keep_cache else None,
-    )
+    total: Int[Array, ""] | Any  # rows. Any later ones only fill a shape up.
+    slots: int = dataclasses.field(metadata={"static": True})
+    free: int = dataclasses.field(metadata={"static": True})  # how many must be free for rows to enter
+    max_len: int = dataclasses.field(metadata={"static": True})  # of their cache, at first
+    staged: int = dataclasses.field(metadata={"static": True})  # how many prompts are read at once
+    places: int = dataclasses.field(metadata={"static": True})  # in a pool that rows fork from, or 0
+    pool_len: int = dataclasses.field(metadata={"static": True})
+    chunk: int = dataclasses.field(metadata={"static": True})
 
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: None) -> Queue:
+        """With every slot free, and nothing read."""
+        count, zeros = len(request.unread) * sizes.copies, jnp.zeros(self.slots, jnp.int32)
 
-def run(params: Model, request: Request, sizes: Sizes, queue: Queue, until: Int[Array, ""]) -> Queue:
-    request, copies, cursors = request.with_row_keys(), sizes.samples or 1, cursors_of(params)
-    total = copies * (len(request.prompts.tokens) if request.real is None else request.real)
+        def like() -> tuple[Any, ...]:
+            logits, cache = self._read(model, request, sizes, zeros[0])
+            own = request.take(zeros).for_batch()
+            batch = first_batch(own, sizes, own.keys, logits[zeros])
+            written = jax.tree.map(lambda x: x[zeros[:1].repeat(count)], as_generation(own.rules, batch.rows))
+            slots = model.resized(model.take(cache, zeros), self.slots, self.max_len)
+            return (
+                logits,
+                model.take(cache, zeros[:1].repeat(self.places or self.staged)),
+                slots,
+                batch,
+                written,
+            )
 
-    def has_room(slots: Carry, waiting: Int[Array, ""]) -> Bool[Array, ""]:
-        return (waiting < total) & (~slots.running.all() if cursors else ~slots.running.any())
+        logits, pool, cache, batch, written = jax.tree.map(jnp.zeros_like, jax.eval_shape(like))
+        if model.has_cursors:  # An empty cache may hold more than zeros.
+            cache = model.new_cache(self.slots, self.max_len)
+        batch = batch._replace(rows=batch.rows._replace(finish=zeros + Finish.END))
+        kept = model.new_cache(count, self.max_len) if sizes.keep_cache else None
+        pool = _Pool(jnp.int32(-self.staged), zeros[0], logits, pool)
+        return Queue(zeros[0], cache, batch, zeros + count, zeros, zeros[0], pool, written, kept)
 
-    def may_go_on(slots: Carry) -> Bool[Array, ""]:
-        return (slots.step < until) & fits(request, sizes, slots)
+    def run(self, model: AdaptedModel, request: Request, sizes: Sizes, queue: Queue, until: Until) -> Queue:
+        def turn(queue: Queue) -> Queue:
+            """Fills the free slots, and runs until more rows can enter."""
+            were_running = queue.batch.running
+            queue, own, enters = self._admit(model, request, sizes, queue)
+            pasts = tuple(past for past in own.pasts if past.is_shared)
+            if self.places:
+                row = jnp.where(queue.batch.running, queue.place, self.places)
+                members = members_of(row, self.places, min(sizes.copies, self.slots))
+                pasts += (Past(queue.pool.cache, queue.place, True, members),)
 
-    def turn(queue: Queue) -> Queue:
-        """Fills the free slots, and runs until one is free again."""
-        admits = has_room(queue.slots, queue.waiting)
+            def goes_on(carry: Carry) -> Bool[Array, ""]:
+                now = queue._replace(**carry._asdict())
+                return (
+                    carry.batch.running.any()
+                    & ~self._admits(sizes, now)
+                    & until.allows(self.progress(sizes, now))
+                )
+
+            carry = run_while(model, own._replace(pasts=pasts), sizes, Carry(*queue[:3]), goes_on)
+            rows, kept = as_generation(own.rules, carry.batch.rows), queue.kept
+            written = jax.tree.map(
+                lambda x, new: x.at[queue.occupant].set(new, mode="drop"), queue.written, rows
+            )
+            if sizes.keep_cache:
+                have_ended = (were_running | enters) & ~carry.batch.running
+                kept = model.replace(
+                    kept, queue.occupant, have_ended, lambda slot: model.take(carry.cache, slot)
+                )
+            return queue._replace(**carry._asdict(), written=written, kept=kept)
+
+        return lax.while_loop(lambda queue: until.allows(self.progress(sizes, queue)), turn, queue)
+
+    def progress(self, sizes: Sizes, queue: Queue) -> Progress:
+        running = queue.batch.running
+        is_active = running.any() | (queue.waiting < self.total)
+        return Progress(
+            is_active, queue.step, queue.batch.longest, queue.waiting - running.sum(dtype=jnp.int32)
+        )
+
+    def results(self, request: Request, sizes: Sizes, queue: Queue) -> Generation:
+        return queue.written
+
+    def _must_read(self, sizes: Sizes, queue: Queue) -> Bool[Array, ""]:
+        return queue.waiting >= sizes.copies * (queue.pool.first + self.staged)
+
+    def _is_in_use(self, queue: Queue) -> Bool[Array, "places"]:
+        return ((queue.place[None] == jnp.arange(self.places)[:, None]) & queue.batch.running[None]).any(
+            axis=1
+        )
+
+    def _admits(self, sizes: Sizes, queue: Queue) -> Bool[Array, ""]:
+        admits = (queue.waiting < self.total) & ((~queue.batch.running).sum() >= self.free)
+        return (
+            admits & ~(self._must_read(sizes, queue) & self._is_in_use(queue).all())
+            if self.places
+            else admits
+        )
+
+    def _admit(
+        self, model: AdaptedModel, request: Request, sizes: Sizes, queue: Queue
+    ) -> tuple[Queue, Request, Bool[Array, "slots"]]:
+        """Gives the rows that enter their cache and their first token. The request has each slot's prompt."""
+        admits, is_free = self._admits(sizes, queue), ~queue.batch.running
+
+        def refilled(pool: _Pool) -> _Pool:
+            first = pool.first + self.staged
+            logits, cache = self._read(model, request, sizes, first)
+            place = self._is_in_use(queue).argmin().astype(jnp.int32) if self.places else pool.place
+            return _Pool(
+                first, place, logits, model.put(pool.cache, place[None], cache) if self.places else cache
+            )
+
         # A loop that runs once or not at all, since a branch would copy the cache. Its body must depend on
         # its state, or XLA moves it out and runs it every time.
-        staged = lax.while_loop(
-            lambda staged: admits & (queue.waiting >= copies * (staged.first + sizes.staged)),
-            lambda staged: _stage(params, request, staged.first + sizes.staged, sizes),
-            queue.staged,
+        pool = lax.while_loop(
+            lambda pool: admits & self._must_read(sizes, queue._replace(pool=pool)), refilled, queue.pool
         )
-        ready = jnp.where(
-            admits, jnp.minimum(copies * (staged.first + sizes.staged), total) - queue.waiting, 0
-        )
-        rank = jnp.cumsum(~queue.slots.running, dtype=jnp.int32) - 1
-        enters = ~queue.slots.running & (rank < ready)
+        rank = jnp.cumsum(is_free, dtype=jnp.int32) - 1
+        ready = jnp.minimum(sizes.copies * (pool.first + self.staged), self.total)
+        enters = admits & is_free & (queue.waiting + rank < ready)
         occupant = jnp.where(enters, queue.waiting + rank, queue.occupant)
-        waiting = queue.waiting + enters.sum(dtype=jnp.int32)
-        own = request.take(jnp.minimum(occupant, total - 1) // copies).for_batch()
-        slots = _admit(params, own, sizes, queue.slots, staged, occupant, enters)
-        were_running = enters | queue.slots.running
+        prompt, sample = jnp.divmod(jnp.minimum(occupant, self.total - 1), sizes.copies)
+        own, staged = request.take(prompt).for_batch(), (prompt - pool.first).clip(0, self.staged - 1)
+        place = jnp.where(enters, pool.place + staged, queue.place)
 
-        def goes_on(slots: Carry) -> Bool[Array, ""]:
-            return slots.running.any() & ~has_room(slots, waiting) & may_go_on(slots)
-
-        slots = run_while(params, own, sizes, slots, goes_on)
-        written = jax.tree.map(
-            lambda every, some: every.at[occupant].set(some, mode="drop"),
-            queue.written,
-            as_generation(own.rules, slots.batch.rows),
-        )
-        kept = queue.kept
-        if sizes.keep_cache:
-            kept = _copied(
-                params, kept, occupant, slots.cache, jnp.arange(len(rank)), were_running & ~slots.running
+        def source(slot: Int[Array, "n"]) -> PyTree:
+            return (
+                model.fork(pool.cache, place[slot], 1) if self.places else model.take(pool.cache, place[slot])
             )
-        return Queue(slots, occupant, waiting, staged, written, kept)
 
-    def is_unfinished(queue: Queue) -> Bool[Array, ""]:
-        return (queue.slots.running.any() | (queue.waiting < total)) & may_go_on(queue.slots)
+        keys = own.keys if sizes.samples is None else sample_keys(own.keys, sample)
+        return (
+            Queue(
+                queue.step + enters.any(),
+                model.replace(queue.cache, jnp.arange(self.slots), enters, source),
+                where_rows(enters, first_batch(own, sizes, keys, pool.logits[staged]), queue.batch),
+                occupant,
+                place,
+                queue.waiting + enters.sum(dtype=jnp.int32),
+                pool,
+                queue.written,
+                queue.kept,
+            ),
+            own,
+            enters,
+        )
 
-    return lax.while_loop(is_unfinished, turn, queue)
-
-
-def grow(params: Model, request: Request, sizes: Sizes, queue: Queue) -> Queue:
-    return queue._replace(slots=loop.grow(params, request, sizes, queue.slots))
-
-
-def results(request: Request, queue: Queue) -> Generation:
-    return queue.written
-
-
-def _stage(params: Model, request: Request, first: Int[Array, ""], sizes: Sizes) -> _Staged:
-    last = len(request.prompts.tokens) - 1
-    own = request.take(jnp.minimum(first + jnp.arange(sizes.staged, dtype=jnp.int32), last))
-    spare_last = own.rules.finish(*own.rules.start(own.prompts, 1)) != RUNNING if sizes.keep_cache else None
-    may_be_short = cursors_of(params) and not optional_members(params).needs_exact_shapes
-    max_len = own.prompts.tokens.shape[1] if may_be_short else sizes.cache_length(own.prompts)
-    return _Staged(first, *read(params, own.prompts, own.past, max_len, sizes.chunks, spare_last))
-
-
-def _admit(
-    params: Model,
-    own: Request,
-    sizes: Sizes,
-    slots: Carry,
-    staged: _Staged,
-    occupant: Int[Array, "slots"],
-    enters: Bool[Array, "slots"],
-) -> Carry:
-    """Gives the rows that enter their cache and their first token. `own` has the prompt of each slot."""
-    prompt, sample = jnp.divmod(occupant, sizes.samples or 1)
-    source = (prompt - staged.first).clip(0, sizes.staged - 1)
-    if cursors_of(params):
-        cache = _copied(params, slots.cache, jnp.arange(len(source)), staged.cache, source, enters)
-    else:
-        times = enters.any().astype(jnp.int32)
-        cache = lax.fori_loop(0, times, lambda *_: take_rows(params, staged.cache, source), slots.cache)
-    uniforms = draw_uniforms(own.key, None if sizes.samples is None else sample, len(source), sizes.capacity)
-    fresh = first_batch(
-        own, sizes, first_rows(own, sizes._replace(samples=None)), uniforms, staged.logits[source]
-    )
-    return Carry(slots.step + enters.any(), cache, where_rows(enters, fresh, slots.batch))
-
-
-def _copied(
-    params: Model,
-    cache: PyTree,
-    rows: Int[Array, "slots"],
-    source: PyTree,
-    source_rows: Int[Array, "slots"],
-    wanted: Bool[Array, "slots"],
-) -> PyTree:
-    """Copies the wanted rows one by one, since as a rule they are few."""
-    cursors, order = cursors_of(params), jnp.argsort(~wanted)
-    assert cursors is not None
-
-    def copy(index: Int[Array, ""], cache: PyTree) -> PyTree:
-        slot = order[index][None]
-        return cursors.put(cache, rows[slot], take_rows(params, source, source_rows[slot]))
-
-    return lax.fori_loop(0, wanted.sum(), copy, cache)
-
-
-def _blank(shapes: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    def _read(self, model: AdaptedModel, request: Request, sizes: Sizes, first: Array) -> tuple[Any, PyTree]:
+        each = jnp.arange(self.staged, dtype=jnp.int32)
+        own = request.take(jnp.minimum(first + each, len(request.unread) - 1))
+        tokens, mask, _ = own.prompts
+        level = Level(tokens, own.unread, each, Past(None, each), self.pool_len, self.chunk, mask)
+        logits, pasts = read_levels(model, [level], own.pasts, ends_at_once(own) if sizes.keep_cache else 0)
+        return logits, pasts[-1].cache

@@ -1,22 +1,21 @@
 """The step over known tokens: the pick is given, and its probability is what is asked."""
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jfsm._meshes import on_mesh
-from jfsm._trees import where_rows
-from jfsm.decode.engine.reading import read_copies
-from jfsm.decode.engine.request import Request, Sizes
+from jfsm._programs import program
+from jfsm._trees import for_rows, where_rows
+from jfsm.decode.engine.reading import Level, cache_after, prefixes_of, read_levels
+from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.sampling import likeliest_few, log_weights
 from jfsm.decode.engine.step import Cursor, Rules, mask_logits
-from jfsm.decode.model import Model, Prompts, optional_members, read_logits
+from jfsm.decode.model import AdaptedModel, read_logits
 from jfsm.decode.results.scores import Scores
 
 ANY_END = -1  # stands for all the end-of-text ids together
@@ -45,120 +44,110 @@ class _Figures(NamedTuple):
     top_logprobs: Float[Array, "*places top"] | None = None
 
 
-_Measure: TypeAlias = Callable[[Cursor, Array, _Given], _Figures]
+# Gives the logits for a chunk of the completions' places, from its first place and a state of its own.
+_Logits: TypeAlias = Callable[[PyTree, Int[Array, ""]], tuple[Array, PyTree]]
 
 
-@functools.partial(jax.jit, static_argnames=("stepwise", "top", "were_sampled"))
-@on_mesh
+@program(large=True)
 def score_rows(
-    params: Model,
+    model: AdaptedModel,
     request: Request,
     completions: Completions,
+    levels: tuple[Level, ...],
+    *,
     stepwise: bool,
     top: int = 0,
     were_sampled: bool = False,
 ) -> Scores:
-    """With `stepwise`, the model reads each prompt once and then steps, instead of reading whole rows.
+    """`levels` hold all of the prompts but their last tokens, if those are to be read apart from the rest.
 
     Tokens that `were_sampled` passed the filters once, so they pass now, however the logits have moved.
     """
-    request = lax.stop_gradient(request)
-    rules, prompts = request.rules, request.prompts
-    tokens, lengths = jnp.asarray(completions.tokens), jnp.asarray(completions.lengths)
-    places = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    request = lax.stop_gradient(request).for_batch()
+    rules, (tokens, lengths) = request.rules, map(jnp.asarray, completions)
+    rows, width = tokens.shape
+    places = jnp.arange(width, dtype=jnp.int32)[None]
     real = places < lengths[:, None]
     in_range = (tokens >= ANY_END) & (tokens < len(rules.vocabulary))
-    tokens = jnp.where(real & in_range, tokens, 0)
-    inputs = jnp.where(places + 1 < lengths[:, None], tokens.clip(0), 0)[:, :-1]
-
-    start, failed = rules.start(prompts, len(tokens) // len(prompts.tokens))
-    run, measure = (
-        _by_steps if stepwise else _by_chunks,
-        functools.partial(_measure, request, top, were_sampled),
+    given = _Given(jnp.where(real & in_range, tokens, 0), real)
+    inputs = jnp.where(places + 1 < lengths[:, None], given.token.clip(0), 0)
+    chunk = 1 if stepwise else max(1, min(_CHUNK_ROWS // rows, width // _MIN_CHUNKS))
+    logits_at, state = (
+        _stepping(model, request, inputs) if stepwise else _at_once(model, request, inputs, levels, chunk)
     )
-    figures = run(params, rules, prompts, start, inputs, _Given(tokens, real), measure)
-
-    def fill(where: Bool[Array, "batch width"], values: tuple[float, ...]) -> _Figures:
-        def put(figure: Array | None, value: float) -> Array | None:
-            return (
-                figure
-                if figure is None
-                else jnp.where(jnp.expand_dims(where, range(2, figure.ndim)), value, figure)
-            )
-
-        return _Figures(*map(put, figures, values))  # type: ignore[arg-type]
-
-    figures = fill(failed[:, None] | ~in_range, (-np.inf, -np.inf, 0, -1, -np.inf))
-    return Scores(lengths=lengths, **fill(~real, (0, 0, 0, rules.filler, 0))._asdict())
-
-
-def _by_chunks(
-    params: Model,
-    rules: Rules,
-    prompts: Prompts,
-    start: Cursor,
-    inputs: Int[Array, "batch inputs"],
-    given: _Given,
-    measure: _Measure,
-) -> _Figures:
-    rows, width = given.token.shape
-    prompt, mask = (jnp.repeat(array, rows // len(array), axis=0) for array in (prompts.tokens, prompts.mask))
-    whole = jnp.hstack([prompt, inputs]), jnp.hstack([mask, jnp.ones(inputs.shape, bool)])
-    # A model that can stop short of its head lets only one chunk of logits exist at a time.
-    members = optional_members(params)
-    read, head = members.forward_hidden, members.hidden_to_logits
-    if read is None or head is None:
-        read, head = members.forward, lambda logits: logits
-    assert read is not None
-    hidden = read(*whole)
-    chunk = max(1, min(_CHUNK_ROWS // rows, width // _MIN_CHUNKS))
     firsts = np.minimum(np.arange(0, width, chunk), width - chunk)  # The last may overlap the one before.
 
-    def walk(cursor: Cursor, column: _Given) -> tuple[Cursor, Cursor]:
-        return _advance(rules, cursor, column), cursor
-
     @jax.checkpoint
-    def measure_chunk(cursor: Cursor, span: Int[Array, "2"]) -> tuple[Cursor, _Figures]:
+    def measure_chunk(carry: tuple[Cursor, PyTree], span: Int[Array, "2"]) -> tuple[tuple, _Figures]:
         """It stops where the next chunk begins."""
         token, real = (lax.dynamic_slice_in_dim(array, span[0], chunk, axis=1) for array in given)
         real &= jnp.arange(chunk)[None] < span[1] - span[0]
-        cursor, cursors = lax.scan(walk, cursor, _Given(token.T, real.T))
+        cursor, cursors = lax.scan(
+            lambda at, x: (_advance(rules, at, x), at), carry[0], _Given(token.T, real.T)
+        )
         flat = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows * chunk, *x.shape[2:]), cursors)
-        logits = head(lax.dynamic_slice_in_dim(hidden, prompt.shape[1] - 1 + span[0], chunk, axis=1))
-        return cursor, measure(flat, logits.reshape(rows * chunk, -1), _Given(token.ravel(), real.ravel()))
+        logits, state = logits_at(carry[1], span[0])
+        own = _Given(token.ravel(), real.ravel())
+        return (cursor, state), _measure(
+            request, top, were_sampled, flat, logits.reshape(rows * chunk, -1), own
+        )
 
-    _, figures = lax.scan(measure_chunk, start, np.column_stack([firsts, [*firsts[1:], width]]))
+    start, failed = rules.start(request.prompts, rows // len(request.unread))
+    _, chunks = lax.scan(measure_chunk, (start, state), np.column_stack([firsts, [*firsts[1:], width]]))
     which = firsts.searchsorted(np.arange(width), "right") - 1
-    place = np.arange(width) - firsts[which]
-    return jax.tree.map(
-        lambda x: x.reshape(-1, rows, chunk, *x.shape[2:])[which, :, place].swapaxes(0, 1), figures
-    )
+
+    def by_row(figure: Array | None, impossible: float, past_end: float) -> Array | None:
+        if figure is None:
+            return None
+        figure = figure.reshape(-1, rows, chunk, *figure.shape[2:])[
+            which, :, np.arange(width) - firsts[which]
+        ]
+        is_bad, is_real = (
+            jnp.expand_dims(x, range(2, figure.ndim)) for x in (failed[:, None] | ~in_range, real)
+        )
+        return jnp.where(is_real, jnp.where(is_bad, impossible, figure.swapaxes(0, 1)), past_end)
+
+    figures: Any = map(by_row, chunks, (-np.inf, -np.inf, 0, -1, -np.inf), (0, 0, 0, rules.filler, 0))
+    return Scores(lengths=lengths, **dict(zip(_Figures._fields, figures, strict=True)))
 
 
-def _by_steps(
-    params: Model,
-    rules: Rules,
-    prompts: Prompts,
-    start: Cursor,
-    inputs: Int[Array, "batch inputs"],
-    given: _Given,
-    measure: _Measure,
-) -> _Figures:
-    @jax.checkpoint
-    def step(carry: tuple, columns: tuple[Int[Array, "batch"], _Given]) -> tuple[tuple, _Figures]:
-        (cache, cursor), (token, column) = carry, columns
-        logits, cache = params.step(token, cache)
-        return (cache, _advance(rules, cursor, column)), measure(cursor, logits, column)
+def _at_once(
+    model: AdaptedModel,
+    request: Request,
+    inputs: Int[Array, "batch width"],
+    levels: tuple[Level, ...],
+    chunk: int,
+) -> tuple[_Logits, None]:
+    """One pass over all the places. If the model can stop short of its head, a chunk of logits exists at a time."""
+    rows, width = inputs.shape
+    prompt, mask, _ = for_rows(request.prompts, rows)
+    head: Callable[[Array], Array]
+    if levels:
+        pasts = [past.repeated(rows // len(request.unread)) for past in read_levels(model, levels, ())[1]]
+        tokens, cache = jnp.hstack([prompt[:, -1:], inputs[:, :-1]]), cache_after(model, pasts, rows, width)
+        hidden, head = model.extend(tokens, cache, prefixes_of(pasts))[0], model.logits
+    else:
+        assert model.forward is not None
+        forward, head = model.forward
+        hidden = forward(
+            jnp.hstack([prompt, inputs[:, :-1]]), jnp.hstack([mask, jnp.ones((rows, width - 1), bool)])
+        )
+    offset = hidden.shape[1] - width
+    return lambda _, first: (
+        head(lax.dynamic_slice_in_dim(hidden, offset + first, chunk, axis=1)),
+        None,
+    ), None
 
-    sizes = Sizes(inputs.shape[1] + 1, len(inputs) // len(prompts.tokens))
-    logits, cache = read_copies(params, prompts, None, sizes)
-    first, later = _Given(*(x[:, 0] for x in given)), _Given(*(x[:, 1:].T for x in given))
-    _, rest = lax.scan(step, (cache, _advance(rules, start, first)), (inputs.T, later))
-    return jax.tree.map(
-        lambda one, others: jnp.concatenate([one[None], others]).swapaxes(0, 1),
-        measure(start, logits, first),
-        rest,
-    )
+
+def _stepping(
+    model: AdaptedModel, request: Request, inputs: Int[Array, "batch width"]
+) -> tuple[_Logits, PyTree]:
+    """Reads each prompt once, and then one place at a time."""
+    (tokens, mask, _), (rows, width) = request.prompts, inputs.shape
+    logits, cache = model.params.prefill(tokens, mask, tokens.shape[1] + width)
+    prompt = jnp.arange(len(tokens)).repeat(rows // len(tokens))
+    state = (logits, cache) if rows == len(tokens) else (logits[prompt], model.take(cache, prompt))
+    return lambda state, place: (state[0], model.step(inputs[:, place], state[1], ())), state
 
 
 def _advance(rules: Rules, cursor: Cursor, given: _Given) -> Cursor:
@@ -183,7 +172,7 @@ def _measure(
     peak = jnp.where(peak == -jnp.inf, 0.0, peak)
     weights = masked
     if sampler.temperature is not None:
-        weights = log_weights(masked, peak, sampler.for_rows(len(token)), token if were_sampled else None)
+        weights = log_weights(masked, peak, for_rows(sampler, len(token)), token if were_sampled else None)
     ends = token == ANY_END
 
     def of_token(values: Float[Array, "n vocab"]) -> Float[Array, "n"]:
@@ -196,7 +185,7 @@ def _measure(
     status = rules.status(cursor)
     closed = status.stopped | status.ended
     free = ends & (closed | (not rules.vocabulary.eos_ids))
-    logprob = jnp.where(~ends & (closed | (cursor.length >= rules.max_tokens)), -jnp.inf, logprob)
+    logprob = jnp.where(~ends & (closed | (cursor.length >= rules.limit(len(token)))), -jnp.inf, logprob)
     logprob = jnp.where(free, jnp.where(closed | status.matched, 0.0, -jnp.inf), logprob)
     mass = jnp.exp(_log_ratio(_log_sum(mask_logits(known, allowed)), raw_total))
     return _Figures(logprob, jnp.where(free, 0.0, model_logprob), mass, *likeliest_few(weights, total, top))

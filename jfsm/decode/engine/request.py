@@ -5,39 +5,36 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Int, UInt32
 
-from jfsm.decode.engine.randomness import row_keys
+from jfsm.decode.engine.reading import Past
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
-from jfsm.decode.model import Past, Prompts
+from jfsm.decode.prompts import Prompts
+from jfsm.decode.results.generation import Generation
 from jfsm.matchers import bridged
 
 
 class Request(NamedTuple):
     """What a call asks for. All of it is traced, so that other values run the same program."""
 
-    prompts: Prompts
+    prompts: Prompts  # whole, so that processors, healing and drafts know nothing of what is shared
     rules: Rules
     sampler: Sampler
-    key: Key[Array, "*#prompts"] | None
-    past: Past | None = None
-    real: Int[Array, ""] | np.int32 | None = None  # how many prompts count, if the last only fill a shape up
-
-    def with_row_keys(self) -> "Request":
-        """With a key for each prompt, as `take` needs."""
-        return self if self.key is None else self._replace(key=row_keys(self.key, len(self.prompts.tokens)))
+    keys: UInt32[Array | np.ndarray, "prompts 2"] | None
+    unread: Int[Array | np.ndarray, "prompts"]  # the tokens at each prompt's end that `pasts` do not hold
+    pasts: tuple[Past, ...] = ()
+    written: Generation | None = None  # what each prompt's one row goes on from
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Request":
         """The request of these prompts alone."""
-        matcher, processors = self.rules.matcher.take(prompts), self.rules.processors.take(prompts)
-        rules = dataclasses.replace(self.rules, matcher=matcher, processors=processors)
-        sampler, key = jax.tree.map(lambda x: x[prompts] if x.ndim else x, (self.sampler, self.key))
-        return Request(self.prompts.take(prompts), rules, sampler, key, self.past and self.past.take(prompts))
+        each = jax.tree.map(lambda x: x[prompts] if x.ndim else x, (self.sampler, self.keys, self.unread))
+        pasts = tuple(past.take(prompts) for past in self.pasts)
+        return Request(self.prompts.take(prompts), self.rules.take(prompts), *each, pasts)  # type: ignore[call-arg]
 
     def for_batch(self) -> "Request":
         """Does the work before the loop that takes too much memory for more than a batch."""
-        matcher = bridged(self.rules.matcher, len(self.prompts.tokens), self.rules.vocabulary)
+        matcher = bridged(self.rules.matcher, len(self.unread), self.rules.vocabulary)
         return self._replace(rules=dataclasses.replace(self.rules, matcher=matcher))
 
 
@@ -47,25 +44,18 @@ class Drafting(NamedTuple):
     unroll: bool = False  # so that an accelerator runs no loop inside the step
 
 
-class Sizes(NamedTuple):
-    """The static part of a call."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """The static part of a loop."""
 
     capacity: int  # the room for new tokens
     samples: int | None = None
     top: int = 0  # how many of the likeliest tokens to report at each place
-    chunks: tuple[int, ...] = ()  # the tokens of a prompt that a pass may read, most first. None: `prefill`.
-    max_len: int | None = None  # of the cache, if that is not the prompts' width plus the capacity
-    drafting: Drafting = Drafting()
-    slots: int | None = None  # how many rows run at once, if not all of them
-    staged: int = 0  # with `slots`: how many prompts are read at once
+    drafting: Drafting = dataclasses.field(default_factory=Drafting)
     keep_cache: bool = False
-    stages: tuple[int, ...] = ()  # the shorter lengths that the cache has first, from the present one on
+    drafts: bool | None = None  # If set, it runs only passes of this kind, for as long as those pay.
 
-    def cache_length(self, prompts: Prompts) -> int:
-        return self.max_len or prompts.tokens.shape[1] + self.capacity
-
-    def stage_length(self, prompts: Prompts) -> int:
-        return self.stages[0] if self.stages else self.cache_length(prompts)
-
-    def next_stage(self) -> "Sizes":
-        return self._replace(stages=self.stages[1:])
+    @property
+    def copies(self) -> int:
+        return self.samples or 1

@@ -1,14 +1,18 @@
 """The rows of a result while they are being written. Each is written at its own length."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jfsm._trees import where_rows
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.step import Cursor, Rules
 from jfsm.decode.results.generation import Finish, Generation
+from jfsm.tokens import NO_ITEM
 
 
 class Record(NamedTuple):
@@ -29,19 +33,27 @@ class Rows(NamedTuple):
     history: Record
 
 
-def first_rows(request: Request, sizes: Sizes) -> Rows:
-    rules = request.rules
-    cursor, failed = rules.start(request.prompts, sizes.samples or 1)
+def first_rows(request: Request, sizes: Sizes, count: int) -> Rows:
+    rules, written = request.rules, request.written
+    cursor, failed = rules.start(request.prompts, count // len(request.unread))
 
     def blank(*axes: int) -> tuple[Array, Array]:
-        shape = (len(failed), sizes.capacity, *axes)
+        shape = (count, sizes.capacity, *axes)
         return jnp.full(shape, rules.filler, jnp.int32), jnp.zeros(shape, jnp.float32)
 
     tokens, zeros = blank()
     history = Record(tokens, zeros, zeros, *(blank(sizes.top) if sizes.top else ()))
-    return Rows(
-        cursor, rules.finish(cursor, failed), jnp.zeros_like(failed), jnp.zeros_like(cursor.length), history
-    )
+    forced, steps = jnp.zeros_like(failed), jnp.zeros_like(cursor.length)
+    if written is not None:
+        so_far = Record(
+            written.tokens, written.logprobs, written.model_logprobs, written.top_tokens, written.top_logprobs
+        )
+        history = jax.tree.map(lambda new, old: new.at[:, : old.shape[1]].set(old), history, so_far)
+        cursor, _ = lax.scan(
+            lambda at, token: (rules.advance(at, token, ~failed), None), cursor, so_far.token.T
+        )
+        forced, steps = written.forced, cast(Array, written.steps)
+    return Rows(cursor, rules.finish(cursor, failed), forced, steps, history)
 
 
 def append(
@@ -81,3 +93,12 @@ def as_generation(rules: Rules, rows: Rows) -> Generation:
         _marker_size=status.marker_bytes,
         _vocabulary=rules.vocabulary,
     )
+
+
+def with_scores(request: Request, sizes: Sizes, rows: Rows, scores: Float[Array, "rows"]) -> Generation:
+    """For beams and particles. A row whose score is -inf is an empty slot."""
+    filled, blank = scores > -jnp.inf, first_rows(request, sizes, len(scores))
+    blank = blank._replace(finish=jnp.full_like(blank.finish, Finish.ERROR))
+    results = as_generation(request.rules, where_rows(filled, rows, blank))
+    item = jnp.where(filled, results.item, NO_ITEM)
+    return dataclasses.replace(results, matched=results.matched & filled, item=item, scores=scores)

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
 
-from jfsm._trees import repeat_rows
+from jfsm._programs import program
+from jfsm._trees import for_rows
 from jfsm.decode.engine.cutoff import cutoff
 
 # A token is found in two levels, first its block and then its place there, because reductions over
 # plain values vectorise and those that track an index do not.
 _BLOCK = 256
+THREEFRY = "threefry2x32"  # Under `vmap`, the other kinds of key use the first one for all.
 
 
 class Sampler(NamedTuple):
@@ -26,9 +29,8 @@ class Sampler(NamedTuple):
     top_p: Float[Array | np.ndarray, "*#batch"] | None = None
     min_p: Float[Array | np.ndarray, "*#batch"] | None = None
 
-    def for_rows(self, rows: int) -> "Sampler":
-        """Repeats each prompt's values for its rows, which lie together."""
-        return Sampler(*(x if x is None or not x.ndim else repeat_rows(x, rows // len(x)) for x in self))
+
+NO_FILTERS = Sampler(None, np.array(2**31 - 1, np.int32), np.ones((), np.float32), np.zeros((), np.float32))
 
 
 class Draw(NamedTuple):
@@ -38,13 +40,39 @@ class Draw(NamedTuple):
     top_logprobs: Float[Array, "batch top"] | None = None
 
 
+@program()
+def sample_keys(
+    keys: UInt32[Array, "batch 2"] | None, sample: Int[Array, "batch"]
+) -> UInt32[Array, "batch 2"] | None:
+    """From the key of each row's prompt, and which of its samples the row is."""
+    if keys is None:
+        return None
+    return jax.random.key_data(
+        jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(keys, impl=THREEFRY), sample)
+    )
+
+
+def draw_uniforms(
+    keys: UInt32[Array, "batch 2"] | None, rows: int, steps: int
+) -> Float[Array, "batch steps 2"]:
+    """Every random number of a row, at once. Each depends only on its row's key and its token's index."""
+
+    def draw(key: UInt32[Array, "2"], step: Int[Array, ""]) -> Float[Array, "2"]:
+        own = jax.random.fold_in(jax.random.wrap_key_data(key, impl=THREEFRY), step)
+        return jax.random.uniform(own, (2,), jnp.float32)
+
+    if keys is None:
+        return jnp.zeros((rows, steps, 2), jnp.float32)
+    return jax.vmap(jax.vmap(draw, (None, 0)), (0, None))(keys, jnp.arange(steps))
+
+
 def pick(
     logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"], top: int
 ) -> Draw:
     """A token for each row, and its `top` likeliest. Forbidden tokens come with a logit of -inf."""
     if sampler.temperature is None:
         return greedy(logits, top)
-    return sample(logits, sampler.for_rows(len(logits)), uniforms, top)
+    return sample(logits, for_rows(sampler, len(logits)), uniforms, top)
 
 
 def greedy(logits: Float[Array, "batch vocab"], top: int = 0) -> Draw:
@@ -88,11 +116,14 @@ def log_weights(
     scaled = (logits - peak[:, None]) / jnp.where(sampling, temperature, 1.0)
     dropped = jnp.zeros(logits.shape, bool)
     if top_k is not None:
-        dropped |= logits < cutoff(lax.stop_gradient(logits), top_k[:, 0].astype(jnp.float32), count=True)
+        needed = top_k[:, 0].astype(jnp.float32)
+        dropped |= logits < cutoff(
+            lax.stop_gradient(logits), needed, (needed < logits.shape[1]).any(), count=True
+        )
     if top_p is not None:
         # The barrier keeps XLA from working the weights out a second time, with other rounding.
         weights = lax.optimization_barrier(lax.stop_gradient(jnp.where(dropped, 0.0, jnp.exp(scaled))))
-        least = cutoff(weights, top_p[:, 0] * weights.sum(axis=1), count=False)
+        least = cutoff(weights, top_p[:, 0] * weights.sum(axis=1), (top_p < 1).any(), count=False)
         # At 1 nothing may go, though rounding lets a sum reach the total without the tail.
         dropped |= (weights < least) & (top_p < 1)
     if min_p is not None:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jfsm._trees import repeat_rows, where_rows
+from jfsm._trees import for_rows, repeat_rows, where_rows
 from jfsm.decode.engine.sampling import greedy
-from jfsm.decode.model import Prompts, read_logits
+from jfsm.decode.model import read_logits
+from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.generation import RUNNING, Finish
 from jfsm.matchers import Matcher, Status
 from jfsm.processors import Chain, Step
@@ -45,10 +46,21 @@ class Rules:
 
     matcher: Matcher
     processors: Chain | PastPrompt
-    max_tokens: Int[Array, ""] | np.int32
+    max_tokens: Int[Array | np.ndarray, "prompts"]
+    room: Int[Array, ""] | np.int32  # A row that fills it is cut too, and an eager call then goes on with it.
     close_in_budget: bool = dataclasses.field(metadata={"static": True})
     vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     writable: Bool[Array | np.ndarray, "vocab"] | None = None  # None unless the model suppresses some tokens
+
+    def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Rules":
+        matcher, processors = self.matcher.take(prompts), self.processors.take(prompts)
+        return dataclasses.replace(
+            self, matcher=matcher, processors=processors, max_tokens=self.max_tokens[prompts]
+        )
+
+    def limit(self, rows: int) -> Int[Array | np.ndarray, "rows"]:
+        """The length at which each row is cut."""
+        return for_rows(self.max_tokens.clip(max=self.room), rows)
 
     def start(self, prompts: Prompts, copies: int) -> tuple[Cursor, Bool[Array, "batch"]]:
         """The cursor of `copies` rows for each prompt, and which of them fail before their first token."""
@@ -59,7 +71,8 @@ class Rules:
         return repeat_rows((cursor, failed), copies)
 
     def allowed(self, cursor: Cursor) -> Bool[Array, "batch vocab"] | None:
-        return self._allowed(cursor, self.max_tokens - cursor.length if self.close_in_budget else None)
+        left = jnp.subtract(for_rows(self.max_tokens, len(cursor.length)), cursor.length)
+        return self._allowed(cursor, left if self.close_in_budget else None)
 
     def candidates(self, cursor: Cursor, logits: Float[Array, "batch given"]) -> Candidates:
         """Processes, then masks."""
@@ -85,7 +98,7 @@ class Rules:
             Finish.ERROR: failed,
             Finish.STOP: status.stopped,
             Finish.END: status.ended | status.exhausted,
-            Finish.LENGTH: cursor.length >= self.max_tokens,
+            Finish.LENGTH: cursor.length >= self.limit(len(failed)),
         }
         finish = jnp.int32(RUNNING)
         for reason, holds in reversed(reasons.items()):

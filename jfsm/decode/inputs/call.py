@@ -1,37 +1,38 @@
-"""The one place where a call's arguments become those of a compiled program."""
+"""The one place where a call's arguments become a `Request`."""
 
 import contextlib
+import contextvars
 import dataclasses
-import math
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Key, PyTree
+from jaxtyping import Array, Int, Key, UInt32
 
-from jfsm._errors import Error
+from jfsm._errors import Error, LimitError
 from jfsm._meshes import gathered
-from jfsm._tracing import is_traced
-from jfsm._values import NATURAL, Range, read_flag
-from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.engine.sampling import Sampler
+from jfsm._programs import program
+from jfsm._progress import building, quietly, track
+from jfsm._tracing import arrays_for, is_traced, on_host
+from jfsm._values import NATURAL, Range
+from jfsm.decode.engine.request import Request
+from jfsm.decode.engine.sampling import THREEFRY, Sampler
 from jfsm.decode.engine.step import Rules
-from jfsm.decode.inputs.constraints import Guide, build_matcher, read_guide
-from jfsm.decode.inputs.contexts import context_of
-from jfsm.decode.inputs.given import Given, read_given
-from jfsm.decode.inputs.healing import healed, tokens_to_heal
-from jfsm.decode.inputs.memory import check_memory
-from jfsm.decode.inputs.options import Constraints, Options, Prompt, read_options
-from jfsm.decode.inputs.passes import plan, unread_width, with_past, with_shared_prefix
-from jfsm.decode.inputs.remembered import inputs_to_keep
-from jfsm.decode.inputs.shapes import fit_shapes
-from jfsm.decode.model import Model, optional_members
-from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.unpad import Inputs, result_shape, unpad_generation
-from jfsm.processors.chain import Chain, read_processors
+from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, read_guide, read_stops
+from jfsm.decode.inputs.contexts import USUAL_TOKENS, Given, read_given
+from jfsm.decode.inputs.healing import healed, tokens_to_heal, unless_none
+from jfsm.decode.inputs.options import Constraints, Options, Prompt
+from jfsm.decode.inputs.tuning import fit_shapes
+from jfsm.decode.model import AdaptedModel, Model, adapt
+from jfsm.processors.chain import read_processors
 from jfsm.processors.past_prompt import PastPrompt
-from jfsm.tokens import Vocabulary, spellings
+from jfsm.tokens import UNREACHABLE, spellings
+
+_MOST_TOKENS = 4096  # of a row with a constraint, without `max_tokens`
+MANY_CONSTRAINTS = 128  # More are stacked a window at a time.
 
 _SAMPLER = {
     "temperature": Range("a finite number, 0 or more", lambda value: (value >= 0) & (value < np.inf)),
@@ -42,133 +43,153 @@ _SAMPLER = {
 
 
 class Call(NamedTuple):
-    request: Request
-    sizes: Sizes
-    shape: tuple[int, ...]  # the axes of the results that come before the tokens'
+    """A call whose arguments have all been read and checked."""
+
+    model: AdaptedModel
     options: Options
-    inputs: Inputs
-    max_len: int | None = None  # that of the call's context, unless it grows
+    given: Given
+    request: Request
+    room: int  # the tokens that a row may write before it needs a larger loop
+    guide_of: Callable[[Int[np.ndarray, "n"]], Guide] | None  # if the request lacks the constraints
 
-    def finished(self, params: Model, written: Generation, cache: PyTree) -> Generation:
-        """What a program gave, as the caller is to get it."""
-        generation = unpad_generation(
-            written, self.inputs, params.vocabulary, self.shape, self.options.max_tokens
-        )
-        if not self.options.keep_context:
-            return generation
-        prompts, rows = self.request.prompts, math.prod(self.shape)
-        max_len = self.max_len or self.sizes.cache_length(prompts)
-        context = context_of(params, prompts, written, cache, max_len, grows=self.max_len is None)
-        return dataclasses.replace(
-            generation, context=context if rows == len(context.lengths) else context[:rows]
-        )
+    @property
+    def size(self) -> int:
+        return len(self.given.unread)
+
+    @property
+    def copies(self) -> int:
+        return self.options.get("num_samples", 1)
+
+    def request_for(self, prompts: Int[np.ndarray, "n"]) -> Request:
+        request = self.request if np.array_equal(prompts, range(self.size)) else self.request.take(prompts)
+        if self.guide_of is None:
+            return request
+        matcher = build_matcher(self.guide_of(prompts), self.given.take(prompts), self.options)
+        return request._replace(rules=dataclasses.replace(request.rules, matcher=matcher))
 
 
-def read_call(params: Model, fsm: Constraints, prompt: Prompt, **keywords: Any) -> Call:
-    """Reads the arguments of `generate`."""
-    options = read_options(**keywords)
-    given, capacity = fit_given(params, read_given(params, prompt, options, options.max_tokens), options)
-    given, request = healed_request(params, fsm, given, options)
-    return planned(
-        params, with_shared_prefix(params, with_past(request, given.past)), given, capacity, options
+def read_call(
+    params: Model, fsm: Constraints, prompt: Prompt, options: Options, goes_on: bool = True
+) -> Call:
+    """With `goes_on`, an eager call can take up the rows that have filled their room."""
+    model = adapt(params)
+    given = read_given(model, prompt, options, fsm)
+    count, limits = len(given.unread), contextvars.copy_context()
+    given = given._replace(stops=read_stops(options.get("stop_at"), count))
+    each = (
+        list(fsm) if isinstance(fsm, list | tuple) and "batch_size" in options and not is_traced(fsm) else []
     )
 
+    def guide_of(prompts: Int[np.ndarray, "n"]) -> Guide:
+        with quietly():  # The whole run has a bar, and each window would flash another.
+            return limits.run(
+                read_guide, [each[n] for n in prompts], len(prompts), model, options, prompts[0]
+            )
 
-def healed_request(params: Model, fsm: Constraints, given: Given, options: Options) -> tuple[Given, Request]:
-    guide = read_guide(fsm, len(given.prompts.tokens), params.vocabulary, options)
-    taken = tokens_to_heal(given, guide, options, params.vocabulary)
-    given = healed(given, taken)
-    if options.heal:  # Every prompt then runs the same program.
+    def read_part(given: Given, guide: Guide) -> tuple[Any, Any]:
+        given = given._replace(max_tokens=_read_limits(given, guide, options))
+        return given.max_tokens, tokens_to_heal(given, guide, options)
+
+    def check_window(first: int) -> tuple[Any, Any]:
+        prompts = np.arange(first, min(first + MANY_CONSTRAINTS, count))
+        own, guide = given.take(prompts), guide_of(prompts)
+        max_tokens, taken = read_part(own, guide)
+        build_matcher(guide, own._replace(max_tokens=max_tokens, taken=unless_none(taken)), options)
+        return max_tokens, taken
+
+    are_many = len(set(map(id, each))) > MANY_CONSTRAINTS
+    guide = read_guide(None if are_many else fsm, count, model, options)
+    if are_many:
+        check_count(len(each), count)
+        with building():
+            parts = list(map(check_window, track(range(0, count, MANY_CONSTRAINTS), "checking constraints")))
+        max_tokens, taken = (arrays_for(part).concatenate(part) for part in zip(*parts, strict=True))
+    else:
+        max_tokens, taken = read_part(given, guide)
+
+    room = int(max_tokens.max() if "max_tokens" in options else min(max_tokens.max(), USUAL_TOKENS))
+    left = (given.bound or UNREACHABLE) - given.prompts.tokens.shape[1]
+    if room > left and (given.is_traced or not goes_on):
+        raise _too_long(given, given.prompts.tokens.shape[1], room)
+    prompts, _ = fit_shapes(model, given.prompts, min(room, left))
+    given = healed(given._replace(prompts=prompts, max_tokens=max_tokens), taken)
+    if options.get("heal"):  # Every prompt then runs the same program.
         given = given._replace(taken=taken)
-    return given, read_request(params, guide, given, options)
+    request = read_request(model, guide, given, options, may_sample="key" in options)
+    has_unread = given.unread > 0
+    if not (is_traced(has_unread) or has_unread.all()):
+        raise Error(
+            "`heal` takes a token from the prompt, which is empty. It cannot take one that the model sampled "
+            "from the context, so leave `heal` out."
+        )
+    request = request._replace(prompts=request.prompts.requiring(has_unread))
+    return Call(model, options, given, request, min(room, left), guide_of if are_many else None)
 
 
-def fit_given(params: Model, given: Given, options: Options) -> tuple[Given, int]:
-    prompts, capacity = fit_shapes(params, given.prompts, options.max_tokens)
-    return given._replace(prompts=prompts), capacity
+def _read_limits(given: Given, guide: Guide, options: Options) -> Int[np.ndarray, "prompts"]:
+    """The most tokens that each prompt's rows may write."""
+    limits = (
+        np.full(len(given.unread), USUAL_TOKENS, np.int32) if given.max_tokens is None else given.max_tokens
+    )
+    if given.is_traced:
+        return np.asarray(limits)
+    lengths = np.asarray(given.prompts.mask).sum(axis=1)
+    left = (given.bound or UNREACHABLE) - lengths
+    if given.max_tokens is None and not options.get("close_in_budget"):
+        limits = np.minimum(np.where(guide.is_free, USUAL_TOKENS, _MOST_TOKENS), left.clip(1))
+    if (limits > left).any():
+        worst = (limits - left).argmax()
+        raise _too_long(given, lengths[worst], limits[worst])
+    return np.asarray(limits, np.int32)
 
 
-def planned(
-    params: Model,
-    request: Request,
-    given: Given,
-    capacity: int,
-    options: Options,
-    all_prompts: int | None = None,
-) -> Call:
-    """`all_prompts` counts those of a long run, of which this call is a part."""
-    sizes = Sizes(capacity, options.num_samples, options.top_logprobs or 0)
-    max_len = None if given.context is None or given.context._grows else given.context.tokens.shape[1]
-    unread, count = unread_width(params, request, given.width), len(request.prompts.tokens)
-    if max_len is not None and options.keep_context and request.past is not None:
-        # Every turn then runs one program, and gives a context of the same shapes.
-        prompts = request.prompts
-        request = request._replace(prompts=prompts.trimmed().widened(max_len) if prompts.on_host else prompts)
-        sizes = sizes._replace(max_len=max_len)
-    sizes = plan(params, request, sizes, options, unread)
-    lower = "Lower `num_samples` or `max_tokens`, or set a smaller `batch_size`."
-    check_memory(params, request.prompts, sizes, lower)
-    shape = result_shape(count if request.real is None else int(request.real), given.single, sizes.samples)
-    inputs = inputs_to_keep(given, request.sampler, options, (all_prompts or count) * (sizes.samples or 1))
-    return Call(request if sizes.slots else request.for_batch(), sizes, shape, options, inputs, max_len)
-
-
-def require_eager(*arguments: Any) -> None:
-    if is_traced(arguments):
-        raise Error("It returns to the host between chunks, so it cannot be traced. Use `generate`.")
+def _too_long(given: Given, length: int, max_tokens: int) -> LimitError:
+    if given.max_len is not None:
+        return LimitError(
+            f"The context is full: its tokens and the prompt's are {length}, and with max_tokens={max_tokens} "
+            f"they are past its max_len of {given.max_len}. Give `prefill` a larger max_len, or lower max_tokens."
+        )
+    return LimitError(
+        f"The prompt's {length} tokens plus max_tokens={max_tokens} are past the model's context_length "
+        f"of {given.bound}. Shorten the prompt, or lower max_tokens."
+    )
 
 
 def read_request(
-    params: Model, guide: Guide, given: Given, options: Options, *, scoring: bool = False
+    model: AdaptedModel, guide: Guide, given: Given, options: Options, may_sample: bool
 ) -> Request:
-    """Raises for a bad value that the host can see. A traced one marks its prompts as invalid instead.
-
-    With `scoring`, nothing is drawn, so a temperature needs no key.
-    """
-    vocabulary, count = params.vocabulary, len(given.prompts.tokens)
-    if (options.top_logprobs or 0) > len(vocabulary):
-        raise Error(
-            f"`top_logprobs`={options.top_logprobs} is past the vocabulary's {len(vocabulary)} tokens."
-        )
-    sampler, sampler_is_valid = _read_sampler(options, count, may_sample=scoring or options.key is not None)
-    key = None if options.key is None else _read_key(gathered(options.key), count)
-    processors, processors_are_valid = _read_processors(options, given, vocabulary)
-    close_in_budget = read_flag("close_in_budget", options.close_in_budget)
-    matcher, writable = build_matcher(guide, given.taken, vocabulary, options), _writable(params)
-    rules = Rules(matcher, processors, np.int32(options.max_tokens), close_in_budget, vocabulary, writable)
-    marker_is_valid = guide.marker is None or NATURAL.holds(guide.marker.due)
-    return Request(
-        given.prompts.requiring(sampler_is_valid, processors_are_valid, marker_is_valid), rules, sampler, key
-    )
-
-
-def _writable(params: Model) -> Bool[np.ndarray, "vocab"] | None:
-    suppressed = optional_members(params).suppressed_ids
-    return np.isin(np.arange(len(params.vocabulary)), suppressed, invert=True) if len(suppressed) else None
-
-
-def _read_processors(
-    options: Options, given: Given, vocabulary: Vocabulary
-) -> tuple[Chain | PastPrompt, Bool[ArrayLike, ""]]:
-    processors = read_processors(() if options.processors is None else options.processors)
-    valid = processors.check(vocabulary)
-    if processors.parts and given.taken is not None:
-        return PastPrompt(processors, given.taken, spellings(vocabulary).size), valid
-    return processors, valid
-
-
-def _read_sampler(
-    options: Options, prompts: int, may_sample: bool
-) -> tuple[Sampler, Bool[ArrayLike, "*#prompts"]]:
-    given = {name: value for name in _SAMPLER if (value := getattr(options, name)) is not None}
-    values = {name: _SAMPLER[name].read(name, value, prompts) for name, value in given.items()}
+    """Raises for a bad value that the host can see. A traced one marks its prompts as invalid instead."""
+    vocabulary, count, suppressed = model.vocabulary, len(given.unread), model.kind.suppressed_ids
+    if (top := options.get("top_logprobs", 0)) > len(vocabulary):
+        raise Error(f"`top_logprobs`={top} is past the vocabulary's {len(vocabulary)} tokens.")
+    values = {
+        name: each.read(name, options[name], count) for name, each in _SAMPLER.items() if name in options
+    }
     temperature = values.setdefault("temperature", np.float32(may_sample))
-    valid: Any = np.True_ if may_sample else temperature == 0
-    if not (is_traced(valid) or valid.all()):
+    valid: list[Any] = [np.True_ if may_sample else temperature == 0]
+    if not (is_traced(valid) or valid[0].all()):
         raise Error("A `temperature` above 0 needs a key, such as `key=jax.random.key(0)`.")
-    for name, value in values.items():
-        valid = valid & _SAMPLER[name].holds(value)
-    return Sampler(**values) if may_sample else Sampler(), valid
+    valid += [_SAMPLER[name].holds(value) for name, value in values.items()]
+    keys = (
+        on_host(_split(_read_key(gathered(options["key"]), count), count=count)) if "key" in options else None
+    )
+    chain = read_processors(options.get("processors", ()))
+    valid += [chain.check(vocabulary), guide.marker is None or NATURAL.holds(guide.marker.due)]
+    is_healed = chain.parts and given.taken is not None and unless_none(given.taken) is not None
+    rules = Rules(
+        build_matcher(guide, given, options),
+        PastPrompt(chain, given.taken, spellings(vocabulary).size) if is_healed else chain,
+        given.max_tokens,
+        np.int32(UNREACHABLE),
+        options.get("close_in_budget", False),
+        vocabulary,
+        np.isin(np.arange(len(vocabulary)), suppressed, invert=True) if suppressed else None,
+    )
+    sampler, pasts = (
+        Sampler(**values) if may_sample else Sampler(),
+        () if given.past is None else (given.past,),
+    )
+    return Request(given.prompts.requiring(*valid), rules, sampler, keys, given.unread, pasts)
 
 
 def _read_key(key: Any, prompts: int) -> Key[Array, "*#prompts"]:
@@ -180,3 +201,14 @@ def _read_key(key: Any, prompts: int) -> Key[Array, "*#prompts"]:
     if key.shape not in ((), (prompts,)):
         raise Error(f"`key` must be one key, or one for each of {prompts} rows, not shape {key.shape}.")
     return key
+
+
+@program()
+def _split(key: Key[Array, "*#prompts"], *, count: int) -> UInt32[Array, "prompts 2"]:
+    def as_threefry(key: Key[Array, ""]) -> Key[Array, ""]:
+        return functools.reduce(
+            jax.random.fold_in, jax.random.key_data(key), jax.random.key(0, impl=THREEFRY)
+        )
+
+    keys = key.reshape(count) if key.size == count else jax.random.split(key, count)
+    return jax.random.key_data(keys if jax.random.key_impl(keys) == THREEFRY else jax.vmap(as_threefry)(keys))

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Shaped, UInt32
+from jaxtyping import Array, PyTree, Shaped, UInt32
 
 from jfsm._meshes import on_mesh
 from jfsm._tracing import is_traced
-from jfsm.decode.model import Model
 
 # A JAX array never changes, so eager calls read a model's weights for this only once.
 _recent: collections.deque[tuple[list[weakref.ref[Any]], UInt32[np.ndarray, "arrays"]]] = collections.deque(
@@ -20,7 +19,7 @@ _recent: collections.deque[tuple[list[weakref.ref[Any]], UInt32[np.ndarray, "arr
 )
 
 
-def checksums(params: Model) -> UInt32[Array | np.ndarray, "arrays"]:
+def checksums(params: PyTree) -> UInt32[Array | np.ndarray, "arrays"]:
     leaves = jax.tree.leaves(params)
     if is_traced(leaves):
         return _checksums(leaves)

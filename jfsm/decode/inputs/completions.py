@@ -12,10 +12,10 @@ from jaxtyping import Array, Shaped
 from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.decode.engine.replay import ANY_END, Completions
-from jfsm.decode.inputs.given import Given
+from jfsm.decode.inputs.contexts import Given
 from jfsm.decode.inputs.healing import Taken, last_tokens, spaces
-from jfsm.decode.inputs.shapes import fit_shapes
-from jfsm.decode.model import Model, optional_members
+from jfsm.decode.inputs.tuning import fit_shapes
+from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import Generation
 from jfsm.matchers import NO_TOKEN
 from jfsm.tokens import Vocabulary, encode_following, have_same_tokens, is_among
@@ -92,17 +92,19 @@ def _picked(forms: list[list[list[int]]], form: Shaped[Array | np.ndarray, "batc
     return Completions(*(jnp.asarray(array)[rows] for array in _as_rows(list(itertools.chain(*forms)))))
 
 
-def fit_completions(params: Model, given: Given, completions: Completions) -> tuple[Given, Completions]:
+def fit_completions(model: AdaptedModel, given: Given, completions: Completions) -> tuple[Given, Completions]:
     """Rounds the widths up, as `generate` does. That of a `Generation` seldom varies, so it stays."""
     prompts, tokens = given.prompts, completions.tokens
-    room = (optional_members(params).context_length or 0) - tokens.shape[1]
-    has_context = given.context is not None or prompts.tokens.shape[1] > given.width  # or a remembered one
+    room = (model.kind.context_length or 0) - tokens.shape[1]
+    has_context = (
+        given.context_lengths is not None or prompts.tokens.shape[1] > given.width
+    )  # or a remembered one
     if has_context and not prompts.on_host and room > 0:  # A traced context is as wide as it may ever be.
         fits = prompts.mask.sum(axis=1) <= room
         prompts = prompts._replace(tokens=prompts.tokens[:, -room:], mask=prompts.mask[:, -room:]).requiring(
             fits
         )
-    prompts, width = fit_shapes(params, prompts, tokens.shape[1], _MIN_WIDTH)
+    prompts, width = fit_shapes(model, prompts, tokens.shape[1], _MIN_WIDTH)
     if isinstance(tokens, np.ndarray):
         tokens = np.pad(tokens, ((0, 0), (0, width - tokens.shape[1])))
     return given._replace(prompts=prompts), completions._replace(tokens=tokens)

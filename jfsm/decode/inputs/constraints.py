@@ -8,8 +8,10 @@ from jaxtyping import Array, Bool, Int
 
 from jfsm._errors import Error, UnsatisfiableError, raised_by
 from jfsm._tracing import arrays_for, is_traced
-from jfsm._values import NATURAL, read_flag
+from jfsm._values import NATURAL, as_list
+from jfsm.decode.inputs.contexts import Given
 from jfsm.decode.inputs.options import Constraints, Options
+from jfsm.decode.model import AdaptedModel
 from jfsm.matchers import (
     NO_TOKEN,
     EachPrompt,
@@ -18,6 +20,7 @@ from jfsm.matchers import (
     Marker,
     Matcher,
     SharedHealing,
+    StopLists,
     Table,
     Then,
     Together,
@@ -54,15 +57,20 @@ class Guide(NamedTuple):
     # No table for free text, one for each prompt if the host cannot stack them, and otherwise one.
     tables: list[TokenFSM]
     marker: Marker | None
-    first: int  # Errors count the rows from here.
+    vocabulary: Vocabulary
+    first: int = 0  # Errors count the rows from here.
 
     @property
     def begins_with_catalogue(self) -> bool:
         return self.marker is None and any(map(has_items, self.tables))
 
-    def start(self, vocabulary: Vocabulary) -> Start:
+    @property
+    def is_free(self) -> Bool[Array | np.ndarray, "#prompts"]:
+        return self._replace(marker=None).start().is_free
+
+    def start(self) -> Start:
         """How the rows begin. One that thinks begins as free text, and needs tokens for its marker too."""
-        starts = [start_of_table(table, vocabulary) for table in self.tables] or [FREE_START]
+        starts = [start_of_table(table, self.vocabulary) for table in self.tables] or [FREE_START]
         start = Start(*map(arrays_for(starts).concatenate, zip(*starts, strict=True)))
         if self.marker is None:
             return start
@@ -70,58 +78,71 @@ class Guide(NamedTuple):
         return FREE_START._replace(fewest_tokens=start.fewest_tokens.clip(max=UNREACHABLE - marker) + marker)
 
     def must_cross(
-        self, taken: Int[Array | np.ndarray, "prompts"], max_tokens: int, vocabulary: Vocabulary
+        self, taken: Int[Array | np.ndarray, "prompts"], max_tokens: Int[Array | np.ndarray, "prompts"]
     ) -> Bool[Array | np.ndarray, "prompts"]:
         """The rows that have no token to spare for the one that was taken, and lose no first byte without it.
 
         With one token for "A" or "B" after "Answer: ", a row writes " A" or " B", and never the space alone.
         """
-        start = self.start(vocabulary)
-        return (start.fewest_tokens == max_tokens) & joins_every_byte(taken, start, vocabulary)
+        start = self.start()
+        return (start.fewest_tokens == max_tokens) & joins_every_byte(taken, start, self.vocabulary)
 
 
 def read_guide(
-    fsm: Constraints, prompts: int, vocabulary: Vocabulary, options: Options, first: int = 0
+    fsm: Constraints, prompts: int, model: AdaptedModel, options: Options, first: int = 0
 ) -> Guide:
+    vocabulary = model.vocabulary
     with raised_by("`fsm`"):
         tables = _read_tables(fsm, prompts, vocabulary, first)
     may_be_crossed = not any(map(has_items, tables))
-    marker = _read_marker(options.think_until, options.think_tokens, may_be_crossed, vocabulary)
-    return Guide(tables, marker, first)
+    marker = _read_marker(options.get("think_until"), options.get("think_tokens"), may_be_crossed, vocabulary)
+    return Guide(tables, marker, vocabulary, first)
 
 
-def build_matcher(
-    guide: Guide, taken: Int[Array | np.ndarray, "prompts"] | None, vocabulary: Vocabulary, options: Options
-) -> Matcher:
-    """`taken` holds the tokens that healing took from the prompts."""
-    stops, include_stop = read_stops(options.stop_at), read_flag("include_stop", options.include_stop)
-    tables, marker, first = guide
-    if options.close_in_budget:
-        _check_budget(tables, marker, taken, options.max_tokens, first)
-
+def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
+    (tables, marker, vocabulary, first), taken, stops = guide, given.taken, given.stops
+    if options.get("close_in_budget") and not is_traced(given.max_tokens):
+        _check_budget(tables, marker, taken, given.max_tokens, first)
     parts: list[Matcher] = [EndOfText(vocabulary.eos_ids)]
     if tables:
         each = tuple(Table(with_eos_ids(table, vocabulary.eos_ids)) for table in tables)
         parts.append(each[0] if len(each) == 1 else EachPrompt(each))
-    if stops or tables:  # A constrained call always searches, so that adding a stop string compiles nothing.
-        parts += stop_matchers(stops, include_stop, vocabulary)
+    if (
+        any(stops.lists) or tables
+    ):  # A constrained call always searches, so that adding a stop string compiles nothing.
+        parts += stop_matchers(stops, options.get("include_stop", True), vocabulary)
     matcher: Matcher = Together(tuple(parts))
-    is_shared = len(tables) < 2 and all(stacked_rows(table) is None for table in tables)
+    is_shared = (
+        len(tables) < 2 and len(stops.lists) == 1 and all(stacked_rows(table) is None for table in tables)
+    )
     if marker is not None:
         matcher = bridged_for_all(Then(marker, matcher), vocabulary) if is_shared else Then(marker, matcher)
     if taken is None:
         return matcher
     cuts = suffixes(vocabulary)
-    fields = taken, guide.must_cross(taken, options.max_tokens, vocabulary), spellings(vocabulary), cuts
+    fields = taken, guide.must_cross(taken, given.max_tokens), spellings(vocabulary), cuts
     if is_shared and len(taken) * len(cuts.slot_size) > len(cuts.size):  # Then sharing takes fewer slots.
         return bridged_for_all(Then(SharedHealing(*fields), matcher), vocabulary)
     return Then(Healing(*fields), matcher)
 
 
-def read_stops(stop_at: Any) -> tuple[bytes, ...]:
+def read_stops(stop_at: Any, prompts: int) -> StopLists:
+    each = list(map(as_list, stop_at)) if isinstance(stop_at, list | tuple) else []
+    if not any(isinstance(own, list | tuple | set | frozenset) for own in each):
+        return StopLists((_read_stop_list(stop_at),), np.zeros(prompts, np.int32))
+    if len(each) != prompts:
+        raise Error(f"`stop_at` has {len(each)} lists for {prompts} prompts. Give one, or one for each.")
+    distinct: dict[tuple[bytes, ...], int] = {}
+    chosen = [distinct.setdefault(_read_stop_list(own), len(distinct)) for own in each]
+    return StopLists(tuple(distinct), np.array(chosen, np.int32))
+
+
+def _read_stop_list(stop_at: Any) -> tuple[bytes, ...]:
     stops = () if stop_at is None else (stop_at,) if isinstance(stop_at, str) else stop_at
     if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(s, str) for s in stops):
-        raise Error(f"`stop_at` must be a string or a list of strings, not {stop_at!r}.")
+        raise Error(
+            f"`stop_at` must be a string, a list of strings, or such a list for each prompt, not {stop_at!r}."
+        )
     if "" in stops:
         raise Error("A string in `stop_at` is empty, so it would stop every row before its first token.")
     try:
@@ -187,19 +208,20 @@ def _check_budget(
     tables: list[TokenFSM],
     marker: Marker | None,
     taken: Int[Array | np.ndarray, "prompts"] | None,
-    max_tokens: int,
+    max_tokens: Int[np.ndarray, "prompts"],
     first: int,
 ) -> None:
     needed = np.ravel(fewest_tokens(tables[0]) if tables and not is_traced(tables) else 0).astype(np.int64)
     needed += 0 if marker is None else fewest_tokens(marker.table)
     if isinstance(taken, np.ndarray):
         needed = needed + (taken != NO_TOKEN)
-    if needed.max() > max_tokens:
+    if (excess := needed - max_tokens).max() > 0:
+        row = excess.argmax()
         more = {"the token that `heal` writes again": taken, "the marker of `think_until`": marker}
         counted = "".join(f", with {name}" for name, value in more.items() if value is not None)
         counted += ", if each closing bracket ends a token, as it counts" * any(map(has_frames, tables))
-        where = f" of row {first + needed.argmax()}" if len(needed) > 1 else ""
+        where = f" of row {first + row}" if len(needed) > 1 or np.ptp(max_tokens) else ""
         raise UnsatisfiableError(
-            f"No match fits in max_tokens={max_tokens}, as `close_in_budget` asks: the shortest{where} "
-            f"takes {needed.max()} tokens{counted}."
+            f"No match fits in max_tokens={max_tokens[row]}, as `close_in_budget` asks: the shortest{where} "
+            f"takes {excess[row] + max_tokens[row]} tokens{counted}."
         )

@@ -1,26 +1,95 @@
-"""Contexts on their way into a call, and out of it."""
+"""A call's prompts, joined to the context that they follow, and the context that a call leaves."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree, UInt32
+from jaxtyping import Array, Int, PyTree, UInt32
 
 from jfsm._errors import Error, LimitError
-from jfsm._meshes import on_mesh
-from jfsm._tracing import arrays_for, is_traced
+from jfsm._programs import program
+from jfsm._tracing import arrays_for, is_traced, is_under_jit
+from jfsm._values import read_count
+from jfsm.decode.engine.reading import Past
 from jfsm.decode.inputs.checksums import checksums
-from jfsm.decode.model import Model, Past, Prompts, cursors_of, optional_members
+from jfsm.decode.inputs.options import Options, Prompt
+from jfsm.decode.inputs.prompts import read_prompts
+from jfsm.decode.model import AdaptedModel
+from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.context import Context, shared_out
 from jfsm.decode.results.generation import Finish, Generation
+from jfsm.matchers import StopLists
 from jfsm.tokens import have_same_tokens
 
+USUAL_TOKENS = 256  # without `max_tokens`
 
-def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
+
+class Given(NamedTuple):
+    """What a call gives for each prompt."""
+
+    prompts: Prompts  # with their context's tokens before them
+    single: bool
+    width: int  # without the context
+    is_traced: bool
+    max_len: int | None  # of the context, if it has one
+    bound: int | None  # on a row's tokens: that, or the model's
+    unread: Int[Array | np.ndarray, "prompts"]  # the tokens at each one's end that no cache holds
+    max_tokens: Any  # None until it is known
+    context_lengths: Int[Array | np.ndarray, "prompts"] | None = None
+    past: Past | None = None
+    taken: Any = None  # the tokens that healing took from `prompts`, if any
+    stops: StopLists = StopLists(((),), np.zeros(1, np.int32))
+
+    def take(self, rows: Int[np.ndarray, "rows"]) -> "Given":
+        each = {name: getattr(self, name) for name in ("unread", "max_tokens", "context_lengths", "taken")}
+        return self._replace(
+            prompts=self.prompts.take(rows),
+            past=self.past and self.past.take(rows),
+            stops=self.stops._replace(chosen=self.stops.chosen[rows]),
+            **{name: value[rows] for name, value in each.items() if value is not None},
+        )
+
+
+def read_given(
+    model: AdaptedModel,
+    prompt: Prompt,
+    options: Options,
+    fsm: Any,
+    scores: bool = False,
+    may_be_empty: bool = False,
+) -> Given:
+    """A call that only `scores` takes no more than the tokens of its context."""
+    context = read_context(model, options["context"], not scores) if "context" in options else None
+    prompts, single = read_prompts(model, prompt, options, context, may_be_empty)
+    (count, width), own = prompts.tokens.shape, prompts.mask.sum(axis=1, dtype=np.int32)
+    max_tokens = _read_max_tokens(options["max_tokens"], count) if "max_tokens" in options else None
+    others = [value for name, value in options.items() if name != "chat_options"]
+    traced, bound = is_under_jit() or is_traced((model, prompts, fsm, others)), model.kind.context_length
+    if context is None:
+        return Given(prompts, single, width, traced, None, bound, own, max_tokens)
+    max_len = None if context._grows else context.tokens.shape[1]
+    most = 0 if scores else USUAL_TOKENS if max_tokens is None else int(max_tokens.max())
+    prompts = _after(context, prompts, (max_len or bound), most)
+    xp, row = arrays_for((prompts, context._unread)), np.arange(count, dtype=np.int32) % len(context.lengths)
+    unread, lengths = (xp.asarray(field)[row] for field in (context._unread, context.lengths))
+    past = None if context._cache is None else Past(context._cache, row)
+    return Given(
+        prompts, single, width, traced, max_len, max_len or bound, own + unread, max_tokens, lengths, past
+    )
+
+
+def _read_max_tokens(value: Any, count: int) -> Int[np.ndarray, "prompts"]:
+    if is_traced(value) or not (isinstance(value, list | tuple) or np.ndim(value) == 1):
+        return np.full(count, read_count("max_tokens", value), np.int32)
+    if len(value) != count:
+        raise Error(f"`max_tokens` has {len(value)} values for {count} prompts. Give one, or one for each.")
+    return np.array([read_count("max_tokens", each) for each in jax.device_get(value)], np.int32)
+
+
+def read_context(model: AdaptedModel, given: Any, uses_cache: bool = True) -> Context:
     """A list becomes one. Without `uses_cache` only its tokens are wanted, so other weights will do."""
     each = given if isinstance(given, list | tuple) and given else [given]
     for context in each:
@@ -33,15 +102,15 @@ def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
             raise Error(
                 f"`context` must have one axis of rows, not {np.shape(context.lengths)}. Use `context[rows]`."
             )
-        if not have_same_tokens(context._vocabulary, params.vocabulary):
+        if not have_same_tokens(context._vocabulary, model.vocabulary):
             raise Error("`context` was made by another model: its ids are those of another vocabulary.")
-        if uses_cache and context._model != _structure(params):
+        if uses_cache and context._model != _structure(model):
             raise Error("`context` was made by another model: the two differ in checkpoint, shape or dtype.")
     if not uses_cache:
         bare = {"_cache": None, "_weights": None, "_model": None, "_grows": True}
-        return joined(params, [dataclasses.replace(context, **bare) for context in each])  # type: ignore[arg-type]
-    context = joined(params, each)
-    kept, now = context._weights, checksums(params)
+        return joined(model, [dataclasses.replace(context, **bare) for context in each])  # type: ignore[arg-type]
+    context = joined(model, each)
+    kept, now = context._weights, checksums(model)
     is_stale = (arrays_for((kept, now)).asarray(kept) != now[None]).any(axis=1)
     if is_traced(is_stale):
         return dataclasses.replace(context, _failed=context._failed | is_stale)
@@ -50,84 +119,69 @@ def read_context(params: Model, given: Any, uses_cache: bool = True) -> Context:
     return context
 
 
-def after(params: Model, context: Context, prompts: Prompts, max_tokens: int) -> tuple[Prompts, Past | None]:
-    """The prompts with their context's tokens before them, and how much of that the model has read."""
+def _after(context: Context, prompts: Prompts, bound: int | None, max_tokens: int) -> Prompts:
+    """The prompts with their context's tokens before them. A traced one fails unless `max_tokens` more fit."""
     (rows, size), (count, width) = context.tokens.shape, prompts.tokens.shape
     if rows not in (1, count):
         raise Error(
             f"`context` has {rows} rows for {count} prompts. Give one for all the prompts, or one for each: "
             "`context[rows]` picks them."
         )
-    fields = context.tokens, context.lengths, context._unread
-    xp: Any = np if prompts.on_host and not is_traced(fields) else jnp
-    row = np.arange(count, dtype=np.int32) % rows
-    held, lengths, unread = (xp.asarray(field)[row] for field in fields)
-    own = xp.asarray(prompts.mask).sum(axis=1, dtype=np.int32)
-    limit = size + width + max_tokens if context._grows else size
-    if context._grows:
-        limit = min(limit, optional_members(params).context_length or limit)
-    fits = lengths + own + max_tokens <= limit
-    if limit <= max_tokens or (xp is np and not fits.all()):
-        worst = None if xp is jnp else (lengths + own).argmax()
-        used = (
-            "its tokens, the prompt's"
-            if worst is None
-            else f"its {lengths[worst]} tokens, the prompt's {own[worst]}"
-        )
-        bound, advice = (
-            ("the model's context_length", "Shorten the prompt")
-            if context._grows
-            else ("its max_len", "Give `prefill` a larger max_len")
-        )
+    xp: Any = np if prompts.on_host and not is_traced((context.tokens, context.lengths)) else jnp
+    row, own = np.arange(count, dtype=np.int32) % rows, xp.asarray(prompts.mask).sum(axis=1, dtype=np.int32)
+    held, lengths = (xp.asarray(field)[row] for field in (context.tokens, context.lengths))
+    most = size + width if bound is None or not max_tokens else min(size + width, bound - max_tokens)
+    if (whole := int((lengths + own).max()) if xp is np else most) < 1:
         raise LimitError(
-            f"The context is full: {used} and max_tokens={max_tokens} are past {bound} of {limit}. "
-            f"{advice}, or lower max_tokens."
+            f"The context is full: max_tokens={max_tokens} leaves none of its {bound} tokens for it."
         )
-    whole = int((lengths + own).max()) if xp is np else limit - max_tokens
     back = np.arange(whole, 0, -1, dtype=np.int32)[None]  # 1 for the last token
     in_prompt, mask = back <= own[:, None], back <= (own + lengths)[:, None]
     places = xp.where(in_prompt, size + width - back, (lengths + own)[:, None] - back)
     tokens = xp.take_along_axis(xp.hstack([held, prompts.tokens]), xp.where(mask, places, 0), axis=1)
     failed = arrays_for(context._failed).asarray(context._failed)[row]
-    prompts = Prompts(xp.where(mask, tokens, 0), mask, prompts.invalid).requiring(fits, ~failed)
-    return prompts, None if context._cache is None else Past(context._cache, row, lengths - unread)
-
-
-def context_of(
-    params: Model, prompts: Prompts, written: Generation | None, cache: PyTree, max_len: int, grows: bool
-) -> Context:
-    """Of the prompts, with what the rows of each went on to write."""
-    tokens, lengths, failed, unread, weights = _rows_of(prompts, written, checksums(params), max_len)
-    return Context(
-        tokens, lengths, failed, unread, cache, weights, _structure(params), params.vocabulary, grows
+    return Prompts(xp.where(mask, tokens, 0), mask, prompts.invalid).requiring(
+        lengths + own <= whole, ~failed
     )
 
 
-def joined(params: Model, contexts: Sequence[Context]) -> Context:
+def context_of(
+    model: AdaptedModel,
+    prompts: Prompts,
+    written: Generation | None,
+    cache: PyTree,
+    max_len: int,
+    grows: bool,
+) -> Context:
+    """Of the prompts, with what the rows of each went on to write."""
+    tokens, lengths, failed, unread, weights = _rows_of(prompts, written, checksums(model), max_len=max_len)
+    return Context(
+        tokens, lengths, failed, unread, cache, weights, _structure(model), model.vocabulary, grows
+    )
+
+
+def joined(model: AdaptedModel, contexts: Sequence[Context]) -> Context:
     """Their rows, in order, in the longest one's `max_len`."""
-    return contexts[0] if len(contexts) == 1 else _joined(params, contexts)
+    return contexts[0] if len(contexts) == 1 else _joined(model, contexts)
 
 
-@jax.jit
-@functools.partial(on_mesh, place=shared_out)
-def _joined(params: Model, contexts: Sequence[Context]) -> Context:
-    max_len, cursors = max(each.tokens.shape[1] for each in contexts), cursors_of(params)
+@program(place=shared_out)
+def _joined(model: AdaptedModel, contexts: Sequence[Context]) -> Context:
+    max_len = max(each.tokens.shape[1] for each in contexts)
     grows = any(each._grows for each in contexts)
 
     def widened(context: Context) -> Context:
         (rows, size), cache = context.tokens.shape, context._cache
-        if cursors and cache is not None:
-            cache = cursors.put(cursors.new_cache(rows, max_len), jnp.arange(rows), cache)
+        cache = None if cache is None else model.resized(cache, rows, max_len)
         tokens = jnp.pad(context.tokens, ((0, 0), (0, max_len - size)))
         return dataclasses.replace(context, tokens=tokens, _cache=cache, _grows=grows)
 
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(widened, contexts))
 
 
-@functools.partial(jax.jit, static_argnames="max_len")
-@on_mesh
+@program()
 def _rows_of(
-    prompts: Prompts, written: Generation | None, weights: UInt32[Array, "arrays"], max_len: int
+    prompts: Prompts, written: Generation | None, weights: UInt32[Array, "arrays"], *, max_len: int
 ) -> tuple[Any, ...]:
     tokens, width, failed = prompts.tokens, prompts.tokens.shape[1], prompts.invalid
     lengths = prompts.mask.sum(axis=1, dtype=jnp.int32)
@@ -142,6 +196,5 @@ def _rows_of(
     return tokens, lengths, failed, unread, jnp.tile(weights[None], (len(rows), 1))
 
 
-def _structure(params: Model) -> Hashable:
-    leaves, structure = jax.tree.flatten(params)
-    return structure, tuple((np.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
+def _structure(model: AdaptedModel) -> Hashable:
+    return model.kind.structure, tuple((np.shape(leaf), jax.typeof(leaf).dtype) for leaf in model.weights)

@@ -12,11 +12,10 @@ from jaxtyping import Array, Bool, Int
 
 from jfsm._errors import UnsupportedError
 from jfsm._tracing import arrays_for, is_traced
-from jfsm._values import read_flag
 from jfsm.decode.inputs.constraints import Guide
-from jfsm.decode.inputs.given import Given
+from jfsm.decode.inputs.contexts import Given
 from jfsm.decode.inputs.options import Options
-from jfsm.decode.model import Prompts
+from jfsm.decode.prompts import Prompts
 from jfsm.matchers import NO_TOKEN
 from jfsm.tokens import (
     FREE_START,
@@ -32,23 +31,22 @@ Taken: TypeAlias = Int[Array | np.ndarray, "prompts"]  # the token that each giv
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
-def tokens_to_heal(given: Given, guide: Guide, options: Options, vocabulary: Vocabulary) -> Taken:
-    if options.heal is not None:
-        if read_flag("heal", options.heal) and guide.begins_with_catalogue:
+def tokens_to_heal(given: Given, guide: Guide, options: Options) -> Taken:
+    if "heal" in options:
+        if options["heal"] and guide.begins_with_catalogue:
             raise UnsupportedError(
                 "`heal` changes the first tokens, and `from_token_sequences` fixes them. Use `jfsm.choice`."
             )
-        return chosen_tokens(given, FREE_START, options.heal, vocabulary)
-    start = guide.start(vocabulary)
-    taken = chosen_tokens(given, start, None, vocabulary)
+        return chosen_tokens(given, FREE_START, options["heal"], guide.vocabulary)
+    start, max_tokens = guide.start(), given.max_tokens
+    taken = chosen_tokens(given, start, None, guide.vocabulary)
     if guide.begins_with_catalogue:
-        _warn_of_half_tokens(taken, vocabulary)
+        _warn_of_half_tokens(taken, guide.vocabulary)
         return np.full(len(taken), NO_TOKEN, np.int32)
     # A budget that just holds the shortest match has no token to spare for the prompt's end.
-    if read_flag("close_in_budget", options.close_in_budget):
-        return _only(taken, start.fewest_tokens < options.max_tokens)
-    must_cross = guide.must_cross(taken, options.max_tokens, vocabulary)
-    return _only(taken, (start.fewest_tokens != options.max_tokens) | must_cross)
+    if options.get("close_in_budget"):
+        return _only(taken, start.fewest_tokens < max_tokens)
+    return _only(taken, (start.fewest_tokens != max_tokens) | guide.must_cross(taken, max_tokens))
 
 
 def chosen_tokens(given: Given, start: Start, heal: bool | None, vocabulary: Vocabulary) -> Taken:
@@ -56,7 +54,7 @@ def chosen_tokens(given: Given, start: Start, heal: bool | None, vocabulary: Voc
     if heal is None:
         last = last_tokens(given.prompts, vocabulary)
         return _only(last, would_join(last, start, vocabulary) & (given.unread > 1))
-    if read_flag("heal", heal):
+    if heal:
         return last_tokens(given.prompts, vocabulary)
     return np.full(len(given.prompts.tokens), NO_TOKEN, np.int32)
 
@@ -84,7 +82,7 @@ def healed(given: Given, taken: Taken, stays: Bool[Array | np.ndarray, "#prompts
     if unless_none(taken) is None:
         return given
     drops = (taken != NO_TOKEN) & arrays_for(stays).logical_not(stays)
-    return given._replace(prompts=given.prompts.without_last(drops), taken=taken)
+    return given._replace(prompts=given.prompts.without_last(drops), unread=given.unread - drops, taken=taken)
 
 
 def unless_none(taken: Taken) -> Taken | None:

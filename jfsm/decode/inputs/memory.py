@@ -1,42 +1,54 @@
-"""Refuses a call whose rows cannot fit, before XLA spends minutes finding that out."""
+"""Whether a plan fits on the devices, before XLA spends minutes finding that out."""
 
-import functools
+import math
 import os
+from typing import Any
 
 import jax
 import numpy as np
 
-from jfsm._errors import LimitError
-from jfsm._tracing import is_traced
-from jfsm.decode.engine.reading import read_copies
-from jfsm.decode.engine.request import Sizes
-from jfsm.decode.model import Model, Prompts
+from jfsm._trees import array_bytes
+from jfsm.decode.engine.driver import Plan
+from jfsm.decode.engine.refill import Refilling
+from jfsm.decode.model import AdaptedModel
 
-_FEW_POSITIONS = 1 << 16  # Below this, tracing the model to size its cache would slow calls for nothing.
-
-
-def check_memory(params: Model, prompts: Prompts, sizes: Sizes, advice: str) -> None:
-    """It counts only the cache, the logits and the results, so it refuses nothing that could run."""
-    count, length = len(prompts.tokens) * (sizes.samples or 1), sizes.cache_length(prompts)
-    rows = count if sizes.keep_cache else sizes.slots or count
-    # A traced call may be meant for other devices than these.
-    if count * length < _FEW_POSITIONS or is_traced((params, prompts)):
-        return
-    prefill = functools.partial(read_copies, past=None, sizes=sizes._replace(samples=rows, stages=()))
-    held = jax.eval_shape(prefill, params, prompts.take(np.zeros(1, int)))
-    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(held))
-    needed += count * sizes.capacity * (12 + 8 * sizes.top)
-    if (available := _device_bytes()) is not None and needed > available:
-        raise LimitError(
-            f"{count:,} rows of {length:,} positions need at least {needed:,} "
-            f"bytes, and the devices have {available:,}. {advice}"
-        )
+_FEW_SLOTS = 1 << 14  # Below this, tracing the model to size its caches would slow calls for nothing.
+_USABLE = 0.8  # The rest is left for the temporaries of a pass.
 
 
-def _device_bytes() -> int | None:
+def fits(model: AdaptedModel, plan: Plan) -> bool:
+    return needed_bytes(model, plan) <= _USABLE * device_bytes()
+
+
+def needed_bytes(model: AdaptedModel, plan: Plan) -> int:
+    """Only the weights, the caches, the logits and the results, so a plan that needs more cannot run."""
+    loop, sizes, (count, width) = plan.loop, plan.sizes, plan.request.prompts.tokens.shape
+    caches = [(plan.rows, length) for length in plan.lengths[-2:]]
+    caches += [(len(level.first), level.max_len) for level in plan.levels if level.past.is_shared]
+    if isinstance(loop, Refilling):
+        caches += [
+            (loop.places or loop.staged, loop.pool_len),
+            (count * sizes.copies * sizes.keep_cache, loop.max_len),
+        ]
+    results = count * sizes.copies * sizes.capacity * (12 + 8 * sizes.top)
+    return cache_bytes(model, caches, 1 if model.has_cursors else width) + results
+
+
+def cache_bytes(model: AdaptedModel, caches: list[tuple[int, int]], width: int = 1) -> int:
+    """Of the weights, and of caches with so many rows and slots."""
+    if sum(rows * length for rows, length in caches) < _FEW_SLOTS:
+        return 0
+    ids = np.ones((1, width), np.int32)
+    held = (rows * sum(array_bytes(_prefill.eval_shape(model, ids, length))) for rows, length in caches)
+    return sum(array_bytes(model)) + sum(held)
+
+
+def device_bytes() -> float:
     if jax.default_backend() != "cpu":
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        return limit and limit * jax.device_count()
+        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf) * jax.device_count()
     if not hasattr(os, "sysconf"):
-        return None
+        return math.inf
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * jax.process_count()
+
+
+_prefill: Any = jax.jit(lambda model, ids, n: model.params.prefill(ids, ids > 0, n), static_argnums=2)

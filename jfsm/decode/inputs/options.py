@@ -1,13 +1,17 @@
-"""The arguments that the public functions share: their types, and their defaults."""
+"""The options of the public functions. Each is declared once, and None always means that it is not given."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from interegular import FSM
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
-from jfsm._values import read_count, read_flag
+from jfsm._errors import UnsupportedError, raised_by
+from jfsm._progress import showing
+from jfsm._values import as_list, read_count, read_flag
 from jfsm.automata import Automaton
 from jfsm.decode.results.context import Context
 from jfsm.grammars import Grammar
@@ -20,92 +24,97 @@ Chat: TypeAlias = Sequence[Mapping[str, object]]
 Ids: TypeAlias = Sequence[int] | Int[ArrayLike, "*batch width"]
 Encoded: TypeAlias = Mapping[str, Any]  # a tokenizer's output: "input_ids", and maybe "attention_mask"
 Prompt: TypeAlias = str | Chat | Ids | Encoded | Sequence[str | Chat] | Sequence[Ids] | Sequence[Encoded]
-PromptMask: TypeAlias = (
-    Bool[ArrayLike, "*batch width"] | Int[ArrayLike, "*batch width"] | Sequence[int] | Sequence[Sequence[int]]
-)
 Keys: TypeAlias = Key[Array, "*batch"] | UInt32[ArrayLike, "*batch words"]
-Contexts: TypeAlias = Context | Sequence[Context]
-Count: TypeAlias = Int[ArrayLike, ""]
 # One value for all the prompts, or one for each.
 Floats: TypeAlias = float | Sequence[float] | Float[ArrayLike, "*batch"]
 Integers: TypeAlias = int | Sequence[int] | Int[ArrayLike, "*batch"]
-
-_MOST_DRAFT_TOKENS = 255
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The keyword arguments of `generate`, as given. Signatures take their defaults from here."""
-
-    max_tokens: int = 256
-    stop_at: str | Sequence[str] | None = None
-    include_stop: bool = True
-    prompt_mask: PromptMask | None = None
-    chat_options: Mapping[str, object] | None = None
-    key: Keys | None = None
-    temperature: Floats | None = None
-    top_k: Integers | None = None
-    top_p: Floats | None = None
-    min_p: Floats | None = None
-    processors: Sequence[Processor] | None = None
-    top_logprobs: int | None = None
-    num_samples: int | None = None
-    close_in_budget: bool = False
-    think_until: str | int | None = None
-    think_tokens: Count | None = None
-    heal: bool | None = None
-    draft_tokens: int | None = None
-    batch_size: int | None = None
-    context: Contexts | None = None
-    keep_context: bool = False
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Keywords(TypedDict, total=False):
-    """`Options`, for type checkers to read in `**options`. Each function lists `batch_size` itself."""
+class PrefillOptions(TypedDict, total=False):
+    prompt_mask: Bool[ArrayLike, "*batch width"] | Ids | Sequence[Sequence[int]] | None
+    chat_options: Mapping[str, object] | Sequence[Mapping[str, object] | None] | None
 
-    max_tokens: int
-    stop_at: str | Sequence[str] | None
-    include_stop: bool
-    prompt_mask: PromptMask | None
-    chat_options: Mapping[str, object] | None
-    key: Keys | None
+
+class RankingOptions(PrefillOptions, total=False):
+    heal: bool | None
+    context: Context | Sequence[Context] | None
+
+
+class BeamOptions(RankingOptions, total=False):
+    max_tokens: Integers | None
+    stop_at: str | Sequence[str] | Sequence[Sequence[str]] | None
+    include_stop: bool | None
+    close_in_budget: bool | None
+
+
+class ParticleOptions(BeamOptions, total=False):
+    think_until: str | int | None
+    think_tokens: Int[ArrayLike, ""] | None
+
+
+class ScoreOptions(ParticleOptions, total=False):
     temperature: Floats | None
     top_k: Integers | None
     top_p: Floats | None
     min_p: Floats | None
     processors: Sequence[Processor] | None
     top_logprobs: int | None
+
+
+class GenerateOptions(ScoreOptions, total=False):
+    key: Keys | None
     num_samples: int | None
-    close_in_budget: bool
-    think_until: str | int | None
-    think_tokens: Count | None
-    heal: bool | None
     draft_tokens: int | None
-    context: Contexts | None
-    keep_context: bool
+    batch_size: int | None
+    keep_context: bool | None
 
 
-OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
+Options: TypeAlias = Mapping[str, Any]  # those that were given
+
+# Those that need no prompt to be read. The others are read with the request.
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(["heal", "include_stop", "close_in_budget", "keep_context"], read_flag),
+    **dict.fromkeys(["max_tokens", "stop_at", "chat_options"], lambda _, value: as_list(value)),
+    **dict.fromkeys(["num_samples", "batch_size"], read_count),
+    "top_logprobs": functools.partial(read_count, least=0),
+    "draft_tokens": functools.partial(read_count, most=255, least=0),
+}
 
 
-def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Picks the options out of a public function's `locals()`, so that none can be left behind."""
-    return {name: value for name, value in arguments.items() if name in OPTIONS}
+def public(refuses: str = "") -> Callable[[Function], Function]:
+    """For a function that ends in `**options: Unpack[...]`: lists them in its signature, and checks them.
 
+    It also names the function in its errors, and shows the progress of a slow call.
 
-def read_options(**given: Any) -> Options:
-    """Checks the options that set shapes. The others need the prompts, and `read_request` checks them."""
-    given["max_tokens"] = read_count("max_tokens", given.get("max_tokens", Options.max_tokens))
-    for name, least in (("num_samples", 1), ("top_logprobs", 0), ("batch_size", 1)):
-        if given.get(name) is not None:
-            given[name] = read_count(name, given[name], least=least)
-    if given.get("draft_tokens") is not None:
-        given["draft_tokens"] = read_count("draft_tokens", given["draft_tokens"], _MOST_DRAFT_TOKENS, least=0)
-    given["keep_context"] = read_flag("keep_context", given.get("keep_context", False))
-    return Options(**given)
+    Args:
+        refuses: Why it does not take the other options of `generate`.
+    """
 
+    def decorate(function: Function) -> Function:
+        *own, rest = inspect.signature(function).parameters.values()
+        taken = typing.get_args(rest.annotation)[0].__annotations__
+        own += [
+            inspect.Parameter(name, rest.KEYWORD_ONLY, default=None, annotation=taken[name]) for name in taken
+        ]
+        hints = {each.name: each.annotation for each in own}
 
-def refuse_unknown(function: str, given: Mapping[str, object]) -> None:
-    """Raises what Python would, if the function listed its options."""
-    for name in given.keys() - OPTIONS:
-        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+        @functools.wraps(function)
+        def call(*args: Any, **given: Any) -> Any:
+            with raised_by(function.__name__), showing():
+                for name in [name for name in given if name not in hints]:
+                    if not refuses or name not in GenerateOptions.__annotations__:
+                        raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
+                    if (value := given.pop(name)) is not None and value is not False:
+                        raise UnsupportedError(f"`{name}` is not supported, since {refuses}")
+                given = {
+                    name: value for name, value in given.items() if value is not None or name not in taken
+                }
+                read = {name: _READERS[name](name, given[name]) for name in given if name in _READERS}
+                return function(*args, **given | read)
+
+        call.__annotations__ = hints | {"return": function.__annotations__["return"]}
+        call.__signature__ = inspect.Signature(own, return_annotation=call.__annotations__["return"])  # type: ignore[attr-defined]
+        return typing.cast(Function, call)
+
+    return decorate

@@ -11,7 +11,10 @@ from jaxtyping import Int
 from jfsm._errors import Error, UnsupportedError
 from jfsm._meshes import gathered
 from jfsm._tracing import is_traced
-from jfsm.decode.model import Model, Prompts, optional_members, require_model
+from jfsm._values import as_list
+from jfsm.decode.inputs.options import Options
+from jfsm.decode.model import AdaptedModel
+from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.context import Context
 from jfsm.tokens import Vocabulary, encode_chat, encode_following, encode_prompts, rest_of_chat, start_id
 
@@ -27,10 +30,9 @@ class _Ids(NamedTuple):
 
 
 def read_prompts(
-    params: Model,
+    model: AdaptedModel,
     prompt: Any,
-    mask: Any,
-    chat_options: Mapping[str, Any] | None = None,
+    options: Options,
     context: Context | None = None,
     may_be_empty: bool = False,
 ) -> tuple[Prompts, bool]:
@@ -38,12 +40,12 @@ def read_prompts(
 
     A prompt that follows a context gets no start token, and may be empty.
     """
-    require_model(params)
+    prompt, mask = as_list(prompt), options.get("prompt_mask")
     if isinstance(prompt, Mapping) or (_is_list(prompt) and any(map(_is_encoded, prompt))):
         prompt, mask = _ids_and_mask(prompt, mask)
-    chat_options = _read_chat_options(chat_options, prompt)
-    prompt, mask, vocabulary = gathered(prompt), gathered(mask), params.vocabulary
-    readable = optional_members(params).num_input_ids or len(vocabulary)
+    chat_options = read_chat_options(options.get("chat_options"), prompt)
+    prompt, mask, vocabulary = gathered(prompt), gathered(mask), model.vocabulary
+    readable = model.kind.num_input_ids or len(vocabulary)
     known = _Ids(min(len(vocabulary), readable), start_id(vocabulary), may_be_empty or context is not None)
     if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):
         if mask is not None:
@@ -64,7 +66,11 @@ def read_prompts(
 
 
 def has_chat(prompt: Any) -> bool:
-    return _is_chat(prompt) or (_is_list(prompt) and any(map(_is_chat, prompt)))
+    return _is_chat(prompt := as_list(prompt)) or (_is_list(prompt) and any(map(_is_chat, prompt)))
+
+
+def count_texts(prompt: Any) -> int:
+    return 1 if _is_text(prompt := as_list(prompt)) or not _is_list(prompt) else len(prompt)
 
 
 def _unmasked(ids: Any, mask: Any, ndims: tuple[int, ...]) -> tuple[list[Int[np.ndarray, "_length"]], bool]:
@@ -100,14 +106,21 @@ def _ids_and_mask(prompt: Any, mask: Any) -> tuple[Any, Any]:
     return (ids[0], masks[0]) if isinstance(prompt, Mapping) else (ids, masks)
 
 
-def _read_chat_options(options: Any, prompt: Any) -> Mapping[str, Any]:
-    if options is None:
-        return {}
-    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
-        raise Error(f"`chat_options` must be a dict of the chat template's arguments, not {options!r}.")
-    if options and not has_chat(prompt):
+def read_chat_options(options: Any, prompt: Any) -> list[Mapping[str, Any]]:
+    """Those of each prompt."""
+    count = count_texts(prompt)
+    each: list[Any] = [
+        {} if own is None else own for own in (options if _is_list(options) else [options] * count)
+    ]
+    if not all(isinstance(own, Mapping) and all(isinstance(name, str) for name in own) for own in each):
+        raise Error(
+            f"`chat_options` must be a dict of the chat template's arguments, or one for each prompt, not {options!r}."
+        )
+    if any(each) and not has_chat(prompt):
         raise Error("`chat_options` go to the chat template, but `prompt` holds no chat messages.")
-    return options
+    if any(each) and len(each) != count:
+        raise Error(f"`chat_options` has {len(each)} dicts for {count} prompts. Give one, or one for each.")
+    return each if any(each) else [{}] * count
 
 
 def _is_list(value: Any) -> bool:
@@ -131,7 +144,10 @@ def _is_text(value: Any) -> bool:
 
 
 def _encode(
-    texts: Sequence[Any], vocabulary: Vocabulary, chat_options: Mapping[str, Any], context: Context | None
+    texts: Sequence[Any],
+    vocabulary: Vocabulary,
+    chat_options: list[Mapping[str, Any]],
+    context: Context | None,
 ) -> list[list[int]]:
     if not all(map(_is_text, texts)):
         raise Error(f"`prompt` mixes text with something else. It must be {_FORMS}.")
@@ -141,7 +157,7 @@ def _encode(
 
     def chat(row: int, messages: Any) -> list[int]:
         """A template writes only whole chats, so the part that a context holds is taken off again."""
-        ids = encode_chat(vocabulary, list(messages), chat_options)
+        ids = encode_chat(vocabulary, list(messages), chat_options[row])
         if context is None:
             return ids
         if is_traced((context.tokens, context.lengths)):

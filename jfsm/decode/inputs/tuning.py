@@ -1,113 +1,161 @@
-"""How wide each pass of the model is. No result depends on these choices, only the time."""
+"""The sizes of passes and caches, by the device. No result depends on them, only the time and the memory."""
 
 import bisect
-import functools
 import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
 
+from jfsm._errors import LimitError
+from jfsm._meshes import mesh_of
+from jfsm._sizes import round_up
+from jfsm._trees import array_bytes
 from jfsm.decode.engine.request import Drafting
-from jfsm.decode.model import Model, cursors_of, optional_members
+from jfsm.decode.engine.sampling import NO_FILTERS, Sampler
+from jfsm.decode.model import AdaptedModel
+from jfsm.decode.prompts import Prompts
 
 
 class _Device(NamedTuple):
     draft_rows: int  # a pass drafts only up to this many tokens, of all its rows
     fewest_guesses: int
-    rows_per_pass: int | None  # that many more tokens cost as much as a pass, or None if a draft's are free
+    rows_per_pass: int  # that many more tokens cost as much as a pass
     chunk_rows: int  # a pass over this many tokens runs at nearly the device's full speed
-    longest_chunk: int  # of one row, unless its prompt is long
+    products: float  # of a weight and a token, in a quarter of a second
+    lengths: tuple[int, ...]  # of the caches of a few rows
 
 
-_CPU = _Device(draft_rows=16, fewest_guesses=3, rows_per_pass=10, chunk_rows=128, longest_chunk=64)
-_ACCELERATOR = _Device(
-    draft_rows=64, fewest_guesses=1, rows_per_pass=None, chunk_rows=2048, longest_chunk=512
-)
+_CPU = _Device(16, 3, 10, 128, 2.5e10, (128, 512, 1024, 2048))
+_ACCELERATOR = _Device(64, 1, 256, 2048, 1e14, (512, 1024, 2048))
 _MOST_GUESSES = 7
 _WEIGHTS_PER_TOKEN = 512  # With fewer for each token of the vocabulary, picking outweighs the model.
-_SHORTEST_CHUNK, _MOST_CHUNKS = 8, 16
-_SHORTEST_PREFIX = 16
+_FEW_ROWS, _FEW_SLOTS = 8, 8192  # Up to these, shapes are rounded up far, since padding costs little.
+_MOST_PASSES = 64  # between two looks at the progress
 _STAGE_GROWTH = 4 / 3  # of the bytes that a pass reads, weights included, from one stage to the next
 _MOST_STAGES = 4  # Each is one more copy of the model to compile.
 _NEGLIGIBLE_BYTES = 128 << 20  # An accelerator reads these in the time of a few kernel launches.
 _TILE = 128
 
 
-def drafting(params: Model, rows: int, asked: int | None, capacity: int) -> Drafting:
+def fit_shapes(
+    model: AdaptedModel, prompts: Prompts, max_tokens: int, floor: int = 64
+) -> tuple[Prompts, int]:
+    """Rounds the prompts' width and the room for new tokens up, within the model's context."""
+    width, context = prompts.tokens.shape[1], model.kind.context_length
+    if context is not None and width + max_tokens > context:
+        raise LimitError(
+            f"The prompt's {width} tokens plus max_tokens={max_tokens} are past the model's context_length "
+            f"of {context}. Shorten the prompt, or lower max_tokens."
+        )
+    if not prompts.on_host or model.kind.needs_exact_shapes:
+        return prompts, max_tokens
+    padded, capacity = (round_up(n, least, 1 + (n > 256)) for n, least in ((width, 16), (max_tokens, floor)))
+    if context is not None and padded + capacity > context:
+        # The context is shared out at a round place, so that near its end calls still share programs.
+        places = (context - capacity, padded, *(-(-width // step) * step for step in (64, 16, 4, 1)))
+        padded = next(place for place in places if width <= place <= context - max_tokens)
+        capacity = context - padded
+    return prompts.widened(padded), capacity
+
+
+def rounded_rows(model: AdaptedModel, rows: int) -> int:
+    """A step of two rows costs nearly what one of four does. Past 16, rows are rounded up by under a fifth."""
+    rounded = round_up(rows, 1 if rows == 1 else 4, per_doubling=1 if rows <= 2 * _FEW_ROWS else 4)
+    return rounded if model.is_flexible and rounded % max(mesh_of(model).size, 1) == 0 else rows
+
+
+def cache_length(model: AdaptedModel, rows: int, tokens: int, is_tight: bool = False) -> int:
+    coarse = (n for n in _device().lengths if rows <= _FEW_ROWS and tokens <= n <= _FEW_SLOTS // rows)
+    tight = round_up(tokens, 32, per_doubling=4)
+    length = tight if is_tight else next(coarse, tight)
+    return min(length, model.kind.context_length or length)
+
+
+def sampler(asked: Sampler, prompts: int) -> Sampler:
+    """With a value for each prompt. A CPU skips a filter that is off, so there all of them share a program."""
+    if asked.temperature is not None and _device() is _CPU:
+        asked = Sampler(
+            *(off if value is None else value for value, off in zip(asked, NO_FILTERS, strict=True))
+        )
+    return jax.tree.map(lambda value: np.broadcast_to(value, prompts), asked)
+
+
+def drafting(model: AdaptedModel, rows: int, asked: int | None, room: int) -> Drafting:
     device = _device()
-    if cursors_of(params) is None:
-        return Drafting()
     guesses = min(_MOST_GUESSES, device.draft_rows // rows - 1) if asked is None else asked
-    if asked is None and (guesses < device.fewest_guesses or not _is_large(params)):
-        return Drafting()
-    guesses = min(guesses, capacity - 1)
-    if asked is not None or device.rows_per_pass is None:
-        return Drafting(guesses, unroll=device is _ACCELERATOR) if guesses else Drafting()
-    cost = (device.rows_per_pass + rows * (guesses + 1)) / (device.rows_per_pass + rows)
-    return Drafting(guesses, cost) if guesses else Drafting()
-
-
-def chunk_sizes(params: Model, prompts: int, width: int) -> tuple[int, ...]:
-    """For this many prompts at once, with up to `width` tokens of each to read."""
-    if optional_members(params).needs_exact_shapes:
-        return (width,)
-    device = _device()
-    size = max(
-        min(device.chunk_rows // prompts, device.longest_chunk), width // _MOST_CHUNKS, _SHORTEST_CHUNK
+    is_worth_it = guesses >= device.fewest_guesses and _size(model) >= _WEIGHTS_PER_TOKEN * len(
+        model.vocabulary
     )
-    size = min(1 << (size.bit_length() - 1), width)
-    # A second size is one more copy of the model to compile, so it is only for many small passes.
-    are_many = prompts * size <= device.chunk_rows and width > 4 * size
-    return (4 * size, max(size // 2, _SHORTEST_CHUNK)) if are_many else (size,)
+    if not (model.has_cursors and (guesses := min(guesses, room - 1)) and (asked or is_worth_it)):
+        return Drafting()
+    if asked or device is _ACCELERATOR:
+        return Drafting(guesses, unroll=device is _ACCELERATOR)
+    return Drafting(guesses, (device.rows_per_pass + rows * (guesses + 1)) / (device.rows_per_pass + rows))
 
 
-def staged_prompts(slots: int, width: int) -> int:
+def chunk(model: AdaptedModel, rows: int, tokens: int) -> int:
+    """How many tokens of each row a pass reads, when the longest has this many. There are few such shapes."""
+    device = _device()
+    if not model.is_flexible:
+        return tokens if model.has_cursors else 1
+    short = round_up(device.rows_per_pass // rows, 16 if rows <= _FEW_ROWS else 8)
+    long = round_up(max(min(device.chunk_rows // rows, 512), min(tokens // 16, 64)), short)
+    return short if tokens <= 3 * short else min(long, round_up(tokens, 8 * short))
+
+
+def passes_at_once(model: AdaptedModel, rows: int) -> int:
+    """It goes by sizes and not by a clock, since all the processes of a mesh must make the same calls."""
+    device = _device()
+    return int(np.clip(device.products / (_size(model) * (device.rows_per_pass + rows) + 1), 1, _MOST_PASSES))
+
+
+def staged_prompts(most: int, width: int) -> int:
     """How many prompts a refilled batch reads at once: enough for speed, and few to spare padding."""
-    return max(1, min(slots, 2 * _device().chunk_rows // width))
+    return max(1, min(most, 2 * _device().chunk_rows // width))
 
 
-def is_worth_sharing(prefix: int, prompts: int) -> bool:
+def is_worth_reading_once(saved_tokens: int) -> bool:
     """Reading a prefix apart takes a pass and a program of its own."""
-    return prefix >= _SHORTEST_PREFIX and prefix * (prompts - 1) >= _device().chunk_rows
+    return saved_tokens >= _device().chunk_rows
 
 
-def stages(params: Model, rows: int, width: int, max_len: int) -> tuple[int, ...]:
-    """The shorter lengths that a cache has first. A CPU needs none, since it branches within a pass."""
-    lengths = range((width // _TILE + 1) * _TILE, max_len, _TILE)
-    if _device() is _CPU or not lengths or optional_members(params).needs_exact_shapes:
+def is_worth_forking(tokens: int, saved_rows: int) -> bool:
+    """Attention to a prefix takes more kernels, which cost as much as reading a thousand tokens' keys."""
+    return tokens * saved_rows >= 1024
+
+
+def stages(model: AdaptedModel, rows: int, held: int, max_len: int, is_traced: bool) -> tuple[int, ...]:
+    """The shorter lengths that a cache has first."""
+    if _device() is _CPU:  # It can branch within a pass. Stages spare short answers the memory of long ones.
+        return () if is_traced else tuple(n for n in _CPU.lengths[:2] if held + 32 <= n <= max_len // 2)
+    lengths = range((held // _TILE + 1) * _TILE, max_len, _TILE)
+    if not lengths:
         return ()
-    fixed = sum(_bytes(params)) + _NEGLIGIBLE_BYTES
-    slot, whole = (np.array(_bytes(_new_cache.eval_shape(params, rows, length))) for length in (1, max_len))
+    fixed = sum(array_bytes(model)) + _NEGLIGIBLE_BYTES
+    slot, whole = (
+        np.array(array_bytes(_new_cache.eval_shape(model, rows, length))) for length in (1, max_len)
+    )
 
     def cost(length: int) -> float:
         """The bytes that a pass reads. A layer's stop growing once its sliding window is full."""
         return float(fixed + np.minimum(length * slot, whole).sum())
 
-    growth = cost(max_len) / cost(width)
+    growth = cost(max_len) / cost(held)
     count = min(math.ceil(math.log(growth, _STAGE_GROWTH)), _MOST_STAGES)
     places = {
-        bisect.bisect_left(lengths, cost(width) * growth ** (n / count), key=cost) for n in range(1, count)
+        bisect.bisect_left(lengths, cost(held) * growth ** (n / count), key=cost) for n in range(1, count)
     }
     chosen = (lengths[place] for place in sorted(places) if place < len(lengths))
     return tuple(length for length in chosen if cost(length) < cost(max_len))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _new_cache(params: Model, rows: int, max_len: int) -> PyTree:
-    cursors = cursors_of(params)
-    return cursors and cursors.new_cache(rows, max_len)
-
-
-def _bytes(tree: PyTree) -> list[int]:
-    return [math.prod(np.shape(leaf)) * jnp.result_type(leaf).itemsize for leaf in jax.tree.leaves(tree)]
+_new_cache = jax.jit(AdaptedModel.new_cache, static_argnums=(1, 2))
 
 
 def _device() -> _Device:
     return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
 
 
-def _is_large(params: Model) -> bool:
-    return sum(map(np.size, jax.tree.leaves(params))) >= _WEIGHTS_PER_TOKEN * len(params.vocabulary)
+def _size(model: AdaptedModel) -> int:
+    return sum(map(np.size, model.weights))

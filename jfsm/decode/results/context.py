@@ -1,18 +1,23 @@
 """What `prefill` returns: text that the model has read, for later calls to go on from."""
 
 import dataclasses
-import functools
+import math
 from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree, UInt32
 
 from jfsm._errors import Error
-from jfsm._meshes import on_mesh, replicated
-from jfsm._tracing import arrays_for, is_traced
+from jfsm._meshes import gathered, replicated
+from jfsm._programs import program
+from jfsm._tracing import is_traced
 from jfsm.tokens import Vocabulary
+
+Index: TypeAlias = int | slice | Sequence[int] | Int[ArrayLike, "*rows"]
 
 
 @jax.tree_util.register_dataclass
@@ -44,18 +49,12 @@ class Context:
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     _grows: bool = dataclasses.field(metadata={"static": True})  # no `max_len` was asked for
 
-    def __getitem__(self, rows: int | slice | Sequence[int] | Int[ArrayLike, "*rows"]) -> "Context":
+    def __getitem__(self, rows: Index) -> "Context":
         """A copy of these rows, in this order. A traced index that is out of range fails its row."""
-        count = len(self.lengths)
-        index = np.arange(count)[rows] if isinstance(rows, slice) else rows
-        index = arrays_for(index).asarray(index)
-        if index.ndim > 1 or index.dtype.kind not in "iu" or not index.size:
-            raise Error(f"Pick a context's rows by an integer, a slice or an Int[B], not {rows!r}.")
-        index = index.reshape(-1)
-        outside = (index < -count) | (index >= count)
-        if not is_traced(outside) and outside.any():
-            raise Error(f"An index is out of range for a context of {count} rows: {rows}.")
-        return _picked(self, index, outside)
+        return self._take(read_index(rows, np.shape(self.lengths), "a context").reshape(-1))
+
+    def _take(self, index: Int[Array | np.ndarray, "picked"]) -> "Context":
+        return _picked(self, index)
 
     __iter__ = None  # or Python would make one from `__getitem__`
 
@@ -70,8 +69,23 @@ def shared_out(context: Context, mesh: AbstractMesh) -> Context:
     )
 
 
-@jax.jit
-@functools.partial(on_mesh, place=shared_out)
-def _picked(context: Context, rows: Int[Array, "picked"], outside: Bool[Array, "picked"]) -> Context:
-    picked = jax.tree.map(lambda leaf: leaf[rows], context)
-    return dataclasses.replace(picked, _failed=picked._failed | outside)
+@program(place=shared_out)
+def _picked(context: Context, index: Int[Array, "picked"]) -> Context:
+    picked = jax.tree.map(lambda leaf: leaf[index], context)
+    return dataclasses.replace(picked, _failed=picked._failed | (index < 0))
+
+
+def read_index(rows: Any, shape: tuple[int, ...], owner: str) -> Int[Array | np.ndarray, "*picked"]:
+    """The places of these rows among all. -1 stands for a traced index that is out of range."""
+    places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    try:
+        if is_traced(rows):
+            return jnp.asarray(places).at[rows].get(mode="fill", fill_value=-1)
+        if (index := np.asarray(places[jax.device_get(gathered(rows))])).size:
+            return index
+    except (IndexError, TypeError):
+        pass
+    raise Error(
+        f"The index {rows!r} is no integer, slice or array that picks a row, or it is out of range for {owner} of "
+        f"{' × '.join(map(str, shape)) or 'one prompt, with no axis of'} rows."
+    )

@@ -18,11 +18,11 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jfsm._errors import Error
+from jfsm._programs import program
 from jfsm._tracing import is_traced
 from jfsm.automata import Automaton
 from jfsm.decode.results import display
-from jfsm.decode.results.context import Context
-from jfsm.decode.results.sampled_with import SampledWith
+from jfsm.decode.results.context import Context, Index, read_index
 from jfsm.matchers import NO_TOKEN
 from jfsm.schema import SchemaLike, parser_for
 from jfsm.tokens import Vocabulary, token_sizes
@@ -45,6 +45,28 @@ class Finish(enum.IntEnum):
     """End-of-text was sampled, or nothing else could follow."""
     LENGTH = 4
     """`max_tokens` was reached."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StaticOptions:
+    """Those that cannot be traced. A row has the index of its own stop strings and chat options."""
+
+    stop_lists: tuple[tuple[bytes, ...], ...]
+    include_stop: bool
+    think_until: str | int | None
+    close_in_budget: bool
+    chat_options: list[Any] = dataclasses.field(compare=False)
+    chat_options_text: tuple[str, ...]  # They hold lists and dicts, which `jit` cannot hash.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SampledWith:
+    """The options for `score` to use again. Every leaf has the axes of the rows, so it is sliced with them."""
+
+    each: dict[str, Any]  # those that each prompt has of its own
+    shared: dict[str, Any]  # The processors are None if a copy for each row would be too large.
+    static: StaticOptions = dataclasses.field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -94,6 +116,23 @@ class Generation:
     prompt_tokens: Int[Array, "*batch width"] | None = None
     prompt_mask: Bool[Array, "*batch width"] | None = None
     _sampled_with: SampledWith | None = None
+
+    def __getitem__(self, rows: Index | tuple[Index, ...]) -> "Generation":
+        """These rows, by an integer, a slice or an array, as NumPy would index `.lengths`.
+
+        A traced index that is out of range fails its row.
+
+        Example:
+            >>> out = jfsm.generate(params, jfsm.regex("[0-9]{4}"), ["Born in ", "Died in "], max_tokens=8)
+            >>> out[1].text == out.text[1], out[:1].tokens.shape
+            (True, (1, 8))
+        """
+        index = read_index(rows, np.shape(self.lengths), "a Generation")
+        picked = _picked(dataclasses.replace(self, context=None), index)
+        context = None if self.context is None else self.context._take(index.reshape(-1))
+        return dataclasses.replace(picked, context=context, _vocabulary=self._vocabulary)
+
+    __iter__ = None  # or Python would make one from `__getitem__`
 
     @property
     def healed(self) -> Bool[Array | np.ndarray | np.generic, "*batch"]:
@@ -186,6 +225,15 @@ class Generation:
 
     def _repr_html_(self) -> str | None:
         return display.as_html(_summary(self))
+
+
+@program()
+def _picked(generation: Generation, index: Int[Array, "*picked"]) -> Generation:
+    rows, axes = generation.lengths.size, generation.lengths.ndim
+    picked = jax.tree.map(lambda leaf: leaf.reshape(rows, *leaf.shape[axes:])[index], generation)
+    return dataclasses.replace(
+        picked, finish_reason=jnp.where(index < 0, np.int32(Finish.ERROR), picked.finish_reason)
+    )
 
 
 def effective_size(log_weights: Float[Array | np.ndarray, "*prompts n"]) -> Float[Array, "*prompts"]:

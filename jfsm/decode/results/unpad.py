@@ -1,28 +1,23 @@
-"""Gives the flat, padded rows of a compiled program the shape that the caller asked for."""
+"""Gives the flat, padded rows of a compiled program the shape that the caller asked for.
+
+An eager call does that with NumPy, so that a new batch size or `max_tokens` compiles nothing.
+"""
 
 import dataclasses
-import functools
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jfsm._meshes import on_mesh
-from jfsm.decode.model import Prompts
-from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.sampled_with import SampledWith
-from jfsm.tokens import Vocabulary
-
-Tree = TypeVar("Tree")
-
-
-class Inputs(NamedTuple):
-    """What a `Generation` keeps of its call, before each row gets its copy."""
-
-    prompts: Prompts
-    sampled_with: SampledWith  # The sampler and the context's lengths may have an axis of prompts.
+from jfsm._programs import program
+from jfsm._tracing import arrays_for, is_traced
+from jfsm._trees import Tree, for_rows
+from jfsm.decode.model import AdaptedModel
+from jfsm.decode.prompts import Prompts
+from jfsm.decode.results.generation import Generation, SampledWith
 
 
 def result_shape(prompts: int, single: bool, copies: int | None) -> tuple[int, ...]:
@@ -30,60 +25,86 @@ def result_shape(prompts: int, single: bool, copies: int | None) -> tuple[int, .
     return (() if single else (prompts,)) + (() if copies is None else (copies,))
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "length"))
-def unpad(results: Tree, shape: tuple[int, ...], length: int, first: int | None = None) -> Tree:
-    """Keeps the rows from `first` that fill `shape`, and the first `length` tokens of each."""
-    return jax.tree.map(
-        lambda leaf: _rows(leaf if leaf.ndim == 1 else leaf[:, :length], shape, first), results
+def unpad(results: Tree, shape: tuple[int, ...], length: int) -> Tree:
+    """Keeps the first rows, which fill `shape`, and the first `length` tokens of each."""
+    cut = jax.tree.map(lambda leaf: leaf[: math.prod(shape), *[slice(length)] * (leaf.ndim > 1)], results)
+    return jax.tree.map(lambda leaf: leaf.reshape((*shape, *leaf.shape[1:])), cut)
+
+
+def with_width(rows: Generation, width: int) -> Generation:
+    """Flat rows, cut or filled up to this many tokens."""
+
+    def fitted(leaf: Any) -> Any:
+        if leaf.ndim == 1 or leaf.shape[1] >= width:
+            return leaf if leaf.ndim == 1 else leaf[:, :width]
+        filler = (*rows._vocabulary.eos_ids, 0)[0] if leaf.dtype.kind == "i" else 0
+        spare = [(0, (width - leaf.shape[1]) * (axis == 1)) for axis in range(leaf.ndim)]
+        return arrays_for(leaf).pad(leaf, spare, constant_values=filler)
+
+    return jax.tree.map(fitted, rows)
+
+
+def concatenated(parts: list[Generation]) -> Generation:
+    """Flat rows, without their contexts."""
+    width = max(part.tokens.shape[1] for part in parts)
+    bare = [with_width(dataclasses.replace(part, context=None), width) for part in parts]
+    return (
+        bare[0] if len(bare) == 1 else jax.tree.map(lambda *rows: arrays_for(rows).concatenate(rows), *bare)
     )
 
 
-def unpad_generation(
+def finished(
+    model: AdaptedModel,
     rows: Generation,
-    inputs: Inputs,
-    vocabulary: Vocabulary,
+    prompts: Prompts,
+    options: SampledWith,
+    own: range,
     shape: tuple[int, ...],
-    length: int,
-    first: int | None = None,
+    width: int,
 ) -> Generation:
-    # The static options stay out of `jit`, so that a new stop string compiles nothing. And `jit` may give
-    # back an equal vocabulary from an earlier call, whose special tokens have other names.
-    traced = inputs._replace(sampled_with=dataclasses.replace(inputs.sampled_with, static=None))
-    generation = _with_inputs(rows, traced, shape, length, first)
-    sampled_with = dataclasses.replace(generation._sampled_with, static=inputs.sampled_with.static)
-    return dataclasses.replace(generation, _vocabulary=vocabulary, _sampled_with=sampled_with)
+    """The rows of the prompts in `own`, each with a copy of its prompt and its options."""
+    if is_traced((model, rows, prompts, options)):
+        rows = program()(_with_inputs)(rows, prompts, options, own=own, shape=shape, width=width)
+    else:
+        rows = _on_devices(model, _with_inputs(rows, prompts, options, own=own, shape=shape, width=width))
+    # A program may give back an equal vocabulary from an earlier call, whose special tokens have other names.
+    return dataclasses.replace(rows, _vocabulary=model.vocabulary)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "length"))
-@on_mesh
 def _with_inputs(
-    rows: Generation, inputs: Inputs, shape: tuple[int, ...], length: int, first: int | None
+    rows: Generation,
+    prompts: Prompts,
+    options: SampledWith,
+    *,
+    own: range,
+    shape: tuple[int, ...],
+    width: int,
 ) -> Generation:
-    prompts, options = lax.stop_gradient(inputs)
-    copies = len(rows.lengths) // len(prompts.tokens)
+    prompts, options = lax.stop_gradient((prompts, options)) if is_traced(rows) else (prompts, options)
 
-    def for_all(leaf: Array) -> Array:
-        return jnp.broadcast_to(leaf, (*shape, *leaf.shape))
+    def for_all(leaf: Any) -> Any:
+        xp = jax.numpy if isinstance(leaf, jax.Array) else np
+        return xp.broadcast_to(leaf, (*shape, *np.shape(leaf)))
 
-    def for_each(leaf: Any) -> Array:
-        return _rows(leaf.repeat(copies, axis=0), shape, first) if leaf.ndim else for_all(leaf)
+    def for_each(leaf: Any) -> Any:
+        if not leaf.ndim:
+            return for_all(leaf)
+        return for_rows(leaf[own.start : own.stop], len(rows.lengths)).reshape((*shape, *leaf.shape[1:]))
 
     return dataclasses.replace(
-        unpad(rows, shape, length, first),
+        unpad(with_width(rows, width), shape, width),
         prompt_tokens=for_each(prompts.tokens),
         prompt_mask=for_each(prompts.mask),
         _sampled_with=SampledWith(
-            sampler=jax.tree.map(for_each, options.sampler),
-            context_lengths=jax.tree.map(for_each, options.context_lengths),
-            think_tokens=jax.tree.map(for_all, options.think_tokens),
-            processors=jax.tree.map(for_all, options.processors),
-            static=None,
+            jax.tree.map(for_each, options.each), jax.tree.map(for_all, options.shared), options.static
         ),
     )
 
 
-def _rows(leaf: Array, shape: tuple[int, ...], first: int | None) -> Array:
-    # A static slice where it will do: on a mesh, the gradient of a dynamic one has no sharding.
-    count = math.prod(shape)
-    leaf = leaf[:count] if first is None else lax.dynamic_slice_in_dim(leaf, first, count)
-    return leaf.reshape((*shape, *leaf.shape[1:]))
+def _on_devices(model: AdaptedModel, rows: Generation) -> Generation:
+    """Whole on every device that holds the weights."""
+    sharding = next((x.sharding for x in model.weights if isinstance(x, jax.Array) and x.committed), None)
+    if not isinstance(sharding, NamedSharding):
+        return jax.device_put(rows, sharding)
+    whole = NamedSharding(sharding.mesh, PartitionSpec())
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, whole, lambda _: np.asarray(x)), rows)

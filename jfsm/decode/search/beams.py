@@ -4,8 +4,7 @@ Each prompt has `width` live beams and a pool of its `width` best finished texts
 where it may, extends the beams by their likeliest tokens, and keeps the best of both kinds.
 """
 
-import functools
-from collections.abc import Callable
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -14,38 +13,31 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jfsm._meshes import on_mesh
-from jfsm.decode.engine.reading import read_copies
+from jfsm.decode.engine.driver import Progress, Until
+from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.engine.rows import Record, append, first_rows
+from jfsm.decode.engine.rows import Record, append, first_rows, with_scores
 from jfsm.decode.engine.sampling import greedy, largest
 from jfsm.decode.engine.step import Cursor, Rules
-from jfsm.decode.model import Model
+from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
-from jfsm.decode.search.copies import reordered, through_stages, with_scores
 from jfsm.decode.search.text_digest import Digest, extended, with_special
 from jfsm.tokens import NO_ITEM, Spellings
 
 _REMEMBERED_STEPS = 4  # Two tokenisations of a text seldom differ by more tokens than this.
 
 
-class Search(NamedTuple):
-    """What a call asks for. All of it is traced."""
-
-    request: Request
+class _Search(NamedTuple):
+    rules: Rules
     spellings: Spellings
     length_penalty: Float[Array, ""] | np.float32
 
-    @property
-    def rules(self) -> Rules:
-        return self.request.rules
-
-    def penalised(self, beams: Beams, length: Int[Array, ""] | np.int32) -> Beams:
+    def penalised(self, beams: Beams, length: Int[Array, "..."]) -> Beams:
         return beams._replace(score=beams.score / jnp.float32(length) ** self.length_penalty)
 
 
-class _Carry(NamedTuple):
+class _BeamState(NamedTuple):
     step: Int[Array, ""]
     cache: PyTree
     live: Beams
@@ -58,50 +50,60 @@ class _Carry(NamedTuple):
 class _Choices(NamedTuple):
     """What the live beams may write at one step."""
 
-    step: Int[Array, ""]
+    has_room: Bool[Array, "rows"]
     beams: Beams
     logprobs: Float[Array, "rows vocab"]  # the model's, or -inf
     allowed_total: Float[Array, "rows"]
 
 
-@functools.partial(jax.jit, static_argnames=("sizes", "reach"))
-@on_mesh
-def beam_loop(params: Model, search: Search, sizes: Sizes, reach: int) -> Generation:
-    """A prompt's samples are its beams. `reach` is at least the longest stop string's size, or 0."""
-    params, search = lax.stop_gradient((params, search))
-    prompts = len(search.request.prompts.tokens)
-    rows, width = first_rows(search.request, sizes), sizes.samples or 1
-    each_row = jnp.arange(prompts * width, dtype=jnp.int32)
-    empty = Beams(rows, Digest.empty(len(each_row), reach), jnp.full((prompts, width), -jnp.inf, jnp.float32))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BeamSearch:
+    """A `Loop`, in which a prompt's samples are its beams."""
 
-    def step(carry: _Carry) -> _Carry:
-        token = carry.live.rows.history.token[:, carry.step - 1]
-        logits, cache = params.step(
-            token, reordered(params, sizes, carry.cache, carry.parent, carry.step - 1)
+    spellings: Spellings
+    length_penalty: Float[Array, ""] | np.float32
+    reach: int = dataclasses.field(metadata={"static": True})  # at least the longest stop string's size, or 0
+
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: Array) -> _BeamState:
+        rows, each_row = first_rows(request, sizes, len(logits)), jnp.arange(len(logits), dtype=jnp.int32)
+        scores = jnp.full((len(request.unread), sizes.copies), -jnp.inf, jnp.float32)
+        empty = Beams(rows, Digest.empty(len(logits), self.reach), scores)
+        carry = _BeamState(
+            step=jnp.int32(0),
+            cache=None,
+            live=empty._replace(score=scores.at[:, 0].set(0.0)),
+            parent=each_row,
+            recent=jax.tree.map(lambda leaf: leaf.repeat(_REMEMBERED_STEPS, axis=1), empty.texts(each_row)),
+            pool=empty,
+            failed=empty.by_prompt(rows.finish)[:, :1] == Finish.ERROR,
         )
-        return _select(search, carry._replace(cache=cache), logits)
+        return _select(_Search(request.rules, self.spellings, self.length_penalty), carry, logits)
 
-    def run(fits: Callable[[_Carry], Bool[Array, ""] | bool], carry: _Carry) -> _Carry:
-        return lax.while_loop(lambda carry: (carry.live.score > -jnp.inf).any() & fits(carry), step, carry)
+    def run(
+        self, model: AdaptedModel, request: Request, sizes: Sizes, carry: _BeamState, until: Until
+    ) -> _BeamState:
+        def step(carry: _BeamState) -> _BeamState:
+            token = carry.live.rows.history.token[:, carry.step - 1]
+            cache = model.reorder(carry.cache, carry.parent, carry.step - 1, sizes.capacity)
+            logits, cache = model.step(token, cache, prefixes_of(request.pasts))
+            search = _Search(request.rules, self.spellings, self.length_penalty)
+            return _select(search, carry._replace(cache=cache), logits)
 
-    logits, cache = read_copies(params, search.request.prompts, search.request.past, sizes)
-    carry = _Carry(
-        step=jnp.int32(0),
-        cache=cache,
-        live=empty._replace(score=empty.score.at[:, 0].set(0.0)),
-        parent=each_row,
-        recent=jax.tree.map(lambda leaf: leaf.repeat(_REMEMBERED_STEPS, axis=1), empty.texts(each_row)),
-        pool=empty,
-        failed=empty.by_prompt(rows.finish)[:, :1] == Finish.ERROR,
-    )
-    carry = through_stages(params, search.request, sizes, _select(search, carry, logits), run)
-    pool = carry.pool.only(~carry.failed)
-    return with_scores(search.request, sizes, pool.rows, pool.score.ravel())
+        return lax.while_loop(lambda carry: until.allows(self.progress(sizes, carry)), step, carry)
+
+    def progress(self, sizes: Sizes, carry: _BeamState) -> Progress:
+        return Progress((carry.live.score > -jnp.inf).any(), carry.step, carry.step)
+
+    def results(self, request: Request, sizes: Sizes, carry: _BeamState) -> Generation:
+        pool = carry.pool.only(~carry.failed)
+        return with_scores(request, sizes, pool.rows, pool.score.ravel())
 
 
-def _select(search: Search, carry: _Carry, logits: Float[Array, "rows logits"]) -> _Carry:
+def _select(search: _Search, carry: _BeamState, logits: Float[Array, "rows logits"]) -> _BeamState:
     """One step of the search, given each live beam's next logits."""
     rules, step = search.rules, carry.step
+    limit = jnp.asarray(rules.limit(len(carry.failed)))[:, None]
     choices, failed = _read_choices(rules, carry, logits)
     grown, parent, stopped = _extend(search, choices)
     ended = _end(search, choices)
@@ -114,25 +116,23 @@ def _select(search: Search, carry: _Carry, logits: Float[Array, "rows logits"]) 
     finished = search.penalised(finished.only(finished.score >= bar), step + 1)
     # A text that `max_tokens` cut short of a match is a result only when there is no other.
     has_none = (jnp.hstack([carry.pool.score, finished.score]) == -jnp.inf).all(axis=1, keepdims=True)
-    unfinished = search.penalised(choices.beams.only(has_none & (step >= rules.max_tokens)), step + 1)
+    unfinished = search.penalised(choices.beams.only(has_none & (step >= limit)), step + 1)
     pool = best_distinct(joined([carry.pool, finished, unfinished]), carry.pool.score.shape[1], rules)
 
     # Scores only fall, so a beam that cannot pass the pool's worst at any length is done.
-    hope = jnp.maximum(
-        *(search.penalised(grown, length).score for length in (step + 2, rules.max_tokens + 1))
-    )
+    hope = jnp.maximum(*(search.penalised(grown, length).score for length in (step + 2, limit + 1)))
     carry = carry._replace(step=step + 1, pool=pool, failed=failed)
     return _keep(rules, carry, grown.only(~failed & (hope > pool.score[:, -1:])), parent)
 
 
 def _read_choices(
-    rules: Rules, carry: _Carry, logits: Float[Array, "rows logits"]
+    rules: Rules, carry: _BeamState, logits: Float[Array, "rows logits"]
 ) -> tuple[_Choices, Bool[Array, "prompts 1"]]:
     """The choices, and which prompts have met a NaN or +inf by now."""
     live, cursor = carry.live, carry.live.rows.cursor
     candidates = rules.candidates(cursor, logits)
     total = jax.nn.logsumexp(candidates.raw, axis=1)
-    alive, has_room = live.score.ravel() > -jnp.inf, carry.step < rules.max_tokens
+    alive, has_room = live.score.ravel() > -jnp.inf, carry.step < rules.limit(len(logits))
     forced = live.rows.forced | (has_room & rules.is_forced(cursor, candidates))
     live = live._replace(rows=live.rows._replace(forced=forced))
     masked = jnp.where((alive & jnp.isfinite(total))[:, None], candidates.masked, -jnp.inf)
@@ -143,15 +143,15 @@ def _read_choices(
         ends = (rules.is_eos()[best] | ~has_room)[:, None] & rules.is_eos()[None]
         logprobs = jnp.where(ends | (best[:, None] == ids[None]), logprobs, -jnp.inf)
     failed = live.by_prompt(alive & ~(total < jnp.inf)).any(axis=1, keepdims=True)
-    return _Choices(carry.step, live, logprobs, allowed_total), carry.failed | failed
+    return _Choices(has_room, live, logprobs, allowed_total), carry.failed | failed
 
 
-def _extend(search: Search, choices: _Choices) -> tuple[Beams, Int[Array, "prompts n"], list[Beams]]:
+def _extend(search: _Search, choices: _Choices) -> tuple[Beams, Int[Array, "prompts n"], list[Beams]]:
     """The best extensions that go on, the beam that each continues, and those that a stop string ends."""
     rules, live = search.rules, choices.beams
     (prompts, width), vocab = live.score.shape, len(rules.vocabulary)
-    is_text = ~rules.is_eos() & (choices.step < rules.max_tokens)
-    scores = jnp.where(is_text[None], live.score.reshape(-1, 1) + choices.logprobs, -jnp.inf)
+    is_text = ~rules.is_eos()[None] & choices.has_room[:, None]
+    scores = jnp.where(is_text, live.score.reshape(-1, 1) + choices.logprobs, -jnp.inf)
 
     def best(scores: Float[Array, "rows vocab"]) -> tuple[Beams, Int[Array, "prompts n"]]:
         score, index = largest(scores.reshape(prompts, -1), width * min(2, vocab))  # twice, as some merge
@@ -177,11 +177,11 @@ def _stopping_tokens(rules: Rules, cursor: Cursor) -> Bool[Array, "rows vocab"]:
     return jax.vmap(stops, out_axes=1)(jnp.arange(len(rules.vocabulary), dtype=jnp.int32))
 
 
-def _end(search: Search, choices: _Choices) -> Beams:
+def _end(search: _Search, choices: _Choices) -> Beams:
     """Each live beam once it has paid for ending."""
     rules, live = search.rules, choices.beams
     status = rules.status(live.rows.cursor)
-    can_grow = ~status.exhausted & (choices.step < rules.max_tokens)
+    can_grow = ~status.exhausted & choices.has_room
     if not rules.vocabulary.eos_ids:  # Nothing can be paid, and a row ends only when it must, or on an item.
         on_item = (status.item != NO_ITEM) & (live.score.shape[1] > 1)
         finish = jnp.where(live.rows.finish == RUNNING, np.int32(Finish.END), live.rows.finish)
@@ -193,7 +193,7 @@ def _end(search: Search, choices: _Choices) -> Beams:
     return ended._replace(score=live.score + live.by_prompt(jax.nn.logsumexp(endings, axis=1)))
 
 
-def _keep(rules: Rules, carry: _Carry, grown: Beams, parent: Int[Array, "prompts n"]) -> _Carry:
+def _keep(rules: Rules, carry: _BeamState, grown: Beams, parent: Int[Array, "prompts n"]) -> _BeamState:
     """Fills the live slots. A second tokenisation of a text gets one only if there is one to spare."""
     before, width = carry.live, carry.live.score.shape[1]
     texts = grown.texts(rules.status(grown.rows.cursor).tag)
@@ -210,7 +210,7 @@ def _keep(rules: Rules, carry: _Carry, grown: Beams, parent: Int[Array, "prompts
 
 
 def _append(
-    search: Search,
+    search: _Search,
     choices: _Choices,
     beam: Int[Array, "prompts n"],
     token: Int[Array, "rows"],

@@ -5,7 +5,7 @@ mask kept, which undoes the mask's renormalising. When a few hold most of a prom
 the others.
 """
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,24 +16,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
-from jfsm._meshes import on_mesh
+from jfsm.decode.engine.driver import Progress, Until
 from jfsm.decode.engine.picks import write_one
-from jfsm.decode.engine.randomness import draw_uniforms
-from jfsm.decode.engine.reading import read_copies
+from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.engine.rows import Rows, as_generation, first_rows
+from jfsm.decode.engine.rows import Rows, as_generation, first_rows, with_scores
+from jfsm.decode.engine.sampling import draw_uniforms, sample_keys
 from jfsm.decode.engine.step import Rules
-from jfsm.decode.model import Model
+from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Finish, Generation, effective_size
 from jfsm.decode.results.unpad import unpad
-from jfsm.decode.search.copies import reordered, through_stages, with_scores
-
-
-class Steering(NamedTuple):
-    """What a call asks for beside its request. All of it is traced."""
-
-    resample_below: Float[Array, ""] | np.float32
-    potential: Callable[[Generation], Float[Array, "..."]] | None  # a pytree
 
 
 class _Particles(NamedTuple):
@@ -43,81 +35,97 @@ class _Particles(NamedTuple):
     potential: Float[Array, "rows"]  # the last that its weight has counted
 
 
-class _Carry(NamedTuple):
+class _ParticleState(NamedTuple):
     step: Int[Array, ""]
     cache: PyTree
     particles: _Particles
     log_weights: Float[Array, "prompts n"]  # They sum to the estimate for the tokens so far.
+    # These belong to a row's place, so the copies of one particle go their own ways.
+    uniforms: Float[Array, "rows capacity 2"]
+    offsets: Float[Array, "prompts capacity"]  # for resampling
 
 
-@functools.partial(jax.jit, static_argnames=("sizes", "shown"))
-@on_mesh
-def particle_loop(
-    params: Model, request: Request, steering: Steering, sizes: Sizes, shown: tuple[int, ...] | None
-) -> Generation:
-    """A prompt's samples are its particles. `shown` is the shape of their tokens for a potential."""
-    params, request, steering = lax.stop_gradient((params, request, steering))
-    rows, keys = first_rows(request, sizes), request.with_row_keys().key
-    prompts, width, count = len(request.prompts.tokens), sizes.samples or 1, len(rows.finish)
-    assert keys is not None
-    # They belong to a row's place, so the copies of one particle go their own ways.
-    uniforms = draw_uniforms(keys.repeat(width), jnp.arange(count) % width, count, sizes.capacity)
-    offsets = draw_uniforms(keys, jnp.full(prompts, width), prompts, sizes.capacity)[:, :, 0]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ParticleFilter:
+    """A `Loop`, in which a prompt's samples are its particles."""
 
-    def advance(carry: _Carry, logits: Float[Array, "rows logits"], cache: PyTree) -> _Carry:
-        particles, gain = _grown(request, carry.particles, uniforms, logits)
-        if steering.potential is not None and shown is not None:
-            value = _potential(steering.potential, request.rules, particles.rows, shown)
-            value = jnp.where(carry.particles.is_open & (gain > -jnp.inf), value, particles.potential)
-            gain += jnp.where(carry.particles.is_open, value - particles.potential, 0)
-            particles = particles._replace(potential=value)
-        log_weights = carry.log_weights + gain.reshape(prompts, width)
-        is_sound = (log_weights < jnp.inf).all(axis=1, keepdims=True)  # One NaN would bias all the others.
-        log_weights = jnp.where(is_sound, log_weights, -jnp.inf)
-        particles = particles._replace(is_open=particles.is_open & (log_weights.ravel() > -jnp.inf))
-        return _Carry(carry.step + 1, cache, particles, log_weights)
+    resample_below: Float[Array, ""] | np.float32
+    potential: Callable[[Generation], Float[Array, "..."]] | None  # a pytree
+    shown: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # the shape of a potential's tokens
 
-    def is_uneven(carry: _Carry) -> Bool[Array, "prompts"]:
-        running = carry.particles.is_open & (carry.particles.rows.finish == RUNNING)
-        is_few = effective_size(carry.log_weights) < steering.resample_below * width
-        return is_few & running.reshape(prompts, width).any(axis=1)
-
-    def resample(carry: _Carry) -> _Carry:
-        uneven, own = is_uneven(carry)[:, None], jnp.arange(count).reshape(prompts, width)
-        drawn = own[:, :1] + jax.vmap(_systematic)(carry.log_weights, offsets[:, carry.step - 1])
-        parents = jnp.where(uneven, drawn, own).ravel()
-        even = jax.nn.logsumexp(carry.log_weights, axis=1, keepdims=True) - np.log(width, dtype=np.float32)
-        return _Carry(
-            carry.step,
-            reordered(params, sizes, carry.cache, parents, carry.step - 1),
-            jax.tree.map(lambda leaf: leaf[parents], carry.particles),
-            jnp.where(uneven, even, carry.log_weights),
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: Array) -> _ParticleState:
+        count, prompts, width = len(logits), len(request.unread), sizes.copies
+        rows, keys = first_rows(request, sizes, count), jnp.asarray(request.keys)
+        uniforms = draw_uniforms(
+            sample_keys(keys.repeat(width, 0), jnp.arange(count) % width), count, sizes.capacity
         )
+        offsets = draw_uniforms(sample_keys(keys, jnp.full(prompts, width)), prompts, sizes.capacity)[:, :, 0]
+        is_valid = rows.finish != Finish.ERROR
+        particles = _Particles(rows, jnp.zeros(count, jnp.int32), is_valid, jnp.zeros(count, jnp.float32))
+        log_weights = jnp.where(is_valid.reshape(prompts, width), -np.log(width, dtype=np.float32), -jnp.inf)
+        carry = _ParticleState(jnp.int32(0), None, particles, log_weights, uniforms, offsets)
+        return self._advance(request, carry, logits, None)
 
-    def run(fits: Callable[[_Carry], Bool[Array, ""] | bool], carry: _Carry) -> _Carry:
-        def goes_on(carry: _Carry) -> Bool[Array, ""]:
-            return carry.particles.is_open.any() & fits(carry)
+    def run(
+        self, model: AdaptedModel, request: Request, sizes: Sizes, carry: _ParticleState, until: Until
+    ) -> _ParticleState:
+        prompts, width = carry.log_weights.shape
 
-        def until_uneven(carry: _Carry) -> _Carry:
-            """A loop in a loop, since a branch in each step would make an accelerator wait for the host."""
-            carry = resample(carry)
+        def goes_on(carry: _ParticleState) -> Bool[Array, ""]:
+            return until.allows(self.progress(sizes, carry))
+
+        def is_uneven(carry: _ParticleState) -> Bool[Array, "prompts"]:
+            running = carry.particles.is_open & (carry.particles.rows.finish == RUNNING)
+            is_few = effective_size(carry.log_weights) < self.resample_below * width
+            return is_few & running.reshape(prompts, width).any(axis=1)
+
+        def step(carry: _ParticleState) -> _ParticleState:
+            return self._advance(
+                request, carry, *model.step(carry.particles.token, carry.cache, prefixes_of(request.pasts))
+            )
+
+        def until_uneven(carry: _ParticleState) -> _ParticleState:
+            """Resamples, and steps. A branch in each step would make an accelerator wait for the host."""
+            uneven, own = is_uneven(carry)[:, None], jnp.arange(prompts * width).reshape(prompts, width)
+            drawn = own[:, :1] + jax.vmap(_systematic)(carry.log_weights, carry.offsets[:, carry.step - 1])
+            parents = jnp.where(uneven, drawn, own).ravel()
+            even = jax.nn.logsumexp(carry.log_weights, axis=1, keepdims=True) - np.log(
+                width, dtype=np.float32
+            )
+            resampled = carry._replace(
+                cache=model.reorder(carry.cache, parents, carry.step - 1, sizes.capacity),
+                particles=jax.tree.map(lambda leaf: leaf[parents], carry.particles),
+                log_weights=jnp.where(uneven, even, carry.log_weights),
+            )
             return lax.while_loop(
                 lambda later: goes_on(later) & ((later.step == carry.step) | ~is_uneven(later).any()),
-                lambda later: advance(later, *params.step(later.particles.token, later.cache)),
-                carry,
+                step,
+                resampled,
             )
 
         return lax.while_loop(goes_on, until_uneven, carry)
 
-    is_valid = rows.finish != Finish.ERROR
-    particles = _Particles(rows, jnp.zeros(count, jnp.int32), is_valid, jnp.zeros(count, jnp.float32))
-    log_weights = jnp.where(is_valid.reshape(prompts, width), -np.log(width, dtype=np.float32), -jnp.inf)
-    carry = advance(
-        _Carry(jnp.int32(0), None, particles, log_weights),
-        *read_copies(params, request.prompts, request.past, sizes),
-    )
-    carry = through_stages(params, request, sizes, carry, run)
-    return with_scores(request, sizes, carry.particles.rows, carry.log_weights.ravel())
+    def progress(self, sizes: Sizes, carry: _ParticleState) -> Progress:
+        return Progress(carry.particles.is_open.any(), carry.step, carry.step)
+
+    def results(self, request: Request, sizes: Sizes, carry: _ParticleState) -> Generation:
+        return with_scores(request, sizes, carry.particles.rows, carry.log_weights.ravel())
+
+    def _advance(
+        self, request: Request, carry: _ParticleState, logits: Array, cache: PyTree
+    ) -> _ParticleState:
+        particles, gain = _grown(request, carry.particles, carry.uniforms, logits)
+        if self.potential is not None:
+            value = _potential(self.potential, request.rules, particles.rows, self.shown)
+            value = jnp.where(carry.particles.is_open & (gain > -jnp.inf), value, particles.potential)
+            gain += jnp.where(carry.particles.is_open, value - particles.potential, 0)
+            particles = particles._replace(potential=value)
+        log_weights = carry.log_weights + gain.reshape(carry.log_weights.shape)
+        is_sound = (log_weights < jnp.inf).all(axis=1, keepdims=True)  # One NaN would bias all the others.
+        log_weights = jnp.where(is_sound, log_weights, -jnp.inf)
+        particles = particles._replace(is_open=particles.is_open & (log_weights.ravel() > -jnp.inf))
+        return carry._replace(step=carry.step + 1, cache=cache, particles=particles, log_weights=log_weights)
 
 
 def _grown(
@@ -153,7 +161,7 @@ def _potential(
             f"`potential` must give a float for each particle, in the shape {list(shown[:-1])}, "
             f"not {value!r}. It is a logarithm: to forbid a particle, give -inf."
         )
-    return value.ravel().astype(jnp.float32)
+    return jnp.pad(value.ravel().astype(jnp.float32), (0, len(rows.finish) - value.size))
 
 
 def _systematic(log_weights: Float[Array, "n"], offset: Float[Array, ""]) -> Int[Array, "n"]:

@@ -2,10 +2,13 @@
 
 A row holds no padding: the token at position p lies in slot p. A layer with a sliding window has no more
 slots than its window, and uses them as a ring. A recurrent layer has a memory of a fixed size.
+
+A row that was forked from another cache holds only its later tokens, so its slots count from its `start`.
+The keys and values before that stay in the other cache, its prefix, which many rows may share.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +36,17 @@ class Cache(NamedTuple):
     # Arrays of its own for each layer: XLA copies a slice of a stacked one before a product reads it.
     layers: list[KeysValues | Memory | None]  # None in a layer that reads another's.
     position: Int[Array, "batch"]  # That of each row's next token.
+    start: Int[Array, "batch"]  # The position of its first slot.
     tokens: Int[Array, "batch max_len"] | None = None  # For LongRoPE, which reads them again.
+
+    @property
+    def filled(self) -> Int[Array, "batch"]:
+        """How many tokens each row has read into its own slots."""
+        return self.position - self.start
+
+
+# A cache, and which rows continue each of its own. None stands for equal groups of rows, in order.
+Prefix: TypeAlias = tuple[Cache, Int[Array, "prefixes group"] | None]
 
 
 class Extended(NamedTuple):
@@ -60,7 +73,17 @@ def empty_cache(config: Config, batch_size: int, max_len: int, dtype: DTypeLike)
         return KeysValues(zeros, zeros) if mixer.source is None else None
 
     tokens = jnp.zeros((batch_size, max_len), jnp.int32) if config.short_length else None
-    return Cache([empty(block.mixer) for block in config.layers], jnp.zeros(batch_size, jnp.int32), tokens)
+    position = jnp.zeros(batch_size, jnp.int32)
+    return Cache([empty(block.mixer) for block in config.layers], position, position, tokens)
+
+
+def forked(empty: Cache, parent: Cache, rows: Int[Array, "batch"]) -> Cache:
+    """Each row of `empty` goes on from one of `parent`. Tokens overwrite a memory, so that is copied."""
+    layers = [
+        jax.tree.map(lambda leaf: leaf[rows], theirs) if isinstance(theirs, Memory) else own
+        for own, theirs in zip(empty.layers, parent.layers, strict=True)
+    ]
+    return empty._replace(layers=layers, position=parent.position[rows], start=parent.position[rows])
 
 
 def with_hints(cache: Cache) -> Cache:
@@ -86,7 +109,7 @@ def reordered(cache: Cache, rows: Int[Array, "batch"], count: Int[Array, ""], mo
 
     def moved(layer: KeysValues, first: Int[Array, ""] | int, size: int) -> KeysValues:
         age = first + jnp.arange(min(size, layer.slots), dtype=jnp.int32)[None]
-        slots = (cache.position[:, None] - 1 - age) % layer.slots
+        slots = (cache.filled[:, None] - 1 - age) % layer.slots
         places = rows[:, None, None], jnp.arange(layer.keys.shape[1])[None, :, None], slots[:, None]
         new = jax.tree.map(lambda array: array[places], layer)
         return written_at(layer, new, jnp.where(age < jnp.minimum(count, layer.slots), slots, layer.slots))
@@ -171,23 +194,25 @@ def with_finite_values(new: KeysValues) -> KeysValues:
 
 def committed(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
     """With the first `counts` of each row's new tokens. The others lie past its cursor, unseen."""
-    (layers, position, tokens), waiting, _ = extended
+    cache, waiting, _ = extended
 
     def turned(ring: Any, new: KeysValues | Writes) -> KeysValues | Memory:
         if isinstance(new, Writes):
             return recall(ring, new, new.keys, counts)[1]
         offset = jnp.arange(new.slots, dtype=jnp.int32)[None]
         stays = (offset < counts[:, None]) & (offset >= counts[:, None] - ring.slots)
-        return written_at(ring, new, jnp.where(stays, (position[:, None] + offset) % ring.slots, ring.slots))
+        return written_at(
+            ring, new, jnp.where(stays, (cache.filled[:, None] + offset) % ring.slots, ring.slots)
+        )
 
     layers = [
-        layer if new is None else turned(layer, new) for layer, new in zip(layers, waiting, strict=True)
+        layer if new is None else turned(layer, new) for layer, new in zip(cache.layers, waiting, strict=True)
     ]
-    return Cache(layers, position + counts, tokens)
+    return cache._replace(layers=layers, position=cache.position + counts)
 
 
 def room(config: Config, cache: Cache) -> int:
-    """The first position at which a token would overwrite one that it must see."""
+    """How many tokens a row can hold before one would overwrite another that it must see."""
     layers = zip(config.layers, cache.layers, strict=True)
     bounds = [
         own.slots for block, own in layers if isinstance(own, KeysValues) and not is_ring(block.mixer, own)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jfsm.models.config import ACTIVATIONS, Attention, Block, Config, Recurrence
-from jfsm.models.layers.attention import attend_causally, attend_from, attend_to_filled
+from jfsm.models.layers.attention import SharedKeys, attend_causally, attend_from, attend_to_filled
 from jfsm.models.layers.cache import KeysValues, is_ring, with_finite_values, written, written_at
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.mlp import feed_forward, hidden_bytes
@@ -20,14 +20,15 @@ from jfsm.models.sharding import hint
 from jfsm.models.weights import Layer, operand_dtype
 
 
-class Given(NamedTuple):
+class LayerInputs(NamedTuple):
     """What a layer reads beside the stream."""
 
-    lengths: Int[Array, "batch"]  # Of its past, or without one, of the rows that it reads whole.
+    lengths: Int[Array, "batch"]  # Of its own past, or without one, of the rows that it reads whole.
     rotation: Rotation | None
     past: KeysValues | Memory | None  # Its own, or its source's.
     lent: KeysValues | None  # What its source gave in this pass.
     own_input: Float[Array, "batch time layer_input_width"] | None
+    shared: tuple[SharedKeys, ...] = ()  # What comes before its past.
 
 
 @functools.partial(jax.jit, static_argnames=("config", "block", "tentative"))  # Like layers share a trace.
@@ -36,7 +37,7 @@ def apply_layer(
     block: Block,
     layer: Layer,
     x: Float[Array, "batch time width"],
-    given: Given,
+    given: LayerInputs,
     tentative: bool,
 ) -> tuple[Float[Array, "batch time width"], KeysValues | Memory | Writes | None]:
     """Reads whole rows, or with a past, one more token in each row. Gives the layer's cache.
@@ -68,7 +69,7 @@ def _recur(
     recurrence: Recurrence,
     layer: Layer,
     x: Float[Array, "batch time width"],
-    given: Given,
+    given: LayerInputs,
     tentative: bool,
 ) -> tuple[Float[Array, "batch time width"], Memory | Writes]:
     if isinstance(given.past, Memory):
@@ -83,7 +84,7 @@ def _attend(
     attention: Attention,
     layer: Layer,
     x: Float[Array, "batch time width"],
-    given: Given,
+    given: LayerInputs,
     tentative: bool,
 ) -> tuple[Float[Array, "batch time width"], KeysValues | None]:
     (batch, time, _), past, position, cap = x.shape, given.past, given.lengths, config.score_cap
@@ -96,10 +97,10 @@ def _attend(
         attended = attend_causally(queries, seen, attention, cap)
     elif tentative:
         held, waiting = (past, seen) if is_ring(attention, past) else (seen, None)
-        attended = attend_from(queries, held, waiting, position, attention, cap, small)
+        attended = attend_from(queries, held, waiting, position, attention, cap, small, given.shared)
     else:
         filled = jnp.minimum(position + 1, seen.slots)
-        attended = attend_to_filled(queries[..., :1, :], seen, filled, attention.scale, cap, small)
+        attended = attend_to_filled(queries[..., :1, :], seen, filled, attention, cap, small, given.shared)
         attended = attended.repeat(time, axis=3)
     if gates is not None:
         attended *= jax.nn.sigmoid(gates)

@@ -1,0 +1,62 @@
+"""`jax.jit`, on the arguments' mesh, with a bound on how many compiled programs a process keeps.
+
+JAX keeps every program. On a CPU one that holds a model takes hundreds of memory mappings, of the 65,530 that
+Linux allows, so a process that met a hundred shapes would die.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from jfsm._meshes import Tree, on_mesh, replicated
+from jfsm._progress import compiling
+from jfsm._tracing import is_traced
+
+
+def _slot(key: Hashable) -> list[Callable[..., Any]]:
+    """Holds one jitted function, which takes its program with it when the slot is dropped."""
+    return []
+
+
+# Small programs come in many more shapes, and must not push out those that took seconds to compile.
+_SLOTS = {True: functools.lru_cache(maxsize=32)(_slot), False: functools.lru_cache(maxsize=128)(_slot)}
+
+
+def in_place(results: Tree, mesh: AbstractMesh) -> Tree:
+    """For results that are too large for every device to hold."""
+    return results
+
+
+def program(
+    *, large: bool = False, place: Callable[[Any, AbstractMesh], Any] = replicated, donates: int | None = None
+) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
+    """Compiles a function. Its positional arguments are traced, and its keyword arguments are static.
+
+    Args:
+        large: Whether it runs a model.
+        place: Puts the results on the mesh.
+        donates: The position of an argument that it may overwrite.
+    """
+
+    def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
+        @functools.wraps(function)
+        def run(*args: Any, **static: Any) -> Tree:
+            leaves, structure = jax.tree.flatten(args)
+            types = tuple(map(jax.typeof, leaves))
+            slot = _SLOTS[large]((function, structure, types, tuple(static.items())))
+            if slot:
+                return slot[0](*args)
+            bound = functools.wraps(function)(lambda *args: function(*args, **static))
+            del bound.__wrapped__
+            # A program that reads no weight must still run where the weights lie, so none is dropped.
+            donated = () if donates is None else donates
+            slot.append(jax.jit(on_mesh(bound, place), donate_argnums=donated, keep_unused=True))
+            with compiling(not is_traced(leaves)):
+                return slot[0](*args)
+
+        return run
+
+    return decorate

@@ -1,0 +1,187 @@
+"""Runs a plan: reads the prompts, then runs its loop on a cache that grows in stages.
+
+A traced call does all of that in one program. An eager call runs the same parts as programs of their own, a
+few passes at a time. So it compiles only the parts that it reaches, shows progress, and can be interrupted.
+
+To skip the empty part of a cache, a pass would have to branch, which makes an accelerator wait for the host,
+or to slice it, which XLA does by copying. That is why the cache starts short.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, PyTree
+
+from jfsm._meshes import replicated
+from jfsm._programs import in_place, program
+from jfsm._progress import report
+from jfsm._tracing import is_traced, is_under_jit, on_host
+from jfsm.decode.engine.reading import Level, cache_after, read, read_levels
+from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.model import AdaptedModel
+from jfsm.decode.results.generation import RUNNING, Generation
+
+_NEVER = np.iinfo(np.int32).max
+
+
+class Progress(NamedTuple):
+    is_active: Bool[Array, ""]
+    step: Int[Array, ""]  # passes of the model so far
+    longest: Int[Array, ""]  # the most tokens that a running row has written
+    finished: Int[Array, ""] | None = None  # rows, if some wait for others
+    drafts_pay: Bool[Array, ""] | None = None  # if the host is to choose the kind of the next passes
+
+
+class Until(NamedTuple):
+    step: Int[Array, ""] | np.int32
+    longest: Int[Array, ""] | np.int32  # what the cache holds
+
+    def allows(self, progress: Progress) -> Bool[Array, ""]:
+        return progress.is_active & (progress.step < self.step) & (progress.longest <= self.longest)
+
+
+class Loop(Protocol):
+    """A way to pick tokens, as a pytree. Its state is a NamedTuple with the rows' `cache` as a field.
+
+    With `keep_cache`, the state's `kept` is the cache of all the rows at the end.
+    """
+
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: Any) -> Any:
+        """The state after the first pick, from the logits after each row's prompt."""
+
+    def run(
+        self, model: AdaptedModel, request: Request, sizes: Sizes, state: Any, until: Until, /
+    ) -> Any: ...
+
+    def progress(self, sizes: Sizes, state: Any) -> Progress: ...
+
+    def results(self, request: Request, sizes: Sizes, state: Any) -> Generation: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A request, and how to run it. No result depends on the how, but for rounding."""
+
+    request: Request
+    loop: Loop
+    sizes: Sizes
+    levels: tuple[Level, ...]  # The last is the prompts, unless the loop reads those itself.
+    held: Int[Array, ""] | np.int32  # at least the slots of a row's own cache that its prompt takes
+    rows: int = dataclasses.field(metadata={"static": True})  # that run at once
+    lengths: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of their cache, in each stage
+    chunk: int = dataclasses.field(default=0, metadata={"static": True})  # for `request.written`
+    reads_prompts: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def until(self, stage: int, step: Any = _NEVER) -> Until:
+        is_last = stage == len(self.lengths) - 1
+        # A context holds one token more than its cache.
+        spare = self.lengths[stage] - self.held - self.sizes.drafting.tokens - self.sizes.keep_cache
+        return Until(np.int32(step), np.int32(_NEVER) if is_last else spare)
+
+
+class Snapshot(NamedTuple):
+    rows: Generation
+    step: int
+    is_last: bool = False
+    cache: PyTree = None  # with `keep_cache`, at the end
+    max_len: int = 0
+
+
+def _results_everywhere(results: tuple[Any, Any], mesh: Any) -> tuple[Any, Any]:
+    return replicated(results[0], mesh), results[1]
+
+
+def run_traced(model: AdaptedModel, plan: Plan) -> Snapshot:
+    rows, cache = _all_stages(model, plan)
+    return Snapshot(rows, 0, True, cache, plan.lengths[-1])
+
+
+@program(large=True, place=_results_everywhere)
+def _all_stages(model: AdaptedModel, plan: Plan) -> tuple[Generation, PyTree]:
+    model, plan = lax.stop_gradient((model, plan))
+    request, _, state = _start(model, plan)
+    for stage, length in enumerate(plan.lengths):
+        state = state._replace(cache=model.resized(state.cache, plan.rows, length)) if stage else state
+        state = plan.loop.run(model, request, plan.sizes, state, plan.until(stage))
+    return plan.loop.results(request, plan.sizes, state), state.kept if plan.sizes.keep_cache else None
+
+
+def run_eagerly(model: AdaptedModel, plan: Plan, passes: int) -> Iterator[Snapshot]:
+    """The rows after every few passes. The next passes are always under way, so the device does not wait."""
+    request, (rows, progress), state = _start(model, plan)
+    stage, sizes = 0, plan.sizes
+    while (now := jax.device_get(progress)).is_active:
+        if now.finished is None:
+            report("tokens", int(now.longest), int(request.rules.limit(len(request.unread)).max()))
+        else:
+            report("rows", int(now.finished), len(rows.lengths))
+        if now.longest > plan.until(stage).longest:
+            stage += 1
+            state = state._replace(
+                cache=_grown(model, state.cache, rows=plan.rows, max_len=plan.lengths[stage])
+            )
+            continue
+        if now.drafts_pay is not None:
+            sizes = dataclasses.replace(sizes, drafts=bool(now.drafts_pay))
+        ready, until = rows, plan.until(stage, now.step + passes)
+        (rows, progress), state = _run(model, state, request, plan.loop, sizes, until)
+        yield Snapshot(ready, now.step)
+    yield Snapshot(rows, now.step, True, state.kept if sizes.keep_cache else None, plan.lengths[stage])
+
+
+def read_ahead(model: AdaptedModel, level: Level) -> PyTree:
+    """The cache of a context, which lacks each row's last token."""
+    if is_under_jit() or is_traced((model, level)):
+        return program(large=True, place=in_place)(_read_ahead)(lax.stop_gradient(model), level)
+    return _read_ahead(model, level)
+
+
+def _read_ahead(model: AdaptedModel, level: Level) -> PyTree:
+    return read_levels(model, [level], (), spared=1)[1][0].cache
+
+
+def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, Progress], Any]:
+    request, sizes, cache = plan.request, plan.sizes, None
+    spared = on_host(ends_at_once(request)) if sizes.keep_cache and plan.reads_prompts else 0
+    logits, pasts = read_levels(model, plan.levels, request.pasts, spared)
+    if plan.reads_prompts:
+        request, pasts = request.for_batch(), tuple(past.repeated(sizes.copies) for past in pasts)
+        is_ready = sizes.copies == 1 and not pasts[-1].is_shared
+        cache = pasts[-1].cache if is_ready else cache_after(model, pasts, plan.rows, plan.lengths[0])
+        pasts = tuple(past for past in pasts if past.is_shared)
+    if (written := request.written) is not None:
+        logits, cache = read(model, written.tokens, written.lengths, cache, pasts, plan.chunk)
+    request = request._replace(pasts=pasts)
+    shown, state = _begin(model, request, plan.loop, sizes, logits)
+    return request._replace(written=None), shown, state._replace(cache=cache) if plan.reads_prompts else state
+
+
+@program()
+def ends_at_once(request: Request) -> Int[Array, "prompts"]:
+    """1 for the rows that write nothing. A kept cache must lack their prompt's last token."""
+    return (request.rules.finish(*request.rules.start(request.prompts, 1)) != RUNNING).astype(np.int32)
+
+
+@program(place=_results_everywhere)
+def _begin(model: AdaptedModel, request: Request, loop: Loop, sizes: Sizes, logits: Any) -> tuple[Any, Any]:
+    logits = logits if logits is None or sizes.copies == 1 else logits.repeat(sizes.copies, axis=0)
+    state = loop.begin(model, request, sizes, logits)
+    return (loop.results(request, sizes, state), loop.progress(sizes, state)), state
+
+
+@program(large=True, place=_results_everywhere, donates=1)
+def _run(
+    model: AdaptedModel, state: Any, request: Request, loop: Loop, sizes: Sizes, until: Until
+) -> tuple[Any, Any]:
+    state = loop.run(model, request, sizes, state, until)
+    return (loop.results(request, sizes, state), loop.progress(sizes, state)), state
+
+
+@program(place=in_place)
+def _grown(model: AdaptedModel, cache: PyTree, *, rows: int, max_len: int) -> PyTree:
+    return model.resized(cache, rows, max_len)

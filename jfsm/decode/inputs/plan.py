@@ -1,0 +1,153 @@
+"""Chooses how to run some of a call's prompts: their shapes, what they share, and how many run at once."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from jfsm._sizes import round_up
+from jfsm._tracing import on_host
+from jfsm.decode.engine.driver import Loop, Plan
+from jfsm.decode.engine.loop import Sampling
+from jfsm.decode.engine.reading import Level, Past
+from jfsm.decode.engine.refill import Refilling
+from jfsm.decode.engine.request import Drafting, Request, Sizes
+from jfsm.decode.engine.sampling import sample_keys
+from jfsm.decode.inputs import memory, tuning
+from jfsm.decode.inputs.call import Call
+from jfsm.decode.inputs.contexts import USUAL_TOKENS
+from jfsm.decode.inputs.sharing import shared_prefixes
+from jfsm.decode.results.generation import Generation
+
+_LEAST_SEARCH = 16  # new tokens. An accelerator moves this many of each row when it reorders them.
+_LEAST_WIDTH = 128
+
+
+def planned(call: Call, prompts: Int[np.ndarray, "n"], room: int, size: int, search: Loop | None) -> Plan:
+    """For these prompts, in the shapes of at least `size`."""
+    copies, most = call.copies, call.options.get("batch_size")
+    slots = most if most is not None and most < size * copies else None
+    if not call.given.is_traced:
+        rounded = max(size, tuning.rounded_rows(call.model, size * copies) // copies)
+        size = rounded if slots or most is None else min(rounded, most // copies)
+    planner = _Planner(call, _padded(call, prompts, size), room, call.options.get("num_samples"), slots)
+    return planner.plan(search, len(prompts) * copies)
+
+
+def resumed(call: Call, rows: Int[np.ndarray, "n"], written: Generation, room: int) -> Plan:
+    """For rows that go on from what they have written. Each becomes a prompt with one row."""
+    size = min(tuning.rounded_rows(call.model, len(rows)), call.options.get("batch_size", 2 * len(rows)))
+    (prompts, samples), filled = np.divmod(rows, call.copies), np.arange(size).clip(max=len(rows) - 1)
+    request = _padded(call, prompts, size)._replace(written=jax.tree.map(lambda x: x[filled], written))
+    if "num_samples" in call.options:
+        request = request._replace(keys=on_host(sample_keys(request.keys, samples[filled])))
+    return _Planner(call, request, room, None, None).plan(None, len(rows))
+
+
+def _padded(call: Call, prompts: Int[np.ndarray, "n"], size: int) -> Request:
+    """The prompts that only fill a shape up are invalid, so they end before their first token."""
+    request = call.request_for(prompts[np.arange(size).clip(max=len(prompts) - 1)])
+    own = request.prompts.requiring(np.arange(size) < len(prompts))
+    return request._replace(prompts=own.trimmed() if own.on_host else own)
+
+
+class _Planner:
+    def __init__(
+        self, call: Call, request: Request, room: int, samples: int | None, slots: int | None
+    ) -> None:
+        model, (count, width) = call.model, request.prompts.tokens.shape
+        self.call, self.model, self.room, self.samples, self.slots = call, model, room, samples, slots
+        self.rows = slots or count * (samples or 1)
+        self.keeps = model.has_cursors and call.options.get("keep_context", False)
+        # A context that is kept holds each row whole, so its rows gain nothing by forking.
+        may_fork = model.can_fork(width + room) and not self.keeps
+        self.levels, self.request, self.held, self.unread = shared_prefixes(
+            model, request, samples or 1, may_fork, slots, call.given.width
+        )
+        # Twice the prompts that the slots hold, since one long sample keeps its prompt's place.
+        self.places = count if slots is None else min(2 * -(-slots // (samples or 1)) + 1, count)
+        saves = 2 * self.places <= self.rows and tuning.is_worth_forking(self.held, self.rows - self.places)
+        self.forks = may_fork and saves  # whether rows fork from their own prompts
+
+    def plan(self, search: Loop | None, real_rows: int) -> Plan:
+        model, options, given, request = self.model, self.call.options, self.call.given, self.request
+        least = _LEAST_SEARCH if search else 64
+        prompts, capacity = tuning.fit_shapes(model, request.prompts, self.room, least)
+        whole, sampler = prompts.tokens.shape[1] + capacity, request.sampler
+        if not given.is_traced:
+            sampler = tuning.sampler(sampler, len(request.unread))
+        if model.is_flexible and not given.is_traced:
+            # The loop's own arrays are small beside the cache, so most calls give them the same shapes.
+            prompts = prompts.widened(round_up(prompts.tokens.shape[1], _LEAST_WIDTH))
+            capacity = round_up(self.room, least if search else USUAL_TOKENS)
+        rules = dataclasses.replace(request.rules, room=np.int32(self.room))
+        request = request._replace(prompts=prompts, sampler=sampler, rules=rules)
+        drafting = (
+            Drafting() if search else tuning.drafting(model, self.rows, options.get("draft_tokens"), capacity)
+        )
+        sizes = Sizes(capacity, self.samples, options.get("top_logprobs", 0), drafting, self.keeps)
+
+        held, written = (
+            0 if self.forks else self.held,
+            0 if request.written is None else request.written.tokens.shape[1],
+        )
+        max_len = (self.keeps and given.max_len) or self._length(self.rows, held + self.room, whole)
+        stages: tuple[int, ...] = ()
+        if model.is_flexible and not (self.keeps and (self.slots or given.max_len)):
+            # A conversation would soon outgrow the shortest cache.
+            at_first = held + written + _LEAST_WIDTH * (self.keeps and not given.is_traced)
+            stages = tuning.stages(model, self.rows, at_first, max_len, given.is_traced)
+        again = tuning.chunk(model, self.rows, written) if written else 0
+
+        def with_lengths(*lengths: int) -> Plan:
+            loop, levels = search or Sampling(), self.levels
+            if self.slots is None:
+                levels += (self._prompts(request, lengths[0], whole),)
+            else:
+                loop = self._refilling(self.slots, real_rows, lengths[0], whole)
+            return Plan(
+                request, loop, sizes, levels, np.int32(held), self.rows, lengths, again, not self.slots
+            )
+
+        # While an eager call's cache grows, it is held twice.
+        plan = with_lengths(*stages, max_len)
+        return plan if given.is_traced or not stages or memory.fits(model, plan) else with_lengths(max_len)
+
+    def _prompts(self, request: Request, max_len: int, whole: int) -> Level:
+        each, (tokens, mask, _) = np.arange(len(request.unread), dtype=np.int32), request.prompts
+        max_len = max_len if self.rows == len(each) else self._length(len(each), self.held, whole)
+        return Level(
+            tokens,
+            request.unread,
+            each,
+            Past(None, each, self.forks),
+            max_len,
+            self._chunk(len(each), whole),
+            mask,
+        )
+
+    def _refilling(self, slots: int, real_rows: int, max_len: int, whole: int) -> Any:
+        staged, free, pool_len = -(-slots // (self.samples or 1)), slots, whole
+        if self.model.has_cursors:
+            staged, free = 1 if self.forks else tuning.staged_prompts(staged, round_up(self.unread, 16)), 1
+        if self.model.is_flexible:
+            pool_len = min(round_up(self.held, 16, per_doubling=2), whole)
+        places, chunk = self.places * self.forks, self._chunk(staged, whole)
+        return Refilling(np.int32(real_rows), slots, free, max_len, staged, places, pool_len, chunk)
+
+    def _length(self, rows: int, tokens: int, whole: int) -> int:
+        """Of a cache for this many tokens. `whole` has room for the padded prompts and all that follows."""
+        if not self.model.is_flexible:
+            return whole
+        if not self.request.prompts.on_host:
+            return tokens
+        return tuning.cache_length(self.model, rows, tokens, self.call.given.is_traced)
+
+    def _chunk(self, rows: int, whole: int) -> int:
+        """Traced prompts are not padded, so `prefill` reads them unless something else needs chunks."""
+        is_padded = self.model.is_flexible and (self.request.prompts.on_host or self.slots)
+        if not (is_padded or self.request.pasts or self.keeps):
+            return 0
+        return tuning.chunk(self.model, rows, self.unread if self.model.is_flexible else whole - self.room)
