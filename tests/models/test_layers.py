@@ -30,13 +30,32 @@ def test_each_token_runs_its_own_experts_and_reads_no_others(monkeypatch, platfo
 
     expected = np.einsum("tkoi,tki->tko", down[chosen], np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x)))
     np.testing.assert_allclose(jax.jit(run)(up, down), expected, atol=1e-5)
-    if tokens > 1:
-        gradient = jax.jit(jax.grad(lambda *both: run(*both).sum(), 1))(
-            np.nan_to_num(up), np.nan_to_num(down)
-        )
-        by_hand = np.zeros_like(down)
-        np.add.at(by_hand, chosen, np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x))[:, :, None])
-        np.testing.assert_allclose(gradient, by_hand, atol=1e-4)
+    up, down = np.nan_to_num(up), np.nan_to_num(down)
+    gradient = jax.jit(jax.grad(lambda *both: run(*both).sum(), 1))(up, down)
+    by_hand = np.zeros_like(down)
+    np.add.at(by_hand, chosen, np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x))[:, :, None])
+    np.testing.assert_allclose(gradient, by_hand, atol=1e-4)
+    # The outputs are linear in `down`, so their derivative along it equals them.
+    both = jax.jit(lambda down: jax.jvp(functools.partial(run, up), (down,), (down,)))(down)
+    np.testing.assert_allclose(both, [expected, expected], atol=1e-5)
+
+
+@pytest.mark.parametrize("weights", ["trained", "frozen"])
+def test_a_gradient_through_experts_needs_no_more_memory_for_few_tokens_than_for_many(monkeypatch, weights):
+    monkeypatch.setattr(experts, "_GATHERED_BYTES", 1 << 18)
+    monkeypatch.setattr(experts, "lax", OnePlatform("default"))
+    part = {"weight": jnp.zeros((16, 128, 128))}
+
+    def loss(x, up, down, chosen):
+        return jnp.square(experts.apply_experts(up, down, jnp.tanh, x, chosen)).sum()
+
+    def temporaries(tokens):
+        gradient = jax.jit(jax.grad(loss, (0, 1, 2) if weights == "trained" else 0))
+        lowered = gradient.lower(jnp.zeros((tokens, 128)), part, part, jnp.zeros((tokens, 2), int))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    most_without_tiles = experts._FEW_PAIRS * 16 // 2
+    assert temporaries(most_without_tiles) <= temporaries(8 * most_without_tiles)
 
 
 class OnePlatform:

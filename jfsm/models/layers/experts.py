@@ -48,13 +48,24 @@ def apply_experts(
 
     def pair_by_pair() -> Array:
         one = functools.partial(expert, product=_sums_of_products)
-        return jax.vmap(jax.vmap(one, (0, None)))(chosen, hint("stream", x)[:, None])[:, :, 0]
+        outputs = jax.vmap(jax.vmap(one, (0, None)))(chosen, hint("stream", x)[:, None])[:, :, 0]
+        # The gradient of these would store a float32 copy of an expert for each pair.
+        return _unless_differentiated(outputs, elsewhere())
 
     on_cpu = functools.partial(_in_tiles, tile_by_tile, x, chosen, count)
     elsewhere = functools.partial(_in_tiles, many_tiles_at_once, x, chosen, count)
     return lax.platform_dependent(
         cpu=on_cpu, default=pair_by_pair if chosen.size <= _FEW_PAIRS * count else elsewhere
     )
+
+
+@jax.custom_jvp
+def _unless_differentiated(value: Array, _equal: Array) -> Array:
+    """Gives `value`, but under a derivative, its equal. XLA drops the work for the one that is not used."""
+    return value
+
+
+_unless_differentiated.defjvp(lambda values, tangents: (values[1], tangents[1]))
 
 
 def _in_tiles(
