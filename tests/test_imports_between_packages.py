@@ -1,6 +1,7 @@
 """Imports point one way, and a package uses only another's public members."""
 
 import ast
+import collections
 import pathlib
 
 import pytest
@@ -94,6 +95,15 @@ def test_no_private_name_is_imported_from_another_package():
         for name in imports(tree)
         if package_of(name) != package_of(module) and any(map(is_private, name[1:]))
     ]
+
+
+def test_no_two_classes_share_a_name():
+    modules = collections.defaultdict(list)
+    for module, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                modules[node.name].append(".".join(module))
+    assert not {name: found for name, found in modules.items() if len(found) > 1}
 
 
 def defined(tree):

@@ -148,13 +148,13 @@ def to_pushdown(grammar: Grammar) -> Pushdown:
     return grammar._pushdown
 
 
-class _Attempt(NamedTuple):
+class _BuiltPushdown(NamedTuple):
     pushdown: Pushdown
     bounds: list[str]  # a sentence on each way in which the depth has cut it
     work: int
 
 
-def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _Attempt:
+def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _BuiltPushdown:
     spent, own_depth = budget.spent, depth + _OWN_LEVELS - plainly
     with collector_paused():
         flat, unrolled = flatten(network, depth, budget)
@@ -171,7 +171,7 @@ def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _At
         (cut, f"may nest {own_depth} deep while the text can also be read without doing so."),
     ]
     bounds = [f"{_listed(names)} {bound}" for names, bound in sentences if names]
-    return _Attempt(pushdown, bounds, budget.spent - spent)
+    return _BuiltPushdown(pushdown, bounds, budget.spent - spent)
 
 
 def _listed(names: Iterable[str]) -> str:

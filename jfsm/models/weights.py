@@ -29,8 +29,8 @@ Weights = dict[str, Any]  # Parts by name, and under "layers" a list of Layer.
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """That of one part."""
+class PartLayout:
+    """The shape of one part, and how it is stored."""
 
     outputs: Fusion
     inputs: int | None = None  # A vector has none.
@@ -53,7 +53,7 @@ def operand_dtype(part: Part) -> np.dtype:
 
 
 def layouts(config: Config) -> Weights:
-    """The tree of weights, with a `Layout` for each part."""
+    """The tree of weights, with a `PartLayout` for each part."""
     for_tokens = _plain(config.vocab_size, config.width, exact=config.exact_embedding)
     tree = {
         "embedding": for_tokens,
@@ -72,19 +72,19 @@ def layouts(config: Config) -> Weights:
     return tree
 
 
-def _plain(outputs: int, inputs: int | None = None, **options: Any) -> Layout:
-    return Layout(Fusion((outputs,)), inputs, **options)
+def _plain(outputs: int, inputs: int | None = None, **options: Any) -> PartLayout:
+    return PartLayout(Fusion((outputs,)), inputs, **options)
 
 
-def _norm(config: Config) -> Layout:
+def _norm(config: Config) -> PartLayout:
     return _plain(config.width, bias=config.norm == "layer")
 
 
-def _layer(config: Config, block: Block) -> dict[str, Layout]:
+def _layer(config: Config, block: Block) -> dict[str, PartLayout]:
     mixer = block.mixer
     layer = _attention(config, mixer) if isinstance(mixer, Attention) else _recurrence(config, mixer)
     if block.mlp_width:
-        layer["up"] = Layout(_hidden(config, block.mlp_width), config.width, config.mlp_bias)
+        layer["up"] = PartLayout(_hidden(config, block.mlp_width), config.width, config.mlp_bias)
         layer["down"] = _plain(config.width, block.mlp_width, bias=config.mlp_bias)
     if block.experts:
         layer |= _experts(config, block.experts)
@@ -105,12 +105,12 @@ def _hidden(config: Config, width: int) -> Fusion:
     return Fusion((width, width), width) if config.gated_mlp else Fusion((width,))
 
 
-def _attention(config: Config, attention: Attention) -> dict[str, Layout]:
+def _attention(config: Config, attention: Attention) -> dict[str, PartLayout]:
     queries, keys = attention.heads * attention.head_width, attention.kv_heads * attention.head_width
     own = 0 if attention.source is not None else 1 if attention.values_are_keys else 2
     fusion = Fusion((queries * (1 + config.gated_attention), *[keys] * own), attention.kv_heads)
     parts = {
-        "qkv": Layout(
+        "qkv": PartLayout(
             Fusion((sum(fusion.sections),)) if config.qkv_by_head else fusion, config.width, config.qkv_bias
         ),
         "out": _plain(config.width, queries, bias=config.out_bias),
@@ -122,12 +122,12 @@ def _attention(config: Config, attention: Attention) -> dict[str, Layout]:
     return parts
 
 
-def _recurrence(config: Config, recurrence: Recurrence) -> dict[str, Layout]:
+def _recurrence(config: Config, recurrence: Recurrence) -> dict[str, PartLayout]:
     heads, groups = recurrence.value_heads, recurrence.key_heads
     keys, values = groups * recurrence.key_width, heads * recurrence.value_width
     return {
-        "recurrence_in": Layout(Fusion((keys, keys, values, values, heads, heads), groups), config.width),
-        "convolution": Layout(Fusion((keys, keys, values), groups), recurrence.taps, exact=True),
+        "recurrence_in": PartLayout(Fusion((keys, keys, values, values, heads, heads), groups), config.width),
+        "convolution": PartLayout(Fusion((keys, keys, values), groups), recurrence.taps, exact=True),
         "log_rate": _plain(heads),
         "interval": _plain(heads),
         "recurrence_norm": _plain(recurrence.value_width),
@@ -135,10 +135,10 @@ def _recurrence(config: Config, recurrence: Recurrence) -> dict[str, Layout]:
     }
 
 
-def _experts(config: Config, experts: Experts) -> dict[str, Layout]:
+def _experts(config: Config, experts: Experts) -> dict[str, PartLayout]:
     parts = {
         "router": _plain(experts.count, config.width, exact=True),
-        "experts_up": Layout(_hidden(config, experts.width), config.width, experts=experts.count),
+        "experts_up": PartLayout(_hidden(config, experts.width), config.width, experts=experts.count),
         "experts_down": _plain(config.width, experts.width, experts=experts.count),
     }
     if experts.gates_mlp:
@@ -154,7 +154,7 @@ def weight_shapes(
 ) -> Weights:
     """The tree of weights, with a `jax.ShapeDtypeStruct` for each. On a mesh, they have shardings."""
 
-    def part(layout: Layout) -> Part:
+    def part(layout: PartLayout) -> Part:
         likes = {"weight": jax.ShapeDtypeStruct(layout.shape, dtype)}
         if layout.bias:
             likes["bias"] = jax.ShapeDtypeStruct(layout.shape[:1], dtype)

@@ -14,7 +14,7 @@ from jfsm.processors.processor import Step
 _LEAST = -1e30  # in place of -inf, whose logsumexp has no gradient
 
 
-class _State(NamedTuple):
+class _PastPromptState(NamedTuple):
     owed: Int[Array, "batch"]  # bytes of the prompt that the row has yet to spell
     spent: Int[Array, "batch"]  # tokens that lay wholly in the prompt
     inner: PyTree
@@ -29,7 +29,7 @@ class PastPrompt(NamedTuple):
 
     def init(
         self, tokens: Int[Array, "prompts width"], mask: Bool[Array, "prompts width"], vocab_size: int
-    ) -> _State:
+    ) -> _PastPromptState:
         taken = jnp.asarray(self.taken)
         is_healed = taken >= 0
         given = where_rows(
@@ -38,10 +38,10 @@ class PastPrompt(NamedTuple):
             (jnp.pad(tokens, ((0, 0), (1, 0))), jnp.pad(mask, ((0, 0), (1, 0)))),
         )
         owed = jnp.where(is_healed, self.sizes[taken], 0).astype(jnp.int32)
-        return _State(owed, jnp.zeros_like(owed), self.inner.init(*given, vocab_size))
+        return _PastPromptState(owed, jnp.zeros_like(owed), self.inner.init(*given, vocab_size))
 
     def process(
-        self, state: _State, logits: Float[Array, "batch vocab"], step: Step
+        self, state: _PastPromptState, logits: Float[Array, "batch vocab"], step: Step
     ) -> Float[Array, "batch vocab"]:
         processed = self.inner.process(state.inner, logits, step._replace(length=step.length - state.spent))
         # The tokens that the processors do not see keep their raw share of the probability. So a shift of all
@@ -49,10 +49,12 @@ class PastPrompt(NamedTuple):
         shift = logsumexp(processed.clip(_LEAST), axis=1) - logsumexp(logits.clip(_LEAST), axis=1)
         return jnp.where(_fits(self.sizes[None], state.owed[:, None]), logits + shift[:, None], processed)
 
-    def advance(self, state: _State, tokens: Int[Array, "batch"]) -> _State:
+    def advance(self, state: _PastPromptState, tokens: Int[Array, "batch"]) -> _PastPromptState:
         size = self.sizes[tokens]
-        within = _State(state.owed - size, state.spent + 1, state.inner)
-        past = _State(jnp.zeros_like(state.owed), state.spent, self.inner.advance(state.inner, tokens))
+        within = _PastPromptState(state.owed - size, state.spent + 1, state.inner)
+        past = _PastPromptState(
+            jnp.zeros_like(state.owed), state.spent, self.inner.advance(state.inner, tokens)
+        )
         return where_rows(_fits(size, state.owed), within, past)
 
     def take(self, prompts: Int[Array | np.ndarray, "rows"]) -> "PastPrompt":

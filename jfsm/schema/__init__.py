@@ -7,6 +7,6 @@ reduces that to sets of values, and `write` spells those. The last two take DFAs
 from jfsm.schema.build import json_schema, schema_automaton, schema_text
 from jfsm.schema.python.parsing import parser_for
 from jfsm.schema.python.type_hints import SchemaLike
-from jfsm.schema.write.options import Options
+from jfsm.schema.write.options import SchemaOptions
 
-__all__ = ["Options", "SchemaLike", "json_schema", "parser_for", "schema_automaton", "schema_text"]
+__all__ = ["SchemaLike", "SchemaOptions", "json_schema", "parser_for", "schema_automaton", "schema_text"]

@@ -23,7 +23,7 @@ from jfsm.schema.read.document import Document, Place, SchemaNode
 from jfsm.schema.read.mistakes import invalid_values, misspellings, mistakes
 from jfsm.schema.shapes.solver import Solver
 from jfsm.schema.write.attempt import Attempt
-from jfsm.schema.write.options import DEPTHS, Options
+from jfsm.schema.write.options import DEPTHS, SchemaOptions
 from jfsm.schema.write.stack_writer import StackWriter
 from jfsm.schema.write.writer import Unbounded, Writer
 
@@ -81,7 +81,7 @@ def json_schema(
         >>> jfsm.json_schema(list[bool]).accepts("[true, false]")
         True
     """
-    options = Options(
+    options = SchemaOptions(
         dialect,
         additional_properties,
         key_order,
@@ -98,7 +98,7 @@ def json_schema(
     return constraint
 
 
-def schema_automaton(schema: SchemaLike, options: Options) -> tuple[Automaton, list[str]]:
+def schema_automaton(schema: SchemaLike, options: SchemaOptions) -> tuple[Automaton, list[str]]:
     """With what the caller is to be warned of. It never uses the stack."""
     if options.endless:
         raise UnsupportedError(
@@ -108,14 +108,14 @@ def schema_automaton(schema: SchemaLike, options: Options) -> tuple[Automaton, l
         return _automaton(*_source(schema, options), _limits.current())
 
 
-def _source(schema: SchemaLike, options: Options) -> tuple[str, Options]:
+def _source(schema: SchemaLike, options: SchemaOptions) -> tuple[str, SchemaOptions]:
     """All that the result depends on, in a form that can be a cache's key."""
     text = _text(to_schema(schema, options.dialect))
     return text, dataclasses.replace(options, is_python_type=True) if is_type(schema) else options
 
 
 @contextlib.contextmanager
-def _reading(options: Options) -> Iterator[None]:
+def _reading(options: SchemaOptions) -> Iterator[None]:
     with _deep_nests_refused(), showing_progress("reading the schema"):
         try:
             yield
@@ -166,7 +166,9 @@ def _text(schema: dict[str, Any] | bool, **style: Any) -> str:
         raise Error(f"The schema is not JSON: {error}.") from None
 
 
-def _constraint(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
+def _constraint(
+    text: str, options: SchemaOptions, limits: _limits.Limits
+) -> tuple[Automaton | Grammar, list[str]]:
     try:
         return _flat_or_stacked(text, options, limits)
     except UnsupportedError:  # Witnesses multiply the cases of a negation, so they are the last resort.
@@ -174,7 +176,7 @@ def _constraint(text: str, options: Options, limits: _limits.Limits) -> tuple[Au
 
 
 def _flat_or_stacked(
-    text: str, options: Options, limits: _limits.Limits
+    text: str, options: SchemaOptions, limits: _limits.Limits
 ) -> tuple[Automaton | Grammar, list[str]]:
     try:
         return _automaton(text, options, limits)
@@ -189,18 +191,20 @@ def _flat_or_stacked(
 
 
 @functools.lru_cache(maxsize=32)
-def _automaton(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
+def _automaton(text: str, options: SchemaOptions, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
     return _with_sound_corrections(_write_automaton, text, options)
 
 
 @functools.lru_cache(maxsize=32)
-def _grammar(text: str, options: Options, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
+def _grammar(
+    text: str, options: SchemaOptions, limits: _limits.Limits
+) -> tuple[Automaton | Grammar, list[str]]:
     return _with_sound_corrections(_write_grammar, text, options)
 
 
 def _with_sound_corrections(
-    write: Callable[[Document, Solver, Options], Built], text: str, options: Options
+    write: Callable[[Document, Solver, SchemaOptions], Built], text: str, options: SchemaOptions
 ) -> Built:
     """A correction that is refused or leaves no value was not meant, so the text is read without it."""
     doubts: frozenset[Place] = frozenset()
@@ -221,14 +225,16 @@ def _with_sound_corrections(
         doubts |= document.new_doubts
 
 
-def _is_emptied(node: SchemaNode, solver: Solver, options: Options) -> bool:
+def _is_emptied(node: SchemaNode, solver: Solver, options: SchemaOptions) -> bool:
     if not node.corrected:
         return False
     writer = Writer(solver, Attempt(options), {})
     return writer.is_empty(node) and not writer.is_empty(node.as_written)
 
 
-def _write_automaton(document: Document, solver: Solver, options: Options) -> tuple[Automaton, list[str]]:
+def _write_automaton(
+    document: Document, solver: Solver, options: SchemaOptions
+) -> tuple[Automaton, list[str]]:
     scalar_dfas: dict[Any, DFA] = {}
 
     def write(attempt: Attempt) -> DFA:
@@ -241,7 +247,7 @@ def _write_automaton(document: Document, solver: Solver, options: Options) -> tu
 
 
 def _write_grammar(
-    document: Document, solver: Solver, options: Options
+    document: Document, solver: Solver, options: SchemaOptions
 ) -> tuple[Automaton | Grammar, list[str]]:
     scalar_dfas: dict[Any, DFA] = {}
     network, attempt = _shrunk(

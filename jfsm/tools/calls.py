@@ -14,14 +14,14 @@ from jfsm.automata.core import charset
 from jfsm.automata.core.budget import collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.display import describe
-from jfsm.schema import Options, schema_automaton
+from jfsm.schema import SchemaOptions, schema_automaton
 from jfsm.tokens import Vocabulary, VocabularyLike, named_ids, to_vocabulary
 from jfsm.tools.declarations import Tool, ToolLike, read_tools
 from jfsm.tools.formats import FORMATS, Format
 from jfsm.tools.messages import follower_of, read_message
 from jfsm.tools.probing import format_of
 from jfsm.tools.tags import Marks, tags_of
-from jfsm.tools.turn import Rules, opening_of, turn_dfa
+from jfsm.tools.turn import TurnRules, opening_of, turn_dfa
 
 _CHOICES = ("auto", "required", "none")
 
@@ -38,7 +38,7 @@ class ToolCalls(Automaton):
     _format: Format
     _tokens: tuple[str, ...] | None  # the tags that are tokens, or None if each vocabulary is to say
     _schemas: dict[str, DFA]
-    _rules: Rules
+    _rules: TurnRules
 
     def _symbols(self, method: str, text: Text) -> list[int]:
         marks = Marks(self._tokens or ())
@@ -103,7 +103,7 @@ def tool_calls(
     found, tokens = _read_format(format, chat_options)
     whitespace = "default" if found.spaced and found.arguments is None else "compact"
     bounds = max_depth, max_free_depth, max_length, max_items
-    options = Options(
+    options = SchemaOptions(
         dialect,
         additional_properties,
         key_order,
@@ -130,7 +130,7 @@ def tool_calls(
 
 def _read_rules(
     tools: dict[str, Tool], choice: Any, max_calls: Any, text_with_calls: Any, thinking: Any
-) -> tuple[list[Tool], Rules]:
+) -> tuple[list[Tool], TurnRules]:
     if max_calls is not None and (
         isinstance(max_calls, bool) or not isinstance(max_calls, numbers.Integral) or int(max_calls) < 1
     ):
@@ -154,7 +154,7 @@ def _read_rules(
         chosen, max_calls = [tools[name]], max_calls or 1
     must_call = choice not in ("auto", "none")
     with_text = not must_call if text_with_calls is None else text_with_calls
-    return chosen, Rules(bool(chosen), must_call, max_calls and int(max_calls), with_text, thinking)
+    return chosen, TurnRules(bool(chosen), must_call, max_calls and int(max_calls), with_text, thinking)
 
 
 def _read_format(format: Any, chat_options: Any) -> tuple[Format, tuple[str, ...] | None]:

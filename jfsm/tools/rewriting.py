@@ -30,7 +30,7 @@ Place = tuple[Any, ...]  # a method that gives its moves, a JSON state or None i
 Moves = Iterator[tuple[str | CharSet, Place]]  # what is written, and where that leads
 
 
-class _String(NamedTuple):
+class _OpenString(NamedTuple):
     closers: str  # of the lists and objects that are open around it, within its argument
     is_key: bool
 
@@ -72,7 +72,7 @@ class _Walk:
 
     def _key(self, state: int, closers: str) -> Moves:
         if closers and self._form.nested != "bare":
-            yield from self._strings(state, _String(closers, is_key=True))
+            yield from self._strings(state, _OpenString(closers, is_key=True))
         else:
             yield "", (self._bare_key, self._after(state, '"'), closers)
 
@@ -85,10 +85,10 @@ class _Walk:
                 character = chr(min(_without(chars, rest))[0])
                 raise UnsupportedError(f"A key holds {character!r}, which this format cannot write there.")
             yield rest, (self._bare_key, target, closers)
-        yield from self._close_string(state, _String(closers, is_key=True), "")
+        yield from self._close_string(state, _OpenString(closers, is_key=True), "")
 
     def _value(self, state: int, closers: str) -> Moves:
-        yield from self._strings(state, _String(closers, is_key=False))
+        yield from self._strings(state, _OpenString(closers, is_key=False))
         for spelled, word in words_of(self._form, bool(closers)).items():
             yield spelled, (self._after_value, self._after(state, word), closers)
         for chars, target in self._rows[state]:
@@ -111,12 +111,12 @@ class _Walk:
             yield self._form.next_key, (self._key, self._after(state, ","), closers)
             yield self._form.end, (self.end, self._after(state, "}"))
 
-    def _strings(self, state: int, string: _String) -> Moves:
+    def _strings(self, state: int, string: _OpenString) -> Moves:
         for quote, escapes in quotes_of(self._form, bool(string.closers)):
             inside = self._raw if not escapes else self._json if quote == '"' else self._python
             yield quote, (inside, self._after(state, '"'), string, "")
 
-    def _json(self, state: int, string: _String, last: str) -> Moves:
+    def _json(self, state: int, string: _OpenString, last: str) -> Moves:
         """Copies. `last` is a backslash after one that begins an escape."""
         for chars, target in self._rows[state]:
             yield chars if last else _without(chars, _QUOTE_AND_BACKSLASH), (self._json, target, string, "")
@@ -124,7 +124,7 @@ class _Walk:
             yield "\\", (self._json, self._after(state, "\\"), string, "\\")
             yield from self._close_string(state, string, '"')
 
-    def _python(self, state: int, string: _String, last: str) -> Moves:
+    def _python(self, state: int, string: _OpenString, last: str) -> Moves:
         for chars, target in self._characters(state):
             yield _without(chars, _NOT_IN_PYTHON), (self._python, target, string, "")
             for character, escape in _PYTHON_ESCAPES.items():
@@ -132,14 +132,14 @@ class _Walk:
                     yield escape, (self._python, target, string, "")
         yield from self._close_string(state, string, "'")
 
-    def _raw(self, state: int, string: _String, last: str) -> Moves:
+    def _raw(self, state: int, string: _OpenString, last: str) -> Moves:
         """`last` is as much of the closer as the string ends in. It may never be all of it."""
         for chars, target in self._characters(state):
             for part, seen in _searching(self._closer, last):
                 yield _among(chars, part), (self._raw, target, string, seen)
         yield from self._close_string(state, string, self._form.quote)
 
-    def _close_string(self, state: int, string: _String, quote: str) -> Moves:
+    def _close_string(self, state: int, string: _OpenString, quote: str) -> Moves:
         if string.is_key:
             colon = ":" + self._space if string.closers else self._form.key_end
             yield quote + colon, (self._value, self._after(state, '":'), string.closers)

@@ -19,7 +19,7 @@ from jfsm.tools.rewriting import rewritten
 from jfsm.tools.tags import Marks, atoms, tags_in
 
 
-class Rules(NamedTuple):
+class TurnRules(NamedTuple):
     """What the caller allows in a turn."""
 
     may_call: bool
@@ -29,7 +29,7 @@ class Rules(NamedTuple):
     thinking: bool
 
 
-def turn_dfa(format: Format, tokens: tuple[str, ...], schemas: Mapping[str, DFA], rules: Rules) -> DFA:
+def turn_dfa(format: Format, tokens: tuple[str, ...], schemas: Mapping[str, DFA], rules: TurnRules) -> DFA:
     """The frame of a turn is small, and has holes into which the calls are copied."""
     frame, marks = _frame(format, tokens, rules), Marks(tokens)
     if not rules.may_call:
@@ -74,7 +74,7 @@ def _node(marked: str, marks: Marks) -> Node:
 
 
 @functools.lru_cache(maxsize=64)
-def _frame(format: Format, tokens: tuple[str, ...], rules: Rules) -> DFA:
+def _frame(format: Format, tokens: tuple[str, ...], rules: TurnRules) -> DFA:
     marks, thinking, anything = Marks(tokens), format.thinking, regex("(?s:.*)")
 
     def say(text: str) -> Automaton:

@@ -11,7 +11,7 @@ import pytest
 
 import jfsm
 from jfsm.automata.core.budget import Budget
-from jfsm.schema.languages.numbers import Bound, excluding, number_language
+from jfsm.schema.languages.numbers import Endpoint, excluding, number_language
 from tests.schema.samples import samples
 
 BOUNDS = [
@@ -40,7 +40,7 @@ def exact(number):
 def language(**schema):
     def bound(inclusive, exclusive):
         key = exclusive if exclusive in schema else inclusive
-        return Bound(exact(schema[key]), key == exclusive) if key in schema else None
+        return Endpoint(exact(schema[key]), key == exclusive) if key in schema else None
 
     return number_language(
         integer=schema.get("type") == "integer",

@@ -53,12 +53,12 @@ def determinize_by_derivatives(
     tree: Node, builder: TreeBuilder, max_states: float = math.inf, max_work: float = math.inf
 ) -> DFA:
     """The DFA of a tree whose paths all end in `TEXT_END`. It may have dead ends and equivalent states."""
-    return EMPTY if tree is NOTHING else _Construction(builder, max_states, max_work).run(tree)
+    return EMPTY if tree is NOTHING else _DerivativeConstruction(builder, max_states, max_work).run(tree)
 
 
 def determinize_each(trees: list[Node], builder: TreeBuilder, max_states: float) -> list[DFA]:
     """For several trees of one builder, which share the work on their pieces."""
-    construction = _Construction(builder, max_states, math.inf)
+    construction = _DerivativeConstruction(builder, max_states, math.inf)
     return [EMPTY if tree is NOTHING else construction.run(tree) for tree in trees]
 
 
@@ -86,7 +86,7 @@ class _Fragment:
         return np.concatenate(degrees), np.concatenate(labels), np.concatenate(targets)
 
 
-class _Construction:
+class _DerivativeConstruction:
     def __init__(self, builder: TreeBuilder, max_states: float, max_work: float) -> None:
         self._builder, self._budget = builder, builder.budget
         singles = {character: charset.single(character) for character in builder.characters}

@@ -34,10 +34,10 @@ class _Memo(dict[Key, Value]):
 
 
 def determinize_with_lookarounds(nfa: NFA, start: int) -> DFA:
-    return _Construction(nfa).run(start)
+    return _SubsetConstruction(nfa).run(start)
 
 
-class _Construction:
+class _SubsetConstruction:
     def __init__(self, nfa: NFA) -> None:
         self.nfa = nfa
         self.spend = nfa.budget.spend

@@ -56,7 +56,7 @@ def parse(pattern: str, flags: int, budget: Budget) -> Node:
         del items[0]
     if items and items[-1][0] is _parser.AT and items[-1][1].name.startswith("AT_END"):
         del items[-1]
-    return _Translator(pattern, parsed.state.flags, budget).sequence(items, parsed.state.flags)
+    return _PatternTranslator(pattern, parsed.state.flags, budget).sequence(items, parsed.state.flags)
 
 
 def parse_for_search(pattern: str, flags: int, budget: Budget) -> Node:
@@ -65,13 +65,13 @@ def parse_for_search(pattern: str, flags: int, budget: Budget) -> Node:
     items, flags = list(parsed), parsed.state.flags
     if items[-1:] == [(_parser.AT, _parser.AT_END)] and not flags & _MULTILINE:
         items[-1] = (_parser.AT, _parser.AT_END_STRING)
-    return _Translator(pattern, flags, budget).sequence(items, flags)
+    return _PatternTranslator(pattern, flags, budget).sequence(items, flags)
 
 
 def parse_for_match(pattern: str, budget: Budget) -> Node:
     """A tree that keeps its anchors just as they are."""
     parsed = _parsed(pattern, 0, budget)
-    return _Translator(pattern, parsed.state.flags, budget).sequence(parsed, parsed.state.flags)
+    return _PatternTranslator(pattern, parsed.state.flags, budget).sequence(parsed, parsed.state.flags)
 
 
 def without_properties(pattern: str, flags: int, budget: Budget) -> str:
@@ -121,7 +121,7 @@ def _quote(pattern: str) -> str:
     return repr(pattern if len(pattern) <= 80 else pattern[:77] + "...")
 
 
-class _Translator:
+class _PatternTranslator:
     def __init__(self, pattern: str, flags: int, budget: Budget) -> None:
         self._pattern = pattern
         self._verbose = bool(flags & re.VERBOSE)

@@ -22,12 +22,12 @@ _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
 
 def read(text: str) -> tuple[Syntax, list[str]]:
     """With what the caller is to be warned of."""
-    parser = _Parser(text)
+    parser = _GbnfParser(text)
     parser.grammar()
     return parser.syntax, parser.notices
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, text: str) -> None:
         self.syntax, self.notices = Syntax(), list[str]()
         self._text, self._at = text, 0

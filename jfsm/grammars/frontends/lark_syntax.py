@@ -32,7 +32,7 @@ def read(text: str, start: str, folders: Sequence[pathlib.Path], budget: Budget)
     with _as_errors():
         _check_sizes(text, "the grammar", budget)
         grammar, _ = load_grammar.load_grammar(text, "the grammar", [_Importer(folders, budget)], False)
-        return _Translator(grammar, budget).run(start)
+        return _LarkTranslator(grammar, budget).run(start)
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ class _Importer:
             ) from None
 
 
-class _Translator:
+class _LarkTranslator:
     def __init__(self, grammar: Any, budget: Budget) -> None:
         self._grammar, self._budget, self._syntax = grammar, budget, Syntax()
         self._rules = {str(name): (parameters, tree) for name, parameters, tree, _ in grammar.rule_defs}

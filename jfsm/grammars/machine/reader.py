@@ -18,7 +18,7 @@ class Place(NamedTuple):
     terminal: int = NO_TERMINAL  # the one that is being read, or that the last character has ended
 
 
-class Options(NamedTuple):
+class Transitions(NamedTuple):
     """What may happen at a place."""
 
     moves: list[tuple[int, list[Place]]]  # by masks that may overlap
@@ -48,13 +48,13 @@ class Reader:
         """Whether the terminals before it allow the text to end here."""
         return self._lexer.may_stop(place.situation)
 
-    def _options(self, place: Place) -> Options:
+    def _options(self, place: Place) -> Transitions:
         (rule, state, situation, _), lexer, masks = place, self._lexer, self.alphabet.masks
         if lexer.is_reading(situation):
-            return Options(self._terminal_moves(place), [], [], False)
+            return Transitions(self._terminal_moves(place), [], [], False)
         row = self._network.rules[rule].row(state)
         self._budget.spend(10 + 5 * (len(row.characters) + len(row.symbols)))
-        options = Options([], [], [], row.accepts)
+        options = Transitions([], [], [], row.accepts)
         # A special token comes only between grammars, where nothing is remembered.
         steps = [*lexer.moves(situation), (~masks[ANY], START)] if self._has_patterns else [(-1, START)]
         for chars, target in row.characters:

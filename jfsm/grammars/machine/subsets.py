@@ -28,11 +28,11 @@ _RESERVED = -(1 << 62)
 
 def determinize_boxes(network: Network, depth: int, words: Words, budget: Budget) -> tuple[Graph, list[str]]:
     """For a flat network. Also names the boxes that were cut, for a thread's stack being `depth` deep."""
-    construction = _Construction(network, depth, words, budget)
+    construction = _PushdownConstruction(network, depth, words, budget)
     return construction.run(), list(construction.cut)
 
 
-class _Construction:
+class _PushdownConstruction:
     def __init__(self, network: Network, depth: int, words: Words, budget: Budget) -> None:
         self._network, self._depth, self._budget = network, depth, budget
         self._reader = Reader(network, budget, words.whole)

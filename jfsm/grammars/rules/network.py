@@ -17,7 +17,7 @@ from jfsm.grammars.rules.boxes import extract_boxes
 from jfsm.grammars.rules.syntax import Symbol, Syntax, with_children
 
 
-class Row(NamedTuple):
+class StateEdges(NamedTuple):
     """The edges of one state, each with its target."""
 
     characters: list[tuple[CharSet, int]]
@@ -39,8 +39,8 @@ class Rule:
     def uses(self) -> set[int]:
         return {symbol for _, own in self.labels for symbol in own}
 
-    def row(self, state: int) -> Row:
-        row = Row([], [], bool(self.dfa.accepting[state]))
+    def row(self, state: int) -> StateEdges:
+        row = StateEdges([], [], bool(self.dfa.accepting[state]))
         for label, target in self.dfa.edges(state):
             chars, own = self.labels[label]
             if chars:

@@ -9,12 +9,12 @@ import numpy as np
 
 from jfsm.models.config import Config
 from jfsm.models.families import FAMILIES
-from jfsm.models.weights import Layout, Weights, layouts
+from jfsm.models.weights import PartLayout, Weights, layouts
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    layout: Layout
+    layout: PartLayout
     names: tuple[str, ...]  # A tensor for each piece, without the family's prefix. {} is an expert's index.
     transposed: bool
     is_convolution: bool
@@ -59,11 +59,11 @@ def recipes(config: Config, stored: Collection[str] = ()) -> Weights:
     """The tree of weights with a `Recipe` for each, under the names that the `stored` tensors use."""
     family = FAMILIES[config.family]
 
-    def part(path: tuple[Any, ...], layout: Layout) -> dict[str, Recipe]:
+    def part(path: tuple[Any, ...], layout: PartLayout) -> dict[str, Recipe]:
         name = path[-1].key
         scope = f"{family.names['layers']}.{path[1].idx}." if len(path) > 1 else ""
 
-        def recipe(modules: str, kind: str, layout: Layout) -> Recipe:
+        def recipe(modules: str, kind: str, layout: PartLayout) -> Recipe:
             used = modules.split()[: len(layout.outputs.sections)]
             names = (scope + (module[:-1] if module[-1] == "!" else f"{module}.{kind}") for module in used)
             return Recipe(layout, tuple(names), family.transposed and bool(scope), name == "convolution")
@@ -72,6 +72,6 @@ def recipes(config: Config, stored: Collection[str] = ()) -> Weights:
         if other and recipe(other, "weight", layout).names[0].format(0) in stored:
             modules = other
         found = {"weight": recipe(modules, "weight", layout)}
-        return found | {"bias": recipe(modules, "bias", Layout(layout.outputs))} if layout.bias else found
+        return found | {"bias": recipe(modules, "bias", PartLayout(layout.outputs))} if layout.bias else found
 
     return jax.tree.map_with_path(part, layouts(config))

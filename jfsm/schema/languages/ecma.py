@@ -68,7 +68,7 @@ def search_language(pattern: str, budget: Budget) -> DFA:
 
 def _search_language(pattern: str, budget: Budget) -> DFA:
     budget.spend(15 * len(pattern))
-    tree = _Parser(pattern, budget).whole()
+    tree = _EcmaParser(pattern, budget).whole()
     # Anchors at the very ends need no lookaround, and without one the construction is much quicker.
     before: Node = _ANYTHING
     after: Node = _ANYTHING
@@ -94,7 +94,7 @@ def _without_anchor(node: Node, anchor: Look) -> Node | None:
     return None
 
 
-class _Parser:
+class _EcmaParser:
     def __init__(self, pattern: str, budget: Budget) -> None:
         self._pattern = pattern
         self._budget = budget

@@ -25,7 +25,7 @@ _MOST_LISTED = 20_001  # multiples that may be listed one by one
 _MOST_REMAINDERS = 2_500  # of a fractional step; each takes a state for every count of digits
 
 
-class Bound(NamedTuple):
+class Endpoint(NamedTuple):
     value: Fraction
     exclusive: bool
 
@@ -33,8 +33,8 @@ class Bound(NamedTuple):
 def number_language(
     *,
     integer: bool,
-    lower: Bound | None,
-    upper: Bound | None,
+    lower: Endpoint | None,
+    upper: Endpoint | None,
     multiple_of: Sequence[Fraction],
     budget: Budget,
 ) -> DFA:
@@ -77,10 +77,10 @@ def excluding(language: DFA, values: Sequence[Fraction], budget: Budget) -> DFA:
 
 
 def _number_language(
-    integer: bool, lower: Bound | None, upper: Bound | None, steps: tuple[Fraction, ...], budget: Budget
+    integer: bool, lower: Endpoint | None, upper: Endpoint | None, steps: tuple[Fraction, ...], budget: Budget
 ) -> DFA:
     def inclusive(fraction: bool) -> tuple[Fraction | None, Fraction | None]:
-        low = None if lower is None else -_inclusive_upper(Bound(-lower.value, lower.exclusive), fraction)
+        low = None if lower is None else -_inclusive_upper(Endpoint(-lower.value, lower.exclusive), fraction)
         return low, None if upper is None else _inclusive_upper(upper, fraction)
 
     if integer:
@@ -101,7 +101,7 @@ def _neighbour(value: Fraction, towards: float) -> Fraction:
     return Fraction(repr(after)) if math.isfinite(after) else 2 * value
 
 
-def _inclusive_upper(upper: Bound, fraction: bool) -> Fraction:
+def _inclusive_upper(upper: Endpoint, fraction: bool) -> Fraction:
     """The greatest value that is in bounds even once rounded, as Python rounds all but integers."""
     value = upper.value
     if abs(value) > _LARGEST:
@@ -159,15 +159,15 @@ def _unsigned_reals(least: Fraction, most: Fraction | None, budget: Budget) -> D
 
 
 def _multiples(
-    integer: bool, lower: Bound | None, upper: Bound | None, steps: tuple[Fraction, ...], budget: Budget
+    integer: bool, lower: Endpoint | None, upper: Endpoint | None, steps: tuple[Fraction, ...], budget: Budget
 ) -> DFA:
     for step in steps:
         _check_step(step)
     denominator = 1 if integer else math.gcd(*(step.denominator for step in steps))
     step = Fraction(math.lcm(*(step.numerator for step in steps)), denominator)
     # Without a step, the numbers just off zero start at 1e-12, which would leave out smaller multiples.
-    lower = Bound(step, False) if lower == (0, True) else lower
-    upper = Bound(-step, False) if upper == (0, True) else upper
+    lower = Endpoint(step, False) if lower == (0, True) else lower
+    upper = Endpoint(-step, False) if upper == (0, True) else upper
     sizes = _few_multiples(lower, upper, step, budget) or _any_multiple(step, budget)
     multiples = determinize(Concat((Repeat("-", 0, 1), sizes)), budget)
     # A float that is read from a longer text is another number. That does no harm if the step is a power of
@@ -187,7 +187,9 @@ def _must_be_listed(step: Fraction) -> bool:
     return step.denominator > 1 and step.numerator > _MOST_REMAINDERS
 
 
-def _few_multiples(lower: Bound | None, upper: Bound | None, step: Fraction, budget: Budget) -> Node | None:
+def _few_multiples(
+    lower: Endpoint | None, upper: Endpoint | None, step: Fraction, budget: Budget
+) -> Node | None:
     """The sizes of the multiples in range, if a list of them takes fewer states than their remainders do."""
     if not lower or not upper:
         return None

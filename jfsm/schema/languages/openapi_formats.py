@@ -7,17 +7,17 @@ from typing import NamedTuple
 from jfsm.automata import regex, to_dfa
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
-from jfsm.schema.languages.numbers import Bound, number_language
+from jfsm.schema.languages.numbers import Endpoint, number_language
 
 
-class Range(NamedTuple):
+class NumberRange(NamedTuple):
     is_integer: bool
-    lower: Bound
-    upper: Bound
+    lower: Endpoint
+    upper: Endpoint
 
 
-def _range(is_integer: bool, least: int | str, most: int | str) -> Range:
-    return Range(is_integer, Bound(Fraction(least), False), Bound(Fraction(most), False))
+def _range(is_integer: bool, least: int | str, most: int | str) -> NumberRange:
+    return NumberRange(is_integer, Endpoint(Fraction(least), False), Endpoint(Fraction(most), False))
 
 
 _BITS = (8, 16, 32, 64)

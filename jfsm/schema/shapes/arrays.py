@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Self
 
 from jfsm.schema.read.document import Demand, Demands, SchemaNode, with_demands
-from jfsm.schema.shapes.shape import Context, Covering, Sized, Violation, type_of
+from jfsm.schema.shapes.shape import Covering, ShapeContext, Sized, Violation, type_of
 
 
 class ItemRule(NamedTuple):
@@ -80,7 +80,7 @@ class Array(Sized):
     def is_complete(self, length: int, tally: Tally) -> bool:
         return length >= self.least and all(n >= c.least for n, c in zip(tally, self.contains, strict=True))
 
-    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
         rules = self.rules + _item_rules(node, node.draft_keywords)
         contains = self.contains + _contains_rules(node, node.keywords)
         # An older draft ignores these, and so asks no less of `items`, `unevaluatedItems` and `contains`.
@@ -99,7 +99,7 @@ class Array(Sized):
         start = max((rule.start for rule in own), default=0)
         return self.replace(rules=(*self.rules, ItemRule((), node["unevaluatedItems"], start)))
 
-    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: ShapeContext) -> Iterator[Violation]:
         yield from self.size_violations(node)
         for rule in _item_rules(node, node.draft_keywords):
             yield from self._item_violations(rule, node, context)
@@ -113,7 +113,9 @@ class Array(Sized):
         if node.draft_keywords.get("unevaluatedItems", True) is not True:
             yield node.unsupported("unevaluatedItems", "arrays that break it cannot be listed")
 
-    def _item_violations(self, rule: ItemRule, node: SchemaNode, context: Context) -> Iterator[Violation]:
+    def _item_violations(
+        self, rule: ItemRule, node: SchemaNode, context: ShapeContext
+    ) -> Iterator[Violation]:
         def may_meet(index: int, demand: Demand) -> bool:
             return not context.is_empty(with_demands(self.item(index), demand))
 
@@ -127,7 +129,7 @@ class Array(Sized):
             one_fails = Contains((rule.rest, False), start=rule.start)
             yield self.replace(contains=(*self.contains, one_fails)).with_size(rule.start + 1, None, node)
 
-    def is_empty(self, context: Context) -> bool:
+    def is_empty(self, context: ShapeContext) -> bool:
         needed = range(min(self.least, self.prefix_length + 1))
         return any(context.is_empty(self.item(index)) for index in needed)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from jfsm._errors import UnsupportedError
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.read.document import Demands, SchemaNode, with_demands
-from jfsm.schema.shapes.shape import Context, Covering, Sized, Violation, listed_values
+from jfsm.schema.shapes.shape import Covering, ShapeContext, Sized, Violation, listed_values
 
 KeyTest = Callable[[DFA], bool]  # whether a key is in the language of a pattern
 
@@ -71,7 +71,7 @@ class Object(Sized):
         failing = [(node, False) for pattern, node in self.witnesses if pattern and matches(pattern)]
         return with_demands((), *passing, *failing)
 
-    def takes_any_key(self, context: Context) -> bool:
+    def takes_any_key(self, context: ShapeContext) -> bool:
         """Whether keys that nothing declares or matches are wanted, if they are valid."""
         return (
             context.additional_properties
@@ -96,7 +96,7 @@ class Object(Sized):
     def without_key(self, name: str) -> Self | None:
         return None if name in self.required else self.replace(absent=self.absent | {name})
 
-    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
         keys = (
             with_demands(self.keys, (node["propertyNames"], True))
             if "propertyNames" in node.keywords
@@ -113,7 +113,7 @@ class Object(Sized):
         rule = MemberRule(node, {}, (), node["unevaluatedProperties"], self.rules[since:])
         return self.replace(rules=(*self.rules, rule))
 
-    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: ShapeContext) -> Iterator[Violation]:
         names, required = self.names, node.keywords.get("required", ())
         for name in required:
             if shape := self.without_key(name):
@@ -133,7 +133,7 @@ class Object(Sized):
         if "propertyNames" in node.draft_keywords:
             yield self._with_witness(Witness(None, node["propertyNames"]), context)
 
-    def _with_witness(self, witness: Witness, context: Context) -> Self | None:
+    def _with_witness(self, witness: Witness, context: ShapeContext) -> Self | None:
         witnesses = tuple(dict.fromkeys((*self.witnesses, witness)))
         if len(witnesses) > context.max_witnesses or context.is_empty(
             with_demands((), (witness.fails, False))
@@ -141,7 +141,7 @@ class Object(Sized):
             return None
         return self.replace(witnesses=witnesses)
 
-    def _member_violations(self, rule: MemberRule, context: Context) -> Iterator[Violation]:
+    def _member_violations(self, rule: MemberRule, context: ShapeContext) -> Iterator[Violation]:
         def failing(name: str, node: SchemaNode) -> "Object | None":
             return self.replace(failing=(*self.failing, (name, node))).with_keys(name)
 
@@ -165,11 +165,11 @@ class Object(Sized):
         for pattern, node in rule.patterns:
             yield self._with_witness(Witness(pattern, node), context)
 
-    def is_empty(self, context: Context) -> bool:
+    def is_empty(self, context: ShapeContext) -> bool:
         return any(context.is_empty(self.member(name)) for name in self.required)
 
 
-def _member_rules(node: SchemaNode, context: Context) -> tuple[MemberRule, ...]:
+def _member_rules(node: SchemaNode, context: ShapeContext) -> tuple[MemberRule, ...]:
     keywords = node.keywords
     if keywords.keys().isdisjoint(("properties", "patternProperties", "additionalProperties")):
         return ()

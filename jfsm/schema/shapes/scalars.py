@@ -14,10 +14,10 @@ from jfsm.automata.core.dfa import DFA
 from jfsm.automata.frontends import strings
 from jfsm.schema.languages import format_checks, openapi_formats
 from jfsm.schema.languages.formats import format_language
-from jfsm.schema.languages.numbers import Bound
+from jfsm.schema.languages.numbers import Endpoint
 from jfsm.schema.read.document import SchemaNode
 from jfsm.schema.read.keywords import DECIMAL_STEP
-from jfsm.schema.shapes.shape import Context, Covering, Shape, Sized, Violation, listed_values, type_of
+from jfsm.schema.shapes.shape import Covering, Shape, ShapeContext, Sized, Violation, listed_values, type_of
 
 MOST_DECIMALS = 7  # of a number that must not be an integer, so that it is never rounded to one
 
@@ -41,13 +41,13 @@ class Null(Shape):
     type = "null"
     values: tuple[bool | None, ...] = (None,)
 
-    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
         values = self.values
         for allowed in listed_values(node.keywords):
             values = tuple(value for value in values if any(value is other for other in allowed))
         return self.replace(values=values) if values else None
 
-    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: ShapeContext) -> Iterator[Violation]:
         for allowed in listed_values(node.draft_keywords):
             values = tuple(value for value in self.values if all(value is not other for other in allowed))
             if values:
@@ -72,7 +72,7 @@ class String(Sized):
     checks: tuple[Callable[[str], bool], ...] = ()
     has_format: bool = False
 
-    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
         shape: Self | None = self
         for allowed in listed_values(node.keywords):
             shape = shape and shape._among([value for value in allowed if isinstance(value, str)])
@@ -87,10 +87,10 @@ class String(Sized):
             shape = shape._within(language, context)
         return shape
 
-    def is_empty(self, context: Context) -> bool:
+    def is_empty(self, context: ShapeContext) -> bool:
         return self.values is None and self.language is not None and not self.language.states
 
-    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: ShapeContext) -> Iterator[Violation]:
         for allowed in listed_values(node.draft_keywords):
             values = {value for value in allowed if isinstance(value, str)}
             if self.values is not None:
@@ -133,7 +133,7 @@ class String(Sized):
         return self if kept == self.values else self.replace(values=kept)
 
     def _within(
-        self, language: DFA, context: Context, check: Callable[[str], bool] | None = None
+        self, language: DFA, context: ShapeContext, check: Callable[[str], bool] | None = None
     ) -> Self | None:
         check = check or language.accepts
         if self.values is not None:
@@ -142,7 +142,7 @@ class String(Sized):
             language = algebra.intersection(self.language, language, context.budget)
         return self._with_language(language, check)
 
-    def _outside(self, language: DFA, context: Context) -> Self | None:
+    def _outside(self, language: DFA, context: ShapeContext) -> Self | None:
         def check(value: str) -> bool:
             # A DFA rejects surrogates whatever its pattern says, so that proves nothing.
             return not language.accepts(value) and algebra.ALL_TEXT.accepts(value)
@@ -172,8 +172,8 @@ class Number(Shape):
     values: tuple[float, ...] | None = None
     excluded: frozenset[float] = frozenset()
     integer: bool | None = None  # False for numbers that are not integers, None for all
-    lower: Bound | None = None
-    upper: Bound | None = None
+    lower: Endpoint | None = None
+    upper: Endpoint | None = None
     multiple_of: tuple[Fraction, ...] = ()
     no_multiple_of: tuple[Fraction, ...] = ()  # only once `integer` is True or False
     decimal_steps: tuple[Fraction, ...] = ()  # as `multiple_of`, but with no more decimals than the step has
@@ -184,7 +184,7 @@ class Number(Shape):
             return self if self.integer == wanted else None
         return self.replace(integer=wanted)._simplified()
 
-    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
         shape: Self | None = self
         for allowed in listed_values(node.keywords):
             shape = shape and shape._among(_numbers(allowed))
@@ -202,13 +202,13 @@ class Number(Shape):
             shape = shape.replace(decimal_steps=steps)._simplified()
         return shape
 
-    def violations(self, node: SchemaNode, context: Context) -> Iterator[Violation]:
+    def violations(self, node: SchemaNode, context: ShapeContext) -> Iterator[Violation]:
         for allowed in listed_values(node.draft_keywords):
             others = self.replace(excluded=self.excluded.union(_numbers(allowed)))._simplified()
             yield self._as_violation(others) if self.values or not _numbers(allowed) else others
         for side, bound in _bounds(node):
             other_side = "upper" if side == "lower" else "lower"
-            shape = self._bounded(other_side, Bound(bound.value, not bound.exclusive), node)
+            shape = self._bounded(other_side, Endpoint(bound.value, not bound.exclusive), node)
             yield self._as_violation(shape) if self.values or shape is self else shape
         if "multipleOf" in node.keywords:
             yield from self._no_multiples(exact(node.keywords["multipleOf"]), node)
@@ -236,7 +236,7 @@ class Number(Shape):
         kept = values if self.values is None else [value for value in self.values if value in wanted]
         return self.replace(values=tuple(kept))._simplified()
 
-    def _bounded(self, side: str, bound: Bound, node: SchemaNode) -> Self | None:
+    def _bounded(self, side: str, bound: Endpoint, node: SchemaNode) -> Self | None:
         sign, old = (1, self.lower) if side == "lower" else (-1, self.upper)
         if old and (sign * old.value, old.exclusive) >= (sign * bound.value, bound.exclusive):
             return self
@@ -273,7 +273,9 @@ def _numbers(values: list[Any]) -> list[float]:
     return [v for v in values if type_of(v) == "number" and (isinstance(v, int) or math.isfinite(v))]
 
 
-def _format_bounds(span: openapi_formats.Range, own: dict[str, Bound]) -> Iterator[tuple[str, Bound]]:
+def _format_bounds(
+    span: openapi_formats.NumberRange, own: dict[str, Endpoint]
+) -> Iterator[tuple[str, Endpoint]]:
     """A schema's `own` bounds come first: authors write `int8` with 0 to 255, and mean a byte."""
     if "lower" not in own and own.get("upper", span.upper).value >= span.lower.value:
         yield "lower", span.lower
@@ -281,13 +283,13 @@ def _format_bounds(span: openapi_formats.Range, own: dict[str, Bound]) -> Iterat
         yield "upper", span.upper
 
 
-def _bounds(node: SchemaNode) -> Iterator[tuple[str, Bound]]:
+def _bounds(node: SchemaNode) -> Iterator[tuple[str, Endpoint]]:
     for side, inclusive, exclusive in (
         ("lower", "minimum", "exclusiveMinimum"),
         ("upper", "maximum", "exclusiveMaximum"),
     ):
         strict = node.keywords.get(exclusive, False)  # a flag in draft 4, and a bound of its own later
         if inclusive in node.keywords:
-            yield side, Bound(exact(node.keywords[inclusive]), strict is True)
+            yield side, Endpoint(exact(node.keywords[inclusive]), strict is True)
         if not isinstance(strict, bool):
-            yield side, Bound(exact(strict), True)
+            yield side, Endpoint(exact(strict), True)

@@ -14,7 +14,7 @@ from jfsm.automata.core.dfa import DFA
 from jfsm.schema.read.document import Demands, SchemaNode
 
 
-class Context(Protocol):
+class ShapeContext(Protocol):
     """What shapes need to know of the rest of the document."""
 
     budget: Budget
@@ -38,15 +38,15 @@ class Covering(NamedTuple):
 class Shape:
     type: ClassVar[str]
 
-    def narrow(self, node: SchemaNode, context: Context) -> Self | None:
+    def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
         """The values that pass the node's own keywords for this type."""
         raise NotImplementedError
 
-    def violations(self, node: SchemaNode, context: Context) -> Iterator["Violation"]:
+    def violations(self, node: SchemaNode, context: ShapeContext) -> Iterator["Violation"]:
         """For each way to fail those keywords, the values that do. An error stands for an omitted way."""
         raise NotImplementedError
 
-    def is_empty(self, context: Context) -> bool:
+    def is_empty(self, context: ShapeContext) -> bool:
         return False
 
     def replace(self, **changes: object) -> Self:

@@ -80,7 +80,7 @@ _ANYTHING = [Case(shape) for shape in (Object(), Array(), String(), Number(), Bo
 
 
 class Solver:
-    """Solves the demands of one document, each once. It is the `Context` that shapes are given."""
+    """Solves the demands of one document, each once. It is the `ShapeContext` that shapes are given."""
 
     def __init__(self, budget: Budget, additional_properties: bool, max_witnesses: int) -> None:
         self.budget, self.additional_properties = budget, additional_properties

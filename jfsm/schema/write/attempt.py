@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from jfsm._errors import UnsupportedError
 from jfsm.schema.shapes.shape import Sized
-from jfsm.schema.write.options import Bounds, Options
+from jfsm.schema.write.options import Bounds, SchemaOptions
 from jfsm.schema.write.parts import Parts
 
 # From loose to tight. The first step whose automaton meets the targets is used, or else the last.
@@ -31,7 +31,7 @@ _MIN_WEIGHTED_CAP = 128  # a weight alone lowers no length below this
 class Attempt:
     """The bounds to write a document in, and a record of what was left out."""
 
-    def __init__(self, options: Options, step: int = 0) -> None:
+    def __init__(self, options: SchemaOptions, step: int = 0) -> None:
         self.options, self.fixed, self._step = options, options.fixed, step
         self.bounds = _STEPS[step]._replace(**self.fixed)
         self.omissions: dict[str, None] = {}  # the reasons why valid documents are left out, in order

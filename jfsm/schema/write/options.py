@@ -26,7 +26,7 @@ _CHOICES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class SchemaOptions:
     dialect: dialects.DialectName
     additional_properties: bool
     key_order: str
@@ -36,7 +36,7 @@ class Options:
     max_length: int | None
     max_items: int | None
     _: dataclasses.KW_ONLY
-    max_witnesses: int = 0  # see `Context`
+    max_witnesses: int = 0  # see `ShapeContext`
     is_python_type: bool = False  # see `Dialect`
     # For tool calls, which follow a chat template:
     always_spaces: bool = False  # the space that whitespace="default" allows

@@ -1,7 +1,7 @@
 """Finds the members and items that a schema declares, but that no document can have."""
 
 from jfsm.schema.read.document import Demands, SchemaNode
-from jfsm.schema.shapes.shape import Context
+from jfsm.schema.shapes.shape import ShapeContext
 
 
 class Parts:
@@ -19,7 +19,7 @@ class Parts:
         if declared and not any(map(_forbids, declared)):
             self._missing.setdefault(declared[0], (demands, is_sure))
 
-    def impossible(self, context: Context) -> list[str]:
+    def impossible(self, context: ShapeContext) -> list[str]:
         """A sentence on each."""
         return [
             f"No value meets all that is asked at {node.pointer}{_cause(demands)}."

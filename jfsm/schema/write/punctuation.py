@@ -7,7 +7,7 @@ from jfsm.automata.core.tree import NOTHING, Node
 from jfsm.automata.core.tree_builder import TreeBuilder
 
 
-class Slot(NamedTuple):
+class EntrySlot(NamedTuple):
     """An entry that may come once."""
 
     followed_by: Callable[[Node], Node]  # the entry, and then the given node
@@ -50,7 +50,7 @@ class Punctuation(NamedTuple):
     def _line(self, indent: int, then: Node) -> Node:
         return self.builder.text("\n" + " " * indent, then) if self.whitespace == "indented" else then
 
-    def in_order(self, slots: list[Slot], least: int, most: int | None, tail: Tail) -> Node:
+    def in_order(self, slots: list[EntrySlot], least: int, most: int | None, tail: Tail) -> Node:
         top = min(least if most is None else most, len(slots))  # entries are counted up to here
         self.builder.budget.spend(20 * len(slots) * (top + 1))
         # What may come at one slot is that slot and all that may come at the next, so time is linear.
@@ -65,7 +65,7 @@ class Punctuation(NamedTuple):
             complete &= not required
         return self.first(complete and not least, entries[0])
 
-    def in_any_order(self, slots: list[Slot], least: int, most: int | None, tail: Tail) -> Node:
+    def in_any_order(self, slots: list[EntrySlot], least: int, most: int | None, tail: Tail) -> Node:
         """Makes a node for each set of slots that may have been used so far. A set is a mask of bits."""
         self.builder.budget.check_ahead(50 * len(slots) << len(slots))
         needed = sum(slot.required << index for index, slot in enumerate(slots))

@@ -18,7 +18,7 @@ from jfsm.schema.shapes.scalars import Null, Number, String
 from jfsm.schema.shapes.shape import Shape
 from jfsm.schema.shapes.solver import Case, Solver
 from jfsm.schema.write.attempt import Attempt
-from jfsm.schema.write.punctuation import Punctuation, Slot
+from jfsm.schema.write.punctuation import EntrySlot, Punctuation
 from jfsm.schema.write.scalar_writer import ScalarWriter, dumps, spellings
 
 _MAX_UNORDERED_ITEMS = 7  # listed values that `uniqueItems` takes in any order; each doubles the states
@@ -233,7 +233,7 @@ class Writer:
         if shape.prefix_length or shape.contains or omissions or not all(lists):
             return None
         texts = dict.fromkeys(spellings(value)[0] for values in lists for value in values)
-        slots = [Slot(functools.partial(self.builder.text, text), False) for text in texts]
+        slots = [EntrySlot(functools.partial(self.builder.text, text), False) for text in texts]
         most = shape.most if shape.most is not None and shape.most < len(slots) else None
         if len(slots) <= _MAX_UNORDERED_ITEMS:
             return punctuation.in_any_order(slots, shape.least, most, lambda size: NOTHING)
@@ -255,7 +255,7 @@ class Writer:
             if self._may_have(shape, name):
                 members.append((name, demands := shape.member(name)))
                 if value := self._value(demands, nesting):
-                    slots.append(Slot(functools.partial(member, dumps(name), value), name in required))
+                    slots.append(EntrySlot(functools.partial(member, dumps(name), value), name in required))
                     continue
             if name in required:
                 return NOTHING

@@ -15,7 +15,7 @@ from jfsm.grammars import Pushdown
 from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.lowering.lower import joined_moves, lower, moves_by_part, unspellable
-from jfsm.tokens.lowering.rests import Rests
+from jfsm.tokens.lowering.rests import RestClasses
 from jfsm.tokens.lowering.stack_steps import StackSteps
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -26,7 +26,7 @@ def lower_pushdown(pushdown: Pushdown, vocabulary: Vocabulary) -> HostTable:
         return lower(dfa, vocabulary)
     steps = StackSteps(dfa, pushdown)
     part, moves = moves_by_part(dfa, steps, steps.plain, vocabulary)
-    rests = Rests(steps, moves, vocabulary)
+    rests = RestClasses(steps, moves, vocabulary)
     moves = [rests.resolved(index, each) for index, each in enumerate(moves)]
     exits = [rests.pop(exit_, 0) for exit_ in range(steps.returns.shape[1])]
     token_class = np.array([each.token_class for each in moves])

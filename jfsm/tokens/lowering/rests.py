@@ -16,7 +16,7 @@ from jfsm.tokens.vocabulary import Vocabulary
 Moves = tuple[Int[np.ndarray, "moves"], Int[np.ndarray, "moves"]]  # the sources and the targets of one class
 
 
-class Rests:
+class RestClasses:
     """Replaces the pops of `StackSteps`, which only count their bytes, by pops that know the rest's class.
 
     Those are numbered after its states, so it must take no more steps.

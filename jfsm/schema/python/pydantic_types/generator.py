@@ -289,7 +289,7 @@ class _Exact(_Readable):
                 continue
             for name in (name for name in check if name not in (*_NO_RULES, "coerce_numbers_to_str")):
                 try:
-                    first = late_rules.with_rule(first, late_rules.Rule(name, check[name]), self.cores)
+                    first = late_rules.with_rule(first, late_rules.LateRule(name, check[name]), self.cores)
                 except late_rules.CannotMove:
                     lost.append(f"{name}={check[name]!r}")
         return unenforced(self.generate_inner(first), *(f"only `parse` checks `{rule}`" for rule in lost))

@@ -38,7 +38,7 @@ _INNER = {
 _RESIZING = ("EncodedStr.", "EncodedBytes.", "NameEmail.")
 
 
-class Rule(NamedTuple):
+class LateRule(NamedTuple):
     name: str
     value: Any
     check: Callable[[Any], Any] | None = None  # raises if a value breaks it
@@ -48,24 +48,24 @@ class CannotMove(Exception):
     pass
 
 
-def rule_of(core: Core) -> Rule | None:
+def rule_of(core: Core) -> LateRule | None:
     """The bound that this schema's function checks, if that is what it does."""
     if core["type"] == "function-after" and own_function(core):
         function = core["function"]["function"]
         if isinstance(function, functools.partial):
             names = (name for name in function.keywords if name in _TIGHTER or name == "multiple_of")
             if name := next(names, None):
-                return Rule(name, function.keywords[name], function)
+                return LateRule(name, function.keywords[name], function)
     return None
 
 
-def with_rule(core: Core, rule: Rule, definitions: Mapping[str, Core]) -> Core:
+def with_rule(core: Core, rule: LateRule, definitions: Mapping[str, Core]) -> Core:
     if (moved := _moved(core, rule, definitions)) is None:
         raise CannotMove
     return moved
 
 
-def _moved(core: Core, rule: Rule, definitions: Mapping[str, Core]) -> Core | None:
+def _moved(core: Core, rule: LateRule, definitions: Mapping[str, Core]) -> Core | None:
     """None if Pydantic rejects every value, as it does when it cannot compare them with the bound."""
     kind = core["type"]
     core = {key: part for key, part in core.items() if key != "ref"}  # the name stays with the original
@@ -103,7 +103,7 @@ def _passes(check: Callable[[Any], Any], value: Any) -> bool:
     return True
 
 
-def _applies(rule: Rule, kind: str) -> bool:
+def _applies(rule: LateRule, kind: str) -> bool:
     if rule.name in ("min_length", "max_length"):
         return kind in _SIZED
     if rule.name in ("max_digits", "decimal_places"):
@@ -115,7 +115,7 @@ def _applies(rule: Rule, kind: str) -> bool:
     return type(rule.value) is (datetime.timedelta if kind == "timedelta" else _MOMENTS.get(kind))
 
 
-def _on_leaf(core: Core, rule: Rule) -> Core | None:
+def _on_leaf(core: Core, rule: LateRule) -> Core | None:
     kind, name, value = core["type"], rule.name, rule.value
     if kind == "str":
         core = {**core, CHECKED_LATE: [*core.get(CHECKED_LATE, ()), *([value] if name == "pattern" else [])]}
