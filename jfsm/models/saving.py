@@ -14,14 +14,15 @@ import numpy as np
 from jfsm._errors import Error, UnsupportedError
 from jfsm._values import read_count
 from jfsm.models.adapters import merged
-from jfsm.models.checkpoints.files import INDEX, WHOLE, replaced_weights, shard_name
-from jfsm.models.checkpoints.overwriting import may_overwrite
+from jfsm.models.checkpoints.files import ADAPTER_CONFIG, INDEX, WHOLE, replaced_weights, shard_name
 from jfsm.models.checkpoints.recipes import Recipe, recipes
 from jfsm.models.checkpoints.source import Source
-from jfsm.models.checkpoints.tokenizer import SETTINGS, write_tokenizer
+from jfsm.models.checkpoints.tensors import open_tensors, some, unread_tensors
+from jfsm.models.checkpoints.tokenizer import SETTINGS, stored_templates, templates_of, write_tokenizer
 from jfsm.models.checkpoints.writing import Shard, to_host, write_folder, write_json, write_tensors
+from jfsm.models.config import Config
 from jfsm.models.decoder import Decoder, loaded
-from jfsm.models.families import FAMILIES, text_fields
+from jfsm.models.families import FAMILIES, read_config, text_fields
 from jfsm.models.weights import Part, is_part
 
 
@@ -65,7 +66,7 @@ def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: in
     groups, sizes = _packed(parts, limit)
 
     def holds_the_same(folder: Path) -> bool:
-        return may_overwrite(folder, config, params.tokenizer, origin.generation_config is not None)
+        return _may_overwrite(folder, config, params.tokenizer, origin.generation_config is not None)
 
     def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[str]]:
         target = Path(folder).expanduser()
@@ -114,3 +115,49 @@ def _write_weights(staging: Path, target: Path, shards: Iterator[Shard], sizes: 
     file_of = {tensor: name for name in names for tensor in write_tensors(staging / name, next(shards))}
     write_json(staging / INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of})
     return [*names, INDEX]
+
+
+def _may_overwrite(folder: Path, config: Config, tokenizer: Any, has_generation_config: bool) -> bool:
+    """Whether to write over a folder's checkpoint. The model must have its own of all that it replaces.
+
+    False for no checkpoint of this architecture. For one that would lose something, an error names it.
+    """
+    try:
+        source = Source(folder)
+        fields = source.read_json("config.json") or {}
+        if read_config(fields) != config:
+            return False
+    except Error:
+        return False
+    if fields["model_type"] != config.family:
+        raise Error(
+            f"{folder} holds something else: a multimodal model, of which only the text would be left."
+        )
+    if source.find(ADAPTER_CONFIG):
+        raise Error(
+            f"{folder} holds an adapter ({ADAPTER_CONFIG}), which transformers would add to the new weights. "
+            "Save to another folder."
+        )
+    lost = [f"the tensor {name}" for name in _other_tensors(source, config)]
+    lost += [
+        f"the chat template {name!r}" for name in stored_templates(source) - templates_of(tokenizer).keys()
+    ]
+    if source.find("generation_config.json") and not has_generation_config:
+        lost.append("generation_config.json")
+    if lost:
+        raise Error(
+            f"Saving to {folder} would lose what this model lacks: {some(lost)}. Save to another folder."
+        )
+    return True
+
+
+def _other_tensors(source: Source, config: Config) -> set[str]:
+    files = [source.folder / name for name in replaced_weights(source) if name != INDEX]
+    tensors = [pair for file in files for pair in open_tensors([file], config).items()]
+    by_name, names = dict(tensors), FAMILIES[config.family].names
+    own = {name for recipe in jax.tree.leaves(recipes(config, by_name)) for name in recipe.shapes}
+    own |= {name for recipe in jax.tree.leaves(recipes(config)) for name in recipe.shapes}
+    head, embedding = (by_name.get(f"{names[part]}.weight") for part in ("head", "embedding"))
+    if config.tied_head and head and (not embedding or head.equals(embedding)):  # It is the tied matrix.
+        own.add(f"{names['head']}.weight")
+    return {tensor.name for name, tensor in tensors if name not in own} | unread_tensors(files, config)

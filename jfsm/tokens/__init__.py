@@ -47,12 +47,12 @@ from jfsm.tokens.token_fsm import (
 )
 from jfsm.tokens.vocabulary import (
     Vocabulary,
+    VocabularyLike,
     have_same_tokens,
     longest_token,
     to_vocabulary,
     without_bytes,
 )
-from jfsm.tokens.vocabulary_like import VocabularyLike
 
 __all__ = [
     "ESCAPE",

@@ -15,8 +15,7 @@ from jfsm.tokens.host_table import NO_ITEM, START, UNREACHABLE, HostTable, index
 from jfsm.tokens.text.continuations import encode_continuations
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.trie import Trie, build_trie
-from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
-from jfsm.tokens.vocabulary_like import VocabularyLike
+from jfsm.tokens.vocabulary import Vocabulary, VocabularyLike, to_vocabulary
 
 Item: TypeAlias = str | Sequence[int] | Int[np.ndarray | Array, "_length"]
 Sequences: TypeAlias = Int[np.ndarray | Array, "items length"] | Iterable[Item]

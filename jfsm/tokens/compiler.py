@@ -27,8 +27,7 @@ from jfsm.tokens.lowering.lower import lower
 from jfsm.tokens.lowering.lower_pushdown import lower_pushdown, unsplittable
 from jfsm.tokens.text.special_tokens import named_ids
 from jfsm.tokens.token_fsm import TokenFSM
-from jfsm.tokens.vocabulary import Vocabulary, to_vocabulary
-from jfsm.tokens.vocabulary_like import VocabularyLike
+from jfsm.tokens.vocabulary import Vocabulary, VocabularyLike, to_vocabulary
 
 Table = TypeVar("Table", TokenFSM, HostTable)
 

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool
@@ -97,6 +97,17 @@ class Vocabulary:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
+
+
+@runtime_checkable
+class HasVocabulary(Protocol):
+    """A model's `params`."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+
+VocabularyLike: TypeAlias = Vocabulary | Tokenizer | HasVocabulary
 
 
 def to_vocabulary(source: Any) -> Vocabulary:

@@ -7,7 +7,7 @@ import pytest
 
 import jfsm
 from jfsm.models import modules
-from jfsm.models.checkpoints import quantize
+from jfsm.models.checkpoints import tensors
 from jfsm.models.decoder import Decoder
 from jfsm.models.layers.products import linear
 from jfsm.models.weights import is_part
@@ -71,10 +71,10 @@ def test_a_gradient_through_8_bit_weights_is_right_and_stores_no_product_for_eac
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_rows_of_any_size_are_within_a_step(monkeypatch, dtype):
-    monkeypatch.setattr(quantize, "_BLOCK_ENTRIES", 100)
+    monkeypatch.setattr(tensors, "_BLOCK_ENTRIES", 100)
     matrix = np.random.default_rng(0).normal(size=(7, 40)) * np.array([0, 1e-2, 1, 1e3, 1, 1, 1])[:, None]
     matrix[4:6, 3] = np.nan, np.inf
-    rounded, scales = quantize.to_int8(matrix.astype(np.float32), np.dtype(dtype))
+    rounded, scales = tensors.to_int8(matrix.astype(np.float32), np.dtype(dtype))
     good, scales = [0, 1, 2, 3, 6], scales.astype(float)
     assert (np.abs(rounded[good] * scales[good, None] - matrix[good]) <= 0.51 * scales[good, None]).all()
     assert np.abs(rounded[good]).max(axis=1).tolist() == [0, 127, 127, 127, 127]

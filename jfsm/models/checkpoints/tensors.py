@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 from jax.sharding import Mesh
+from jaxtyping import Int8, Shaped
 
 from jfsm._errors import Error, UnsupportedError
-from jfsm.models.checkpoints.quantize import to_int8
 from jfsm.models.checkpoints.recipes import Recipe, recipes
 from jfsm.models.config import Config
 from jfsm.models.families import FAMILIES
 from jfsm.models.weights import Part, Weights, is_part, weight_shapes
 
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
-_BLOCK_ENTRIES = 1 << 21
+_BLOCK_ENTRIES = 1 << 21  # Only so many are read, or rounded in float32, at once.
 _ALIGNMENT = 64
+_LARGEST_INT8 = 127
 
 # Checkpoints come with and without these.
 _PREFIX = r"^(pretrained_model\.|transformer\.|gpt_neox\.|model\.|language_model\.)+"
@@ -103,6 +104,21 @@ def read_weights(
 
     likes = weight_shapes(config, chosen, mesh, quantized)
     return jax.tree.map(read_part, parts, likes, is_leaf=is_part)
+
+
+def to_int8(
+    matrix: Shaped[np.ndarray, "outputs inputs"], dtype: np.dtype
+) -> tuple[Int8[np.ndarray, "outputs inputs"], Shaped[np.ndarray, "outputs"]]:
+    """Whole numbers, and a scale in `dtype` for each row. A row with a NaN or infinity gets such a scale."""
+    rounded, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), dtype)
+    step = math.ceil(_BLOCK_ENTRIES / matrix.shape[1])
+    for rows in (slice(first, first + step) for first in range(0, len(matrix), step)):
+        block = matrix[rows].astype(np.float32)
+        scales[rows] = np.abs(block).max(axis=1) / _LARGEST_INT8
+        with np.errstate(divide="ignore", invalid="ignore"):
+            block /= scales[rows, None].astype(np.float32)
+        rounded[rows] = np.nan_to_num(block, copy=False).round().clip(-_LARGEST_INT8, _LARGEST_INT8)
+    return rounded, scales
 
 
 def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
