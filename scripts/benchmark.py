@@ -24,6 +24,8 @@ SECTIONS = [
     "drafts",
     "batches",
     "prompts",
+    "sharing",
+    "programs",
     "quantized",
     "experts",
     "searches",

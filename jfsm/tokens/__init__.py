@@ -12,7 +12,7 @@ from jfsm.tokens.boundaries import (
     would_join,
 )
 from jfsm.tokens.catalogue import from_token_sequences
-from jfsm.tokens.compiler import compile, stack, stack_from
+from jfsm.tokens.compiler import compile, free_text, stack, stack_from
 from jfsm.tokens.frames import Stack
 from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
@@ -79,6 +79,7 @@ __all__ = [
     "encoder_digest",
     "escape_chat",
     "fewest_tokens",
+    "free_text",
     "from_token_sequences",
     "has_frames",
     "has_items",

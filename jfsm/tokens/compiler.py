@@ -114,6 +114,12 @@ def stack(
     return stack_from(0, constraints, to_vocabulary(vocabulary))
 
 
+def free_text(vocabulary: Vocabulary) -> TokenFSM:
+    """A table that allows everything, in the shapes of an ordinary constraint's."""
+    key = "free", _vocabulary_key(vocabulary)
+    return cache.get(key, lambda: _to_device(free_table(len(vocabulary)), vocabulary))
+
+
 def stack_from(
     first: int, constraints: Iterable[AutomatonLike | Grammar | TokenFSM | None], vocabulary: Vocabulary
 ) -> TokenFSM:

@@ -1,6 +1,7 @@
 """What drafts gain on JSON, and what they cost where they cannot help."""
 
 import functools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,26 +10,28 @@ import numpy as np
 
 import jfsm
 from bench import subjects, tasks
-from bench.timing import Comparison, Timer, compare, seconds
-from jfsm.decode.engine.programs import first_chunk, next_chunk
-from jfsm.decode.inputs.call import read_call
+from bench.step import plan_of
+from bench.timing import Comparison, Timer, compare
+from jfsm.decode.engine.driver import run_eagerly
+from jfsm.decode.inputs import tuning
 
 TOKENS = 64
 
 
 def decoding_timer(params: Any, cases: list[tuple[Any, Any]], **options: Any) -> Timer:
     """The time of a token after the first, over a call for each constraint and prompt. No prefill counts."""
-    calls = [read_call(params, fsm, prompt, **{"max_tokens": TOKENS, **options}) for fsm, prompt in cases]
+    plans = [plan_of(params, fsm, prompt, **{"max_tokens": TOKENS, **options}) for fsm, prompt in cases]
 
     def per_token() -> float:
-        time = tokens = 0
-        for call in calls:
-            arguments = params, call.request, call.sizes
-            first, state = jax.block_until_ready(first_chunk(*arguments))
-            chunks: list[Any] = []
-            time += seconds(lambda: chunks.append(next_chunk(*arguments, state, TOKENS)) or chunks)  # noqa: B023
-            tokens += int((chunks[0][0].lengths - first.lengths).sum())
-        return 1e3 * time / tokens
+        spent = tokens = 0
+        for model, plan in plans:
+            snapshots = run_eagerly(model, plan, tuning.passes_at_once(model, plan.rows))
+            first = next(snapshots)  # It comes as the second pass begins.
+            start = time.perf_counter()
+            *_, last = first, *snapshots
+            spent += time.perf_counter() - start
+            tokens += int(np.sum(np.asarray(last.rows.lengths) - np.asarray(first.rows.lengths)))
+        return 1e3 * spent / tokens
 
     return per_token
 

@@ -12,9 +12,9 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 import jfsm
 from bench import subjects
+from bench.step import plan_of
 from bench.timing import Comparison, compare, timer
-from jfsm.decode.engine.programs import decode_loop
-from jfsm.decode.inputs.call import read_call
+from jfsm.decode.engine.driver import run_eagerly
 from jfsm.tokens import vocabulary
 
 FIRST_TEXT = """
@@ -48,10 +48,9 @@ def run(rounds: int) -> Iterator[Comparison]:
         (params, jfsm.regex(subjects.WORDS), subjects.PROMPT),
         {"max_tokens": 1, "stop_at": "."},
     )
-    call = read_call(*arguments, **options)
-    program = decode_loop.lower(params, call.request, call.sizes).compile()
+    model, plan = plan_of(*arguments, **options)
     sides = {
-        "the compiled program": timer(functools.partial(program, params, call.request)),
+        "the compiled programs": timer(lambda: next(run_eagerly(model, plan, 1)).rows),
         "generate, from a string": timer(functools.partial(jfsm.generate, *arguments, **options)),
     }
     yield compare("One token from a 30-layer, 18-wide model", "ms", sides, 20 * rounds)
@@ -61,7 +60,7 @@ def run(rounds: int) -> Iterator[Comparison]:
         for name in ("First", "Second"):
             command = [sys.executable, "-c", FIRST_TEXT, subjects.SMOLLM]
             done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-            hit = "cache hit for 'jit_decode_loop'" in done.stderr
+            hit = "cache hit for 'jit__run'" in done.stderr
             stages = zip(("import", "load", "first text"), json.loads(done.stdout), strict=True)
             title = (
                 f"{name} process with a persistent cache, the loop {'read from it' if hit else 'compiled'}"

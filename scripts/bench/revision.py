@@ -96,7 +96,7 @@ def run(rounds: int, revision: str) -> Iterator[Comparison]:
         def sides(what: str, case: int | str) -> dict[str, functools.partial[float]]:
             return {name: functools.partial(_ask, worker, what, case) for name, worker in workers.items()}
 
-        for batch in (1, 16):
+        for batch in (1, 16, 64, 17, 33):
             for what in ("free", "constrained"):
                 yield compare(
                     f"A {what} step of SmolLM2, batch {batch}", "ms", sides(what, batch), 12 * rounds

@@ -10,8 +10,7 @@ import outlines_core
 
 import jfsm
 from bench import peers, subjects
-from bench.timing import Comparison, compare, timer
-from jfsm.decode.engine.programs import decode_loop
+from bench.timing import Comparison, compare, compilations, timer
 
 OUTLINES_SAMPLE = 15  # it takes about a second a schema
 
@@ -66,10 +65,11 @@ def function_calls(schemas: list[Any]) -> Iterator[Comparison]:
 def loop_compilations(schemas: list[Any]) -> Comparison:
     tiny = {**subjects.TINY, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     params = subjects.random_params(tiny, subjects.tekken())
-    before, used = decode_loop._cache_size(), 0
-    for schema in schemas:
-        with contextlib.suppress(jfsm.Error):
-            jfsm.generate(params, jfsm.json_schema(schema), [1], max_tokens=2)
-            used += 1
-    count = decode_loop._cache_size() - before
+    used = 0
+    with compilations() as compiled:
+        for schema in schemas:
+            with contextlib.suppress(jfsm.Error):
+                jfsm.generate(params, jfsm.json_schema(schema), [1], max_tokens=2)
+                used += 1
+    count = sum(name == "jit(_run)" for name, _ in compiled)
     return Comparison(f"XLA compilations of the loop for {used} function calls", "in all", {"jfsm": [count]})

@@ -4,32 +4,39 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 import jfsm
 from bench import subjects
 from bench.timing import Comparison, Timer, compare, seconds
-from jfsm.decode.engine.programs import first_chunk, next_chunk
+from jfsm.decode.engine import driver
 from jfsm.decode.inputs.call import read_call
+from jfsm.decode.running import checked_plan
+
+
+def plan_of(params: Any, fsm: Any, prompts: Any, **options: Any) -> tuple[Any, driver.Plan]:
+    call = read_call(params, fsm, prompts, options)
+    return call.model, checked_plan(call, np.arange(call.size), call.room, call.size)
 
 
 def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1e3, **options: Any) -> Timer:
     """The time of a step, from a few at a time, so that sides can take turns before the machine drifts."""
-    call = read_call(params, fsm, prompts, **{"max_tokens": 64, "draft_tokens": 0, **options})
-    carry: Any = None
+    model, plan = plan_of(params, fsm, prompts, **{"max_tokens": 64, "draft_tokens": 0, **options})
+    request = state = None
 
-    def advance() -> Any:
-        nonlocal carry
-        _, carry = next_chunk(params, call.request, call.sizes, carry, steps)
-        return carry
+    def advance(until: driver.Until) -> Any:
+        nonlocal state
+        _, state = driver._run(model, state, request, plan.loop, plan.sizes, until)
+        return state
 
     def step() -> float:
-        nonlocal carry
-        if carry is None or not carry.running.any():
-            _, carry = jax.block_until_ready(first_chunk(params, call.request, call.sizes))
-        before = int(carry.step)
-        time, taken = seconds(advance), int(carry.step) - before
+        nonlocal request, state
+        if state is None:
+            request, _, state = jax.block_until_ready(driver._start(model, plan))
+        before = int(state.step)
+        time, taken = seconds(lambda: advance(plan.until(0, before + steps))), int(state.step) - before
         if taken < steps:  # The rows have ended, or this stage of the cache is full.
-            carry = None
+            state = None
         return scale * time / taken if taken else step()
 
     return step

@@ -1,8 +1,9 @@
 """Times several sides in turn, so that a noisy machine disturbs them alike."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -67,3 +68,19 @@ def compare(title: str, unit: str, sides: Mapping[str, Timer], rounds: int, warm
         for name in list(sides)[:: -1 if round_ % 2 else 1]:
             samples[name].append(sides[name]())
     return Comparison(title, unit, samples)
+
+
+@contextlib.contextmanager
+def compilations() -> Iterator[list[tuple[str, float]]]:
+    """The name of each program that XLA compiles inside, and the seconds that it takes."""
+
+    def listen(event: str, seconds: float, fun_name: str = "", **_: Any) -> None:
+        if "backend_compile" in event:
+            found.append((fun_name, seconds))
+
+    found: list[tuple[str, float]] = []
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -21,15 +21,15 @@ from jfsm._values import NATURAL, Range
 from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.sampling import THREEFRY, Sampler
 from jfsm.decode.engine.step import Rules
+from jfsm.decode.inputs import tuning
 from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, read_guide, read_stops
 from jfsm.decode.inputs.contexts import USUAL_TOKENS, Given, read_given
 from jfsm.decode.inputs.healing import healed, tokens_to_heal, unless_none
 from jfsm.decode.inputs.options import Constraints, Options, Prompt
-from jfsm.decode.inputs.tuning import fit_shapes
 from jfsm.decode.model import AdaptedModel, Model, adapt
 from jfsm.processors.chain import read_processors
 from jfsm.processors.past_prompt import PastPrompt
-from jfsm.tokens import UNREACHABLE, spellings
+from jfsm.tokens import UNREACHABLE, free_text, spellings
 
 _MOST_TOKENS = 4096  # of a row with a constraint, without `max_tokens`
 MANY_CONSTRAINTS = 128  # More are stacked a window at a time.
@@ -111,11 +111,21 @@ def read_call(
     left = (given.bound or UNREACHABLE) - given.prompts.tokens.shape[1]
     if room > left and (given.is_traced or not goes_on):
         raise _too_long(given, given.prompts.tokens.shape[1], room)
-    prompts, _ = fit_shapes(model, given.prompts, min(room, left))
+    prompts, _ = tuning.fit_shapes(model, given.prompts, min(room, left))
     given = healed(given._replace(prompts=prompts, max_tokens=max_tokens), taken)
-    if options.get("heal"):  # Every prompt then runs the same program.
+    # One greedy row is the usual first call, so it keeps the program that is quickest to compile.
+    rows = count * options.get("num_samples", 1)
+    is_plain = rows == 1 and "key" not in options and given.taken is None
+    is_general = goes_on and not (given.is_traced or is_plain) and tuning.is_general(model, rows)
+    if options.get("heal", is_general):  # Every prompt then runs the same program.
         given = given._replace(taken=taken)
+    if goes_on and not (given.is_traced or guide.tables) and tuning.is_general(model, rows):
+        guide = guide._replace(tables=[free_text(model.vocabulary)])
     request = read_request(model, guide, given, options, may_sample="key" in options)
+    if is_general and request.keys is None:
+        request = request._replace(
+            sampler=Sampler(np.zeros((), np.float32)), keys=np.zeros((count, 2), np.uint32)
+        )
     has_unread = given.unread > 0
     if not (is_traced(has_unread) or has_unread.all()):
         raise Error(

@@ -41,10 +41,11 @@ def sampled_with(call: Call) -> SampledWith:
     ]
     distinct = dict(texts)
     places = {text: place for place, text in enumerate(distinct)}
+    sampler = call.request.sampler if "key" in options else Sampler()
     each = {
         # Greedy rows report probabilities at a temperature of 1.
         "temperature": np.float32(1),
-        **{name: value for name, value in call.request.sampler._asdict().items() if value is not None},
+        **{name: value for name, value in sampler._asdict().items() if value is not None},
         "max_tokens": given.max_tokens,
         "stop_at": given.stops.chosen,
         "chat_options": np.resize(np.array([places[text] for text, _ in texts], np.int32), call.size),

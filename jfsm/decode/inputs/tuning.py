@@ -72,21 +72,25 @@ def cache_length(model: AdaptedModel, rows: int, tokens: int, is_tight: bool = F
     return min(length, model.kind.context_length or length)
 
 
+def is_general(model: AdaptedModel, rows: int) -> bool:
+    """Whether a call is to run the program that has a table, healing and every sampler, needed or not.
+
+    A CPU branches past what a call does not use, and a few rows of a large model hardly feel the rest.
+    """
+    return _device() is _CPU and rows <= _FEW_ROWS and model.is_flexible and _is_large(model)
+
+
 def sampler(asked: Sampler, prompts: int) -> Sampler:
     """With a value for each prompt. A CPU skips a filter that is off, so there all of them share a program."""
     if asked.temperature is not None and _device() is _CPU:
-        asked = Sampler(
-            *(off if value is None else value for value, off in zip(asked, NO_FILTERS, strict=True))
-        )
+        asked = Sampler(*(off if x is None else x for x, off in zip(asked, NO_FILTERS, strict=True)))
     return jax.tree.map(lambda value: np.broadcast_to(value, prompts), asked)
 
 
 def drafting(model: AdaptedModel, rows: int, asked: int | None, room: int) -> Drafting:
     device = _device()
     guesses = min(_MOST_GUESSES, device.draft_rows // rows - 1) if asked is None else asked
-    is_worth_it = guesses >= device.fewest_guesses and _size(model) >= _WEIGHTS_PER_TOKEN * len(
-        model.vocabulary
-    )
+    is_worth_it = guesses >= device.fewest_guesses and _is_large(model)
     if not (model.has_cursors and (guesses := min(guesses, room - 1)) and (asked or is_worth_it)):
         return Drafting()
     if asked or device is _ACCELERATOR:
@@ -159,3 +163,7 @@ def _device() -> _Device:
 
 def _size(model: AdaptedModel) -> int:
     return sum(map(np.size, model.weights))
+
+
+def _is_large(model: AdaptedModel) -> bool:
+    return _size(model) >= _WEIGHTS_PER_TOKEN * len(model.vocabulary)
