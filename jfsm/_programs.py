@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jfsm._meshes import Tree, on_mesh, replicated
@@ -42,20 +43,23 @@ def program(
     """
 
     def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
+        def jitted(static: dict[str, Any]) -> Callable[..., Any]:
+            def anchored(*args: Any) -> tuple[Any, Any]:
+                # A program runs where the arguments that it uses lie, so it uses the first, such as a weight.
+                # `keep_unused` would do that too, but JAX then never frees the program.
+                return function(*args, **static), [jnp.ravel(x)[:0] for x in jax.tree.leaves(args)[:1]]
+
+            anchored.__name__ = function.__name__
+            placed = on_mesh(anchored, lambda pair, mesh: (place(pair[0], mesh), pair[1]))
+            return jax.jit(placed, donate_argnums=() if donates is None else donates)
+
         @functools.wraps(function)
         def run(*args: Any, **static: Any) -> Tree:
             leaves, structure = jax.tree.flatten(args)
-            types = tuple(map(jax.typeof, leaves))
-            slot = _SLOTS[large]((function, structure, types, tuple(static.items())))
-            if slot:
-                return slot[0](*args)
-            bound = functools.wraps(function)(lambda *args: function(*args, **static))
-            del bound.__wrapped__
-            # A program that reads no weight must still run where the weights lie, so none is dropped.
-            donated = () if donates is None else donates
-            slot.append(jax.jit(on_mesh(bound, place), donate_argnums=donated, keep_unused=True))
-            with compiling(not is_traced(leaves)):
-                return slot[0](*args)
+            slot = _SLOTS[large]((function, structure, tuple(map(jax.typeof, leaves)), *static.items()))
+            with compiling(not slot and not is_traced(leaves)):
+                slot[:] = slot or [jitted(static)]
+                return slot[0](*args)[0]
 
         return run
 

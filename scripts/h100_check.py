@@ -56,6 +56,7 @@ SHAPES = {
 }
 PASSES = ("plain", "drafts", "refilled", "long cache")
 _LONG_CACHE = 8  # times `max_tokens`
+_DEEP = 8, 12  # layers. With fewer, reading the prompts takes more memory than the caches.
 _REFILLS = 4  # prompts for each slot
 
 
@@ -168,6 +169,36 @@ def report_steps(options: argparse.Namespace) -> bool:
     return is_sound
 
 
+def report_samples(options: argparse.Namespace) -> bool:
+    """16 samples of each of 16 prompts, as in an RL rollout. Gives whether the program is free of faults."""
+
+    def generate(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
+        return jfsm.generate(params, table, prompts, key=key, num_samples=16, max_tokens=options.max_tokens)
+
+    figures, prompts = [], jnp.zeros((16, options.samples_after), jnp.int32)
+    for layers in _DEEP:
+        params = model(layers, options.samples_after + options.max_tokens, options)
+        table = jfsm.compile(jfsm.json_schema(subjects.PERSON), params)
+        compiled = compile_for_card(generate, params, table, prompts, jax.random.key(0))
+        program = Program(compiled.as_text())
+        figures.append(
+            (temporaries(compiled), program.bytes_moved(program.stages[-1]) / 1e9, kernels(program))
+        )
+        if options.dump:
+            options.dump.mkdir(parents=True, exist_ok=True)
+            (options.dump / f"samples, {layers} layers.txt").write_text(compiled.as_text())
+    held, moved, count = (
+        (deeper - first) / (_DEEP[1] - _DEEP[0]) for first, deeper in zip(*figures, strict=True)
+    )
+    found = faults(program, params, 16 * 16)
+    print(f"\n16 samples of {options.max_tokens} tokens after each of 16 prompts of {options.samples_after}.")
+    print(
+        f"A layer: {held:.2f} GB of temporaries, {moved:.2f} GB moved in the last step, {count:.0f} kernels."
+    )
+    print("Branches, inner loops and copies:", *found)
+    return not any(found)
+
+
 def report_long_prompts(options: argparse.Namespace) -> None:
     def generate(params: Decoder, prompts: jax.Array, _: object = None) -> jfsm.Generation:
         return jfsm.generate(params, None, prompts, max_tokens=64, draft_tokens=0)
@@ -199,6 +230,7 @@ def main() -> int:
         help="all but plain passes use only the last",
     )
     parser.add_argument("--long-prompts", type=int, nargs="*", default=[4096, 8192, 16384], metavar="TOKENS")
+    parser.add_argument("--samples-after", type=int, default=2048, metavar="TOKENS", help="0 leaves them out")
     parser.add_argument("--layers", type=int, default=2, help="the real model has 32, which compile slowly")
     parser.add_argument("--shape", choices=SHAPES, default="llama")
     parser.add_argument("--vocabulary", type=int, default=131_072)
@@ -225,6 +257,8 @@ def main() -> int:
 
     print("Compiled, not run.")
     is_sound = report_steps(options)
+    if options.samples_after:
+        is_sound &= report_samples(options)
     if options.long_prompts:
         report_long_prompts(options)
     return int(not is_sound)

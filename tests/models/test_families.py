@@ -68,7 +68,7 @@ def test_reordering_moves_only_the_last_tokens(monkeypatch, family, platform):
     likes = jax.eval_shape(lambda model: model.new_cache(4, 12), jfsm.load(REFERENCES / family))
     random, rows, position = np.random.default_rng(0), np.array([1, 1, 3, 2]), np.array([8, 8, 11, 11])
     cache = jax.tree.map(lambda like: random.integers(0, 99, like.shape).astype(like.dtype), likes)
-    cache = cache._replace(position=position)
+    cache = cache._replace(position=position + 5, start=np.full(4, 5))
     found = jax.jit(lambda *given: cache_module.reordered(*given, 8))(cache, rows, 6)
     for (path, old), new in zip(jax.tree.leaves_with_path(cache), jax.tree.leaves(found), strict=True):
         expected = old[rows]

@@ -114,6 +114,7 @@ def _all_stages(model: AdaptedModel, plan: Plan) -> tuple[Generation, PyTree]:
 def run_eagerly(model: AdaptedModel, plan: Plan, passes: int) -> Iterator[Snapshot]:
     """The rows after every few passes. The next passes are always under way, so the device does not wait."""
     request, (rows, progress), state = _start(model, plan)
+    request = request._replace(prompts=jax.device_put(request.prompts))  # once, since they may be many
     stage, sizes = 0, plan.sizes
     while (now := jax.device_get(progress)).is_active:
         if now.finished is None:

@@ -22,7 +22,7 @@ from jfsm.decode.inputs.sharing import shared_prefixes
 from jfsm.decode.results.generation import Generation
 
 _LEAST_SEARCH = 16  # new tokens. An accelerator moves this many of each row when it reorders them.
-_LEAST_WIDTH = 128
+_LEAST_WIDTH, _NEXT_TURNS = 512, 128  # tokens
 
 
 def planned(call: Call, prompts: Int[np.ndarray, "n"], room: int, size: int, search: Loop | None) -> Plan:
@@ -97,7 +97,7 @@ class _Planner:
         stages: tuple[int, ...] = ()
         if model.is_flexible and not (self.keeps and (self.slots or given.max_len)):
             # A conversation would soon outgrow the shortest cache.
-            at_first = held + written + _LEAST_WIDTH * (self.keeps and not given.is_traced)
+            at_first = held + written + _NEXT_TURNS * (self.keeps and not given.is_traced)
             stages = tuning.stages(model, self.rows, at_first, max_len, given.is_traced)
         again = tuning.chunk(model, self.rows, written) if written else 0
 

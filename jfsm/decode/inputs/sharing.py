@@ -56,7 +56,7 @@ def shared_prefixes(
     order, common = _in_order(prompts, np.flatnonzero(valid))
     for is_root in (True, False) if model.is_flexible and len(order) > 1 else ():
         read = lengths - unread
-        groups = _groups(common, lengths[order] - 1, 0 if is_root else _best_cut(common, read[order].min()))
+        groups = _groups(common, lengths[order] - 1, 0 if is_root else _best_cut(common))
         rows, first = round_up(len(groups.starts), per_doubling=4), order[groups.starts]
         row = np.full(count, rows, np.int32)
         row[order] = np.arange(len(first)).repeat(groups.sizes)
@@ -113,7 +113,7 @@ def prompts_per_document(prompts: Prompts) -> int | None:
     order, common = _in_order(prompts, np.arange(len(prompts.tokens)))
     if len(order) < 2:
         return None
-    groups = _groups(common, np.full(len(order), common.max()), _best_cut(common, common.min()))
+    groups = _groups(common, np.full(len(order), common.max()), _best_cut(common))
     each, own = len(order) // len(groups.starts), np.median(groups.tokens) - common.min()
     return each if each > 1 and tuning.is_worth_reading_once(own * (each - 1)) else None
 
@@ -140,8 +140,9 @@ def _groups(common: Counts, lengths: Counts, cut: int) -> _Groups:
     return _Groups(starts, np.diff(starts, append=len(lengths)), tokens)
 
 
-def _best_cut(common: Counts, read: int) -> int:
-    """The one whose groups save the most tokens, beyond those that have been `read`."""
+def _best_cut(common: Counts) -> int:
+    """The one whose groups save the most tokens, beyond those that all the prompts share."""
+    read = common.min()
 
     def saved(cut: int) -> int:
         groups = _groups(common, np.full(len(common) + 1, common.max()), cut)

@@ -106,7 +106,7 @@ def attend_to_filled(
     def plain(queries: Array, seen: KeysValues, filled: Int[Array, "batch"]) -> Array:
         def over(front: KeysValues) -> _Attended:
             visible = jnp.arange(front.slots)[None, None] < filled[:, None, None]
-            return _attend(queries, [front], visible, attention.scale, cap)
+            return _attend(queries, [front], visible, attention.scale, cap, bool(shared))
 
         own = _on_front(over, seen, filled.max(), 1, negligible_bytes)
         return _with_shared(own, queries, 0, shared, attention, cap)
@@ -141,7 +141,7 @@ def attend_from(
             own = position[:, None, None] + first + jnp.arange(chunk.shape[3])[None, :, None]
             oldest = 0 if attention.window is None else jnp.maximum(own - attention.window + 1, 0)
             visible = (oldest <= held[:, None]) & (held[:, None] <= own)
-            attended = _attend(chunk, parts, visible, attention.scale, cap)
+            attended = _attend(chunk, parts, visible, attention.scale, cap, bool(shared))
             return _with_shared(attended, chunk, first, shared, attention, cap)
 
         slots = held.shape[1] + sum(each.seen.slots for each in shared)
@@ -172,7 +172,7 @@ def _with_shared(
         joined = grouped.reshape(*grouped.shape[:3], -1, grouped.shape[5])
         return jax.tree.map(
             lambda x: groups.scatter(jnp.moveaxis(x.reshape(*grouped.shape[:5], -1), 3, 1)),
-            _attend(joined, [seen], visible, attention.scale, cap),
+            _attend(joined, [seen], visible, attention.scale, cap, True),
         )
 
     if not shared:
@@ -222,6 +222,7 @@ def _attend(
     visible: Bool[Array, "#batch #time slots"],
     scale: float,
     cap: float | None,
+    is_partial: bool = False,
 ) -> _Attended:
     """The query heads that share keys and values are rows of one product, so nothing is repeated."""
     scores = capped(jnp.concatenate([_scores(queries, part.keys) for part in parts], axis=-1) * scale, cap)
@@ -230,10 +231,12 @@ def _attend(
     peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True))
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=-1, keepdims=True)
-    shares = (weights / total).astype(parts[0].values.dtype)
+    # XLA makes one kernel of a softmax, unless its total is wanted too. Then dividing later saves a pass.
+    before, after = (1, total) if is_partial else (total, 1)
+    shares = (weights / before).astype(parts[0].values.dtype)
     each = jnp.split(shares, [part.slots for part in parts[:-1]], axis=-1)
     sums = (contract("bkgts,bksh->bkgth", own, part.values) for own, part in zip(each, parts, strict=True))
-    return _Attended(functools.reduce(jnp.add, sums), peak + jnp.log(total))
+    return _Attended(functools.reduce(jnp.add, sums) / after, peak + jnp.log(total))
 
 
 def _scores(
