@@ -91,8 +91,8 @@ def _say_what_is_lost(params: Model) -> None:
     ]
     if lost:
         warnings.warn(
-            f"{type(params).__name__} has a `prefill` or `step` of its own, which the other members of the model "
-            f"in it would bypass. So it goes without {', and without '.join(lost)}. Define those members too.",
+            f"{type(params).__name__} has a `prefill` or `step` of its own, which the other members of the "
+            f"model in it would bypass. So it goes without {', and without '.join(lost)}. Define those too.",
             stacklevel=3,
         )
 

@@ -127,7 +127,7 @@ def stream(
     A piece never ends in half a character, or in text that a stop string later removes.
 
     Args:
-        chunk_tokens: The most passes that the device makes between two pieces. Each writes at least one token.
+        chunk_tokens: The most passes of the model between two pieces. Each writes at least one token.
 
     Example:
         >>> pieces = jfsm.stream(params, jfsm.regex("[0-9]{6}"), "Pi is 3.", max_tokens=8, chunk_tokens=2)

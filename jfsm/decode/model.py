@@ -163,7 +163,7 @@ class AdaptedModel:
         wanted: Bool[Array, "n"],
         source: Callable[[Array], PyTree],
     ) -> PyTree:
-        """Puts `source(i)` in `rows[i]` for each wanted i. They go one by one, since as a rule they are few."""
+        """Puts `source(i)` in `rows[i]` for each wanted i. They go one by one, since they are few."""
         order = jnp.argsort(~wanted)
 
         def put(index: Int[Array, ""], cache: PyTree) -> PyTree:

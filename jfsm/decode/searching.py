@@ -58,7 +58,7 @@ def beam_search(
     """
     width = read_count("num_beams", num_beams, _MAX_BEAMS)
     penalty = _LENGTH_PENALTY.read("length_penalty", length_penalty)
-    call = read_call(params, fsm, prompt, {**options, "num_samples": width}, goes_on=False)
+    call = read_call(params, fsm, prompt, {**options, "num_samples": width}, resumes=False)
     longest = max((len(stop) for own in call.given.stops.lists for stop in own), default=0)
     search = BeamSearch(spellings(params.vocabulary), penalty, longest and round_up(longest, _MIN_REACH))
     return _search(call, lambda _: search, _LENGTH_PENALTY.holds(penalty), "num_beams")
@@ -105,7 +105,7 @@ def smc(
         raise Error(f"`potential` must be a function of the particles, not a {type(potential).__name__}.")
     if potential is not None and jax.tree_util.all_leaves([potential]):
         potential = jax.tree_util.Partial(potential)
-    call = read_call(params, fsm, prompt, {**options, "num_samples": width, "key": key}, goes_on=False)
+    call = read_call(params, fsm, prompt, {**options, "num_samples": width, "key": key}, resumes=False)
 
     def search(room: int) -> Loop:
         return ParticleFilter(

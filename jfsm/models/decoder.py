@@ -126,12 +126,12 @@ class Decoder(Group):
         return passes.put(cache, rows, source)
 
     def fork(self, cache: Cache, rows: Int[Array, "rows"], max_len: int) -> Cache:
-        """A cache for `max_len` tokens after these rows of `cache`, which its passes then take as a prefix."""
+        """A cache for `max_len` tokens after these rows of `cache`, which its passes take as a prefix."""
         return passes.fork(self._config, plain(self), cache, rows, max_len)
 
     @property
     def max_forked_length(self) -> int:
-        """LongRoPE reads all of a row again when it outgrows its short length, so no prefix lasts past that."""
+        """LongRoPE reads all of a row again when it outgrows its short length, so no prefix outlasts it."""
         return self._config.short_length or self.context_length
 
     def __repr__(self) -> str:

@@ -1,4 +1,5 @@
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 import jfsm
-from tests.decode.toys import Wrapped, random_bound
+from tests.decode.toys import Wrapped, random_bound, tiny_llama
 
 VOCABULARY = jfsm.Vocabulary([bytes([byte]) for byte in range(23)] + [None], eos_ids=23)
 TOKENS, POSITIONS = np.random.default_rng(0).normal(size=(2, 24, 24)).astype(np.float32)
@@ -221,3 +222,25 @@ def test_a_fault_in_the_cursors_is_named(member, fault, message):
     jax.tree_util.register_dataclass(kind, ["inner"], ["kind"])
     with pytest.raises(jfsm.Error, match=message):
         jfsm.check_model(kind(random_bound(VOCABULARY), member), length=8)
+
+
+def test_a_wrapper_is_told_what_it_loses():
+    inner = tiny_llama()
+    with pytest.warns(
+        UserWarning, match="Wrapped has .* without drafts, refilled rows and cached contexts.*`fork`"
+    ):
+        jfsm.check_model(Wrapped(inner), length=4)
+    with warnings.catch_warnings(action="error"):
+        jfsm.check_model(inner, length=4)
+
+
+def test_a_fork_that_forgets_its_prefix_is_named():
+    class Forgetful(Wrapped):
+        def step(self, token, cache, prefixes=()):
+            return self.inner.step(token, cache)
+
+    for name in ("new_cache", "extend", "commit", "put", "fork", "hidden_to_logits"):
+        setattr(Forgetful, name, lambda self, *given, name=name: getattr(self.inner, name)(*given))
+    jax.tree_util.register_dataclass(Forgetful, ["inner"], ["kind"])
+    with pytest.raises(jfsm.Error, match="`step` after `fork` differs"):
+        jfsm.check_model(Forgetful(tiny_llama(), "forgetful"), length=8)

@@ -47,7 +47,7 @@ class Carry(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """A `Loop`. The first token comes from the prompt's logits, so the model never runs after the last one."""
+    """A `Loop`. The first token comes from the prompt's logits, so no pass follows the last one."""
 
     def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: Array) -> Carry:
         prompt, sample = jnp.divmod(jnp.arange(len(logits)), sizes.copies)

@@ -1,7 +1,7 @@
 """The sampling loop over more rows than run at once: a finished row's slot goes to the next.
 
 Prompts are read a few at a time into a pool, since reading short ones one by one would be slow. A row starts
-from a copy of its prompt's cache. Or it forks from it, and the prompt keeps its place while any such row runs.
+from a copy of its prompt's cache, or from a fork of it. A prompt keeps its place while a fork of it runs.
 """
 
 import dataclasses

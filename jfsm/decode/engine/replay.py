@@ -118,7 +118,7 @@ def _at_once(
     levels: tuple[Level, ...],
     chunk: int,
 ) -> tuple[_Logits, None]:
-    """One pass over all the places. If the model can stop short of its head, a chunk of logits exists at a time."""
+    """One pass over all the places. Only the head runs a chunk at a time, if the model has it apart."""
     rows, width = inputs.shape
     prompt, mask, _ = for_rows(request.prompts, rows)
     head: Callable[[Array], Array]

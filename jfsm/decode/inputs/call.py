@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jfsm.decode.engine.step import Rules
 from jfsm.decode.inputs import tuning
 from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, read_guide, read_stops
 from jfsm.decode.inputs.contexts import USUAL_TOKENS, Given, read_given
-from jfsm.decode.inputs.healing import healed, tokens_to_heal, unless_none
+from jfsm.decode.inputs.healing import Taken, healed, tokens_to_heal, unless_none
 from jfsm.decode.inputs.options import Constraints, Options, Prompt
 from jfsm.decode.model import AdaptedModel, Model, adapt
 from jfsm.processors.chain import read_processors
@@ -41,6 +41,8 @@ _SAMPLER = {
     "min_p": Range("a number from 0 to 1", lambda value: (value >= 0) & (value <= 1)),
 }
 
+GuideOf: TypeAlias = Callable[[Int[np.ndarray, "n"]], Guide]  # of those prompts
+
 
 class Call(NamedTuple):
     """A call whose arguments have all been read and checked."""
@@ -50,7 +52,7 @@ class Call(NamedTuple):
     given: Given
     request: Request
     room: int  # the tokens that a row may write before it needs a larger loop
-    guide_of: Callable[[Int[np.ndarray, "n"]], Guide] | None  # if the request lacks the constraints
+    guide_of: GuideOf | None  # if the request lacks the constraints
 
     @property
     def size(self) -> int:
@@ -69,95 +71,99 @@ class Call(NamedTuple):
 
 
 def read_call(
-    params: Model, fsm: Constraints, prompt: Prompt, options: Options, goes_on: bool = True
+    params: Model, fsm: Constraints, prompt: Prompt, options: Options, resumes: bool = True
 ) -> Call:
-    """With `goes_on`, an eager call can take up the rows that have filled their room."""
+    """With `resumes`, an eager call can take up the rows that have filled their room."""
     model = adapt(params)
     given = read_given(model, prompt, options, fsm)
-    count, limits = len(given.unread), contextvars.copy_context()
+    count, width = given.prompts.tokens.shape
     given = given._replace(stops=read_stops(options.get("stop_at"), count))
-    each = (
-        list(fsm) if isinstance(fsm, list | tuple) and "batch_size" in options and not is_traced(fsm) else []
+    guide_of = _by_windows(model, fsm, count, options)
+    guide = read_guide(None if guide_of else fsm, count, model, options)
+    given, taken = (
+        _check_windows(given, guide_of, options) if guide_of else _with_limits(given, guide, options)
     )
 
-    def guide_of(prompts: Int[np.ndarray, "n"]) -> Guide:
-        with quietly():  # The whole run has a bar, and each window would flash another.
-            return limits.run(
-                read_guide, [each[n] for n in prompts], len(prompts), model, options, prompts[0]
-            )
-
-    def read_part(given: Given, guide: Guide) -> tuple[Any, Any]:
-        given = given._replace(max_tokens=_read_limits(given, guide, options))
-        return given.max_tokens, tokens_to_heal(given, guide, options)
-
-    def check_window(first: int) -> tuple[Any, Any]:
-        prompts = np.arange(first, min(first + MANY_CONSTRAINTS, count))
-        own, guide = given.take(prompts), guide_of(prompts)
-        max_tokens, taken = read_part(own, guide)
-        build_matcher(guide, own._replace(max_tokens=max_tokens, taken=unless_none(taken)), options)
-        return max_tokens, taken
-
-    are_many = len(set(map(id, each))) > MANY_CONSTRAINTS
-    guide = read_guide(None if are_many else fsm, count, model, options)
-    if are_many:
-        check_count(len(each), count)
-        with building():
-            parts = list(map(check_window, track(range(0, count, MANY_CONSTRAINTS), "checking constraints")))
-        max_tokens, taken = (arrays_for(part).concatenate(part) for part in zip(*parts, strict=True))
-    else:
-        max_tokens, taken = read_part(given, guide)
-
-    room = int(max_tokens.max() if "max_tokens" in options else min(max_tokens.max(), USUAL_TOKENS))
-    left = (given.bound or UNREACHABLE) - given.prompts.tokens.shape[1]
-    if room > left and (given.is_traced or not goes_on):
-        raise _too_long(given, given.prompts.tokens.shape[1], room)
-    prompts, _ = tuning.fit_shapes(model, given.prompts, min(room, left))
-    given = healed(given._replace(prompts=prompts, max_tokens=max_tokens), taken)
-    # One greedy row is the usual first call, so it keeps the program that is quickest to compile.
-    rows = count * options.get("num_samples", 1)
-    is_plain = rows == 1 and "key" not in options and given.taken is None
-    is_general = goes_on and not (given.is_traced or is_plain) and tuning.is_general(model, rows)
-    if options.get("heal", is_general):  # Every prompt then runs the same program.
-        given = given._replace(taken=taken)
-    if goes_on and not (given.is_traced or guide.tables) and tuning.is_general(model, rows):
-        guide = guide._replace(tables=[free_text(model.vocabulary)])
-    request = read_request(model, guide, given, options, may_sample="key" in options)
-    if is_general and request.keys is None:
-        request = request._replace(
-            sampler=Sampler(np.zeros((), np.float32)), keys=np.zeros((count, 2), np.uint32)
-        )
-    has_unread = given.unread > 0
-    if not (is_traced(has_unread) or has_unread.all()):
+    wanted = int(
+        given.max_tokens.max() if "max_tokens" in options else given.max_tokens.max().clip(max=USUAL_TOKENS)
+    )
+    room = min(wanted, (given.bound or UNREACHABLE) - width)
+    if room < wanted and (given.is_traced or not resumes):
+        raise _too_long(given, width, wanted)
+    given = healed(given._replace(prompts=tuning.fit_shapes(model, given.prompts, room)[0]), taken)
+    if not (is_traced(given.unread) or given.unread.all()):
         raise Error(
             "`heal` takes a token from the prompt, which is empty. It cannot take one that the model sampled "
             "from the context, so leave `heal` out."
         )
-    request = request._replace(prompts=request.prompts.requiring(has_unread))
-    return Call(model, options, given, request, min(room, left), guide_of if are_many else None)
+    given = given._replace(prompts=given.prompts.requiring(given.unread > 0))
+
+    rows = count * options.get("num_samples", 1)
+    is_general = resumes and not given.is_traced and tuning.is_general(model, rows)
+    if is_general and not guide.tables:
+        guide = guide._replace(tables=[free_text(model.vocabulary)])
+    # One greedy row is the usual first call, so it keeps the program that is quickest to compile.
+    is_general &= rows > 1 or "key" in options or given.taken is not None
+    if options.get("heal", is_general):  # Every prompt then runs the same program.
+        given = given._replace(taken=taken)
+    request = read_request(model, guide, given, options, may_sample="key" in options)
+    if is_general and request.keys is None:
+        greedy = Sampler(temperature=np.zeros((), np.float32))
+        request = request._replace(sampler=greedy, keys=np.zeros((count, 2), np.uint32))
+    return Call(model, options, given, request, room, guide_of)
 
 
-def _read_limits(given: Given, guide: Guide, options: Options) -> Int[np.ndarray, "prompts"]:
-    """The most tokens that each prompt's rows may write."""
-    limits = (
-        np.full(len(given.unread), USUAL_TOKENS, np.int32) if given.max_tokens is None else given.max_tokens
-    )
-    if given.is_traced:
-        return np.asarray(limits)
-    lengths = np.asarray(given.prompts.mask).sum(axis=1)
-    left = (given.bound or UNREACHABLE) - lengths
-    if given.max_tokens is None and not options.get("close_in_budget"):
-        limits = np.minimum(np.where(guide.is_free, USUAL_TOKENS, _MOST_TOKENS), left.clip(1))
-    if (limits > left).any():
-        worst = (limits - left).argmax()
-        raise _too_long(given, lengths[worst], limits[worst])
-    return np.asarray(limits, np.int32)
+def _by_windows(model: AdaptedModel, fsm: Constraints, count: int, options: Options) -> GuideOf | None:
+    """For a list with too many different constraints to stack them all."""
+    if not (isinstance(fsm, list | tuple) and "batch_size" in options) or is_traced(fsm):
+        return None
+    each, limits = list(fsm), contextvars.copy_context()
+    check_count(len(each), count)
+
+    def guide_of(prompts: Int[np.ndarray, "n"]) -> Guide:
+        with quietly():  # The whole run has a bar, and each window would flash another.
+            return read_guide([each[n] for n in prompts], len(prompts), model, options, prompts[0])
+
+    def under_limits(prompts: Int[np.ndarray, "n"]) -> Guide:
+        """A lazy run builds its windows after the caller's block of `jfsm.limits` has ended."""
+        return limits.run(guide_of, prompts)
+
+    return under_limits if len(set(map(id, each))) > MANY_CONSTRAINTS else None
+
+
+def _check_windows(given: Given, guide_of: GuideOf, options: Options) -> tuple[Given, Taken]:
+    """As `_with_limits`, a window at a time. It raises what building any of them would."""
+    count, parts = len(given.unread), []
+    with building():
+        for first in track(range(0, count, MANY_CONSTRAINTS), "checking constraints"):
+            prompts = np.arange(first, min(first + MANY_CONSTRAINTS, count))
+            own, taken = _with_limits(given.take(prompts), guide := guide_of(prompts), options)
+            build_matcher(guide, own._replace(taken=unless_none(taken)), options)
+            parts.append((own.max_tokens, taken))
+    max_tokens, taken = (arrays_for(part).concatenate(part) for part in zip(*parts, strict=True))
+    return given._replace(max_tokens=max_tokens), taken
+
+
+def _with_limits(given: Given, guide: Guide, options: Options) -> tuple[Given, Taken]:
+    """With the most tokens that each prompt's rows may write. Also the tokens that healing takes."""
+    limits = np.full(len(given.unread), USUAL_TOKENS) if given.max_tokens is None else given.max_tokens
+    if not given.is_traced:
+        lengths = np.asarray(given.prompts.mask).sum(axis=1)
+        left = (given.bound or UNREACHABLE) - lengths
+        if given.max_tokens is None and not options.get("close_in_budget"):
+            limits = np.minimum(np.where(guide.is_free, USUAL_TOKENS, _MOST_TOKENS), left.clip(1))
+        if (excess := limits - left).max() > 0:
+            raise _too_long(given, lengths[excess.argmax()], limits[excess.argmax()])
+    given = given._replace(max_tokens=limits.astype(np.int32))
+    return given, tokens_to_heal(given, guide, options)
 
 
 def _too_long(given: Given, length: int, max_tokens: int) -> LimitError:
     if given.max_len is not None:
         return LimitError(
-            f"The context is full: its tokens and the prompt's are {length}, and with max_tokens={max_tokens} "
-            f"they are past its max_len of {given.max_len}. Give `prefill` a larger max_len, or lower max_tokens."
+            f"The context is full: its tokens and the prompt's are {length}, and with "
+            f"max_tokens={max_tokens} they are past its max_len of {given.max_len}. Give `prefill` a larger "
+            "max_len, or lower max_tokens."
         )
     return LimitError(
         f"The prompt's {length} tokens plus max_tokens={max_tokens} are past the model's context_length "
@@ -180,9 +186,7 @@ def read_request(
     if not (is_traced(valid) or valid[0].all()):
         raise Error("A `temperature` above 0 needs a key, such as `key=jax.random.key(0)`.")
     valid += [_SAMPLER[name].holds(value) for name, value in values.items()]
-    keys = (
-        on_host(_split(_read_key(gathered(options["key"]), count), count=count)) if "key" in options else None
-    )
+    keys = on_host(_split(_read_key(options["key"], count), count=count)) if "key" in options else None
     chain = read_processors(options.get("processors", ()))
     valid += [chain.check(vocabulary), guide.marker is None or NATURAL.holds(guide.marker.due)]
     is_healed = chain.parts and given.taken is not None and unless_none(given.taken) is not None
@@ -195,14 +199,13 @@ def read_request(
         vocabulary,
         np.isin(np.arange(len(vocabulary)), suppressed, invert=True) if suppressed else None,
     )
-    sampler, pasts = (
-        Sampler(**values) if may_sample else Sampler(),
-        () if given.past is None else (given.past,),
-    )
+    sampler = Sampler(**values) if may_sample else Sampler()
+    pasts = () if given.past is None else (given.past,)
     return Request(given.prompts.requiring(*valid), rules, sampler, keys, given.unread, pasts)
 
 
 def _read_key(key: Any, prompts: int) -> Key[Array, "*#prompts"]:
+    key = gathered(key)
     if getattr(key, "dtype", None) == np.uint32 and key.ndim > 0:
         with contextlib.suppress(TypeError):  # It is refused below.
             key = jax.random.wrap_key_data(key)

@@ -120,7 +120,7 @@ def read_context(model: AdaptedModel, given: Any, uses_cache: bool = True) -> Co
 
 
 def _after(context: Context, prompts: Prompts, bound: int | None, max_tokens: int) -> Prompts:
-    """The prompts with their context's tokens before them. A traced one fails unless `max_tokens` more fit."""
+    """The prompts after their context's tokens. A traced one fails unless `max_tokens` more fit."""
     (rows, size), (count, width) = context.tokens.shape, prompts.tokens.shape
     if rows not in (1, count):
         raise Error(

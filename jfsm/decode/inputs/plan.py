@@ -1,7 +1,6 @@
 """Chooses how to run some of a call's prompts: their shapes, what they share, and how many run at once."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from jfsm.decode.engine.driver import Loop, Plan
 from jfsm.decode.engine.loop import Sampling
 from jfsm.decode.engine.reading import Level, Past
 from jfsm.decode.engine.refill import Refilling
-from jfsm.decode.engine.request import Drafting, Request, Sizes
+from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.sampling import sample_keys
 from jfsm.decode.inputs import memory, tuning
 from jfsm.decode.inputs.call import Call
@@ -54,6 +53,8 @@ def _padded(call: Call, prompts: Int[np.ndarray, "n"], size: int) -> Request:
 
 
 class _Planner:
+    """Finds what the rows share when it is made. `plan` then sizes the arrays, the caches and the passes."""
+
     def __init__(
         self, call: Call, request: Request, room: int, samples: int | None, slots: int | None
     ) -> None:
@@ -84,15 +85,11 @@ class _Planner:
             capacity = round_up(self.room, least if search else USUAL_TOKENS)
         rules = dataclasses.replace(request.rules, room=np.int32(self.room))
         request = request._replace(prompts=prompts, sampler=sampler, rules=rules)
-        drafting = (
-            Drafting() if search else tuning.drafting(model, self.rows, options.get("draft_tokens"), capacity)
-        )
+        drafting = tuning.drafting(model, self.rows, 0 if search else options.get("draft_tokens"), capacity)
         sizes = Sizes(capacity, self.samples, options.get("top_logprobs", 0), drafting, self.keeps)
 
-        held, written = (
-            0 if self.forks else self.held,
-            0 if request.written is None else request.written.tokens.shape[1],
-        )
+        held = 0 if self.forks else self.held
+        written = 0 if request.written is None else request.written.tokens.shape[1]
         max_len = (self.keeps and given.max_len) or self._length(self.rows, held + self.room, whole)
         stages: tuple[int, ...] = ()
         if model.is_flexible and not (self.keeps and (self.slots or given.max_len)):
@@ -102,7 +99,8 @@ class _Planner:
         again = tuning.chunk(model, self.rows, written) if written else 0
 
         def with_lengths(*lengths: int) -> Plan:
-            loop, levels = search or Sampling(), self.levels
+            loop: Loop = search or Sampling()
+            levels = self.levels
             if self.slots is None:
                 levels += (self._prompts(request, lengths[0], whole),)
             else:
@@ -118,17 +116,10 @@ class _Planner:
     def _prompts(self, request: Request, max_len: int, whole: int) -> Level:
         each, (tokens, mask, _) = np.arange(len(request.unread), dtype=np.int32), request.prompts
         max_len = max_len if self.rows == len(each) else self._length(len(each), self.held, whole)
-        return Level(
-            tokens,
-            request.unread,
-            each,
-            Past(None, each, self.forks),
-            max_len,
-            self._chunk(len(each), whole),
-            mask,
-        )
+        past, chunk = Past(None, each, self.forks), self._chunk(len(each), whole)
+        return Level(tokens, request.unread, each, past, max_len, chunk, mask)
 
-    def _refilling(self, slots: int, real_rows: int, max_len: int, whole: int) -> Any:
+    def _refilling(self, slots: int, real_rows: int, max_len: int, whole: int) -> Refilling:
         staged, free, pool_len = -(-slots // (self.samples or 1)), slots, whole
         if self.model.has_cursors:
             staged, free = 1 if self.forks else tuning.staged_prompts(staged, round_up(self.unread, 16)), 1

@@ -114,7 +114,8 @@ def read_chat_options(options: Any, prompt: Any) -> list[Mapping[str, Any]]:
     ]
     if not all(isinstance(own, Mapping) and all(isinstance(name, str) for name in own) for own in each):
         raise Error(
-            f"`chat_options` must be a dict of the chat template's arguments, or one for each prompt, not {options!r}."
+            "`chat_options` must be a dict of the chat template's arguments, or one for each prompt, "
+            f"not {options!r}."
         )
     if any(each) and not has_chat(prompt):
         raise Error("`chat_options` go to the chat template, but `prompt` holds no chat messages.")

@@ -86,8 +86,10 @@ def shared_prefixes(
 
 
 def scoring_levels(model: AdaptedModel, request: Request, rows: int, tokens: int) -> tuple[Level, ...]:
-    """For all but each prompt's last token, unless the rows share too little. A gradient passes through no
-    loop, so each level is read in one pass."""
+    """For all but each prompt's last token, unless the rows share too little.
+
+    A gradient cannot pass through a loop of unknown length, so each level is read in one pass.
+    """
     prompts, (count, width) = request.prompts, request.prompts.tokens.shape
     if not model.can_fork(width + tokens):
         return ()
@@ -133,7 +135,7 @@ def _in_order(prompts: Prompts, chosen: Counts) -> tuple[Counts, Counts]:
 
 
 def _groups(common: Counts, lengths: Counts, cut: int) -> _Groups:
-    """Neighbours are in one group if they share `cut` tokens. A prompt that is alone has all its `lengths`."""
+    """Neighbours are in one group if they share `cut` tokens. A lone prompt has all its `lengths`."""
     is_joined = np.append(False, common >= cut)
     starts = np.flatnonzero(~is_joined)
     tokens = np.minimum.reduceat(np.where(is_joined, np.append(0, common), lengths), starts)

@@ -60,7 +60,7 @@ def fit_shapes(
 
 
 def rounded_rows(model: AdaptedModel, rows: int) -> int:
-    """A step of two rows costs nearly what one of four does. Past 16, rows are rounded up by under a fifth."""
+    """A step of two rows costs nearly what one of four does. Past 16, under a fifth are padding."""
     rounded = round_up(rows, 1 if rows == 1 else 4, per_doubling=1 if rows <= 2 * _FEW_ROWS else 4)
     return rounded if model.is_flexible and rounded % max(mesh_of(model).size, 1) == 0 else rows
 
@@ -81,7 +81,7 @@ def is_general(model: AdaptedModel, rows: int) -> bool:
 
 
 def sampler(asked: Sampler, prompts: int) -> Sampler:
-    """With a value for each prompt. A CPU skips a filter that is off, so there all of them share a program."""
+    """With a value for each prompt. A CPU skips a filter that is off, so all filters share a program."""
     if asked.temperature is not None and _device() is _CPU:
         asked = Sampler(*(off if x is None else x for x, off in zip(asked, NO_FILTERS, strict=True)))
     return jax.tree.map(lambda value: np.broadcast_to(value, prompts), asked)

@@ -86,6 +86,6 @@ def read_index(rows: Any, shape: tuple[int, ...], owner: str) -> Int[Array | np.
     except (IndexError, TypeError):
         pass
     raise Error(
-        f"The index {rows!r} is no integer, slice or array that picks a row, or it is out of range for {owner} of "
-        f"{' × '.join(map(str, shape)) or 'one prompt, with no axis of'} rows."
+        f"The index {rows!r} is no integer, slice or array that picks a row, or it is out of range for "
+        f"{owner} of {' × '.join(map(str, shape)) or 'one prompt, with no axis of'} rows."
     )

@@ -62,7 +62,7 @@ class StaticOptions:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampledWith:
-    """The options for `score` to use again. Every leaf has the axes of the rows, so it is sliced with them."""
+    """The options for `score` to use again. Every leaf has the rows' axes, so it is sliced with them."""
 
     each: dict[str, Any]  # those that each prompt has of its own
     shared: dict[str, Any]  # The processors are None if a copy for each row would be too large.

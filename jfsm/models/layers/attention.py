@@ -49,7 +49,7 @@ class SharedKeys(NamedTuple):
 
 
 class _Attended(NamedTuple):
-    """Attention to some of the keys. `log_total` is their share of the softmax, for joining it to the rest."""
+    """Attention to some of the keys. `log_total` is the log of their softmax's denominator."""
 
     mean: Float[Array, "batch kv_heads group time head_width"]
     log_total: Float[Array, "batch kv_heads group time 1"]
@@ -128,7 +128,7 @@ def attend_from(
     negligible_bytes: int,
     shared: Sequence[SharedKeys] = (),
 ) -> Float[Array, "batch kv_heads group time head_width"]:
-    """For tokens from each row's slot `position` on. They are in `seen`, or if that is a ring, in `waiting`."""
+    """For tokens from each row's slot `position` on. They are in `seen`, or for a ring, in `waiting`."""
     time = queries.shape[3]
 
     def over(front: KeysValues) -> Array:
@@ -158,7 +158,10 @@ def _with_shared(
     attention: Attention,
     cap: float | None,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
-    """Joins attention to a row's own slots with that to its prefixes. The queries begin at new token `first`."""
+    """Joins attention to a row's own slots with that to its prefixes, each by its share of the softmax.
+
+    The queries are those of the pass's tokens from `first` on.
+    """
     time = queries.shape[3]
 
     def to_prefix(seen: KeysValues, groups: Groups) -> _Attended:
