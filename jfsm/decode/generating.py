@@ -172,7 +172,7 @@ def generate_batches(
 
 def _batches(call: Call, batch_size: int, progress: bool) -> Iterator[Generation]:
     copies, each, shaped = call.copies, windows(call, batch_size), results(call, False)
-    with tqdm(total=call.size, unit="prompt", disable=not progress) as bar:
+    with tqdm(total=call.size, unit="prompt", **({} if progress else {"disable": True})) as bar:
         for prompts in each:
             first = 0
             for so_far in rows_so_far(call, prompts, len(each[0]), _PASSES_BETWEEN_BATCHES, copies):

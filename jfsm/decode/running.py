@@ -35,9 +35,10 @@ def windows(call: Call, batch: int | None = None) -> list[Window]:
         unit, batches = batch or -(-most // call.copies), [_BATCHES if batch else size]
         if call.guide_of:
             batches.append(max(_BATCHES_OF_CONSTRAINTS, MANY_CONSTRAINTS // unit))
-        if call.options.get("keep_context") and (batch or call.guide_of):  # It holds the cache of every row,
+        # A window holds the cache of every row that it keeps, and that of every document.
+        if call.options.get("keep_context") and (batch or call.guide_of):
             batches.append(1)
-        if call.model.is_flexible and not call.given.is_traced:  # and of every document.
+        if call.model.is_flexible and not call.given.is_traced:
             batches.append(prompts_per_document(call.given.prompts) or size)
         size = min(size, unit * min(batches))
     return [np.arange(first, min(first + size, call.size)) for first in range(0, call.size, size)]
@@ -57,7 +58,9 @@ def checked_plan(
     # A traced call may be meant for other devices than these.
     if call.given.is_traced or (needed := memory.needed_bytes(call.model, plan)) <= available:
         return plan
-    advice = advice or "No `batch_size` would fit, so lower `num_samples` or `max_tokens`."
+    advice = (
+        advice or "No `batch_size` would fit, so ask for fewer rows or tokens, as `generate_batches` does."
+    )
     for batch in () if search else (1 << n for n in reversed(range((plan.rows // unit - 1).bit_length()))):
         smaller = call._replace(options={**call.options, "batch_size": batch * unit})
         if memory.fits(call.model, planned(smaller, window, room, size, None)):
@@ -80,7 +83,7 @@ def run(call: Call, plan: Plan, rows: int, passes: int | None = None) -> Iterato
             context = context_of(call.model, prompts, now.rows, now.cache, fixed or now.max_len, not fixed)
             context = context if rows == len(context.lengths) else context[:rows]
         if now.is_last or passes:
-            own = now.rows if snapshots else _rows(on_host(now.rows), slice(rows))
+            own = _rows(on_host(now.rows), slice(rows))
             yield now._replace(rows=dataclasses.replace(own, context=context), cache=None)
 
 
@@ -132,6 +135,7 @@ def longer_room(call: Call, prompts: Window, room: int) -> int:
     """A model that needs exact shapes pays for all its room in every pass, so its room grows by less."""
     given, growth = call.given, 2 if call.model.kind.needs_exact_shapes else 4
     left = (given.bound or np.inf) - given.prompts.mask[prompts].sum(axis=1).max()
+    left = np.inf if call.model.is_flexible else left
     return int(min(growth * round_up(room, 64), given.max_tokens[prompts].max(), left))
 
 
@@ -140,7 +144,10 @@ def results(call: Call, single: bool) -> Callable[[list[Generation], Window], Ge
     given, options = call.given, sampled_with(call)
 
     def shaped(parts: list[Generation], prompts: Window) -> Generation:
-        rows, width = concatenated(parts), call.room
+        rows, width = (
+            concatenated(parts),
+            int(given.max_tokens.max()) if "max_tokens" in call.options else call.room,
+        )
         if not given.is_traced and (longest := int(rows.lengths.max())) > width:
             width = min(round_up(longest, per_doubling=2), int(given.max_tokens[prompts].max()))
         shape = result_shape(len(prompts), single, call.options.get("num_samples"))

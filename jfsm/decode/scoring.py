@@ -164,7 +164,10 @@ def rank_choices(
     given = given._replace(max_tokens=np.full(len(counts), completions.tokens.shape[1], np.int32))
     request = read_request(model, Guide([], None, vocabulary), given, {}, may_sample=False)
     # A model that cannot fork steps, so that it still reads each prompt once.
-    scores = _scores(model, request, completions, stepwise=model.forward is None or not model.can_fork(0))
+    fits = given.prompts.tokens.shape[1] + completions.tokens.shape[1] <= (
+        model.kind.context_length or np.inf
+    )
+    scores = _scores(model, request, completions, model.forward is None or (fits and not model.can_fork(0)))
     return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], single=given.single)
 
 

@@ -112,7 +112,9 @@ def extend(
 ) -> tuple[Float[Array, "batch time width"], Extended]:
     start, time = cache.position, tokens.shape[1]
     positions = start[:, None] + jnp.arange(time, dtype=jnp.int32)[None]
-    x = _embed(config, weights, tokens, positions)
+    # Filler may lie past the learned positions, and a NaN there would reach the gradient.
+    known = jnp.minimum(positions, config.context_length - 1) if config.learned_positions else positions
+    x = _embed(config, weights, tokens, known)
     x, given = _through_layers(config, weights, x, tokens, positions, start, cache, prefixes, tentative=True)
     layers, waiting = [], []
     for block, past, new in zip(config.layers, cache.layers, given, strict=True):
@@ -121,8 +123,8 @@ def extend(
         waiting.append(new if waits else None)
     cache = Cache(layers, start, cache.start, with_tokens(cache, tokens))
     x, _ = _reread(config, weights, x, cache._replace(position=start + time), start, time)
-    x = jnp.where((positions - cache.start[:, None] < room(config, cache))[:, :, None], x, jnp.nan)
-    return x, Extended(cache, waiting, tokens)
+    is_held = (positions == known) & (positions - cache.start[:, None] < room(config, cache))
+    return jnp.where(is_held[:, :, None], x, jnp.nan), Extended(cache, waiting, tokens)
 
 
 @functools.partial(jax.jit, static_argnames="config")

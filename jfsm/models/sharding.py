@@ -89,6 +89,16 @@ def hint(kind: str, array: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(array, activation_spec(mesh, kind, array.shape, even=False))
 
 
+def whole_heads(array: jax.Array, like: tuple[int, ...] | None = None) -> jax.Array:
+    """Gathers an activation on its way to or from a cache, shaped `like` it, that is split by width.
+
+    XLA knows no short way between that split and a product's, and would rematerialise whatever lies between.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    is_split_by_width = activation_spec(mesh, "heads", like or array.shape, even=False)[-1]
+    return hint("stream", array) if is_split_by_width else array
+
+
 def keeps_shards(program: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
     """As `on_mesh`, for a decoder's own programs, whose results are too large to replicate."""
 

@@ -54,11 +54,11 @@ def run(rounds: int) -> Iterator[Comparison]:
                     waits["all twelve" if index else "the first call"].append(sum(x for _, x in compiled))
     yield Comparison("The wait for XLA in twelve varied calls", "s", waits)
 
-    # As many layers as SmolLM2, so its programs are as large, but narrow, so that they run quickly.
-    narrow = {**subjects.SMOLLM_SHAPE, "hidden_size": 18, "intermediate_size": 16}
+    # Like layers share their kernels, so one takes nearly as many mappings as thirty, and compiles sooner.
+    narrow = {**subjects.SMOLLM_SHAPE, "hidden_size": 18, "intermediate_size": 16, "num_hidden_layers": 1}
     params, rng, mappings = subjects.random_params(narrow, params.vocabulary), np.random.default_rng(0), {}
     for shapes in range(1, 301):
-        prompts = rng.integers(1000, 9000, (rng.integers(1, 65), rng.integers(1, 300)))
+        prompts = rng.integers(1000, 9000, (rng.integers(1, 65), rng.integers(1, 200)))
         jax.block_until_ready(jfsm.generate(params, words, prompts, max_tokens=int(rng.integers(1, 300))))
         if shapes % 50 == 0:
             mappings[f"{shapes} shapes"] = [pathlib.Path("/proc/self/maps").read_bytes().count(b"\n")]

@@ -74,8 +74,24 @@ def test_rows_are_picked_as_numpy_picks_them(samples, rows):
     np.testing.assert_array_equal(picked.context.tokens, whole.reshape(-1, whole.shape[-1]))
 
 
+def test_a_filter_may_leave_no_row(samples):
+    none = samples[~samples.matched]
+    assert (none.text, none.tokens.shape, none.context, repr(none)) == (
+        [],
+        (0, 5),
+        None,
+        "Generation(0 rows)",
+    )
+
+
+def test_the_contexts_of_mapped_calls_follow_their_rows():
+    params, ids = random_bound(LETTERS), np.arange(12).reshape(3, 2, 2) % 5
+    out = jax.vmap(lambda ids: jfsm.generate(params, None, ids, max_tokens=2, keep_context=True))(ids)
+    np.testing.assert_array_equal(out[1].context.tokens[:, :2], ids[1])
+
+
 def test_an_index_that_is_out_of_range(samples):
-    for rows in (3, "a", 1.0, [], (0, 0, 0)):
+    for rows in (3, "a", 1.0, (0, 0, 0)):
         with pytest.raises(jfsm.Error, match="out of range for a Generation of 3 × 2 rows"):
             samples[rows]
     picked = jax.jit(lambda out, rows: out[rows])(samples, np.array([2, 7]))

@@ -114,3 +114,26 @@ def test_searches_go_on_too():
     fsm = jfsm.regex("[12]{300}")
     assert [len(text) for text in jfsm.beam_search(DIGITS, fsm, [0], num_beams=2).text] == [300] * 2
     assert jfsm.smc(DIGITS, fsm, [0], num_particles=2, key=KEY).matched.all()
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_rows_that_fit_the_context_only_one_by_one_are_written_and_scored(traced):
+    params, fsm, prompts = model("gpt2"), jfsm.regex("[0-9]{100}"), [[50] * 5, [60] * 100]
+    out = jfsm.generate(params, fsm, prompts, max_tokens=[100, 10])
+    assert (out.tokens.shape, out.lengths[1]) == ((2, 100), 10)
+    assert jfsm.generate(params, jfsm.regex("a"), prompts, max_tokens=[100, 10]).tokens.shape == (2, 100)
+
+    def scored(params, out):
+        logprobs = jfsm.score(params, fsm, prompts, out).logprobs
+        return logprobs.sum(), logprobs
+
+    gradient = jax.grad(scored, has_aux=True)
+    slopes, logprobs = (jax.jit(gradient) if traced else gradient)(params, out)
+    np.testing.assert_allclose(logprobs, out.logprobs, atol=1e-4)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slopes))
+
+
+@pytest.mark.slow
+def test_a_long_prompt_does_not_cut_its_neighbours_beams():
+    beams = jfsm.beam_search(model("gpt2"), jfsm.regex("[01]{60}|a"), [[50] * 5, [60] * 100], num_beams=3)
+    assert sorted(map(len, beams.text[0])) == [1, 60, 60]

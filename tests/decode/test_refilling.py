@@ -152,6 +152,13 @@ def test_more_constraints_run_than_one_table_can_hold(monkeypatch, capsys):
     assert max(stacked) == 128
 
 
+@pytest.mark.slow
+def test_many_constraints_with_samples_under_jit():
+    options = {"batch_size": 8, "max_tokens": 4, "heal": False, "num_samples": 2, "key": KEY}
+    out = jax.jit(lambda ids: jfsm.generate(DIGITS, numbers(130), ids, **options))(np.zeros((130, 1), int))
+    assert out.text == [[f"{number}"] * 2 for number in range(130)]
+
+
 def test_each_of_many_constraints_is_checked_before_the_first_batch():
     with pytest.raises(jfsm.UnsatisfiableError, match="Constraint 200: The vocabulary cannot spell"):
         jfsm.generate_batches(DIGITS, [*numbers(200), jfsm.regex("x")], [[0]] * 201)

@@ -167,3 +167,13 @@ def test_a_refusal_counts_a_shared_prompt_once_and_names_a_batch_size_that_fits(
         jfsm.generate(params, None, prompts, **options)
     size = int(refusal.value.args[0].partition("batch_size=")[2].partition("`")[0])
     assert plan_of(params, prompts, batch_size=size, **options).rows == size
+
+
+def test_filler_past_the_learned_positions_leaves_the_gradient_finite():
+    prompts = [[50] * 70 + rest for rest in ([60] * 50, [61], [62])]
+    gradient = jax.jit(jax.grad(lambda params: jfsm.score(params, None, prompts, ["ab"] * 3).logprobs.sum()))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient(model("gpt2"))))
+
+
+def test_the_results_of_a_refilled_run_are_no_wider_than_it_needs():
+    assert plan_of(model("llama"), np.full((300, 3), 50), max_tokens=1, batch_size=8).sizes.capacity == 64

@@ -142,6 +142,20 @@ def test_drafts_a_shared_prefix_and_contexts_on_a_mesh():
         assert not jax.tree.leaves(found.context._cache)[0].sharding.is_fully_replicated
 
 
+@pytest.mark.parametrize(
+    "sizes", [{"model": 8}, {"data": 2, "model": 2}], ids=["by a head's width", "by heads"]
+)
+def test_contexts_documents_and_samples_are_shared_without_rematerialising(sizes, capfd):
+    def ask(params):
+        ids = np.random.default_rng(0).integers(30, 90, (3, 210))
+        context = jfsm.prefill(params, ids[2], max_len=512)
+        prompts = np.hstack([ids[[0, 1, 1, 0]], IDS[:, 1:3]])
+        return jfsm.generate(params, FSM, prompts, context=context, key=KEY, num_samples=4, max_tokens=4)
+
+    assert_same(ask(model(mesh_of(**sizes))), ask(model()))
+    assert "rematerialization" not in capfd.readouterr().err
+
+
 def test_rankings_equal_one_devices():
     assert_same(*(jfsm.rank_choices(p, ["a", "bc", "d"], PROMPTS[:3]) for p in (model(SQUARE), model())))
 

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 
 class Carry(NamedTuple):
-    step: Int[Array, ""]  # passes of the model so far; no row's place depends on it
+    step: Int[Array, ""]  # passes of the model so far
     cache: PyTree
     batch: Batch
 

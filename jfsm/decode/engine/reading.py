@@ -64,7 +64,7 @@ def prefixes_of(pasts: Sequence[Past]) -> tuple[Prefix, ...]:
 def members_of(
     row: Int[Array | np.ndarray, "batch"], rows: int, group: int
 ) -> Int[Array | np.ndarray, "rows group"]:
-    """Which of the batch continue each row of a cache. An empty place holds the batch's size."""
+    """Which of the batch continue each row of a cache. An empty place is past the batch."""
     xp = arrays_for(row)
     order, each = xp.argsort(row, stable=True), np.arange(rows)[:, None]
     places = (row[None] < each).sum(axis=1, keepdims=True) + np.arange(group)[None]

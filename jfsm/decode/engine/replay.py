@@ -73,7 +73,9 @@ def score_rows(
     inputs = jnp.where(places + 1 < lengths[:, None], given.token.clip(0), 0)
     chunk = 1 if stepwise else max(1, min(_CHUNK_ROWS // rows, width // _MIN_CHUNKS))
     logits_at, state = (
-        _stepping(model, request, inputs) if stepwise else _at_once(model, request, inputs, levels, chunk)
+        _stepping(model, request, inputs)
+        if stepwise
+        else _at_once(model, request, inputs, lengths, levels, chunk)
     )
     firsts = np.minimum(np.arange(0, width, chunk), width - chunk)  # The last may overlap the one before.
 
@@ -115,6 +117,7 @@ def _at_once(
     model: AdaptedModel,
     request: Request,
     inputs: Int[Array, "batch width"],
+    lengths: Int[Array, "batch"],
     levels: tuple[Level, ...],
     chunk: int,
 ) -> tuple[_Logits, None]:
@@ -129,14 +132,29 @@ def _at_once(
     else:
         assert model.forward is not None
         forward, head = model.forward
-        hidden = forward(
-            jnp.hstack([prompt, inputs[:, :-1]]), jnp.hstack([mask, jnp.ones((rows, width - 1), bool)])
-        )
+        whole = jnp.hstack([prompt, inputs[:, :-1]]), jnp.hstack([mask, jnp.ones((rows, width - 1), bool)])
+        hidden = _within_context(forward, *whole, width - lengths.clip(1), model.kind.context_length)
     offset = hidden.shape[1] - width
     return lambda _, first: (
         head(lax.dynamic_slice_in_dim(hidden, offset + first, chunk, axis=1)),
         None,
     ), None
+
+
+def _within_context(
+    forward: Callable[[Array, Array], Array],
+    tokens: Int[Array, "batch width"],
+    mask: Bool[Array, "batch width"],
+    spare: Int[Array, "batch"],
+    context: int | None,
+) -> Array:
+    """If the batch is too wide for the model, each row moves right over the `spare` places at its end."""
+    if context is None or (width := tokens.shape[1]) <= context:
+        return forward(tokens, mask)
+    rows, first = jnp.arange(len(tokens))[:, None], (width - context - spare)[:, None]
+    places = first + jnp.arange(context)[None]
+    hidden = forward(tokens[rows, places.clip(0)], mask[rows, places.clip(0)] & (places >= 0))
+    return hidden[rows, (jnp.arange(width)[None] - first).clip(0, context - 1)]
 
 
 def _stepping(

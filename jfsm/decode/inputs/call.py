@@ -84,13 +84,16 @@ def read_call(
         _check_windows(given, guide_of, options) if guide_of else _with_limits(given, guide, options)
     )
 
-    wanted = int(
-        given.max_tokens.max() if "max_tokens" in options else given.max_tokens.max().clip(max=USUAL_TOKENS)
+    room = int(given.max_tokens.max())
+    room, left = (
+        room if "max_tokens" in options else min(room, USUAL_TOKENS),
+        (given.bound or UNREACHABLE) - width,
     )
-    room = min(wanted, (given.bound or UNREACHABLE) - width)
-    if room < wanted and (given.is_traced or not resumes):
-        raise _too_long(given, width, wanted)
-    given = healed(given._replace(prompts=tuning.fit_shapes(model, given.prompts, room)[0]), taken)
+    if room > left and (given.is_traced or not (resumes or model.is_flexible or "max_tokens" not in options)):
+        raise _too_long(given, width, room)
+    given = healed(given._replace(prompts=tuning.fit_shapes(model, given.prompts, min(room, left))[0]), taken)
+    # Each row's own limit keeps it within the context, unless the model counts its padding too.
+    room = room if model.is_flexible else min(room, left)
     if not (is_traced(given.unread) or given.unread.all()):
         raise Error(
             "`heal` takes a token from the prompt, which is empty. It cannot take one that the model sampled "
@@ -104,7 +107,7 @@ def read_call(
         guide = guide._replace(tables=[free_text(model.vocabulary)])
     # One greedy row is the usual first call, so it keeps the program that is quickest to compile.
     is_general &= rows > 1 or "key" in options or given.taken is not None
-    if options.get("heal", is_general):  # Every prompt then runs the same program.
+    if options.get("heal", is_general):  # Calls in which no row heals then share the program.
         given = given._replace(taken=taken)
     request = read_request(model, guide, given, options, may_sample="key" in options)
     if is_general and request.keys is None:
@@ -150,8 +153,9 @@ def _with_limits(given: Given, guide: Guide, options: Options) -> tuple[Given, T
     if not given.is_traced:
         lengths = np.asarray(given.prompts.mask).sum(axis=1)
         left = (given.bound or UNREACHABLE) - lengths
-        if given.max_tokens is None and not options.get("close_in_budget"):
-            limits = np.minimum(np.where(guide.is_free, USUAL_TOKENS, _MOST_TOKENS), left.clip(1))
+        if given.max_tokens is None:
+            is_usual = guide.is_free | options.get("close_in_budget", False)
+            limits = np.minimum(np.where(is_usual, USUAL_TOKENS, _MOST_TOKENS), left.clip(1))
         if (excess := limits - left).max() > 0:
             raise _too_long(given, lengths[excess.argmax()], limits[excess.argmax()])
     given = given._replace(max_tokens=limits.astype(np.int32))

@@ -10,15 +10,16 @@ import numpy as np
 from jaxtyping import Array, Shaped
 
 from jfsm._errors import Error
-from jfsm._tracing import is_traced
+from jfsm._tracing import is_traced, on_host
 from jfsm.decode.engine.replay import ANY_END, Completions
 from jfsm.decode.inputs.contexts import Given
 from jfsm.decode.inputs.healing import Taken, last_tokens, spaces
 from jfsm.decode.inputs.tuning import fit_shapes
 from jfsm.decode.model import AdaptedModel
+from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.generation import Generation
 from jfsm.matchers import NO_TOKEN
-from jfsm.tokens import Vocabulary, encode_following, have_same_tokens, is_among
+from jfsm.tokens import UNREACHABLE, Vocabulary, encode_following, have_same_tokens, is_among
 
 _MIN_WIDTH = 8
 
@@ -95,15 +96,18 @@ def _picked(forms: list[list[list[int]]], form: Shaped[Array | np.ndarray, "batc
 def fit_completions(model: AdaptedModel, given: Given, completions: Completions) -> tuple[Given, Completions]:
     """Rounds the widths up, as `generate` does. That of a `Generation` seldom varies, so it stays."""
     prompts, tokens = given.prompts, completions.tokens
-    room = (model.kind.context_length or 0) - tokens.shape[1]
-    has_context = (
-        given.context_lengths is not None or prompts.tokens.shape[1] > given.width
-    )  # or a remembered one
-    if has_context and not prompts.on_host and room > 0:  # A traced context is as wide as it may ever be.
-        fits = prompts.mask.sum(axis=1) <= room
-        prompts = prompts._replace(tokens=prompts.tokens[:, -room:], mask=prompts.mask[:, -room:]).requiring(
-            fits
+    context = model.kind.context_length or UNREACHABLE
+    if prompts.tokens.shape[1] + tokens.shape[1] > context:
+        # A model that steps reads every row's padding too. Any other needs each row alone to fit.
+        longest = on_host(completions.lengths).reshape(len(given.unread), -1).max(axis=1)
+        needed = tokens.shape[1] if model.forward is None else longest
+        fits, room = (
+            prompts.mask.sum(axis=1) + needed <= context,
+            context - tokens.shape[1] * (model.forward is None),
         )
+        if room > 0 and (is_traced(fits) or fits.all()):
+            prompts = Prompts(prompts.tokens[:, -room:], prompts.mask[:, -room:], prompts.invalid)
+            return given._replace(prompts=prompts.requiring(fits)), completions
     prompts, width = fit_shapes(model, prompts, tokens.shape[1], _MIN_WIDTH)
     if isinstance(tokens, np.ndarray):
         tokens = np.pad(tokens, ((0, 0), (0, width - tokens.shape[1])))

@@ -19,6 +19,7 @@ from jfsm.decode.inputs.call import Call
 from jfsm.decode.inputs.contexts import USUAL_TOKENS
 from jfsm.decode.inputs.sharing import shared_prefixes
 from jfsm.decode.results.generation import Generation
+from jfsm.tokens import UNREACHABLE
 
 _LEAST_SEARCH = 16  # new tokens. An accelerator moves this many of each row when it reorders them.
 _LEAST_WIDTH, _NEXT_TURNS = 512, 128  # tokens
@@ -75,14 +76,19 @@ class _Planner:
     def plan(self, search: Loop | None, real_rows: int) -> Plan:
         model, options, given, request = self.model, self.call.options, self.call.given, self.request
         least = _LEAST_SEARCH if search else 64
-        prompts, capacity = tuning.fit_shapes(model, request.prompts, self.room, least)
+        left = (model.kind.context_length or UNREACHABLE) - request.prompts.tokens.shape[1]
+        prompts, capacity = tuning.fit_shapes(model, request.prompts, min(self.room, left), least)
         whole, sampler = prompts.tokens.shape[1] + capacity, request.sampler
         if not given.is_traced:
             sampler = tuning.sampler(sampler, len(request.unread))
         if model.is_flexible and not given.is_traced:
-            # The loop's own arrays are small beside the cache, so most calls give them the same shapes.
-            prompts = prompts.widened(round_up(prompts.tokens.shape[1], _LEAST_WIDTH))
-            capacity = round_up(self.room, least if search else USUAL_TOKENS)
+            capacity = round_up(self.room, least)
+            # Beside a cache for every row these arrays are small, so most calls get the same shapes.
+            if not (search or self.slots or "top_logprobs" in options):
+                prompts, capacity = (
+                    prompts.widened(round_up(prompts.tokens.shape[1], _LEAST_WIDTH)),
+                    max(capacity, USUAL_TOKENS),
+                )
         rules = dataclasses.replace(request.rules, room=np.int32(self.room))
         request = request._replace(prompts=prompts, sampler=sampler, rules=rules)
         drafting = tuning.drafting(model, self.rows, 0 if search else options.get("draft_tokens"), capacity)

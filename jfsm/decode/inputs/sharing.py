@@ -16,7 +16,7 @@ from jfsm.decode.model import AdaptedModel
 from jfsm.decode.prompts import Prompts
 
 _SHORTEST_PREFIX = 16
-_MOST_SEATS = 4  # for each prompt. Every group has as many seats as the largest, so uneven ones are copied.
+_MOST_PADDING = 4  # Groups are padded to the largest. If that multiplies the rows by more, they get copies.
 
 Counts: TypeAlias = Int[np.ndarray, "_n"]
 
@@ -50,7 +50,8 @@ def shared_prefixes(
         return Sharing((), request._replace(pasts=(past,)), unread, unread)
 
     lengths: Any = prompts.mask.sum(axis=1)
-    # The cache of a context's failed row must not stand in for a sound row with the same tokens.
+    # The cache of a context's failed row must not stand in for a sound row with the same tokens. If
+    # the host cannot see which have failed, the rows of a context stay apart.
     valid = np.full(count, contexts < 2) if is_traced(prompts.invalid) else ~np.asarray(prompts.invalid)
     levels, unread, shared = [], np.asarray(request.unread), np.zeros(count, int)
     order, common = _in_order(prompts, np.flatnonzero(valid))
@@ -62,7 +63,7 @@ def shared_prefixes(
         row[order] = np.arange(len(first)).repeat(groups.sizes)
         own = (groups.tokens - shared[first]).max()
         gained = groups.tokens[row[order]] - read[order]
-        is_even = slots is None and rows * groups.sizes.max() <= _MOST_SEATS * count
+        is_even = slots is None and rows * groups.sizes.max() <= _MOST_PADDING * count
         saved_rows = (slots or len(order) * copies) - rows
         forks = may_fork and (is_root or is_even) and tuning.is_worth_forking(own, saved_rows)
         is_new = is_root or 1 < len(first) <= min(len(order) - 1, 2 * (slots or count))

@@ -22,7 +22,7 @@ class _Device(NamedTuple):
     fewest_guesses: int
     rows_per_pass: int  # that many more tokens cost as much as a pass
     chunk_rows: int  # a pass over this many tokens runs at nearly the device's full speed
-    products: float  # of a weight and a token, in a quarter of a second
+    products: float  # weights times tokens that it gets through in a quarter of a second
     lengths: tuple[int, ...]  # of the caches of a few rows
 
 

@@ -51,7 +51,9 @@ class Context:
 
     def __getitem__(self, rows: Index) -> "Context":
         """A copy of these rows, in this order. A traced index that is out of range fails its row."""
-        return self._take(read_index(rows, np.shape(self.lengths), "a context").reshape(-1))
+        if not (index := read_index(rows, np.shape(self.lengths), "a context")).size:
+            raise Error(f"The index {rows!r} picks no row of this context.")
+        return self._take(index.reshape(-1))
 
     def _take(self, index: Int[Array | np.ndarray, "picked"]) -> "Context":
         return _picked(self, index)
@@ -71,7 +73,8 @@ def shared_out(context: Context, mesh: AbstractMesh) -> Context:
 
 @program(place=shared_out)
 def _picked(context: Context, index: Int[Array, "picked"]) -> Context:
-    picked = jax.tree.map(lambda leaf: leaf[index], context)
+    rows, axes = context.lengths.size, context.lengths.ndim  # Under `vmap` or `scan` it gains an axis.
+    picked = jax.tree.map(lambda leaf: leaf.reshape(rows, *leaf.shape[axes:])[index], context)
     return dataclasses.replace(picked, _failed=picked._failed | (index < 0))
 
 
@@ -81,11 +84,7 @@ def read_index(rows: Any, shape: tuple[int, ...], owner: str) -> Int[Array | np.
     try:
         if is_traced(rows):
             return jnp.asarray(places).at[rows].get(mode="fill", fill_value=-1)
-        if (index := np.asarray(places[jax.device_get(gathered(rows))])).size:
-            return index
+        return np.asarray(places[jax.device_get(gathered(rows))])
     except (IndexError, TypeError):
-        pass
-    raise Error(
-        f"The index {rows!r} is no integer, slice or array that picks a row, or it is out of range for "
-        f"{owner} of {' × '.join(map(str, shape)) or 'one prompt, with no axis of'} rows."
-    )
+        size = " × ".join(map(str, shape)) or "one prompt, with no axis of"
+        raise Error(f"{rows!r} is no index, or is out of range for {owner} of {size} rows.") from None

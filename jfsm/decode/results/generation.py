@@ -129,7 +129,7 @@ class Generation:
         """
         index = read_index(rows, np.shape(self.lengths), "a Generation")
         picked = _picked(dataclasses.replace(self, context=None), index)
-        context = None if self.context is None else self.context._take(index.reshape(-1))
+        context = self.context._take(index.reshape(-1)) if self.context and index.size else None
         return dataclasses.replace(picked, context=context, _vocabulary=self._vocabulary)
 
     __iter__ = None  # or Python would make one from `__getitem__`

@@ -89,7 +89,7 @@ def _with_inputs(
     def for_each(leaf: Any) -> Any:
         if not leaf.ndim:
             return for_all(leaf)
-        return for_rows(leaf[own.start : own.stop], len(rows.lengths)).reshape((*shape, *leaf.shape[1:]))
+        return for_rows(leaf[own.start : own.stop], math.prod(shape)).reshape((*shape, *leaf.shape[1:]))
 
     return dataclasses.replace(
         unpad(with_width(rows, width), shape, width),

@@ -17,6 +17,7 @@ from jfsm.models.layers import cudnn
 from jfsm.models.layers.cache import Cache, KeysValues, Prefix, ring_positions
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import contract
+from jfsm.models.sharding import hint, whole_heads
 
 _SHORTEST = 64
 _LONG_PASS = 32  # tokens of each row
@@ -166,15 +167,17 @@ def _with_shared(
 
     def to_prefix(seen: KeysValues, groups: Groups) -> _Attended:
         """The queries of all a prefix's rows are one long row, so its keys are read once for them all."""
-        grouped = jnp.moveaxis(groups.gather(queries), 1, 3)
+        grouped = jnp.moveaxis(groups.gather(whole_heads(queries, seen.keys.shape)), 1, 3)
         held = ring_positions(groups.filled, seen.slots)[:, None]
         visible = held >= 0
         if attention.window is not None:
             places = groups.gather(groups.places[:, None] + first + jnp.arange(time)[None])
             visible &= held > places.reshape(len(held), -1, 1) - attention.window
-        joined = grouped.reshape(*grouped.shape[:3], -1, grouped.shape[5])
+        joined = hint("heads", whole_heads(grouped.reshape(*grouped.shape[:3], -1, grouped.shape[5])))
         return jax.tree.map(
-            lambda x: groups.scatter(jnp.moveaxis(x.reshape(*grouped.shape[:5], -1), 3, 1)),
+            lambda x: groups.scatter(
+                jnp.moveaxis(whole_heads(x, seen.keys.shape).reshape(*grouped.shape[:5], -1), 3, 1)
+            ),
             _attend(joined, [seen], visible, attention.scale, cap, True),
         )
 

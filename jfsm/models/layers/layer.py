@@ -16,7 +16,7 @@ from jfsm.models.layers.norms import norm, unit
 from jfsm.models.layers.products import linear
 from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, recur
 from jfsm.models.layers.rotation import Rotation, rotate
-from jfsm.models.sharding import hint
+from jfsm.models.sharding import hint, whole_heads
 from jfsm.models.weights import Layer, operand_dtype
 
 
@@ -102,8 +102,7 @@ def _attend(
         filled = jnp.minimum(position + 1, seen.slots)
         attended = attend_to_filled(queries[..., :1, :], seen, filled, attention, cap, small, given.shared)
         attended = attended.repeat(time, axis=3)
-    if gates is not None:
-        attended *= jax.nn.sigmoid(gates)
+    attended = whole_heads(attended if gates is None else attended * jax.nn.sigmoid(gates))
     return linear(layer["out"], attended.transpose(0, 3, 1, 2, 4).reshape(batch, time, -1)), new and seen
 
 
@@ -145,7 +144,7 @@ def _project(
     dtype, group = operand_dtype(layer["qkv"]), attention.heads // attention.kv_heads
     qkv = linear(layer["qkv"], x).reshape(*x.shape[:2], attention.kv_heads, -1, attention.head_width)
     queries, rest = jnp.split(
-        hint("heads", qkv.transpose(0, 2, 3, 1, 4)), [group * (1 + config.gated_attention)], 2
+        hint("heads", whole_heads(qkv.transpose(0, 2, 3, 1, 4))), [group * (1 + config.gated_attention)], 2
     )
     queries, gates = (queries[:, :, ::2], queries[:, :, 1::2]) if config.gated_attention else (queries, None)
     queries = rotate(normed("query_norm", queries), rotation)
