@@ -37,7 +37,7 @@ def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
     assert cli.main(["Apollo 11 landed on the Moon in ", "--regex", "[0-9]{4}", "--max-tokens", "4"]) == 0
     with mock.patch.object(jfsm, "generate", side_effect=jfsm.Error) as generate:
         for flags in ([], ["--no-heal"]):
-            cli.main([*arguments, *flags])
+            cli.main([*arguments, "--max-tokens", "256", *flags])
     calls = [(call.kwargs["heal"], call.kwargs["max_tokens"]) for call in generate.call_args_list]
     assert calls == [(None, 257), (False, 256)]
 

@@ -97,6 +97,10 @@ class AdaptedModel:
     def vocabulary(self) -> Vocabulary:
         return self.kind.vocabulary
 
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(getattr(leaf, "size", 1) for leaf in self.weights)
+
     @property
     def has_cursors(self) -> bool:
         return "extend" in self.kind.members

@@ -3,6 +3,7 @@
 A set of bytes is 256 bits in eight words, so that the host and the device can run the same test.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
@@ -13,8 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
-from jfsm._meshes import on_mesh
-from jfsm._tracing import arrays_for, is_traced
+from jfsm._programs import program
+from jfsm._tracing import arrays_for, is_traced, is_under_jit
 from jfsm.tokens.token_fsm import State, TokenFSM, stacked_rows
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -49,7 +50,8 @@ def start_of_table(table: TokenFSM, vocabulary: Vocabulary) -> Start:
     if is_traced(table):
         return _start(table, _edges(vocabulary).first_byte)
     if Start not in table._memo:
-        with jax.ensure_compile_time_eval():
+        # Evaluating at compile time makes a program of each constant, so an eager call does not.
+        with jax.ensure_compile_time_eval() if is_under_jit() else contextlib.nullcontext():
             table._memo[Start] = jax.device_get(_start(table, _edges(vocabulary).first_byte))
     return table._memo[Start]
 
@@ -104,8 +106,7 @@ def _edges(vocabulary: Vocabulary) -> _Edges:
     )
 
 
-@jax.jit
-@on_mesh
+@program()
 def _start(table: TokenFSM, first_byte: Int[Array, "vocab"]) -> Start:
     def of_row(state: State) -> Start:
         allowed = table.allowed(state)

@@ -99,19 +99,19 @@ def drafting(model: AdaptedModel, rows: int, asked: int | None, room: int) -> Dr
 
 
 def chunk(model: AdaptedModel, rows: int, tokens: int) -> int:
-    """How many tokens of each row a pass reads, when the longest has this many. There are few such shapes."""
+    """How many tokens of each row a pass reads, when the longest has this many."""
     device = _device()
     if not model.is_flexible:
         return tokens if model.has_cursors else 1
     short = round_up(device.rows_per_pass // rows, 16 if rows <= _FEW_ROWS else 8)
     long = round_up(max(min(device.chunk_rows // rows, 512), min(tokens // 16, 64)), short)
-    return short if tokens <= 3 * short else min(long, round_up(tokens, 8 * short))
+    return min(long, round_up(tokens, short))
 
 
 def passes_at_once(model: AdaptedModel, rows: int) -> int:
     """It goes by sizes and not by a clock, since all the processes of a mesh must make the same calls."""
     device = _device()
-    return int(np.clip(device.products / (_size(model) * (device.rows_per_pass + rows) + 1), 1, _MOST_PASSES))
+    return int(np.clip(device.products / (model.size * (device.rows_per_pass + rows) + 1), 1, _MOST_PASSES))
 
 
 def staged_prompts(most: int, width: int) -> int:
@@ -161,9 +161,5 @@ def _device() -> _Device:
     return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
 
 
-def _size(model: AdaptedModel) -> int:
-    return sum(map(np.size, model.weights))
-
-
 def _is_large(model: AdaptedModel) -> bool:
-    return _size(model) >= _WEIGHTS_PER_TOKEN * len(model.vocabulary)
+    return model.size >= _WEIGHTS_PER_TOKEN * len(model.vocabulary)
