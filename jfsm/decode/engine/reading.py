@@ -109,11 +109,11 @@ def read(
     """
     width, prefixes = tokens.shape[1], prefixes_of(pasts)
 
-    def read_chunk(later: Any, cache: PyTree) -> tuple[Array, PyTree]:
+    def read_chunk(later: Any, cache: PyTree, size: int = chunk) -> tuple[Array, PyTree]:
         """`later` tokens come after this chunk."""
         xp = arrays_for((tokens, unread, later))
-        counts = xp.clip(unread - later, 0, chunk).astype(np.int32)
-        places = width - later - counts[:, None] + np.arange(chunk)[None]
+        counts = xp.clip(unread - later, 0, size).astype(np.int32)
+        places = width - later - counts[:, None] + np.arange(size)[None]
         ids = xp.take_along_axis(tokens, places.clip(0, width - 1), axis=1)
         return _extend(model, cache, prefixes, ids, counts, (counts - spared * (later == 0)).astype(np.int32))
 
@@ -123,7 +123,9 @@ def read(
     if is_traced(cache):
         logits = jnp.zeros_like(jax.eval_shape(read_chunk, 0, cache)[0])
         return lax.fori_loop(-passes, 0, lambda n, last: read_chunk(~n * chunk, last[1]), (logits, cache))
-    logits, cache = read_chunk(max(passes - 1, 0) * chunk, cache)
+    later, short = max(passes - 1, 0) * chunk, max(chunk // 4, min(chunk, 16))
+    # A second size is one more program, so it is only for a remainder that would be mostly padding.
+    logits, cache = read_chunk(later, cache, short if later and unread.max() - later <= short else chunk)
     for done in range(1, passes):
         report("reading prompts", done * chunk, int(passes * chunk))
         before, (logits, cache) = logits, read_chunk((passes - 1 - done) * chunk, cache)
