@@ -56,7 +56,8 @@ def program(
         @functools.wraps(function)
         def run(*args: Any, **static: Any) -> Tree:
             leaves, structure = jax.tree.flatten(args)
-            slot = _SLOTS[large]((function, structure, tuple(map(jax.typeof, leaves)), *static.items()))
+            types = tuple(getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves)
+            slot = _SLOTS[large]((function, structure, types, *static.items()))
             with compiling(not slot and not is_traced(leaves)):
                 slot[:] = slot or [jitted(static)]
                 return slot[0](*args)[0]
