@@ -68,10 +68,8 @@ def showing() -> Iterator[None]:
         yield
         return
     activity, is_over = _Activity(), threading.Event()
-    token, thread = (
-        _activity.set(activity),
-        threading.Thread(target=_draw, args=(activity, is_over), daemon=True),
-    )
+    token = _activity.set(activity)
+    thread = threading.Thread(target=_draw, args=(activity, is_over), daemon=True)
     try:
         thread.start()
         yield

@@ -56,20 +56,13 @@ def likelihoods(
     for prefix, members in by_prefix(stems, batch_size):
         prefix = prefix if tuning.is_worth_reading_once(len(prefix) * (len(members) - 1)) else ()
         forks = model.can_fork(longest) and tuning.is_worth_forking(len(prefix), rows - 1)
-        max_len = min(
-            round_up(longest - len(prefix) * forks, 64, 2), model.kind.context_length or 2 * longest + 64
-        )
+        max_len = round_up(longest - len(prefix) * forks, 64, per_doubling=2)
+        max_len = min(max_len, model.kind.context_length or max_len)
         root: tuple[Past, ...] = ()
         if prefix:
-            length = tuning.cache_length(model, 1, len(prefix), True) if forks else max_len
-            root = _after(
-                model,
-                (),
-                [prefix],
-                Past(None, np.zeros(rows, np.int32), forks),
-                length,
-                tuning.chunk(model, 1, len(prefix)),
-            )
+            length = tuning.cache_length(model, 1, len(prefix), is_tight=True) if forks else max_len
+            past = Past(None, np.zeros(rows, np.int32), is_shared=forks)
+            root = _after(model, (), [prefix], past, length, tuning.chunk(model, 1, len(prefix)))
         branching, direct = [], []
         for stem in (stems[member] for member in members):
             if len(tree[stem]) > 1 and stem != prefix:

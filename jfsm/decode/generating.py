@@ -103,13 +103,10 @@ class Stream(Iterator[Any]):
         cut = [() if call.options.get("include_stop", True) else own for own in stops.lists]
         beginnings = [sorted(stop_beginnings(own, call.model.vocabulary)) for own in cut]
         texts = [GrowingText(beginnings[own]) for own in stops.chosen.repeat(samples or 1)]
+        shape = result_shape(call.size, call.given.single, samples)
         for so_far in rows_so_far(call, prompts, call.size, chunk_tokens):
             if any(pieces := [text.grow(so_far, row) for row, text in enumerate(texts)]):
-                yield (
-                    np.array(pieces, object)
-                    .reshape(result_shape(call.size, call.given.single, samples))
-                    .tolist()
-                )
+                yield np.array(pieces, object).reshape(shape).tolist()
         self.generation = results(call, call.given.single)([so_far], prompts)
 
 

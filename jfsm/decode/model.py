@@ -111,11 +111,8 @@ class AdaptedModel:
         return self.has_cursors and not self.kind.needs_exact_shapes
 
     def can_fork(self, length: int) -> bool:
-        return (
-            "fork" in self.kind.members
-            and self.is_flexible
-            and length <= (self.kind.max_forked_length or length)
-        )
+        most = self.kind.max_forked_length or length
+        return "fork" in self.kind.members and self.is_flexible and length <= most
 
     def step(
         self, token: Int[Array, "batch"], cache: PyTree, prefixes: Sequence[Prefix]

@@ -58,9 +58,7 @@ def checked_plan(
     # A traced call may be meant for other devices than these.
     if call.given.is_traced or (needed := memory.needed_bytes(call.model, plan)) <= available:
         return plan
-    advice = (
-        advice or "No `batch_size` would fit, so ask for fewer rows or tokens, as `generate_batches` does."
-    )
+    advice = advice or "No `batch_size` would fit: ask for fewer rows or tokens, or use `generate_batches`."
     for batch in () if search else (1 << n for n in reversed(range((plan.rows // unit - 1).bit_length()))):
         smaller = call._replace(options={**call.options, "batch_size": batch * unit})
         if memory.fits(call.model, planned(smaller, window, room, size, None)):
@@ -144,10 +142,8 @@ def results(call: Call, single: bool) -> Callable[[list[Generation], Window], Ge
     given, options = call.given, sampled_with(call)
 
     def shaped(parts: list[Generation], prompts: Window) -> Generation:
-        rows, width = (
-            concatenated(parts),
-            int(given.max_tokens.max()) if "max_tokens" in call.options else call.room,
-        )
+        rows = concatenated(parts)
+        width = int(given.max_tokens.max()) if "max_tokens" in call.options else call.room
         if not given.is_traced and (longest := int(rows.lengths.max())) > width:
             width = min(round_up(longest, per_doubling=2), int(given.max_tokens[prompts].max()))
         shape = result_shape(len(prompts), single, call.options.get("num_samples"))

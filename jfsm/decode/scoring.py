@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,10 @@ from jfsm.decode.engine.replay import Completions, score_rows
 from jfsm.decode.engine.request import Request
 from jfsm.decode.inputs.call import read_request
 from jfsm.decode.inputs.completions import fit_completions, read_generation, read_strings
-from jfsm.decode.inputs.constraints import Guide, read_guide, read_stops
+from jfsm.decode.inputs.constraints import Guide, read_guide
 from jfsm.decode.inputs.contexts import USUAL_TOKENS, read_given
 from jfsm.decode.inputs.healing import chosen_tokens, for_strings, healed, tokens_to_heal
-from jfsm.decode.inputs.options import Constraints, Prompt, RankingOptions, ScoreOptions, public
+from jfsm.decode.inputs.options import Constraints, Options, Prompt, RankingOptions, ScoreOptions, public
 from jfsm.decode.inputs.remembered import as_sampled, had_context, stored_options, stored_sampler
 from jfsm.decode.inputs.sharing import scoring_levels
 from jfsm.decode.model import AdaptedModel, Model, adapt
@@ -54,72 +54,59 @@ def score(
         >>> jnp.isfinite(scores.logprobs.sum(axis=-1)).tolist()
         [True, False]
     """
-    model, asked, is_sampled = adapt(params), dict(options), isinstance(generation, Generation)
-    if isinstance(generation, Generation):
-        prompt, generation, asked, rows_agree = _with_stored(prompt, generation, asked)
-    may_be_empty = isinstance(generation, Generation) and had_context(generation)
-    given = read_given(model, prompt, asked, fsm, scores=True, may_be_empty=may_be_empty)
-    count = len(given.unread)
-    given, guide = (
-        given._replace(stops=read_stops(asked.get("stop_at"), count)),
-        read_guide(fsm, count, model, asked),
-    )
-    if isinstance(generation, Generation):
-        completions, copies = read_generation(generation, given, model.vocabulary)
-        given = given._replace(prompts=given.prompts.requiring(rows_agree))
-        given = as_sampled(model, prompt, given, generation, asked)
-    else:
-        usual = np.full(count, USUAL_TOKENS, np.int32)
-        limited = given if "max_tokens" in asked else given._replace(max_tokens=usual)
-        taken = for_strings(
-            given, tokens_to_heal(limited, guide, asked), options.get("heal"), model.vocabulary
-        )
-        completions, copies = read_strings(generation, given, taken, model.vocabulary)
-        if "max_tokens" not in asked:
-            given = given._replace(max_tokens=usual.clip(completions.tokens.shape[1]))
-        given = healed(given, taken)
-    width = completions.tokens.shape[1]
-    given, completions = fit_completions(model, given, completions)
-    request = read_request(model, guide, given, asked, may_sample=True)
-    if isinstance(generation, Generation):
-        request = request._replace(sampler=stored_sampler(request.sampler, generation, asked))
-    scores = _scores(
-        model, request, completions, model.forward is None, options.get("top_logprobs") or 0, is_sampled
-    )
-    return _shaped(scores, shape=result_shape(count, given.single, copies), length=width)
-
-
-def _with_stored(
-    prompt: Any, generation: Generation, asked: dict[str, Any]
-) -> tuple[Any, Generation, Any, Any]:
-    tokens: Any = generation.prompt_tokens
-    mask: Any = generation.prompt_mask
-    if tokens is not None and prompt is tokens:
-        # They are padded, and each of a prompt's samples has a copy.
-        first: Any = np.s_[:, 0] if generation.lengths.ndim == 2 else ...
-        prompt, asked = tokens[first], asked | {"prompt_mask": mask[first]}
-    generation = jax.tree.map(gathered, dataclasses.replace(generation, context=None))
-    return prompt, generation, *stored_options(generation, prompt, asked)
-
-
-def _scores(
-    model: AdaptedModel,
-    request: Request,
-    completions: Completions,
-    stepwise: bool,
-    top: int = 0,
-    were_sampled: bool = False,
-) -> Scores:
+    model, is_sampled = adapt(params), isinstance(generation, Generation)
+    read = _read_sampled if is_sampled else _read_texts
+    request, completions, shape, width = read(model, fsm, prompt, generation, dict(options))
     levels = scoring_levels(model, request, *completions.tokens.shape)
-    return score_rows(
-        model,
-        request,
-        completions,
-        levels,
-        stepwise=stepwise and not levels,
-        top=top,
-        were_sampled=were_sampled,
+    stepwise, top = model.forward is None and not levels, options.get("top_logprobs") or 0
+    scores = score_rows(
+        model, request, completions, levels, stepwise=stepwise, top=top, were_sampled=is_sampled
     )
+    return _shaped(scores, shape=shape, length=width)
+
+
+class _Scoring(NamedTuple):
+    request: Request
+    completions: Completions
+    shape: tuple[int, ...]  # of the results, before the tokens' axis
+    width: int
+
+
+def _read_sampled(
+    model: AdaptedModel, fsm: Constraints, prompt: Any, generation: Any, asked: Options
+) -> _Scoring:
+    if generation.prompt_tokens is not None and prompt is generation.prompt_tokens:
+        # They are padded, and each of a prompt's samples has a copy.
+        first = np.s_[:, 0] if generation.lengths.ndim == 2 else ...
+        prompt, asked = prompt[first], {**asked, "prompt_mask": generation.prompt_mask[first]}
+    generation = jax.tree.map(gathered, dataclasses.replace(generation, context=None))
+    options, rows_agree = stored_options(generation, prompt, asked)
+    given = read_given(model, prompt, options, fsm, scores=True, may_be_empty=had_context(generation))
+    completions, copies = read_generation(generation, given, model.vocabulary)
+    given = as_sampled(
+        model, prompt, given._replace(prompts=given.prompts.requiring(rows_agree)), generation, options
+    )
+    given, completions = fit_completions(model, given, completions)
+    count = len(given.unread)
+    request = read_request(model, read_guide(fsm, count, model, options), given, options, may_sample=True)
+    request = request._replace(sampler=stored_sampler(request.sampler, generation, options))
+    return _Scoring(
+        request, completions, result_shape(count, given.single, copies), generation.tokens.shape[-1]
+    )
+
+
+def _read_texts(model: AdaptedModel, fsm: Constraints, prompt: Any, texts: Any, options: Options) -> _Scoring:
+    given, vocabulary = read_given(model, prompt, options, fsm, scores=True), model.vocabulary
+    count = len(given.unread)
+    guide, usual = read_guide(fsm, count, model, options), np.full(count, USUAL_TOKENS, np.int32)
+    given = given if "max_tokens" in options else given._replace(max_tokens=usual)
+    taken = for_strings(given, tokens_to_heal(given, guide, options), options.get("heal"), vocabulary)
+    completions, copies = read_strings(texts, given, taken, vocabulary)
+    width = completions.tokens.shape[1]
+    given = given if "max_tokens" in options else given._replace(max_tokens=usual.clip(width))
+    given, completions = fit_completions(model, healed(given, taken), completions)
+    request = read_request(model, guide, given, options, may_sample=True)
+    return _Scoring(request, completions, result_shape(count, given.single, copies), width)
 
 
 _shaped = program()(unpad)
@@ -164,10 +151,12 @@ def rank_choices(
     given = given._replace(max_tokens=np.full(len(counts), completions.tokens.shape[1], np.int32))
     request = read_request(model, Guide([], None, vocabulary), given, {}, may_sample=False)
     # A model that cannot fork steps, so that it still reads each prompt once.
-    fits = given.prompts.tokens.shape[1] + completions.tokens.shape[1] <= (
-        model.kind.context_length or np.inf
+    (rows, width), most = completions.tokens.shape, model.kind.context_length or np.inf
+    steps = not model.can_fork(0) and given.prompts.tokens.shape[1] + width <= most
+    levels = scoring_levels(model, request, rows, width)
+    scores = score_rows(
+        model, request, completions, levels, stepwise=(steps or model.forward is None) and not levels
     )
-    scores = _scores(model, request, completions, model.forward is None or (fits and not model.can_fork(0)))
     return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], single=given.single)
 
 

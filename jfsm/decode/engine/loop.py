@@ -83,9 +83,8 @@ def run_while(
 
 
 def _drafts_pay(sizes: Sizes, batch: Batch) -> Bool[Array, ""] | None:
-    return (
-        batch.draft.pays(batch.running, sizes.drafting.cost) if batch.draft and sizes.drafting.cost else None
-    )
+    cost = sizes.drafting.cost
+    return batch.draft.pays(batch.running, cost) if batch.draft and cost else None
 
 
 def first_batch(request: Request, sizes: Sizes, keys: Any, logits: Array) -> Batch:

@@ -66,13 +66,8 @@ class Refilling:
             batch = first_batch(own, sizes, own.keys, logits[zeros])
             written = jax.tree.map(lambda x: x[zeros[:1].repeat(count)], as_generation(own.rules, batch.rows))
             slots = model.resized(model.take(cache, zeros), self.slots, self.max_len)
-            return (
-                logits,
-                model.take(cache, zeros[:1].repeat(self.places or self.staged)),
-                slots,
-                batch,
-                written,
-            )
+            pool = model.take(cache, zeros[:1].repeat(self.places or self.staged))
+            return logits, pool, slots, batch, written
 
         logits, pool, cache, batch, written = jax.tree.map(jnp.zeros_like, jax.eval_shape(like))
         if model.has_cursors:  # An empty cache may hold more than zeros.
@@ -95,11 +90,8 @@ class Refilling:
 
             def goes_on(carry: Carry) -> Bool[Array, ""]:
                 now = queue._replace(**carry._asdict())
-                return (
-                    carry.batch.running.any()
-                    & ~self._admits(sizes, now)
-                    & until.allows(self.progress(sizes, now))
-                )
+                waits = carry.batch.running.any() & ~self._admits(sizes, now)
+                return waits & until.allows(self.progress(sizes, now))
 
             carry = run_while(model, own._replace(pasts=pasts), sizes, Carry(*queue[:3]), goes_on)
             rows, kept = as_generation(own.rules, carry.batch.rows), queue.kept
@@ -116,11 +108,9 @@ class Refilling:
         return lax.while_loop(lambda queue: until.allows(self.progress(sizes, queue)), turn, queue)
 
     def progress(self, sizes: Sizes, queue: Queue) -> Progress:
-        running = queue.batch.running
-        is_active = running.any() | (queue.waiting < self.total)
-        return Progress(
-            is_active, queue.step, queue.batch.longest, queue.waiting - running.sum(dtype=jnp.int32)
-        )
+        running = queue.batch.running.sum(dtype=jnp.int32)
+        is_active = (running > 0) | (queue.waiting < self.total)
+        return Progress(is_active, queue.step, queue.batch.longest, finished=queue.waiting - running)
 
     def results(self, request: Request, sizes: Sizes, queue: Queue) -> Generation:
         return queue.written
@@ -129,17 +119,14 @@ class Refilling:
         return queue.waiting >= sizes.copies * (queue.pool.first + self.staged)
 
     def _is_in_use(self, queue: Queue) -> Bool[Array, "places"]:
-        return ((queue.place[None] == jnp.arange(self.places)[:, None]) & queue.batch.running[None]).any(
-            axis=1
-        )
+        lies_at = queue.place[None] == jnp.arange(self.places)[:, None]
+        return (lies_at & queue.batch.running[None]).any(axis=1)
 
     def _admits(self, sizes: Sizes, queue: Queue) -> Bool[Array, ""]:
         admits = (queue.waiting < self.total) & ((~queue.batch.running).sum() >= self.free)
-        return (
-            admits & ~(self._must_read(sizes, queue) & self._is_in_use(queue).all())
-            if self.places
-            else admits
-        )
+        if self.places:  # The next prompt needs a place too.
+            admits &= ~(self._must_read(sizes, queue) & self._is_in_use(queue).all())
+        return admits
 
     def _admit(
         self, model: AdaptedModel, request: Request, sizes: Sizes, queue: Queue
@@ -150,10 +137,10 @@ class Refilling:
         def refilled(pool: _Pool) -> _Pool:
             first = pool.first + self.staged
             logits, cache = self._read(model, request, sizes, first)
-            place = self._is_in_use(queue).argmin().astype(jnp.int32) if self.places else pool.place
-            return _Pool(
-                first, place, logits, model.put(pool.cache, place[None], cache) if self.places else cache
-            )
+            if not self.places:
+                return _Pool(first, pool.place, logits, cache)
+            place = self._is_in_use(queue).argmin().astype(jnp.int32)
+            return _Pool(first, place, logits, model.put(pool.cache, place[None], cache))
 
         # A loop that runs once or not at all, since a branch would copy the cache. Its body must depend on
         # its state, or XLA moves it out and runs it every time.
@@ -169,26 +156,20 @@ class Refilling:
         place = jnp.where(enters, pool.place + staged, queue.place)
 
         def source(slot: Int[Array, "n"]) -> PyTree:
-            return (
-                model.fork(pool.cache, place[slot], 1) if self.places else model.take(pool.cache, place[slot])
-            )
+            rows = place[slot]
+            return model.fork(pool.cache, rows, 1) if self.places else model.take(pool.cache, rows)
 
         keys = own.keys if sizes.samples is None else sample_keys(own.keys, sample)
-        return (
-            Queue(
-                queue.step + enters.any(),
-                model.replace(queue.cache, jnp.arange(self.slots), enters, source),
-                where_rows(enters, first_batch(own, sizes, keys, pool.logits[staged]), queue.batch),
-                occupant,
-                place,
-                queue.waiting + enters.sum(dtype=jnp.int32),
-                pool,
-                queue.written,
-                queue.kept,
-            ),
-            own,
-            enters,
+        queue = queue._replace(
+            step=queue.step + enters.any(),
+            cache=model.replace(queue.cache, jnp.arange(self.slots), enters, source),
+            batch=where_rows(enters, first_batch(own, sizes, keys, pool.logits[staged]), queue.batch),
+            occupant=occupant,
+            place=place,
+            waiting=queue.waiting + enters.sum(dtype=jnp.int32),
+            pool=pool,
         )
+        return queue, own, enters
 
     def _read(self, model: AdaptedModel, request: Request, sizes: Sizes, first: Array) -> tuple[Any, PyTree]:
         each = jnp.arange(self.staged, dtype=jnp.int32)

@@ -72,11 +72,10 @@ def score_rows(
     given = _Given(jnp.where(real & in_range, tokens, 0), real)
     inputs = jnp.where(places + 1 < lengths[:, None], given.token.clip(0), 0)
     chunk = 1 if stepwise else max(1, min(_CHUNK_ROWS // rows, width // _MIN_CHUNKS))
-    logits_at, state = (
-        _stepping(model, request, inputs)
-        if stepwise
-        else _at_once(model, request, inputs, lengths, levels, chunk)
-    )
+    if stepwise:
+        logits_at, state = _stepping(model, request, inputs)
+    else:
+        logits_at, state = _at_once(model, request, inputs, lengths, levels, chunk)
     firsts = np.minimum(np.arange(0, width, chunk), width - chunk)  # The last may overlap the one before.
 
     @jax.checkpoint

@@ -22,7 +22,7 @@ from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.sampling import THREEFRY, Sampler
 from jfsm.decode.engine.step import Rules
 from jfsm.decode.inputs import tuning
-from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, read_guide, read_stops
+from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, read_guide
 from jfsm.decode.inputs.contexts import USUAL_TOKENS, Given, read_given
 from jfsm.decode.inputs.healing import Taken, healed, tokens_to_heal, unless_none
 from jfsm.decode.inputs.options import Constraints, Options, Prompt
@@ -77,18 +77,15 @@ def read_call(
     model = adapt(params)
     given = read_given(model, prompt, options, fsm)
     count, width = given.prompts.tokens.shape
-    given = given._replace(stops=read_stops(options.get("stop_at"), count))
     guide_of = _by_windows(model, fsm, count, options)
     guide = read_guide(None if guide_of else fsm, count, model, options)
-    given, taken = (
-        _check_windows(given, guide_of, options) if guide_of else _with_limits(given, guide, options)
-    )
+    if guide_of:
+        given, taken = _check_windows(given, guide_of, options)
+    else:
+        given, taken = _with_limits(given, guide, options)
 
-    room = int(given.max_tokens.max())
-    room, left = (
-        room if "max_tokens" in options else min(room, USUAL_TOKENS),
-        (given.bound or UNREACHABLE) - width,
-    )
+    room, left = int(given.max_tokens.max()), (given.bound or UNREACHABLE) - width
+    room = room if "max_tokens" in options else min(room, USUAL_TOKENS)
     if room > left and (given.is_traced or not (resumes or model.is_flexible or "max_tokens" not in options)):
         raise _too_long(given, width, room)
     given = healed(given._replace(prompts=tuning.fit_shapes(model, given.prompts, min(room, left))[0]), taken)

@@ -101,10 +101,8 @@ def fit_completions(model: AdaptedModel, given: Given, completions: Completions)
         # A model that steps reads every row's padding too. Any other needs each row alone to fit.
         longest = on_host(completions.lengths).reshape(len(given.unread), -1).max(axis=1)
         needed = tokens.shape[1] if model.forward is None else longest
-        fits, room = (
-            prompts.mask.sum(axis=1) + needed <= context,
-            context - tokens.shape[1] * (model.forward is None),
-        )
+        fits = prompts.mask.sum(axis=1) + needed <= context
+        room = context - tokens.shape[1] * (model.forward is None)
         if room > 0 and (is_traced(fits) or fits.all()):
             prompts = Prompts(prompts.tokens[:, -room:], prompts.mask[:, -room:], prompts.invalid)
             return given._replace(prompts=prompts.requiring(fits)), completions

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int
 
 from jfsm._errors import Error, UnsatisfiableError, raised_by
 from jfsm._tracing import arrays_for, is_traced
-from jfsm._values import NATURAL, as_list
+from jfsm._values import NATURAL
 from jfsm.decode.inputs.contexts import Given
 from jfsm.decode.inputs.options import Constraints, Options
 from jfsm.decode.model import AdaptedModel
@@ -20,7 +20,6 @@ from jfsm.matchers import (
     Marker,
     Matcher,
     SharedHealing,
-    StopLists,
     Table,
     Then,
     Together,
@@ -124,31 +123,6 @@ def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
     if is_shared and len(taken) * len(cuts.slot_size) > len(cuts.size):  # Then sharing takes fewer slots.
         return bridged_for_all(Then(SharedHealing(*fields), matcher), vocabulary)
     return Then(Healing(*fields), matcher)
-
-
-def read_stops(stop_at: Any, prompts: int) -> StopLists:
-    each = list(map(as_list, stop_at)) if isinstance(stop_at, list | tuple) else []
-    if not any(isinstance(own, list | tuple | set | frozenset) for own in each):
-        return StopLists((_read_stop_list(stop_at),), np.zeros(prompts, np.int32))
-    if len(each) != prompts:
-        raise Error(f"`stop_at` has {len(each)} lists for {prompts} prompts. Give one, or one for each.")
-    distinct: dict[tuple[bytes, ...], int] = {}
-    chosen = [distinct.setdefault(_read_stop_list(own), len(distinct)) for own in each]
-    return StopLists(tuple(distinct), np.array(chosen, np.int32))
-
-
-def _read_stop_list(stop_at: Any) -> tuple[bytes, ...]:
-    stops = () if stop_at is None else (stop_at,) if isinstance(stop_at, str) else stop_at
-    if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(s, str) for s in stops):
-        raise Error(
-            f"`stop_at` must be a string, a list of strings, or such a list for each prompt, not {stop_at!r}."
-        )
-    if "" in stops:
-        raise Error("A string in `stop_at` is empty, so it would stop every row before its first token.")
-    try:
-        return tuple(sorted({stop.encode() for stop in stops}))
-    except UnicodeEncodeError as error:
-        raise Error(f"`stop_at` holds {error.object!r}, which is not valid Unicode.") from None
 
 
 def _read_tables(fsm: Constraints, prompts: int, vocabulary: Vocabulary, first: int) -> list[TokenFSM]:

@@ -15,7 +15,7 @@ from jfsm._tracing import arrays_for, is_traced, is_under_jit
 from jfsm._values import read_count
 from jfsm.decode.engine.reading import Past
 from jfsm.decode.inputs.checksums import checksums
-from jfsm.decode.inputs.options import Options, Prompt
+from jfsm.decode.inputs.options import Options, Prompt, read_stops
 from jfsm.decode.inputs.prompts import read_prompts
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.prompts import Prompts
@@ -38,10 +38,10 @@ class Given(NamedTuple):
     bound: int | None  # on a row's tokens: that, or the model's
     unread: Int[Array | np.ndarray, "prompts"]  # the tokens at each one's end that no cache holds
     max_tokens: Any  # None until it is known
+    stops: StopLists
     context_lengths: Int[Array | np.ndarray, "prompts"] | None = None
     past: Past | None = None
     taken: Any = None  # the tokens that healing took from `prompts`, if any
-    stops: StopLists = StopLists(((),), np.zeros(1, np.int32))
 
     def take(self, rows: Int[np.ndarray, "rows"]) -> "Given":
         each = {name: getattr(self, name) for name in ("unread", "max_tokens", "context_lengths", "taken")}
@@ -68,17 +68,18 @@ def read_given(
     max_tokens = _read_max_tokens(options["max_tokens"], count) if "max_tokens" in options else None
     others = [value for name, value in options.items() if name != "chat_options"]
     traced, bound = is_under_jit() or is_traced((model, prompts, fsm, others)), model.kind.context_length
+    stops = read_stops(options.get("stop_at"), count)
+    given = Given(prompts, single, width, traced, None, bound, own, max_tokens, stops)
     if context is None:
-        return Given(prompts, single, width, traced, None, bound, own, max_tokens)
+        return given
     max_len = None if context._grows else context.tokens.shape[1]
     most = 0 if scores else USUAL_TOKENS if max_tokens is None else int(max_tokens.max())
     prompts = _after(context, prompts, (max_len or bound), most)
     xp, row = arrays_for((prompts, context._unread)), np.arange(count, dtype=np.int32) % len(context.lengths)
     unread, lengths = (xp.asarray(field)[row] for field in (context._unread, context.lengths))
     past = None if context._cache is None else Past(context._cache, row)
-    return Given(
-        prompts, single, width, traced, max_len, max_len or bound, own + unread, max_tokens, lengths, past
-    )
+    given = given._replace(prompts=prompts, unread=own + unread, context_lengths=lengths, past=past)
+    return given._replace(max_len=max_len, bound=max_len or bound)
 
 
 def _read_max_tokens(value: Any, count: int) -> Int[np.ndarray, "prompts"]:

@@ -6,15 +6,17 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
+import numpy as np
 from interegular import FSM
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
-from jfsm._errors import UnsupportedError, raised_by
+from jfsm._errors import Error, UnsupportedError, raised_by
 from jfsm._progress import showing
 from jfsm._values import as_list, read_count, read_flag
 from jfsm.automata import Automaton
 from jfsm.decode.results.context import Context
 from jfsm.grammars import Grammar
+from jfsm.matchers import StopLists
 from jfsm.processors import Processor
 from jfsm.tokens import TokenFSM
 
@@ -118,3 +120,28 @@ def public(refuses: str = "") -> Callable[[Function], Function]:
         return typing.cast(Function, call)
 
     return decorate
+
+
+def read_stops(stop_at: Any, prompts: int) -> StopLists:
+    each = list(map(as_list, stop_at)) if isinstance(stop_at, list | tuple) else []
+    if not any(isinstance(own, list | tuple | set | frozenset) for own in each):
+        return StopLists((_read_stop_list(stop_at),), np.zeros(prompts, np.int32))
+    if len(each) != prompts:
+        raise Error(f"`stop_at` has {len(each)} lists for {prompts} prompts. Give one, or one for each.")
+    distinct: dict[tuple[bytes, ...], int] = {}
+    chosen = [distinct.setdefault(_read_stop_list(own), len(distinct)) for own in each]
+    return StopLists(tuple(distinct), np.array(chosen, np.int32))
+
+
+def _read_stop_list(stop_at: Any) -> tuple[bytes, ...]:
+    stops = () if stop_at is None else (stop_at,) if isinstance(stop_at, str) else stop_at
+    if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(s, str) for s in stops):
+        raise Error(
+            f"`stop_at` must be a string, a list of strings, or such a list for each prompt, not {stop_at!r}."
+        )
+    if "" in stops:
+        raise Error("A string in `stop_at` is empty, so it would stop every row before its first token.")
+    try:
+        return tuple(sorted({stop.encode() for stop in stops}))
+    except UnicodeEncodeError as error:
+        raise Error(f"`stop_at` holds {error.object!r}, which is not valid Unicode.") from None

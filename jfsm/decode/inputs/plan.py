@@ -85,10 +85,8 @@ class _Planner:
             capacity = round_up(self.room, least)
             # Beside a cache for every row these arrays are small, so most calls get the same shapes.
             if not (search or self.slots or "top_logprobs" in options):
-                prompts, capacity = (
-                    prompts.widened(round_up(prompts.tokens.shape[1], _LEAST_WIDTH)),
-                    max(capacity, USUAL_TOKENS),
-                )
+                prompts = prompts.widened(round_up(prompts.tokens.shape[1], _LEAST_WIDTH))
+                capacity = max(capacity, USUAL_TOKENS)
         rules = dataclasses.replace(request.rules, room=np.int32(self.room))
         request = request._replace(prompts=prompts, sampler=sampler, rules=rules)
         drafting = tuning.drafting(model, self.rows, 0 if search else options.get("draft_tokens"), capacity)

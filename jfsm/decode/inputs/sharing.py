@@ -72,10 +72,8 @@ def shared_prefixes(
             continue
         first, tokens = np.resize(first, rows), np.resize(groups.tokens, rows)
         ends = (np.arange(width)[None] - (lengths[first] - tokens)[:, None]).clip(0)
-        texts, left = (
-            np.take_along_axis(prompts.tokens[first], ends, 1),
-            (tokens - read[first]).astype(np.int32),
-        )
+        texts = np.take_along_axis(prompts.tokens[first], ends, 1)
+        left = (tokens - read[first]).astype(np.int32)
         past = Past(None, row % rows, bool(forks), _members(row, rows, groups.sizes.max()) if forks else None)
         max_len, chunk = tuning.cache_length(model, rows, own, True), tuning.chunk(model, rows, left.max())
         levels.append(Level(texts, left, first, past, max_len, chunk))

@@ -48,9 +48,8 @@ def concatenated(parts: list[Generation]) -> Generation:
     """Flat rows, without their contexts."""
     width = max(part.tokens.shape[1] for part in parts)
     bare = [with_width(dataclasses.replace(part, context=None), width) for part in parts]
-    return (
-        bare[0] if len(bare) == 1 else jax.tree.map(lambda *rows: arrays_for(rows).concatenate(rows), *bare)
-    )
+    xp = arrays_for(bare)
+    return bare[0] if len(bare) == 1 else jax.tree.map(lambda *rows: xp.concatenate(rows), *bare)
 
 
 def finished(

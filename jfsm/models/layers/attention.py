@@ -62,11 +62,8 @@ def groups_of(cache: Cache, prefix: Prefix) -> Groups:
         return Groups(
             parent.filled, cache.position - parent.start.repeat(batch // len(parent.start)), None, None
         )
-    seats = (
-        jnp.zeros(batch, jnp.int32)
-        .at[members.ravel()]
-        .set(jnp.arange(members.size, dtype=jnp.int32), mode="drop")
-    )
+    each = jnp.arange(members.size, dtype=jnp.int32)
+    seats = jnp.zeros(batch, jnp.int32).at[members.ravel()].set(each, mode="drop")
     return Groups(parent.filled, cache.position - parent.start[seats // members.shape[1]], members, seats)
 
 
