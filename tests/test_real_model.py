@@ -73,11 +73,10 @@ def test_a_second_run_of_the_command_compiles_nothing(tmp_path):
 def test_the_command_reports_bad_input_and_unfinished_text(capsys):
     assert cli.main(["x", "--regex", r"(a)\1"]) == 2
     assert "reference" in capsys.readouterr().err
-    assert (
-        cli.main(["x", "--model", str(MODELS / "llama"), "--regex", "[0-9]{300}", "--max-tokens", "9"]) == 1
-    )
+    short = ["x", "--model", str(MODELS / "llama"), "--max-tokens", "9", "--regex"]
+    assert cli.main([*short, "[0-9]{30}"]) == 1
     assert "--max-tokens" in capsys.readouterr().err
-    assert cli.main(["x", "--model", str(MODELS / "llama"), "--regex", "[0-9]{256}[0-9]{44}|[0-9]{256}"]) == 1
+    assert cli.main([*short, "[0-9]{9}[0-9]{4}|[0-9]{9}"]) == 1
 
 
 @pytest.mark.parametrize(

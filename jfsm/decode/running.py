@@ -58,7 +58,9 @@ def checked_plan(
     # A traced call may be meant for other devices than these.
     if call.given.is_traced or (needed := memory.needed_bytes(call.model, plan)) <= available:
         return plan
-    advice = advice or "No `batch_size` would fit: ask for fewer rows or tokens, or use `generate_batches`."
+    advice = (
+        advice or "No `batch_size` would fit: lower `num_samples` or `max_tokens`, or give fewer prompts."
+    )
     for batch in () if search else (1 << n for n in reversed(range((plan.rows // unit - 1).bit_length()))):
         smaller = call._replace(options={**call.options, "batch_size": batch * unit})
         if memory.fits(call.model, planned(smaller, window, room, size, None)):
