@@ -87,10 +87,8 @@ def report(stage: str, done: int, total: int) -> None:
 @contextlib.contextmanager
 def compiling(is_so: bool) -> Iterator[None]:
     activity = _activity.get() or _Activity()
-    before, activity.is_compiling = (
-        activity.is_compiling,
-        activity.is_compiling or (is_so and _started.get() != math.inf),
-    )
+    before = activity.is_compiling
+    activity.is_compiling |= is_so and _started.get() != math.inf
     try:
         yield
     finally:

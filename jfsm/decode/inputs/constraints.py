@@ -121,7 +121,10 @@ def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
     cuts = suffixes(vocabulary)
     fields = taken, guide.must_cross(taken, given.max_tokens), spellings(vocabulary), cuts
     if is_shared and len(taken) * len(cuts.slot_size) > len(cuts.size):  # Then sharing takes fewer slots.
-        return bridged_for_all(Then(SharedHealing(*fields), matcher), vocabulary)
+        # The slots depend only on whether any row heals, so one row stands for all, and one program serves.
+        healing = SharedHealing(*fields)
+        one = healing._replace(taken=taken.max(keepdims=True), must_cross=healing.must_cross[:1])
+        return bridged_for_all(Then(one, matcher), vocabulary)._replace(first=healing)
     return Then(Healing(*fields), matcher)
 
 
