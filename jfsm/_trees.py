@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 Tree = TypeVar("Tree")
 
@@ -17,6 +17,11 @@ def where_rows(condition: Bool[Array, "batch"], chosen: Tree, others: Tree) -> T
         return jnp.where(jnp.expand_dims(condition, range(1, old.ndim)), new.astype(old.dtype), old)
 
     return jax.tree.map(select, chosen, others)
+
+
+def pick_rows(tree: Tree, shape: tuple[int, ...], index: Int[Array, "*picked"]) -> Tree:
+    """By their places among all the rows, which have the leading axes `shape`."""
+    return jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :])[index], tree)
 
 
 def for_rows(tree: Tree, rows: int) -> Tree:

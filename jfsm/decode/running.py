@@ -74,9 +74,12 @@ def checked_plan(
 
 def run(call: Call, plan: Plan, rows: int, passes: int | None = None) -> Iterator[Snapshot]:
     """The first `rows` of a plan at its end, and if `passes` is given, after at most so many."""
-    snapshots = iter([run_traced(call.model, plan)]) if call.given.is_traced else None
-    most = tuning.passes_at_once(call.model, plan.rows)
-    for now in snapshots or run_eagerly(call.model, plan, min(passes or most, most)):
+    if call.given.is_traced:
+        snapshots: Iterator[Snapshot] = iter([run_traced(call.model, plan)])
+    else:
+        most = tuning.passes_at_once(call.model, plan.rows)
+        snapshots = run_eagerly(call.model, plan, min(passes or most, most))
+    for now in snapshots:
         context = None
         if now.is_last and call.options.get("keep_context"):
             fixed, prompts = call.given.max_len, plan.request.prompts
@@ -134,9 +137,10 @@ def _next_to_go_on(call: Call, whole: Generation, first_row: int) -> tuple[Int[n
 def longer_room(call: Call, prompts: Window, room: int) -> int:
     """A model that needs exact shapes pays for all its room in every pass, so its room grows by less."""
     given, growth = call.given, 2 if call.model.kind.needs_exact_shapes else 4
-    left = (given.bound or np.inf) - given.prompts.mask[prompts].sum(axis=1).max()
-    left = np.inf if call.model.is_flexible else left
-    return int(min(growth * round_up(room, 64), given.max_tokens[prompts].max(), left))
+    longer = min(growth * round_up(room, 64), given.max_tokens[prompts].max())
+    if given.bound and not call.model.is_flexible:  # Its padding counts towards the bound too.
+        longer = min(longer, given.bound - given.prompts.mask[prompts].sum(axis=1).max())
+    return int(longer)
 
 
 def results(call: Call, single: bool) -> Callable[[list[Generation], Window], Generation]:

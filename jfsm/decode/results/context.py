@@ -15,6 +15,7 @@ from jfsm._errors import Error
 from jfsm._meshes import gathered, replicated
 from jfsm._programs import program
 from jfsm._tracing import is_traced
+from jfsm._trees import pick_rows
 from jfsm.tokens import Vocabulary
 
 Index: TypeAlias = int | slice | Sequence[int] | Int[ArrayLike, "*rows"]
@@ -73,8 +74,7 @@ def shared_out(context: Context, mesh: AbstractMesh) -> Context:
 
 @program(place=shared_out)
 def _picked(context: Context, index: Int[Array, "picked"]) -> Context:
-    rows, axes = context.lengths.size, context.lengths.ndim  # Under `vmap` or `scan` it gains an axis.
-    picked = jax.tree.map(lambda leaf: leaf.reshape(rows, *leaf.shape[axes:])[index], context)
+    picked = pick_rows(context, context.lengths.shape, index)  # Under `vmap` or `scan` it gains an axis.
     return dataclasses.replace(picked, _failed=picked._failed | (index < 0))
 
 

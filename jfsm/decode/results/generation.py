@@ -20,6 +20,7 @@ from jaxtyping import Bool, Float, Int
 from jfsm._errors import Error
 from jfsm._programs import program
 from jfsm._tracing import is_traced
+from jfsm._trees import pick_rows
 from jfsm.automata import Automaton
 from jfsm.decode.results import display
 from jfsm.decode.results.context import Context, Index, read_index
@@ -229,8 +230,7 @@ class Generation:
 
 @program()
 def _picked(generation: Generation, index: Int[Array, "*picked"]) -> Generation:
-    rows, axes = generation.lengths.size, generation.lengths.ndim
-    picked = jax.tree.map(lambda leaf: leaf.reshape(rows, *leaf.shape[axes:])[index], generation)
+    picked = pick_rows(generation, generation.lengths.shape, index)
     return dataclasses.replace(
         picked, finish_reason=jnp.where(index < 0, np.int32(Finish.ERROR), picked.finish_reason)
     )
