@@ -1,7 +1,7 @@
-"""Compiles `generate` at Llama-3-8B's shape for an H100, and reports what the compiler made of it.
+"""Compiles `generate` and `score` at real shapes for H100s, and reports what the compiler made of them.
 
-It needs the `cuda` extra, but no GPU. Nothing is run. It exits with 1 if a step has a branch or an inner
-loop, or copies the cache or a weight.
+It needs the `cuda` extra, but no GPU. Nothing is run. It exits with 1 if a step is not one CUDA graph, or has
+a branch or an inner loop, or copies the cache or a weight, or if a mesh gathers a weight in a step.
 """
 
 import os
@@ -9,40 +9,26 @@ import os
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import argparse
+import collections
 import itertools
 import math
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import topologies
+from jax.sharding import Mesh
 
 import jfsm
-from bench import subjects
+from bench import h100, subjects
 from bench.hlo import Program
-from jfsm.decode.inputs import tuning
+from bench.thunks import launches
 from jfsm.models.decoder import Decoder
 from jfsm.models.families import read_config
-from jfsm.models.layers import cudnn
 from jfsm.models.modules import plain
 from jfsm.models.weights import weight_shapes
 
-CARD = """
-gpu_device_info {
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 cuda_compute_capability { major: 9 }
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84942979072
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-}
-platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 22 } runtime_version { major: 13 }
-"""
 SAMPLERS = {
     "greedy": {},
     "temperature": {"temperature": 0.8},
@@ -50,177 +36,218 @@ SAMPLERS = {
     "top-p": {"temperature": 0.8, "top_p": 0.9},
 }
 SHAPES = {
-    "llama": subjects.LLAMA_8B_SHAPE,
+    "8b": subjects.LLAMA_8B_SHAPE,
+    "70b": subjects.LLAMA_70B_SHAPE,
+    "0.6b": subjects.QWEN3_SMALL_SHAPE,
     "experts": subjects.QWEN3_MOE_SHAPE,
     "recurrent": subjects.QWEN3_5_SHAPE,
 }
 PASSES = ("plain", "drafts", "refilled", "long cache")
+MESHES = [
+    ("70b", {"model": 4}),
+    ("70b", {"fsdp": 4}),
+    ("70b", {"fsdp": 2, "model": 2}),
+    ("70b", {"data": 2, "model": 2}),
+    ("experts", {"expert": 4}),
+    ("experts", {"fsdp": 2, "expert": 2}),
+]
 _LONG_CACHE = 8  # times `max_tokens`
 _DEEP = 8, 12  # layers. With fewer, reading the prompts takes more memory than the caches.
 _REFILLS = 4  # prompts for each slot
 
 
-def model(layers: int, positions: int, options: argparse.Namespace) -> Decoder:
-    shape = {
+class Step:
+    """`generate`, compiled for a model with so many layers."""
+
+    def __init__(
+        self, options: argparse.Namespace, layers: int, prompts: int, mesh: Mesh | None = None, **call: Any
+    ) -> None:
+        def generate(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
+            return jfsm.generate(params, table, prompts, key=key if is_sampled else None, **call)
+
+        call = {"max_tokens": options.max_tokens, "heal": options.heal, "draft_tokens": 0} | call
+        is_sampled = "temperature" in call
+        self.rows = call.get("batch_size") or prompts * call.get("num_samples", 1)
+        self.params = model(options, layers, mesh)
+        grammar, schema = subjects.JSON_GRAMMAR, subjects.PERSON
+        table = jfsm.compile(
+            jfsm.from_gbnf(grammar) if options.grammar else jfsm.json_schema(schema), self.params
+        )
+        ids = jnp.zeros((prompts, options.prompt_tokens), jnp.int32)
+        self.lowered = h100.lower(generate, self.params, table, ids, jax.random.key(0))
+        self.compiled = h100.compiled(self.lowered)
+        self.program = Program(self.compiled.text)
+        self.kernels = sum(times for _, times in self.program.kernels())
+        if options.dump:
+            options.dump.mkdir(parents=True, exist_ok=True)
+            name = ", ".join(f"{a}={b}" for a, b in ({"layers": layers, "prompts": prompts} | call).items())
+            name += "".join(f", {a}={b}" for a, b in (mesh.shape if mesh else {}).items())
+            (options.dump / f"{name}.txt").write_text(self.compiled.text)
+            (options.dump / f"{name}.thunks").write_text(self.compiled.thunks)
+
+    def launches(self, flags: dict[str, str] | None = None) -> tuple[int, int, int]:
+        compiled = h100.compiled(self.lowered, flags) if flags else self.compiled
+        return launches(compiled.thunks, {each.name for each in Program(compiled.text).body()})
+
+    def weights(self) -> int:
+        """The bytes that a step reads of them, if it reads every expert."""
+        weights = plain(self.params)
+        read = weights | {"embedding": None} if "head" in weights else weights  # but for a row
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(read))
+
+    def faults(self) -> list[str]:
+        program, params = self.program, self.params
+        matrices = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim >= 2]
+        shards = [leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape for leaf in matrices]
+        dtypes = ["s8" if leaf.dtype == jnp.int8 else "bf16" for leaf in matrices]
+        cache = jax.eval_shape(lambda params: params.new_cache(self.rows, 128), params)
+        keys = next(layer.keys for layer in cache.layers if hasattr(layer, "keys"))
+        own_keys = keys.sharding.shard_shape(keys.shape) if matrices[0].sharding else keys.shape
+
+        def is_stored(dtype: str, shape: tuple[int, ...], _: str) -> bool:
+            """A weight or its shard, or 128 or more slots of a cache, with its axes in any order."""
+            sizes = {math.prod(x) for x in (*shards, *(x.shape for x in matrices)) if set(x) & set(shape)}
+            is_cache = (
+                len(shape) > 2 and shape[-1] == own_keys[-1] and math.prod(shape) >= math.prod(own_keys)
+            )
+            return dtype in ("bf16", "s8") and (is_cache or math.prod(shape) in sizes)
+
+        def stored(instructions: Any) -> set[str]:
+            return {each.name for each in instructions if any(is_stored(*array) for array in each.arrays)}
+
+        opcodes, (graphs, others, _) = [each.opcode for each in program.body()], self.launches()
+        found = {
+            "branches": opcodes.count("conditional"),
+            "inner loops": opcodes.count("while"),
+            "copies": stored(program.copies(0)),
+            "widened weights": {each.name for each in program.widened(set(zip(dtypes, shards, strict=True)))},
+            "gathered weights or caches": stored(each for _, each in program.collectives()),
+            "rematerialisations": self.compiled.log.count("rematerialization"),
+            # XLA keeps collectives out of graphs, unless its flag says otherwise.
+            "launches beside one graph": 0 if program.collectives() else graphs + others - 1,
+        }
+        return [f"{name}: {each}" for name, each in found.items() if each]
+
+
+def model(options: argparse.Namespace, layers: int, mesh: Mesh | None = None) -> Decoder:
+    changes = {
         "num_hidden_layers": layers,
-        "max_position_embeddings": positions,
+        "max_position_embeddings": 1 << 15,
         "vocab_size": options.vocabulary,
     }
-    config = read_config(SHAPES[options.shape] | shape)
-    weights = weight_shapes(config, jnp.bfloat16, quantized=options.int8)
+    config = read_config(SHAPES[options.shape] | changes)
+    weights = weight_shapes(config, jnp.bfloat16, mesh, quantized=options.int8)
     return Decoder(config, weights, subjects.made_up(config.vocab_size))
 
 
-def compile_for_card(function: Callable[..., Any], *arguments: Any) -> Any:
-    (device,) = topologies.get_topology_desc("h100", "cuda", target_config=CARD, topology="1x1x1").devices
-    placed = jax.sharding.make_single_device_sharding(device)
-    likes = jax.tree.map(
-        lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed), arguments
-    )
-    return jax.jit(function).lower(*likes).compile({"xla_gpu_autotune_level": "0"})
+def changed(options: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+    return argparse.Namespace(**vars(options) | changes)
 
 
-def max_tokens(passes: str, options: argparse.Namespace) -> int:
-    return options.max_tokens * (_LONG_CACHE if passes == "long cache" else 1)
-
-
-def compile_generate(
-    params: Decoder, batch: int, passes: str, sampler: str, options: argparse.Namespace
-) -> Any:
-    def generate(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
-        return jfsm.generate(
-            params,
-            table,
-            prompts,
-            max_tokens=max_tokens(passes, options),
-            heal=options.heal,
-            draft_tokens=options.draft_tokens if passes == "drafts" else 0,
-            batch_size=batch if passes == "refilled" else None,
-            key=key if SAMPLERS[sampler] else None,
-            **SAMPLERS[sampler],
-        )
-
-    constraint = (
-        jfsm.from_gbnf(subjects.JSON_GRAMMAR) if options.grammar else jfsm.json_schema(subjects.PERSON)
-    )
-    table = jfsm.compile(constraint, params)
-    prompts = jnp.zeros((batch * (_REFILLS if passes == "refilled" else 1), options.prompt_tokens), jnp.int32)
-    return compile_for_card(generate, params, table, prompts, jax.random.key(0))
-
-
-def kernels(program: Program) -> int:
-    return sum(times for _, times in program.kernels())
-
-
-def temporaries(compiled: Any) -> float:
-    return compiled.memory_analysis().temp_size_in_bytes / 1e9
-
-
-def faults(program: Program, params: Decoder, batch: int) -> tuple[int, int, int]:
-    """Branches, inner loops, and copies of the cache or a weight, in all the stages."""
-    matrices = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim >= 2]
-    weights = {("s8" if leaf.dtype == jnp.int8 else "bf16", leaf.shape) for leaf in matrices}
-    cache = jax.eval_shape(lambda params: params.new_cache(batch, params.context_length), params)
-    keys = next(layer.keys for layer in cache.layers if hasattr(layer, "keys"))
-    opcodes, copies = [], 0
-
-    def is_stored(shape: tuple[int, ...]) -> bool:
-        """A weight, or 128 or more slots of a cache, with its axes in any order."""
-        is_cache = keys.shape[-1] in shape and math.prod(shape) >= 128 * keys.size // keys.shape[2]
-        return is_cache or math.prod(shape) in {
-            leaf.size for leaf in matrices if set(leaf.shape) & set(shape)
-        }
-
-    for stage in program.stages:
-        opcodes += [each.opcode for each in program.body(stage)]
-        large = program.copies(0, stage)
-        copied = (each for each in large if any(is_stored(shape) for _, shape, _ in each.arrays))
-        copies += len({*copied, *program.widened(weights, stage)})
-    return opcodes.count("conditional"), opcodes.count("while"), copies
-
-
-def report_steps(options: argparse.Namespace) -> bool:
-    """Gives whether every program is free of faults."""
-    read = plain(model(options.layers, 1, options)) | {"embedding": None}  # but for a row
-    weights, is_sound = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(read)), True
-    print(f"A step of {options.layers} layers, whose weights take {weights / 1e9:.2f} GB.")
-    print("batch  passes      sampler      kernels a layer  a step  branches  inner loops  copies", end="")
-    print("  temporaries  bytes moved ÷ weights, by stage")
+def steps(options: argparse.Namespace) -> list[str]:
+    print(f"A step of {options.layers} layers. Bytes are for its first and last step, over the weights'.")
+    print("batch  passes      sampler      kernels a layer  outside  graphs  waits", end="")
+    print("  with the flag  temporaries  bytes")
+    faults = []
     for batch, passes in itertools.product(options.batches, options.passes):
-        positions, per_layer = options.prompt_tokens + max_tokens(passes, options), None
-        params, deeper = (model(options.layers + more, positions, options) for more in (0, 1))
+        prompts, per_layer = batch * (_REFILLS if passes == "refilled" else 1), None
+        call = {
+            "max_tokens": options.max_tokens * (_LONG_CACHE if passes == "long cache" else 1),
+            "draft_tokens": options.draft_tokens if passes == "drafts" else 0,
+            "batch_size": batch if passes == "refilled" else None,
+        }
         for sampler in options.samplers if passes == "plain" else options.samplers[-1:]:
-            compiled = compile_generate(params, batch, passes, sampler, options)
-            if options.dump:
-                options.dump.mkdir(parents=True, exist_ok=True)
-                (options.dump / f"batch {batch}, {passes}, {sampler}.txt").write_text(compiled.as_text())
-            program = Program(compiled.as_text())
+            step = Step(options, options.layers, prompts, **call, **SAMPLERS[sampler])
             if per_layer is None:
-                text = compile_generate(deeper, batch, passes, sampler, options).as_text()
-                per_layer = kernels(Program(text)) - kernels(program)
-            branches, loops, copies = faults(program, params, batch)
-            moved = " ".join(f"{program.bytes_moved(stage) / weights:.2f}" for stage in program.stages)
+                deeper = Step(options, options.layers + 1, prompts, **call, **SAMPLERS[sampler])
+                per_layer = deeper.kernels - step.kernels
+            (graphs, _, waits), flagged = step.launches(), step.launches(subjects.LOOP_IN_GRAPH)[2]
+            first = options.prompt_tokens / (options.prompt_tokens + call["max_tokens"])
+            moved = [step.program.bytes_moved(filled=filled) / step.weights() for filled in (first, 1)]
+            outside = step.kernels - options.layers * per_layer
             print(
-                f"{batch:5}  {passes:10}  {sampler:11}  {per_layer:15}  {kernels(program):6}  {branches:8}  "
-                f"{loops:11}  {copies:6}  {temporaries(compiled):8.2f} GB  {moved}",
-                flush=True,
+                f"{batch:5}  {passes:10}  {sampler:11}  {per_layer:15}  {outside:7}  {graphs:6}  {waits:5}  "
+                f"{flagged:13}  {step.compiled.temporaries:8.2f} GB  {moved[0]:.2f} {moved[1]:.2f}"
             )
-            is_sound &= not (branches or loops or copies)
-    return is_sound
+            faults += step.faults() + ["waits with the flag"] * flagged
+    return faults
 
 
-def report_samples(options: argparse.Namespace) -> bool:
-    """16 samples of each of 16 prompts, as in an RL rollout. Gives whether the program is free of faults."""
-
-    def generate(params: Decoder, table: Any, prompts: jax.Array, key: jax.Array) -> jfsm.Generation:
-        return jfsm.generate(params, table, prompts, key=key, num_samples=16, max_tokens=options.max_tokens)
-
-    figures, prompts = [], jnp.zeros((16, options.samples_after), jnp.int32)
-    for layers in _DEEP:
-        params = model(layers, options.samples_after + options.max_tokens, options)
-        table = jfsm.compile(jfsm.json_schema(subjects.PERSON), params)
-        compiled = compile_for_card(generate, params, table, prompts, jax.random.key(0))
-        program = Program(compiled.as_text())
-        figures.append(
-            (temporaries(compiled), program.bytes_moved(program.stages[-1]) / 1e9, kernels(program))
-        )
-        if options.dump:
-            options.dump.mkdir(parents=True, exist_ok=True)
-            (options.dump / f"samples, {layers} layers.txt").write_text(compiled.as_text())
-    held, moved, count = (
-        (deeper - first) / (_DEEP[1] - _DEEP[0]) for first, deeper in zip(*figures, strict=True)
-    )
-    found = faults(program, params, 16 * 16)
-    print(f"\n16 samples of {options.max_tokens} tokens after each of 16 prompts of {options.samples_after}.")
+def samples(options: argparse.Namespace) -> list[str]:
+    """As in an RL rollout."""
+    long = changed(options, prompt_tokens=2048)
+    shallow, deep = (Step(long, layers, 16, num_samples=16, temperature=1.0) for layers in _DEEP)
+    figures = ((x.compiled.temporaries, x.program.bytes_moved() / 1e9, x.kernels) for x in (shallow, deep))
+    held, moved, count = ((more - less) / (_DEEP[1] - _DEEP[0]) for less, more in zip(*figures, strict=True))
+    print(f"16 samples of {options.max_tokens} tokens after each of 16 prompts of 2,048.")
     print(
-        f"A layer: {held:.2f} GB of temporaries, {moved:.2f} GB moved in the last step, {count:.0f} kernels."
+        f"A layer: {held:.2f} GB of temporaries, {moved:.3f} GB moved in the last step, {count:.0f} kernels."
     )
-    print("Branches, inner loops and copies:", *found)
-    return not any(found)
+    return deep.faults()
 
 
-def report_long_prompts(options: argparse.Namespace) -> None:
-    def generate(params: Decoder, prompts: jax.Array, _: object = None) -> jfsm.Generation:
-        return jfsm.generate(params, None, prompts, max_tokens=64, draft_tokens=0)
-
+def scoring_temporaries(
+    params: Decoder, rows: int, length: int, new: int, *, gradient: bool
+) -> h100.Compiled:
     def score(params: Decoder, prompts: jax.Array, answers: jfsm.Generation) -> jax.Array:
         return jfsm.score(params, None, prompts, answers).logprobs.sum()
 
-    programs = {"generate": generate, "score": score, "its gradient": jax.grad(score)}
-    if options.int8:
-        del programs["its gradient"]
-    print(f"\nTemporaries for 8 prompts, with {options.layers} layers.")
-    print("tokens", *(f"{name:>14}" for name in programs))
-    for length in options.long_prompts:
-        params, prompts = model(options.layers, length + 64, options), jnp.zeros((8, length), jnp.int32)
-        arguments = params, prompts, jax.eval_shape(generate, params, prompts)
-        sizes = (temporaries(compile_for_card(each, *arguments)) for each in programs.values())
-        print(f"{length:6}", *(f"{size:11.2f} GB" for size in sizes), flush=True)
+    prompts = jnp.zeros((rows, length), jnp.int32)
+    answers = jax.eval_shape(
+        lambda *given: jfsm.generate(given[0], None, given[1], max_tokens=new), params, prompts
+    )
+    answers = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), answers)
+    return h100.compiled(h100.lower(jax.grad(score) if gradient else score, params, prompts, answers))
+
+
+def long_prompts(options: argparse.Namespace) -> list[str]:
+    print(f"Temporaries for 8 prompts, with {options.layers} layers.")
+    print("tokens   generate      score  its gradient")
+    params = model(options, options.layers)
+    for length in options.lengths:
+        sizes = [Step(changed(options, prompt_tokens=length), options.layers, 8, max_tokens=64).compiled]
+        for gradient in (False,) if options.int8 else (False, True):
+            sizes.append(scoring_temporaries(params, 8, length, 64, gradient=gradient))
+        print(f"{length:6}", *(f"{each.temporaries:7.2f} GB" for each in sizes))
+    return []
+
+
+def experts(options: argparse.Namespace) -> list[str]:
+    options = changed(options, shape="experts")
+    faults = steps(changed(options, batches=[1, 256], passes=["plain"], samplers=["greedy"]))
+    gradient = scoring_temporaries(model(options, options.layers), 1, 32, 32, gradient=True)
+    print(f"The gradient of `score` on 64 tokens: {gradient.temporaries:.2f} GB of temporaries.")
+    return faults
+
+
+def meshes(options: argparse.Namespace) -> list[str]:
+    print("Batch 64 on four cards. Gradients are of `score` on 8 rows of 2,048 tokens.")
+    faults = []
+    for shape, sizes in MESHES:
+        own, mesh = changed(options, shape=shape), h100.mesh(**sizes)
+        whole = jax.tree.leaves(model(own, SHAPES[shape]["num_hidden_layers"], mesh))
+        share = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in whole) / sum(x.size for x in whole)
+        pair = [Step(own, layers, 64, mesh) for layers in (options.layers, options.layers + 1)]
+        less, more = (collections.Counter(kind for kind, _ in x.program.collectives()) for x in pair)
+        outside = less - collections.Counter({kind: n * options.layers for kind, n in (more - less).items()})
+        gradients = [scoring_temporaries(x.params, 8, 1984, 64, gradient=True) for x in pair]
+        print(f"{shape} on {sizes}: each card holds {share:.3f} of the weights.")
+        print(f"  collectives a layer: {dict(more - less)}, and outside the layers: {dict(outside)}")
+        for name, flags in {"by default": None, "with the flag": subjects.LOOP_IN_GRAPH}.items():
+            print("  {}: {} graphs, {} other launches and {} waits".format(name, *pair[0].launches(flags)))
+        held = gradients[1].temporaries - gradients[0].temporaries
+        print(f"  the gradient's temporaries a layer: {held:.2f} GB")
+        faults += pair[0].faults() + ["the gradient rematerialises"] * (
+            "rematerialization" in gradients[0].log
+        )
+    return faults
 
 
 def main() -> int:
+    sections = {each.__name__: each for each in (steps, samples, experts, meshes, long_prompts)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, nargs="*", default=[1, 8, 64])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)} (all)")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64])
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
     parser.add_argument(
         "--samplers",
@@ -229,10 +256,9 @@ def main() -> int:
         default=list(SAMPLERS),
         help="all but plain passes use only the last",
     )
-    parser.add_argument("--long-prompts", type=int, nargs="*", default=[4096, 8192, 16384], metavar="TOKENS")
-    parser.add_argument("--samples-after", type=int, default=2048, metavar="TOKENS", help="0 leaves them out")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 8192, 16384], help="of long prompts")
     parser.add_argument("--layers", type=int, default=2, help="the real model has 32, which compile slowly")
-    parser.add_argument("--shape", choices=SHAPES, default="llama")
+    parser.add_argument("--shape", choices=SHAPES, default="8b")
     parser.add_argument("--vocabulary", type=int, default=131_072)
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--max-tokens", type=int, default=512)
@@ -242,25 +268,20 @@ def main() -> int:
     parser.add_argument(
         "--heal", action=argparse.BooleanOptionalAction, help="by default, as `generate` does"
     )
-    parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
+    parser.add_argument("--dump", type=Path, help="a folder for the compiled programs and their thunks")
     options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
 
-    mock.patch.object(tuning, "_device", return_value=tuning._ACCELERATOR).start()
-    # Both JAX and jfsm ask the local device whether cuDNN can run.
-    mock.patch.object(cudnn, "_widest_head", return_value=256).start()
-    mock.patch.multiple(
-        "jax._src.cudnn.fused_attention_stablehlo",
-        check_cudnn_version=lambda: 92200,
-        check_compute_capability=lambda least: float(least) <= 9,
-        is_cuda_compute_capability_equal=lambda capability: float(capability) == 9,
-    ).start()
-
+    h100.as_default_device()
+    sys.stdout.reconfigure(line_buffering=True)
     print("Compiled, not run.")
-    is_sound = report_steps(options)
-    if options.samples_after:
-        is_sound &= report_samples(options)
-    if options.long_prompts:
-        report_long_prompts(options)
+    is_sound = True
+    for name in options.sections or sections:
+        print(f"\n== {name}")
+        for fault in sections[name](options):
+            print("Fault:", fault)
+            is_sound = False
     return int(not is_sound)
 
 

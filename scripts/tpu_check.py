@@ -44,7 +44,6 @@ SCHEMA = {
 SAMPLERS = {"greedy": None, "temperature": {"temperature": 0.8}, "top-p": {"temperature": 0.8, "top_p": 0.9}}
 CHIP_BYTES = 16e9
 MAX_OVERHEAD = 0.01
-COLLECTIVE = re.compile(r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?")
 
 
 def cycles(program: Program) -> int:
@@ -56,13 +55,8 @@ def cycles(program: Program) -> int:
 
 
 def collectives(program: Program) -> collections.Counter[str]:
-    counts: collections.Counter[str] = collections.Counter()
-    for instruction, times in program.step():
-        for each in program.with_fused(instruction):
-            if found := COLLECTIVE.fullmatch(each.opcode):
-                dtype, shape, _ = each.arrays[0]
-                counts[f"{found[1]} {dtype}{list(shape)}"] += times
-    return counts
+    found = ((kind, *each.arrays[0][:2]) for kind, each in program.collectives())
+    return collections.Counter(f"{kind} {dtype}{list(shape)}" for kind, dtype, shape in found)
 
 
 def is_write_back(program: Program, instruction: Instruction) -> bool:
@@ -102,7 +96,7 @@ def report(name: str, compiled: Any, smallest: int) -> tuple[int, bool]:
     }
     total, writes = (
         sum(parts.values()),
-        [each for stage in program.stages for each in program.copies(smallest, stage)],
+        program.copies(smallest),
     )
     copies = [each for each in writes if not is_write_back(program, each)]
     print(f"\n{name}")
@@ -132,6 +126,7 @@ def main() -> int:
 
     mock.patch.object(tuning, "_device", return_value=tuning._ACCELERATOR).start()
     chips = topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    mock.patch("jax.extend.backend.get_default_device", return_value=chips[0]).start()  # for its kernels
     mesh = jax.make_mesh((options.data, len(chips) // options.data), ("data", "model"), devices=chips)
     config = read_config({**subjects.LLAMA_8B_SHAPE, "num_hidden_layers": options.layers})
     weights = weight_shapes(config, jnp.bfloat16, mesh)

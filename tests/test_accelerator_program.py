@@ -1,4 +1,4 @@
-"""What `jax.export` shows of the program that a GPU or a TPU gets, and that its stages change no result.
+"""What `jax.export` shows of the program that a GPU or a TPU gets.
 
 `scripts/h100_check.py` shows the rest, from the compiled program.
 """
@@ -6,7 +6,6 @@
 import collections
 import copy
 import dataclasses
-import functools
 import math
 
 import jax
@@ -18,12 +17,13 @@ from jax.interpreters import mlir
 
 import jfsm
 from jfsm.decode.inputs import tuning
-from jfsm.decode.model import adapt
 from jfsm.models.decoder import Decoder
 from jfsm.models.families import read_config
+from jfsm.models.kernels import library
 from jfsm.models.weights import weight_shapes
 from tests.decode.passes import MODELS, assert_same, model
 from tests.decode.test_drafts import random_call
+from tests.models.accelerators import traced_for
 
 VOCABULARY = jfsm.Vocabulary(
     [None, *(bytes([a, b]) for a in range(48, 112) for b in range(48, 112))][:4096], 0
@@ -38,6 +38,14 @@ FIELDS = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 1 << 16,
 }
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_experts": 8,
+    "moe_intermediate_size": 256,
+    "num_experts_per_tok": 2,
+}
+KERNELS = ("mosaic_gpu_v2", "tpu_custom_call")
 NESTS = 'root ::= "aa" root? "bb"'
 CACHED = {(slots, 128) for slots in range(128, 4097)}
 Operation = collections.namedtuple("Operation", "name operands results")
@@ -48,9 +56,9 @@ def tuned_for_an_accelerator(monkeypatch):
     monkeypatch.setattr(tuning, "_device", lambda: tuning._ACCELERATOR)
 
 
-def shapes_only(quantized=False, **changes):
+def shapes_only(quantized=False, dtype=jnp.bfloat16, mesh=None, **changes):
     config = read_config(FIELDS | changes)
-    return Decoder(config, weight_shapes(config, jnp.bfloat16, quantized=quantized), VOCABULARY)
+    return Decoder(config, weight_shapes(config, dtype, mesh, quantized), VOCABULARY)
 
 
 def passes(platform, params, prompts, grammar="root ::= [a-c]+", **options):
@@ -61,7 +69,10 @@ def passes(platform, params, prompts, grammar="root ::= [a-c]+", **options):
         return jfsm.generate(params, table, ids, key=key, max_tokens=3584, **options).tokens
 
     table, ids = jfsm.compile(jfsm.from_gbnf(grammar), params), np.zeros((prompts, 512), np.int32)
-    exported = jax.export.export(generate, platforms=[platform])(params, table, ids, jax.random.key(0))
+    unchecked = list(map(jax.export.DisabledSafetyCheck.custom_call, KERNELS))
+    exported = jax.export.export(generate, platforms=[platform], disabled_checks=unchecked)(
+        params, table, ids, jax.random.key(0)
+    )
     with mlir.make_ir_context():
         module = ir.Module.parse(exported.mlir_module())
         functions = {op.attributes["sym_name"].value: op.operation for op in module.body.operations}
@@ -115,15 +126,16 @@ def test_a_pass_waits_for_nothing_and_reads_each_weight_once(platform, rows, qua
     bodies = passes(platform, params, rows, **options)
     assert bodies
     for body in bodies:
-        # A TPU branches without the host, and so skips healing's mask once no row needs it.
-        masks = [[("i1", (count, len(VOCABULARY)))] for count in (rows, rows * (options["draft_tokens"] + 1))]
-        names = {x.name for x in body if not (platform == "tpu" and x.name == "case" and x.results in masks)}
-        assert not {"while", "case", "if", "sort", "custom_call"} & names
+        assert not {"while", "sort", "custom_call"} & {each.name for each in body}
+        if platform == "cuda":  # A TPU branches without the host, to skip healing and the cache's empty end.
+            assert not {"case", "if"} & {each.name for each in body}
+            assert not [
+                x for each in body if each.name == "slice" for x in each.results if x[1][2:] in CACHED
+            ]
         products = [each.operands for each in body if each.name == "dot_general"]
         read = [array for pair in products for array in pair if array[1] in matrices]
         assert sorted(read) == sorted(("bf16", shape) for shape in matrices)
         assert all(pair[0][1][0] >= 8 for pair in products if pair[1][1] in matrices)  # A lone row is slow.
-        assert not [x for each in body if each.name == "slice" for x in each.results if x[1][2:] in CACHED]
         assert not [x for each in body for x in each.results if x[0] == "f32" and x[1] in matrices]
         # Only these keep XLA from widening 8-bit weights before the loop.
         tied = [
@@ -136,25 +148,72 @@ def test_a_pass_waits_for_nothing_and_reads_each_weight_once(platform, rows, qua
         assert sorted(tied) == sorted(matrices) * quantized
 
 
-def test_a_long_cache_is_read_in_stages_and_a_small_one_at_once():
-    def slots_read(body):
-        return {
-            x[1][2] for each in body if each.name == "dot_general" for x in each.operands if len(x[1]) == 4
-        }
-
-    assert list(map(slots_read, passes("cuda", shapes_only(), 1, draft_tokens=0))) == [{4096}]
-    read = [slots for body in passes("cuda", shapes_only(), 64, draft_tokens=0) for slots in slots_read(body)]
-    assert len(read) >= 3
-    assert read == sorted(set(read))
-    assert 512 < read[0] <= 1536
-    assert read[-1] == 4096
+def kernels_in(body):
+    return [each for each in body if each.name == "custom_call"]
 
 
-def test_stages_end_where_a_sliding_window_is_full():
-    params, found = shapes_only(model_type="mistral", sliding_window=4096), []
-    jax.eval_shape(lambda params: found.extend(tuning.stages(adapt(params), 256, 16, 32_768, True)), params)
-    assert len(found) == 3
-    assert max(found) < 4096
+@pytest.mark.parametrize(
+    ("rows", "options"), [(1, {"draft_tokens": 7}), (4, {"draft_tokens": 0, "num_samples": 8})]
+)
+def test_a_gpus_kernel_reads_the_cache_and_the_prefix_as_they_lie(rows, options):
+    with traced_for("hopper"):
+        (body,) = passes("cuda", shapes_only(), rows, **options)
+    caches = [4096] if rows == 1 else [3584 * 32, 512 * 4]
+    assert [elements(each.operands[1]) for each in kernels_in(body)] == [n * 8 * 128 for n in caches]
+    assert not [
+        each for each in body if each.name in ("pad", "transpose") and elements(each.results[0]) >= 1 << 21
+    ]
+
+
+@pytest.mark.parametrize(
+    ("chip", "changes", "count"),
+    [
+        ("hopper", {}, 3),
+        ("hopper", {"moe_intermediate_size": 72}, 1),
+        ("hopper", {"quantized": True}, 1),
+        ("hopper", {"head_dim": 80}, 2),
+        ("hopper", {"dtype": jnp.float32}, 0),
+        ("blackwell", {}, 1),
+        ("ampere", {}, 0),
+        ("tpu", {}, 2),
+    ],
+    ids=str,
+)
+def test_what_a_kernel_does_not_take_gets_the_plain_form(chip, changes, count):
+    """A step has at most a kernel for attention, and two for experts."""
+    with traced_for(chip):
+        (body,) = passes(
+            "tpu" if chip == "tpu" else "cuda", shapes_only(**EXPERTS | changes), 16, draft_tokens=0
+        )
+    assert len(kernels_in(body)) == count
+
+
+@pytest.mark.parametrize("chip", ["hopper", "blackwell", "tpu"])
+def test_gradients_are_mapped_and_split_over_a_mesh_through_the_kernels(chip, caplog):
+    def gradient(params, ids):
+        return jax.grad(lambda params: params.forward(ids, ids > 0)[:, -1, 0].sum())(params)
+
+    def lowered(function, params, shape, platform):
+        traced = jax.jit(function).trace(params, jax.ShapeDtypeStruct(shape, jnp.int32))
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+    platform, mesh = "tpu" if chip == "tpu" else "cuda", jax.sharding.AbstractMesh((2, 2), ("fsdp", "expert"))
+    with traced_for(chip):
+        split = lowered(gradient, shapes_only(mesh=mesh, **EXPERTS), (8, 1024), platform)
+        assert not caplog.records
+        mapped = lowered(jax.vmap(gradient, (None, 0)), shapes_only(**EXPERTS), (2, 1, 128), platform)
+        on_cpu = lowered(gradient, shapes_only(**EXPERTS), (1, 128), "cpu")
+    assert not any(name in on_cpu for name in KERNELS)
+    assert all(KERNELS[chip == "tpu"] in text for text in (split, mapped))
+
+
+def test_kernels_can_be_turned_off(monkeypatch):
+    with traced_for("hopper"):
+        assert library.chip() == "hopper"
+        with jax.enable_x64():
+            assert library.chip() is None
+        monkeypatch.setenv("JFSM_KERNELS", "0")
+        assert library.chip() is None
 
 
 def test_each_filter_takes_eight_passes_over_the_logits():
@@ -188,59 +247,17 @@ def test_no_array_of_a_prefill_or_a_gradient_grows_with_the_square_of_the_length
     assert largest(32_768) <= 2.1 * largest(16_384) < 32 * 16_384**2 / 8
 
 
-def in_short_stages(monkeypatch, call):
-    """What the call gives in one loop, and what it gives with a cache that grows three times."""
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            tuning,
-            "stages",
-            lambda params, rows, width, max_len, is_traced: (width + 1, width + 7, width + 20),
-        )
-        found = call()
-    return found, call()
-
-
 @pytest.mark.filterwarnings("ignore:A prompt ends in")
 @pytest.mark.parametrize(("guesses", "slots"), [(0, None), pytest.param(3, 2, marks=pytest.mark.slow)])
-def test_stages_give_the_tokens_of_one_loop(monkeypatch, guesses, slots):
-    params, longest = model("gemma3-text"), 0
-    for seed in range(6):
+def test_an_accelerators_sizes_give_the_tokens_of_a_cpus(monkeypatch, guesses, slots):
+    params = model("gemma3-text")
+    for seed in range(3):
         fsm, prompts, options = random_call(np.random.default_rng(seed), params, "sampled")
-        prompts[0] = [65] * 16  # It has no padding, so it needs every slot.
         options |= {"max_tokens": 39, "draft_tokens": guesses, "batch_size": slots}
-        found, expected = in_short_stages(
-            monkeypatch, functools.partial(jfsm.generate, params, fsm, prompts, **options)
-        )
-        assert_same(found, expected)
-        longest = max(longest, found.lengths[0])
-    assert longest > 20
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["beams", "stream", "batches", "contexts"])
-def test_every_loop_runs_in_stages(monkeypatch, way):
-    params, fsm, prompts = model("llama"), jfsm.regex("[0-9]{30}"), [[65] * 16, [66, 67], [68]]
-    options = {"max_tokens": 30, "draft_tokens": 0}
-
-    def contexts():
-        batches = jfsm.generate_batches(
-            params, jfsm.regex("[0-9]{4}"), prompts[:1], keep_context=True, **options
-        )
-        return jfsm.generate(params, fsm, [[65]], context=next(batches).context, **options).text
-
-    calls = {
-        "beams": lambda: jfsm.beam_search(params, fsm, prompts[0], num_beams=2, max_tokens=30).text,
-        "stream": lambda: ["".join(jfsm.stream(params, fsm, prompts[0], **options))],
-        "batches": lambda: [
-            text
-            for out in jfsm.generate_batches(params, fsm, prompts, batch_size=2, **options)
-            for text in out.text
-        ],
-        "contexts": contexts,
-    }
-    found, expected = in_short_stages(monkeypatch, calls[way])
-    assert found == expected
-    assert {len(text) for text in found} == {30}
+        found = jfsm.generate(params, fsm, prompts, **options)
+        with monkeypatch.context() as patch:
+            patch.setattr(tuning, "_device", lambda: tuning._CPU)
+            assert_same(found, jfsm.generate(params, fsm, prompts, **options))
 
 
 def test_a_lone_row_that_a_gpu_repeats_gives_the_same_logits(monkeypatch):

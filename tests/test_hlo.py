@@ -32,11 +32,11 @@ def test_slices_and_updates_move_only_their_own_bytes():
     program = Program(TEXT)
     assert [kernel.name for kernel, _ in program.kernels()] == ["written", "product"]
     assert program.bytes_moved(program.loop) == (16 + 16) + (16 * 16 + 16 + 64)
-    assert not program.copies(512) + program.widened(WEIGHTS, program.loop)
+    assert not program.copies(512) + program.widened(WEIGHTS)
 
 
 def test_copies_are_found_in_either_width():
     faults = "  %copied = bf16[8,64]{1,0} transpose(%keys)\n  %wide = f32[64,8]{1,0} convert(%keys)"
     program = Program(TEXT.replace("FAULT", faults))
     assert [each.name for each in program.copies(512)] == ["copied"]
-    assert [each.name for each in program.widened(WEIGHTS, program.loop)] == ["wide"]
+    assert [each.name for each in program.widened(WEIGHTS)] == ["wide"]

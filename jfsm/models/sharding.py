@@ -1,23 +1,35 @@
 """Where the axes of a decoder's arrays meet those of a mesh.
 
-Data axes split the rows of a batch, and tensor axes split the weights. No result depends on these choices.
+Data axes split the rows of a batch. The others split the weights, and in a pass of few tokens, such as a
+step, each device multiplies by its own share of them. A pass of many tokens would send more activations that
+way than there are weights. So there the `fsdp` and `expert` axes split the rows, and each layer gathers its
+weights along them, as in fully sharded training. No result depends on these choices.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Shaped
 
 from jfsm._errors import Error
 from jfsm._meshes import Arguments, Tree, on_mesh, placed
 
-DATA_NAMES = ("data", "batch", "dp", "fsdp", "replica")
-TENSOR_NAMES = ("model", "tensor", "tp")
+AnyMesh: TypeAlias = Mesh | AbstractMesh
+Names: TypeAlias = tuple[str, ...]  # of a mesh's axes
 
-# For each kind of array, the axes that tensor shards may split, best first. The first that they divide is
+DATA_NAMES = ("data", "batch", "dp", "replica")
+TENSOR_NAMES = ("model", "tensor", "tp")
+EXPERT_NAMES = ("expert", "ep")
+_GATHERED_NAMES = (*EXPERT_NAMES, "fsdp")
+_WEIGHT_NAMES = TENSOR_NAMES + _GATHERED_NAMES
+_MANY_TOKENS, _LONG_ROWS = 8192, 32  # A pass with both gathers weights. None in the decoding loop has.
+
+# For each kind of array, the axes that a mesh's axis may split, best first. The first that it divides is
 # taken, and if there is none, each shard holds the whole.
 _WEIGHTS = {
     # A product that is split by its outputs feeds one that is split by its inputs, so a pair needs one sum.
@@ -28,7 +40,7 @@ _WEIGHTS = {
     "recurrence_in": (0,),
     "convolution": (0,),
     "recurrence_out": (1,),
-    # Each expert is split as an MLP is, so every device has the same work, whichever experts are chosen.
+    # An `expert` axis deals out whole experts. The others split each as they do an MLP.
     "experts_up": (1,),
     "experts_down": (2,),
     "layer_embedding": (0, 1),
@@ -41,6 +53,8 @@ _ACTIVATIONS = {
     "outputs": (-1,),  # [batch, ..., outputs]
     "logits": (0,),  # [batch, ..., vocab], in whole rows, so that masking and sampling need no collective
 }
+# Kinds and ranks whose last axes are [time, width]. A cache has four axes, and keeps its split in every pass.
+_OF_A_PASS = (("stream", 3), ("stream", 5), ("heads", 5), ("outputs", 3))
 
 
 def check_mesh(mesh: Any) -> None:
@@ -49,42 +63,104 @@ def check_mesh(mesh: Any) -> None:
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise Error(f"`mesh` must be a jax.sharding.Mesh with devices, as from jax.make_mesh, not {mesh!r}.")
     for name, size in mesh.shape.items():
-        if size > 1 and name not in DATA_NAMES + TENSOR_NAMES:
+        if size > 1 and name not in DATA_NAMES + _WEIGHT_NAMES:
             raise Error(
                 f"It is unclear what the mesh's axis {name!r} should split. To split the batch, name it one "
-                f"of {', '.join(DATA_NAMES)}. To split the weights, name it one of {', '.join(TENSOR_NAMES)}."
+                f"of {', '.join(DATA_NAMES)}. To split the weights, use {', '.join(_WEIGHT_NAMES)}."
             )
 
 
 def weight_sharding(mesh: Mesh, path: tuple[Any, ...], shape: tuple[int, ...]) -> NamedSharding:
     """For the weight at this path in the tree of weights."""
-    tensor = _named(mesh, TENSOR_NAMES)
-    splits = (axis for axis in _WEIGHTS.get(path[-2].key, ()) if axis < len(shape))
-    split = next((axis for axis in splits if shape[axis] % _size(mesh, tensor) == 0), None)
-    return NamedSharding(
-        mesh, PartitionSpec(*(tensor if axis == split else None for axis in range(len(shape))))
-    )
+    return NamedSharding(mesh, _weight_spec(mesh, path[-2].key, shape, _weight_axes(mesh)))
+
+
+def _weight_spec(mesh: AnyMesh, part: str, shape: tuple[int, ...], axes: Names) -> PartitionSpec:
+    names: list[Names] = [()] * len(shape)
+    for name in axes:
+        whole_experts = (0,) if name in EXPERT_NAMES and part.startswith("experts_") else ()
+        _split(mesh, names, shape, name, whole_experts + _WEIGHTS[part] if part in _WEIGHTS else ())
+    return PartitionSpec(*names)
 
 
 def activation_spec(mesh: AbstractMesh, kind: str, shape: tuple[int, ...], *, even: bool) -> PartitionSpec:
     """Within a program, rows may be shared out unevenly. Its results need `even` shards."""
     if not shape:
         return PartitionSpec()
-    data, tensor = _named(mesh, DATA_NAMES), _named(mesh, TENSOR_NAMES)
-    names: list[tuple[str, ...]] = [()] * len(shape)
+    names: list[Names] = [()] * len(shape)
+    data = _named(mesh, DATA_NAMES)
     if shape[0] % _size(mesh, data) == 0 or (shape[0] > 1 and not even):
         names[0] = data
-    for axis in _ACTIVATIONS[kind]:
-        if shape[axis] % _size(mesh, names[axis] + tensor) == 0:
-            names[axis] += tensor
-            break
+    gathered = _gathered_axes(mesh, shape) if (kind, len(shape)) in _OF_A_PASS else ()
+    names[0] += gathered
+    for name in _weight_axes(mesh):
+        _split(mesh, names, shape, name, () if name in gathered else _ACTIVATIONS[kind])
     return PartitionSpec(*names)
+
+
+def _split(mesh: AnyMesh, names: list[Names], shape: tuple[int, ...], name: str, axes: Iterable[int]) -> None:
+    """Gives the mesh's axis to the first of the array's `axes` that it divides."""
+    for axis in axes:
+        if axis < len(shape) and shape[axis] % _size(mesh, (*names[axis], name)) == 0:
+            names[axis] += (name,)
+            return
+
+
+def gathers_weights(x: Float[Array, "batch time width"]) -> bool:
+    return bool(_gathered_axes(jax.sharding.get_abstract_mesh(), x.shape))
+
+
+def by_experts(
+    mix: Callable[..., Array],
+    up: dict[str, Array],
+    down: dict[str, Array],
+    *tokens: Shaped[Array, "batch time _"],
+) -> Array:
+    """Sums `mix(up, down, index of their first expert, *tokens)` over the shards of the experts.
+
+    Left to itself, XLA would gather the experts to pick the chosen ones out.
+    """
+    mesh, shape = jax.sharding.get_abstract_mesh(), down["weight"].shape
+    if mesh.size <= 1 or mesh.manual_axes:
+        return mix(up, down, 0, *tokens)
+    gathered = set(_gathered_axes(mesh, tokens[0].shape)).difference(
+        EXPERT_NAMES
+    )  # Tokens go to the experts.
+    kept = tuple(name for name in _weight_axes(mesh) if name not in gathered)
+    experts, _, hidden = _weight_spec(mesh, "experts_down", shape, kept)
+    summed = _flat(experts) + _flat(hidden)
+    stream = activation_spec(mesh, "stream", tokens[0].shape, even=True)
+    rows = tuple(name for name in _flat(stream[0]) if name not in summed)
+    up_spec = PartitionSpec(experts, hidden)
+    down_specs = jax.tree.map(lambda array: PartitionSpec(*(experts, None, hidden)[: array.ndim]), down)
+    return jax.shard_map(
+        lambda up, down, ids, *tokens: mix(up, down, ids[0], *tokens)[None],
+        in_specs=(up_spec, down_specs, PartitionSpec(experts), *[PartitionSpec(rows)] * len(tokens)),
+        out_specs=PartitionSpec(summed, rows),
+        check_vma=False,
+    )(up, down, jnp.arange(shape[0]), *tokens).sum(0)
+
+
+def has_whole_heads(shape: tuple[int, ...]) -> bool:
+    """Whether every device holds as many whole heads of a cache with this shape as every other."""
+    mesh = jax.sharding.get_abstract_mesh()
+    even, inside = (activation_spec(mesh, "heads", shape, even=each) for each in (True, False))
+    return even == inside and not even[-1]
+
+
+def by_heads(attend: Callable[..., Tree], like: tuple[int, ...], *arrays: Any) -> Tree:
+    """Runs a kernel, which XLA cannot split, on each device's rows and heads, as an array `like` has them."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1:
+        return attend(*arrays)
+    spec = PartitionSpec(*activation_spec(mesh, "heads", like, even=True)[:2])
+    return jax.shard_map(attend, in_specs=spec, out_specs=spec, check_vma=False)(*arrays)
 
 
 def hint(kind: str, array: jax.Array) -> jax.Array:
     """Tells the compiler where an activation belongs. Without a mesh it does nothing."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not _named(mesh, DATA_NAMES + TENSOR_NAMES):
+    if not _named(mesh, DATA_NAMES + _WEIGHT_NAMES):
         return array
     return lax.with_sharding_constraint(array, activation_spec(mesh, kind, array.shape, even=False))
 
@@ -112,10 +188,28 @@ def keeps_shards(program: Callable[Arguments, Tree]) -> Callable[Arguments, Tree
     return on_mesh(program, place)
 
 
-def _named(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> tuple[str, ...]:
-    """Leaves out the axes that a caller's `shard_map` has already split."""
-    return tuple(name for name in mesh.axis_names if name in names and name not in mesh.manual_axes)
+def _weight_axes(mesh: AnyMesh) -> Names:
+    """Those that are gathered come last, so that a gather leaves a device one block of rows."""
+    return (*_named(mesh, TENSOR_NAMES), *_named(mesh, EXPERT_NAMES), *_named(mesh, ("fsdp",)))
 
 
-def _size(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> int:
+def _gathered_axes(mesh: AbstractMesh, stream: tuple[int, ...]) -> Names:
+    """The axes of the weights that split the rows instead, in a pass over a stream of this shape."""
+    (batch, *_, time, _), names = stream, _named(mesh, _GATHERED_NAMES)
+    is_large = batch * time >= _MANY_TOKENS and time >= _LONG_ROWS
+    return names if is_large and batch % _size(mesh, _named(mesh, DATA_NAMES) + names) == 0 else ()
+
+
+def _flat(entry: str | Names | None) -> Names:
+    """The names in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else entry or ()
+
+
+def _named(mesh: AnyMesh, names: Names) -> Names:
+    """Leaves out the axes that a caller's `shard_map` has already split, and those that split nothing."""
+    split = (name for name in mesh.axis_names if mesh.shape[name] > 1 and name not in mesh.manual_axes)
+    return tuple(name for name in split if name in names)
+
+
+def _size(mesh: AnyMesh, names: Names) -> int:
     return math.prod(mesh.shape[name] for name in names)

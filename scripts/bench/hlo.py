@@ -13,6 +13,8 @@ _UPDATES = {
     "dynamic-update-slice": 1,
     "scatter": 2,
 }  # They write in place. The number is the update's operand.
+_COLLECTIVE = re.compile(r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?")
+_RAGGED_TILE = 64  # rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +54,8 @@ class Program:
             lines = re.findall(r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)$", body, re.M)
             self.computations[name] = [Instruction(*line) for line in lines]
         self.named = {each.name: each for each in itertools.chain(*self.computations.values())}
-        # The engine names the scope of a pass. The loops that run one are its stages, shortest first.
-        self.stages = sorted(filter(self._runs_a_pass, self.named.values()), key=self.bytes_moved)
-        self.loop = self.stages[-1]
+        # The engine names the scope of a pass.
+        self.loop = max(filter(self._runs_a_pass, self.named.values()), key=self.bytes_moved)
 
     def _runs_a_pass(self, loop: Instruction) -> bool:
         if loop.opcode != "while" or "/pass/" in loop.rest:
@@ -83,16 +84,47 @@ class Program:
         return int(limit.rest.partition(")")[0])
 
     def with_fused(self, instruction: Instruction) -> list[Instruction]:
-        if instruction.opcode != "fusion":
+        if instruction.opcode not in ("fusion", "async-start"):
             return [instruction]
         inside = self.computations[instruction.callee("calls")]
         return [instruction, *itertools.chain(*map(self.with_fused, inside))]
 
-    def bytes_moved(self, loop: Instruction) -> int:
-        """In one step, if each kernel reads once what it needs of its operands, and writes its results."""
-        return sum(times * self._bytes_of(kernel) for kernel, times in self.kernels(loop))
+    def collectives(self) -> list[tuple[str, Instruction]]:
+        """Those of one step, each with its kind."""
+        return [
+            (found[1], each)
+            for instruction, times in self.step()
+            for each in self.with_fused(instruction) * times
+            if (found := _COLLECTIVE.fullmatch(each.opcode))
+        ]
 
-    def _bytes_of(self, kernel: Instruction) -> int:
+    def bytes_moved(self, loop: Instruction | None = None, filled: float = 1) -> float:
+        """In one step, if each kernel reads once what it needs of its operands, and writes its results.
+
+        `filled` is the share of the rows' own cache that holds tokens.
+        """
+        return sum(times * self._bytes_of(kernel, filled) for kernel, times in self.kernels(loop))
+
+    def _read_by_pallas(self, kernel: Instruction, filled: float) -> float:
+        operands = [self.named[name] for name in kernel.operands]
+        if "flash_attention" in kernel.rest:  # It stops at the last filled slot. A prefix is full.
+            return sum(each.nbytes * (filled if self._is_updated(each) else 1) for each in operands)
+        if "ragged_product" in kernel.rest:  # Each tile reads one matrix, and every run may start a tile.
+            _, rows, matrices = operands
+            count, height = matrices.arrays[0][1][0], rows.arrays[0][1][0]
+            tiles = -(-height // _RAGGED_TILE) + count - 1
+            return tiles * (matrices.nbytes / count + _RAGGED_TILE * rows.nbytes / height)
+        raise ValueError(f"It is not known what this kernel reads: {kernel.name} {kernel.rest[:300]}")
+
+    def _is_updated(self, array: Instruction) -> bool:
+        """Whether it is one that the step writes to in place."""
+        if array.opcode in ("bitcast", "get-tuple-element"):
+            return self._is_updated(self.named[array.operands[0]])
+        return any(each.opcode in _UPDATES for each in self.with_fused(array))
+
+    def _bytes_of(self, kernel: Instruction, filled: float) -> float:
+        if 'custom_call_target="mosaic_gpu' in kernel.rest:
+            return kernel.nbytes + self._read_by_pallas(kernel, filled)
         if kernel.opcode == "fusion":
             inside = self.computations[kernel.callee("calls")]
             operands = [each for each in inside if each.opcode == "parameter"]
@@ -102,14 +134,14 @@ class Program:
         kept = sum(each.nbytes - self.named[each.operands[_UPDATES[each.opcode]]].nbytes for each in updates)
         return kernel.nbytes - kept + sum(_bytes_read(operand, inside) for operand in operands)
 
-    def copies(self, elements: int, loop: Instruction | None = None) -> list[Instruction]:
+    def copies(self, elements: int) -> list[Instruction]:
         """What writes a new array of bfloat16 or int8, of at least this size, to main memory in each step.
 
         Updates in place do not count, and nor do prefetches into on-chip memory, whose layouts say `S(n)`.
         """
         return [
             instruction
-            for instruction, _ in self.kernels(loop)
+            for instruction, _ in self.kernels()
             if not instruction.opcode.endswith("-start")
             and not any(each.opcode in _UPDATES for each in self.with_fused(instruction))
             and any(
@@ -118,14 +150,12 @@ class Program:
             )
         ]
 
-    def widened(
-        self, weights: Collection[tuple[str, tuple[int, ...]]], loop: Instruction
-    ) -> list[Instruction]:
+    def widened(self, weights: Collection[tuple[str, tuple[int, ...]]]) -> list[Instruction]:
         """What holds a matrix of a weight's shape in another dtype: the loop itself, or a kernel."""
         shapes = {shape for _, shape in weights}
         return [
             each
-            for each in (loop, *(kernel for kernel, _ in self.kernels(loop)))
+            for each in (self.loop, *(kernel for kernel, _ in self.kernels()))
             if any(shape in shapes and (dtype, shape) not in weights for dtype, shape, _ in each.arrays)
         ]
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from bench.timing import Comparison
+from jfsm.models.kernels import library
 
 _PACKAGES = {"jax", "flax", "torch", "transformers", "xgrammar", "llguidance", "outlines_core"}
 
@@ -33,7 +34,7 @@ def machine() -> dict[str, Any]:
     }
     return {
         "device": jax.devices()[0].device_kind,
-        "cudnn": os.environ.get("JFSM_CUDNN") == "1",
+        "kernels": library.chip(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),
         **{name: installed[name] for name in sorted(_PACKAGES & set(installed))},

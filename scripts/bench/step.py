@@ -34,8 +34,11 @@ def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1
         if state is None:
             request, _, state = jax.block_until_ready(driver._start(model, plan))
         before = int(state.step)
-        time, taken = seconds(lambda: advance(plan.until(0, before + steps))), int(state.step) - before
-        if taken < steps:  # The rows have ended, or this stage of the cache is full.
+        time, taken = (
+            seconds(lambda: advance(driver.Until(np.int32(before + steps)))),
+            int(state.step) - before,
+        )
+        if taken < steps:  # The rows have ended.
             state = None
         return scale * time / taken if taken else step()
 

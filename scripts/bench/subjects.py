@@ -55,6 +55,23 @@ LLAMA_8B_SHAPE = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": False,
 }
+LLAMA_70B_SHAPE = {
+    **LLAMA_8B_SHAPE,
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+QWEN3_SMALL_SHAPE = {  # Qwen3-0.6B
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
 QWEN3_MOE_SHAPE = {  # Qwen3-30B-A3B
     "model_type": "qwen3_moe",
     "vocab_size": 151_936,
@@ -66,6 +83,10 @@ QWEN3_MOE_SHAPE = {  # Qwen3-30B-A3B
     "num_experts": 128,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
+}
+# XLA's flag that moves a loop into the CUDA graph of its body.
+LOOP_IN_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,COLLECTIVES,CONDITIONAL,WHILE"
 }
 QWEN3_5_SHAPE = {"model_type": "qwen3_5_text", "full_attention_interval": 2}  # 9B, but half recurrent
 

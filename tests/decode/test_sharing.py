@@ -83,7 +83,7 @@ def test_each_level_is_stored_once():
     plan = plan_of(params, prompts, num_samples=4, max_tokens=8)
     assert shared_caches(plan) == [1, 3, 6]
     assert [level.unread.tolist() for level in plan.levels[:2]] == [[18], [25, 20, 22 + len(prompts[3]) - 41]]
-    assert plan.held == 0
+    assert plan.levels[-1].past.is_shared
     refilled = plan_of(params, prompts * 4, num_samples=8, batch_size=16, max_tokens=8)
     assert (shared_caches(refilled), refilled.loop.places) == ([1], 5)
 

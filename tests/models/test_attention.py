@@ -1,30 +1,21 @@
-"""Attention beside NumPy in float64. On a GPU these run cuDNN, and elsewhere JAX's stand-in for it."""
+"""Attention beside one softmax over all the keys, in its plain form and as each kernel."""
 
-import functools
+import contextlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jfsm
 from jfsm.models.config import Attention
-from jfsm.models.layers import attention, cudnn
+from jfsm.models.layers.attention import Groups, SharedKeys, attend_causally, attend_from
 from jfsm.models.layers.cache import KeysValues, from_prompts
-from jfsm.models.loading import random_model
+from tests.models.accelerators import ON_GPU, running_kernels
 
-ON_GPU = jax.default_backend() == "gpu"
 SCALE = 0.2
-# Key-value heads, the queries that share each, and their width.
-HEADS = [(2, 4, 128), (3, 1, 64), (1, 7, 256), (3, 3, 8)] if ON_GPU else [(2, 3, 8)]
-DTYPES = [jnp.bfloat16, jnp.float16] if ON_GPU else [jnp.bfloat16]
-
-
-@pytest.fixture(autouse=True)
-def stand_in(monkeypatch):
-    monkeypatch.setenv("JFSM_CUDNN", "1")
-    if not ON_GPU:
-        monkeypatch.setattr(cudnn, "_IMPLEMENTATION", "xla")
+# Key-value heads, the queries that share each, and their width. The interpreter is slow, so it gets one.
+HEADS = [(2, 4, 128), (3, 1, 64), (1, 7, 256)] if ON_GPU else [(1, 3, 64)]
+FORMS = ["plain", pytest.param("hopper", marks=() if ON_GPU else pytest.mark.slow), *["blackwell"] * ON_GPU]
 
 
 def windowed(window):
@@ -39,93 +30,129 @@ def arrays(batch, heads, time, slots, dtype=jnp.bfloat16):
     return queries, KeysValues(keys, values)
 
 
-def assert_attends(found, queries, seen, visible):
-    queries, keys, values = (array.astype(float) for array in (queries, *seen))
-    weights = np.exp(SCALE * queries @ keys[:, :, None].swapaxes(-1, -2)) * visible[:, None, None]
-    expected = weights / weights.sum(-1, keepdims=True) @ values[:, :, None]
-    for row, wanted in zip(np.asarray(found, float), expected, strict=True):
-        assert np.linalg.norm(row - wanted) < 0.01 * np.linalg.norm(wanted)
+def softmax_attention(queries, seen, own, window, cap):
+    """`own` is each query's position among the keys."""
+    queries, keys, values = (array.astype(jnp.float32) for array in (queries, *seen))
+    scores = SCALE * jnp.einsum("bkgth,bksh->bkgts", queries, keys, precision="highest")
+    scores = scores if cap is None else cap * jnp.tanh(scores / cap)
+    distance = own[:, None, None, :, None] - np.arange(seen.slots)[None, None, None, None]
+    shares = jax.nn.softmax(scores, where=(distance >= 0) & (distance < (window or seen.slots)))
+    return jnp.einsum("bkgts,bksh->bkgth", shares, values, precision="highest")
 
 
+def check(form, attend, queries, whole, own, window=None, cap=None, expand=lambda whole: whole):
+    """The results, row by row, and the gradients of the queries, the keys and the values."""
+
+    def results(attend, *inputs):
+        found, pull_back = jax.vjp(lambda *inputs: attend(*inputs).astype(jnp.float32), *inputs)
+        return [*found, *jax.tree.leaves(pull_back(weights))]
+
+    def reference(queries, whole):
+        return softmax_attention(queries, expand(whole), own, window, cap)
+
+    weights = np.random.default_rng(1).normal(size=queries.shape).astype(np.float32)
+    with contextlib.nullcontext() if form == "plain" else running_kernels(form):
+        traced = jax.jit(results, static_argnums=0).trace(attend, queries, whole)
+        assert form == "plain" or "tokamax" in traced.lower().as_text(debug_info=True)
+        found = jax.device_get(jax.jit(results, static_argnums=0)(attend, queries, whole))
+    expected = jax.jit(results, static_argnums=0)(reference, queries, whole)
+    for ours, wanted in zip(found, expected, strict=True):
+        ours, wanted = np.float32(ours), np.float32(wanted)
+        assert np.linalg.norm(ours - wanted) < 0.012 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-@pytest.mark.parametrize(("time", "window"), [(2, None), (37, None), (37, 5), (37, 1), (300, 130)])
-def test_a_prompts_tokens_see_those_before_them(heads, time, window):
-    queries, seen = arrays(2, heads, time, time)
-    ones = np.ones((1, time, time))
-    visible = np.tril(ones) - np.tril(ones, -(window or time))
-    for attend in (cudnn.attend_causally, functools.partial(attention.attend_causally, cap=None)):
-        found = jax.jit(attend, static_argnums=2)(queries, seen, windowed(window))
-        assert_attends(found, queries, seen, visible)
+@pytest.mark.parametrize(("time", "window", "cap"), [(37, None, 3.0), (37, 5, None), (150, 130, None)])
+def test_a_prompts_tokens_see_those_before_them(form, heads, time, window, cap):
+    def attend(queries, seen):
+        return attend_causally(queries, seen, windowed(window), cap)
+
+    check(form, attend, *arrays(1, heads, time, time), np.arange(time)[None], window, cap)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.skipif(ON_GPU, reason="It runs in the interpreter.")
+@pytest.mark.parametrize("cap", [None, 3.0])
+def test_a_tpus_kernel_reads_prompts(cap):
+    """Its interpreter takes only one row and one key-value head."""
+
+    def attend(queries, seen):
+        return attend_causally(queries, seen, windowed(None), cap)
+
+    check("tpu", attend, *arrays(1, (1, 2, 128), 256, 256), np.arange(256)[None], cap=cap)
+
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-@pytest.mark.parametrize("filled", [[1], [3, 2], [1, 64, 65, 601]], ids=str)
-def test_a_step_sees_the_filled_slots_of_its_own_row(heads, filled, dtype):
-    filled, slots = np.array(filled, np.int32), max(*filled, 2)
-    queries, seen = arrays(len(filled), heads, 1, slots, dtype)
-    visible = np.arange(slots)[None, None] < filled[:, None, None]
-    chosen = functools.partial(attention.attend_to_filled, cap=None, negligible_bytes=0)
-    for attend, setting in ((cudnn.attend_to_filled, SCALE), (chosen, windowed(None))):
-        found = jax.jit(attend, static_argnums=3)(queries, seen, filled, setting)
-        assert_attends(found, queries, seen, visible)
+@pytest.mark.parametrize(
+    ("positions", "time", "slots", "dtype"),
+    [
+        ([0, 127, 128, 255], 1, 256, jnp.bfloat16),
+        ([2, 300], 1, 512, jnp.float16),
+        ([253, 9], 5, 512, jnp.bfloat16),
+    ],
+    ids=["a step", "a step, in pieces", "a draft across two pieces"],
+)
+def test_new_tokens_see_the_filled_slots_of_their_own_row(form, heads, positions, time, slots, dtype):
+    position = np.array(positions, np.int32)
+    own = position[:, None] + np.arange(time)[None]
+
+    def attend(queries, seen):
+        is_stale = (np.arange(slots)[None] > own[:, -1:])[:, None, :, None]
+        seen = seen._replace(keys=jnp.where(is_stale, 1e4, seen.keys))
+        return attend_from(queries, seen, None, jnp.asarray(position), windowed(None), None, 0)
+
+    check(form, attend, *arrays(len(position), heads, time, slots, dtype), own)
 
 
-@pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize("start", [0, 125, 253, 450])
-def test_new_tokens_see_a_prefix_of_the_cache_or_of_a_ring(window, start):
-    position, time = np.array([start, start // 2], np.int32), 4
-    queries, whole = arrays(2, HEADS[0], time, 600)
-    seen, waiting = whole, None
-    if window:
-        seen = from_prompts(jax.tree.map(jnp.asarray, whole), jnp.asarray(position), window)
-        waiting = KeysValues(
-            *(np.stack([x[row, :, at : at + time] for row, at in enumerate(position)]) for x in whole)
-        )
-    distance = (position[:, None] + np.arange(time))[..., None] - np.arange(600)
-    attend = jax.jit(attention.attend_from, static_argnums=(4, 5, 6))
-    found = attend(queries, seen, waiting, position, windowed(window), None, 0)
-    assert_attends(found, queries, whole, (distance >= 0) & (distance < (window or 600)))
+@pytest.mark.parametrize("form", FORMS)
+def test_new_tokens_see_their_window_of_a_ring(form):
+    position, time, window = np.array([0, 125, 450], np.int32), 4, 128
+    own = position[:, None] + np.arange(time)[None]
+
+    def attend(queries, whole):
+        ring = from_prompts(whole, jnp.asarray(position), window)
+        waiting = jax.tree.map(lambda x: jnp.take_along_axis(x, own[:, None, :, None], 2), whole)
+        return attend_from(queries, ring, waiting, jnp.asarray(position), windowed(window), None, 0)
+
+    check(form, attend, *arrays(3, HEADS[0], time, 460), own, window)
 
 
-def test_cudnn_is_used_only_where_it_can_run(monkeypatch):
-    queries = jnp.zeros((1, 128), jnp.bfloat16)
-    assert cudnn.can_attend(queries, None) == ON_GPU
-    monkeypatch.setattr(cudnn, "_widest_head", lambda: 128)
-    assert cudnn.can_attend(queries, None)
-    assert not cudnn.can_attend(queries, 50.0)
-    for other in (queries.astype(jnp.float32), jnp.zeros((1, 512), jnp.bfloat16), queries[:, :12]):
-        assert not cudnn.can_attend(other, None)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("model",))):
-        assert not cudnn.can_attend(queries, None)
-    monkeypatch.delenv("JFSM_CUDNN")
-    assert not cudnn.can_attend(queries, None)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("window", "members"), [(None, None), (200, [[0, 3, 4], [2, 1, 4]]), (128, None)])
+def test_rows_see_the_prefix_that_they_share(form, window, members):
+    """With a window of 128, the prefixes are rings."""
+    filled, written, time = (
+        np.array([120, 0 if window is None else 100], np.int32),
+        np.array([0, 9, 90, 3]),
+        3,
+    )
+    filled[0] += 200 * (window == 128)
+    prefix = np.array([0, 1, 1, 0] if members else [0, 0, 1, 1])
+    queries, tails = arrays(4, HEADS[0], time, 128)
+    documents = jax.tree.map(lambda x: x[::-1], arrays(2, HEADS[0], 1, 320)[1])
+    places = (filled[prefix] + written).astype(np.int32)
+    seats = members and jnp.array([np.ravel(members).tolist().index(row) for row in range(4)])
+    groups = Groups(jnp.asarray(filled), jnp.asarray(places), members and jnp.array(members), seats)
 
+    def attend(queries, both):
+        shared = SharedKeys(from_prompts(both[0], groups.filled, 128), groups)
+        return attend_from(queries, both[1], None, jnp.asarray(written), windowed(window), None, 0, [shared])
 
-def test_a_model_with_the_kernel_maps_and_differentiates_as_one_without(monkeypatch):
-    monkeypatch.setattr(cudnn, "_widest_head", lambda: 128)
-    fields = {"model_type": "mistral", "hidden_size": 64, "intermediate_size": 8, "vocab_size": 9}
-    fields |= {
-        "num_hidden_layers": 1,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "sliding_window": 5,
-    }
-    half = random_model(fields, jfsm.Vocabulary([b"a"], []), jax.random.key(0), jnp.bfloat16)
-    full = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), half)
-    tokens = np.random.default_rng(0).integers(0, 9, (3, 2, 7))
+    def expand(both):
+        def row(documents, tails, index):
+            whole = jnp.concatenate([documents[prefix[index], :, : filled[prefix[index]]], tails[index]], 1)
+            return jnp.pad(whole, [(0, 0), (0, 448 - whole.shape[1]), (0, 0)])
 
-    def logits(model, tokens):
-        _, cache = model.prefill(tokens, np.arange(7) >= np.array([[0], [4]]), 9)
-        return model.step(tokens[:, 0], cache)[0]
+        return jax.tree.map(lambda *pair: jnp.stack([row(*pair, index) for index in range(4)]), *both)
 
-    @jax.jit
-    def results(model):
-        mapped = jax.vmap(logits, (None, 0))(model, tokens)
-        slope = jax.jvp(lambda model: logits(model, tokens[0]), (model,), (model,))[1]
-        gradient = jax.grad(lambda model: logits(model, tokens[0])[:, 0].sum())(model)
-        return mapped, slope, jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
-
-    assert "custom_jvp_call" in str(jax.make_jaxpr(logits)(half, tokens[0]))
-    for found, expected in zip(results(half), results(full), strict=True):
-        assert np.linalg.norm(np.asarray(found, np.float32) - expected) < 0.05 * np.linalg.norm(expected)
+    check(
+        form,
+        attend,
+        queries,
+        (documents, tails),
+        places[:, None] + np.arange(time)[None],
+        window,
+        None,
+        expand,
+    )

@@ -1,5 +1,6 @@
 """Experts and the recurrence beside plain loops in NumPy, at sizes that the tiny checkpoints do not reach."""
 
+import contextlib
 import functools
 
 import jax
@@ -9,6 +10,38 @@ import pytest
 
 from jfsm.models.layers import experts
 from jfsm.models.layers.recurrence import Memory, Writes, recall
+from tests.models.accelerators import running_kernels
+
+
+def mixed(chip, up, down, x, chosen, first=0):
+    """The sum of each token's experts."""
+    x, chosen = jnp.asarray(x, jnp.float32)[None], jnp.asarray(chosen)[None]
+    parts = {"weight": up}, {"weight": down}
+    return experts.mix_experts(chip, jnp.tanh, *parts, first, x, chosen, jnp.ones(chosen.shape))[0]
+
+
+@pytest.mark.parametrize(("chip", "tokens"), [(None, 70), ("hopper", 70), ("hopper", 1), ("tpu", 70)])
+def test_a_shard_of_the_experts_gives_its_own_part_and_its_gradient(chip, tokens):
+    """It holds experts 2 to 5 of 8, and no token chooses the second of them."""
+    random = np.random.default_rng(0)
+    shapes = [(4, 256, 128), (4, 128, 256), (tokens, 128)]
+    up, down, x = ((random.normal(size=shape) / 12).astype(jnp.bfloat16) for shape in shapes)
+    chosen = np.stack([[2, 7], *(random.choice([0, 1, 2, 4, 5, 6, 7], 2, False) for _ in range(tokens - 1))])
+    is_chosen = (chosen[:, :, None] == np.arange(2, 6)).any(1)
+
+    def densely(*arrays):
+        up, down, x = (array.astype(jnp.float32) for array in arrays)
+        hidden = jnp.tanh(jnp.einsum("eoi,ti->teo", up, x, precision="highest"))
+        return jnp.einsum("eoi,tei,te->to", down, hidden, is_chosen.astype(np.float32), precision="highest")
+
+    def results(function):
+        gradient = jax.grad(lambda *arrays: jnp.sin(9 * function(*arrays)).sum(), (0, 1, 2))
+        return jax.device_get([jax.jit(function)(up, down, x), *jax.jit(gradient)(up, down, x)])
+
+    with running_kernels(chip) if chip else contextlib.nullcontext():
+        found = results(lambda *arrays: mixed(chip, *arrays, chosen, 2))
+    for ours, wanted in zip(map(np.float32, found), map(np.float32, results(densely)), strict=True):
+        assert np.linalg.norm(ours - wanted) < 0.012 * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize(("platform", "tokens"), [("cpu", 1), ("cpu", 50), ("default", 1), ("default", 50)])
@@ -24,11 +57,9 @@ def test_each_token_runs_its_own_experts_and_reads_no_others(monkeypatch, platfo
     up[unchosen] = down[unchosen] = np.nan
 
     def run(up, down):
-        return experts.apply_experts(
-            {"weight": up}, {"weight": down}, jnp.tanh, *map(jnp.asarray, (x, chosen))
-        )
+        return mixed(None, up, down, x, chosen)
 
-    expected = np.einsum("tkoi,tki->tko", down[chosen], np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x)))
+    expected = np.einsum("tkoi,tki->to", down[chosen], np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x)))
     np.testing.assert_allclose(jax.jit(run)(up, down), expected, atol=1e-5)
     up, down = np.nan_to_num(up), np.nan_to_num(down)
     gradient = jax.jit(jax.grad(lambda *both: run(*both).sum(), 1))(up, down)
@@ -44,10 +75,10 @@ def test_each_token_runs_its_own_experts_and_reads_no_others(monkeypatch, platfo
 def test_a_gradient_through_experts_needs_no_more_memory_for_few_tokens_than_for_many(monkeypatch, weights):
     monkeypatch.setattr(experts, "_GATHERED_BYTES", 1 << 18)
     monkeypatch.setattr(experts, "lax", OnePlatform("default"))
-    part = {"weight": jnp.zeros((16, 128, 128))}
+    part = jnp.zeros((16, 128, 128))
 
     def loss(x, up, down, chosen):
-        return jnp.square(experts.apply_experts(up, down, jnp.tanh, x, chosen)).sum()
+        return jnp.square(mixed(None, up, down, x, chosen)).sum()
 
     def temporaries(tokens):
         gradient = jax.jit(jax.grad(loss, (0, 1, 2) if weights == "trained" else 0))

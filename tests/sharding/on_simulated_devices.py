@@ -11,8 +11,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jfsm
-from jfsm.decode.inputs import tuning
+from jfsm.models import sharding
 from jfsm.models.loading import random_model
+from scripts.bench.hlo import Program
 from tests import test_features
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -68,22 +69,6 @@ def test_8_bit_weights_give_one_devices_tokens():
     assert any(leaf.dtype == jnp.int8 and not leaf.is_fully_replicated for leaf in jax.tree.leaves(split))
 
 
-def test_an_accelerators_cache_grows_on_a_mesh(monkeypatch):
-    def texts(params):
-        options = {"max_tokens": 30, "draft_tokens": 0}
-        streamed = "".join(jfsm.stream(params, long, PROMPTS[0], **options))
-        return jfsm.generate(params, long, PROMPTS, **options).text, streamed
-
-    long, stages, chosen = jfsm.regex("[0-9]{30}"), tuning.stages, []
-    expected = texts(model())
-    for name, value in {"_device": lambda: tuning._ACCELERATOR, "_NEGLIGIBLE_BYTES": 0, "_TILE": 4}.items():
-        monkeypatch.setattr(tuning, name, value)
-    monkeypatch.setattr(tuning, "_STAGE_GROWTH", 1.01)
-    monkeypatch.setattr(tuning, "stages", lambda *given: chosen.append(stages(*given)[:1]) or chosen[-1])
-    assert texts(model(SQUARE)) == expected
-    assert [len(each) for each in chosen] == [1, 1]
-
-
 def test_sharded_prompts_are_read_eagerly():
     ids, mask = by_rows(SQUARE, IDS, MASK)
     found = jfsm.generate(model(SQUARE), FSM, ids, prompt_mask=mask, max_tokens=12)
@@ -116,6 +101,55 @@ def test_samples_scores_and_gradients_under_a_users_jit():
 
 
 @pytest.mark.parametrize(
+    ("family", "sizes", "share"),
+    [
+        ("llama-untied", {"fsdp": 4}, 4),
+        ("llama-untied", {"data": 2, "fsdp": 2, "model": 2}, 4),
+        ("qwen3-moe", {"expert": 2, "fsdp": 2}, 4),
+        ("qwen3_5-moe", {"data": 2, "expert": 2, "model": 2}, 4),
+    ],
+    ids=str,
+)
+def test_weights_and_their_gradients_are_split_along_each_new_axis(monkeypatch, capfd, family, sizes, share):
+    """Scoring gathers the weights, as it would for thousands of tokens, and the loop does not."""
+    monkeypatch.setattr(sharding, "_MANY_TOKENS", 0)
+    monkeypatch.setattr(sharding, "_LONG_ROWS", 4)
+    whole, split = (jfsm.load(MODELS / family, mesh=mesh) for mesh in (None, mesh_of(**sizes)))
+    call = jfsm.compile(FSM, whole), IDS, MASK, jax.random.split(KEY, 4)
+    program = training_step.lower(split, *call).compile()
+    found = program(split, *call)
+    assert_same(found, training_step(whole, *call))
+    assert "rematerialization" not in capfd.readouterr().err
+    shapes = set()
+    for (path, weight), gradient in zip(
+        jax.tree.leaves_with_path(split), jax.tree.leaves(found[1][1]), strict=True
+    ):
+        assert gradient.sharding.is_equivalent_to(weight.sharding, weight.ndim)
+        if re.search("qkv|up|down|embedding", jax.tree_util.keystr(path)):
+            assert weight.addressable_shards[0].data.size * share == weight.size
+            shapes.add(weight.shape)
+    in_step = {shape for _, each in Program(program.as_text()).collectives() for _, shape, _ in each.arrays}
+    assert in_step
+    assert not in_step & shapes
+
+
+def test_8_bit_experts_and_drafts_on_an_expert_axis():
+    meshes = mesh_of(AxisType.Auto, ep=2, tp=2), None
+    split, whole = (jfsm.load(MODELS / "qwen3-moe", quantize="int8", mesh=mesh) for mesh in meshes)
+    assert_same(*(jfsm.generate(p, FSM, PROMPTS[:3], max_tokens=8, draft_tokens=2) for p in (split, whole)))
+
+
+@pytest.mark.parametrize("axis", ["model", "fsdp"])
+def test_a_step_has_two_sums_a_layer_and_no_other_collective_there(axis):
+    program = jax.jit(lambda params, ids: jfsm.generate(params, None, ids, max_tokens=5))
+    params = model(mesh_of(**{axis: 2}))
+    found = Program(program.lower(params, IDS).compile().as_text()).collectives()
+    assert [kind for kind, each in found if "apply_layer" in each.rest] == ["all-reduce"] * 2 * len(
+        params.layers
+    )
+
+
+@pytest.mark.parametrize(
     ("name", "way"),
     [("a constraint for each row, stops, healing and a budget", test_features.searched)]
     + [("a grammar among the rows, healing and a budget", test_features.weighed)]
@@ -143,7 +177,9 @@ def test_drafts_a_shared_prefix_and_contexts_on_a_mesh():
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"model": 8}, {"data": 2, "model": 2}], ids=["by a head's width", "by heads"]
+    "sizes",
+    [{"model": 8}, {"data": 2, "model": 2}, {"fsdp": 2, "model": 2}],
+    ids=["by a head's width", "by heads", "by heads and rows"],
 )
 def test_contexts_documents_and_samples_are_shared_without_rematerialising(sizes, capfd):
     def ask(params):

@@ -1,14 +1,11 @@
-"""Runs a plan: reads the prompts, then runs its loop on a cache that grows in stages.
+"""Runs a plan: reads the prompts, then runs its loop.
 
 A traced call does all of that in one program. An eager call runs the same parts as programs of their own, a
 few passes at a time. So it compiles only the parts that it reaches, shows progress, and can be interrupted.
-
-To skip the empty part of a cache, a pass would have to branch, which makes an accelerator wait for the host,
-or to slice it, which XLA does by copying. That is why the cache starts short.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -20,12 +17,13 @@ from jfsm._meshes import replicated
 from jfsm._programs import in_place, program
 from jfsm._progress import report
 from jfsm._tracing import is_traced, is_under_jit, on_host
+from jfsm._trees import Tree
 from jfsm.decode.engine.reading import Level, cache_after, read, read_levels
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Generation
 
-_NEVER = np.iinfo(np.int32).max
+_NEVER = np.int32(np.iinfo(np.int32).max)
 
 
 class Progress(NamedTuple):
@@ -38,10 +36,18 @@ class Progress(NamedTuple):
 
 class Until(NamedTuple):
     step: Int[Array, ""] | np.int32
-    longest: Int[Array, ""] | np.int32  # what the cache holds
 
     def allows(self, progress: Progress) -> Bool[Array, ""]:
-        return progress.is_active & (progress.step < self.step) & (progress.longest <= self.longest)
+        return progress.is_active & (progress.step < self.step)
+
+
+def repeat_while(goes_on: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`lax.while_loop`, with the test at the end of the body, where it is part of the body's CUDA graph."""
+
+    def tested(state: Tree) -> tuple[Bool[Array, ""], Tree]:
+        return goes_on(state), state
+
+    return lax.while_loop(lambda pair: pair[0], lambda pair: tested(body(pair[1])), tested(state))[1]
 
 
 class Loop(Protocol):
@@ -71,17 +77,10 @@ class Plan:
     loop: Loop
     sizes: Sizes
     levels: tuple[Level, ...]  # The last is the prompts, unless the loop reads those itself.
-    held: Int[Array, ""] | np.int32  # at least the slots of a row's own cache that its prompt takes
     rows: int = dataclasses.field(metadata={"static": True})  # that run at once
-    lengths: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of their cache, in each stage
+    max_len: int = dataclasses.field(metadata={"static": True})  # of their cache
     chunk: int = dataclasses.field(default=0, metadata={"static": True})  # for `request.written`
     reads_prompts: bool = dataclasses.field(default=True, metadata={"static": True})
-
-    def until(self, stage: int, step: Any = _NEVER) -> Until:
-        is_last = stage == len(self.lengths) - 1
-        # A context holds one token more than its cache.
-        spare = self.lengths[stage] - self.held - self.sizes.drafting.tokens - self.sizes.keep_cache
-        return Until(np.int32(step), np.int32(_NEVER) if is_last else spare)
 
 
 class Snapshot(NamedTuple):
@@ -97,17 +96,15 @@ def _results_everywhere(results: tuple[Any, Any], mesh: Any) -> tuple[Any, Any]:
 
 
 def run_traced(model: AdaptedModel, plan: Plan) -> Snapshot:
-    rows, cache = _all_stages(model, plan)
-    return Snapshot(rows, 0, True, cache, plan.lengths[-1])
+    rows, cache = _whole_run(model, plan)
+    return Snapshot(rows, 0, True, cache, plan.max_len)
 
 
 @program(large=True, place=_results_everywhere)
-def _all_stages(model: AdaptedModel, plan: Plan) -> tuple[Generation, PyTree]:
+def _whole_run(model: AdaptedModel, plan: Plan) -> tuple[Generation, PyTree]:
     model, plan = lax.stop_gradient((model, plan))
     request, _, state = _start(model, plan)
-    for stage, length in enumerate(plan.lengths):
-        state = state._replace(cache=model.resized(state.cache, plan.rows, length)) if stage else state
-        state = plan.loop.run(model, request, plan.sizes, state, plan.until(stage))
+    state = plan.loop.run(model, request, plan.sizes, state, Until(_NEVER))
     return plan.loop.results(request, plan.sizes, state), state.kept if plan.sizes.keep_cache else None
 
 
@@ -115,24 +112,18 @@ def run_eagerly(model: AdaptedModel, plan: Plan, passes: int) -> Iterator[Snapsh
     """The rows after every few passes. The next passes are always under way, so the device does not wait."""
     request, (rows, progress), state = _start(model, plan)
     request = request._replace(prompts=jax.device_put(request.prompts))  # once, since they may be many
-    stage, sizes = 0, plan.sizes
+    sizes = plan.sizes
     while (now := jax.device_get(progress)).is_active:
         if now.finished is None:
             report("tokens", int(now.longest), int(request.rules.limit(len(request.unread)).max()))
         else:
             report("rows", int(now.finished), len(rows.lengths))
-        if now.longest > plan.until(stage).longest:
-            stage += 1
-            state = state._replace(
-                cache=_grown(model, state.cache, rows=plan.rows, max_len=plan.lengths[stage])
-            )
-            continue
         if now.drafts_pay is not None:
             sizes = dataclasses.replace(sizes, drafts=bool(now.drafts_pay))
-        ready, until = rows, plan.until(stage, now.step + passes)
+        ready, until = rows, Until(np.int32(now.step + passes))
         (rows, progress), state = _run(model, state, request, plan.loop, sizes, until)
         yield Snapshot(ready, now.step)
-    yield Snapshot(rows, now.step, True, state.kept if sizes.keep_cache else None, plan.lengths[stage])
+    yield Snapshot(rows, now.step, True, state.kept if sizes.keep_cache else None, plan.max_len)
 
 
 def read_ahead(model: AdaptedModel, level: Level) -> PyTree:
@@ -153,7 +144,7 @@ def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, 
     if plan.reads_prompts:
         request, pasts = request.for_batch(), tuple(past.repeated(sizes.copies) for past in pasts)
         is_ready = sizes.copies == 1 and not pasts[-1].is_shared
-        cache = pasts[-1].cache if is_ready else cache_after(model, pasts, plan.rows, plan.lengths[0])
+        cache = pasts[-1].cache if is_ready else cache_after(model, pasts, plan.rows, plan.max_len)
         pasts = tuple(past for past in pasts if past.is_shared)
     if (written := request.written) is not None:
         logits, cache = read(model, written.tokens, written.lengths, cache, pasts, plan.chunk)
@@ -181,8 +172,3 @@ def _run(
 ) -> tuple[Any, Any]:
     state = loop.run(model, request, sizes, state, until)
     return (loop.results(request, sizes, state), loop.progress(sizes, state)), state
-
-
-@program(place=in_place)
-def _grown(model: AdaptedModel, cache: PyTree, *, rows: int, max_len: int) -> PyTree:
-    return model.resized(cache, rows, max_len)

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm.decode.engine.drafts import Draft, next_draft, no_draft
-from jfsm.decode.engine.driver import Progress, Until
+from jfsm.decode.engine.driver import Progress, Until, repeat_while
 from jfsm.decode.engine.picks import write_many, write_one
 from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
@@ -74,7 +74,7 @@ def run_while(
             pays = _drafts_pay(sizes, carry.batch)
             return goes_on(carry) if pays is None else goes_on(carry) & (pays == drafts)
 
-        return lax.while_loop(holds, lambda carry: _pass(model, request, sizes, carry, drafts), carry)
+        return repeat_while(holds, lambda carry: _pass(model, request, sizes, carry, drafts), carry)
 
     if sizes.drafting.cost is None or sizes.drafts is not None:
         return passes(sizes.drafting.tokens > 0 if sizes.drafts is None else sizes.drafts, carry)

@@ -50,7 +50,7 @@ class Refilling:
     total: Int[Array, ""] | Any  # rows. Any later ones only fill a shape up.
     slots: int = dataclasses.field(metadata={"static": True})
     free: int = dataclasses.field(metadata={"static": True})  # how many must be free for rows to enter
-    max_len: int = dataclasses.field(metadata={"static": True})  # of their cache, at first
+    max_len: int = dataclasses.field(metadata={"static": True})  # of their cache
     staged: int = dataclasses.field(metadata={"static": True})  # how many prompts are read at once
     places: int = dataclasses.field(metadata={"static": True})  # in a pool that rows fork from, or 0
     pool_len: int = dataclasses.field(metadata={"static": True})

@@ -23,7 +23,7 @@ def fits(model: AdaptedModel, plan: Plan) -> bool:
 def needed_bytes(model: AdaptedModel, plan: Plan) -> int:
     """Only the weights, the caches, the logits and the results, so a plan that needs more cannot run."""
     loop, sizes, (count, width) = plan.loop, plan.sizes, plan.request.prompts.tokens.shape
-    caches = [(plan.rows, length) for length in plan.lengths[-2:]]
+    caches = [(plan.rows, plan.max_len)]
     caches += [(len(level.first), level.max_len) for level in plan.levels if level.past.is_shared]
     if isinstance(loop, Refilling):
         caches += [

@@ -14,7 +14,7 @@ from jfsm.decode.engine.reading import Level, Past
 from jfsm.decode.engine.refill import Refilling
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.sampling import sample_keys
-from jfsm.decode.inputs import memory, tuning
+from jfsm.decode.inputs import tuning
 from jfsm.decode.inputs.call import Call
 from jfsm.decode.inputs.contexts import USUAL_TOKENS
 from jfsm.decode.inputs.sharing import shared_prefixes
@@ -22,7 +22,7 @@ from jfsm.decode.results.generation import Generation
 from jfsm.tokens import UNREACHABLE
 
 _LEAST_SEARCH = 16  # new tokens. An accelerator moves this many of each row when it reorders them.
-_LEAST_WIDTH, _NEXT_TURNS = 512, 128  # tokens
+_LEAST_WIDTH = 512  # tokens
 
 
 def planned(call: Call, prompts: Int[np.ndarray, "n"], room: int, size: int, search: Loop | None) -> Plan:
@@ -95,27 +95,14 @@ class _Planner:
         held = 0 if self.forks else self.held
         written = 0 if request.written is None else request.written.tokens.shape[1]
         max_len = (self.keeps and given.max_len) or self._length(self.rows, held + self.room, whole)
-        stages: tuple[int, ...] = ()
-        if model.is_flexible and not (self.keeps and (self.slots or given.max_len)):
-            # A conversation would soon outgrow the shortest cache.
-            at_first = held + written + _NEXT_TURNS * (self.keeps and not given.is_traced)
-            stages = tuning.stages(model, self.rows, at_first, max_len, given.is_traced)
         again = tuning.chunk(model, self.rows, written) if written else 0
-
-        def with_lengths(*lengths: int) -> Plan:
-            loop: Loop = search or Sampling()
-            levels = self.levels
-            if self.slots is None:
-                levels += (self._prompts(request, lengths[0], whole),)
-            else:
-                loop = self._refilling(self.slots, real_rows, lengths[0], whole)
-            return Plan(
-                request, loop, sizes, levels, np.int32(held), self.rows, lengths, again, not self.slots
-            )
-
-        # While an eager call's cache grows, it is held twice.
-        plan = with_lengths(*stages, max_len)
-        return plan if given.is_traced or not stages or memory.fits(model, plan) else with_lengths(max_len)
+        loop: Loop = search or Sampling()
+        levels = self.levels
+        if self.slots is None:
+            levels += (self._prompts(request, max_len, whole),)
+        else:
+            loop = self._refilling(self.slots, real_rows, max_len, whole)
+        return Plan(request, loop, sizes, levels, self.rows, max_len, again, not self.slots)
 
     def _prompts(self, request: Request, max_len: int, whole: int) -> Level:
         each, (tokens, mask, _) = np.arange(len(request.unread), dtype=np.int32), request.prompts
@@ -128,7 +115,7 @@ class _Planner:
         if self.model.has_cursors:
             staged, free = 1 if self.forks else tuning.staged_prompts(staged, round_up(self.unread, 16)), 1
         if self.model.is_flexible:
-            pool_len = min(round_up(self.held, 16, per_doubling=2), whole)
+            pool_len = tuning.in_whole_tiles(self.model, min(round_up(self.held, 16, per_doubling=2), whole))
         places, chunk = self.places * self.forks, self._chunk(staged, whole)
         return Refilling(np.int32(real_rows), slots, free, max_len, staged, places, pool_len, chunk)
 
@@ -137,7 +124,7 @@ class _Planner:
         if not self.model.is_flexible:
             return whole
         if not self.request.prompts.on_host:
-            return tokens
+            return tuning.in_whole_tiles(self.model, tokens)
         return tuning.cache_length(self.model, rows, tokens, self.call.given.is_traced)
 
     def _chunk(self, rows: int, whole: int) -> int:

@@ -1,7 +1,5 @@
 """The sizes of passes and caches, by the device. No result depends on them, only the time and the memory."""
 
-import bisect
-import math
 from typing import NamedTuple
 
 import jax
@@ -10,7 +8,6 @@ import numpy as np
 from jfsm._errors import LimitError
 from jfsm._meshes import mesh_of
 from jfsm._sizes import round_up
-from jfsm._trees import array_bytes
 from jfsm.decode.engine.request import Drafting
 from jfsm.decode.engine.sampling import NO_FILTERS, Sampler
 from jfsm.decode.model import AdaptedModel
@@ -24,18 +21,15 @@ class _Device(NamedTuple):
     chunk_rows: int  # a pass over this many tokens runs at nearly the device's full speed
     products: float  # weights times tokens that it gets through in a quarter of a second
     lengths: tuple[int, ...]  # of the caches of a few rows
+    tile: int  # its attention kernel reads this many slots at a time
 
 
-_CPU = _Device(16, 3, 10, 128, 2.5e10, (128, 512, 1024, 2048))
-_ACCELERATOR = _Device(64, 1, 256, 2048, 1e14, (512, 1024, 2048))
+_CPU = _Device(16, 3, 10, 128, 2.5e10, (128, 512, 1024, 2048), 1)
+_ACCELERATOR = _Device(64, 1, 256, 2048, 1e14, (512, 1024, 2048), 128)
 _MOST_GUESSES = 7
 _WEIGHTS_PER_TOKEN = 512  # With fewer for each token of the vocabulary, picking outweighs the model.
 _FEW_ROWS, _FEW_SLOTS = 8, 8192  # Up to these, shapes are rounded up far, since padding costs little.
 _MOST_PASSES = 64  # between two looks at the progress
-_STAGE_GROWTH = 4 / 3  # of the bytes that a pass reads, weights included, from one stage to the next
-_MOST_STAGES = 4  # Each is one more copy of the model to compile.
-_NEGLIGIBLE_BYTES = 128 << 20  # An accelerator reads these in the time of a few kernel launches.
-_TILE = 128
 
 
 def fit_shapes(
@@ -69,7 +63,13 @@ def cache_length(model: AdaptedModel, rows: int, tokens: int, is_tight: bool = F
     coarse = (n for n in _device().lengths if rows <= _FEW_ROWS and tokens <= n <= _FEW_SLOTS // rows)
     tight = round_up(tokens, 32, per_doubling=4)
     length = tight if is_tight else next(coarse, tight)
-    return min(length, model.kind.context_length or length)
+    return in_whole_tiles(model, min(length, model.kind.context_length or length))
+
+
+def in_whole_tiles(model: AdaptedModel, length: int) -> int:
+    """A cache's length, rounded up so that an attention kernel can read it, unless the model has no room."""
+    rounded = length + -length % _device().tile
+    return rounded if rounded <= (model.kind.context_length or rounded) else length
 
 
 def is_general(model: AdaptedModel, rows: int) -> bool:
@@ -127,34 +127,6 @@ def is_worth_reading_once(saved_tokens: int) -> bool:
 def is_worth_forking(tokens: int, saved_rows: int) -> bool:
     """Attention to a prefix takes more kernels, which cost as much as reading a thousand tokens' keys."""
     return tokens * saved_rows >= 1024
-
-
-def stages(model: AdaptedModel, rows: int, held: int, max_len: int, is_traced: bool) -> tuple[int, ...]:
-    """The shorter lengths that a cache has first."""
-    if _device() is _CPU:  # It can branch within a pass. Stages spare short answers the memory of long ones.
-        return () if is_traced else tuple(n for n in _CPU.lengths[:2] if held + 32 <= n <= max_len // 2)
-    lengths = range((held // _TILE + 1) * _TILE, max_len, _TILE)
-    if not lengths:
-        return ()
-    fixed = sum(array_bytes(model)) + _NEGLIGIBLE_BYTES
-    slot, whole = (
-        np.array(array_bytes(_new_cache.eval_shape(model, rows, length))) for length in (1, max_len)
-    )
-
-    def cost(length: int) -> float:
-        """The bytes that a pass reads. A layer's stop growing once its sliding window is full."""
-        return float(fixed + np.minimum(length * slot, whole).sum())
-
-    growth = cost(max_len) / cost(held)
-    count = min(math.ceil(math.log(growth, _STAGE_GROWTH)), _MOST_STAGES)
-    places = {
-        bisect.bisect_left(lengths, cost(held) * growth ** (n / count), key=cost) for n in range(1, count)
-    }
-    chosen = (lengths[place] for place in sorted(places) if place < len(lengths))
-    return tuple(length for length in chosen if cost(length) < cost(max_len))
-
-
-_new_cache = jax.jit(AdaptedModel.new_cache, static_argnums=(1, 2))
 
 
 def _device() -> _Device:

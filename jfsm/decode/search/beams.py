@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jfsm.decode.engine.driver import Progress, Until
+from jfsm.decode.engine.driver import Progress, Until, repeat_while
 from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Record, append, first_rows, with_scores
@@ -90,7 +90,7 @@ class BeamSearch:
             search = _Search(request.rules, self.spellings, self.length_penalty)
             return _select(search, carry._replace(cache=cache), logits)
 
-        return lax.while_loop(lambda carry: until.allows(self.progress(sizes, carry)), step, carry)
+        return repeat_while(lambda carry: until.allows(self.progress(sizes, carry)), step, carry)
 
     def progress(self, sizes: Sizes, carry: _BeamState) -> Progress:
         return Progress((carry.live.score > -jnp.inf).any(), carry.step, carry.step)

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._errors import Error
-from jfsm.decode.engine.driver import Progress, Until
+from jfsm.decode.engine.driver import Progress, Until, repeat_while
 from jfsm.decode.engine.picks import write_one
 from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
@@ -98,7 +98,7 @@ class ParticleFilter:
                 particles=jax.tree.map(lambda leaf: leaf[parents], carry.particles),
                 log_weights=jnp.where(uneven, even, carry.log_weights),
             )
-            return lax.while_loop(
+            return repeat_while(
                 lambda later: goes_on(later) & ((later.step == carry.step) | ~is_uneven(later).any()),
                 step,
                 resampled,

@@ -3,24 +3,28 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jfsm._sizes import round_up
 from jfsm._trees import Tree
 from jfsm.models.config import Attention
-from jfsm.models.layers import cudnn
-from jfsm.models.layers.cache import Cache, KeysValues, Prefix, ring_positions
+from jfsm.models.kernels import flash
+from jfsm.models.kernels.library import in_place_of
+from jfsm.models.layers.cache import Cache, KeysValues, Prefix
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import contract
+from jfsm.models.partial_attention import FLOOR, Attended, Span, joined
 from jfsm.models.sharding import hint, whole_heads
 
 _SHORTEST = 64
 _LONG_PASS = 32  # tokens of each row
+
+_Attend: TypeAlias = Callable[[Array, KeysValues, Sequence[Span]], Attended]
 
 
 class Groups(NamedTuple):
@@ -49,13 +53,6 @@ class SharedKeys(NamedTuple):
     groups: Groups
 
 
-class _Attended(NamedTuple):
-    """Attention to some of the keys. `log_total` is the log of their softmax's denominator."""
-
-    mean: Float[Array, "batch kv_heads group time head_width"]
-    log_total: Float[Array, "batch kv_heads group time 1"]
-
-
 def groups_of(cache: Cache, prefix: Prefix) -> Groups:
     (parent, members), batch = prefix, len(cache.position)
     if members is None:
@@ -74,46 +71,21 @@ def attend_causally(
     cap: float | None,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
     """Each token sees itself and those before it, so padding on the right needs no mask."""
+    window = attention.window if (attention.window or seen.slots) < seen.slots else None
 
-    def plain(queries: Array, seen: KeysValues) -> Array:
-        def from_chunk(chunk: Array, first: Int[Array, ""] | int) -> Array:
-            distance = first + jnp.arange(chunk.shape[3])[:, None] - jnp.arange(seen.slots)[None]
-            visible = (distance >= 0) & (distance < (attention.window or seen.slots))
-            return _attend(chunk, [seen], visible[None], attention.scale, cap).mean.astype(chunk.dtype)
+    def from_chunk(attend: _Attend, chunk: Array, first: Int[Array, ""] | int) -> Array:
+        span = _up_to(first + jnp.arange(chunk.shape[3])[None], window)
+        return attend(chunk, seen, [span]).mean.astype(chunk.dtype)
 
-        return in_chunks(from_chunk, queries, bytes_per_token=4 * queries.size // queries.shape[-1])
+    def plain() -> Array:
+        attend = functools.partial(from_chunk, functools.partial(_attend, scale=attention.scale, cap=cap))
+        return in_chunks(attend, queries, bytes_per_token=4 * queries.size // queries.shape[-1])
 
-    if seen.slots == 1 or not cudnn.can_attend(queries, cap):
-        return plain(queries, seen)
-    return cudnn.in_place_of(plain, functools.partial(cudnn.attend_causally, attention=attention))(
-        queries, seen
-    )
+    def kernel() -> Array:
+        attend = functools.partial(flash.attend, scale=attention.scale, cap=cap)
+        return from_chunk(attend, queries, 0) if window else attend(queries, seen, [None]).mean
 
-
-def attend_to_filled(
-    queries: Float[Array, "batch kv_heads group 1 head_width"],
-    seen: KeysValues,
-    filled: Int[Array, "batch"],
-    attention: Attention,
-    cap: float | None,
-    negligible_bytes: int,
-    shared: Sequence[SharedKeys] = (),
-) -> Float[Array, "batch kv_heads group 1 head_width"]:
-    """Over each row's first `filled` slots."""
-
-    def plain(queries: Array, seen: KeysValues, filled: Int[Array, "batch"]) -> Array:
-        def over(front: KeysValues) -> _Attended:
-            visible = jnp.arange(front.slots)[None, None] < filled[:, None, None]
-            return _attend(queries, [front], visible, attention.scale, cap, bool(shared))
-
-        own = _on_front(over, seen, filled.max(), 1, negligible_bytes)
-        return _with_shared(own, queries, 0, shared, attention, cap)
-
-    if shared or seen.slots == 1 or not cudnn.can_attend(queries, cap):
-        return plain(queries, seen, filled)
-    return cudnn.in_place_of(plain, functools.partial(cudnn.attend_to_filled, scale=attention.scale))(
-        queries, seen, filled
-    )
+    return in_place_of(plain, kernel) if flash.takes(queries, [seen.keys], is_causal=not window) else plain()
 
 
 def attend_from(
@@ -127,63 +99,69 @@ def attend_from(
     shared: Sequence[SharedKeys] = (),
 ) -> Float[Array, "batch kv_heads group time head_width"]:
     """For tokens from each row's slot `position` on. They are in `seen`, or for a ring, in `waiting`."""
-    time = queries.shape[3]
+    time, window = queries.shape[3], attention.window
+    parts = [seen, *([] if waiting is None else [waiting]), *(each.seen for each in shared)]
 
-    def over(front: KeysValues) -> Array:
-        parts, held = [front], jnp.arange(front.slots)[None]
-        if waiting is not None:
-            in_ring = ring_positions(position, seen.slots)[:, : front.slots]
-            parts, held = [front, waiting], jnp.hstack([in_ring, position[:, None] + jnp.arange(time)[None]])
+    def from_chunk(attend: _Attend, to_own: _Attend, chunk: Array, first: Int[Array, ""] | int) -> Array:
+        offsets = first + jnp.arange(chunk.shape[3])[None]
+        if waiting is None:  # A cache holds no more than its window, so the window hides nothing.
+            found = [to_own(chunk, seen, [_up_to(position[:, None] + offsets, None)])]
+        else:
+            in_ring = _in_ring(position[:, None] + offsets, position, seen.slots)
+            found = [to_own(chunk, seen, in_ring), attend(chunk, waiting, [_up_to(offsets, window)])]
+        found += [_to_prefix(attend, chunk, offsets, *each, window) for each in shared]
+        return joined(found).mean.astype(chunk.dtype)
 
-        def from_chunk(chunk: Array, first: Int[Array, ""] | int) -> Array:
-            own = position[:, None, None] + first + jnp.arange(chunk.shape[3])[None, :, None]
-            oldest = 0 if attention.window is None else jnp.maximum(own - attention.window + 1, 0)
-            visible = (oldest <= held[:, None]) & (held[:, None] <= own)
-            attended = _attend(chunk, parts, visible, attention.scale, cap, bool(shared))
-            return _with_shared(attended, chunk, first, shared, attention, cap)
+    def plain() -> Array:
+        attend = functools.partial(_attend, scale=attention.scale, cap=cap, is_partial=len(parts) > 1)
+        filled = position.max() + (time if waiting is None else 0)
 
-        slots = held.shape[1] + sum(each.seen.slots for each in shared)
-        return in_chunks(from_chunk, queries, 4 * math.prod(queries.shape[:3]) * slots)
+        def to_own(chunk: Array, seen: KeysValues, spans: Sequence[Span]) -> Attended:
+            return _on_front(lambda front: attend(chunk, front, spans), seen, filled, time, negligible_bytes)
 
-    return _on_front(over, seen, position.max() + (time if waiting is None else 0), time, negligible_bytes)
+        size = 4 * math.prod(queries.shape[:3]) * sum(part.slots for part in parts)
+        return in_chunks(functools.partial(from_chunk, attend, to_own), queries, size)
+
+    def kernel() -> Array:
+        attend = functools.partial(flash.attend, scale=attention.scale, cap=cap)
+        return from_chunk(attend, attend, queries, 0)
+
+    stored = [part.keys for part in parts if part is not waiting]
+    return in_place_of(plain, kernel) if flash.takes(queries, stored, is_causal=False) else plain()
 
 
-def _with_shared(
-    own: _Attended,
+def _up_to(own: Int[Array, "#batch time"], window: int | None) -> Span:
+    """What the tokens at these positions see: themselves, and those before them within the window."""
+    return Span(None if window is None else jnp.maximum(own - window + 1, 0), own + 1)
+
+
+def _in_ring(own: Int[Array, "batch time"], length: Int[Array, "batch"], window: int) -> list[Span]:
+    """What later tokens see of a ring that has read `length`: of its last lap, and of the lap before."""
+    first, end = jnp.maximum(own - window + 1, 0), length[:, None]
+    return [Span(first - lap, end - lap) for lap in (end - end % window, end - end % window - window)]
+
+
+def _to_prefix(
+    attend: _Attend,
     queries: Float[Array, "batch kv_heads group time head_width"],
-    first: Int[Array, ""] | int,
-    shared: Sequence[SharedKeys],
-    attention: Attention,
-    cap: float | None,
-) -> Float[Array, "batch kv_heads group time head_width"]:
-    """Joins attention to a row's own slots with that to its prefixes, each by its share of the softmax.
-
-    The queries are those of the pass's tokens from `first` on.
-    """
-    time = queries.shape[3]
-
-    def to_prefix(seen: KeysValues, groups: Groups) -> _Attended:
-        """The queries of all a prefix's rows are one long row, so its keys are read once for them all."""
-        grouped = jnp.moveaxis(groups.gather(whole_heads(queries, seen.keys.shape)), 1, 3)
-        held = ring_positions(groups.filled, seen.slots)[:, None]
-        visible = held >= 0
-        if attention.window is not None:
-            places = groups.gather(groups.places[:, None] + first + jnp.arange(time)[None])
-            visible &= held > places.reshape(len(held), -1, 1) - attention.window
-        joined = hint("heads", whole_heads(grouped.reshape(*grouped.shape[:3], -1, grouped.shape[5])))
-        return jax.tree.map(
-            lambda x: groups.scatter(
-                jnp.moveaxis(whole_heads(x, seen.keys.shape).reshape(*grouped.shape[:5], -1), 3, 1)
-            ),
-            _attend(joined, [seen], visible, attention.scale, cap, True),
-        )
-
-    if not shared:
-        return own.mean.astype(queries.dtype)
-    parts = [own, *(to_prefix(*each) for each in shared)]
-    total = functools.reduce(jnp.logaddexp, (part.log_total for part in parts))
-    weighted = (part.mean * jnp.exp(part.log_total - total) for part in parts)
-    return functools.reduce(jnp.add, weighted).astype(queries.dtype)
+    offsets: Int[Array, "1 time"],
+    seen: KeysValues,
+    groups: Groups,
+    window: int | None,
+) -> Attended:
+    """The queries of all a prefix's rows are one long row, so its keys are read once for them all."""
+    grouped = jnp.moveaxis(groups.gather(whole_heads(queries, seen.keys.shape)), 1, 3)
+    spans = [Span(None, groups.filled[:, None])]
+    if window is not None:  # A cache that is shorter than its window is a ring that has not gone round.
+        places = groups.gather(groups.places[:, None] + offsets).reshape(len(grouped), -1)
+        spans = _in_ring(places, groups.filled, window)[: 1 + (seen.slots == window)]
+    long_rows = hint("heads", whole_heads(grouped.reshape(*grouped.shape[:3], -1, grouped.shape[5])))
+    return jax.tree.map(
+        lambda x: groups.scatter(
+            jnp.moveaxis(whole_heads(x, seen.keys.shape).reshape(*grouped.shape[:5], -1), 3, 1)
+        ),
+        attend(long_rows, seen, spans),
+    )
 
 
 def _on_front(
@@ -195,7 +173,7 @@ def _on_front(
 ) -> Tree:
     """Attends to the first slots of the cache: the shortest of a few lengths that covers the `filled` ones.
 
-    Each length is a branch to compile, so none is made to save fewer than `negligible_bytes`. An accelerator
+    Each length is a branch to compile, so none is made to save fewer than `negligible_bytes`. A GPU
     waits for the host at a branch, so it reads the whole cache unless the pass is a long chunk of a prompt.
     """
     bytes_per_slot = sum(array.nbytes for array in seen) // seen.slots
@@ -216,30 +194,28 @@ def _on_front(
 
     if time >= _LONG_PASS:
         return choose()
-    return lax.platform_dependent(cpu=choose, default=functools.partial(over, seen.slots))
+    return lax.platform_dependent(cpu=choose, tpu=choose, default=functools.partial(over, seen.slots))
 
 
 def _attend(
     queries: Float[Array, "batch kv_heads group time head_width"],
-    parts: list[KeysValues],
-    visible: Bool[Array, "#batch #time slots"],
+    seen: KeysValues,
+    spans: Sequence[Span],
     scale: float,
     cap: float | None,
     is_partial: bool = False,
-) -> _Attended:
-    """The query heads that share keys and values are rows of one product, so nothing is repeated."""
-    scores = capped(jnp.concatenate([_scores(queries, part.keys) for part in parts], axis=-1) * scale, cap)
-    # A finite floor, because padding may see nothing, and a row of -inf would give NaN.
-    scores = jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
+) -> Attended:
+    """The plain form. The query heads that share keys and values are rows of one product."""
+    scores = capped(_scores(queries, seen.keys) * scale, cap)
+    visible = functools.reduce(jnp.logical_or, (span.mask(seen.slots) for span in spans))
+    scores = jnp.where(visible[:, None, None], scores, FLOOR)
     peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True))
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=-1, keepdims=True)
     # XLA makes one kernel of a softmax, unless its total is wanted too. Then dividing later saves a pass.
     before, after = (1, total) if is_partial else (total, 1)
-    shares = (weights / before).astype(parts[0].values.dtype)
-    each = jnp.split(shares, [part.slots for part in parts[:-1]], axis=-1)
-    sums = (contract("bkgts,bksh->bkgth", own, part.values) for own, part in zip(each, parts, strict=True))
-    return _Attended(functools.reduce(jnp.add, sums) / after, peak + jnp.log(total))
+    shares = (weights / before).astype(seen.values.dtype)
+    return Attended(contract("bkgts,bksh->bkgth", shares, seen.values) / after, peak, total)
 
 
 def _scores(

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-_BYTES = 1 << 30
-_FEWEST_TOKENS = 128
+_BYTES = 1 << 30  # on each device
+_FEWEST_TOKENS = 32
 
 
 def in_chunks(
@@ -21,7 +21,8 @@ def in_chunks(
     A gradient works each chunk's temporaries out again.
     """
     *leading, time, width = x.shape
-    count = -(-time // max(_BYTES // bytes_per_token, _FEWEST_TOKENS))
+    most = _BYTES * max(jax.sharding.get_abstract_mesh().size, 1)
+    count = -(-time // max(most // bytes_per_token, _FEWEST_TOKENS))
     if count == 1:
         return function(x, 0)
     size = -(-time // count)

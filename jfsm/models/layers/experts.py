@@ -1,6 +1,7 @@
 """Runs each token through the experts that it chose, and through no others.
 
-Tokens are sorted by expert into tiles of one size, so that shapes are fixed and no token is dropped.
+Tokens are sorted by expert, and none is dropped. A kernel takes each expert's run of them as it is. The plain
+form pads the runs to tiles of one size, so that its shapes are fixed.
 """
 
 import functools
@@ -11,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jfsm.models.kernels import ragged
+from jfsm.models.kernels.library import Chip, in_place_of
 from jfsm.models.layers.products import linear
-from jfsm.models.sharding import hint
 from jfsm.models.weights import Part, operand_dtype
 
 _FEW_PAIRS = 4  # for each expert. With no more, an accelerator reads an expert again for each of its tokens.
@@ -20,13 +22,33 @@ _TALLEST_TILE = 256
 _GATHERED_BYTES = 1 << 29  # of experts, which an accelerator copies out to run many tiles at once
 
 
-def apply_experts(
+def mix_experts(
+    chip: Chip | None,
+    activate: Callable[[Array], Array],
     up: Part,
     down: Part,
+    first: Int[Array, ""] | int,
+    x: Float[Array, "batch time width"],
+    chosen: Int[Array, "batch time chosen"],
+    shares: Float[Array, "batch time chosen"],
+) -> Float[Array, "batch time width"]:
+    """What the experts that are here add to each token. They are those from the `first` on."""
+    count = len(up["weight"])
+    is_here = (first <= chosen) & (chosen < first + count)
+    own = jnp.where(is_here, chosen - first, count).reshape(-1, chosen.shape[2])
+    outputs = _apply(chip, activate, up, down, x.reshape(len(own), -1), own).reshape(*chosen.shape, -1)
+    return (jnp.where(is_here[..., None], outputs, 0) * shares[..., None]).sum(2)
+
+
+def _apply(
+    chip: Chip | None,
     activate: Callable[[Array], Array],
+    up: Part,
+    down: Part,
     x: Float[Array, "tokens width"],
     chosen: Int[Array, "tokens chosen"],
 ) -> Float[Array, "tokens chosen width"]:
+    """An index past the last expert gives any outputs."""
     count = len(up["weight"])
 
     def expert(index: Int[Array, ""], rows: Array, product: Callable[[Part, Array], Array] = linear) -> Array:
@@ -46,17 +68,32 @@ def apply_experts(
         run = jax.checkpoint(lambda tile: expert(*tile))
         return lax.map(run, (experts, tiles), batch_size=max(_GATHERED_BYTES // each, 1))
 
-    def pair_by_pair() -> Array:
-        one = functools.partial(expert, product=_sums_of_products)
-        outputs = jax.vmap(jax.vmap(one, (0, None)))(chosen, hint("stream", x)[:, None])[:, :, 0]
-        # The gradient of these would store a float32 copy of an expert for each pair.
-        return _unless_differentiated(outputs, elsewhere())
+    def in_runs() -> Array:
+        order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=count)
+        hidden = activate(ragged.product(up["weight"], x[order // chosen.shape[1]], sizes)[None])[0]
+        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+        return ragged.product(down["weight"], hidden, sizes)[places.reshape(chosen.shape)]
 
-    on_cpu = functools.partial(_in_tiles, tile_by_tile, x, chosen, count)
-    elsewhere = functools.partial(_in_tiles, many_tiles_at_once, x, chosen, count)
-    return lax.platform_dependent(
-        cpu=on_cpu, default=pair_by_pair if chosen.size <= _FEW_PAIRS * count else elsewhere
-    )
+    def on_accelerator(in_bulk: Callable[[], Array], few_pairs: int) -> Array:
+        if chosen.size > few_pairs:
+            return in_bulk()
+        one = functools.partial(expert, product=_sums_of_products)
+        pair_by_pair = jax.vmap(jax.vmap(one, (0, None)))(chosen, x[:, None])[:, :, 0]
+        # The gradient of these would store a float32 copy of an expert for each pair.
+        return _unless_differentiated(pair_by_pair, in_bulk())
+
+    def plain() -> Array:
+        on_cpu, elsewhere = (
+            functools.partial(_in_tiles, run, x, chosen, count) for run in (tile_by_tile, many_tiles_at_once)
+        )
+        return lax.platform_dependent(
+            cpu=on_cpu, default=lambda: on_accelerator(elsewhere, _FEW_PAIRS * count)
+        )
+
+    if not (ragged.takes(chip, up) and ragged.takes(chip, down)):
+        return plain()
+    # The kernel reads every expert, chosen or not.
+    return in_place_of(plain, lambda: on_accelerator(in_runs, count))
 
 
 @jax.custom_jvp
@@ -83,8 +120,9 @@ def _in_tiles(
     needed = -(-loads // height)
     ends = jnp.cumsum(needed)
     shift = (ends - needed) * height - (jnp.cumsum(loads) - loads)
+    shift = jnp.append(shift, most * height)  # Tokens for an expert that is not here get no place.
     places = jnp.zeros(pairs, int).at[order].set(jnp.arange(pairs) + shift[experts[order]])
-    tokens = jnp.zeros(most * height, int).at[places].set(jnp.arange(pairs) // chosen.shape[1])
+    tokens = jnp.zeros(most * height, int).at[places].set(jnp.arange(pairs) // chosen.shape[1], mode="drop")
     owners = (ends[None] <= jnp.arange(most)[:, None]).sum(1)
     outputs = run(jnp.minimum(owners, count - 1), x[tokens.reshape(most, height)], owners < count)
     return outputs.reshape(most * height, -1)[places.reshape(chosen.shape)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jfsm.models.config import ACTIVATIONS, Attention, Block, Config, Recurrence
-from jfsm.models.layers.attention import SharedKeys, attend_causally, attend_from, attend_to_filled
+from jfsm.models.layers.attention import SharedKeys, attend_causally, attend_from
 from jfsm.models.layers.cache import KeysValues, is_ring, with_finite_values, written, written_at
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.mlp import feed_forward, hidden_bytes
@@ -16,7 +16,7 @@ from jfsm.models.layers.norms import norm, unit
 from jfsm.models.layers.products import linear
 from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, recur
 from jfsm.models.layers.rotation import Rotation, rotate
-from jfsm.models.sharding import hint, whole_heads
+from jfsm.models.sharding import gathers_weights, hint, whole_heads
 from jfsm.models.weights import Layer, operand_dtype
 
 
@@ -45,6 +45,19 @@ def apply_layer(
     That one token may come in several copies, of which only the first attends. `tentative` tokens may be
     many, and may be taken back. For a ring or a memory it gives just those, yet to be written.
     """
+    run = functools.partial(_apply_layer, config, block, tentative=tentative)
+    # A gradient gathers the weights again. If it kept them, every device would end up with the whole model.
+    return (jax.checkpoint(run) if gathers_weights(x) else run)(layer, x, given)
+
+
+def _apply_layer(
+    config: Config,
+    block: Block,
+    layer: Layer,
+    x: Float[Array, "batch time width"],
+    given: LayerInputs,
+    tentative: bool,
+) -> tuple[Float[Array, "batch time width"], KeysValues | Memory | Writes | None]:
     x = before = hint("stream", x)
     normed = norm(config, layer.get("attention_norm"), x)
     kept: KeysValues | Memory | Writes | None
@@ -99,10 +112,9 @@ def _attend(
         held, waiting = (past, seen) if is_ring(attention, past) else (seen, None)
         attended = attend_from(queries, held, waiting, position, attention, cap, small, given.shared)
     else:
-        filled = jnp.minimum(position + 1, seen.slots)
-        attended = attend_to_filled(queries[..., :1, :], seen, filled, attention, cap, small, given.shared)
+        attended = attend_from(queries[..., :1, :], seen, None, position, attention, cap, small, given.shared)
         attended = attended.repeat(time, axis=3)
-    attended = whole_heads(attended if gates is None else attended * jax.nn.sigmoid(gates))
+    attended = whole_heads(hint("heads", attended if gates is None else attended * jax.nn.sigmoid(gates)))
     return linear(layer["out"], attended.transpose(0, 3, 1, 2, 4).reshape(batch, time, -1)), new and seen
 
 

@@ -8,10 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jfsm.models.config import ACTIVATIONS, Block, Config, Experts
-from jfsm.models.layers.experts import apply_experts
+from jfsm.models.kernels import library
+from jfsm.models.layers.experts import mix_experts
 from jfsm.models.layers.norms import norm
 from jfsm.models.layers.products import linear
-from jfsm.models.sharding import hint
+from jfsm.models.sharding import by_experts, hint
 from jfsm.models.weights import Layer
 
 
@@ -21,12 +22,13 @@ def feed_forward(
     x = hint("stream", x)
     normed, updates = norm(config, layer.get("mlp_norm"), x), []
     if block.mlp_width:
-        update = linear(layer["down"], _activate(config, linear(layer["up"], normed)))
+        hidden = _activate(config, hint("outputs", linear(layer["up"], normed)))
+        update = linear(layer["down"], hint("outputs", hidden))
         if "mlp_gate" in layer:
             update *= jax.nn.sigmoid(linear(layer["mlp_gate"], normed))
         updates.append(norm(config, layer.get("dense_output_norm"), update))
     if block.experts:
-        updates.append(_mix_experts(config, block.experts, layer, x if block.experts.own_norms else normed))
+        updates.append(_route(config, block.experts, layer, x if block.experts.own_norms else normed))
     return norm(config, layer.get("mlp_output_norm"), functools.reduce(jnp.add, updates))
 
 
@@ -44,18 +46,16 @@ def _activate(config: Config, hidden: Float[Array, "batch time up"]) -> Float[Ar
     return activate(pairs[..., 0]) * pairs[..., 1]
 
 
-def _mix_experts(
+def _route(
     config: Config, experts: Experts, layer: Layer, x: Float[Array, "batch time width"]
 ) -> Float[Array, "batch time width"]:
     routed = norm(config, layer["router_norm"], x) * config.width**-0.5 if experts.own_norms else x
-    scores = linear(layer["router"], routed).reshape(-1, experts.count)
-    shares, chosen = lax.top_k(jax.nn.softmax(scores), experts.chosen)
+    shares, chosen = lax.top_k(jax.nn.softmax(linear(layer["router"], routed)), experts.chosen)
     if experts.renormalized:
-        shares /= shares.sum(1, keepdims=True)
+        shares /= shares.sum(-1, keepdims=True)
     if experts.own_norms:
         shares *= layer["experts_scalar"]["weight"][chosen]
-    tokens = norm(config, layer.get("experts_norm"), x).reshape(-1, config.width)
-    activate = functools.partial(_activate, config)
-    outputs = apply_experts(layer["experts_up"], layer["experts_down"], activate, tokens, chosen)
-    mixed = (outputs * shares[:, :, None]).sum(1).reshape(x.shape)
+    tokens = norm(config, layer.get("experts_norm"), x)
+    mix = functools.partial(mix_experts, library.chip(), functools.partial(_activate, config))
+    mixed = by_experts(mix, layer["experts_up"], layer["experts_down"], tokens, chosen, shares)
     return norm(config, layer.get("experts_output_norm"), mixed)

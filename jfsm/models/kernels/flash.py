@@ -1,0 +1,149 @@
+"""Attention as tokamax's kernel, which never stores its scores and skips the slots that no query sees."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import backend
+from jaxtyping import Array, Float
+
+from jfsm.models.kernels import library
+from jfsm.models.partial_attention import FLOOR, Attended, Span, joined
+from jfsm.models.sharding import by_heads, has_whole_heads
+
+_TILE = 128  # One block of the kernel takes this many queries, and this many slots at a time.
+_LONG_PASS = 32  # tokens of each row
+_HEAD_WIDTHS = (64, 128, 256)
+_MOST_PIECES = 16
+
+_KeysValues: TypeAlias = tuple[Float[Array, "batch kv_heads slots head_width"], ...]
+_Scoring: TypeAlias = tuple[float, float | None]  # the scale of the scores, and their cap
+_Mask: TypeAlias = dict[str, Array | None]  # the fields of tokamax's `Mask`, or none for a causal one
+
+
+def takes(
+    queries: Float[Array, "batch kv_heads group time head_width"],
+    keys: Sequence[Array],
+    is_causal: bool,
+) -> bool:
+    (*_, time, width), chip = queries.shape, library.chip()
+    if not chip or width not in _HEAD_WIDTHS or not all(has_whole_heads(each.shape) for each in keys):
+        return False
+    is_tiled = all(each.shape[2] % _TILE == 0 for each in keys)
+    if chip == "tpu":  # Its kernel takes no range of slots.
+        return is_causal and is_tiled and queries.dtype == jnp.bfloat16 and width >= _TILE
+    # The kernel pads other lengths, which copies the cache.
+    return (is_tiled or time >= _LONG_PASS) and queries.dtype in (jnp.bfloat16, jnp.float16)
+
+
+def attend(
+    queries: Float[Array, "batch kv_heads group time head_width"],
+    seen: _KeysValues,
+    spans: Sequence[Span | None],
+    scale: float,
+    cap: float | None,
+) -> Attended:
+    """Over the slots of all the spans, which must not overlap. None stands for causal attention."""
+
+    def within(span: Span | None) -> Attended:
+        for_heads = jax.tree.map(
+            lambda x: jnp.broadcast_to(x[:, None], (*queries.shape[:2], x.shape[1])), span
+        )
+        like = queries if span is None else seen[0]  # A cache stays where it is.
+        return by_heads(functools.partial(_in_pieces, (scale, cap)), like.shape, queries, seen, for_heads)
+
+    return joined(list(map(within, spans)))
+
+
+def _in_pieces(scoring: _Scoring, queries: Array, seen: _KeysValues, span: Span | None) -> Attended:
+    """Lays one device's arrays out as the kernel takes them: [sequences, rows or slots, heads, head_width].
+
+    Each key-value head is a sequence of its own, so the cache is read as it lies. A block of the kernel reads
+    its slots one tile after another, so when there are too few blocks for the card, those are cut in pieces.
+    """
+    (batch, kv_heads, group, time, width), slots = queries.shape, seen[0].shape[2]
+    folds = span is not None and time < _TILE  # The heads of a group then fill one tile, not one each.
+    rows, heads = (time * group, 1) if folds else (time, group)
+    pieces = _pieces(batch * kv_heads * heads * -(-rows // _TILE), slots) if span else 1
+    sequences, size = batch * kv_heads * pieces, slots // pieces
+    # The kernel reads a whole tile of the queries' ranges, even past the end of their array.
+    spare = -rows % _TILE if any(x.shape[2] > 1 for x in jax.tree.leaves(span)) else 0
+    token_of_row = np.arange(rows + spare).clip(max=rows - 1) // (group if folds else 1)
+
+    def in_pieces(bound: Array | None) -> Array | None:
+        if bound is None:
+            return None
+        starts = jnp.arange(0, slots, size, dtype=jnp.int32)[None, None, :, None]
+        for_rows = bound if bound.shape[2] == 1 else bound[:, :, token_of_row]
+        return (for_rows[:, :, None] - starts).clip(0, size).reshape(sequences, 1, -1)
+
+    mask = {} if span is None else {"k_start": in_pieces(span.first), "k_end": in_pieces(span.end)}
+    by_time = queries.swapaxes(2, 3).reshape(-1, rows, heads, width).repeat(pieces, axis=0)
+    padded = jnp.pad(by_time, ((0, 0), (0, spare), (0, 0), (0, 0)))
+    found = _kernel(scoring, padded, *(x.reshape(sequences, size, 1, width) for x in seen), mask)
+    mean, peak, total = (
+        x[:, :rows].reshape(batch, kv_heads, pieces, time, group, -1).swapaxes(3, 4) for x in found
+    )
+    # A query that sees nothing comes with -inf and 0.
+    parts = mean, lax.stop_gradient(peak.clip(min=FLOOR)), jnp.where(total > 0, total, 1)
+    return joined([Attended(*(x[:, :, n] for x in parts)) for n in range(pieces)])
+
+
+def _pieces(blocks: int, slots: int) -> int:
+    """As many as give each core of the card a block, of two or more whole tiles."""
+    most = min(backend.get_default_device().core_count // blocks, slots // (2 * _TILE), _MOST_PIECES)
+    return next((count for count in range(most, 1, -1) if slots % (count * _TILE) == 0), 1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _kernel(scoring: _Scoring, queries: Array, keys: Array, values: Array, mask: _Mask) -> tuple[Array, ...]:
+    """The fields of `Attended`. On a TPU only the mean is, but nothing is joined there."""
+    return _forward(scoring, queries, keys, values, mask)[0]
+
+
+def _forward(scoring: _Scoring, queries: Array, keys: Array, values: Array, mask: _Mask) -> tuple[Any, Any]:
+    with library.calling():
+        mean, residuals = _op()(queries, keys, values, **_options(scoring, mask), return_residuals=True)
+    return (mean, *(x.mT[..., None] for x in residuals)), (queries, keys, values, mask, mean, residuals)
+
+
+def _backward(
+    scoring: _Scoring, saved: Any, cotangents: tuple[Array, ...]
+) -> tuple[Array, Array, Array, None]:
+    """A score's gradient is its share times `d_mean · (value - mean) + d_total * total`.
+
+    tokamax leaves out the last term, so it gets a mean that is moved along `d_mean` by just that much.
+    `joined` scales both cotangents by the same weight, so `d_mean` is 0 only where both are.
+    """
+    (*inputs, mask, mean, residuals), (d_mean, _, d_total) = saved, cotangents
+    if mask:  # Causal attention is never joined to another part.
+        direction, left_out = d_mean.astype(jnp.float32), d_total * residuals[1].mT[..., None]
+        squared = jnp.square(direction).sum(-1, keepdims=True)
+        mean = mean.astype(jnp.float32) - direction * jnp.where(squared > 0, left_out / squared, 0)
+    with library.calling():
+        options = _op().bind(*inputs, **_options(scoring, mask)).kwargs
+        found = _op().vjp(residuals, mean, d_mean, *inputs, **options)
+    return found["q"], found["k"], found["v"], None
+
+
+_kernel.defvjp(_forward, _backward)
+
+
+def _options(scoring: _Scoring, mask: _Mask) -> dict[str, Any]:
+    from tokamax._src.ops.attention.base import Mask
+
+    return {
+        "logits_scale": scoring[0],
+        "logits_soft_cap": scoring[1],
+        "mask": Mask(**mask, is_causal=not mask),
+    }
+
+
+def _op() -> Any:
+    from tokamax._src.ops.attention.api import IMPLEMENTATIONS
+
+    return IMPLEMENTATIONS["mosaic_tpu" if library.is_tpu() else "mosaic_gpu"]
