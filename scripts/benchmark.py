@@ -17,7 +17,7 @@ NEEDS = {
     "llama_cpp": "llama_server",
     "revision": "against",
 }  # A section's flag.
-TINY_SECTIONS = ["shapes", "wide_passes", "rival", "sampling", "long_prompts"]
+TINY_SECTIONS = ["headline", "graphs", "groups", "shapes", "wide_passes", "rival", "sampling", "long_prompts"]
 SECTIONS = [
     "step",
     "throughput",
@@ -34,6 +34,9 @@ SECTIONS = [
     "compiling",
     "sampling",
     "catalogues",
+    "headline",
+    "graphs",
+    "groups",
     "shapes",
     "wide_passes",
     "scaling",

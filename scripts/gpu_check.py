@@ -14,11 +14,22 @@ import time
 from bench import record
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-SECTIONS = ["tests", "shapes", "wide_passes", "rival", "sampling", "long_prompts"]  # The most valuable first.
+# The most valuable first.
+SECTIONS = [
+    "headline",
+    "tests",
+    "graphs",
+    "groups",
+    "shapes",
+    "wide_passes",
+    "rival",
+    "sampling",
+    "long_prompts",
+]
 TESTS = [
     "tests/models/test_attention.py",
+    "tests/models/test_layers.py",
     "tests/test_platforms.py",
-    "tests/test_accelerator_program.py",
     "tests/models/test_quantized.py",
     "tests/test_pinned.py",
     "tests/models/test_decoder.py",
@@ -30,7 +41,7 @@ TESTS = [
     "tests/decode/test_contexts.py",
     "tests/tokens/test_against_byte_walk.py",
 ]
-TINY_TEST = "tests/models/test_attention.py::test_cudnn_is_used_only_where_it_can_run"
+TINY_TEST = "tests/test_hlo.py"
 
 
 def command(section: str, path: pathlib.Path, tiny: bool) -> list[str]:

@@ -19,7 +19,17 @@ def test_every_section_reaches_its_end_and_is_saved(tmp_path, monkeypatch):
     process, results = check(tmp_path / "figures.json", "--tiny")
     assert process.returncode == 0, process.stdout + process.stderr
     counts = {name: len(section.get("comparisons", ())) for name, section in results.items()}
-    assert counts == {"tests": 0, "shapes": 1, "wide_passes": 1, "rival": 2, "sampling": 2, "long_prompts": 3}
+    assert counts == {
+        "headline": 4,
+        "tests": 0,
+        "graphs": 1,
+        "groups": 1,
+        "shapes": 1,
+        "wide_passes": 1,
+        "rival": 2,
+        "sampling": 2,
+        "long_prompts": 3,
+    }
 
 
 def test_a_section_that_runs_out_of_time_loses_no_figures_and_stops_no_other(tmp_path):

@@ -79,7 +79,7 @@ def _weight_spec(mesh: AnyMesh, part: str, shape: tuple[int, ...], axes: Names) 
     names: list[Names] = [()] * len(shape)
     for name in axes:
         whole_experts = (0,) if name in EXPERT_NAMES and part.startswith("experts_") else ()
-        _split(mesh, names, shape, name, whole_experts + _WEIGHTS[part] if part in _WEIGHTS else ())
+        _split(mesh, names, shape, (name,), whole_experts + _WEIGHTS[part] if part in _WEIGHTS else ())
     return PartitionSpec(*names)
 
 
@@ -93,16 +93,21 @@ def activation_spec(mesh: AbstractMesh, kind: str, shape: tuple[int, ...], *, ev
         names[0] = data
     gathered = _gathered_axes(mesh, shape) if (kind, len(shape)) in _OF_A_PASS else ()
     names[0] += gathered
-    for name in _weight_axes(mesh):
-        _split(mesh, names, shape, name, () if name in gathered else _ACTIVATIONS[kind])
+    axes, tensor = _ACTIVATIONS[kind], _weight_axes(mesh) if kind == "logits" else _named(mesh, TENSOR_NAMES)
+    _split(mesh, names, shape, tensor, axes)
+    if not gathered:  # They split heads only beside the tensor axes, since XLA could not trade the two.
+        rest = axes[1:] if kind == "heads" and names[1] != tensor else axes
+        _split(mesh, names, shape, _weight_axes(mesh)[len(tensor) :], rest)
     return PartitionSpec(*names)
 
 
-def _split(mesh: AnyMesh, names: list[Names], shape: tuple[int, ...], name: str, axes: Iterable[int]) -> None:
-    """Gives the mesh's axis to the first of the array's `axes` that it divides."""
+def _split(
+    mesh: AnyMesh, names: list[Names], shape: tuple[int, ...], more: Names, axes: Iterable[int]
+) -> None:
+    """Gives `more` of the mesh's axes to the first of the array's `axes` that they divide."""
     for axis in axes:
-        if axis < len(shape) and shape[axis] % _size(mesh, (*names[axis], name)) == 0:
-            names[axis] += (name,)
+        if axis < len(shape) and shape[axis] % _size(mesh, names[axis] + more) == 0:
+            names[axis] += more
             return
 
 
@@ -166,13 +171,19 @@ def hint(kind: str, array: jax.Array) -> jax.Array:
 
 
 def whole_heads(array: jax.Array, like: tuple[int, ...] | None = None) -> jax.Array:
-    """Gathers an activation on its way to or from a cache, shaped `like` it, that is split by width.
+    """Puts an activation, on its way to or from a cache shaped `like` it, where it can be reshaped.
 
-    XLA knows no short way between that split and a product's, and would rematerialise whatever lies between.
+    XLA would rematerialise whatever lies between a product's split and an awkward one of the cache: by width,
+    or by heads along one axis of the weights and by rows along another. So it is gathered along those.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    is_split_by_width = activation_spec(mesh, "heads", like or array.shape, even=False)[-1]
-    return hint("stream", array) if is_split_by_width else array
+    mesh, shape = jax.sharding.get_abstract_mesh(), like or array.shape
+    if not _named(mesh, DATA_NAMES + _WEIGHT_NAMES):
+        return array
+    rows, heads, width = activation_spec(mesh, "heads", (*shape[:2], shape[-1]), even=bool(like))
+    if width or (heads and set(_flat(rows)).intersection(_weight_axes(mesh))):
+        spec = activation_spec(mesh, "stream", like or array.shape, even=bool(like))[:1]
+        return lax.with_sharding_constraint(array, PartitionSpec(*spec))
+    return lax.with_sharding_constraint(array, PartitionSpec(rows, heads)) if like else array
 
 
 def keeps_shards(program: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:

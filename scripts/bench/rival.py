@@ -17,12 +17,13 @@ from llguidance import LLExecutor, LLMatcher
 
 import jfsm
 from bench import peers, subjects
-from bench.timing import Comparison, compare, rate
+from bench.timing import Comparison, Timer, compare, rate
 from jfsm.decode.engine.sampling import Sampler, greedy, sample
 
 BATCH, TOKENS = 64, 64
+CACHE = 128  # slots, a length that the attention kernel takes
 
-_prefill = jax.jit(lambda params, ids: params.prefill(ids, ids >= 0, ids.shape[1] + TOKENS))
+_prefill = jax.jit(lambda params, ids: params.prefill(ids, ids >= 0, CACHE))
 _step = jax.jit(lambda params, token, cache: params.step(token, cache), donate_argnums=2)
 
 
@@ -55,12 +56,8 @@ def one_loop(params: Any, table: jfsm.TokenFSM, prompts: np.ndarray, key: Any) -
     return int(np.asarray(jfsm.generate(params, table, prompts, max_tokens=TOKENS, key=key).lengths).sum())
 
 
-def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
-    params = (
-        subjects.random_params(subjects.TOY)
-        if tiny
-        else subjects.random_params(subjects.TINY, subjects.tekken())
-    )
+def sides(params: Any) -> dict[str, dict[str, Timer]]:
+    """For each case, both ways to run it."""
     tokenizer, executor = peers.llguidance_tokenizer(params.vocabulary), LLExecutor()
     prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (BATCH, 16), np.int32)
     compact = LLMatcher.grammar_from_json_schema(
@@ -74,10 +71,21 @@ def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
         ),
         "JSON, sampled": (jfsm.json_schema(subjects.PEOPLE), compact, jax.random.key(0)),
     }
+    found = {}
     for name, (constraint, grammar, key) in cases.items():
         start, table = LLMatcher(tokenizer, grammar), jfsm.compile(constraint, params)
-        sides = {
+        found[name] = {
             "masks from the host": rate(functools.partial(host_masks, params, start, executor, prompts, key)),
             "jfsm": rate(functools.partial(one_loop, params, table, prompts, key)),
         }
-        yield compare(f"Batch {BATCH}, {name}", "tokens/s", sides, rounds)
+    return found
+
+
+def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
+    params = (
+        subjects.random_params(subjects.TOY)
+        if tiny
+        else subjects.random_params(subjects.TINY, subjects.tekken())
+    )
+    for name, both in sides(params).items():
+        yield compare(f"Batch {BATCH}, {name}", "tokens/s", both, rounds)

@@ -33,10 +33,15 @@ def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
         "free, int8": loop_timer(subjects.random_params(fields, quantized=True), None, prompts[:1], steps)
     }
     warm_together(side for sides in (*loops.values(), in_8_bits) for side in sides.values())
-    reading = {"reading the weights": functools.partial(_reading, params, fields, _bandwidth_meter(rows))}
+    reading = reading_side(params, fields, rows)
     for batch, sides in loops.items():
         sides = reading | sides | in_8_bits if batch == 1 else sides
         yield compare(f"One step at {name}, batch {batch}", "ms", sides, 2 * rounds)
+
+
+def reading_side(params: Any, fields: dict[str, Any], rows: int) -> dict[str, Timer]:
+    """The floor of a step, from the bandwidth over an array with so many rows of 4 KB."""
+    return {"reading the weights": functools.partial(_reading, params, fields, _bandwidth_meter(rows))}
 
 
 def _bandwidth_meter(rows: int) -> Timer:

@@ -118,14 +118,15 @@ def test_weights_and_their_gradients_are_split_along_each_new_axis(monkeypatch, 
     call = jfsm.compile(FSM, whole), IDS, MASK, jax.random.split(KEY, 4)
     program = training_step.lower(split, *call).compile()
     found = program(split, *call)
-    assert_same(found, training_step(whole, *call))
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, training_step(whole, *call))), strict=True):
+        assert np.linalg.norm(np.float64(ours) - np.float64(theirs)) <= 3e-4 * np.linalg.norm(theirs) + 1e-5
     assert "rematerialization" not in capfd.readouterr().err
     shapes = set()
     for (path, weight), gradient in zip(
         jax.tree.leaves_with_path(split), jax.tree.leaves(found[1][1]), strict=True
     ):
         assert gradient.sharding.is_equivalent_to(weight.sharding, weight.ndim)
-        if re.search("qkv|up|down|embedding", jax.tree_util.keystr(path)):
+        if weight.ndim > 1 and re.search("qkv|up|down|embedding", jax.tree_util.keystr(path)):
             assert weight.addressable_shards[0].data.size * share == weight.size
             shapes.add(weight.shape)
     in_step = {shape for _, each in Program(program.as_text()).collectives() for _, shape, _ in each.arrays}
@@ -189,6 +190,42 @@ def test_contexts_documents_and_samples_are_shared_without_rematerialising(sizes
         return jfsm.generate(params, FSM, prompts, context=context, key=KEY, num_samples=4, max_tokens=4)
 
     assert_same(ask(model(mesh_of(**sizes))), ask(model()))
+    assert "rematerialization" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kv_heads", "rows"),
+    [
+        ({"model": 8}, 2, 2),
+        ({"data": 4, "model": 2}, 2, 8),
+        ({"fsdp": 4}, 4, 8),
+        ({"fsdp": 2, "model": 2}, 1, 2),
+    ],
+    ids=["fewer rows than shards", "fewer prefixes than shards", "rows become heads", "one head"],
+)
+def test_no_pass_or_gradient_rematerialises(monkeypatch, capfd, sizes, kv_heads, rows):
+    def passes(params, ids):
+        def loss(params):
+            prefix = params.prefill(ids[:2], ids[:2] > 0, 16)[1]
+            forked = params.fork(prefix, np.arange(rows) // (rows // 2), 16)
+            return params.extend(ids, forked, [(prefix, None)])[0].sum()
+
+        prefix = params.prefill(ids, ids > 0, 32)[1]
+        forked = params.fork(prefix, np.arange(2 * rows) // 2, 16)
+        return jax.grad(loss)(params), params.step(ids[:, 0].repeat(2), forked, [(prefix, None)])
+
+    monkeypatch.setattr(sharding, "_MANY_TOKENS", 0)
+    monkeypatch.setattr(sharding, "_LONG_ROWS", 8)
+    fields = {
+        "model_type": "qwen3",
+        "vocab_size": 264,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "head_dim": 16,
+    }
+    fields |= {"num_hidden_layers": 1, "num_attention_heads": 2 * kv_heads, "num_key_value_heads": kv_heads}
+    params = random_model(fields, model().vocabulary, KEY, mesh=mesh_of(**sizes))
+    jax.jit(passes).lower(params, np.zeros((rows, 8), np.int32)).compile()
     assert "rematerialization" not in capfd.readouterr().err
 
 

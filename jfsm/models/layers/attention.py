@@ -19,7 +19,7 @@ from jfsm.models.layers.cache import Cache, KeysValues, Prefix
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import contract
 from jfsm.models.partial_attention import FLOOR, Attended, Span, joined
-from jfsm.models.sharding import hint, whole_heads
+from jfsm.models.sharding import whole_heads
 
 _SHORTEST = 64
 _LONG_PASS = 32  # tokens of each row
@@ -110,6 +110,8 @@ def attend_from(
             in_ring = _in_ring(position[:, None] + offsets, position, seen.slots)
             found = [to_own(chunk, seen, in_ring), attend(chunk, waiting, [_up_to(offsets, window)])]
         found += [_to_prefix(attend, chunk, offsets, *each, window) for each in shared]
+        if len(found) > 1:
+            found = jax.tree.map(lambda x: whole_heads(x, seen.keys.shape), found)
         return joined(found).mean.astype(chunk.dtype)
 
     def plain() -> Array:
@@ -150,18 +152,19 @@ def _to_prefix(
     window: int | None,
 ) -> Attended:
     """The queries of all a prefix's rows are one long row, so its keys are read once for them all."""
-    grouped = jnp.moveaxis(groups.gather(whole_heads(queries, seen.keys.shape)), 1, 3)
+    whole = functools.partial(whole_heads, like=seen.keys.shape)
+    grouped = jnp.moveaxis(groups.gather(whole(queries)), 1, 3)
     spans = [Span(None, groups.filled[:, None])]
     if window is not None:  # A cache that is shorter than its window is a ring that has not gone round.
         places = groups.gather(groups.places[:, None] + offsets).reshape(len(grouped), -1)
         spans = _in_ring(places, groups.filled, window)[: 1 + (seen.slots == window)]
-    long_rows = hint("heads", whole_heads(grouped.reshape(*grouped.shape[:3], -1, grouped.shape[5])))
-    return jax.tree.map(
-        lambda x: groups.scatter(
-            jnp.moveaxis(whole_heads(x, seen.keys.shape).reshape(*grouped.shape[:5], -1), 3, 1)
-        ),
-        attend(long_rows, seen, spans),
-    )
+    long_rows = whole(grouped.reshape(*grouped.shape[:3], -1, grouped.shape[5]))
+
+    def by_rows(x: Array) -> Array:
+        by_members = whole(x).reshape(*grouped.shape[:5], -1)
+        return whole(groups.scatter(jnp.moveaxis(by_members, 3, 1)))
+
+    return jax.tree.map(by_rows, attend(long_rows, seen, spans))
 
 
 def _on_front(

@@ -162,8 +162,9 @@ def _project(
     queries = rotate(normed("query_norm", queries), rotation)
     if rotation is not None and rotation.query_gain is not None:
         queries *= rotation.query_gain[:, None, None, :, None]
+    queries = hint("heads", queries.astype(dtype))
     if attention.source is not None:
-        return queries.astype(dtype), gates, None
+        return queries, gates, None
     keys, values = rotate(normed("key_norm", rest[:, :, :1]), rotation)[:, :, 0], rest[:, :, -1]
     values = unit(config, values) if config.value_norm else values
-    return queries.astype(dtype), gates, KeysValues(keys.astype(dtype), values.astype(dtype))
+    return queries, gates, KeysValues(keys.astype(dtype), values.astype(dtype))
