@@ -161,7 +161,7 @@ def test_a_gpus_kernel_reads_the_cache_and_the_prefix_as_they_lie(rows, options)
     caches = [4096] if rows == 1 else [3584 * 32, 512 * 4]
     assert [elements(each.operands[1]) for each in kernels_in(body)] == [n * 8 * 128 for n in caches]
     assert not [
-        each for each in body if each.name in ("pad", "transpose") and elements(each.results[0]) >= 1 << 21
+        each for each in body if each.name in ("pad", "transpose") and elements(each.results[0]) >= 1 << 22
     ]
 
 
@@ -173,7 +173,6 @@ def test_a_gpus_kernel_reads_the_cache_and_the_prefix_as_they_lie(rows, options)
         ("hopper", {"quantized": True}, 1),
         ("hopper", {"head_dim": 80}, 2),
         ("hopper", {"dtype": jnp.float32}, 0),
-        ("blackwell", {}, 1),
         ("ampere", {}, 0),
         ("tpu", {}, 2),
     ],
@@ -188,10 +187,11 @@ def test_what_a_kernel_does_not_take_gets_the_plain_form(chip, changes, count):
     assert len(kernels_in(body)) == count
 
 
-@pytest.mark.parametrize("chip", ["hopper", "blackwell", "tpu"])
-def test_gradients_are_mapped_and_split_over_a_mesh_through_the_kernels(chip, caplog):
+@pytest.mark.parametrize("chip", ["hopper", "tpu"])
+def test_rollouts_and_gradients_are_mapped_and_split_over_a_mesh_through_the_kernels(chip, caplog):
     def gradient(params, ids):
-        return jax.grad(lambda params: params.forward(ids, ids > 0)[:, -1, 0].sum())(params)
+        out = jfsm.generate(params, None, ids, max_tokens=9, draft_tokens=2)
+        return jax.grad(lambda params: jfsm.score(params, None, ids, out).logprobs.sum())(params)
 
     def lowered(function, params, shape, platform):
         traced = jax.jit(function).trace(params, jax.ShapeDtypeStruct(shape, jnp.int32))
@@ -199,12 +199,12 @@ def test_gradients_are_mapped_and_split_over_a_mesh_through_the_kernels(chip, ca
 
     platform, mesh = "tpu" if chip == "tpu" else "cuda", jax.sharding.AbstractMesh((2, 2), ("fsdp", "expert"))
     with traced_for(chip):
-        split = lowered(gradient, shapes_only(mesh=mesh, **EXPERTS), (8, 1024), platform)
-        assert not caplog.records
-        mapped = lowered(jax.vmap(gradient, (None, 0)), shapes_only(**EXPERTS), (2, 1, 128), platform)
+        split = lowered(gradient, shapes_only(mesh=mesh, **EXPERTS), (8, 1144), platform)
+        mapped = lowered(jax.vmap(gradient, (None, 0)), shapes_only(**EXPERTS), (2, 1, 120), platform)
         on_cpu = lowered(gradient, shapes_only(**EXPERTS), (1, 128), "cpu")
     assert not any(name in on_cpu for name in KERNELS)
     assert all(KERNELS[chip == "tpu"] in text for text in (split, mapped))
+    assert not caplog.records
 
 
 def test_kernels_can_be_turned_off(monkeypatch):

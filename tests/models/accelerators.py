@@ -17,7 +17,6 @@ ON_GPU = jax.default_backend() == "gpu"
 Device = collections.namedtuple("Device", "platform device_kind compute_capability core_count")
 DEVICES = {
     "hopper": Device("gpu", "NVIDIA H100 80GB HBM3", "9.0", 132),
-    "blackwell": Device("gpu", "NVIDIA B200", "10.0", 148),
     "ampere": Device("gpu", "NVIDIA A100-SXM4-40GB", "8.0", 108),
     "tpu": Device("tpu", "TPU v5 lite", None, 1),
 }
@@ -31,6 +30,8 @@ def traced_for(name, **changes):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(backend, "get_default_device", return_value=device))
         stack.enter_context(_DEVICE(device))
+        if name == "tpu" and jax.__version_info__ < (0, 12):
+            pytest.skip("This JAX has no stand-in for a TPU.")
         if name == "tpu":
             stack.enter_context(
                 mock.patch("jax._src.tpu_info.get_device_kind", return_value=device.device_kind)

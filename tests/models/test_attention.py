@@ -15,7 +15,7 @@ from tests.models.accelerators import ON_GPU, running_kernels
 SCALE = 0.2
 # Key-value heads, the queries that share each, and their width. The interpreter is slow, so it gets one.
 HEADS = [(2, 4, 128), (3, 1, 64), (1, 7, 256)] if ON_GPU else [(1, 3, 64)]
-FORMS = ["plain", pytest.param("hopper", marks=() if ON_GPU else pytest.mark.slow), *["blackwell"] * ON_GPU]
+FORMS = ["plain", pytest.param("hopper", marks=() if ON_GPU else pytest.mark.slow)]
 
 
 def windowed(window):
@@ -89,7 +89,7 @@ def test_a_tpus_kernel_reads_prompts(cap):
     [
         ([0, 127, 128, 255], 1, 256, jnp.bfloat16),
         ([2, 300], 1, 512, jnp.float16),
-        ([253, 9], 5, 512, jnp.bfloat16),
+        ([509, 9], 5, 1024, jnp.bfloat16),
     ],
     ids=["a step", "a step, in pieces", "a draft across two pieces"],
 )

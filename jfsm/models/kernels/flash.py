@@ -68,10 +68,10 @@ def _in_pieces(scoring: _Scoring, queries: Array, seen: _KeysValues, span: Span 
     (batch, kv_heads, group, time, width), slots = queries.shape, seen[0].shape[2]
     folds = span is not None and time < _TILE  # The heads of a group then fill one tile, not one each.
     rows, heads = (time * group, 1) if folds else (time, group)
-    pieces = _pieces(batch * kv_heads * heads * -(-rows // _TILE), slots) if span else 1
-    sequences, size = batch * kv_heads * pieces, slots // pieces
     # The kernel reads a whole tile of the queries' ranges, even past the end of their array.
     spare = -rows % _TILE if any(x.shape[2] > 1 for x in jax.tree.leaves(span)) else 0
+    pieces = _pieces(batch * kv_heads * heads, rows + spare, slots) if span else 1
+    sequences, size = batch * kv_heads * pieces, slots // pieces
     token_of_row = np.arange(rows + spare).clip(max=rows - 1) // (group if folds else 1)
 
     def in_pieces(bound: Array | None) -> Array | None:
@@ -93,9 +93,10 @@ def _in_pieces(scoring: _Scoring, queries: Array, seen: _KeysValues, span: Span 
     return joined([Attended(*(x[:, :, n] for x in parts)) for n in range(pieces)])
 
 
-def _pieces(blocks: int, slots: int) -> int:
-    """As many as give each core of the card a block, of two or more whole tiles."""
-    most = min(backend.get_default_device().core_count // blocks, slots // (2 * _TILE), _MOST_PIECES)
+def _pieces(heads: int, rows: int, slots: int) -> int:
+    """As many as give each core of the card a block. Each copies the queries, so it must be far longer."""
+    blocks, shortest = heads * -(-rows // _TILE), max(2 * _TILE, 4 * min(rows, _TILE))
+    most = min(backend.get_default_device().core_count // blocks, slots // shortest, _MOST_PIECES)
     return next((count for count in range(most, 1, -1) if slots % (count * _TILE) == 0), 1)
 
 

@@ -17,8 +17,7 @@ from jfsm._trees import Tree
 # Joining parts of attention needs names that tokamax does not export, so only tested releases are used.
 _TOKAMAX_RELEASES = ("0.0.16", "0.0.17", "0.0.18")
 
-Chip = Literal["hopper", "blackwell", "tpu"]
-_GPUS: dict[str, Chip] = {"9": "hopper", "10": "blackwell"}  # by compute capability
+Chip = Literal["hopper", "tpu"]
 
 
 def chip() -> Chip | None:
@@ -31,7 +30,8 @@ def chip() -> Chip | None:
         return None
     if device.platform == "tpu":
         return None if device.device_kind.startswith(("TPU v2", "TPU v3", "TPU v4")) else "tpu"
-    return _GPUS.get(device.compute_capability.partition(".")[0]) if "NVIDIA" in device.device_kind else None
+    # Other GPUs have kernels of their own in tokamax, which the tests cannot run without such a card.
+    return "hopper" if "NVIDIA" in device.device_kind and device.compute_capability == "9.0" else None
 
 
 def is_tpu() -> bool:
@@ -45,22 +45,19 @@ def in_place_of(plain: Callable[[], Tree], kernel: Callable[[], Tree]) -> Tree:
 
 @contextlib.contextmanager
 def calling() -> Iterator[None]:
-    """Sets what the kernels assume, and hides tokamax's warning at each shape that it has not tuned."""
+    """Sets what the kernels assume."""
+    logging.getLogger("absl").addFilter(_is_news)  # It stays, since `vmap` traces a kernel again later.
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(None),
+    ):
+        yield
 
-    def is_news(record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith("Autotuning cache miss")
 
-    logger = logging.getLogger("absl")
-    logger.addFilter(is_news)
-    try:
-        with (
-            jax.numpy_rank_promotion("allow"),
-            jax.numpy_dtype_promotion("standard"),
-            jax.default_matmul_precision(None),
-        ):
-            yield
-    finally:
-        logger.removeFilter(is_news)
+def _is_news(record: logging.LogRecord) -> bool:
+    """tokamax warns at each shape that it has not tuned, which is nearly every one."""
+    return not str(record.msg).startswith("Autotuning cache miss")
 
 
 @functools.cache

@@ -18,10 +18,9 @@ _BY_ROWS = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
 
 
 def takes(chip: library.Chip | None, part: Part) -> bool:
-    """tokamax has no kernel for the matrices' gradient on other GPUs."""
     weight, tile = part["weight"], _TILE if chip == "tpu" else 64
     is_tiled = all(size % tile == 0 for size in weight.shape[1:])
-    return chip in ("hopper", "tpu") and weight.dtype == jnp.bfloat16 and is_tiled
+    return chip is not None and weight.dtype == jnp.bfloat16 and is_tiled
 
 
 def product(
