@@ -69,10 +69,7 @@ def passes(platform, params, prompts, grammar="root ::= [a-c]+", **options):
         return jfsm.generate(params, table, ids, key=key, max_tokens=3584, **options).tokens
 
     table, ids = jfsm.compile(jfsm.from_gbnf(grammar), params), np.zeros((prompts, 512), np.int32)
-    unchecked = list(map(jax.export.DisabledSafetyCheck.custom_call, KERNELS))
-    exported = jax.export.export(generate, platforms=[platform], disabled_checks=unchecked)(
-        params, table, ids, jax.random.key(0)
-    )
+    exported = jax.export.export(generate, platforms=[platform])(params, table, ids, jax.random.key(0))
     with mlir.make_ir_context():
         module = ir.Module.parse(exported.mlir_module())
         functions = {op.attributes["sym_name"].value: op.operation for op in module.body.operations}
