@@ -47,8 +47,10 @@ def empty_stack(rows: int, levels: int, exits: int) -> Stack:
 class Frames:
     """A stack that it is given may have more levels or exits than its own."""
 
-    push: Int[Array, "states 2"]  # frame and inner
-    pop: Int[Array, "states 2"]  # exit and rest
+    frame: Int[Array, "states"]
+    inner: Int[Array, "states"]
+    exit: Int[Array, "states"]
+    rest: Int[Array, "states"]
     returns: Int[Array, "frames exits"]
     resumes: Int[Array, "returns rests"]
     exit_tokens: Int[Array, "states exits"]
@@ -65,11 +67,11 @@ class Frames:
         """Gives NumPy leaves."""
         (levels, pops, pushes), (returns, rests) = host.bounds.tolist(), host.resumes.shape
         resumes = np.pad(host.resumes, ((0, 0), (0, round_up(rests, _MIN_RESTS, per_doubling=4) - rests)))
-        pop: Any = padded(np.column_stack([host.exit, host.rest]), states, np.int32)
-        pop[len(host.exit) :, 0] = NO_EXIT
         return cls(
-            push=padded(np.column_stack([host.frame, host.inner]), states, np.int32),
-            pop=pop,
+            frame=padded(host.frame, states, np.int32),
+            inner=padded(host.inner, states, np.int32),
+            exit=padded(host.exit, states, np.int32, NO_EXIT),
+            rest=padded(host.rest, states, np.int32),
             returns=padded(host.returns, round_up(len(host.returns), _MIN_FRAMES), np.int32),
             resumes=padded(resumes, round_up(returns, _MIN_FRAMES, per_doubling=4), np.int32),
             exit_tokens=padded(host.exit_tokens, states, np.int32, FAR),
@@ -86,10 +88,10 @@ class Frames:
         own = jax.device_get(self)
         frames, returns, rests = own.shape.tolist()
         return HostFrames(
-            frame=own.push[:states, 0],
-            inner=own.push[:states, 1],
-            exit=own.pop[:states, 0],
-            rest=own.pop[:states, 1],
+            frame=own.frame[:states],
+            inner=own.inner[:states],
+            exit=own.exit[:states],
+            rest=own.rest[:states],
             returns=own.returns[:frames],
             resumes=own.resumes[:returns, :rests],
             exit_tokens=own.exit_tokens[:states],
@@ -124,7 +126,7 @@ class Frames:
 
         def push(_: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             states, depth, top, frames, distances = carry
-            frame, inner = self.push[states, 0], self.push[states, 1]
+            frame, inner = self.frame[states], self.inner[states]
             returned = self._distance(self.resumes[self.returns[frame[:, 0]], 0], depth, top)[:, None]
             states, depth = jnp.where(frame > 0, inner, states), depth + (frame > 0)
             top = jnp.where(frame[..., None] > 0, returned, top)
@@ -154,7 +156,7 @@ class Frames:
             targets, depth = carry
             # All that still pop have popped alike, so one frame serves the row.
             returns = self.returns[stack.frames[rows[:, 0], jnp.maximum(stack.depth - stage, 0)]]
-            exit_, rest = self.pop[targets, 0], self.pop[targets, 1]
+            exit_, rest = self.exit[targets], self.rest[targets]
             targets = jnp.where(exit_ == NO_EXIT, targets, self.resumes[returns[rows, exit_], rest])
             return targets, jnp.maximum(depth - (exit_ != NO_EXIT), 0)
 
