@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jfsm.matchers.matcher import NO_TOKEN, Matcher, Rests, Status
+from jfsm._trees import for_rows
+from jfsm.matchers.matcher import EVERY_TOKEN, NO_TOKEN, Matcher, Rests, Status, Tokens
 from jfsm.matchers.then import Then
 from jfsm.tokens import UNREACHABLE, Spellings, Suffixes
 
@@ -16,7 +17,6 @@ class _Owed(NamedTuple):
 
     place: Int[Array, "batch"]
     left: Int[Array, "batch"]  # bytes, or -1 after a token that spelled something else
-    size: Int[Array, "batch"]  # of the whole token
 
 
 class Healing(NamedTuple):
@@ -34,22 +34,21 @@ class Healing(NamedTuple):
 
     def init(self, prompts: int) -> _Owed:
         size = jnp.where(self.taken == NO_TOKEN, 0, self.spellings.size[self.taken])
-        return _Owed(self.spellings.start[self.taken], size, size)
+        return _Owed(self.spellings.start[self.taken], size)
 
     def allowed(self, state: _Owed, tokens_left: Int[Array, "batch"] | None) -> Bool[Array, "batch vocab"]:
-        tokens = jnp.arange(len(self.spellings.size), dtype=jnp.int32)[None]
-        after = self._distance(self._after(state, tokens))
+        after = self._distance(self._after(state, EVERY_TOKEN))
         fits = after < (UNREACHABLE if tokens_left is None else tokens_left[:, None])
         return fits & ~jnp.repeat(self.must_cross, len(fits) // len(self.taken))[:, None]
 
     def advance(self, state: _Owed, tokens: Int[Array, "batch"]) -> _Owed:
-        place, left, _ = self._after(state, tokens[:, None])
+        place, left = self._after(state, tokens[:, None])
         left = jnp.where(self.slot(state, tokens[:, None]) > 0, 0, left)
-        return _Owed(place[:, 0], left[:, 0], state.size)
+        return _Owed(place[:, 0], left[:, 0])
 
     def status(self, state: _Owed) -> Status:
-        taken = jnp.repeat(self.taken, len(state.left) // len(self.taken))
-        return Status(self._distance(state), tag=state.left, taken=taken, text_start=state.size)
+        taken, size = for_rows((self.taken, self.init(len(self.taken)).left), len(state.left))
+        return Status(self._distance(state), tag=state.left, taken=taken, text_start=size)
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> Self:
         return self._replace(taken=self.taken[prompts], must_cross=self.must_cross[prompts])
@@ -58,34 +57,34 @@ class Healing(NamedTuple):
     def may_be_crossed(self) -> bool:
         return True
 
-    def slot(self, state: _Owed, tokens: Int[Array, "#batch n"]) -> Int[Array, "batch n"]:
+    def slot(self, state: _Owed, tokens: Tokens) -> Int[Array, "batch n"]:
         low, high = self.suffixes.longer[state.place].T[:, :, None]
         rank, left = self.suffixes.rank[tokens], state.left[:, None]
         return jnp.where((left > 0) & (low <= rank) & (rank < high), self._slot(tokens, left, rank - low), 0)
 
     def rests(self, prompts: int) -> Rests:
         suffixes, whole, owed = self.suffixes, self.init(prompts), self.suffixes.slot_size[None]
-        longer = suffixes.longer[(whole.place + whole.size)[:, None] - owed]
+        longer = suffixes.longer[(whole.place + whole.left)[:, None] - owed]
         rank = longer[..., 0] + jnp.arange(owed.size, dtype=jnp.int32)[None] - suffixes.first_slot[owed]
         token = suffixes.by_rank[rank]
-        is_used = (owed > 0) & (owed <= whole.size[:, None]) & (rank < longer[..., 1])
+        is_used = (owed > 0) & (owed <= whole.left[:, None]) & (rank < longer[..., 1])
         return Rests(
             self.spellings.start[token] + owed, jnp.where(is_used, self.spellings.size[token] - owed, 0)
         )
 
     def _slot(
-        self, tokens: Int[Array, "#batch n"], left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
+        self, tokens: Tokens, left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
     ) -> Int[Array, "batch n"]:
         """`index` is a token's among those that begin with the `left` bytes that are owed."""
         return self.suffixes.first_slot[left] + index
 
-    def _after(self, state: _Owed, tokens: Int[Array, "#batch n"]) -> _Owed:
+    def _after(self, state: _Owed, tokens: Tokens) -> _Owed:
         """After tokens that do not run on."""
         family, size = self.suffixes.family[tokens], self.spellings.size[tokens]
         prefix = self.suffixes.prefix[state.place][:, None]
         fits = (family[..., 0] <= prefix) & (prefix < family[..., 1]) & (state.left[:, None] > 0)
         place = state.place[:, None] + jnp.where(fits, size, 0)
-        return _Owed(place, jnp.where(fits, state.left[:, None] - size, -1), state.size)
+        return _Owed(place, jnp.where(fits, state.left[:, None] - size, -1))
 
     def _distance(self, state: _Owed) -> Int[Array, "..."]:
         pieces = jnp.where(state.left > 0, self.suffixes.pieces[state.place], 0)
@@ -104,7 +103,7 @@ class SharedHealing(Healing):
         return Rests(place[None], jnp.where(is_used, self.suffixes.size, 0)[None])
 
     def _slot(
-        self, tokens: Int[Array, "#batch n"], left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
+        self, tokens: Tokens, left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
     ) -> Int[Array, "batch n"]:
         return self.spellings.start[tokens] + left
 

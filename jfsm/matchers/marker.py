@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int
 from jfsm._errors import LimitError, UnsatisfiableError
 from jfsm._sizes import round_up
 from jfsm.automata import DEAD, START
-from jfsm.matchers.matcher import Count, Rests, Status
+from jfsm.matchers.matcher import EVERY_TOKEN, Count, Rests, Status, Tokens
 from jfsm.matchers.search import (
     BYTES,
     Symbols,
@@ -101,9 +101,14 @@ class Marker(NamedTuple):
     def may_be_crossed(self) -> bool:
         return self.crossings is not None
 
-    def slot(self, state: _Thought, tokens: Int[Array, "#batch n"]) -> Int[Array, "batch n"]:
+    def slot(self, state: _Thought, tokens: Tokens) -> Int[Array, "batch n"]:
         assert self.crossings is not None
-        return self.crossings.slot[self.crossings.layer[self._position(state)][:, None], tokens]
+        layer = self.crossings.layer[self._position(state)]
+        return (
+            self.crossings.slot[layer]
+            if tokens is EVERY_TOKEN
+            else self.crossings.slot[layer[:, None], tokens]
+        )
 
     def rests(self, prompts: int) -> Rests:
         assert self.crossings is not None

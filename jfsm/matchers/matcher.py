@@ -10,6 +10,10 @@ from jfsm.tokens import NO_ITEM
 
 NO_TOKEN = -1
 
+# An index into arrays over the vocabulary. `EVERY_TOKEN` gives one row of them all, without a gather.
+Tokens: TypeAlias = Int[Array, "batch n"] | tuple[None, slice]
+EVERY_TOKEN: Tokens = None, slice(None)
+
 # `Any` lets a field that a matcher leaves out be a NumPy scalar, which costs a program nothing.
 Flags: TypeAlias = Bool[Array, "batch"] | Any
 Counts: TypeAlias = Int[Array, "batch"] | Any
@@ -98,7 +102,7 @@ class Opening(Matcher, Protocol):
     @property
     def may_be_crossed(self) -> bool: ...
 
-    def slot(self, state: PyTree, tokens: Int[Array, "#batch n"]) -> Int[Array, "batch n"]:
+    def slot(self, state: PyTree, tokens: Tokens) -> Int[Array, "batch n"]:
         """0 for a token that does not run past the match."""
 
     def rests(self, prompts: int) -> Rests:

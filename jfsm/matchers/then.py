@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
 from jfsm._trees import repeat_rows, where_rows
-from jfsm.matchers.matcher import Count, Matcher, Opening, Rests, Status
+from jfsm.matchers.matcher import EVERY_TOKEN, Count, Matcher, Opening, Rests, Status
 from jfsm.tokens import UNREACHABLE, Spellings, Stack, Suffixes, Vocabulary, spellings, suffixes
 
 _ENTRY_LEVELS = 8  # There is a state for each of some 100,000 tokens, so their stacks are short.
@@ -85,7 +85,7 @@ class Then(NamedTuple):
         mask = self.first.allowed(first, spare)
         if self.entries is None:
             return mask
-        slot = self.first.slot(first, jnp.arange(mask.shape[1], dtype=jnp.int32)[None])
+        slot = self.first.slot(first, EVERY_TOKEN)
         distance = self.entries.distance[self._prompt(len(mask))[:, None], slot]
         return mask | (distance < (UNREACHABLE if tokens_left is None else tokens_left[:, None]))
 
