@@ -5,9 +5,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 Tree = TypeVar("Tree")
+_FIT_A_WORD = (jnp.bool_, jnp.int32, jnp.float32)
 
 
 def where_rows(condition: Bool[Array, "batch"], chosen: Tree, others: Tree) -> Tree:
@@ -32,6 +34,23 @@ def for_rows(tree: Tree, rows: int) -> Tree:
 def repeat_rows(tree: Tree, copies: int) -> Tree:
     """Each row `copies` times over, with its copies beside it."""
     return tree if copies == 1 else jax.tree.map(lambda leaf: jnp.repeat(leaf, copies, axis=0), tree)
+
+
+def snapshot(tree: Tree) -> Tree:
+    """The same values. On a GPU, one kernel copies all the leaves that hold a number for each row.
+
+    A loop can then write over the old ones in place. Otherwise XLA copies each with a kernel of its own.
+    """
+    return lax.platform_dependent(tree, cuda=_through_one_array, default=lambda same: same)
+
+
+def _through_one_array(tree: Tree) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    small = {at: leaf for at, leaf in enumerate(leaves) if leaf.ndim == 1 and leaf.dtype in _FIT_A_WORD}
+    words = jnp.stack([x.astype(jnp.int32) if x.dtype == bool else x.view(jnp.int32) for x in small.values()])
+    for (at, leaf), word in zip(small.items(), lax.optimization_barrier(words), strict=True):
+        leaves[at] = word != 0 if leaf.dtype == bool else word.view(leaf.dtype)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def array_bytes(tree: object) -> list[int]:

@@ -213,7 +213,7 @@ def test_kernels_can_be_turned_off(monkeypatch):
         assert library.chip() is None
 
 
-def test_each_filter_takes_eight_passes_over_the_logits():
+def test_a_filter_takes_at_most_eight_passes_over_the_logits():
     def reductions(**options):
         (body,) = passes("cuda", shapes_only(), 2, draft_tokens=0, **options)
         return sum(
@@ -222,7 +222,7 @@ def test_each_filter_takes_eight_passes_over_the_logits():
 
     plain = reductions()
     assert reductions(top_k=50) == plain + 8
-    assert reductions(top_p=0.9) == plain + 9  # and one for the total
+    assert reductions(top_p=0.9) == plain + 6
 
 
 def test_no_array_of_a_prefill_or_a_gradient_grows_with_the_square_of_the_length():

@@ -77,7 +77,7 @@ def test_no_boundary_picks_an_entry_of_weight_zero():
         edges = ends / ends[-1]
         uniforms = np.concatenate([[0], edges, np.nextafter(edges, 0), np.nextafter(edges, 2)])
         rows = np.broadcast_to(weights, (len(uniforms), 512))
-        assert np.all(weights[jax.jit(inverse_cdf)(rows, uniforms.astype(np.float32))] > 0)
+        assert np.all(weights[jax.jit(inverse_cdf)(rows, uniforms.astype(np.float32))[0]] > 0)
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,30 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, UInt32
 
 _SIGN = 1 << 31
-_GPU_BITS = 4
 _GPU_BLOCK, _GPU_ROWS = 4096, 16
+
+
+class _Rounds(NamedTuple):
+    """A search of `ways ** depth` integers, from the `lowest` up."""
+
+    lowest: int
+    ways: int
+    depth: int
+
+
+# Weights below this add up to less than any share below 1 leaves out, so their search can start here.
+_FAINTEST = int(np.float32(2.0**-47).view(np.uint32))
+_OF_RANKS, _OF_WEIGHTS = _Rounds(0, 16, 8), _Rounds(_FAINTEST, 17, 7)
+# With few rows, a round's two launches cost more than its comparisons.
+_OF_FEW_WEIGHTS, _FEW_ROWS = _Rounds(_FAINTEST, 28, 6), 8
 
 
 def cutoff(
@@ -19,53 +35,89 @@ def cutoff(
     *,
     count: bool,
 ) -> Float[Array, "batch 1"]:
-    """The highest value such that those at or above it have the `needed` sum, or with `count`, number.
+    """The highest value such that those at or above it have the `needed` share, or with `count`, number.
 
-    It is found from its highest bit down. If no value will do, the result is NaN, which no value is below.
-    A CPU gives that at once unless the result `is_wanted`.
+    A share is below 1, and of weights whose greatest is 1. If there are too few values to count, the result
+    is one that no value is below, such as NaN. A CPU gives that at once unless the result `is_wanted`.
     """
     # A GPU pays for each kernel that it launches, and a CPU for each comparison.
     wide, narrow = (functools.partial(search, count=count) for search in (_in_wide_rounds, _bit_by_bit))
 
-    def if_wanted(*given: Array) -> UInt32[Array, "batch"]:
-        return lax.cond(is_wanted, narrow, lambda *_: jnp.zeros(len(values), jnp.uint32), *given)
+    def if_wanted(*given: Array) -> Float[Array, "batch"]:
+        return lax.cond(is_wanted, narrow, lambda *_: jnp.full(len(values), jnp.nan, jnp.float32), *given)
 
-    return _float_of_rank(lax.platform_dependent(values, needed, cuda=wide, cpu=if_wanted, default=narrow))[
-        :, None
-    ]
+    return lax.platform_dependent(values, needed, cuda=wide, cpu=if_wanted, default=narrow)[:, None]
 
 
 def _bit_by_bit(
     values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
-) -> UInt32[Array, "batch"]:
+) -> Float[Array, "batch"]:
+    enough = needed if count else needed * values.sum(axis=1)
+
     def try_bit(rank: UInt32[Array, "batch"], bit: UInt32[Array, ""]) -> tuple[UInt32[Array, "batch"], None]:
-        kept = _kept(values, _float_of_rank(rank | bit), count).sum(axis=1)
-        return jnp.where((kept >= needed) & (kept > 0), rank | bit, rank), None
+        kept = _kept(values, values >= _float_of_rank(rank | bit)[:, None], count).sum(axis=1)
+        return jnp.where(_suffices(kept, enough), rank | bit, rank), None
 
     bits = jnp.uint32(_SIGN) >> jnp.arange(32, dtype=jnp.uint32)
-    return lax.scan(try_bit, jnp.zeros(len(values), jnp.uint32), bits)[0]
+    return _float_of_rank(lax.scan(try_bit, jnp.zeros(len(values), jnp.uint32), bits)[0])
 
 
 def _in_wide_rounds(
     values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
-) -> UInt32[Array, "batch"]:
-    """Each round tries every value of the next few bits in one pass. Blocks let a lone row fill the card."""
-    # With too few blocks for the card, XLA stores what each digit keeps, and only then sums it.
+) -> Float[Array, "batch"]:
+    """Each round tries evenly spaced ranks in one pass. Blocks let a lone row fill the card."""
+    # With too few blocks for the card, XLA stores what each rank keeps, and only then sums it.
     block = _GPU_BLOCK if len(values) >= _GPU_ROWS else _GPU_BLOCK // _GPU_ROWS
-    padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % block)), constant_values=jnp.nan)
+    padding = max(-values.shape[1] % block, 2 * block - values.shape[1])  # `_highest` needs two blocks.
+    padded = jnp.pad(values, ((0, 0), (0, padding)), constant_values=-jnp.inf if count else 0)
     blocks = padded.reshape(len(values), -1, block)
-    rank = jnp.zeros(len(values), jnp.uint32)
-    for shift in reversed(range(0, 32, _GPU_BITS)):
-        tried = [rank | jnp.uint32(digit << shift) for digit in range(1, 1 << _GPU_BITS)]
-        in_blocks = _sums([_kept(blocks, _float_of_rank(each)[:, None], count) for each in tried])
-        for each, kept in zip(tried, _sums(lax.optimization_barrier(in_blocks)), strict=True):
-            rank = jnp.where((kept >= needed) & (kept > 0), each, rank)
-        rank = lax.optimization_barrier(rank)
-    return rank
+    # Weights have no sign, so their bits are in order as they are.
+    ranks = _rank_of(blocks) if count else blocks.view(jnp.uint32)
+    rounds = _OF_RANKS if count else _OF_FEW_WEIGHTS if len(values) < _FEW_ROWS else _OF_WEIGHTS
+    rank = jnp.full(len(values), rounds.lowest, jnp.uint32)
+    for stride in (np.uint32(rounds.ways**power) for power in reversed(range(rounds.depth))):
+        kept = [
+            _kept(blocks, ranks >= (rank + way * stride)[:, None, None], count)
+            for way in range(1, rounds.ways)
+        ]
+        sums = lax.optimization_barrier(_sums(kept if count else [*kept, blocks]))
+        rank = _highest(sums, rank, stride, needed, count)
+    return _float_of_rank(rank) if count else rank.view(jnp.float32)
 
 
-def _kept(values: Float[Array, "..."], least: Float[Array, "..."], count: bool) -> Float[Array, "..."]:
-    return jnp.where(values >= least[..., None], jnp.float32(1) if count else values, 0.0)
+def _highest(
+    sums: Sequence[Float[Array, "batch blocks"]],
+    start: UInt32[Array, "batch"],
+    stride: np.uint32,
+    needed: Float[Array, "#batch"],
+    count: bool,
+) -> UInt32[Array, "batch"]:
+    """The highest rank that suffices, from what each keeps of each block, and then for a share, the whole.
+
+    XLA would give a choice that follows a reduction a kernel of its own. So every join of two parts makes the
+    choice afresh, and the last, which has the whole row's sums, stands.
+    """
+
+    def join(one: tuple[Array, ...], other: tuple[Array, ...]) -> tuple[Array, ...]:
+        start, needed = map(jnp.maximum, one[1:3], other[1:3])
+        sums = list(map(jnp.add, one[3:], other[3:]))
+        kept, enough = (sums, needed) if count else (sums[:-1], needed * sums[-1])
+        ways = sum(_suffices(each, enough).astype(jnp.uint32) for each in kept)
+        return start + ways * stride, start, needed, *sums
+
+    start, needed = (jnp.broadcast_to(each[:, None], sums[0].shape) for each in (start, needed))
+    parts = start, start, needed, *sums
+    return lax.reduce(parts, tuple(each.dtype.type(0) for each in parts), join, [1])[0]
+
+
+def _kept(
+    values: Float[Array, "*shape"], stays: Bool[Array, "*shape"], count: bool
+) -> Float[Array, "*shape"]:
+    return jnp.where(stays, jnp.float32(1) if count else values, 0.0)
+
+
+def _suffices(kept: Float[Array, "*batch"], enough: Float[Array, "*#batch"]) -> Bool[Array, "*batch"]:
+    return kept >= jnp.maximum(enough, np.finfo(np.float32).tiny)  # Even a share of 0 keeps the greatest.
 
 
 def _sums(arrays: Sequence[Array]) -> Sequence[Array]:
@@ -74,7 +126,12 @@ def _sums(arrays: Sequence[Array]) -> Sequence[Array]:
     return lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(jnp.add, a, b)), [arrays[0].ndim - 1])
 
 
+def _rank_of(values: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """Each one's place when all float32s are put in order."""
+    bits, sign = lax.bitcast_convert_type(values, jnp.uint32), jnp.uint32(_SIGN)
+    return jnp.where(bits >= sign, ~bits, bits ^ sign)
+
+
 def _float_of_rank(rank: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The float32 that stands at this place when all of them are put in order."""
     sign = jnp.uint32(_SIGN)
     return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)

@@ -17,8 +17,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jfsm._trees import repeat_rows
 from jfsm.decode.engine.request import Drafting, Request
 from jfsm.decode.engine.rows import Rows
-from jfsm.decode.engine.sampling import greedy
 from jfsm.decode.engine.step import Cursor, mask_logits
+from jfsm.decode.engine.survey import likeliest
 from jfsm.decode.results.generation import RUNNING
 from jfsm.matchers import past_healing
 from jfsm.tokens import Vocabulary, token_sizes
@@ -76,9 +76,10 @@ def next_draft(request: Request, rows: Rows, last: Draft, drafting: Drafting) ->
         cursor = Cursor(cursor.length + 1, rules.matcher.advance(cursor.matcher, token), None)
         # A token that ends its row needs no guessing, since nothing is picked after it.
         running = chain.running & (rules.finish(cursor, jnp.zeros_like(chain.running)) == RUNNING)
+        here = jnp.arange(drafting.tokens, dtype=jnp.int32)[None] == index
         draft = draft._replace(
-            tokens=draft.tokens.at[:, index].set(token),
-            chance=draft.chance.at[:, index].set(jnp.where(running, chance, 0)),
+            tokens=jnp.where(here, token[:, None], draft.tokens),
+            chance=jnp.where(here & running[:, None], chance[:, None], draft.chance),
         )
         return _Chain(index + 1, draft, cursor.matcher, running, _shifted(text, chain.match, token))
 
@@ -133,7 +134,7 @@ def _best(
     token, evidence = text[each_row, place], match[each_row, place] + 1
     if allowed is not None:
         by_token = common[None] + per_byte * size[None]
-        unseen = greedy(mask_logits(by_token, allowed)).token
+        unseen, _ = likeliest(mask_logits(by_token, allowed))
         is_better = prior(unseen[:, None])[:, 0] > scores[each_row, place]
         token, evidence = jnp.where(is_better, unseen, token), jnp.where(is_better, 0, evidence)
     # A choice among many single bytes, such as digits, is narrow but not fixed.

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jfsm._trees import snapshot
 from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.rows import Record, Rows, append
 from jfsm.decode.engine.sampling import pick
 from jfsm.decode.engine.step import Cursor
+from jfsm.decode.engine.survey import survey
 from jfsm.decode.results.generation import RUNNING
 
 
@@ -23,8 +25,8 @@ def write_one(
     logits: Float[Array, "batch logits"],
 ) -> tuple[Int[Array, "batch"], Rows]:
     """Gives every running row its next token, which is also returned."""
-    own = uniforms[jnp.arange(len(uniforms)), rows.cursor.length]
-    return _write_last(request, rows, *_pick(request, rows, rows.cursor, own, logits))
+    rows, own = snapshot((rows, tuple(uniforms[jnp.arange(len(uniforms)), rows.cursor.length].T)))
+    return _write_last(request, rows, *_pick(request, rows, rows.cursor, jnp.stack(own, axis=1), logits))
 
 
 def write_many(
@@ -47,6 +49,7 @@ def write_many(
             batch * width, *end.shape[1:]
         )
 
+    rows = snapshot(rows)
     end, before = lax.scan(walk, rows.cursor, guesses.T, unroll=unroll)
     cursors = jax.tree.map(in_order, before, end)
     own = uniforms[each_row.repeat(width), cursors.length]
@@ -77,13 +80,11 @@ def _pick(
 ) -> tuple[Record, Bool[Array, "n"]]:
     """A token at each cursor, and whether the budget forced it."""
     candidates = request.rules.candidates(cursor, logits)
-    if candidates.allowed is not None:  # On a GPU, XLA would otherwise gather the mask in every reduction.
-        kept = lax.platform_dependent(candidates.masked, cuda=lax.optimization_barrier, default=lambda x: x)
-        candidates = candidates._replace(masked=kept)
-
     top = 0 if rows.history.top_tokens is None else rows.history.top_tokens.shape[-1]
-    draw, raw = pick(candidates.masked, request.sampler, uniforms, top), candidates.raw
-    model_logprob = raw[jnp.arange(len(raw)), draw.token] - jax.nn.logsumexp(raw, axis=1)
+    masked, raw = candidates.masked, candidates.raw
+    found = survey(masked, raw)
+    draw = pick(masked, found, request.sampler, uniforms, top)
+    model_logprob = raw[jnp.arange(len(raw)), draw.token] - found.raw_total
     record = Record(draw.token, draw.logprob, model_logprob, draw.top_tokens, draw.top_logprobs)
     return record, request.rules.is_forced(cursor, candidates)
 

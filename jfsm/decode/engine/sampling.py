@@ -1,20 +1,19 @@
 """From masked logits to a token, without sorting and with two random numbers a row."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Bool, Float, Int, UInt32
 
 from jfsm._programs import program
 from jfsm._trees import for_rows
 from jfsm.decode.engine.cutoff import cutoff
+from jfsm.decode.engine.survey import BLOCK, Survey, in_blocks, in_whole_blocks, survey
 
-# A token is found in two levels, first its block and then its place there, because reductions over
-# plain values vectorise and those that track an index do not.
-_BLOCK = 256
 THREEFRY = "threefry2x32"  # Under `vmap`, the other kinds of key use the first one for all.
 
 
@@ -67,37 +66,33 @@ def draw_uniforms(
 
 
 def pick(
-    logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"], top: int
+    logits: Float[Array, "batch vocab"],
+    found: Survey,
+    sampler: Sampler,
+    uniforms: Float[Array, "batch 2"],
+    top: int,
 ) -> Draw:
     """A token for each row, and its `top` likeliest. Forbidden tokens come with a logit of -inf."""
     if sampler.temperature is None:
-        return greedy(logits, top)
-    return sample(logits, for_rows(sampler, len(logits)), uniforms, top)
+        return Draw(found.token, -found.total, *likeliest_few(logits - found.peak[:, None], found.total, top))
+    rows, sampling = jnp.arange(len(logits)), for_rows(sampler.temperature, len(logits)) > 0
+    scaled, weights, dropped = _filter(in_whole_blocks(logits), found.peak, for_rows(sampler, len(logits)))
+    blocks = in_blocks(jnp.where(dropped, 0.0, weights))
+    block, total = inverse_cdf(blocks.sum(axis=2), uniforms[:, 0])
+    chosen = blocks[rows, block]
+    place, _ = inverse_cdf(chosen, uniforms[:, 1])
+    token = jnp.where(sampling, block * BLOCK + place, found.token)
+    logprob = jnp.where(sampling, jnp.log(chosen[rows, place]), 0.0) - jnp.log(total)
+    return Draw(token, logprob, *likeliest_few(jnp.where(dropped, -jnp.inf, scaled), jnp.log(total), top))
 
 
-def greedy(logits: Float[Array, "batch vocab"], top: int = 0) -> Draw:
-    token, peak = _likeliest(logits)
-    shifted = logits - peak[:, None]
-    total = jnp.log(jnp.exp(shifted).sum(axis=1))
-    return Draw(token, -total, *likeliest_few(shifted, total, top))
+def greedy(logits: Float[Array, "batch vocab"]) -> Draw:
+    found = survey(logits)
+    return Draw(found.token, -found.total)
 
 
-def sample(
-    logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"], top: int = 0
-) -> Draw:
-    assert sampler.temperature is not None
-    rows = jnp.arange(len(logits))
-    likeliest, peak = _likeliest(logits)
-    filtered = log_weights(logits, peak, sampler)
-    weights = jnp.exp(_in_blocks(filtered))
-    block_weights = weights.sum(axis=2)
-    block = inverse_cdf(block_weights, uniforms[:, 0])
-    drawn = block * _BLOCK + inverse_cdf(weights[rows, block], uniforms[:, 1])
-    token = jnp.where(sampler.temperature > 0, drawn, likeliest)
-    # No filter drops a token that was drawn, and scaling it again spares XLA from storing all the others.
-    scaled = log_weights(logits[rows, token][:, None], peak, Sampler(sampler.temperature))[:, 0]
-    total = jnp.log(block_weights.sum(axis=1))
-    return Draw(token, scaled - total, *likeliest_few(filtered, total, top))
+def sample(logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"]) -> Draw:
+    return pick(logits, survey(logits), sampler, uniforms, 0)
 
 
 def log_weights(
@@ -110,27 +105,34 @@ def log_weights(
 
     No filter drops a row's `spared` token.
     """
+    scaled, _, dropped = _filter(logits, peak, sampler)
+    if spared is not None:
+        dropped &= jnp.arange(logits.shape[1], dtype=jnp.int32)[None] != spared[:, None]
+    return jnp.where(dropped, -jnp.inf, scaled)
+
+
+def _filter(
+    logits: Float[Array, "batch vocab"], peak: Float[Array, "batch"], sampler: Sampler
+) -> tuple[Float[Array, "batch vocab"], Float[Array, "batch vocab"], Bool[Array, "batch vocab"]]:
+    """The scaled logits, their exponentials, and which tokens the filters drop."""
     temperature, top_k, top_p, min_p = (x if x is None else jnp.reshape(x, (-1, 1)) for x in sampler)
     assert temperature is not None
     sampling = temperature > 0
     scaled = (logits - peak[:, None]) / jnp.where(sampling, temperature, 1.0)
-    dropped = jnp.zeros(logits.shape, bool)
+    weights, dropped = jnp.exp(scaled), jnp.zeros(logits.shape, bool)
     if top_k is not None:
         needed = top_k[:, 0].astype(jnp.float32)
-        dropped |= logits < cutoff(
-            lax.stop_gradient(logits), needed, (needed < logits.shape[1]).any(), count=True
-        )
+        least = cutoff(lax.stop_gradient(logits), needed, (needed < logits.shape[1]).any(), count=True)
+        dropped |= sampling & (logits < least)
     if top_p is not None:
         # The barrier keeps XLA from working the weights out a second time, with other rounding.
-        weights = lax.optimization_barrier(lax.stop_gradient(jnp.where(dropped, 0.0, jnp.exp(scaled))))
-        least = cutoff(weights, top_p[:, 0] * weights.sum(axis=1), (top_p < 1).any(), count=False)
+        weights = lax.optimization_barrier(lax.stop_gradient(jnp.where(dropped, 0.0, weights)))
+        least = cutoff(weights, top_p[:, 0], (top_p < 1).any(), count=False)
         # At 1 nothing may go, though rounding lets a sum reach the total without the tail.
-        dropped |= (weights < least) & (top_p < 1)
+        dropped |= (weights < least) & sampling & (top_p < 1)
     if min_p is not None:
-        dropped |= scaled < jnp.log(min_p)
-    if spared is not None:
-        dropped &= jnp.arange(logits.shape[1], dtype=jnp.int32)[None] != spared[:, None]
-    return jnp.where(dropped & sampling, -jnp.inf, scaled)
+        dropped |= sampling & (scaled < jnp.log(min_p))
+    return scaled, weights, dropped
 
 
 def likeliest_few(
@@ -151,48 +153,28 @@ def largest(
     values: Float[Array, "batch n"], count: int
 ) -> tuple[Float[Array, "batch top"], Int[Array, "batch top"]]:
     """`lax.top_k`, ties included, which here sees only the blocks with the highest peaks."""
-    if 4 * count * _BLOCK > values.shape[1]:
+    if 4 * count * BLOCK > values.shape[1]:
         best, index = lax.top_k(values, count)
         return best, index
-    blocks, rows = _in_blocks(values), jnp.arange(len(values))[:, None]
+    blocks, rows = in_blocks(values), jnp.arange(len(values))[:, None]
     chosen = jnp.sort(lax.top_k(blocks.max(axis=2), count)[1], axis=1)
     best, index = lax.top_k(blocks[rows, chosen].reshape(len(values), -1), count)
-    return best, chosen[rows, index // _BLOCK] * _BLOCK + index % _BLOCK
+    return best, chosen[rows, index // BLOCK] * BLOCK + index % BLOCK
 
 
-def inverse_cdf(weights: Float[Array, "batch n"], uniform: Float[Array, "batch"]) -> Int[Array, "batch"]:
-    """The index at which the running sum passes `uniform` of the total. Never one of weight 0."""
-    ends = jnp.cumsum(weights, axis=1)
-    possible = weights > 0
-    # A parallel cumsum is not monotonic in float32, so a weight of 0 can get a sliver, and the target can
-    # round up to the total.
-    passed = possible & (ends > uniform[:, None] * ends[:, -1:])
+def inverse_cdf(
+    weights: Float[Array, "batch n"], uniform: Float[Array, "batch"]
+) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+    """Where the running sum passes `uniform` of the total, which is never at a weight of 0, and the total."""
+    ends = lax.platform_dependent(weights, cuda=_masked_sums, default=functools.partial(jnp.cumsum, axis=1))
     index = jnp.arange(weights.shape[1], dtype=jnp.int32)[None]
-    last_possible = jnp.where(possible, index, 0).max(axis=1, keepdims=True)
-    return jnp.where(passed, index, last_possible).min(axis=1)
+    # A parallel cumsum is not monotonic in float32, so a weight of 0 can get a sliver, and the target can
+    # round up to the total. If none passes it, the last that is possible wins.
+    merit = jnp.where(ends > uniform[:, None] * ends[:, -1:], weights.shape[1], index)
+    return lax.argmax(jnp.where(weights > 0, merit, -1), 1, jnp.int32), ends[:, -1]
 
 
-def _in_blocks(logits: Float[Array, "batch vocab"]) -> Float[Array, "batch blocks block"]:
-    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % _BLOCK)), constant_values=-jnp.inf)
-    return padded.reshape(len(logits), -1, _BLOCK)
-
-
-def _likeliest(logits: Float[Array, "batch vocab"]) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    # A TPU tracks an index cheaply, and pays for cutting rows into blocks.
-    return lax.platform_dependent(logits, tpu=_likeliest_at_once, default=_likeliest_by_blocks)
-
-
-def _likeliest_at_once(
-    logits: Float[Array, "batch vocab"],
-) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    return lax.argmax(logits, 1, jnp.int32), logits.max(axis=1)
-
-
-def _likeliest_by_blocks(
-    logits: Float[Array, "batch vocab"],
-) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    blocks = _in_blocks(logits)
-    peaks = blocks.max(axis=2)
-    block = peaks.argmax(axis=1)
-    token = block * _BLOCK + blocks[jnp.arange(len(blocks)), block].argmax(axis=1)
-    return token.astype(jnp.int32), peaks.max(axis=1)
+def _masked_sums(weights: Float[Array, "batch n"]) -> Float[Array, "batch n"]:
+    """A running sum in one kernel. Its work grows as the square, but these rows are short."""
+    index = jnp.arange(weights.shape[1], dtype=jnp.int32)
+    return jnp.where((index[:, None] >= index[None])[None], weights[:, None], 0.0).sum(axis=2)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import for_rows, repeat_rows, where_rows
-from jfsm.decode.engine.sampling import greedy
+from jfsm.decode.engine.survey import likeliest
 from jfsm.decode.model import read_logits
 from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.generation import RUNNING, Finish
@@ -72,7 +73,9 @@ class Rules:
 
     def allowed(self, cursor: Cursor) -> Bool[Array, "batch vocab"] | None:
         left = jnp.subtract(for_rows(self.max_tokens, len(cursor.length)), cursor.length)
-        return self._allowed(cursor, left if self.close_in_budget else None)
+        allowed = self._allowed(cursor, left if self.close_in_budget else None)
+        # On a GPU, XLA would otherwise gather the mask again for each kernel that reads it.
+        return lax.platform_dependent(allowed, cuda=lax.optimization_barrier, default=lambda same: same)
 
     def candidates(self, cursor: Cursor, logits: Float[Array, "batch given"]) -> Candidates:
         """Processes, then masks."""
@@ -109,7 +112,7 @@ class Rules:
         """Whether the budget has masked the token that would be likeliest without it."""
         if not self.close_in_budget:
             return jnp.zeros_like(cursor.length, bool)
-        wish = greedy(mask_logits(candidates.processed, self._allowed(cursor, None))).token
+        wish, _ = likeliest(mask_logits(candidates.processed, self._allowed(cursor, None)))
         return candidates.masked[jnp.arange(len(wish)), wish] == -jnp.inf
 
     def is_eos(self) -> Bool[Array, "vocab"]:

@@ -1,0 +1,97 @@
+"""What every pick needs to know of a whole row of logits."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+# A token is found in two levels, first its block and then its place there, because reductions over
+# plain values vectorise and those that track an index do not.
+BLOCK = 256
+
+
+class Survey(NamedTuple):
+    token: Int[Array, "batch"]  # the first of the likeliest
+    peak: Float[Array, "batch"]  # its logit
+    total: Float[Array, "batch"]  # the log-sum-exp of the logits less the peak, or NaN unless that is finite
+    raw_total: Float[Array, "batch"] | Any  # the log-sum-exp of the raw logits, or None without them
+
+
+def survey(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None = None) -> Survey:
+    # A GPU pays for each kernel that it launches.
+    return lax.platform_dependent(logits, raw, cuda=_in_one_pass, default=_peak_first)
+
+
+def likeliest(logits: Float[Array, "batch vocab"]) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+    """The first such token of each row, and its logit."""
+    # An accelerator tracks an index cheaply, and pays for cutting rows into blocks.
+    at_once = dict.fromkeys(("cuda", "tpu"), _likeliest_at_once)
+    return lax.platform_dependent(logits, **at_once, default=_likeliest_by_blocks)
+
+
+def in_blocks(logits: Float[Array, "batch vocab"]) -> Float[Array, "batch blocks block"]:
+    return in_whole_blocks(logits).reshape(len(logits), -1, BLOCK)
+
+
+def in_whole_blocks(logits: Float[Array, "batch vocab"]) -> Float[Array, "batch padded"]:
+    return _widened(logits, -logits.shape[1] % BLOCK)
+
+
+def _widened(logits: Float[Array, "batch vocab"], by: int) -> Float[Array, "batch padded"]:
+    return jnp.pad(logits, ((0, 0), (0, by)), constant_values=-jnp.inf)
+
+
+def _peak_first(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None) -> Survey:
+    token, peak = likeliest(logits)
+    total = jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
+    return Survey(token, peak, total, None if raw is None else jax.nn.logsumexp(raw, axis=1))
+
+
+def _likeliest_at_once(
+    logits: Float[Array, "batch vocab"],
+) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+    return lax.argmax(logits, 1, jnp.int32), logits.max(axis=1)
+
+
+def _likeliest_by_blocks(
+    logits: Float[Array, "batch vocab"],
+) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+    blocks = in_blocks(logits)
+    peaks = blocks.max(axis=2)
+    block = peaks.argmax(axis=1)
+    token = block * BLOCK + blocks[jnp.arange(len(blocks)), block].argmax(axis=1)
+    return token.astype(jnp.int32), peaks.max(axis=1)
+
+
+class _Mass(NamedTuple):
+    """A sum of exponentials, as a multiple of the greatest."""
+
+    peak: Array | np.float32
+    times: Array | np.float32
+
+    def plus(self, other: "_Mass") -> "_Mass":
+        ratio = jnp.where(self.peak == other.peak, 1.0, jnp.exp(-jnp.abs(self.peak - other.peak)))
+        times = jnp.where(
+            self.peak > other.peak, self.times + ratio * other.times, other.times + ratio * self.times
+        )
+        return _Mass(jnp.maximum(self.peak, other.peak), times)
+
+
+def _in_one_pass(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None) -> Survey:
+    """One reduction, whose sums are scaled again whenever they meet a higher peak."""
+
+    def join(one: tuple[Array, list[_Mass]], other: tuple[Array, list[_Mass]]) -> tuple[Array, list[_Mass]]:
+        (token, masses), (rival, others) = one, other
+        wins = (masses[0].peak > others[0].peak) | ((masses[0].peak == others[0].peak) & (token < rival))
+        return jnp.where(wins, token, rival), list(map(_Mass.plus, masses, others))
+
+    given = [logits] if raw is None else [_widened(logits, raw.shape[1] - logits.shape[1]), raw]
+    tokens = lax.broadcasted_iota(jnp.int32, given[0].shape, 1)
+    masses = [_Mass(lax.stop_gradient(each), jnp.ones_like(each)) for each in given]
+    nothing = np.int32(logits.shape[1] - 1), [_Mass(np.float32(-np.inf), np.float32(0))] * len(given)
+    token, ((peak, times), *of_raw) = lax.reduce((tokens, masses), nothing, join, [1])
+    total = jnp.where(jnp.isfinite(peak), jnp.log(times), jnp.nan)
+    return Survey(token, peak, total, of_raw[0].peak + jnp.log(of_raw[0].times) if of_raw else None)
