@@ -15,7 +15,7 @@ from jfsm.tokens import UNREACHABLE, Spellings, Suffixes
 class _Owed(NamedTuple):
     """The suffix of the token that a row has yet to spell."""
 
-    place: Int[Array, "batch"]
+    place: Int[Array, "batch"]  # It means nothing unless some bytes are left.
     left: Int[Array, "batch"]  # bytes, or -1 after a token that spelled something else
 
 
@@ -83,8 +83,7 @@ class Healing(NamedTuple):
         family, size = self.suffixes.family[tokens], self.spellings.size[tokens]
         prefix = self.suffixes.prefix[state.place][:, None]
         fits = (family[..., 0] <= prefix) & (prefix < family[..., 1]) & (state.left[:, None] > 0)
-        place = state.place[:, None] + jnp.where(fits, size, 0)
-        return _Owed(place, jnp.where(fits, state.left[:, None] - size, -1))
+        return _Owed(state.place[:, None] + size, jnp.where(fits, state.left[:, None] - size, -1))
 
     def _distance(self, state: _Owed) -> Int[Array, "..."]:
         pieces = jnp.where(state.left > 0, self.suffixes.pieces[state.place], 0)
