@@ -75,11 +75,9 @@ def _in_wide_rounds(
     ranks = _rank_of(blocks) if count else blocks.view(jnp.uint32)
     rounds = _OF_RANKS if count else _OF_FEW_WEIGHTS if len(values) < _FEW_ROWS else _OF_WEIGHTS
     rank = jnp.full(len(values), rounds.lowest, jnp.uint32)
-    for stride in (np.uint32(rounds.ways**power) for power in reversed(range(rounds.depth))):
-        kept = [
-            _kept(blocks, ranks >= (rank + way * stride)[:, None, None], count)
-            for way in range(1, rounds.ways)
-        ]
+    for stride in (rounds.ways**power for power in reversed(range(rounds.depth))):
+        tried = (rank + np.uint32(way * stride) for way in range(1, rounds.ways))
+        kept = [_kept(blocks, ranks >= each[:, None, None], count) for each in tried]
         sums = lax.optimization_barrier(_sums(kept if count else [*kept, blocks]))
         rank = _highest(sums, rank, stride, needed, count)
     return _float_of_rank(rank) if count else rank.view(jnp.float32)
@@ -88,7 +86,7 @@ def _in_wide_rounds(
 def _highest(
     sums: Sequence[Float[Array, "batch blocks"]],
     start: UInt32[Array, "batch"],
-    stride: np.uint32,
+    stride: int,
     needed: Float[Array, "#batch"],
     count: bool,
 ) -> UInt32[Array, "batch"]:
@@ -103,7 +101,7 @@ def _highest(
         sums = list(map(jnp.add, one[3:], other[3:]))
         kept, enough = (sums, needed) if count else (sums[:-1], needed * sums[-1])
         ways = sum(_suffices(each, enough).astype(jnp.uint32) for each in kept)
-        return start + ways * stride, start, needed, *sums
+        return start + ways * np.uint32(stride), start, needed, *sums
 
     start, needed = (jnp.broadcast_to(each[:, None], sums[0].shape) for each in (start, needed))
     parts = start, start, needed, *sums
