@@ -90,7 +90,7 @@ def _in_one_pass(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch l
 
     given = [logits] if raw is None else [_widened(logits, raw.shape[1] - logits.shape[1]), raw]
     tokens = lax.broadcasted_iota(jnp.int32, given[0].shape, 1)
-    masses = [_Mass(lax.stop_gradient(each), jnp.ones_like(each)) for each in given]
+    masses = [_Mass(each, jnp.ones_like(each)) for each in given]
     nothing = np.int32(logits.shape[1] - 1), [_Mass(np.float32(-np.inf), np.float32(0))] * len(given)
     token, ((peak, times), *of_raw) = lax.reduce((tokens, masses), nothing, join, [1])
     total = jnp.where(jnp.isfinite(peak), jnp.log(times), jnp.nan)
