@@ -64,9 +64,8 @@ def test_one_pass_surveys_rows_as_several_do():
     allowed[:, 7], allowed[6], allowed[7] = True, False, np.arange(3000) == 2999
     logits = np.where(allowed, raw[:, :3000], -np.inf)
     found, expected = (jax.jit(form)(logits, raw) for form in (survey._in_one_pass, survey._peak_first))
-    sound = np.isfinite(expected.total)
-    assert sound.tolist() == [True, True, False, False, True, False, False, True]
-    np.testing.assert_array_equal(found.token[sound], expected.token[sound])
+    assert np.isfinite(expected.total).tolist() == [True, True, False, False, True, False, False, True]
+    np.testing.assert_array_equal(found.token, logits.argmax(1))
     np.testing.assert_allclose(found[1:], expected[1:], rtol=1e-5)
 
 

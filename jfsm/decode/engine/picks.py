@@ -95,9 +95,9 @@ def _write_last(
     rules, running = request.rules, rows.finish == RUNNING
     writes = running & jnp.isfinite(record.logprob)
     rows = rows._replace(forced=rows.forced | (writes & forced), steps=rows.steps + running)
-    return jnp.where(writes, record.token, rules.filler), append(
-        rules, rows, record, writes, running & ~writes
-    )
+    # A row that fails gives the model its pick all the same, since to tell would cost a GPU a kernel.
+    token = jnp.where(running, record.token, rules.filler)
+    return token, append(rules, rows, record, writes, running & ~writes)
 
 
 def _with_first(

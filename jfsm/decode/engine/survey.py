@@ -85,7 +85,8 @@ def _in_one_pass(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch l
 
     def join(one: tuple[Array, list[_Mass]], other: tuple[Array, list[_Mass]]) -> tuple[Array, list[_Mass]]:
         (token, masses), (rival, others) = one, other
-        wins = (masses[0].peak > others[0].peak) | ((masses[0].peak == others[0].peak) & (token < rival))
+        peak, other_peak = masses[0].peak, others[0].peak
+        wins = (peak > other_peak) | jnp.isnan(peak) | ((peak == other_peak) & (token < rival))
         return jnp.where(wins, token, rival), list(map(_Mass.plus, masses, others))
 
     given = [logits] if raw is None else [_widened(logits, raw.shape[1] - logits.shape[1]), raw]
