@@ -77,13 +77,19 @@ def pick(
         return Draw(found.token, -found.total, *likeliest_few(logits - found.peak[:, None], found.total, top))
     rows, sampling = jnp.arange(len(logits)), for_rows(sampler.temperature, len(logits)) > 0
     scaled, weights, dropped = _filter(in_whole_blocks(logits), found.peak, for_rows(sampler, len(logits)))
-    blocks = in_blocks(jnp.where(dropped, 0.0, weights))
+    filtered = jnp.where(dropped, -jnp.inf, scaled)
+    # A GPU reads only the weights that top-p has stored. A CPU is quicker when it works them out afresh.
+    blocks = in_blocks(
+        lax.platform_dependent(
+            cuda=lambda: jnp.where(dropped, 0.0, weights), default=lambda: jnp.exp(filtered)
+        )
+    )
     block, total = inverse_cdf(blocks.sum(axis=2), uniforms[:, 0])
     chosen = blocks[rows, block]
     place, _ = inverse_cdf(chosen, uniforms[:, 1])
     token = jnp.where(sampling, block * BLOCK + place, found.token)
     logprob = jnp.where(sampling, jnp.log(chosen[rows, place]), 0.0) - jnp.log(total)
-    return Draw(token, logprob, *likeliest_few(jnp.where(dropped, -jnp.inf, scaled), jnp.log(total), top))
+    return Draw(token, logprob, *likeliest_few(filtered, jnp.log(total), top))
 
 
 def greedy(logits: Float[Array, "batch vocab"]) -> Draw:
