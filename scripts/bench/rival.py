@@ -18,7 +18,8 @@ from llguidance import LLExecutor, LLMatcher
 import jfsm
 from bench import peers, subjects
 from bench.timing import Comparison, Timer, compare, rate
-from jfsm.decode.engine.sampling import Sampler, greedy, sample
+from jfsm.decode.engine.sampling import Sampler, sample
+from jfsm.decode.engine.survey import likeliest
 
 BATCH, TOKENS = 64, 64
 CACHE = 128  # slots, a length that the attention kernel takes
@@ -32,7 +33,7 @@ def _pick(logits: jax.Array, bits: jax.Array, key: jax.Array | None, step: int) 
     allowed = (bits[:, :, None] >> jnp.arange(32)[None, None]) & 1
     masked = jnp.where(allowed.reshape(len(bits), -1) == 1, logits, -jnp.inf)
     if key is None:
-        return greedy(masked).token
+        return likeliest(masked)[0]
     uniforms = jax.random.uniform(jax.random.fold_in(key, step), (len(bits), 2))
     return sample(masked, Sampler(jnp.float32(1)), uniforms).token
 

@@ -92,11 +92,6 @@ def pick(
     return Draw(token, logprob, *likeliest_few(filtered, jnp.log(total), top))
 
 
-def greedy(logits: Float[Array, "batch vocab"]) -> Draw:
-    found = survey(logits)
-    return Draw(found.token, -found.total)
-
-
 def sample(logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"]) -> Draw:
     return pick(logits, survey(logits), sampler, uniforms, 0)
 

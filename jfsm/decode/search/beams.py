@@ -17,8 +17,9 @@ from jfsm.decode.engine.driver import Progress, Until, repeat_while
 from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Record, append, first_rows, with_scores
-from jfsm.decode.engine.sampling import greedy, largest
+from jfsm.decode.engine.sampling import largest
 from jfsm.decode.engine.step import Cursor, Rules
+from jfsm.decode.engine.survey import likeliest
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
@@ -139,7 +140,7 @@ def _read_choices(
     logprobs = masked - jnp.where(jnp.isfinite(total), total, 0.0)[:, None]
     allowed_total = jax.nn.logsumexp(logprobs, axis=1)
     if live.score.shape[1] == 1:  # One beam is greedy: it has only its likeliest token, or all the endings.
-        best, ids = greedy(masked).token, jnp.arange(masked.shape[1], dtype=jnp.int32)
+        best, ids = likeliest(masked)[0], jnp.arange(masked.shape[1], dtype=jnp.int32)
         ends = (rules.is_eos()[best] | ~has_room)[:, None] & rules.is_eos()[None]
         logprobs = jnp.where(ends | (best[:, None] == ids[None]), logprobs, -jnp.inf)
     failed = live.by_prompt(alive & ~(total < jnp.inf)).any(axis=1, keepdims=True)
