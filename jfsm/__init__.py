@@ -3,7 +3,7 @@
 from jfsm import lora, processors
 from jfsm._errors import Error, LimitError, UnsatisfiableError, UnsupportedError
 from jfsm._limits import limits
-from jfsm.automata import Automaton, choice, from_interegular, literal, regex, special, until
+from jfsm.automata import Automaton, choice, from_interegular, literal, regex, special, substring, until
 from jfsm.decode import (
     Context,
     Finish,
@@ -71,6 +71,7 @@ __all__ = [
     "special",
     "stack",
     "stream",
+    "substring",
     "tool_calls",
     "until",
 ]

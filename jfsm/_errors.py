@@ -15,6 +15,8 @@ class UnsupportedError(Error):
 class LimitError(Error):
     """Something is larger than a limit. The message names the limit and how to raise it."""
 
+    limit: str | None = None  # its name, if `jfsm.limits` can raise it
+
 
 class UnsatisfiableError(Error):
     """Nothing matches the constraint, or the vocabulary cannot spell any match."""

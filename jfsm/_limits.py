@@ -29,10 +29,12 @@ def check(name: str, amount: int, what: str) -> None:
     """Raises `LimitError` if `amount` is past the limit called `name`."""
     limit = getattr(current(), name)
     if amount > limit:
-        raise LimitError(
+        error = LimitError(
             f"{what} is past the limit {name}={limit:,}. Simplify the constraint, or raise the limit: "
             f"`with jfsm.limits({name}={max(amount, 4 * limit):_}): ...`"
         )
+        error.limit = name
+        raise error
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from jfsm.automata.automaton import (
     to_dfa,
     to_pattern,
 )
-from jfsm.automata.building import literal, special, until
+from jfsm.automata.building import literal, special, substring, until
 from jfsm.automata.core.byte_dfa import DEAD, ENDED, START, ByteDFA
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "repeated",
     "special",
     "special_names",
+    "substring",
     "text_dfa",
     "to_automaton",
     "to_byte_dfa",

@@ -8,7 +8,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from interegular import FSM
 
@@ -22,7 +22,7 @@ from jfsm.automata.core.budget import Budget, showing_progress
 from jfsm.automata.core.byte_dfa import ByteDFA
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Concat, Node, Repeat
-from jfsm.automata.display import describe, drawing
+from jfsm.automata.display import describe, drawing, explaining
 from jfsm.automata.frontends import interegular_fsm, python_pattern, strings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -31,6 +31,9 @@ _MAX_SHOWN_STATES = 300  # states that can be minimised just to be shown
 
 class NotRegular:
     """The base of `Grammar`, to which an automaton leaves `|` and `+`."""
+
+    def __get_pydantic_core_schema__(self, *_: object) -> NoReturn:
+        raise UnsupportedError("A string field takes an Automaton, and this is a Grammar.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -75,7 +78,7 @@ class Automaton:
             >>> print(jfsm.regex("[0-9]+ kg").explain("12 lb"))
             Rejected at index 3, after '12 ': found 'l', expected 'kg'.
         """
-        return describe.explain(self._built, self._symbols("explain", text))
+        return explaining.explain(explaining.LiveStates(self._built), self._symbols("explain", text))
 
     def repeat(
         self, min: int = 0, max: int | None = None, sep: "str | AutomatonLike | None" = None
@@ -152,6 +155,19 @@ class Automaton:
     def __hash__(self) -> int:
         return int(self.fingerprint[:15], 16)
 
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        """Lets `Annotated[str, automaton]` be the type of a field."""
+        from pydantic_core import core_schema
+
+        if source is not str:
+            raise UnsupportedError(f"An automaton constrains only a field of type str, not {source!r}.")
+        return core_schema.no_info_after_validator_function(self._checked, handler(source))
+
+    def _checked(self, text: str) -> str:
+        if not self.accepts(text):
+            raise Error(self.explain(text))
+        return text
+
     def __repr__(self) -> str:
         is_minimal = self._is_minimal or self._built.states <= _MAX_SHOWN_STATES
         dfa = self._dfa if is_minimal else self._built
@@ -209,11 +225,15 @@ def _is_count(value: object) -> bool:
 
 def text_dfa(what: str, text: object) -> DFA:
     """The DFA of one text. `what` names the argument in an error."""
+    return strings.from_strings([checked_text(what, text)], Budget())
+
+
+def checked_text(what: str, text: object) -> str:
     if not isinstance(text, str):
         raise Error(f"{what} must be a str, not {type(text).__name__}.")
     if _SURROGATE.search(text):
         raise Error(f"{what} holds a surrogate, which UTF-8 cannot spell.")
-    return strings.from_strings([text], Budget())
+    return text
 
 
 def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:

@@ -1,13 +1,16 @@
-"""The small constraints from which tagged structures are built."""
+"""Constraints that are made from a text, and those from which tagged structures are built."""
 
-from jfsm._errors import Error
+from typing import Literal
+
+from jfsm._errors import Error, UnsatisfiableError
 from jfsm.automata.algorithms.algebra import ALL_TEXT
 from jfsm.automata.algorithms.determinize import determinize
-from jfsm.automata.automaton import Automaton, text_dfa, to_dfa
+from jfsm.automata.automaton import Automaton, checked_text, text_dfa, to_dfa
 from jfsm.automata.core import specials
-from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.budget import Budget, collector_paused
 from jfsm.automata.core.charset import ANY
 from jfsm.automata.core.tree import Chars, Concat, Either, Repeat, Without
+from jfsm.automata.frontends.substrings import from_runs
 
 
 def literal(text: str) -> Automaton:
@@ -18,6 +21,30 @@ def literal(text: str) -> Automaton:
         True
     """
     return Automaton(text_dfa("`literal`", text))
+
+
+def substring(text: str, *, by: Literal["words", "characters"] = "words") -> Automaton:
+    """Any quotation from `text`: a run of its whole words, exactly as they stand there, that is not empty.
+
+    A word is a run of letters, digits and underscores, or any other character but white space. In scripts
+    without spaces, such as Chinese or Thai, each character is a word.
+
+    Args:
+        text: The document.
+        by: With "characters", a quotation may begin and end anywhere.
+
+    Example:
+        >>> quotation = jfsm.substring("The Eagle has landed.")
+        >>> quotation.accepts("Eagle has"), quotation.accepts("Eagle has land")
+        (True, False)
+    """
+    if by not in ("words", "characters"):
+        raise Error(f'`by` must be "words" or "characters", not {by!r}.')
+    text = checked_text("`substring`", text)
+    if not (text := text.strip() if by == "words" else text):
+        raise UnsatisfiableError("`substring` needs a text with something in it to quote.")
+    with collector_paused():
+        return Automaton(from_runs(text, by == "words", Budget()))
 
 
 def special(name: str) -> Automaton:

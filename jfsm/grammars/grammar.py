@@ -23,7 +23,8 @@ from jfsm.automata import (
 )
 from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
 from jfsm.automata.core.tree import Concat, Either, Node
-from jfsm.grammars.machine import earley
+from jfsm.automata.display.explaining import Recogniser, explain, longest_prefix
+from jfsm.grammars.machine.earley import Earley
 from jfsm.grammars.machine.pushdown import Pushdown, reduced
 from jfsm.grammars.machine.subsets import determinize_boxes
 from jfsm.grammars.machine.words import Words, plain_words
@@ -63,9 +64,18 @@ class Grammar(NotRegular):
             True
         """
         points = read_text("accepts", text)
-        return self._pushdown.accepts(points) or (
-            bool(self._bounds) and earley.accepts(self._network, points)
+        return _matches(self._pushdown, points) or (
+            bool(self._bounds) and _matches(Earley(self._network), points)
         )
+
+    def explain(self, text: Text) -> str:
+        """Says at which character `text` can no longer match, and what could have come there.
+
+        Example:
+            >>> print(jfsm.from_gbnf('root ::= "(" root* ")"').explain("(()]"))
+            Rejected at index 3, after '(()': found ']', expected [()].
+        """
+        return explain(Earley(self._network) if self._bounds else self._pushdown, read_text("explain", text))
 
     def repeat(
         self, min: int = 0, max: int | None = None, sep: "str | AutomatonLike | Grammar | None" = None
@@ -109,6 +119,11 @@ class Grammar(NotRegular):
     def __repr__(self) -> str:
         states, frames = self._pushdown.first_call, len(self._pushdown.entries)
         return f"Grammar({states:,} states, {frames:,} frames, {'bounded' if self._bounds else 'exact'})"
+
+
+def _matches(recogniser: Recogniser, text: list[int]) -> bool:
+    state, length = longest_prefix(recogniser, text)
+    return state is not None and length == len(text) and recogniser.accepts(state)
 
 
 def build(network: Network, max_depth: int | None, budget: Budget) -> tuple[Grammar, list[str]]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsupportedError
-from jfsm.automata import Automaton, from_dfa
+from jfsm.automata import Automaton, from_dfa, special_names, to_automaton
 from jfsm.automata.algorithms.derivatives import TooLarge, TooSlow
 from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA
@@ -20,6 +20,7 @@ from jfsm.grammars import Grammar, build, simplest, to_pushdown
 from jfsm.schema.python.type_hints import SchemaLike, is_type, to_schema
 from jfsm.schema.read import dialects
 from jfsm.schema.read.document import Document, Place, SchemaNode
+from jfsm.schema.read.keywords import AUTOMATON
 from jfsm.schema.read.mistakes import invalid_values, misspellings, mistakes
 from jfsm.schema.shapes.solver import Solver
 from jfsm.schema.write.attempt import Attempt
@@ -55,7 +56,8 @@ def json_schema(
 
     Args:
         schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
-            A provider's response format or tool declaration stands for the schema in it.
+            A provider's response format or tool declaration stands for the schema in it. Inside a schema, an
+            `Automaton` stands for the strings that it accepts, and so does `Annotated[str, automaton]`.
         dialect: None reads a schema as its author meant it. It enforces plainly misspelt keywords and formats
             such as `int32`, and also `nullable` and `discriminator` unless `$schema` names a draft.
             "openapi" follows OpenAPI 3.0.3 whatever `$schema` says. "json-schema" is the standard's letter.
@@ -110,8 +112,16 @@ def schema_automaton(schema: SchemaLike, options: SchemaOptions) -> tuple[Automa
 
 def _source(schema: SchemaLike, options: SchemaOptions) -> tuple[str, SchemaOptions]:
     """All that the result depends on, in a form that can be a cache's key."""
-    text = _text(to_schema(schema, options.dialect))
-    return text, dataclasses.replace(options, is_python_type=True) if is_type(schema) else options
+    automata: list[Automaton] = []
+
+    def numbered(automaton: Automaton) -> dict[str, Any]:
+        if names := special_names(automaton):
+            raise UnsupportedError(f"A JSON string cannot hold the special token {names[0]!r}.")
+        automata.append(automaton)
+        return {"type": "string", AUTOMATON: len(automata) - 1}
+
+    text = _text(to_schema(schema, options.dialect), numbered)
+    return text, dataclasses.replace(options, is_python_type=is_type(schema), automata=tuple(automata))
 
 
 @contextlib.contextmanager
@@ -120,7 +130,7 @@ def _reading(options: SchemaOptions) -> Iterator[None]:
         try:
             yield
         except LimitError as error:
-            if options.costly and "jfsm.limits(" in str(error):
+            if options.costly and error.limit:
                 error.args = (f"{error}. {' '.join(options.costly)}",)
             raise
 
@@ -144,7 +154,7 @@ def schema_text(
     if dialect not in dialects.NAMES:
         raise Error(f"dialect must be one of {dialects.NAMES}, not {dialect!r}.")
     with _deep_nests_refused():
-        text = _text(to_schema(schema, dialect, readable=True), indent=indent, ensure_ascii=False)
+        text = _text(to_schema(schema, dialect, readable=True), _as_string, indent=indent, ensure_ascii=False)
     return text.encode("utf-8", "backslashreplace").decode()  # a tokenizer takes no lone surrogate
 
 
@@ -159,9 +169,22 @@ def _deep_nests_refused() -> Iterator[None]:
         ) from None
 
 
-def _text(schema: dict[str, Any] | bool, **style: Any) -> str:
+def _as_string(_: Automaton) -> dict[str, Any]:
+    return {"type": "string"}
+
+
+def _text(schema: dict[str, Any] | bool, restate: Callable[[Automaton], Any], **style: Any) -> str:
+    """`restate` gives the JSON for an automaton that stands as a schema."""
+
+    def other(value: object) -> Any:
+        if not isinstance(value, Automaton | Grammar):
+            raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+        return restate(to_automaton(value))
+
     try:
-        return json.dumps(schema, **style)
+        return json.dumps(schema, default=other, **style)
+    except Error:
+        raise
     except (TypeError, ValueError) as error:
         raise Error(f"The schema is not JSON: {error}.") from None
 
@@ -183,7 +206,7 @@ def _flat_or_stacked(
     except (Unbounded, TooLarge):
         pass
     except LimitError as error:
-        if "jfsm.limits(" not in str(error):
+        if not error.limit:
             raise
         free = [name for name in DEPTHS if name not in options.fixed and options.whitespace != "indented"]
         options = dataclasses.replace(options, **dict.fromkeys(free, math.inf))  # type: ignore[arg-type]
@@ -210,7 +233,7 @@ def _with_sound_corrections(
     doubts: frozenset[Place] = frozenset()
     while True:
         document = Document(text, dialects.Dialect(options.dialect, options.is_python_type), doubts)
-        solver = Solver(Budget(), options.additional_properties, options.max_witnesses)
+        solver = Solver(Budget(), options.additional_properties, options.max_witnesses, options.automata)
         try:
             built = write(document, solver, options)
         except Error as error:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 
 from jfsm import _limits
-from jfsm._errors import Error
+from jfsm._errors import Error, raised_by
 from jfsm._progress import building, track
 from jfsm.automata import (
     Automaton,
@@ -137,11 +137,9 @@ def stack_from(
     def build() -> TokenFSM:
         tables: list[HostTable] = []
         for index, constraint in enumerate(track(listed, "stacking")):
-            try:
-                if rows[index] == len(tables):
+            if rows[index] == len(tables):
+                with raised_by(f"Constraint {first + index}"):
                     tables.append(_host_table(constraint, vocabulary))
-            except Error as error:
-                raise type(error)(f"Constraint {first + index}: {error}") from None
         return _to_device(concatenate(tables, rows), vocabulary)
 
     return cache.get(("stack", tuple(distinct), tuple(rows), _vocabulary_key(vocabulary)), build)

@@ -13,7 +13,7 @@ from jfsm.automata.automaton import Text
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA
-from jfsm.automata.display import describe
+from jfsm.automata.display.explaining import LiveStates, explain
 from jfsm.schema import SchemaOptions, schema_automaton
 from jfsm.tokens import Vocabulary, VocabularyLike, named_ids, to_vocabulary
 from jfsm.tools.declarations import Tool, ToolLike, read_tools
@@ -213,7 +213,7 @@ def message_parser(
                 text = text.removeprefix(start + end).removeprefix(end)
             thought = thought.lstrip().removeprefix(thinking.start.lstrip())
         if not as_built(bound).accepts(symbols := marks.symbols(text)):
-            raise Error(describe.explain(as_built(bound), symbols).removesuffix("."))
+            raise Error(explain(LiveStates(as_built(bound)), symbols).removesuffix("."))
         return read_message(text, thought, format, opening, bound._schemas, thinks)
 
     return parse, {ids[tag]: mark for tag, mark in marks.of.items()}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from jfsm._errors import Error, raised_by
+from jfsm.automata import Automaton
 from jfsm.schema import SchemaLike, schema_text
 from jfsm.schema.read.envelopes import unwrapped
 
@@ -44,11 +45,24 @@ def _declared(given: Mapping[str, Any]) -> Tool:
     if not isinstance(name := inner.get("name"), str) or not name:
         raise Error(f"A declaration needs a `name`, as a string. This one has the keys {list(inner)}.")
     schema = unwrapped(dict(inner), is_tool=True)
+    return Tool(name, schema, _without_automata(_filled(given, inner, name, schema)))
+
+
+def _filled(given: Mapping[str, Any], inner: Mapping[str, Any], name: str, schema: Any) -> dict[str, Any]:
     if isinstance(given.get("function"), Mapping):
         filled = _declaration(name, inner.get("description"), schema)["function"]
         missing = {key: value for key, value in filled.items() if inner.get(key) is None}
-        return Tool(name, schema, {**given, "function": {**inner, **missing}})
-    return Tool(name, schema, _declaration(name, inner.get("description"), schema))
+        return {**given, "function": {**inner, **missing}}
+    return _declaration(name, inner.get("description"), schema)
+
+
+def _without_automata(part: Any) -> Any:
+    """A template writes a declaration as JSON."""
+    if isinstance(part, dict):
+        return {key: _without_automata(value) for key, value in part.items()}
+    if isinstance(part, list):
+        return list(map(_without_automata, part))
+    return {"type": "string"} if isinstance(part, Automaton) else part
 
 
 def _from_python(given: Any) -> Tool:

@@ -1,6 +1,7 @@
 import collections
 import os
 import random
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 
 import jfsm
 from jfsm._trees import where_rows
-from jfsm.grammars.machine import earley
+from jfsm.grammars.grammar import _matches
+from jfsm.grammars.machine.earley import Earley
 from tests.conftest import packed
 from tests.grammars.oracle import CHARACTERS, RandomGrammar
 
@@ -86,9 +88,34 @@ def test_accepts_is_exact_even_where_tables_are_not():
                 character = rng.choice([each for each, after in options.items() if after[-1]] or "a")
                 text, chart = text + character, options[character]
                 if isinstance(constraint, jfsm.Grammar):  # Texts this short seldom need the recogniser.
-                    assert earley.accepts(constraint._network, map(ord, text)) == grammar.is_match(chart)
+                    assert _matches(Earley(constraint._network), list(map(ord, text))) == grammar.is_match(
+                        chart
+                    )
                     verdicts[grammar.is_match(chart)] += 1
     assert min(verdicts[True], verdicts[False]) > 50
+
+
+def test_explain_names_the_first_character_that_no_match_has_there():
+    kinds = set()
+    for grammar, constraint, warned, rng in random_grammars():
+        text, chart = "", grammar.start()
+        for _ in range(8 * isinstance(constraint, jfsm.Grammar)):
+            options = {character: grammar.after(chart, character) for character in CHARACTERS}
+            live = {character for character, after in options.items() if after[-1]}
+            explanation = constraint.explain(text + "?a")
+            assert explanation.startswith(f"Rejected at index {len(text)}"), grammar.gbnf
+            expected = explanation.partition("expected ")[2].removesuffix(".")
+            assert expected.endswith("the end of the text") == grammar.is_match(chart)
+            assert (constraint.explain(text) == "Accepted.") == grammar.is_match(chart)
+            named = expected.removesuffix("the end of the text").removesuffix(" or ")
+            first = re.escape(named[1]) if named.startswith("'") else named
+            assert {each for each in CHARACTERS if named and re.fullmatch(first, each)} == live, explanation
+            kinds.add("allow less" in warned)
+            if not live:
+                break
+            text += rng.choice(sorted(live))
+            chart = options[text[-1]]
+    assert kinds == {True, False}
 
 
 @pytest.mark.parametrize("layout", [lambda table: table, packed], ids=["classes", "packed"])

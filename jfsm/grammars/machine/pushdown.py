@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
 
 from jfsm.automata.algorithms.minimize import Row, equivalent_states, redirected
 from jfsm.automata.core.budget import Budget
-from jfsm.automata.core.charset import Alphabet
+from jfsm.automata.core.charset import Alphabet, CharSet
 from jfsm.automata.core.dfa import DFA, EMPTY, packed_dfa
 
 NO_STATE = -1
+
+_Reading: TypeAlias = tuple[int, Any]  # a state, and the stack: its top frame with the rest, or None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +28,8 @@ class Pushdown:
     - A call pushes its frame, and goes on to the frame's entry.
     - An exit pops a frame, and goes on to where that frame returns from that exit.
 
-    Entries and returns are plain states, and those that accept are met only with an empty stack.
+    Entries and returns are plain states, and those that accept are met only with an empty stack. It is
+    a `Recogniser`.
     """
 
     dfa: DFA
@@ -50,18 +53,26 @@ class Pushdown:
         arrays = self.entries.tobytes() + self.returns.tobytes()
         return hashlib.sha256(f"{self.dfa.fingerprint} {self.returns.shape}".encode() + arrays).hexdigest()
 
-    def accepts(self, text: Iterable[int]) -> bool:
-        state, stack = 0 if self.dfa.states else None, list[int]()
-        for point in text:
-            if (state := self.dfa.after(state, [point])) is None:
-                break
-            if state >= self.first_exit:
-                if (state := int(self.returns[stack.pop(), state - self.first_exit])) == NO_STATE:
-                    return False
-            elif state >= self.first_call:
-                stack.append(state - self.first_call)
-                state = int(self.entries[stack[-1]])
-        return state is not None and bool(self.dfa.accepting[state])
+    def start(self) -> _Reading | None:
+        return (0, None) if self.dfa.states else None
+
+    def after(self, reading: _Reading, point: int) -> _Reading | None:
+        return self._entered(self.dfa.after(reading[0], [point]), reading[1])
+
+    def accepts(self, reading: _Reading) -> bool:
+        return bool(self.dfa.accepting[reading[0]])
+
+    def allowed(self, reading: _Reading) -> Iterable[CharSet]:
+        edges = self.dfa.edges(reading[0])
+        return (self.dfa.charsets[label] for label, target in edges if self._entered(target, reading[1]))
+
+    def _entered(self, state: int | None, stack: Any) -> _Reading | None:
+        if state is None or state < self.first_call:
+            return None if state is None else (state, stack)
+        if state < self.first_exit:
+            return int(self.entries[state - self.first_call]), (state - self.first_call, stack)
+        returned = int(self.returns[stack[0], state - self.first_exit])
+        return None if returned == NO_STATE else (returned, stack[1])
 
 
 class Graph(NamedTuple):

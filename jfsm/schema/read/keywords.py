@@ -11,8 +11,9 @@ NEWEST = 2020
 UNDECLARED = 2021  # a schema without `$schema` is read as the newest draft, with older spellings allowed
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
-# Two keywords of jfsm's own, for the schemas that it makes from other forms.
+# Keywords of jfsm's own, for the schemas that it makes from other forms.
 DECIMAL_STEP = "x-jfsm-decimal-step"  # as `multipleOf` in exact arithmetic, with no further decimals
+AUTOMATON = "x-jfsm-automaton"  # the number of one that stood in the place of this schema
 UNENFORCED = "x-jfsm-unenforced"  # sentences on the rules that were lost on the way
 
 # In lower case, as function declarations spell them: Gemini's, Cohere's, and those made from Python or Java.
@@ -111,6 +112,7 @@ _KEYWORDS: dict[str, tuple[int, int, Callable[[Any], bool]]] = {
         ("if then else", 7, UNDECLARED, _is_schema),
         ("$recursiveRef", 2019, 2019, _is(str)),
         ("$dynamicRef", 2020, UNDECLARED, _is(str)),
+        (AUTOMATON, 4, UNDECLARED, _is(int)),
         (DECIMAL_STEP, 0, 0, _is_step),
     ]
     for keyword in keywords.split()

@@ -16,7 +16,7 @@ from jfsm.schema.languages import format_checks, openapi_formats
 from jfsm.schema.languages.formats import format_language
 from jfsm.schema.languages.numbers import Endpoint
 from jfsm.schema.read.document import SchemaNode
-from jfsm.schema.read.keywords import DECIMAL_STEP
+from jfsm.schema.read.keywords import AUTOMATON, DECIMAL_STEP
 from jfsm.schema.shapes.shape import Covering, Shape, ShapeContext, Sized, Violation, listed_values, type_of
 
 MOST_DECIMALS = 7  # of a number that must not be an integer, so that it is never rounded to one
@@ -79,6 +79,8 @@ class String(Sized):
         shape = shape and shape.narrow_size(node)
         if shape and "pattern" in node.keywords:
             shape = shape._within(context.pattern(node, "pattern", node.keywords["pattern"]), context)
+        if shape and AUTOMATON in node.keywords:
+            shape = shape._within(context.automaton(node), context)
         if shape and (language := _format(node)):
             is_valid = functools.partial(format_checks.is_valid, node.keywords["format"])
             shape = shape.replace(has_format=True)._within(language, context, is_valid)
@@ -103,6 +105,8 @@ class String(Sized):
             if "pattern" in node.keywords:
                 pattern = context.pattern(node, "pattern", node.keywords["pattern"])
                 yield self._as_violation(self._outside(pattern, context))
+            if AUTOMATON in node.keywords:
+                yield self._as_violation(self._outside(context.automaton(node), context))
             if (name := node.keywords.get("format")) in _FORMAT_SUPERSETS:
                 superset = to_dfa(regex(f"(?s){_FORMAT_SUPERSETS[name]}"))
                 yield self._as_violation(self._outside(superset, context))

@@ -21,6 +21,8 @@ class ShapeContext(Protocol):
     additional_properties: bool
     max_witnesses: int  # undeclared members that one object may be made to have, so as to break schemas
 
+    def automaton(self, node: SchemaNode) -> DFA: ...
+
     def pattern(self, node: SchemaNode, keyword: str, pattern: str) -> DFA:
         """The strings in which a pattern is found."""
 

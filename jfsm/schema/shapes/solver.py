@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jfsm._errors import Error, UnsupportedError
+from jfsm.automata import Automaton, to_dfa
 from jfsm.automata.algorithms import algebra
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 from jfsm.schema.languages.ecma import search_language
 from jfsm.schema.languages.formats import FORMATS
 from jfsm.schema.read.document import REFERENCES, Demands, SchemaNode
+from jfsm.schema.read.keywords import AUTOMATON
 from jfsm.schema.shapes.arrays import Array
 from jfsm.schema.shapes.objects import Object
 from jfsm.schema.shapes.scalars import Boolean, Null, Number, String
@@ -82,9 +84,11 @@ _ANYTHING = [Case(shape) for shape in (Object(), Array(), String(), Number(), Bo
 class Solver:
     """Solves the demands of one document, each once. It is the `ShapeContext` that shapes are given."""
 
-    def __init__(self, budget: Budget, additional_properties: bool, max_witnesses: int) -> None:
+    def __init__(
+        self, budget: Budget, additional_properties: bool, max_witnesses: int, automata: Sequence[Automaton]
+    ) -> None:
         self.budget, self.additional_properties = budget, additional_properties
-        self.max_witnesses = max_witnesses
+        self.max_witnesses, self._automata = max_witnesses, automata
         self._solutions: dict[Demands, Solution] = {}
         self._empty: dict[Demands, bool] = {(): False}
         self._patterns: dict[str, DFA] = {}
@@ -126,8 +130,16 @@ class Solver:
             try:
                 self._patterns[pattern] = search_language(pattern, self.budget)
             except Error as error:
-                raise type(error)(str(node.unsupported(keyword, error))) from None
+                error.args = (str(node.unsupported(keyword, error)),)
+                raise
         return self._patterns[pattern]
+
+    def automaton(self, node: SchemaNode) -> DFA:
+        if not 0 <= (number := node.keywords[AUTOMATON]) < len(self._automata):
+            raise node.unsupported(
+                AUTOMATON, "it is jfsm's own. Put the Automaton in the place of the schema"
+            )
+        return to_dfa(self._automata[number])
 
     def partition_keys(self, patterns: tuple[DFA, ...]) -> dict[frozenset[DFA], DFA]:
         """Splits all strings by which of the patterns they match."""

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from jfsm._errors import Error, UnsupportedError
+from jfsm.automata import Automaton
 from jfsm.schema.read import dialects
 
 
@@ -38,6 +39,7 @@ class SchemaOptions:
     _: dataclasses.KW_ONLY
     max_witnesses: int = 0  # see `ShapeContext`
     is_python_type: bool = False  # see `Dialect`
+    automata: tuple[Automaton, ...] = ()  # those that stand in the schema, by number
     # For tool calls, which follow a chat template:
     always_spaces: bool = False  # the space that whitespace="default" allows
     sorts_keys: bool = False  # as Jinja's `dictsort` does

@@ -6,13 +6,14 @@ from typing import Any
 
 import pydantic_core
 
+from jfsm.automata import Automaton
 from jfsm.schema.read.keywords import UNENFORCED
 
 Core = Mapping[str, Any]  # a core schema, or its config
 Schema = dict[str, Any]
 
 
-def narrowed(schema: Schema, *rules: Schema) -> Schema:
+def narrowed(schema: Schema, *rules: Schema | Automaton) -> Schema:
     return {**schema, "allOf": [*schema.get("allOf", ()), *rules]} if rules else schema
 
 

@@ -9,6 +9,7 @@ import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
 from jfsm._errors import UnsupportedError
+from jfsm.automata import Automaton
 from jfsm.schema.python.pydantic_types import aliases, keys, late_rules, numbers, strings, times
 from jfsm.schema.python.pydantic_types.core import (
     Core,
@@ -235,7 +236,8 @@ class _Exact(_Readable):
         is_function = core["type"].startswith("function-") and not late_rules.rule_of(core)
         if is_function and (name := own_function(core)):
             return strings.checked_by(generated, name, core["function"]["function"])
-        return generated
+        automaton = is_function and getattr(core["function"]["function"], "__self__", None)
+        return narrowed(generated, automaton) if isinstance(automaton, Automaton) else generated
 
     def resolved(self, schema: Schema) -> Schema:
         try:
