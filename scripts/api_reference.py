@@ -12,8 +12,8 @@ import jfsm
 
 PAGE = pathlib.Path(__file__).resolve().parents[1] / "docs" / "api.md"
 TOPICS = {
-    "Constraints": "regex literal choice special until from_interegular json_schema schema_text from_gbnf "
-    "from_lark tool_calls Automaton Grammar",
+    "Constraints": "regex literal choice substring special until from_interegular json_schema schema_text "
+    "from_gbnf from_lark tool_calls Automaton Grammar",
     "Tables": "compile stack from_token_sequences TokenFSM Vocabulary",
     "Decoding": "generate stream generate_batches prefill score rank_choices beam_search smc",
     "Results": "Generation Finish Stream Context Scores Ranking",

@@ -1,7 +1,7 @@
 """Checks jfsm on a GPU, with no network: the tests that matter there, then the benchmark on random weights.
 
 Each section runs alone in a process of its own, and its figures are saved as they come. Needs the `test`
-extra, and for `rival` also mistral-common.
+extra, and for `headline` and `rival` also mistral-common.
 """
 
 import argparse

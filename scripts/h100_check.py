@@ -1,7 +1,7 @@
 """Compiles `generate` and `score` at real shapes for H100s, and reports what the compiler made of them.
 
-It needs the `cuda` extra, but no GPU. Nothing is run. It exits with 1 if a step is not one CUDA graph, or has
-a branch or an inner loop, or copies the cache or a weight, or if a mesh gathers a weight in a step.
+It needs the `cuda` extra, but no GPU. Nothing is run. It exits with 1 if a step is not one CUDA graph, lacks
+the attention kernel, has a branch or an inner loop, or copies or gathers the cache or a weight.
 """
 
 import os
@@ -68,6 +68,7 @@ class Step:
         call = {"max_tokens": options.max_tokens, "heal": options.heal, "draft_tokens": 0} | call
         is_sampled = "temperature" in call
         self.rows = call.get("batch_size") or prompts * call.get("num_samples", 1)
+        self.slots = min(options.prompt_tokens, call["max_tokens"])  # No cache of the step has fewer.
         self.params = model(options, layers, mesh)
         grammar, schema = subjects.JSON_GRAMMAR, subjects.PERSON
         table = jfsm.compile(
@@ -100,12 +101,12 @@ class Step:
         matrices = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim >= 2]
         shards = [leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape for leaf in matrices]
         dtypes = ["s8" if leaf.dtype == jnp.int8 else "bf16" for leaf in matrices]
-        cache = jax.eval_shape(lambda params: params.new_cache(self.rows, 128), params)
+        cache = jax.eval_shape(lambda params: params.new_cache(self.rows, self.slots), params)
         keys = next(layer.keys for layer in cache.layers if hasattr(layer, "keys"))
         own_keys = keys.sharding.shard_shape(keys.shape) if matrices[0].sharding else keys.shape
 
         def is_stored(dtype: str, shape: tuple[int, ...], _: str) -> bool:
-            """A weight or its shard, or 128 or more slots of a cache, with its axes in any order."""
+            """A weight or its shard, or a cache, with its axes in any order."""
             sizes = {math.prod(x) for x in (*shards, *(x.shape for x in matrices)) if set(x) & set(shape)}
             is_cache = (
                 len(shape) > 2 and shape[-1] == own_keys[-1] and math.prod(shape) >= math.prod(own_keys)
@@ -122,6 +123,7 @@ class Step:
             "copies": stored(program.copies(0)),
             "widened weights": {each.name for each in program.widened(set(zip(dtypes, shards, strict=True)))},
             "gathered weights or caches": stored(each for _, each in program.collectives()),
+            "no attention kernel": not any("flash_attention" in each.rest for each in program.body()),
             "rematerialisations": self.compiled.log.count("rematerialization"),
             # XLA keeps collectives out of graphs, unless its flag says otherwise.
             "launches beside one graph": 0 if program.collectives() else graphs + others - 1,
@@ -186,9 +188,7 @@ def samples(options: argparse.Namespace) -> list[str]:
     return deep.faults()
 
 
-def scoring_temporaries(
-    params: Decoder, rows: int, length: int, new: int, *, gradient: bool
-) -> h100.Compiled:
+def compile_score(params: Decoder, rows: int, length: int, new: int, *, gradient: bool) -> h100.Compiled:
     def score(params: Decoder, prompts: jax.Array, answers: jfsm.Generation) -> jax.Array:
         return jfsm.score(params, None, prompts, answers).logprobs.sum()
 
@@ -207,7 +207,7 @@ def long_prompts(options: argparse.Namespace) -> list[str]:
     for length in options.lengths:
         sizes = [Step(changed(options, prompt_tokens=length), options.layers, 8, max_tokens=64).compiled]
         for gradient in (False,) if options.int8 else (False, True):
-            sizes.append(scoring_temporaries(params, 8, length, 64, gradient=gradient))
+            sizes.append(compile_score(params, 8, length, 64, gradient=gradient))
         print(f"{length:6}", *(f"{each.temporaries:7.2f} GB" for each in sizes))
     return []
 
@@ -215,31 +215,42 @@ def long_prompts(options: argparse.Namespace) -> list[str]:
 def experts(options: argparse.Namespace) -> list[str]:
     options = changed(options, shape="experts")
     faults = steps(changed(options, batches=[1, 256], passes=["plain"], samplers=["greedy"]))
-    gradient = scoring_temporaries(model(options, options.layers), 1, 32, 32, gradient=True)
+    gradient = compile_score(model(options, options.layers), 1, 32, 32, gradient=True)
     print(f"The gradient of `score` on 64 tokens: {gradient.temporaries:.2f} GB of temporaries.")
     return faults
 
 
 def meshes(options: argparse.Namespace) -> list[str]:
-    print("Batch 64 on four cards. Gradients are of `score` on 8 rows of 2,048 tokens.")
+    print("On four cards, with Auto axes. Gradients are of `score` on 8 rows of 2,048 tokens.")
     faults = []
     for shape, sizes in MESHES:
         own, mesh = changed(options, shape=shape), h100.mesh(**sizes)
         whole = jax.tree.leaves(model(own, SHAPES[shape]["num_hidden_layers"], mesh))
         share = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in whole) / sum(x.size for x in whole)
-        pair = [Step(own, layers, 64, mesh) for layers in (options.layers, options.layers + 1)]
-        less, more = (collections.Counter(kind for kind, _ in x.program.collectives()) for x in pair)
-        outside = less - collections.Counter({kind: n * options.layers for kind, n in (more - less).items()})
-        gradients = [scoring_temporaries(x.params, 8, 1984, 64, gradient=True) for x in pair]
-        print(f"{shape} on {sizes}: each card holds {share:.3f} of the weights.")
-        print(f"  collectives a layer: {dict(more - less)}, and outside the layers: {dict(outside)}")
-        for name, flags in {"by default": None, "with the flag": subjects.LOOP_IN_GRAPH}.items():
-            print("  {}: {} graphs, {} other launches and {} waits".format(name, *pair[0].launches(flags)))
-        held = gradients[1].temporaries - gradients[0].temporaries
-        print(f"  the gradient's temporaries a layer: {held:.2f} GB")
-        faults += pair[0].faults() + ["the gradient rematerialises"] * (
-            "rematerialization" in gradients[0].log
+        alone, step, deeper = (
+            Step(own, options.layers + n, rows, mesh) for n, rows in ((0, 1), (0, 64), (1, 64))
         )
+        less, more = (
+            collections.Counter(kind for kind, _ in x.program.collectives()) for x in (step, deeper)
+        )
+        outside = less - collections.Counter({kind: n * options.layers for kind, n in (more - less).items()})
+        gradient = compile_score(step.params, 8, 1984, 64, gradient=True)
+        held = gradient.results * 1e9 / sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(step.params))
+        print(
+            f"{shape} on {sizes}: a card holds {share:.3f} of the weights, and {held:.3f} of their gradient."
+        )
+        print(
+            f"  collectives a layer at batch 64: {dict(more - less)}, and outside the layers: {dict(outside)}"
+        )
+        for name, flags in {"by default": None, "with the flag": subjects.LOOP_IN_GRAPH}.items():
+            print("  {}: {} graphs, {} other launches and {} waits".format(name, *step.launches(flags)))
+        print(f"  the gradient's temporaries: {gradient.temporaries:.2f} GB")
+        found = {
+            "other collectives than two sums a layer": more - less != {"all-reduce": 2},
+            "too large a share on a card": max(share, held) > 1.08 * sizes.get("data", 1) / mesh.size,
+            "the gradient rematerialises": "rematerialization" in gradient.log,
+        }
+        faults += alone.faults() + step.faults() + [name for name, holds in found.items() if holds]
     return faults
 
 

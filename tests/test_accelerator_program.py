@@ -204,6 +204,18 @@ def test_rollouts_and_gradients_are_mapped_and_split_over_a_mesh_through_the_ker
     assert not caplog.records
 
 
+def test_a_prefix_that_a_mesh_does_not_divide_leaves_the_rows_their_kernel():
+    def generate(params, ids):
+        return jfsm.generate(
+            params, None, ids, key=jax.random.key(0), num_samples=16, max_tokens=512, draft_tokens=0
+        )
+
+    with traced_for("hopper"):
+        params = shapes_only(mesh=jax.sharding.AbstractMesh((4,), ("data",)))
+        traced = jax.jit(generate).trace(params, np.zeros((2, 512), np.int32))
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count(f"@{KERNELS[0]}") == 1
+
+
 def test_kernels_can_be_turned_off(monkeypatch):
     with traced_for("hopper"):
         assert library.chip() == "hopper"

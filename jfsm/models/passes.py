@@ -37,7 +37,7 @@ from jfsm.models.layers.norms import norm
 from jfsm.models.layers.products import GPU_ROWS, is_slow_on_gpu, linear
 from jfsm.models.layers.recurrence import Writes
 from jfsm.models.layers.rotation import rotation_at
-from jfsm.models.sharding import hint, keeps_shards
+from jfsm.models.sharding import hint, keeps_shards, with_split_gradients
 from jfsm.models.weights import Part, Weights, operand_dtype
 
 
@@ -58,7 +58,7 @@ def features(
 def logits(
     config: Config, weights: Weights, x: Float[Array, "batch time width"]
 ) -> Float[Array, "batch time vocab"]:
-    head = weights["embedding" if config.tied_head else "head"]
+    head = _part(weights, "embedding" if config.tied_head else "head")
     outputs = linear(head, norm(config, weights["norm"], hint("stream", x)))
     return capped(hint("logits", hint("outputs", outputs)), config.logit_cap)
 
@@ -274,7 +274,8 @@ def _layer_inputs(
         return None
     projected = linear(weights["layer_projection"], x).reshape(*x.shape[:2], -1, width) * config.width**-0.5
     embedded = (
-        _rows(weights["layer_embedding"], tokens, "clip").reshape(*tokens.shape, -1, width) * width**0.5
+        _rows(_part(weights, "layer_embedding"), tokens, "clip").reshape(*tokens.shape, -1, width)
+        * width**0.5
     )
     return (norm(config, weights["layer_projection_norm"], projected) + embedded) * 2**-0.5
 
@@ -283,13 +284,20 @@ def _embed(
     config: Config, weights: Weights, tokens: Int[Array, "batch time"], positions: Int[Array, "batch time"]
 ) -> Float[Array, "batch time width"]:
     # Padding may hold any id, so ids are clipped. A position that was never learned gives NaN.
-    x = _rows(weights["embedding"], tokens, "clip")
+    x = _rows(_part(weights, "embedding"), tokens, "clip")
     if config.learned_positions:
         x += _rows(weights["positions"], positions, "fill")
     return hint("stream", x) * config.embedding_scale
 
 
+def _part(weights: Weights, name: str) -> Part:
+    return with_split_gradients({name: weights[name]})[name]
+
+
 def _rows(part: Part, ids: Int[Array, "batch time"], mode: str) -> Float[Array, "batch time width"]:
+    if ids.size == 1 and jax.sharding.get_abstract_mesh().size > 1:
+        # One id is a slice to XLA, which would gather the whole embedding to take it.
+        return lax.optimization_barrier(_rows(part, lax.optimization_barrier(ids.repeat(2, 1)), mode))[:, :1]
     rows = {name: jnp.take(array, ids, axis=0, mode=mode).astype(jnp.float32) for name, array in part.items()}
     return rows["weight"] * rows["scale"][:, :, None] if "scale" in rows else rows["weight"]
 

@@ -6,6 +6,7 @@ way than there are weights. So there the `fsdp` and `expert` axes split the rows
 weights along them, as in fully sharded training. No result depends on these choices.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -115,6 +116,28 @@ def gathers_weights(x: Float[Array, "batch time width"]) -> bool:
     return bool(_gathered_axes(jax.sharding.get_abstract_mesh(), x.shape))
 
 
+def with_split_gradients(weights: Tree) -> Tree:
+    """The same weights. On Auto axes, XLA would otherwise leave each device with whole gradients."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def marked(path: tuple[Any, ...], weight: Array) -> Array:
+        if (part := path[-2].key) not in _WEIGHTS:
+            return weight
+        return _with_tangent_at(_weight_spec(mesh, part, weight.shape, _weight_axes(mesh)), weight)
+
+    return jax.tree.map_with_path(marked, weights) if _weight_axes(mesh) else weights
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_tangent_at(spec: PartitionSpec, weight: Array) -> Array:
+    return weight
+
+
+_with_tangent_at.defjvp(
+    lambda spec, given, tangents: (given[0], lax.with_sharding_constraint(tangents[0], spec))
+)
+
+
 def by_experts(
     mix: Callable[..., Array],
     up: dict[str, Array],
@@ -128,10 +151,8 @@ def by_experts(
     mesh, shape = jax.sharding.get_abstract_mesh(), down["weight"].shape
     if mesh.size <= 1 or mesh.manual_axes:
         return mix(up, down, 0, *tokens)
-    gathered = set(_gathered_axes(mesh, tokens[0].shape)).difference(
-        EXPERT_NAMES
-    )  # Tokens go to the experts.
-    kept = tuple(name for name in _weight_axes(mesh) if name not in gathered)
+    gathered = _gathered_axes(mesh, tokens[0].shape)  # Along an `expert` axis, it is the tokens that move.
+    kept = tuple(name for name in _weight_axes(mesh) if name in EXPERT_NAMES or name not in gathered)
     experts, _, hidden = _weight_spec(mesh, "experts_down", shape, kept)
     summed = _flat(experts) + _flat(hidden)
     stream = activation_spec(mesh, "stream", tokens[0].shape, even=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -33,6 +34,7 @@ class Compiled(NamedTuple):
     text: str
     thunks: str
     temporaries: float  # GB on each card
+    results: float
     log: str
 
 
@@ -49,7 +51,7 @@ def as_default_device() -> None:
 
 
 def mesh(**sizes: int) -> Mesh:
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), devices=_cards(math.prod(sizes.values())))
+    return Mesh(np.reshape(_cards(math.prod(sizes.values())), tuple(sizes.values())), tuple(sizes))
 
 
 def lower(function: Callable[..., Any], *arguments: Any) -> jax.stages.Lowered:
@@ -80,5 +82,6 @@ def compiled(lowered: jax.stages.Lowered, flags: dict[str, str] | None = None) -
         log.seek(0)
         warnings = log.read()
         (thunks,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
-        temporaries = program.memory_analysis().temp_size_in_bytes / 1e9
-        return Compiled(program.as_text(), thunks.read_text(), temporaries, warnings)
+        memory = program.memory_analysis()
+        sizes = memory.temp_size_in_bytes / 1e9, memory.output_size_in_bytes / 1e9
+        return Compiled(program.as_text(), thunks.read_text(), *sizes, warnings)

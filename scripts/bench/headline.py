@@ -14,9 +14,8 @@ from bench.timing import Comparison, compare, warm_together
 def run(rounds: int, tiny: bool = False) -> Iterator[Comparison]:
     is_real = not (tiny or subjects.on_cpu())
     name, fields = ("Llama-3-8B", subjects.LLAMA_8B_SHAPE) if is_real else ("a toy", subjects.TOY)
-    params = small = subjects.random_params(fields)
-    if is_real:
-        small = subjects.random_params(subjects.QWEN3_SMALL_SHAPE, subjects.tekken())
+    small = subjects.random_params(*(subjects.QWEN3_SMALL_SHAPE, subjects.tekken()) if is_real else (fields,))
+    params = subjects.random_params(fields)
     prompts = np.random.default_rng(0).integers(1, len(params.vocabulary), (64, 16))
     people = jfsm.json_schema(subjects.PEOPLE)
 

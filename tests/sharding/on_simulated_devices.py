@@ -103,7 +103,7 @@ def test_samples_scores_and_gradients_under_a_users_jit():
 @pytest.mark.parametrize(
     ("family", "sizes", "share"),
     [
-        ("llama-untied", {"fsdp": 4}, 4),
+        ("llama-untied", {"kind": AxisType.Auto, "fsdp": 4}, 4),
         ("llama-untied", {"data": 2, "fsdp": 2, "model": 2}, 4),
         ("qwen3-moe", {"expert": 2, "fsdp": 2}, 4),
         ("qwen3_5-moe", {"data": 2, "expert": 2, "model": 2}, 4),
@@ -140,11 +140,12 @@ def test_8_bit_experts_and_drafts_on_an_expert_axis():
     assert_same(*(jfsm.generate(p, FSM, PROMPTS[:3], max_tokens=8, draft_tokens=2) for p in (split, whole)))
 
 
-@pytest.mark.parametrize("axis", ["model", "fsdp"])
-def test_a_step_has_two_sums_a_layer_and_no_other_collective_there(axis):
-    program = jax.jit(lambda params, ids: jfsm.generate(params, None, ids, max_tokens=5))
+@pytest.mark.parametrize(("axis", "rows"), [("model", 4), ("fsdp", 4), ("model", 1)])
+def test_a_step_has_two_sums_a_layer_and_gathers_no_embedding(axis, rows):
+    program = jax.jit(lambda params, ids: jfsm.generate(params, None, ids, max_tokens=5, draft_tokens=0))
     params = model(mesh_of(**{axis: 2}))
-    found = Program(program.lower(params, IDS).compile().as_text()).collectives()
+    found = Program(program.lower(params, IDS[:rows]).compile().as_text()).collectives()
+    assert not [each for _, each in found if each.arrays[0][1] == params.embedding.weight.shape]
     assert [kind for kind, each in found if "apply_layer" in each.rest] == ["all-reduce"] * 2 * len(
         params.layers
     )

@@ -21,7 +21,7 @@ class _Device(NamedTuple):
     chunk_rows: int  # a pass over this many tokens runs at nearly the device's full speed
     products: float  # weights times tokens that it gets through in a quarter of a second
     lengths: tuple[int, ...]  # of the caches of a few rows
-    tile: int  # its attention kernel reads this many slots at a time
+    tile: int  # Its attention kernel, in `models/kernels/flash.py`, reads this many slots at a time.
 
 
 _CPU = _Device(16, 3, 10, 128, 2.5e10, (128, 512, 1024, 2048), 1)

@@ -16,7 +16,7 @@ from jfsm.models.partial_attention import FLOOR, Attended, Span, joined
 from jfsm.models.sharding import by_heads, has_whole_heads
 
 _TILE = 128  # One block of the kernel takes this many queries, and this many slots at a time.
-_LONG_PASS = 32  # tokens of each row
+LONG_PASS = 32  # tokens of each row. Beside so many, a copy of the cache or a wait for the host is small.
 _HEAD_WIDTHS = (64, 128, 256)
 _MOST_PIECES = 16
 
@@ -27,17 +27,17 @@ _Mask: TypeAlias = dict[str, Array | None]  # the fields of tokamax's `Mask`, or
 
 def takes(
     queries: Float[Array, "batch kv_heads group time head_width"],
-    keys: Sequence[Array],
+    keys: Float[Array, "sequences kv_heads slots head_width"],
     is_causal: bool,
 ) -> bool:
     (*_, time, width), chip = queries.shape, library.chip()
-    if not chip or width not in _HEAD_WIDTHS or not all(has_whole_heads(each.shape) for each in keys):
+    if not chip or width not in _HEAD_WIDTHS or not has_whole_heads(keys.shape):
         return False
-    is_tiled = all(each.shape[2] % _TILE == 0 for each in keys)
+    is_tiled = keys.shape[2] % _TILE == 0
     if chip == "tpu":  # Its kernel takes no range of slots.
         return is_causal and is_tiled and queries.dtype == jnp.bfloat16 and width >= _TILE
     # The kernel pads other lengths, which copies the cache.
-    return (is_tiled or time >= _LONG_PASS) and queries.dtype in (jnp.bfloat16, jnp.float16)
+    return (is_tiled or time >= LONG_PASS) and queries.dtype in (jnp.bfloat16, jnp.float16)
 
 
 def attend(
@@ -102,7 +102,7 @@ def _pieces(heads: int, rows: int, slots: int) -> int:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _kernel(scoring: _Scoring, queries: Array, keys: Array, values: Array, mask: _Mask) -> tuple[Array, ...]:
-    """The fields of `Attended`. On a TPU only the mean is, but nothing is joined there."""
+    """The mean, the peak and the total. A TPU's total is a logarithm, but nothing is joined there."""
     return _forward(scoring, queries, keys, values, mask)[0]
 
 

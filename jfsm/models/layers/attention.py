@@ -22,7 +22,6 @@ from jfsm.models.partial_attention import FLOOR, Attended, Span, joined
 from jfsm.models.sharding import whole_heads
 
 _SHORTEST = 64
-_LONG_PASS = 32  # tokens of each row
 
 _Attend: TypeAlias = Callable[[Array, KeysValues, Sequence[Span]], Attended]
 
@@ -85,7 +84,7 @@ def attend_causally(
         attend = functools.partial(flash.attend, scale=attention.scale, cap=cap)
         return from_chunk(attend, queries, 0) if window else attend(queries, seen, [None]).mean
 
-    return in_place_of(plain, kernel) if flash.takes(queries, [seen.keys], is_causal=not window) else plain()
+    return in_place_of(plain, kernel) if flash.takes(queries, seen.keys, is_causal=not window) else plain()
 
 
 def attend_from(
@@ -124,12 +123,19 @@ def attend_from(
         size = 4 * math.prod(queries.shape[:3]) * sum(part.slots for part in parts)
         return in_chunks(functools.partial(from_chunk, attend, to_own), queries, size)
 
+    def takes(part: KeysValues) -> bool:
+        return part is waiting or flash.takes(queries, part.keys, is_causal=False)
+
     def kernel() -> Array:
-        attend = functools.partial(flash.attend, scale=attention.scale, cap=cap)
+        def attend(chunk: Array, part: KeysValues, spans: Sequence[Span]) -> Attended:
+            form = flash.attend if takes(part) else functools.partial(_attend, is_partial=True)
+            return form(chunk, part, spans, attention.scale, cap)
+
         return from_chunk(attend, attend, queries, 0)
 
-    stored = [part.keys for part in parts if part is not waiting]
-    return in_place_of(plain, kernel) if flash.takes(queries, stored, is_causal=False) else plain()
+    # A short pass has few scores to store, so it may read a prefix in the plain form beside the kernel.
+    is_taken = takes(seen) and (time < flash.LONG_PASS or all(map(takes, parts)))
+    return in_place_of(plain, kernel) if is_taken else plain()
 
 
 def _up_to(own: Int[Array, "#batch time"], window: int | None) -> Span:
@@ -195,7 +201,7 @@ def _on_front(
         too_short = (jnp.array(lengths[:-1], jnp.int32) < filled).sum()
         return lax.switch(too_short, [functools.partial(over, length) for length in lengths])
 
-    if time >= _LONG_PASS:
+    if time >= flash.LONG_PASS:
         return choose()
     return lax.platform_dependent(cpu=choose, tpu=choose, default=functools.partial(over, seen.slots))
 

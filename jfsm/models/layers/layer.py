@@ -16,7 +16,7 @@ from jfsm.models.layers.norms import norm, unit
 from jfsm.models.layers.products import linear
 from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, recur
 from jfsm.models.layers.rotation import Rotation, rotate
-from jfsm.models.sharding import gathers_weights, hint, whole_heads
+from jfsm.models.sharding import gathers_weights, hint, whole_heads, with_split_gradients
 from jfsm.models.weights import Layer, operand_dtype
 
 
@@ -47,7 +47,7 @@ def apply_layer(
     """
     run = functools.partial(_apply_layer, config, block, tentative=tentative)
     # A gradient gathers the weights again. If it kept them, every device would end up with the whole model.
-    return (jax.checkpoint(run) if gathers_weights(x) else run)(layer, x, given)
+    return (jax.checkpoint(run) if gathers_weights(x) else run)(with_split_gradients(layer), x, given)
 
 
 def _apply_layer(
