@@ -47,6 +47,12 @@ def test_copies_are_found_in_either_width():
     assert [each.name for each in program.widened(WEIGHTS)] == ["wide"]
 
 
+def test_a_branch_counts_as_its_last_way():
+    branch = "  %chosen = f32[16]{0} conditional(%token, %keys), branch_computations={%other, %sliced}"
+    names = [kernel.name for kernel, _ in Program(TEXT.replace("FAULT", branch)).kernels()]
+    assert names == ["written", "product", "prefix", "scores"]
+
+
 def test_an_attention_kernel_reads_only_the_filled_part_of_the_cache_that_the_step_writes():
     kernel = (
         '  %attended = bf16[8]{0} custom-call(%token, %written, %keys), custom_call_target="mosaic_gpu_v2", '

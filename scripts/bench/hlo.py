@@ -65,11 +65,22 @@ class Program:
     def body(self, loop: Instruction | None = None) -> list[Instruction]:
         return self.computations[(loop or self.loop).callee("body")]
 
-    def step(self, loop: Instruction | None = None, times: int = 1) -> Iterator[tuple[Instruction, int]]:
-        """The instructions of one step of the decoding loop, with how many times each runs."""
-        for instruction in self.body(loop):
+    def step(self, loop: Instruction | None = None) -> Iterator[tuple[Instruction, int]]:
+        """The instructions of one step of the decoding loop, with how many times each runs.
+
+        A branch takes its last way, which on a TPU is the one that reads the whole cache.
+        """
+        return self._run(self.body(loop), 1)
+
+    def _run(self, instructions: list[Instruction], times: int) -> Iterator[tuple[Instruction, int]]:
+        for instruction in instructions:
             if instruction.opcode == "while":
-                yield from self.step(instruction, times * self.trips(instruction))
+                yield from self._run(self.body(instruction), times * self.trips(instruction))
+            elif instruction.opcode == "conditional":
+                way = re.findall(
+                    r"(?:branch_computations=\{[^}]*|true_computation=)%([\w.-]+)", instruction.rest
+                )
+                yield from self._run(self.computations[way[0]], times)
             else:
                 yield instruction, times
 
