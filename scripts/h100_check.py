@@ -103,14 +103,12 @@ class Step:
         dtypes = ["s8" if leaf.dtype == jnp.int8 else "bf16" for leaf in matrices]
         cache = jax.eval_shape(lambda params: params.new_cache(self.rows, self.slots), params)
         keys = next(layer.keys for layer in cache.layers if hasattr(layer, "keys"))
-        own_keys = keys.sharding.shard_shape(keys.shape) if matrices[0].sharding else keys.shape
+        cached = keys.size // (matrices[0].sharding.num_devices if matrices[0].sharding else 1)  # on a card
 
         def is_stored(dtype: str, shape: tuple[int, ...], _: str) -> bool:
             """A weight or its shard, or a cache, with its axes in any order."""
             sizes = {math.prod(x) for x in (*shards, *(x.shape for x in matrices)) if set(x) & set(shape)}
-            is_cache = (
-                len(shape) > 2 and shape[-1] == own_keys[-1] and math.prod(shape) >= math.prod(own_keys)
-            )
+            is_cache = len(shape) > 2 and shape[-1] == keys.shape[-1] and math.prod(shape) >= cached
             return dtype in ("bf16", "s8") and (is_cache or math.prod(shape) in sizes)
 
         def stored(instructions: Any) -> set[str]:

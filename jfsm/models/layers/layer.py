@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jfsm.models.config import ACTIVATIONS, Attention, Block, Config, Recurrence
@@ -46,8 +47,12 @@ def apply_layer(
     many, and may be taken back. For a ring or a memory it gives just those, yet to be written.
     """
     run = functools.partial(_apply_layer, config, block, tentative=tentative)
-    # A gradient gathers the weights again. If it kept them, every device would end up with the whole model.
-    return (jax.checkpoint(run) if gathers_weights(x) else run)(with_split_gradients(layer), x, given)
+    layer = with_split_gradients(layer)
+    if not gathers_weights(x):
+        return run(layer, x, given)
+    # A gradient gathers the weights again, or every device would end up with the whole model. The barrier
+    # makes it finish the weights' gradient in its turn, where XLA would put that off and keep its inputs.
+    return jax.checkpoint(run)(*lax.optimization_barrier((layer, x)), given)
 
 
 def _apply_layer(
