@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jfsm.models.config import Attention, Block, Config
+from jfsm.models.kernels import flash
 from jfsm.models.layers.attention import SharedKeys, capped, groups_of
 from jfsm.models.layers.cache import (
     Cache,
@@ -47,7 +48,7 @@ def features(
     config: Config, weights: Weights, tokens: Int[Array, "batch time"], mask: Bool[Array, "batch time"]
 ) -> Float[Array, "batch time width"]:
     tokens, lengths = _padded_on_right(tokens, mask)
-    x = _read(config, weights, tokens, lengths)[0]
+    x = _read(config, weights, jnp.pad(tokens, ((0, 0), (0, flash.padding(tokens.shape[1])))), lengths)[0]
     if (short := config.short_length) and tokens.shape[1] > short:  # as they were before the row outgrew it
         x = x.at[:, :short].set(_read(config, weights, tokens[:, :short], jnp.minimum(lengths, short))[0])
     return _at(x, jnp.maximum(jnp.cumsum(mask, 1) - 1, 0))

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jfsm
 from jfsm.models.config import Attention
 from jfsm.models.layers.attention import Groups, SharedKeys, attend_causally, attend_from
 from jfsm.models.layers.cache import KeysValues, from_prompts
+from jfsm.models.loading import random_model
 from tests.models.accelerators import ON_GPU, running_kernels
 
 SCALE = 0.2
@@ -68,18 +70,46 @@ def test_a_prompts_tokens_see_those_before_them(form, heads, time, window, cap):
     def attend(queries, seen):
         return attend_causally(queries, seen, windowed(window), cap)
 
-    check(form, attend, *arrays(1, heads, time, time), np.arange(time)[None], window, cap)
+    check(form, attend, *arrays(1, (2, *heads[1:]), time, time), np.arange(time)[None], window, cap)
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+def test_a_model_with_the_kernels_gives_the_logits_of_one_without(form):
+    fields = {
+        "model_type": "qwen3",
+        "hidden_size": 32,
+        "intermediate_size": 8,
+        "vocab_size": 9,
+        "head_dim": 64,
+    }
+    fields |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    params = random_model(fields, jfsm.Vocabulary([b"a"], []), jax.random.key(0), jnp.bfloat16)
+    tokens, mask = (
+        np.random.default_rng(0).integers(0, 9, (2, 35)),
+        np.arange(35)[None] >= np.array([[0], [30]]),
+    )
+
+    def logits(params):
+        cache = params.prefill(tokens, mask, 128)[1]
+        return params.forward(tokens, mask)[:, 30:], params.step(tokens[:, 0], cache)[0]
+
+    with running_kernels(form):
+        found = jax.device_get(jax.jit(logits)(params))
+    for ours, wanted in zip(
+        found, logits(jax.tree.map(lambda x: x.astype(jnp.float32), params)), strict=True
+    ):
+        np.testing.assert_allclose(ours, wanted, atol=0.06)
 
 
 @pytest.mark.skipif(ON_GPU, reason="It runs in the interpreter.")
 @pytest.mark.parametrize("cap", [None, 3.0])
 def test_a_tpus_kernel_reads_prompts(cap):
-    """Its interpreter takes only one row and one key-value head."""
+    """Its interpreter takes only one row."""
 
     def attend(queries, seen):
         return attend_causally(queries, seen, windowed(None), cap)
 
-    check("tpu", attend, *arrays(1, (1, 2, 128), 256, 256), np.arange(256)[None], cap=cap)
+    check("tpu", attend, *arrays(1, (2, 2, 128), 256, 256), np.arange(256)[None], cap=cap)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -40,37 +40,51 @@ def takes(
     return (is_tiled or time >= LONG_PASS) and queries.dtype in (jnp.bfloat16, jnp.float16)
 
 
+def padding(time: int) -> int:
+    """For whole rows. The kernel would pad them in every layer, and a gradient would keep both forms."""
+    return -time % (_TILE if time >= 8 * _TILE else 8) if library.chip() else 0
+
+
+def attend_causally(
+    queries: Float[Array, "batch kv_heads group time head_width"],
+    seen: _KeysValues,
+    scale: float,
+    cap: float | None,
+) -> Float[Array, "batch kv_heads group time head_width"]:
+    def by_tokens(queries: Array, seen: _KeysValues) -> Array:
+        """The result lies as the next product takes it, so a gradient keeps one array for both."""
+        batch, _, _, time, width = queries.shape
+        heads = (x.reshape(batch, -1, time, width).swapaxes(1, 2) for x in (queries, *seen))
+        return _kernel((scale, cap), *heads, {})[0].swapaxes(1, 2).reshape(queries.shape)
+
+    return by_heads(by_tokens, queries.shape, queries, seen)
+
+
 def attend(
     queries: Float[Array, "batch kv_heads group time head_width"],
     seen: _KeysValues,
-    spans: Sequence[Span | None],
+    spans: Sequence[Span],
     scale: float,
     cap: float | None,
 ) -> Attended:
-    """Over the slots of all the spans, which must not overlap. None stands for causal attention."""
-
-    def within(span: Span | None) -> Attended:
-        for_heads = jax.tree.map(
-            lambda x: jnp.broadcast_to(x[:, None], (*queries.shape[:2], x.shape[1])), span
-        )
-        like = queries if span is None else seen[0]  # A cache stays where it is.
-        return by_heads(functools.partial(_in_pieces, (scale, cap)), like.shape, queries, seen, for_heads)
-
-    return joined(list(map(within, spans)))
+    """Over the slots of all the spans, which must not overlap."""
+    for_heads = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], (*queries.shape[:2], x.shape[1])), spans)
+    within = functools.partial(_in_pieces, (scale, cap))
+    return joined([by_heads(within, seen[0].shape, queries, seen, span) for span in for_heads])
 
 
-def _in_pieces(scoring: _Scoring, queries: Array, seen: _KeysValues, span: Span | None) -> Attended:
+def _in_pieces(scoring: _Scoring, queries: Array, seen: _KeysValues, span: Span) -> Attended:
     """Lays one device's arrays out as the kernel takes them: [sequences, rows or slots, heads, head_width].
 
     Each key-value head is a sequence of its own, so the cache is read as it lies. A block of the kernel reads
     its slots one tile after another, so when there are too few blocks for the card, those are cut in pieces.
     """
     (batch, kv_heads, group, time, width), slots = queries.shape, seen[0].shape[2]
-    folds = span is not None and time < _TILE  # The heads of a group then fill one tile, not one each.
+    folds = time < _TILE  # The heads of a group then fill one tile, not one each.
     rows, heads = (time * group, 1) if folds else (time, group)
     # The kernel reads a whole tile of the queries' ranges, even past the end of their array.
     spare = -rows % _TILE if any(x.shape[2] > 1 for x in jax.tree.leaves(span)) else 0
-    pieces = _pieces(batch * kv_heads * heads, rows + spare, slots) if span else 1
+    pieces = _pieces(batch * kv_heads * heads, rows + spare, slots)
     sequences, size = batch * kv_heads * pieces, slots // pieces
     token_of_row = np.arange(rows + spare).clip(max=rows - 1) // (group if folds else 1)
 
@@ -81,7 +95,7 @@ def _in_pieces(scoring: _Scoring, queries: Array, seen: _KeysValues, span: Span 
         for_rows = bound if bound.shape[2] == 1 else bound[:, :, token_of_row]
         return (for_rows[:, :, None] - starts).clip(0, size).reshape(sequences, 1, -1)
 
-    mask = {} if span is None else {"k_start": in_pieces(span.first), "k_end": in_pieces(span.end)}
+    mask = {"k_start": in_pieces(span.first), "k_end": in_pieces(span.end)}
     by_time = queries.swapaxes(2, 3).reshape(-1, rows, heads, width).repeat(pieces, axis=0)
     padded = jnp.pad(by_time, ((0, 0), (0, spare), (0, 0), (0, 0)))
     found = _kernel(scoring, padded, *(x.reshape(sequences, size, 1, width) for x in seen), mask)

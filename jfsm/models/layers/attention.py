@@ -81,8 +81,9 @@ def attend_causally(
         return in_chunks(attend, queries, bytes_per_token=4 * queries.size // queries.shape[-1])
 
     def kernel() -> Array:
-        attend = functools.partial(flash.attend, scale=attention.scale, cap=cap)
-        return from_chunk(attend, queries, 0) if window else attend(queries, seen, [None]).mean
+        if window is None:
+            return flash.attend_causally(queries, seen, attention.scale, cap)
+        return from_chunk(functools.partial(flash.attend, scale=attention.scale, cap=cap), queries, 0)
 
     return in_place_of(plain, kernel) if flash.takes(queries, seen.keys, is_causal=not window) else plain()
 
