@@ -71,7 +71,7 @@ def check_mesh(mesh: Any) -> None:
             )
 
 
-def weight_sharding(mesh: Mesh, path: tuple[Any, ...], shape: tuple[int, ...]) -> NamedSharding:
+def weight_sharding(mesh: AnyMesh, path: tuple[Any, ...], shape: tuple[int, ...]) -> NamedSharding:
     """For the weight at this path in the tree of weights."""
     return NamedSharding(mesh, _weight_spec(mesh, path[-2].key, shape, _weight_axes(mesh)))
 
@@ -121,9 +121,9 @@ def with_split_gradients(weights: Tree) -> Tree:
     mesh = jax.sharding.get_abstract_mesh()
 
     def marked(path: tuple[Any, ...], weight: Array) -> Array:
-        if (part := path[-2].key) not in _WEIGHTS:
+        if path[-2].key not in _WEIGHTS:
             return weight
-        return _with_tangent_at(_weight_spec(mesh, part, weight.shape, _weight_axes(mesh)), weight)
+        return _with_tangent_at(weight_sharding(mesh, path, weight.shape).spec, weight)
 
     return jax.tree.map_with_path(marked, weights) if _weight_axes(mesh) else weights
 

@@ -25,10 +25,8 @@ class Chain(NamedTuple):
     def check(self, vocabulary: Vocabulary) -> Bool[ArrayLike, ""]:
         valid: Any = np.True_
         for index, part in enumerate(self.parts):
-            try:
+            with raised_by(f"`processors[{index}]`"):
                 holds = part.check(vocabulary) if hasattr(part, "check") else None
-            except Error as error:
-                raise type(error)(f"`processors[{index}]`: {error}") from None
             valid &= True if holds is None else holds
         return valid
 

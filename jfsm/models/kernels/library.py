@@ -14,7 +14,7 @@ from jax.extend import backend
 
 from jfsm._trees import Tree
 
-# Joining parts of attention needs names that tokamax does not export, so only tested releases are used.
+# Joining parts of attention needs names that tokamax does not export, so only these releases are used.
 _TOKAMAX_RELEASES = ("0.0.16", "0.0.17", "0.0.18")
 
 Chip = Literal["hopper", "tpu"]
