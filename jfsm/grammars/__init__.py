@@ -1,25 +1,23 @@
-"""Context-free languages: `Grammar`, its constructors, and its form as an automaton with a stack.
+"""Languages that take a stack: `Grammar`, its constructors, and its form as a deterministic automaton.
 
 `frontends` read what users write, `rules` reduce it to the parts that need the stack, and `machine` makes one
-deterministic automaton of those.
+automaton of those. `values` adds JSON values to such an automaton, with a counter and a set of keys in a frame.
 """
 
-from jfsm.grammars.grammar import Grammar, build, simplest, to_pushdown
+from jfsm.grammars.grammar import FoldedAutomaton, Grammar, around_values, new_hole, of_value, pushdown_of
 from jfsm.grammars.machine.pushdown import NO_STATE, Pushdown
 from jfsm.grammars.reading import from_gbnf, from_lark, looks_like_gbnf
-from jfsm.grammars.rules.network import Network, Rule, call_of
 
 __all__ = [
     "NO_STATE",
+    "FoldedAutomaton",
     "Grammar",
-    "Network",
     "Pushdown",
-    "Rule",
-    "build",
-    "call_of",
+    "around_values",
     "from_gbnf",
     "from_lark",
     "looks_like_gbnf",
-    "simplest",
-    "to_pushdown",
+    "new_hole",
+    "of_value",
+    "pushdown_of",
 ]

@@ -1,10 +1,12 @@
-"""`Grammar`, and how one is built from a network."""
+"""`Grammar` and `FoldedAutomaton`: constraints that are kept as a `Pushdown`, and how they are joined."""
 
 import contextlib
 import dataclasses
+import functools
+import secrets
 import warnings
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 from jfsm import _limits
 from jfsm._errors import LimitError, UnsupportedError
@@ -21,19 +23,30 @@ from jfsm.automata import (
     to_automaton,
     to_dfa,
 )
+from jfsm.automata.algorithms.determinize import determinize
+from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
+from jfsm.automata.core.dfa import DFA, EMPTY, packed_dfa
 from jfsm.automata.core.tree import Concat, Either, Node
-from jfsm.automata.display.explaining import Recogniser, explain, longest_prefix
+from jfsm.automata.display.explaining import explain, is_match
 from jfsm.grammars.machine.earley import Earley
-from jfsm.grammars.machine.pushdown import Pushdown, reduced
+from jfsm.grammars.machine.pushdown import Pushdown
+from jfsm.grammars.machine.reduction import reduced
+from jfsm.grammars.machine.running import CarefulRunner, Runner
+from jfsm.grammars.machine.unrolling import as_network, unrolled
 from jfsm.grammars.machine.subsets import determinize_boxes
 from jfsm.grammars.machine.words import Words, plain_words
 from jfsm.grammars.rules.flatten import flatten
 from jfsm.grammars.rules.network import Network, blaming, joined, of_dfa
+from jfsm.grammars.values.forms import Value
+from jfsm.grammars.values.notation import Notation
+from jfsm.grammars.values.states import Overlap
+from jfsm.grammars.values.writer import Hole, filled
 
 # Unless a depth is given, each of these is tried in turn, while rules are cut and the work stays small.
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 _WORK_FOR_DEPTH = 1_000_000
+_QUICK_WORK = 200_000  # that may go into unrolling an automaton just to show it or to hash it
 _OWN_LEVELS = 2  # on top of the depth, for the readings that disagree only for a while
 
 
@@ -55,6 +68,7 @@ class Grammar(NotRegular):
     _pushdown: Pushdown
     _bounds: tuple[str, ...]  # how the pushdown allows less than the network
     _max_depth: int | None
+    _holes: Mapping[int, Hole] = dataclasses.field(default_factory=dict)  # by their symbols in the network
 
     def accepts(self, text: Text) -> bool:
         """Whether the whole of `text` is in the grammar, however deep it nests.
@@ -63,10 +77,7 @@ class Grammar(NotRegular):
             >>> jfsm.from_gbnf('root ::= "a" root? "b"').accepts("a" * 500 + "b" * 500)
             True
         """
-        points = read_text("accepts", text)
-        return _matches(self._pushdown, points) or (
-            bool(self._bounds) and _matches(Earley(self._network), points)
-        )
+        return self._accepts(read_text("accepts", text))
 
     def explain(self, text: Text) -> str:
         """Says at which character `text` can no longer match, and what could have come there.
@@ -75,7 +86,7 @@ class Grammar(NotRegular):
             >>> print(jfsm.from_gbnf('root ::= "(" root* ")"').explain("(()]"))
             Rejected at index 3, after '(()': found ']', expected [()].
         """
-        return explain(Earley(self._network) if self._bounds else self._pushdown, read_text("explain", text))
+        return self._explain(read_text("explain", text))
 
     def repeat(
         self, min: int = 0, max: int | None = None, sep: "str | AutomatonLike | Grammar | None" = None
@@ -86,9 +97,7 @@ class Grammar(NotRegular):
             >>> jfsm.from_gbnf('root ::= "(" root* ")"').repeat(1, sep=", ").accepts("(), (())")
             True
         """
-        counts = read_counts(min, max)
-        between = [] if sep is None else [from_dfa(text_dfa("`sep`", sep)) if isinstance(sep, str) else sep]
-        return _join([self, *between], lambda item, between=None: repeated(item, *counts, between))
+        return _repeat(self, min, max, sep)
 
     def optional(self) -> "Grammar":
         """Its texts, and the empty one.
@@ -100,30 +109,124 @@ class Grammar(NotRegular):
         return self.repeat(0, 1)
 
     def __or__(self, other: "AutomatonLike | Grammar") -> "Grammar":
-        return _join([self, other], lambda *parts: Either(parts))
+        return _join([self, other], _either)
 
     def __ror__(self, other: AutomatonLike) -> "Grammar":
-        return _join([other, self], lambda *parts: Either(parts))
+        return _join([other, self], _either)
 
     def __add__(self, other: "AutomatonLike | Grammar") -> "Grammar":
-        return _join([self, other], lambda *parts: Concat(parts))
+        return _join([self, other], _concat)
 
     def __radd__(self, other: AutomatonLike) -> "Grammar":
-        return _join([other, self], lambda *parts: Concat(parts))
+        return _join([other, self], _concat)
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise UnsupportedError("`&`, `-`, `^` and `~` take an Automaton, and this is a Grammar.")
+        raise UnsupportedError(
+            "`&`, `-`, `^`, `~` and `fingerprint` take an Automaton, and this is a Grammar." + self._advice
+        )
 
     __and__ = __sub__ = __xor__ = __invert__ = _refuse
+    fingerprint = property(_refuse)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether two grammars have the same texts cannot be decided, so only like ones are equal."""
+        if not isinstance(other, Grammar | Automaton):
+            return NotImplemented
+        if not self._holes:
+            return self is other
+        if (theirs := pushdown_of(other)) and theirs.fingerprint == self._pushdown.fingerprint:
+            return True
+        raise UnsupportedError("`==` compares the texts of automata, and this is a Grammar." + self._advice)
+
+    def __hash__(self) -> int:
+        return hash(self._pushdown.fingerprint if self._holes else id(self))
 
     def __repr__(self) -> str:
-        states, frames = self._pushdown.first_call, len(self._pushdown.entries)
-        return f"Grammar({states:,} states, {frames:,} frames, {'bounded' if self._bounds else 'exact'})"
+        return f"Grammar({_size(self._pushdown)}, {'bounded' if self._bounds else 'exact'})"
+
+    @property
+    def _advice(self) -> str:
+        is_schemas = any(hole.is_recursive for hole in self._holes.values())
+        return " Its schema nests without end: give `max_depth=` and `max_free_depth=`." * is_schemas
+
+    def _accepts(self, points: list[int]) -> bool:
+        return is_match(Runner(self._pushdown), points) or (
+            bool(self._bounds and not self._holes) and is_match(Earley(self._network), points)
+        )
+
+    def _explain(self, points: list[int]) -> str:
+        if self._holes:
+            return explain(CarefulRunner(self._pushdown), points)
+        return explain(Earley(self._network) if self._bounds else Runner(self._pushdown), points)
 
 
-def _matches(recogniser: Recogniser, text: list[int]) -> bool:
-    state, length = longest_prefix(recogniser, text)
-    return state is not None and length == len(text) and recogniser.accepts(state)
+class FoldedAutomaton(Automaton):
+    """An automaton whose bounds and orders of keys are not unrolled into states, unless an operation needs that."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.__dict__["_grammar"] = grammar
+
+    _grammar: Grammar
+
+    @functools.cached_property
+    def _built(self) -> DFA:  # type: ignore[override]
+        if self._grammar._advice:
+            self._grammar._refuse()
+        try:
+            with showing_progress("unrolling a schema"), collector_paused():
+                return unrolled(self._grammar._pushdown, Budget())
+        except LimitError as error:
+            error.args = (
+                "This operation unrolls the schema's bounds and orders of keys into states. Give "
+                f'`key_order="declared"`, or a lower `max_length=`, `max_items=` or `max_depth=`. {error}',
+            )
+            raise
+
+    def accepts(self, text: Text) -> bool:
+        return self._grammar._accepts(self._symbols("accepts", text))
+
+    def explain(self, text: Text) -> str:
+        return self._grammar._explain(self._symbols("explain", text))
+
+    def repeat(self, min: int = 0, max: int | None = None, sep: "str | AutomatonLike | None" = None) -> Any:
+        return _repeat(self, min, max, sep)
+
+    def __or__(self, other: Any) -> Any:
+        return _join([self, other], _either)
+
+    def __ror__(self, other: AutomatonLike) -> Any:
+        return _join([other, self], _either)
+
+    def __add__(self, other: Any) -> Any:
+        return _join([self, other], _concat)
+
+    def __radd__(self, other: AutomatonLike) -> Any:
+        return _join([other, self], _concat)
+
+    def __eq__(self, other: object) -> bool:
+        theirs = pushdown_of(other)
+        return bool(theirs and theirs.fingerprint == self._grammar._pushdown.fingerprint) or super().__eq__(other)
+
+    def __hash__(self) -> int:
+        """A static argument of `jax.jit` is hashed, and that must not fail for a large schema."""
+        return hash(self._grammar if self._if_small is None else self._if_small)
+
+    def __repr__(self) -> str:
+        return f"Automaton({_size(self._grammar._pushdown)})" if self._if_small is None else repr(self._if_small)
+
+    def _repr_svg_(self) -> str | None:
+        return None if self._if_small is None else self._if_small._repr_svg_()
+
+    @functools.cached_property
+    def _if_small(self) -> Automaton | None:
+        with contextlib.suppress(LimitError):
+            return None if self._grammar._advice else Automaton(unrolled(self._grammar._pushdown, Budget(_QUICK_WORK)))
+        return None
+
+
+def _size(pushdown: Pushdown) -> str:
+    states = pushdown.dfa.states - len(pushdown.actions) + sum(piece.dfa.states for piece, _ in pushdown.copies)
+    return f"{states:,} states, {pushdown.frames:,} frames"
 
 
 def build(network: Network, max_depth: int | None, budget: Budget) -> tuple[Grammar, list[str]]:
@@ -156,11 +259,44 @@ def build(network: Network, max_depth: int | None, budget: Budget) -> tuple[Gram
 
 def simplest(grammar: Grammar) -> Automaton | Grammar:
     """The automaton of a grammar that needs no stack."""
-    return grammar if grammar._bounds or len(grammar._pushdown.entries) else from_dfa(grammar._pushdown.dfa)
+    return grammar if grammar._bounds or grammar._pushdown.frames else from_dfa(grammar._pushdown.dfa)
 
 
-def to_pushdown(grammar: Grammar) -> Pushdown:
-    return grammar._pushdown
+def pushdown_of(constraint: object) -> Pushdown | None:
+    """None for a constraint that is not kept as one."""
+    grammar = _grammar_of(constraint)
+    return grammar and grammar._pushdown
+
+
+def _grammar_of(constraint: object) -> Grammar | None:
+    if isinstance(constraint, FoldedAutomaton):
+        return constraint._grammar
+    return constraint if isinstance(constraint, Grammar) else None
+
+
+def new_hole() -> int:
+    """A symbol that no special token has, and no other hole, even one that was pickled in another process."""
+    return specials.symbol_of(f"\0hole {secrets.token_hex(8)}")
+
+
+def around_values(outline: DFA, holes: Mapping[int, Hole], budget: Budget) -> tuple[Grammar, list[str]]:
+    """The texts of `outline` with a value for each hole, and what the caller is to be warned of."""
+    pushdown, notices = filled(Pushdown(outline), holes, budget) if holes else (Pushdown(outline), [])
+    return Grammar(of_dfa(outline), pushdown, (), None, holes), notices
+
+
+def of_value(
+    value: Value, notation: Notation, is_recursive: bool, budget: Budget
+) -> tuple[Automaton | Grammar, list[str]]:
+    """The texts of a value alone, and what the caller is to be warned of."""
+    closed = dataclasses.replace(value, words=(), numerals=(), numbers=())
+    outline = packed_dfa([specials.of([hole := new_hole()])], [0, 1, 1], [0], [1], [False, True])
+    if bare := (*value.words, *value.numerals, *value.numbers):
+        outline = determinize(Either((*bare, *[outline] * bool(closed))), budget)
+    if not closed:
+        return Automaton(outline if bare else EMPTY), []
+    grammar, notices = around_values(outline, {hole: Hole(closed, notation, is_recursive)}, budget)
+    return grammar if is_recursive else FoldedAutomaton(grammar), notices
 
 
 class _BuiltPushdown(NamedTuple):
@@ -172,7 +308,7 @@ class _BuiltPushdown(NamedTuple):
 def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _BuiltPushdown:
     spent, own_depth = budget.spent, depth + _OWN_LEVELS - plainly
     with collector_paused():
-        flat, unrolled = flatten(network, depth, budget)
+        flat, cut_short = flatten(network, depth, budget)
         root = flat.rules[flat.root]
         if root.uses:
             with blaming(root.name):
@@ -182,7 +318,7 @@ def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _Bu
         else:
             pushdown, cut = Pushdown(root.dfa), []
     sentences = [
-        (unrolled, f"may nest {depth} deep where no brackets enclose the recursion."),
+        (cut_short, f"may nest {depth} deep where no brackets enclose the recursion."),
         (cut, f"may nest {own_depth} deep while the text can also be read without doing so."),
     ]
     bounds = [f"{_listed(names)} {bound}" for names, bound in sentences if names]
@@ -193,13 +329,42 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
 
 
-def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) -> Grammar:
-    grammars = [each for each in operands if isinstance(each, Grammar)]
-    networks = [x._network if isinstance(x, Grammar) else of_dfa(to_dfa(to_automaton(x))) for x in operands]
-    depths = [each._max_depth for each in grammars if each._max_depth is not None]
-    budget = Budget()
+def _either(*parts: Node) -> Node:
+    return Either(parts)
+
+
+def _concat(*parts: Node) -> Node:
+    return Concat(parts)
+
+
+def _repeat(constraint: Automaton | Grammar, least: int, most: int | None, sep: Any) -> Any:
+    counts = read_counts(least, most)
+    between = [] if sep is None else [from_dfa(text_dfa("`sep`", sep)) if isinstance(sep, str) else sep]
+    return _join([constraint, *between], lambda item, between=None: repeated(item, *counts, between))
+
+
+def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) -> Any:
+    """An automaton if all the operands are regular, and else a grammar."""
+    parts = [_grammar_of(each) or to_dfa(to_automaton(each)) for each in operands]
+    grammars = [each for each in parts if isinstance(each, Grammar)]
+    is_regular = not any(isinstance(each, Grammar) for each in operands) and not any(g._advice for g in grammars)
+    depth = max((each._max_depth for each in grammars if each._max_depth is not None), default=None)
+    holes, budget = {symbol: hole for each in grammars for symbol, hole in each._holes.items()}, Budget()
+
+    def built(network_of: Callable[[Grammar], Network]) -> tuple[Grammar, list[str]]:
+        networks = [network_of(each) if isinstance(each, Grammar) else of_dfa(each) for each in parts]
+        return build(joined(networks, join, budget), depth, budget)
+
     with showing_progress("building a grammar"):
-        grammar, notices = build(joined(networks, join, budget), max(depths, default=None), budget)
+        grammar, notices = built(lambda each: each._network)
+        try:
+            if holes:
+                pushdown, _ = filled(grammar._pushdown, holes, budget)
+                grammar = dataclasses.replace(grammar, _pushdown=pushdown, _holes=holes)
+        except Overlap:  # A value cannot have a frame of its own if the text may also be no value.
+            if is_regular:
+                return Automaton(determinize(join(*(to_dfa(to_automaton(each)) for each in operands)), budget))
+            grammar, notices = built(lambda each: as_network(each._pushdown, budget) if each._holes else each._network)
     if not set(grammar._bounds) <= {bound for each in grammars for bound in each._bounds}:
         warnings.warn(*notices, stacklevel=3)  # type: ignore[call-overload]
-    return grammar
+    return FoldedAutomaton(grammar) if is_regular else grammar

@@ -4,9 +4,9 @@
 reduces that to sets of values, and `write` spells those. The last two take DFAs from `languages`.
 """
 
-from jfsm.schema.build import json_schema, schema_automaton, schema_text
+from jfsm.schema.build import Documents, documents_of, json_schema, left_out, schema_text
 from jfsm.schema.python.parsing import parser_for
 from jfsm.schema.python.type_hints import SchemaLike
 from jfsm.schema.write.options import SchemaOptions
 
-__all__ = ["SchemaLike", "SchemaOptions", "json_schema", "parser_for", "schema_automaton", "schema_text"]
+__all__ = ["Documents", "SchemaLike", "SchemaOptions", "documents_of", "json_schema", "left_out", "parser_for", "schema_text"]

@@ -1,36 +1,40 @@
-"""The public functions. `json_schema` runs the stages, and tightens bounds until the automaton is small."""
+"""The public functions. `json_schema` reads a schema, solves it, and writes its values."""
 
 import contextlib
 import dataclasses
 import functools
 import json
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from jfsm import _limits
 from jfsm._errors import Error, LimitError, UnsupportedError
-from jfsm.automata import Automaton, from_dfa, special_names, to_automaton
-from jfsm.automata.algorithms.derivatives import TooLarge, TooSlow
+from jfsm.automata import Automaton, special_names, to_automaton
 from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
-from jfsm.automata.core.dfa import DFA
-from jfsm.grammars import Grammar, build, simplest, to_pushdown
+from jfsm.grammars import Grammar, of_value
+from jfsm.grammars.values.forms import Value
+from jfsm.grammars.values.notation import json_notation
 from jfsm.schema.python.type_hints import SchemaLike, is_type, to_schema
 from jfsm.schema.read import dialects
 from jfsm.schema.read.document import Document, Place, SchemaNode
 from jfsm.schema.read.keywords import AUTOMATON
 from jfsm.schema.read.mistakes import invalid_values, misspellings, mistakes
 from jfsm.schema.shapes.solver import Solver
-from jfsm.schema.write.attempt import Attempt
-from jfsm.schema.write.options import DEPTHS, SchemaOptions
-from jfsm.schema.write.stack_writer import StackWriter
-from jfsm.schema.write.writer import Unbounded, Writer
-
-Built = TypeVar("Built")
+from jfsm.schema.write.options import SchemaOptions
+from jfsm.schema.write.writer import Writer
 
 _MAX_WITNESSES = 4
+_SPACES = {"default": ("", " "), "compact": ("",), "indented": (" ",)}
+
+
+class Documents(NamedTuple):
+    """The values that are valid under a schema."""
+
+    value: Value
+    is_recursive: bool
+    notices: list[str]  # what the caller is to be warned of
 
 
 def json_schema(
@@ -38,7 +42,7 @@ def json_schema(
     *,
     dialect: Literal["json-schema", "openapi"] | None = None,
     additional_properties: bool = False,
-    key_order: Literal["declared", "any"] = "declared",
+    key_order: Literal["required", "any", "declared"] = "required",
     whitespace: Literal["default", "compact", "indented"] = "default",
     max_depth: float | None = None,
     max_free_depth: float | None = None,
@@ -48,11 +52,9 @@ def json_schema(
     """JSON texts that are valid under a schema.
 
     An optional part that cannot be enforced is left out of the language, with a warning that names it.
-    A `max_` option that is None is lowered, with a warning, if its usual value makes the automaton large.
     A warning also names each misspelt keyword, and what is ignored but may have been meant.
 
-    The result is a `Grammar`, which nests by a stack, if a depth of `math.inf` needs that, or if an
-    `Automaton` would be past the limits.
+    The result is a `Grammar` if documents may nest without end, and else an `Automaton`.
 
     Args:
         schema: A JSON Schema as a dict, a boolean or JSON text; or a Pydantic model or Python type.
@@ -64,12 +66,14 @@ def json_schema(
         additional_properties: Allow undeclared keys wherever they are valid, even if nothing asks for them;
             and other types where a schema has no `type`, but keywords for one, such as `properties` or
             `items`. Unless `dialect` is "json-schema", `pattern`, `minimum` and the like count too.
-        key_order: "any" doubles the automaton with each key of an object, so it suits small objects.
+        key_order: "required" keeps required keys in their declared order, and lets the others stand anywhere.
+            "any" frees them all, and "declared" keeps them all in order. No declared key comes twice.
         whitespace: At most one space after `:` and `,`; none; or as `json.dumps(indent=2)`.
-        max_depth: How deep recursive references nest. Usually 5. May be `math.inf`.
-        max_free_depth: The same for a value on which the schema puts no constraint. Usually 4.
-        max_length: A greater `maxLength` is lowered to this. Usually 2,048.
-        max_items: A greater `maxItems` or `maxProperties` is lowered to this. Usually 256.
+        max_depth: How deep recursive references nest. None leaves that to the limit `stack_depth`.
+        max_free_depth: The same for a value on which the schema puts no constraint.
+        max_length: A greater `maxLength` is lowered to this.
+        max_items: A greater `maxItems` or `maxProperties` is lowered to this. An array with `uniqueItems` and
+            no `maxItems` holds this many items: 64 if it is None, or all the values that its schema lists.
 
     Raises:
         UnsupportedError: If no document can do without a keyword that cannot be enforced.
@@ -93,21 +97,16 @@ def json_schema(
         max_length,
         max_items,
     )
-    with _reading(options):
+    with _reading():
         constraint, notices = _constraint(*_source(schema, options), _limits.current())
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
     return constraint
 
 
-def schema_automaton(schema: SchemaLike, options: SchemaOptions) -> tuple[Automaton, list[str]]:
-    """With what the caller is to be warned of. It never uses the stack."""
-    if options.endless:
-        raise UnsupportedError(
-            f"{options.endless[0]}=math.inf is only for `json_schema`. Give a number here."
-        )
-    with _reading(options):
-        return _automaton(*_source(schema, options), _limits.current())
+def documents_of(schema: SchemaLike, options: SchemaOptions) -> Documents:
+    with _reading():
+        return _documents(*_source(schema, options), _limits.current())
 
 
 def _source(schema: SchemaLike, options: SchemaOptions) -> tuple[str, SchemaOptions]:
@@ -125,14 +124,9 @@ def _source(schema: SchemaLike, options: SchemaOptions) -> tuple[str, SchemaOpti
 
 
 @contextlib.contextmanager
-def _reading(options: SchemaOptions) -> Iterator[None]:
-    with _deep_nests_refused(), showing_progress("reading the schema"):
-        try:
-            yield
-        except LimitError as error:
-            if options.costly and error.limit:
-                error.args = (f"{error}. {' '.join(options.costly)}",)
-            raise
+def _reading() -> Iterator[None]:
+    with _deep_nests_refused(), showing_progress("reading the schema"), collector_paused():
+        yield
 
 
 def schema_text(
@@ -189,135 +183,70 @@ def _text(schema: dict[str, Any] | bool, restate: Callable[[Automaton], Any], **
         raise Error(f"The schema is not JSON: {error}.") from None
 
 
-def _constraint(
-    text: str, options: SchemaOptions, limits: _limits.Limits
-) -> tuple[Automaton | Grammar, list[str]]:
-    try:
-        return _flat_or_stacked(text, options, limits)
-    except UnsupportedError:  # Witnesses multiply the cases of a negation, so they are the last resort.
-        return _flat_or_stacked(text, dataclasses.replace(options, max_witnesses=_MAX_WITNESSES), limits)
-
-
-def _flat_or_stacked(
-    text: str, options: SchemaOptions, limits: _limits.Limits
-) -> tuple[Automaton | Grammar, list[str]]:
-    try:
-        return _automaton(text, options, limits)
-    except (Unbounded, TooLarge):
-        pass
-    except LimitError as error:
-        if not error.limit:
-            raise
-        free = [name for name in DEPTHS if name not in options.fixed and options.whitespace != "indented"]
-        options = dataclasses.replace(options, **dict.fromkeys(free, math.inf))  # type: ignore[arg-type]
-    return _grammar(text, options, limits)
-
-
 @functools.lru_cache(maxsize=32)
-def _automaton(text: str, options: SchemaOptions, limits: _limits.Limits) -> tuple[Automaton, list[str]]:
+def _constraint(text: str, options: SchemaOptions, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
-    return _with_sound_corrections(_write_automaton, text, options)
+    value, is_recursive, notices = _documents(text, options, limits)
+    constraint, omissions = of_value(value, json_notation(_SPACES[options.whitespace]), is_recursive, Budget())
+    return constraint, notices + left_out(omissions)
 
 
 @functools.lru_cache(maxsize=32)
-def _grammar(
-    text: str, options: SchemaOptions, limits: _limits.Limits
-) -> tuple[Automaton | Grammar, list[str]]:
-    return _with_sound_corrections(_write_grammar, text, options)
-
-
-def _with_sound_corrections(
-    write: Callable[[Document, Solver, SchemaOptions], Built], text: str, options: SchemaOptions
-) -> Built:
-    """A correction that is refused or leaves no value was not meant, so the text is read without it."""
+def _documents(text: str, options: SchemaOptions, limits: _limits.Limits) -> Documents:
+    """A correction that is refused or leaves no value was not meant, so the text is read again without it."""
     doubts: frozenset[Place] = frozenset()
+    witnesses = 0
     while True:
         document = Document(text, dialects.Dialect(options.dialect, options.is_python_type), doubts)
-        solver = Solver(Budget(), options.additional_properties, options.max_witnesses, options.automata)
+        solver = Solver(Budget(), options.additional_properties, witnesses, options.automata)
+        writer = Writer(solver, options)
         try:
-            built = write(document, solver, options)
+            value = writer.document(document.root)
         except Error as error:
             if isinstance(error, LimitError) or not document.new_doubts:
                 raise
         # Inner schemas come first, and one at a time, since one that is empty can empty those around it.
-        emptied = (node for node in reversed(document.nodes()) if _is_emptied(node, solver, options))
+        emptied = (node for node in reversed(document.nodes()) if _is_emptied(node, writer))
         if not document.new_doubts and (node := next(emptied, None)):
             node.doubt(*node.keywords)
-        if not document.new_doubts:
-            return built
-        doubts |= document.new_doubts
+        if document.new_doubts:
+            doubts |= document.new_doubts
+        elif not value and writer.omissions and not witnesses:
+            witnesses = _MAX_WITNESSES  # They multiply the cases of a negation, so they are the last resort.
+        else:
+            if not value:
+                _refuse_if_cut(writer, options)
+            return Documents(value, writer.is_recursive, _notices(document, solver, writer))
 
 
-def _is_emptied(node: SchemaNode, solver: Solver, options: SchemaOptions) -> bool:
-    if not node.corrected:
-        return False
-    writer = Writer(solver, Attempt(options), {})
-    return writer.is_empty(node) and not writer.is_empty(node.as_written)
+def _is_emptied(node: SchemaNode, writer: Writer) -> bool:
+    return bool(node.corrected) and writer.is_empty(node) and not writer.is_empty(node.as_written)
 
 
-def _write_automaton(
-    document: Document, solver: Solver, options: SchemaOptions
-) -> tuple[Automaton, list[str]]:
-    scalar_dfas: dict[Any, DFA] = {}
-
-    def write(attempt: Attempt) -> DFA:
-        return Writer(solver, attempt, scalar_dfas).document(document.root)
-
-    # A caller who allows the stack gets that, and not lower bounds.
-    attempt = Attempt(options)
-    dfa, attempt = (write(attempt), attempt) if options.endless else _shrunk(write, attempt, solver)
-    return from_dfa(dfa), _notices(document, solver, attempt, is_empty=not dfa.accepting.any())
+def _refuse_if_cut(writer: Writer, options: SchemaOptions) -> None:
+    """For a schema that is left with no document."""
+    if writer.omissions:
+        raise UnsupportedError(f"No document of this schema can be enforced. {_summary(writer.omissions)}")
+    if writer.has_hit_max_depth:
+        raise LimitError(
+            f"No document of this schema fits in max_depth={options.max_depth}. "
+            "Raise it, or give the recursion a way to end."
+        )
 
 
-def _write_grammar(
-    document: Document, solver: Solver, options: SchemaOptions
-) -> tuple[Automaton | Grammar, list[str]]:
-    scalar_dfas: dict[Any, DFA] = {}
-    network, attempt = _shrunk(
-        lambda attempt: StackWriter(solver, attempt, scalar_dfas).network(document.root),
-        Attempt(options),
-        solver,
-    )
-    grammar, bounds = build(network, None, Budget())
-    is_empty = not to_pushdown(grammar).dfa.states
-    return simplest(grammar), _notices(document, solver, attempt, is_empty=is_empty) + bounds
+def left_out(omissions: Iterable[str]) -> list[str]:
+    """The warning about them, if there are any."""
+    return [f"Some valid documents are left out. {summary}" for summary in [_summary(omissions)] if summary]
 
 
-def _shrunk(write: Callable[[Attempt], Built], attempt: Attempt, solver: Solver) -> tuple[Built, Attempt]:
-    """The first attempt that is small enough."""
-    with collector_paused():  # until a failure is dropped, since its traceback holds all that was built
-        while True:
-            try:
-                return write(attempt), attempt
-            except TooLarge as failure:
-                attempt = attempt.smaller(solver.budget.spent, was_slow=isinstance(failure, TooSlow))
-
-
-def _notices(document: Document, solver: Solver, attempt: Attempt, *, is_empty: bool) -> list[str]:
-    """Raises instead if what was left out is all that there was."""
-    if is_empty:
-        if attempt.omissions:
-            raise UnsupportedError(
-                f"No document of this schema can be enforced. {_summary(attempt.omissions)}"
-            )
-        if "max_depth" in attempt.bounds_hit:
-            raise LimitError(
-                f"No document of this schema fits in max_depth={attempt.bounds.max_depth}. "
-                "Raise it, or give the recursion a way to end."
-            )
+def _notices(document: Document, solver: Solver, writer: Writer) -> list[str]:
     findings = {
         "Some of the schema is misspelt.": misspellings(document),
         "Some of the schema is not enforced.": mistakes(document),
-        "Some of the schema can never be written.": invalid_values(document)
-        + attempt.parts.impossible(solver),
-        "Some valid documents are left out.": list(attempt.omissions),
+        "Some of the schema can never be written.": invalid_values(document) + writer.parts.impossible(solver),
     }
     notices = [f"{heading} {_summary(found)}" for heading, found in findings.items() if found]
-    if lowered := attempt.lowered_bounds():
-        notices.append(
-            f"To keep the automaton small, {' '.join(lowered)} Give the option to choose for yourself."
-        )
-    return notices
+    return notices + left_out(writer.omissions)
 
 
 def _summary(reasons: Iterable[str]) -> str:

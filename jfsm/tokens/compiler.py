@@ -1,27 +1,23 @@
 """`compile` and `stack`, and their cache."""
 
-import collections
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
-
-import jax
+from collections.abc import Hashable, Iterable
 
 from jfsm import _limits
 from jfsm._errors import Error, raised_by
-from jfsm._progress import building, track
+from jfsm._progress import track
 from jfsm.automata import (
     Automaton,
     AutomatonLike,
     cache_key,
     for_tokens,
-    from_dfa,
     special_names,
     to_automaton,
     to_byte_dfa,
 )
-from jfsm.grammars import Grammar, to_pushdown
+from jfsm.automata.core import specials
+from jfsm.grammars import Grammar, Pushdown, pushdown_of
+from jfsm.tokens.cache import TableCache
 from jfsm.tokens.host_table import HostTable, concatenate, free_table
 from jfsm.tokens.lowering.lower import lower
 from jfsm.tokens.lowering.lower_pushdown import lower_pushdown, unsplittable
@@ -29,41 +25,7 @@ from jfsm.tokens.text.special_tokens import named_ids
 from jfsm.tokens.token_fsm import TokenFSM
 from jfsm.tokens.vocabulary import Vocabulary, VocabularyLike, to_vocabulary
 
-Table = TypeVar("Table", TokenFSM, HostTable)
-
-
-class _TableCache:
-    """Drops the tables used longest ago once they pass `max_bytes`, but always keeps the latest."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
-        self._entries: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
-        self._held = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, build: Callable[[], Table]) -> Table:
-        with self._lock:
-            table, nbytes = self._entries.get(key, (None, 0))
-        _limits.check("max_table_bytes", nbytes, "The token table")
-        # A caller may have donated the table to a jitted function, which deletes the arrays it can reuse.
-        if table is None or any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(table)):
-            with building():
-                table = build()
-            nbytes = table.nbytes
-        with self._lock:
-            self._held += nbytes - self._entries.pop(key, (None, 0))[1]
-            self._entries[key] = table, nbytes
-            while self._held > self.max_bytes and len(self._entries) > 1:
-                self._held -= self._entries.popitem(last=False)[1][1]
-        return table
-
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
-            self._held = 0
-
-
-cache = _TableCache(max_bytes=256 << 20)
+cache = TableCache(max_bytes=256 << 20)
 
 
 def compile(constraint: AutomatonLike | Grammar | TokenFSM, vocabulary: VocabularyLike) -> TokenFSM:
@@ -147,7 +109,7 @@ def stack_from(
 
 def _read_row(
     constraint: AutomatonLike | Grammar | TokenFSM | None, vocabulary: Vocabulary
-) -> Automaton | Grammar | TokenFSM | None:
+) -> Automaton | Pushdown | TokenFSM | None:
     if not isinstance(constraint, TokenFSM):
         return None if constraint is None else _read_language(constraint, vocabulary)
     constraint._check_fits(vocabulary)
@@ -156,32 +118,30 @@ def _read_row(
     return constraint
 
 
-def _read_language(constraint: object, vocabulary: Vocabulary) -> Automaton | Grammar:
+def _read_language(constraint: object, vocabulary: Vocabulary) -> Automaton | Pushdown:
     if not isinstance(constraint, Grammar):
-        return for_tokens(to_automaton(constraint), lambda name: name in named_ids(vocabulary))
-    if characters := unsplittable(to_pushdown(constraint), vocabulary):
+        constraint = for_tokens(to_automaton(constraint), lambda name: name in named_ids(vocabulary))
+    if (pushdown := pushdown_of(constraint)) is None:
+        return to_automaton(constraint)
+    if characters := unsplittable(pushdown, vocabulary):
         warnings.warn(
             f"The vocabulary has {characters[:20]!r} only inside longer tokens, so the table may allow less "
             "than the grammar: it keeps to texts that can be finished with a token for each bracket.",
             stacklevel=3,
         )
-    return constraint
+    return pushdown
 
 
-def _constraint_key(constraint: Automaton | Grammar | TokenFSM | None, vocabulary: Vocabulary) -> Hashable:
-    if isinstance(constraint, Grammar):
-        pushdown = to_pushdown(constraint)
-        return (
-            pushdown.fingerprint,
-            _limits.current().stack_depth,
-            _constraint_key(from_dfa(pushdown.dfa), vocabulary),
-        )
+def _constraint_key(constraint: Automaton | Pushdown | TokenFSM | None, vocabulary: Vocabulary) -> Hashable:
+    if isinstance(constraint, Pushdown):
+        names = map(specials.name_of, constraint.specials)
+        return constraint.fingerprint, _limits.current().stack_depth, *map(named_ids(vocabulary).get, names)
     if isinstance(constraint, Automaton):  # Equal vocabularies may name their tokens differently.
         return cache_key(constraint), *(named_ids(vocabulary).get(name) for name in special_names(constraint))
     return None if constraint is None else constraint._identity
 
 
-def _host_table(constraint: Automaton | Grammar | TokenFSM | None, vocabulary: Vocabulary) -> HostTable:
+def _host_table(constraint: Automaton | Pushdown | TokenFSM | None, vocabulary: Vocabulary) -> HostTable:
     if constraint is None:
         return free_table(len(vocabulary))
     if isinstance(constraint, TokenFSM):
@@ -190,9 +150,9 @@ def _host_table(constraint: Automaton | Grammar | TokenFSM | None, vocabulary: V
     return cache.get(key, lambda: _lowered(constraint, vocabulary))
 
 
-def _lowered(language: Automaton | Grammar, vocabulary: Vocabulary) -> HostTable:
-    if isinstance(language, Grammar):
-        return lower_pushdown(to_pushdown(language), vocabulary)
+def _lowered(language: Automaton | Pushdown, vocabulary: Vocabulary) -> HostTable:
+    if isinstance(language, Pushdown):
+        return lower_pushdown(language, vocabulary)
     return lower(to_byte_dfa(language), vocabulary)
 
 

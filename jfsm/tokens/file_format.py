@@ -16,16 +16,15 @@ import safetensors.numpy
 
 from jfsm import _limits
 from jfsm._errors import Error
-from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
+from jfsm.tokens.host_frames import ENDS_ARRAY, FAR, HEAD, NO_EXIT, HostFrames, HostItems, HostRegisters, array_names, arrays_of
 from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts import LAYOUTS
 
 FORMAT = "jfsm.TokenFSM"
-VERSIONS = ("1", "2", "3")
+VERSIONS = ("1", "2", "3", "4")
 _RANKS = {"token_class": 2, "part": 1, "distance": 1, "source": 1, "move_class": 1, "target": 1}
 _OPTIONAL = ("start", "item")
-_FRAMES = tuple(field.name for field in dataclasses.fields(HostFrames))
-_MAX_STAGES = 1 << 10
+_MAX_STAGES, _MAX_ITEMS = 1 << 10, 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +43,14 @@ def write(path: str | os.PathLike[str], header: Header, table: HostTable) -> Non
         for name in (*_RANKS, *_OPTIONAL)
         if (array := getattr(table, name)) is not None
     }
-    if table.frames:
-        arrays |= {name: np.asarray(getattr(table.frames, name), np.int32, order="C") for name in _FRAMES}
+    version = "2" if _names_an_end(header, table) else "1"
+    if frames := table.frames:
+        of_frames = arrays_of(frames) | arrays_of(frames.registers) | arrays_of(frames.items)
+        arrays |= {name: np.asarray(array, np.int32, order="C") for name, array in of_frames.items()}
+        version = "4" if frames.registers else "3"
     metadata = {
         "format": FORMAT,
-        "version": "3" if table.frames else "2" if _names_an_end(header, table) else "1",
+        "version": version,
         "layout": header.layout,
         "token_digest": header.token_digest,
         "eos_ids": json.dumps(header.eos_ids),
@@ -102,7 +104,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
             _check_format(path, metadata)
             _limits.check("max_table_bytes", size, f"The table in {path}")
             names = [*_RANKS, *set(_OPTIONAL).intersection(file.keys())]
-            names += _FRAMES if metadata["version"] == "3" else ()
+            kinds: list[type] = [HostFrames, HostRegisters][: max(int(metadata["version"]) - 2, 0)]
+            kinds += [HostItems] * (HostRegisters in kinds and "program" in file.keys())  # noqa: SIM118
+            names += [name for kind in kinds for name in array_names(kind)]
             if any(file.get_slice(name).get_dtype() not in ("U16", "I32") for name in names):
                 raise Error(f"{path} is damaged: an array has the wrong type.")
             arrays = {name: file.get_tensor(name) for name in names}
@@ -116,9 +120,12 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
         raise Error(f"{path} is damaged: its metadata cannot be read ({error}).") from None
     if header.layout not in LAYOUTS:
         raise Error(f"{path} has the layout {header.layout!r}, which needs a newer jfsm.")
-    frames = HostFrames(*map(arrays.pop, _FRAMES)) if metadata["version"] == "3" else None
+    parts = [kind(*map(arrays.pop, array_names(kind))) for kind in kinds]
+    frames = HostFrames(*arrays_of(parts[0]).values(), *parts[1:]) if parts else None  # type: ignore[arg-type]
     table = HostTable(**(arrays | {"frames": frames}))  # type: ignore[arg-type]
-    if fault := _broken_invariant(header, table) or (frames and _broken_frames(header, frames, table.states)):
+    if fault := _broken_invariant(header, table) or (
+        frames and (_broken_frames(header, frames, table.states) or _broken_registers(frames) or _broken_items(frames, table))
+    ):
         raise Error(f"{path} is damaged: {fault}.")
     return header, table
 
@@ -202,6 +209,47 @@ def _broken_frames(header: Header, frames: HostFrames, states: int) -> str | Non
             2 * _limits.MAX_STACK_DEPTH,
         ),
         "a number of pops or pushes": (frames.bounds[1:], 0, _MAX_STAGES),
+    }
+    return _out_of_range(ranges)
+
+
+def _broken_registers(frames: HostFrames) -> str | None:
+    if not (own := frames.registers):
+        return None
+    states, by_frame = len(frames.frame), (own.budget, own.owed, own.keys)
+    by_state = own.then, own.spend, own.credit, own.need, own.flip, own.candidates, own.plan, own.key_tokens, own.key_levels
+    if (
+        own.key_sets.ndim != 2
+        or not own.key_sets.size
+        or any(array.shape != (states,) for array in by_state)
+        or any(array.shape != frames.returns.shape[:1] for array in by_frame)
+    ):
+        return "the registers' shapes do not fit together"
+    ranges = {
+        "a set of keys": (np.concatenate([own.need, own.flip, own.candidates, own.keys]), 0, len(own.key_sets)),
+        "an effect's state": (own.then, 0, states),
+        "a count": (np.concatenate([own.spend, own.credit, own.key_tokens, own.budget, own.owed]), 0, FAR + 1),
+        "a number of levels": (own.key_levels, 0, 2 * _limits.MAX_STACK_DEPTH),
+    }
+    if fault := _out_of_range(ranges):
+        return fault
+    plans = np.bitwise_count(own.key_sets.astype(np.uint32)).sum(axis=1, dtype=int)[own.candidates]
+    return _out_of_range({"a plan": (np.concatenate([own.plan, own.plan + plans]), 0, states + 1)})
+
+
+def _broken_items(frames: HostFrames, table: HostTable) -> str | None:
+    if not (own := frames.items):
+        return None
+    shapes = own.program.shape, own.tail.shape, own.token_hash.shape, own.item_bounds.shape, own.steps.ndim
+    if shapes != ((table.states,), (table.states,), (table.token_class.shape[1], 2), (3,), 2) or (
+        not own.steps.size or own.steps.shape[1] % 4
+    ):
+        return "the items' shapes do not fit together"
+    ranges = {
+        "a program": (own.program, 0, len(own.steps)),
+        "a tail": (np.append(own.tail, own.steps[:, 2::4]), HEAD, _MAX_ITEMS),
+        "the end of a step": (own.steps[:, 3::4], 0, ENDS_ARRAY + 1),
+        "a bound on items": (np.append(own.item_bounds, [own.item_bounds[0] - 1, own.steps.shape[1]]), 0, _MAX_ITEMS),
     }
     return _out_of_range(ranges)
 

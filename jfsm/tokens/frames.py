@@ -5,8 +5,9 @@ unless that is many, no loop.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, Integer
 
 from jfsm._sizes import round_up
+from jfsm._trees import where_rows
 from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
 from jfsm.tokens.host_table import DEAD, UNREACHABLE
+from jfsm.tokens.items import ItemRules, Items
 from jfsm.tokens.layouts import Layout
 from jfsm.tokens.layouts.layout import padded
+from jfsm.tokens.registers import Registers, fold
+
+Carry = TypeVar("Carry")
 
 # Floors for the shapes, so that ordinary grammars share a compiled program.
-_MIN_FRAMES, _MIN_RESTS, _MIN_COLUMNS, _MIN_STAGES, _LEVELS_AT_ONCE = 64, 512, 512, 4, 16
+_MIN_FRAMES, _MIN_RETURNS, _MIN_RESTS, _MIN_COLUMNS, _MIN_STAGES, _LEVELS_AT_ONCE = 512, 64, 512, 512, 4, 16
 _MAX_UNROLLED = 8  # XLA takes three times as long to compile twice as many.
 
 
@@ -31,21 +37,45 @@ class Stack(NamedTuple):
     depth: Int[Array, "*batch"]
     frames: Int[Array, "*batch levels"]
     distances: Int[Array, "*batch levels exits"]  # to a match, once that frame is popped by each exit
+    registers: Int[Array, "*batch levels registers"] | None = None
+    items: Items | None = None  # of the top frame, if it is an array whose items must differ
 
     def shortened(self, levels: int) -> "Stack":
-        """With room for only so many frames. A token that needs more leads to the dead state."""
-        return Stack(self.depth, self.frames[..., : levels + 1], self.distances[..., : levels + 1, :])
+        """With room for only so many frames and items. A token that needs more leads to the dead state."""
+        registers = None if self.registers is None else self.registers[..., : levels + 1, :]
+        items = self.items and self.items._replace(earlier=self.items.earlier[..., :levels])
+        return Stack(self.depth, self.frames[..., : levels + 1], self.distances[..., : levels + 1, :], registers, items)
+
+    @property
+    def room(self) -> "Room":
+        registers = 0 if self.registers is None else self.registers.shape[-1]
+        return Room(*self.distances.shape[-2:], registers, self.items.earlier.shape[-1] if self.items else 0)
 
 
-def empty_stack(rows: int, levels: int, exits: int) -> Stack:
-    distances = jnp.full((rows, levels, exits), FAR, jnp.int32).at[:, 0, 0].set(0)
-    return Stack(jnp.zeros(rows, jnp.int32), jnp.zeros((rows, levels), jnp.int32), distances)
+class Room(NamedTuple):
+    """The sizes of a stack's arrays."""
+
+    levels: int
+    exits: int
+    registers: int
+    items: int
+
+
+def empty_stack(rows: int, room: Room) -> Stack:
+    zeros = functools.partial(jnp.zeros, dtype=jnp.int32)
+    return Stack(
+        zeros(rows),
+        zeros((rows, room.levels)),
+        jnp.full((rows, room.levels, room.exits), FAR, jnp.int32).at[:, 0, 0].set(0),
+        zeros((rows, room.levels, room.registers)) if room.registers else None,
+        Items(zeros(rows), zeros(rows), zeros((rows, room.items))) if room.items else None,
+    )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frames:
-    """A stack that it is given may have more levels or exits than its own."""
+    """A stack that it is given may have more room than its own."""
 
     frame: Int[Array, "states"]
     inner: Int[Array, "states"]
@@ -57,6 +87,8 @@ class Frames:
     exit_levels: Int[Array, "states exits"]
     bounds: Int[Array, "3"]
     shape: Int[Array, "3"]  # frames, returns and rests without padding
+    registers: Registers | None
+    items: ItemRules | None
     levels: int = dataclasses.field(metadata={"static": True})
     pops: int = dataclasses.field(metadata={"static": True})
     pushes: int = dataclasses.field(metadata={"static": True})
@@ -67,17 +99,20 @@ class Frames:
         """Gives NumPy leaves."""
         (levels, pops, pushes), (returns, rests) = host.bounds.tolist(), host.resumes.shape
         resumes = np.pad(host.resumes, ((0, 0), (0, round_up(rests, _MIN_RESTS, per_doubling=4) - rests)))
+        frames = round_up(len(host.returns), _MIN_FRAMES)
         return cls(
             frame=padded(host.frame, states, np.int32),
             inner=padded(host.inner, states, np.int32),
             exit=padded(host.exit, states, np.int32, NO_EXIT),
             rest=padded(host.rest, states, np.int32),
-            returns=padded(host.returns, round_up(len(host.returns), _MIN_FRAMES), np.int32),
-            resumes=padded(resumes, round_up(returns, _MIN_FRAMES, per_doubling=4), np.int32),
+            returns=padded(host.returns, frames, np.int32),
+            resumes=padded(resumes, round_up(returns, _MIN_RETURNS, per_doubling=4), np.int32),
             exit_tokens=padded(host.exit_tokens, states, np.int32, FAR),
             exit_levels=padded(host.exit_levels, states, np.int32),
             bounds=padded(host.bounds, 3, np.int32),
             shape=padded(np.array([len(host.returns), returns, rests]), 3, np.int32),
+            registers=host.registers and Registers.from_host(host.registers, states, frames),
+            items=host.items and ItemRules.from_host(host.items, states),
             levels=(levels // _LEVELS_AT_ONCE + 1) * _LEVELS_AT_ONCE,
             pops=round_up(pops, _MIN_STAGES),
             pushes=round_up(pushes, _MIN_STAGES),
@@ -97,12 +132,19 @@ class Frames:
             exit_tokens=own.exit_tokens[:states],
             exit_levels=own.exit_levels[:states],
             bounds=own.bounds,
+            registers=own.registers and own.registers.to_host(states, frames),
+            items=own.items and own.items.to_host(states),
         )
 
     @property
-    def room(self) -> tuple[int, int]:
-        """The levels and exits of its stacks."""
-        return self.levels, self.returns.shape[1]
+    def room(self) -> Room:
+        registers, items = self.registers.width if self.registers else 0, self.items.capacity if self.items else 0
+        return Room(self.levels, self.returns.shape[1], registers, items)
+
+    def fits(self, stack: Stack) -> bool:
+        """Whether it can step with this stack, which may have been shortened."""
+        own, given = self.room, stack.room
+        return given.exits >= own.exits and given.registers >= own.registers and bool(given.items) >= bool(own.items)
 
     def mask(
         self,
@@ -111,72 +153,121 @@ class Frames:
         stack: Stack,
         within: Integer[Array, "batch"] | None,
     ) -> Bool[Array, "batch vocab"]:
-        targets, depth = self._popped(layout.targets(states, self.columns).astype(jnp.int32), stack)
-        distance = self._distance(targets, depth, self._distances_at(stack, depth))
+        targets = layout.targets(states, self.columns).astype(jnp.int32)
+        landed = self._landed(targets, stack)
+        distance = self._distance(landed)
+        if self.items and stack.items:
+            spread = functools.partial(layout.spread, states)
+            return self.items.mask(stack.items, states, self._moves(targets, landed, stack), distance, within, spread)
         columns = (distance < FAR) & (within is None or distance < within[:, None])
         # Or XLA works a column out again for every token in it.
         return layout.spread(states, lax.optimization_barrier(columns))
 
-    def entered(self, targets: Int[Array, "batch"], stack: Stack) -> tuple[Int[Array, "batch"], Stack]:
+    def entered(
+        self, states: Int[Array, "batch"], tokens: Int[Array, "batch"], targets: Int[Array, "batch"], stack: Stack
+    ) -> tuple[Int[Array, "batch"], Stack]:
         """The plain states and the stack that the targets of some moves stand for."""
-        states, depth = self._popped(targets[:, None], stack)
-        top = self._distances_at(stack, depth)
-        is_live = self._distance(states, depth, top) < FAR
+        landed = self._landed(targets[:, None], stack)
+        is_live, items = self._distance(landed) < FAR, stack.items
+        if self.items and items:
+            is_new, items = self.items.advance(items, states, tokens, self._moves(targets[:, None], landed, stack))
+            is_live &= is_new[:, None]
+        if self.registers:
+            landed = landed._replace(state=self.registers.then(landed.state))
         level = jnp.arange(stack.frames.shape[1], dtype=jnp.int32)[None]
 
-        def push(_: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            states, depth, top, frames, distances = carry
-            frame, inner = self.frame[states], self.inner[states]
-            returned = self._distance(self.resumes[self.returns[frame[:, 0]], 0], depth, top)[:, None]
-            states, depth = jnp.where(frame > 0, inner, states), depth + (frame > 0)
-            top = jnp.where(frame[..., None] > 0, returned, top)
-            is_new = (frame > 0) & (level == depth)
-            written = jnp.pad(top, ((0, 0), (0, 0), (0, distances.shape[2] - top.shape[2])))
-            distances = jnp.where(is_new[..., None], written, distances)
-            return states, depth, top, jnp.where(is_new, frame, frames), distances
+        def written(array: Array | None, values: Array | None, is_new: Bool[Array, "batch levels"]) -> Any:
+            if array is None or values is None:
+                return array
+            values = jnp.pad(values, ((0, 0), (0, 0), (0, array.shape[2] - values.shape[2])))
+            return jnp.where(is_new[..., None], values, array)
 
-        states, depth, _, frames, distances = _repeated(self.pushes, push, (states, depth, top, *stack[1:]))
-        is_live &= depth < frames.shape[1]
-        return jnp.where(is_live, states, DEAD)[:, 0], Stack(
-            jnp.where(is_live, depth, 0)[:, 0], frames, distances
-        )
+        def push(_: Any, carry: tuple[_Place, Stack]) -> tuple[_Place, Stack]:
+            at, stack = carry
+            frame = self.frame[at.state]
+            returned = self._distance(at._replace(state=self.resumes[self.returns[frame[:, 0]], 0]), is_plain=True)
+            fresh = self.registers.of_frame(frame) if self.registers else None
+            pushed = _Place(self.inner[at.state], at.depth + 1, returned[:, None], fresh)
+            at = where_rows(frame[:, 0] > 0, pushed, at)
+            is_new = (frame > 0) & (level == at.depth)
+            return at, stack._replace(
+                frames=jnp.where(is_new, frame, stack.frames),
+                distances=written(stack.distances, at.top, is_new),
+                registers=written(stack.registers, at.registers, is_new),
+            )
+
+        stack = stack._replace(registers=written(stack.registers, landed.registers, level == landed.depth), items=items)
+        at, stack = _repeated(self.pushes, push, (landed, stack))
+        is_live &= at.depth < stack.frames.shape[1]
+        return jnp.where(is_live, at.state, DEAD)[:, 0], stack._replace(depth=jnp.where(is_live, at.depth, 0)[:, 0])
 
     def distance(self, states: Int[Array, "batch"], stack: Stack) -> Int[Array, "batch"]:
-        depth = stack.depth[:, None]
-        distance = self._distance(states[:, None], depth, self._distances_at(stack, depth))[:, 0]
-        return jnp.where(distance < FAR, distance, UNREACHABLE)
+        distance = self._distance(self._place(states[:, None], stack.depth[:, None], stack))[:, 0]
+        reserve = self.items.reserve(stack.items.count) if self.items and stack.items else 0
+        return jnp.where(distance < FAR, distance + reserve, UNREACHABLE)
 
-    def _popped(
-        self, targets: Int[Array, "batch n"], stack: Stack
-    ) -> tuple[Int[Array, "batch n"], Int[Array, "batch n"]]:
-        """Where each target leads once its pops are done, and the depth that they leave."""
+    def _landed(self, targets: Int[Array, "batch n"], stack: Stack) -> "_Place":
+        """Where each target leads once its pops and its effects are done. Its pushes are still to come."""
         rows, depth = jnp.arange(len(targets))[:, None], jnp.broadcast_to(stack.depth[:, None], targets.shape)
 
-        def pop(stage: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def pop(stage: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             targets, depth = carry
             # All that still pop have popped alike, so one frame serves the row.
-            returns = self.returns[stack.frames[rows[:, 0], jnp.maximum(stack.depth - stage, 0)]]
+            level = jnp.maximum(stack.depth - stage, 0)
+            returns = self.returns[stack.frames[rows[:, 0], level]]
             exit_, rest = self.exit[targets], self.rest[targets]
-            targets = jnp.where(exit_ == NO_EXIT, targets, self.resumes[returns[rows, exit_], rest])
-            return targets, jnp.maximum(depth - (exit_ != NO_EXIT), 0)
+            resumed = self.resumes[returns[rows, exit_], rest]
+            if self.registers and stack.registers is not None:
+                resumed = jnp.where(self.registers.lets_pop(targets, stack.registers[rows, level[:, None]]), resumed, DEAD)
+            return jnp.where(exit_ == NO_EXIT, targets, resumed), jnp.maximum(depth - (exit_ != NO_EXIT), 0)
 
-        targets, depth = _repeated(self.pops, pop, (targets, depth))
-        return targets, depth
+        at = self._place(*_repeated(self.pops, pop, (targets, depth)), stack)
+        if not self.registers or at.registers is None:
+            return at
+        is_allowed, registers = self.registers.updated(at.state, at.registers)
+        return at._replace(state=jnp.where(is_allowed, at.state, DEAD), registers=registers)
 
-    def _distances_at(self, stack: Stack, depth: Int[Array, "batch n"]) -> Int[Array, "batch n exits"]:
-        return stack.distances[jnp.arange(len(depth))[:, None], depth, : self.returns.shape[1]]
+    def _place(self, states: Int[Array, "batch n"], depth: Int[Array, "batch n"], stack: Stack) -> "_Place":
+        rows, room = jnp.arange(len(depth))[:, None], self.room
+        registers = stack.registers[rows, depth, : room.registers] if room.registers else None  # type: ignore[index]
+        return _Place(states, depth, stack.distances[rows, depth, : room.exits], registers)
 
-    def _distance(
-        self, states: Int[Array, "batch n"], depth: Int[Array, "batch #n"], top: Int[Array, "batch #n exits"]
-    ) -> Int[Array, "batch n"]:
-        """By the best exit for which the stack has room, given the distances of its top frame."""
-        fits = depth[..., None] + self.exit_levels[states] <= self.bounds[0]
-        return jnp.where(fits, jnp.minimum(self.exit_tokens[states] + top, FAR), FAR).min(axis=2)
+    def _moves(self, targets: Int[Array, "batch n"], landed: "_Place", stack: Stack) -> Int[Array, "batch n 2"]:
+        """The states whose programs a token runs: its target, and after a pop, where it lands."""
+        return jnp.stack([targets, jnp.where(landed.depth < stack.depth[:, None], landed.state, DEAD)], axis=2)
+
+    def _distance(self, at: "_Place", is_plain: bool = False) -> Int[Array, "batch n"]:
+        """By the best way for which the stack has room. If it `is_plain`, the state is not inside a key."""
+
+        def within_room(tokens: Array, levels: Array, depth: Array) -> Array:
+            return jnp.where(depth + levels <= self.bounds[0], jnp.minimum(tokens, FAR), FAR)
+
+        def by_exits(states: Int[Array, "batch n"]) -> Int[Array, "batch n"]:
+            tokens = within_room(self.exit_tokens[states] + at.top, self.exit_levels[states], at.depth[..., None])
+            return fold(jnp.minimum, tokens)
+
+        if not self.registers or at.registers is None:
+            return by_exits(at.state)
+        distances = []
+        for states, owed in self.registers.ways(at.state, at.registers)[: 1 if is_plain else 2]:
+            tokens, levels = self.registers.to_key_start(states)
+            by_keys = within_room(jnp.minimum(tokens + owed, FAR) + at.top[..., 0], levels, at.depth)
+            distances.append(jnp.where(owed > 0, by_keys, by_exits(states)))
+        return functools.reduce(jnp.minimum, distances)
+
+
+class _Place(NamedTuple):
+    """A state, with the frame that is on top there."""
+
+    state: Int[Array, "batch n"]
+    depth: Int[Array, "batch #n"]
+    top: Int[Array, "batch #n exits"]  # its distances
+    registers: Int[Array, "batch #n registers"] | None
 
 
 def _repeated(
-    times: int, stage: Callable[[Any, tuple[Array, ...]], tuple[Array, ...]], carry: tuple[Array, ...]
-) -> tuple[Array, ...]:
+    times: int, stage: Callable[[Any, Carry], Carry], carry: Carry
+) -> Carry:
     if times > _MAX_UNROLLED:
         return lax.fori_loop(np.int32(0), np.int32(times), stage, carry)
     for index in range(times):

@@ -54,8 +54,14 @@ class HostTable:
 
     @functools.cached_property
     def entries(self) -> int:
-        """The pairs of a state and a class, with a move or without."""
-        return int(self.classes.take(self.part).sum())
+        return int(self.row_widths.sum())
+
+    @functools.cached_property
+    def row_widths(self) -> Int[np.ndarray, "states"]:
+        """The classes of each state that has moves. The others can share a row with `DEAD`."""
+        widths = self.classes.take(self.part) * (self.row_lengths > 0)
+        widths[DEAD] = self.classes.max()
+        return widths
 
     @functools.cached_property
     def row_lengths(self) -> Int[np.ndarray, "states"]:

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Integer, Shaped
 
-from jfsm._errors import Error, UnsupportedError
+from jfsm._errors import Error
 from jfsm._tracing import is_traced
 from jfsm.tokens import file_format
-from jfsm.tokens.frames import Frames, Stack, empty_stack
+from jfsm.tokens.frames import Frames, Room, Stack, empty_stack
 from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, HostTable
 from jfsm.tokens.layouts import LAYOUTS, DenseRows, Layout, best_layout
 from jfsm.tokens.layouts.layout import padded
+from jfsm.tokens.unrolling import without_stack
 from jfsm.tokens.vocabulary import Vocabulary
 
 
@@ -49,8 +50,8 @@ class TokenFSM:
     _vocab_size: int = dataclasses.field(metadata={"static": True})
     _eos_ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     _frames: Frames | None = None  # of a grammar
-    # The levels and exits of its stacks, which may be more than its frames need.
-    _room: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
+    # The sizes of its stacks, which may be more than its frames need.
+    _room: Room | None = dataclasses.field(default=None, metadata={"static": True})
 
     def init(self, batch_size: int) -> State:
         """The state of `batch_size` rows before their first token."""
@@ -58,7 +59,7 @@ class TokenFSM:
         if self._rows not in (None, batch_size):
             raise Error(f"This table has a constraint for each of {self._rows} rows, not {batch_size}.")
         return State(
-            jnp.full(batch_size, self.start, jnp.int32), self._room and empty_stack(batch_size, *self._room)
+            jnp.full(batch_size, self.start, jnp.int32), self._room and empty_stack(batch_size, self._room)
         )
 
     def allowed(
@@ -95,7 +96,7 @@ class TokenFSM:
     def distance(self, state: State) -> Int[Array, "*batch"]:
         """The fewest tokens from each row to a match: 0 when accepting, and the largest int32 when dead.
 
-        A grammar's may be too many, since it counts a token for each bracket that is to be closed.
+        With a stack it may be too many, since it counts a token for each bracket that is to be closed.
         """
         self._position(state)
         return _distance(self, state)
@@ -110,14 +111,16 @@ class TokenFSM:
         return jnp.full_like(states, NO_ITEM) if self._item is None else _at(self._item, states)
 
     def dense(self) -> "TokenFSM":
-        """The same constraint with one column per token, which has `.next_state` and `.allow`."""
+        """The same constraint with one column per token, which has `.next_state` and `.allow`.
+
+        It has a state for each count and each set of keys, so a large schema may be past the limits.
+        """
         if isinstance(self._layout, DenseRows):
             return self
+        table = self._to_host("dense")
         if self._frames is not None:
-            raise UnsupportedError(
-                "A grammar's table has no dense form: where a token leads depends on the stack."
-            )
-        return self._from_host(self._to_host("dense"), self._token_digest, self._eos_ids, DenseRows)
+            table = without_stack(table, self.init(self._rows or 1), functools.partial(_moved, self))
+        return self._from_host(table, self._token_digest, self._eos_ids, DenseRows)
 
     def __getitem__(self, index: int | slice | Sequence[int] | Int[ArrayLike, "*rows"]) -> "TokenFSM":
         """Of a stack: the constraint at an index, or one for each row by an array of them or a slice.
@@ -198,7 +201,7 @@ class TokenFSM:
     def _position(self, state: State) -> Int[Array, "*batch"]:
         if not isinstance(state, State):
             raise Error(f"Expected a state from `init` or `advance`, not {type(state).__name__}.")
-        if self._frames and (state.stack is None or state.stack.distances.shape[-1] < self._frames.room[1]):
+        if self._frames and (state.stack is None or not self._frames.fits(state.stack)):
             raise Error("This state is another table's. Get one from this table's `init`.")
         return state.position
 
@@ -262,7 +265,7 @@ def with_eos_ids(table: TokenFSM, eos_ids: tuple[int, ...]) -> TokenFSM:
 def with_equal_states(tables: Sequence[TokenFSM]) -> list[TokenFSM]:
     """The same tables, with states of one shape: each has a stack that is large enough for any."""
     rooms = [table._room for table in tables if table._room]
-    room = (max(levels for levels, _ in rooms), max(exits for _, exits in rooms)) if rooms else None
+    room = Room(*map(max, zip(*rooms, strict=True))) if rooms else None
     return [table if table._room == room else dataclasses.replace(table, _room=room) for table in tables]
 
 
@@ -326,9 +329,20 @@ def _advance(table: TokenFSM, state: State, ids: Integer[Array, "*batch"]) -> St
     rows, stack = _in_one_axis(state)
     ends = is_among(ids.ravel(), table._eos_ids) & _accepting(table, rows)
     following = jnp.where(ends, ENDED, table._next(rows, ids.ravel()))
-    if table._frames and stack:
-        following, stack = table._frames.entered(following, stack)
-    return jax.tree.map(lambda new, old: new.reshape(old.shape), State(following, stack), state)
+    after = _entered(table, State(rows, stack), ids.ravel(), following)
+    return jax.tree.map(lambda new, old: new.reshape(old.shape), after, state)
+
+
+@jax.jit
+def _moved(table: TokenFSM, state: State, ids: Integer[Array, "batch"]) -> State:
+    """As `_advance`, by the tokens' moves alone."""
+    return _entered(table, state, ids, table._next(state.position, ids))
+
+
+def _entered(table: TokenFSM, state: State, ids: Integer[Array, "batch"], targets: Int[Array, "batch"]) -> State:
+    if table._frames and state.stack:
+        return State(*table._frames.entered(state.position, ids, targets, state.stack))
+    return State(targets, state.stack)
 
 
 @jax.jit

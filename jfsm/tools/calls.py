@@ -1,44 +1,54 @@
 """`tool_calls`, and the constraint that it returns."""
 
-import dataclasses
-import functools
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from jfsm._errors import Error, UnsatisfiableError, UnsupportedError, raised_by
-from jfsm.automata import Automaton, as_built, for_tokens, regex, special_names
+from jfsm.automata import for_tokens
 from jfsm.automata.automaton import Text
-from jfsm.automata.core import charset
-from jfsm.automata.core.budget import collector_paused, showing_progress
-from jfsm.automata.core.dfa import DFA
-from jfsm.automata.display.explaining import LiveStates, explain
-from jfsm.schema import SchemaOptions, schema_automaton
+from jfsm.automata.core import specials
+from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
+from jfsm.automata.display.explaining import explain, is_match
+from jfsm.grammars import FoldedAutomaton, of_value, pushdown_of
+from jfsm.grammars.machine.running import CarefulRunner, Runner
+from jfsm.grammars.values.forms import Value
+from jfsm.grammars.values.notation import json_notation
+from jfsm.schema import Documents, SchemaOptions, documents_of, left_out
 from jfsm.tokens import Vocabulary, VocabularyLike, named_ids, to_vocabulary
 from jfsm.tools.declarations import Tool, ToolLike, read_tools
 from jfsm.tools.formats import FORMATS, Format
 from jfsm.tools.messages import follower_of, read_message
+from jfsm.tools.notations import check_writable
 from jfsm.tools.probing import format_of
 from jfsm.tools.tags import Marks, tags_of
-from jfsm.tools.turn import TurnRules, opening_of, turn_dfa
+from jfsm.tools.turn import TurnRules, opening_of, turn_grammar
 
 _CHOICES = ("auto", "required", "none")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ToolCalls(Automaton):
+class ToolCalls(FoldedAutomaton):
     """The turns that an assistant may write. In `accepts` and `explain`, a tag's name stands for its token.
 
     Attributes:
         tools: The tools' declarations, as a chat template takes them.
     """
 
-    tools: list[dict[str, Any]]
-    _format: Format
-    _tokens: tuple[str, ...] | None  # the tags that are tokens, or None if each vocabulary is to say
-    _schemas: dict[str, DFA]
-    _rules: TurnRules
+    def __init__(
+        self,
+        tools: list[dict[str, Any]],
+        format: Format,
+        tokens: tuple[str, ...] | None,
+        schemas: dict[str, Documents],
+        rules: TurnRules,
+    ) -> None:
+        """`tokens` are the tags that are tokens, or None if each vocabulary is to say."""
+        grammar, self._omissions = turn_grammar(format, tokens or (), schemas, rules)
+        super().__init__(grammar)
+        self.tools, self._format, self._tokens, self._schemas, self._rules = tools, format, tokens, schemas, rules
+        self._by_tokens: dict[tuple[str, ...], ToolCalls] = {}
+        self._runners: dict[str, Runner] = {}
 
     def _symbols(self, method: str, text: Text) -> list[int]:
         marks = Marks(self._tokens or ())
@@ -48,13 +58,17 @@ class ToolCalls(Automaton):
         if self._tokens is not None or not (tokens := tuple(filter(is_token, tags_of(self._format)))):
             return self
         if tokens not in self._by_tokens:
-            dfa = turn_dfa(self._format, tokens, self._schemas, self._rules)
-            self._by_tokens[tokens] = dataclasses.replace(self, _built=dfa, _tokens=tokens)
+            self._by_tokens[tokens] = ToolCalls(self.tools, self._format, tokens, self._schemas, self._rules)
         return self._by_tokens[tokens]
 
-    @functools.cached_property
-    def _by_tokens(self) -> dict[tuple[str, ...], "ToolCalls"]:
-        return {}
+    def _runner(self, name: str) -> Runner:
+        """Of a tool's arguments as compact JSON."""
+        if name not in self._runners:
+            value, is_recursive, _ = self._schemas[name]
+            pushdown = pushdown_of(of_value(value, json_notation(("",)), is_recursive, Budget())[0])
+            assert pushdown
+            self._runners[name] = Runner(pushdown)
+        return self._runners[name]
 
 
 def tool_calls(
@@ -68,7 +82,7 @@ def tool_calls(
     chat_options: Mapping[str, Any] | None = None,
     dialect: Literal["json-schema", "openapi"] | None = None,
     additional_properties: bool = False,
-    key_order: Literal["declared", "any"] = "declared",
+    key_order: Literal["required", "any", "declared"] = "any",
     max_depth: int | None = None,
     max_free_depth: int | None = None,
     max_length: int | None = None,
@@ -76,7 +90,8 @@ def tool_calls(
 ) -> ToolCalls:
     """One turn of an assistant, whose calls are valid and in the model's own format.
 
-    `generation.parse` turns it into a message. The options from `dialect` on are those of `json_schema`.
+    `generation.parse` turns it into a message. The options from `dialect` on are those of `json_schema`,
+    but arguments may come in any order unless `key_order` says otherwise.
 
     Args:
         tools: Declarations, Pydantic models or other record types, and functions with type annotations.
@@ -101,31 +116,21 @@ def tool_calls(
     known = read_tools(tools)
     chosen, rules = _read_rules(known, choice, max_calls, text_with_calls, thinking)
     found, tokens = _read_format(format, chat_options)
-    whitespace = "default" if found.spaced and found.arguments is None else "compact"
     bounds = max_depth, max_free_depth, max_length, max_items
-    options = SchemaOptions(
-        dialect,
-        additional_properties,
-        key_order,
-        whitespace,
-        *bounds,
-        always_spaces=whitespace == "default",
-        sorts_keys=found.sorts_keys,
-    )
+    options = SchemaOptions(dialect, additional_properties, key_order, "compact", *bounds, sorts_keys=found.sorts_keys)
     schemas = {}
     with showing_progress("reading the tools"), collector_paused():
         for tool in chosen:
             with raised_by(f"Tool {tool.name!r}"):
                 _check_name(tool.name, found)
-                automaton, notices = schema_automaton(tool.schema, options)
-                schemas[tool.name] = _objects_of(automaton)
-            for notice in notices:
+                schemas[tool.name] = _objects_of(documents_of(tool.schema, options))
+                check_writable(schemas[tool.name].value, found)
+            for notice in schemas[tool.name].notices:
                 warnings.warn(f"Tool {tool.name!r}: {notice}", stacklevel=2)
-        dfa = turn_dfa(found, tokens or (), schemas, rules)
-    declarations = [tool.declaration for tool in known.values()]
-    return ToolCalls(
-        dfa, False, tools=declarations, _format=found, _tokens=tokens, _schemas=schemas, _rules=rules
-    )
+        calls = ToolCalls([tool.declaration for tool in known.values()], found, tokens, schemas, rules)
+    for notice in left_out(calls._omissions):
+        warnings.warn(notice, stacklevel=2)
+    return calls
 
 
 def _read_rules(
@@ -180,13 +185,10 @@ def _check_name(name: str, format: Format) -> None:
         raise UnsupportedError(f"Its name holds {bad[0]!r}, which this format cannot write there.")
 
 
-def _objects_of(automaton: Automaton) -> DFA:
-    dfa = as_built(automaton)
-    if dfa.states and any(dfa.charsets[label] != charset.single("{") for label, _ in dfa.edges(0)):
-        dfa = as_built(automaton & regex(r"(?s)\{.*"))
-    if not dfa.accepting.any():
+def _objects_of(documents: Documents) -> Documents:
+    if not documents.value.objects:
         raise UnsatisfiableError("Arguments are an object, and no object is valid under its schema.")
-    return dfa
+    return documents._replace(value=Value(objects=documents.value.objects))
 
 
 def message_parser(
@@ -195,9 +197,10 @@ def message_parser(
     """A function from a row's text and thinking to its message, and how that text must write each tag."""
     ids = named_ids(vocabulary)
     bound = for_tokens(calls, ids.__contains__)
-    assert isinstance(bound, ToolCalls)
+    pushdown = pushdown_of(bound)
+    assert isinstance(bound, ToolCalls) and pushdown  # noqa: PT018
     # A tag that has bytes is text wherever the automaton does not name it.
-    named = set(special_names(bound))
+    named = set(map(specials.name_of, pushdown.specials))
     tokens = [
         tag for tag in bound._tokens or () if tag in ids and (tag in named or not vocabulary.tokens[ids[tag]])
     ]
@@ -212,8 +215,8 @@ def message_parser(
             if end in marks.of.values() and not (thinks and thinking.prompt == "opens"):
                 text = text.removeprefix(start + end).removeprefix(end)
             thought = thought.lstrip().removeprefix(thinking.start.lstrip())
-        if not as_built(bound).accepts(symbols := marks.symbols(text)):
-            raise Error(explain(LiveStates(as_built(bound)), symbols).removesuffix("."))
-        return read_message(text, thought, format, opening, bound._schemas, thinks)
+        if not is_match(Runner(pushdown), symbols := marks.symbols(text)):
+            raise Error(explain(CarefulRunner(pushdown), symbols).removesuffix("."))
+        return read_message(text, thought, format, opening, bound._runner, thinks)
 
     return parse, {ids[tag]: mark for tag, mark in marks.of.items()}

@@ -3,16 +3,16 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
-from jfsm.automata.core.dfa import DFA
+from jfsm.grammars.machine.running import Runner
 from jfsm.tools.formats import ID, ID_PATTERN, Format
 from jfsm.tools.values import read_arguments
 
 
 def read_message(
-    text: str, earlier_thought: str, format: Format, opening: str, schemas: Mapping[str, DFA], thinks: bool
+    text: str, earlier_thought: str, format: Format, opening: str, schemas: Callable[[str], Runner], thinks: bool
 ) -> dict[str, Any]:
     """`text`, `format` and `opening` have their tokens marked. `earlier_thought` is that of `think_until`."""
     message: dict[str, Any] = {"role": "assistant"}
@@ -45,7 +45,7 @@ def follower_of(format: Format, name_end: str) -> str:
 
 
 def _read_calls(
-    text: str, head: re.Match[str] | None, name_end: str, format: Format, schemas: Mapping[str, DFA]
+    text: str, head: re.Match[str] | None, name_end: str, format: Format, schemas: Callable[[str], Runner]
 ) -> tuple[list[dict[str, Any]], int]:
     """With where they end."""
     calls: list[dict[str, Any]] = []
@@ -58,7 +58,7 @@ def _read_calls(
             arguments, at = json.JSONDecoder().raw_decode(text, middle.end())
         else:
             arguments, at = read_arguments(
-                text, middle.end(), format.arguments, format.spaced, schemas[name[0]]
+                text, middle.end(), format.arguments, format.spaced, schemas(name[0])
             )
         tail = _match(format.call_end, text, at)
         assert tail, "The automaton has accepted this text."

@@ -41,7 +41,7 @@ class Marks:
 
     def __init__(self, tokens: tuple[str, ...]) -> None:
         self.of = {name: chr(_FIRST_MARK + index) for index, name in enumerate(tokens)}
-        self._symbols = {mark: specials.symbol_of(name) for name, mark in self.of.items()}
+        self.symbol_of = {mark: specials.symbol_of(name) for name, mark in self.of.items()}
         self._names = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
     def text(self, text: str) -> str:
@@ -51,13 +51,13 @@ class Marks:
         return jax.tree.map(lambda leaf: self.text(leaf) if isinstance(leaf, str) else leaf, format)
 
     def symbols(self, marked: str) -> list[int]:
-        return [self._symbols.get(character) or ord(character) for character in marked]
+        return [self.symbol_of.get(character) or ord(character) for character in marked]
 
     def node(self, marked: str) -> Node:
         parts = _MARK.split(marked)
         if len(parts) == 1:
             return marked
-        symbols = self._symbols
+        symbols = self.symbol_of
         return Concat(
             tuple(Chars(specials.of([symbols[part]])) if part in symbols else part for part in parts)
         )

@@ -1,4 +1,4 @@
-"""The automaton of an assistant's turn."""
+"""The grammar of an assistant's turn."""
 
 import functools
 import operator
@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jfsm._errors import UnsupportedError, raised_by
+from jfsm._errors import UnsupportedError
 from jfsm.automata import Automaton, literal, regex, special, to_dfa, until
 from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.algorithms.splice import Ambiguous, spliced
@@ -14,8 +14,12 @@ from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Chars, Concat, Either, Node
+from jfsm.grammars import Grammar, around_values, new_hole
+from jfsm.grammars.values.states import Overlap
+from jfsm.grammars.values.writer import Hole
+from jfsm.schema import Documents
 from jfsm.tools.formats import ID, ID_PATTERN, Format
-from jfsm.tools.rewriting import rewritten
+from jfsm.tools.notations import notation_of
 from jfsm.tools.tags import Marks, atoms, tags_in
 
 
@@ -29,27 +33,27 @@ class TurnRules(NamedTuple):
     thinking: bool
 
 
-def turn_dfa(format: Format, tokens: tuple[str, ...], schemas: Mapping[str, DFA], rules: TurnRules) -> DFA:
-    """The frame of a turn is small, and has holes into which the calls are copied."""
-    frame, marks = _frame(format, tokens, rules), Marks(tokens)
+def turn_grammar(
+    format: Format, tokens: tuple[str, ...], schemas: Mapping[str, Documents], rules: TurnRules
+) -> tuple[Grammar, list[str]]:
+    """With what it leaves out. The frame of a turn has a hole for the calls, and each call for its arguments."""
+    frame, marks, budget = _frame(format, tokens, rules), Marks(tokens), Budget()
     if not rules.may_call:
-        return frame
-    marked, holes = marks.format(format), dict[str, int]()
-    arguments: dict[int, DFA] = {}
-    for name, schema in schemas.items():
-        holes[name] = hole = specials.symbol_of(ID + schema.fingerprint)
-        if hole not in arguments:
-            with raised_by(f"Tool {name!r}"):
-                arguments[hole] = _arguments(schema, marked, marks)
-    calls = {}
+        return around_values(frame, {}, budget)
+    marked = marks.format(format)
     try:
+        notation, symbols = notation_of(marked, marks), {name: new_hole() for name in schemas}
+        holes = {
+            symbols[name]: Hole(value, notation, is_recursive, f"Tool {name!r}")
+            for name, (value, is_recursive, _) in schemas.items()
+        }
+        calls = {}
         for index, (_, name_end) in enumerate(marked.heads):
             after_name = _node(name_end, marks)
-            heads = (Concat((name, after_name, Chars(specials.of([hole])))) for name, hole in holes.items())
-            names = determinize(Either(tuple(heads)), Budget())
-            calls[specials.symbol_of(f"{ID}{index}")] = spliced(names, arguments, Budget())
-        return spliced(frame, calls, Budget())
-    except Ambiguous:
+            heads = (Concat((name, after_name, Chars(specials.of([hole])))) for name, hole in symbols.items())
+            calls[specials.symbol_of(f"{ID}{index}")] = determinize(Either(tuple(heads)), budget)
+        return around_values(spliced(frame, calls, budget), holes, budget)
+    except (Ambiguous, Overlap):
         raise UnsupportedError("In this format it is not clear where a call begins or ends.") from None
 
 
@@ -57,15 +61,6 @@ def opening_of(format: Format) -> str:
     """What tells the calls from the text before them: their first tag, or else all that precedes a name."""
     first = atoms(format.start, format.more_tags)[0]
     return first if len(first) > 1 else format.start.partition(ID)[0]
-
-
-def _arguments(schema: DFA, marked: Format, marks: Marks) -> DFA:
-    if marked.arguments is None:
-        return schema
-    dfa = rewritten(schema, marked.arguments, marked.spaced, marks, Budget())
-    if not dfa.states:
-        raise UnsupportedError("All its valid arguments hold what closes a value in this format.")
-    return dfa
 
 
 def _node(marked: str, marks: Marks) -> Node:

@@ -1,4 +1,4 @@
-"""Reads arguments that are not one JSON object, as compact JSON. It undoes `rewriting`."""
+"""Reads arguments that are not one JSON object, as compact JSON. It undoes their notation."""
 
 import ast
 import json
@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jfsm.automata.core.dfa import DFA
-from jfsm.schema.write.scalar_writer import dumps
-from jfsm.tools.formats import JSON_WORDS, PYTHON_WORDS, Arguments
-from jfsm.tools.tags import atoms, common_start
+from jfsm.grammars.machine.running import Runner
+from jfsm.grammars.values.notation import JSON_STRING
+from jfsm.tools.formats import Arguments
+from jfsm.tools.notations import closer_of, quotes_of, words_of
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"')
@@ -19,47 +19,29 @@ _CLOSERS = {"[": "]", "{": "}"}
 Reading = tuple[str, int]  # some JSON, and where its spelling ends
 
 
-def closer_of(form: Arguments) -> tuple[str, str]:
-    """What ends a string without escapes: white space, and then a tag or a character that it cannot hold."""
-    closer = form.quote or common_start(form.next_key, form.end)
-    rest = closer.lstrip() or closer
-    return closer.removesuffix(rest), "".join(atoms(rest)[:1])
-
-
-def quotes_of(form: Arguments, is_nested: bool) -> list[tuple[str, bool]]:
-    """The ways to write a string: a quote, and whether a backslash escapes."""
-    if is_nested and form.nested != "bare":
-        return [('"', True), ("'", True)][: 1 + (form.nested == "python")]
-    return [(form.quote, form.escapes), *[('"', True)] * (form.quote == "'")]
-
-
-def words_of(form: Arguments, is_nested: bool) -> dict[str, str]:
-    """By their spelling. Where strings have no quotes, a second spelling would be taken from them."""
-    words = dict(zip(JSON_WORDS if is_nested else form.words, JSON_WORDS, strict=True))
-    if form.nested != "json" and (is_nested or form.quote):
-        words = dict(zip(JSON_WORDS + PYTHON_WORDS, JSON_WORDS * 2, strict=True)) | words
-    return words
-
-
-def read_arguments(text: str, at: int, form: Arguments, spaced: bool, schema: DFA) -> tuple[Any, int]:
+def read_arguments(text: str, at: int, form: Arguments, spaced: bool, schema: Runner) -> tuple[Any, int]:
     """With where they end. A bare `5` may be a number or a string, and `schema` says which."""
-    if text.startswith(form.none, at) and schema.accepts("{}"):
+    if text.startswith(form.none, at) and schema.after_text(schema.start(), "{}"):
         return {}, at + len(form.none)
-    paths, seen = [(at + len(form.first_key), schema.after(0, "{"), "{")], set()
+    paths, seen = [(at + len(form.first_key), schema.after_text(schema.start(), "{"), "{")], set()
     while paths:
         at, state, written = paths.pop()
         if state is None or (at, state) in seen or (key_end := text.find(form.key_end, at)) < 0:
             continue
         seen.add((at, state))
-        key, further = dumps(text[at:key_end]) + ":", []
+        key, further = _quoted(text[at:key_end]) + ":", []
         for value, end in readings(text, key_end + len(form.key_end), form, spaced):
-            if text.startswith(form.end, end) and schema.after(state, key + value + "}") is not None:
+            if text.startswith(form.end, end) and schema.after_text(state, key + value + "}") is not None:
                 return json.loads(written + key + value + "}"), end + len(form.end)
             if text.startswith(form.next_key, end):
                 member = key + value + ","
-                further.append((end + len(form.next_key), schema.after(state, member), written + member))
+                further.append((end + len(form.next_key), schema.after_text(state, member), written + member))
         paths += reversed(further)
     raise ValueError("no reading of the arguments fits their schema")
+
+
+def _quoted(text: str) -> str:
+    return f'"{JSON_STRING.spelled(text)}'
 
 
 def readings(text: str, at: int, form: Arguments, spaced: bool) -> Iterator[Reading]:
@@ -80,9 +62,9 @@ def _string(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | N
         if not escapes and text.startswith(quote, at):
             space, closer = closer_of(form)
             if (end := text.find(space + closer, at + len(quote))) >= 0:
-                return dumps(text[at + len(quote) : end]), end + len(quote)
+                return _quoted(text[at + len(quote) : end]), end + len(quote)
         elif escapes and (found := (_JSON_STRING if quote == '"' else _PYTHON_STRING).match(text, at)):
-            return found[0] if quote == '"' else dumps(ast.literal_eval(found[0])), found.end()
+            return found[0] if quote == '"' else _quoted(ast.literal_eval(found[0])), found.end()
     return None
 
 
@@ -99,7 +81,7 @@ def _container(text: str, at: int, form: Arguments, spaced: bool) -> Reading | N
         if closers and character == closers[-1]:
             closers.pop()
         elif is_key and form.nested == "bare":
-            reading = (dumps(text[at:end]), end) if (end := text.find(":", at)) >= 0 else None
+            reading = (_quoted(text[at:end]), end) if (end := text.find(":", at)) >= 0 else None
         elif character in _CLOSERS:
             closers.append(_CLOSERS[character])
         elif character in (",", ":"):

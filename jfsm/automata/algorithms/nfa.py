@@ -8,7 +8,7 @@ from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import DFA
-from jfsm.automata.core.tree import Both, Chars, Concat, DFAState, Either, Look, Node, Ref, Repeat, Without
+from jfsm.automata.core.tree import Chars, Concat, Either, Look, Node, Repeat, Without
 
 ACCEPT = 0
 
@@ -23,8 +23,7 @@ class NFA:
 
     def __init__(self, budget: Budget, determinize: Callable[[Node, Budget], DFA]) -> None:
         self.budget = budget
-        self._determinize = determinize  # for the sides of `Both` and `Without`, which have no NFA
-        self._refs: dict[tuple[Ref, int], int] = {}
+        self._determinize = determinize  # for the sides of `Without`, which has no NFA
         self.moves: list[list[tuple[CharSet, int]]] = [[]]
         self.epsilons: list[list[int]] = [[]]  # edges that take no character
         self.lookarounds: dict[int, Look] = {}  # what must hold to take a state's epsilon edges
@@ -61,17 +60,9 @@ class NFA:
             return self._repeat(node, then)
         if isinstance(node, DFA):
             return self._embed(node, then)
-        if isinstance(node, DFAState):
-            return self._embed(node.dfa, then) + node.state
-        if isinstance(node, Both | Without):
-            combine = algebra.intersection if isinstance(node, Both) else algebra.difference
+        if isinstance(node, Without):
             left, right = (self._determinize(side, self.budget) for side in (node.left, node.right))
-            return self._embed(combine(left, right, self.budget), then)
-        if isinstance(node, Ref):
-            if (node, then) not in self._refs:
-                loop = self._refs[node, then] = self.state()
-                self.epsilons[loop].append(self.add(node.target, then))
-            return self._refs[node, then]
+            return self._embed(algebra.difference(left, right, self.budget), then)
         lookaround = self.state(epsilons=[then])
         self.lookarounds[lookaround] = node
         return lookaround

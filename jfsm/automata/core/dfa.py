@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Int
+from numpy.typing import ArrayLike
 
 from jfsm.automata.core import specials
 from jfsm.automata.core.charset import LAST, CharSet
@@ -27,7 +28,7 @@ class DFA:
     - States are numbered breadth first.
     - A state has one edge per target, in order of their lowest characters.
 
-    `determinize_by_derivatives`, `spliced` and grammars make DFAs that are not. `minimized` puts them in it.
+    `spliced` and grammars make DFAs that are not. `minimized` puts them in it.
     """
 
     charsets: tuple[CharSet, ...]  # in order of first use
@@ -94,10 +95,10 @@ class DFA:
 
 def packed_dfa(
     charsets: Iterable[CharSet],
-    offsets: list[int],
-    label: list[int],
-    target: list[int],
-    accepting: list[bool],
+    offsets: ArrayLike,
+    label: ArrayLike,
+    target: ArrayLike,
+    accepting: ArrayLike,
 ) -> DFA:
     arrays = [np.array(part, np.int32) for part in (offsets, label, target)] + [np.array(accepting, bool)]
     for array in arrays:

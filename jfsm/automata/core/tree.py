@@ -1,7 +1,7 @@
-"""The syntax tree of a language. Patterns, numbers and JSON documents are all written in it.
+"""The syntax tree of a language. Patterns, numbers and the rules of grammars are all written in it.
 
 Nodes compare by identity, and one node may stand in several places. A `str` is a node that matches itself,
-and a finished `DFA` is one too. No node changes once it is made, except that a `Ref` gets its target.
+and a finished `DFA` is one too. No node changes once it is made.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from typing import TypeAlias
 from jfsm.automata.core.charset import ANY, CharSet
 from jfsm.automata.core.dfa import DFA
 
-# A large schema has a node for each character of its keys, and frozen classes are slower to make.
+# A large pattern has a node for each of its characters, and frozen classes are slower to make.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -19,14 +19,6 @@ class Chars:
     """One character from a set."""
 
     chars: CharSet
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class DFAState:
-    """What a DFA accepts from one of its states on."""
-
-    dfa: DFA
-    state: int
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -44,16 +36,8 @@ class Either:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Both:
-    """What both sides match. A lookaround in a side sees only the text that the side matches."""
-
-    left: "Node"
-    right: "Node"
-
-
-@dataclasses.dataclass(eq=False, slots=True)
 class Without:
-    """What `left` matches and `right` does not. Lookarounds see what they do in `Both`."""
+    """What `left` matches and `right` does not. A lookaround in a side sees only the text of that side."""
 
     left: "Node"
     right: "Node"
@@ -81,17 +65,7 @@ class Look:
     negated: bool = False
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Ref:
-    """Stands for a node that is made later, which is how loops are written.
-
-    Within its own target it may only come last, so that the language stays regular.
-    """
-
-    target: "Node"
-
-
-Node: TypeAlias = str | DFA | Chars | DFAState | Concat | Either | Both | Without | Repeat | Look | Ref
+Node: TypeAlias = str | DFA | Chars | Concat | Either | Without | Repeat | Look
 
 
 class _Nothing(Either):

@@ -33,7 +33,7 @@ def as_class(chars: CharSet, max_ranges: int) -> str:
 
 
 def single_character(chars: CharSet) -> str | None:
-    low, high = min(chars)
+    low, high = min(chars, default=(0, 1))
     return chr(low) if len(chars) == 1 and low == high <= charset.LAST else None
 
 

@@ -34,6 +34,11 @@ def longest_prefix(recogniser: Recogniser, text: Sequence[int]) -> tuple[Any, in
     return state, len(text)
 
 
+def is_match(recogniser: Recogniser, text: Sequence[int]) -> bool:
+    state, length = longest_prefix(recogniser, text)
+    return state is not None and length == len(text) and recogniser.accepts(state)
+
+
 def explain(recogniser: Recogniser, text: Sequence[int]) -> str:
     state, index = longest_prefix(recogniser, text)
     if state is None:

@@ -10,7 +10,7 @@ from jfsm._errors import LimitError, UnsatisfiableError
 from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import CharSet
-from jfsm.automata.core.dfa import DFA, packed_dfa
+from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import NOTHING, Chars, Concat, Node, Repeat, Without
 from jfsm.grammars.rules import symbols
 from jfsm.grammars.rules.boxes import extract_boxes
@@ -97,12 +97,6 @@ def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network,
     return Network(root, rules, dict(terminals), frozenset(syntax.ignored)), notices
 
 
-@functools.lru_cache(maxsize=4096)
-def call_of(symbol: int) -> DFA:
-    """The DFA of one use of a rule."""
-    return packed_dfa([symbols.label(symbol)], [0, 1, 1], [0], [1], [False, True])
-
-
 def of_dfa(dfa: DFA) -> Network:
     return Network(0, {0: Rule("", dfa)}, {})
 
@@ -122,7 +116,7 @@ def joined(networks: Sequence[Network], join: Callable[..., Node], budget: Budge
         part, edge = rules.pop(size + network.root).dfa, Chars(symbols.label(seam))
         parts.append(Concat((edge, part, edge)) if any(network.terminals.values()) else part)
         size += 1 + max(network.rules.keys() | network.terminals.keys())
-    name = next(filter(None, (network.rules[network.root].name for network in networks)))
+    name = next(filter(None, (network.rules[network.root].name for network in networks)), "root")
     rules[root] = Rule(name, determinize(join(*parts), budget))
     return Network(root, rules, terminals, frozenset(ignored))
 

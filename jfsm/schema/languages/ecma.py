@@ -26,7 +26,7 @@ from jfsm.automata.core.tree import (
     word_boundary,
 )
 from jfsm.automata.frontends.unicode_sets import PROPERTY, PROPERTY_WORK, in_any_case, with_property
-from jfsm.schema.languages.cache import cached_dfa
+from jfsm.automata.core.cache import cached
 
 _MAX_NESTING = 100
 
@@ -63,7 +63,7 @@ _ESCAPE = re.compile(
 
 def search_language(pattern: str, budget: Budget) -> DFA:
     """The strings in which `pattern` is found."""
-    return cached_dfa(_search_language, pattern, budget=budget)
+    return cached(_search_language, pattern, budget=budget)
 
 
 def _search_language(pattern: str, budget: Budget) -> DFA:

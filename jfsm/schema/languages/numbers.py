@@ -15,7 +15,7 @@ from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
 from jfsm.schema.languages import numerals
-from jfsm.schema.languages.cache import cached_dfa
+from jfsm.automata.core.cache import cached
 from jfsm.schema.languages.numerals import TEN
 
 _ZERO, _ONE = Fraction(0), Fraction(1)
@@ -39,7 +39,7 @@ def number_language(
     budget: Budget,
 ) -> DFA:
     """Texts of the numbers within the bounds that are multiples of every step."""
-    return cached_dfa(_number_language, integer, lower, upper, tuple(multiple_of), budget=budget)
+    return cached(_number_language, integer, lower, upper, tuple(multiple_of), budget=budget)
 
 
 def exact_multiples(step: Fraction, budget: Budget) -> DFA:
@@ -129,7 +129,7 @@ def _signed(low: Fraction | None, high: Fraction | None, fraction: bool, budget:
     options = []
     for sign, least, most in _by_sign(low, high):
         if fraction:
-            sizes: Node = cached_dfa(_unsigned_reals, least, most, budget=budget)
+            sizes: Node = cached(_unsigned_reals, least, most, budget=budget)
         else:
             least = max(least, _ONE) if sign else least
             sizes = numerals.plain(least, _capped_digits(least, most), budget, fraction=False)
@@ -173,7 +173,7 @@ def _multiples(
     # A float that is read from a longer text is another number. That does no harm if the step is a power of
     # ten, such as 0.01, since the float's shortest text has no more decimals than the text that was read.
     if not integer and step != TEN ** -numerals.places(step):
-        multiples = algebra.intersection(multiples, cached_dfa(numerals.lossless, budget=budget), budget)
+        multiples = algebra.intersection(multiples, cached(numerals.lossless, budget=budget), budget)
     in_range = number_language(integer=integer, lower=lower, upper=upper, multiple_of=(), budget=budget)
     return algebra.intersection(in_range, multiples, budget)
 

@@ -14,7 +14,7 @@ from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA, EMPTY
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
 from jfsm.automata.frontends import strings
-from jfsm.schema.languages.cache import cached_dfa
+from jfsm.automata.core.cache import cached
 
 TEN = Fraction(10)
 FLOAT_DIGITS = 15  # a float64 gives back any decimal of this many digits
@@ -30,7 +30,7 @@ def plain(low: Fraction, high: Fraction | None, budget: Budget, *, fraction: boo
     """Every text such as `12`, or with `fraction` `12.50`, from `low` to `high` inclusive."""
     if high is not None and high < low:
         return EMPTY
-    return cached_dfa(_plain, low, high, fraction, budget=budget)
+    return cached(_plain, low, high, fraction, budget=budget)
 
 
 def scientific(low: Fraction, high: Fraction, mantissas: tuple[Fraction, Fraction], budget: Budget) -> Node:
@@ -43,7 +43,7 @@ def scientific(low: Fraction, high: Fraction, mantissas: tuple[Fraction, Fractio
         least, most = max(least, mantissas[0]), min(most, mantissas[1])
         if most < least or last < first:
             return EMPTY
-        return Concat((cached_dfa(_mantissa, least, most, budget=budget), _exponent(first, last, budget)))
+        return Concat((cached(_mantissa, least, most, budget=budget), _exponent(first, last, budget)))
 
     if high < low:
         return EMPTY

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Integer, UInt32
+from jaxtyping import Array, Bool, Int, Integer, Shaped, UInt32
 
 from jfsm._sizes import round_up
 from jfsm.tokens.host_table import HostTable, index_dtype
@@ -49,8 +49,8 @@ class ClassMap:
         )
 
     def spread(
-        self, states: Int[Array, "batch"], columns: Bool[Array, "batch columns"]
-    ) -> Bool[Array, "batch vocab"]:
+        self, states: Int[Array, "batch"], columns: Shaped[Array, "batch columns"]
+    ) -> Shaped[Array, "batch vocab"]:
         """Gives every token the value of its column."""
         if self.part is None:
             token_class, gather = self.token_class, jax.vmap(_gather, (0, None))
@@ -58,16 +58,17 @@ class ClassMap:
         else:
             token_class, gather = self.token_class[self.part[states]], jax.vmap(_gather)
             on_tpu = _by_selects if columns.shape[1] <= _MAX_SELECT_COLUMNS else gather
+        on_tpu = on_tpu if columns.dtype == bool else gather
         return lax.platform_dependent(columns, token_class, tpu=on_tpu, cuda=_by_entries, default=gather)
 
 
-def _gather(row: Bool[Array, "columns"], token_class: Integer[Array, "vocab"]) -> Bool[Array, "vocab"]:
+def _gather(row: Shaped[Array, "columns"], token_class: Integer[Array, "vocab"]) -> Shaped[Array, "vocab"]:
     return row.at[token_class].get(mode="promise_in_bounds")
 
 
 def _by_entries(
-    columns: Bool[Array, "batch columns"], token_class: Integer[Array, "*rows vocab"]
-) -> Bool[Array, "batch vocab"]:
+    columns: Shaped[Array, "batch columns"], token_class: Integer[Array, "*rows vocab"]
+) -> Shaped[Array, "batch vocab"]:
     """A gather of whole columns comes out transposed, and on a GPU the logits are transposed to match."""
     return jax.vmap(_gather)(columns, jnp.broadcast_to(token_class, (len(columns), token_class.shape[-1])))
 

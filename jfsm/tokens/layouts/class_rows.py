@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Integer
+from jaxtyping import Array, Bool, Int, Integer, Shaped
 
 from jfsm._sizes import round_up
 from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
@@ -49,8 +49,8 @@ class ClassRows:
         dtype = index_dtype(states)
         nbytes = entries * dtype.itemsize + ClassMap.nbytes_for(table, states, width) + 4 * states
         check_size(table, states, nbytes, entries)
-        lengths = table.classes[table.part]
-        row_start = np.cumsum(lengths) - lengths
+        widths = table.row_widths
+        row_start = (widths.cumsum() - widths) * (widths > 0)
         next_state: Any = np.zeros(entries, dtype)
         next_state[row_start.take(table.source) + table.move_class] = table.target
         return cls(
@@ -66,8 +66,9 @@ class ClassRows:
     def to_host(self) -> HostTable:
         states, _ = self.true_shape()
         next_state, row_start = np.asarray(self.next_state), np.asarray(self.row_start)[:states]
-        live = np.flatnonzero(next_state[: row_start[-1] + self.width])
-        source = row_start.searchsorted(live, "right") - 1
+        live = np.flatnonzero(next_state[: row_start.max() + self.width])
+        with_moves = np.flatnonzero(row_start)
+        source = with_moves[row_start[with_moves].searchsorted(live, "right") - 1]
         distance = np.asarray(self.distance)[:states]
         return HostTable(
             *self.classes.to_host(states), distance, source, live - row_start[source], next_state[live]
@@ -106,8 +107,8 @@ class ClassRows:
         return self.next_state[places]
 
     def spread(
-        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
-    ) -> Bool[Array, "batch vocab"]:
+        self, states: Int[Array, "batch"], columns: Shaped[Array, "batch first"]
+    ) -> Shaped[Array, "batch vocab"]:
         return self.classes.spread(states, columns)
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int, Integer
+from jaxtyping import Array, Bool, Int, Integer, Shaped
 
 from jfsm import _limits
 from jfsm.tokens.host_table import DEAD, ENDED, HostTable
@@ -64,6 +64,6 @@ class DenseRows:
         return self.next_state[states]
 
     def spread(
-        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
-    ) -> Bool[Array, "batch vocab"]:
+        self, states: Int[Array, "batch"], columns: Shaped[Array, "batch first"]
+    ) -> Shaped[Array, "batch vocab"]:
         return columns

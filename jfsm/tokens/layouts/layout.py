@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Int, Integer
+from jaxtyping import Array, Bool, Int, Integer, Shaped
 
 from jfsm import _limits
 from jfsm._errors import LimitError
@@ -44,15 +44,16 @@ class Layout(Protocol):
         """The next state in each of a row's first columns. A column that no token has may hold any state."""
 
     def spread(
-        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
-    ) -> Bool[Array, "batch vocab"]:
+        self, states: Int[Array, "batch"], columns: Shaped[Array, "batch first"]
+    ) -> Shaped[Array, "batch vocab"]:
         """Gives every token the value of its column."""
 
 
 def check_size(table: HostTable, states: int, nbytes: int, longest_array: int) -> None:
     """`nbytes` leaves out what any layout has for each state: a distance, a flag, an item, frames."""
     if table.frames:
-        nbytes += 8 * (2 + table.frames.returns.shape[1]) * states + 4 * table.frames.resumes.size
+        nbytes += 8 * (2 + table.frames.returns.shape[1] + 6 * bool(table.frames.registers)) * states
+        nbytes += 4 * table.frames.resumes.size
     _limits.check("max_table_bytes", nbytes + states * (5 if table.item is None else 9), "The token table")
     if longest_array > np.iinfo(np.int32).max:
         raise LimitError(f"A table of {longest_array:,} entries is past what 32-bit indices can address.")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Integer, UInt
+from jaxtyping import Array, Bool, Int, Integer, Shaped, UInt
 
 from jfsm._sizes import round_up
 from jfsm.tokens.host_table import DEAD, UNREACHABLE, HostTable, index_dtype
@@ -137,6 +137,6 @@ class PackedRows:
         return empty.at[jnp.arange(len(states))[:, None], places].set(self.target[moves], mode="drop")
 
     def spread(
-        self, states: Int[Array, "batch"], columns: Bool[Array, "batch first"]
-    ) -> Bool[Array, "batch vocab"]:
+        self, states: Int[Array, "batch"], columns: Shaped[Array, "batch first"]
+    ) -> Shaped[Array, "batch vocab"]:
         return columns if self.classes is None else self.classes.spread(states, columns)

@@ -8,12 +8,14 @@ import numpy as np
 from jaxtyping import Int, UInt64
 
 from jfsm import _limits
-from jfsm.automata import ByteDFA
+from jfsm.automata import DEAD, ByteDFA
 from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.plain_text import kinds_that_move
 
 # Most states treat most text alike, so little of it needs to be tried. A state's *quirks* are a mask. The low
-# 8 bits are its `kinds_that_move`. Each other bit says that it tells one of the letters from the usual one.
+# 7 bits are its `kinds_that_move`, and the next is `STOP`. Each other bit says that it tells one of the letters
+# from the usual one.
+STOP = 0x80  # The state has no edges here, and the caller goes on from it in another way.
 USUAL_LETTER = ord("q")  # It is rare in keys.
 LETTERS = (string.ascii_letters + " _-.").encode()
 LETTER_BITS = np.uint64(1) << np.arange(8, 64, dtype=np.uint64)
@@ -76,7 +78,46 @@ class ByteTable(NamedTuple):
         return self.quirks.take(states)
 
 
+class CountingTable(NamedTuple):
+    """A byte table whose states also count: `state + states * n` is that state after a total cost of n."""
+
+    table: ByteTable
+    counts: Int[np.ndarray, "states"]  # the cost of entering each
+    dtype: np.dtype = np.dtype(np.int32)
+
+    @property
+    def byte_class(self) -> bytes:
+        return self.table.byte_class
+
+    @property
+    def byte_classes(self) -> int:
+        return self.table.byte_classes
+
+    def after(
+        self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
+    ) -> Int[np.ndarray, "moves"]:
+        plain = states % len(self.counts)
+        return self._counted(self.table.after(byte, counts, plain), states - plain)
+
+    def after_each(
+        self, byte: Int[np.ndarray, "n"], states: Int[np.ndarray, "states"]
+    ) -> Int[np.ndarray, "n states"]:
+        return self._counted(self.table.after_each(byte, states), 0)
+
+    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+        return self.table.quirks_of(states % len(self.counts)) | np.uint64(STOP - 1)
+
+    def _counted(self, targets: np.ndarray, before: np.ndarray | int) -> np.ndarray:
+        return np.where(targets == DEAD, DEAD, before + targets + len(self.counts) * self.counts.take(targets))
+
+
 def byte_table(dfa: ByteDFA) -> ByteTable:
+    byte_class, step = byte_steps(dfa)
+    return ByteTable(byte_class, step, _quirks(byte_class, step))
+
+
+def byte_steps(dfa: ByteDFA) -> tuple[bytes, Int[np.ndarray, "byte_classes states"]]:
+    """Each byte's class, and where each class leads from each state."""
     starts_class = np.zeros(257, bool)
     starts_class[dfa.low] = starts_class[dfa.high.astype(np.intp) + 1] = True
     starts_class[0] = False
@@ -93,8 +134,7 @@ def byte_table(dfa: ByteDFA) -> ByteTable:
     step.ravel()[((byte_class + 1) * states).take(dfa.high) + dfa.source] -= target
     for previous, row in itertools.pairwise(step):  # `cumsum` would go down one column at a time
         row += previous
-    class_of = byte_class.astype(np.uint8).tobytes()
-    return ByteTable(class_of, step[:-1], _quirks(class_of, step[:-1]))
+    return byte_class.astype(np.uint8).tobytes(), step[:-1]
 
 
 def _quirks(byte_class: bytes, step: Int[np.ndarray, "byte_classes states"]) -> UInt64[np.ndarray, "states"]:

@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt8, UInt64
@@ -18,7 +19,7 @@ from jfsm import _limits
 from jfsm._progress import track
 from jfsm.automata import DEAD, START, ByteDFA
 from jfsm.tokens.host_table import index_dtype
-from jfsm.tokens.lowering.byte_table import LETTER_BITS, LETTERS, USUAL_LETTER, Steps, byte_table
+from jfsm.tokens.lowering.byte_table import LETTER_BITS, LETTERS, STOP, USUAL_LETTER, Steps, byte_table
 from jfsm.tokens.plain_text import LOWER
 from jfsm.tokens.trie import Trie
 from jfsm.tokens.vocabulary import Vocabulary
@@ -42,6 +43,16 @@ class TokenMoves:
     move_class: Int[np.ndarray, "moves"]
     source: Int[np.ndarray, "moves"]
     target: Int[np.ndarray, "moves"]
+    stopped: "Stopped | None" = None
+
+
+class Stopped(NamedTuple):
+    """The nodes of the trie whose last byte takes some state to a `STOP`."""
+
+    node: Int[np.ndarray, "nodes"]
+    map: Int[np.ndarray, "nodes"]
+    moves: Int[np.ndarray, "moves 2"]  # the sources and targets of the maps, end to end
+    counts: Int[np.ndarray, "maps"]
 
 
 def token_classes(
@@ -57,10 +68,10 @@ def token_classes(
 
 
 def token_moves(
-    steps: Steps, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf
+    steps: Steps, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf, has_stops: bool = False
 ) -> TokenMoves:
     """The moves from `origins`, which are sorted. Raises `TooManyMoves` past `max_moves`."""
-    maps = _Maps(steps, max_moves)
+    maps = _Maps(steps, max_moves, has_stops)
     first = maps.of_bytes(maps.byte_class.take(trie.symbol[1 : 1 + trie.subtrees.children[0]]), origins)
     walk = _walk_whole_levels if _counts_letters(maps, first, trie) else _walk_what_changes
     written = walk(maps, first, trie)
@@ -78,6 +89,7 @@ def token_moves(
         move_class=np.repeat(np.arange(len(used), dtype=index_dtype(len(used))), counts),
         source=moves[:, 0],
         target=moves[:, 1],
+        stopped=maps.stopped() if has_stops else None,
     )
 
 
@@ -97,9 +109,11 @@ def _walk_whole_levels(
     """The map at each rank."""
     node_map = np.zeros(len(trie.parent), np.intp)
     node_map[trie.levels[0]] = first
+    maps.note_stops(np.arange(1, 1 + len(first)), first)
     for level in track(trie.levels[1:], "sorting the tokens"):
         byte = maps.byte_class.take(trie.symbol[level])
         node_map[level] = maps.follow(node_map.take(trie.parent[level]), byte)
+        maps.note_stops(level, node_map[level])
         if not node_map[level].any():
             break
     written = np.zeros(len(trie.end_node) + 1, np.int32)
@@ -117,18 +131,19 @@ def _walk_what_changes(
     nodes, node_map = 1 + np.arange(len(first)), first
     for _ in track(trie.levels, "sorting the tokens"):
         written[tree.first_rank.take(nodes)] = node_map
+        maps.note_stops(nodes, node_map)
         may_change = (maps.kinds_that_move(node_map) & tree.kinds.take(nodes) != 0).nonzero()[0]
         if not len(may_change):
             break
         nodes = nodes.take(may_change)
         counts = tree.children.take(nodes)
-        nodes = _ranges(tree.first_child.take(nodes), counts)
+        nodes = ranges(tree.first_child.take(nodes), counts)
         byte = maps.byte_class.take(trie.symbol.take(nodes))
         node_map = maps.follow(node_map.take(may_change).repeat(counts), byte)
     return written
 
 
-def _ranges(starts: Int[np.ndarray, "ranges"], counts: Int[np.ndarray, "ranges"]) -> Int[np.ndarray, "all"]:
+def ranges(starts: Int[np.ndarray, "ranges"], counts: Int[np.ndarray, "ranges"]) -> Int[np.ndarray, "all"]:
     """`arange(start, start + count)` for each pair, end to end."""
     shifts = (starts + counts - counts.cumsum()).repeat(counts)
     shifts += np.arange(len(shifts))
@@ -152,7 +167,8 @@ class _Maps:
     dict interns it exactly, and one `join` gathers many.
     """
 
-    def __init__(self, steps: Steps, max_moves: float) -> None:
+    def __init__(self, steps: Steps, max_moves: float, has_stops: bool) -> None:
+        self._stops: list[Int[np.ndarray, "2 nodes"]] | None = [] if has_stops else None
         self._steps, self._byte_classes = steps, steps.byte_classes
         self.byte_class = np.frombuffer(steps.byte_class, np.uint8).astype(np.intp)
         self._pair = np.dtype(f"u{2 * steps.dtype.itemsize}")
@@ -187,6 +203,16 @@ class _Maps:
 
     def kinds_that_move(self, maps: Int[np.ndarray, "nodes"]) -> UInt8[np.ndarray, "nodes"]:
         return self._quirks().astype(np.uint8).take(maps)
+
+    def note_stops(self, nodes: Int[np.ndarray, "nodes"] | slice, maps: Int[np.ndarray, "nodes"]) -> None:
+        if self._stops is not None:
+            at = (self.kinds_that_move(maps) >= STOP).nonzero()[0]
+            self._stops.append(np.stack([nodes.start + at if isinstance(nodes, slice) else nodes[at], maps[at]]))
+
+    def stopped(self) -> Stopped:
+        nodes, maps = np.hstack(self._stops or ())
+        distinct, index = np.unique(maps, return_inverse=True)
+        return Stopped(nodes, index, *self.moves_of(distinct.tolist()))
 
     def follow(
         self, maps: Int[np.ndarray, "nodes"], byte: Int[np.ndarray, "nodes"]

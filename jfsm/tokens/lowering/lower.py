@@ -1,11 +1,9 @@
 """Turns an automaton over bytes into a table over tokens, on the host."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
-from scipy import sparse
 from scipy.sparse import csgraph
 
 from jfsm import _limits
@@ -14,6 +12,7 @@ from jfsm.automata import DEAD, ENDED, START, ByteDFA
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.lowering.byte_table import Steps, byte_table
 from jfsm.tokens.lowering.classes import TokenMoves, TooManyMoves, token_moves
+from jfsm.tokens.lowering.graphs import distinct_edges, graph
 from jfsm.tokens.text.special_tokens import named_id
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -28,9 +27,19 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
     """The table of the token sequences that spell what `dfa` accepts."""
     if not dfa.accepting.any():
         raise UnsatisfiableError("The constraint matches no text at all.")
+    edges = special_edges(dfa, vocabulary)
     part, moves = moves_by_part(dfa, byte_table(dfa), np.arange(START, dfa.states), vocabulary)
+    if edges:
+        moves = [_with_specials(each, edges, part == index) for index, each in enumerate(moves)]
+    return flat_table(dfa, part, moves, vocabulary)
+
+
+def flat_table(
+    dfa: ByteDFA, part: Int[np.ndarray, "states"], moves: list[TokenMoves], vocabulary: Vocabulary
+) -> HostTable:
+    """For an automaton without a stack, given each state's part and each part's moves."""
     source, move_class, target = joined_moves(moves)
-    distance = _distances(source, target, dfa.accepting)
+    distance = distances_of(source, target, dfa.accepting)
     if distance[START] == UNREACHABLE:
         raise unspellable(dfa, vocabulary)
 
@@ -62,17 +71,6 @@ def _without_dead_ends(table: HostTable) -> HostTable:
     )
 
 
-def moves_by_part(
-    dfa: ByteDFA, steps: Steps, origins: Int[np.ndarray, "origins"], vocabulary: Vocabulary
-) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
-    """Each state's part, and each part's moves from `origins`."""
-    edges = _special_edges(dfa, vocabulary)
-    part, moves = _text_moves_by_part(dfa, steps, origins, vocabulary)
-    if edges:
-        moves = [_with_specials(each, edges, part == index) for index, each in enumerate(moves)]
-    return part, moves
-
-
 def joined_moves(parts: list[TokenMoves]) -> list[Int[np.ndarray, "moves"]]:
     """The sources, the classes and the targets of all the parts."""
     return [
@@ -80,15 +78,17 @@ def joined_moves(parts: list[TokenMoves]) -> list[Int[np.ndarray, "moves"]]:
     ]
 
 
-def _text_moves_by_part(
-    dfa: ByteDFA, steps: Steps, origins: Int[np.ndarray, "origins"], vocabulary: Vocabulary
+def moves_by_part(
+    dfa: ByteDFA, steps: Steps, origins: Int[np.ndarray, "origins"], vocabulary: Vocabulary, has_stops: bool = False
 ) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
+    """Each state's part, and each part's moves from `origins`, by the tokens' bytes."""
     with contextlib.suppress(TooManyMoves):
         return np.zeros(dfa.states, int), [
-            token_moves(steps, vocabulary._trie, origins, _MAX_MOVES_IN_ONE_PART)
+            token_moves(steps, vocabulary._trie, origins, _MAX_MOVES_IN_ONE_PART, has_stops)
         ]
     part = _parts(dfa)
-    moves = [token_moves(steps, vocabulary._trie, origins[part[origins] == n]) for n in range(part.max() + 1)]
+    groups = [origins[part[origins] == number] for number in range(part.max() + 1)]
+    moves = [token_moves(steps, vocabulary._trie, group, has_stops=has_stops) for group in groups]
     _limits.check(
         "max_table_bytes", 8 * sum(len(each.source) for each in moves), "The memory to build the token table"
     )
@@ -116,7 +116,7 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
     return group
 
 
-def _special_edges(dfa: ByteDFA, vocabulary: Vocabulary) -> Edges:
+def special_edges(dfa: ByteDFA, vocabulary: Vocabulary) -> Edges:
     """Those of the tokens that the automaton names."""
     edges = {named_id(vocabulary, name): pairs for name, pairs in dfa.specials.items()}
     for (name, (_, targets)), id_ in zip(dfa.specials.items(), edges, strict=True):
@@ -152,24 +152,13 @@ def _with_specials(moves: TokenMoves, edges: Edges, in_part: Bool[np.ndarray, "s
     )
 
 
-def _distances(
+def distances_of(
     source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"], accepting: Bool[np.ndarray, "states"]
 ) -> Int[np.ndarray, "states"]:
     """The fewest tokens from each state to a match."""
-    backwards = _graph(target, source, len(accepting))
+    backwards = graph(*distinct_edges(target, source, len(accepting)), 1.0, len(accepting))
     distance = csgraph.dijkstra(backwards, indices=np.flatnonzero(accepting), min_only=True)
     return distance.clip(max=UNREACHABLE).astype(np.int32)
-
-
-def _graph(tail: Int[np.ndarray, "edges"], head: Int[np.ndarray, "edges"], nodes: int) -> sparse.csr_array:
-    """Many classes join the same two states, and sorting numbers drops the repeats sooner than SciPy does."""
-    dtype: Any = np.uint32 if nodes < 1 << 16 else np.uint64
-    edges = tail.astype(dtype) * nodes + head.astype(dtype)
-    edges.sort()
-    edges = np.concatenate([edges[:1], edges[1:].compress(edges[1:] != edges[:-1])])
-    starts = edges.searchsorted(np.arange(nodes + 1, dtype=dtype) * nodes)
-    rows = np.ones(len(edges)), (edges % nodes).astype(np.int32), starts.astype(np.int32)
-    return sparse.csr_array(rows, (nodes, nodes))
 
 
 def unspellable(dfa: ByteDFA, vocabulary: Vocabulary) -> UnsatisfiableError:

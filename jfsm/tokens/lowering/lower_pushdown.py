@@ -1,87 +1,196 @@
-"""Turns an automaton with a stack into a table over tokens, on the host."""
+"""Turns a `Pushdown` into a table over tokens, on the host."""
 
 import bisect
+import dataclasses
 import functools
 
 import numpy as np
 from jaxtyping import Bool, Int
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from jfsm import _limits
-from jfsm._progress import track
 from jfsm.automata import DEAD, ENDED, START, from_dfa, to_byte_dfa
 from jfsm.grammars import Pushdown
-from jfsm.tokens.host_frames import FAR, NO_EXIT, HostFrames
+from jfsm.grammars.machine.pushdown import Call
+from jfsm.tokens.host_frames import FAR, HEAD, NO_EXIT, HostFrames, HostItems, HostRegisters
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
-from jfsm.tokens.lowering.lower import joined_moves, lower, moves_by_part, unspellable
-from jfsm.tokens.lowering.rests import RestClasses
-from jfsm.tokens.lowering.stack_steps import StackSteps
+from jfsm.tokens.lowering.byte_machine import ByteMachine
+from jfsm.tokens.lowering.distances import Distances, Measurer, bits_of, key_words
+from jfsm.tokens.lowering.items import node_hashes
+from jfsm.tokens.lowering.lower import flat_table, joined_moves, lower, unspellable
+from jfsm.tokens.lowering.outcomes import Outcomes
+from jfsm.tokens.lowering.parts import parts_of
 from jfsm.tokens.vocabulary import Vocabulary
 
 
 def lower_pushdown(pushdown: Pushdown, vocabulary: Vocabulary) -> HostTable:
-    dfa = to_byte_dfa(from_dfa(pushdown.dfa))
-    if not len(pushdown.entries):
-        return lower(dfa, vocabulary)
-    steps = StackSteps(dfa, pushdown)
-    part, moves = moves_by_part(dfa, steps, steps.plain, vocabulary)
-    rests = RestClasses(steps, moves, vocabulary)
-    moves = [rests.resolved(index, each) for index, each in enumerate(moves)]
-    exits = [rests.pop(exit_, 0) for exit_ in range(steps.returns.shape[1])]
-    token_class = np.array([each.token_class for each in moves])
+    if not pushdown.actions:
+        return lower(to_byte_dfa(from_dfa(pushdown.dfa)), vocabulary)
+    machine = ByteMachine(pushdown)
+    calls = {state: action for state, action in machine.actions.items() if isinstance(action, Call)}
+    exits = max([1, *(len(call.returns) for call in calls.values())])
+    returned = {
+        state: [*map(machine.state_of, call.returns), *[DEAD] * (exits - len(call.returns))]
+        for state, call in calls.items()
+    }
+    places = np.array(sorted({DEAD}.union(*returned.values())))
+    outcomes = Outcomes(machine)
+    part, moves, walked = parts_of(machine, outcomes, places[1:], vocabulary)
+    if not calls:
+        return flat_table(machine.dfa, part, moves, vocabulary)
+
+    resumes = np.zeros((len(places), walked.rests), np.intp)
+    resumes[:, 0] = places
+    resumes[places.searchsorted(walked.resumes[0]), walked.resumes[1]] = walked.resumes[2]
+    returns = np.array([returned[frame.call] if frame else [DEAD] * exits for frame in outcomes.frames.key])
+    words = -(-max(1, *((call.keys | call.required).bit_length() for call in calls.values())) // 32)
+    measurer = Measurer(machine, outcomes, returns, words)
     source, move_class, target = joined_moves(moves)
-    del moves
+    distances = measurer.measure(source, target)
+    if distances.tokens[START, 0] == FAR:
+        raise unspellable(machine.dfa, vocabulary)
 
-    states = steps.states + len(rests.pops)
-    frame, inner, exit_, rest = np.zeros((4, states), np.int32)
-    frame[list(steps.pushes)], inner[list(steps.pushes)] = np.array([*steps.pushes.values()]).T
-    frame[list(steps.pushes)] += 1  # Frame 0 is the bottom.
-    exit_[:] = NO_EXIT
-    exit_[steps.states :], rest[steps.states :] = np.array(list(rests.pops)).T
-    resumes, returns = np.column_stack(rests.resumes), np.pad(rests.returns, ((1, 0), (0, 0)))
-    is_used, most_pushes = _used(states, [steps.plain, target, resumes], inner)
-    pushes = np.flatnonzero(is_used & (frame > 0))
-    accepting = np.flatnonzero(dfa.accepting)
-    returned = resumes[returns[frame[pushes]], 0]
-    tokens, levels = _ways_out(source, target, pushes, inner[pushes], returned, exits, accepting, states)
-    if tokens[START, 0] == FAR:
-        raise unspellable(dfa, vocabulary)
-
-    tokens[exit_ != NO_EXIT], tokens[ENDED, 0] = FAR, 0
-    distance = np.where(exit_ == NO_EXIT, tokens.min(axis=1), 1)
-    is_kept = is_used & (distance < FAR)
-    is_kept[:START], distance[DEAD] = True, UNREACHABLE
-    kept = np.flatnonzero(is_kept)
-    new = np.zeros(states, index_dtype(len(kept)))
-    new[kept] = np.arange(len(kept))
+    table = _Table(machine, outcomes, measurer, distances, [target, resumes])
+    frames = table.frames(places.searchsorted(returns), resumes, walked.most_pops)
+    if pushdown.copies or machine.candidates or machine.has_counters or outcomes.updates:
+        frames = dataclasses.replace(frames, registers=table.registers(words))
+    if machine.has_items:
+        capacity = max(piece.capacity for piece, _ in pushdown.copies)
+        frames = dataclasses.replace(frames, items=table.items(capacity, walked.has_whole_tokens, vocabulary))
     # A row that can only pop in the middle of a token is dead, though it has moves.
-    lives = is_kept[source] & is_kept[target]
-    height = _limits.current().stack_depth + levels[steps.plain].max()
-    frames = HostFrames(
-        frame=frame[kept],
-        inner=new[inner[kept]],
-        exit=exit_[kept],
-        rest=rest[kept],
-        returns=returns,
-        resumes=new[resumes],
-        exit_tokens=tokens[kept],
-        exit_levels=levels[kept],
-        bounds=np.array([height, rests.most_pops, most_pushes]),
-    )
-    # Pushes and pops have no moves, so among several parts they get one that has no columns to fill.
-    parts = np.full(states, len(token_class) if len(token_class) > 1 else 0, np.uint16)
-    parts[steps.plain] = part[steps.plain]
-    token_class = np.pad(token_class, ((0, int(parts.max()) + 1 - len(token_class)), (0, 0)))
+    source, target = table.new.take(source), table.new.take(target)
+    lives = (source != DEAD) & (target != DEAD)
     return HostTable(
-        token_class=token_class.astype(move_class.dtype),
-        part=parts[kept],
-        distance=distance[kept].astype(np.int32),
-        source=new.take(source[lives]),
-        move_class=move_class[lives],
-        target=new.take(target[lives]),
+        token_class=np.array([each.token_class for each in moves], move_class.dtype),
+        part=part.take(table.kept, mode="clip"),
+        distance=table.distance,
+        source=source.compress(lives),
+        move_class=move_class.compress(lives),
+        target=target.compress(lives),
         frames=frames,
     )
+
+
+class _Table:
+    """Keeps the states that a row can be in and get out of, and gathers their arrays."""
+
+    def __init__(
+        self,
+        machine: ByteMachine,
+        outcomes: Outcomes,
+        measurer: Measurer,
+        distances: Distances,
+        targets: list[Int[np.ndarray, "..."]],
+    ) -> None:
+        self._machine, self._outcomes, self._measurer, self._distances = machine, outcomes, measurer, distances
+        plans, then, tokens = measurer.plans, measurer.then, distances.tokens
+        self._frame, self._inner, self._exit, self._rest = np.zeros((4, measurer.states), np.int32)
+        self._frame[measurer.push], self._inner[measurer.push] = measurer.frame, measurer.inner
+        self._exit[:], pops = NO_EXIT, list(outcomes.pops.values())
+        self._exit[pops], self._rest[pops] = np.array(list(outcomes.pops)).T
+        tokens[pops], tokens[ENDED, 0] = FAR, 0
+        is_live = (tokens.min(axis=1) < FAR) | (self._exit != NO_EXIT)
+        is_live[plans.state.compress(is_live[plans.first :])] = True
+        is_used, self._most_pushes = self._used(targets)
+        is_used[plans.first :] = is_used.take(plans.state)
+        is_kept = is_used & is_live.take(then)
+        is_kept[: START + 1] = True
+        self.kept = is_kept.nonzero()[0]
+        self._then = then.take(self.kept)  # A state with an effect has all else from the one that it goes on to.
+        self.new = np.zeros(measurer.states, index_dtype(len(self.kept)))
+        self.new[self.kept] = np.arange(len(self.kept))
+        self._tokens, self._levels = tokens.take(self._then, axis=0), distances.levels.take(self._then, axis=0)
+        nearest = self._tokens[:, :-1].min(axis=1)
+        self.distance = np.where(nearest < FAR, nearest, 1).astype(np.int32)
+        self.distance[DEAD] = UNREACHABLE
+
+    def frames(self, returns: Int[np.ndarray, "frames exits"], resumes: Int[np.ndarray, "returns rests"], most_pops: int) -> HostFrames:
+        # A string with a bound has a frame too, which is no level of nesting.
+        height = _limits.current().stack_depth + self._levels.max() + self._machine.has_counters
+        return HostFrames(
+            frame=self._frame.take(self.kept),
+            inner=self.new.take(self._inner.take(self.kept)),
+            exit=self._exit.take(self._then),
+            rest=self._rest.take(self._then),
+            returns=returns,
+            resumes=self.new.take(resumes),
+            exit_tokens=self._tokens[:, :-1],
+            exit_levels=self._levels[:, :-1],
+            bounds=np.array([height, most_pops, self._most_pushes]),
+        )
+
+    def registers(self, words: int) -> HostRegisters:
+        machine, measurer, plans, weight = self._machine, self._measurer, self._measurer.plans, self._distances.weight
+        effects, frames = [effect for effect, _ in self._outcomes.updates], self._outcomes.frames.key
+        spend, credit, need, flip, candidates, plan = np.zeros((6, measurer.states), np.int32)
+        sets = {0: 0}
+        rows = [
+            (each.spends, sets.setdefault(each.needs, len(sets)), sets.setdefault(each.takes ^ each.opens, len(sets)))
+            for each in effects
+        ]
+        spend[measurer.update], need[measurer.update], flip[measurer.update] = np.array(rows, int).reshape(-1, 3).T
+        starts = [(frame.budget, sets.setdefault(frame.keys, len(sets))) if frame else (0, 0) for frame in frames]
+
+        calls = (action for action in machine.actions.values() if isinstance(action, Call) and action.required)
+        required = {call.key_start: call.required for call in calls}
+        paying = [
+            (state, machine.state_of(effect.key_start), key)
+            for state, effect in zip(measurer.update.tolist(), effects, strict=True)
+            if effect.key_start in required
+            for key in bits_of(effect.takes & required[effect.key_start])
+        ]
+        state, key_start, key = np.array(paying, np.intp).reshape(-1, 3).T
+        np.add.at(credit, state, weight.take(plans.of(key_start, key)))
+        credit[plans.first :] = weight.take(plans.weighed_by) * (plans.weighed_by != DEAD)
+
+        live = self.new[plans.first :].nonzero()[0]
+        guarded, first, row = np.unique(plans.state.take(live), return_index=True, return_inverse=True)
+        bits = np.zeros((len(guarded), 32 * words), bool)
+        bits[row, plans.key.take(live)] = True
+        candidates[guarded], plan[guarded] = len(sets) + np.arange(len(guarded)), self.new.take(plans.first + live.take(first))
+        key_sets = np.vstack([key_words(list(sets), words), np.packbits(bits, axis=1, bitorder="little")])
+        budget, keys = np.array(starts).T
+        return HostRegisters(
+            then=self.new.take(self._then),
+            spend=spend.take(self.kept),
+            credit=credit.take(self.kept),
+            need=need.take(self.kept),
+            flip=flip.take(self.kept),
+            candidates=candidates.take(self._then),
+            plan=plan.take(self._then),
+            key_tokens=self._tokens[:, -1],
+            key_levels=self._levels[:, -1],
+            key_sets=key_sets.view("<i4"),
+            budget=budget,
+            owed=self._distances.owed,
+            keys=keys,
+        )
+
+    def items(self, capacity: int, has_whole_tokens: bool, vocabulary: Vocabulary) -> HostItems:
+        machine, programs = self._machine, dict[tuple, int]({(): 0})
+        program, tail = np.zeros((2, self._measurer.states), np.int32)
+        program[self._measurer.update] = [programs.setdefault(each.steps, len(programs)) for each, _ in self._outcomes.updates]
+        tail[: machine.states] = np.where(machine.is_item & (machine.tail == 0), HEAD, machine.tail)
+        steps = np.zeros((len(programs), max(1, *map(len, programs)), 4), np.int64)
+        for row, own in zip(steps, programs, strict=True):
+            row[: len(own)] = np.array(own, np.int64).reshape(-1, 4) - [1, 0, 0, 0]
+        return HostItems(
+            program=program.take(self.kept),
+            tail=tail.take(self.kept),
+            steps=steps.reshape(len(steps), -1).astype(np.int32),
+            token_hash=node_hashes(vocabulary).T[vocabulary._trie.end_node].astype(np.int32),
+            item_bounds=np.array([capacity, machine.detour, has_whole_tokens]),
+        )
+
+    def _used(self, targets: list[Int[np.ndarray, "..."]]) -> tuple[Bool[np.ndarray, "states"], int]:
+        """The targets and the states that they stand for, and the most pushes in a row among them."""
+        is_used = np.zeros(self._measurer.states, bool)
+        for array in targets:
+            is_used[array] = True
+        is_used[self._measurer.then.compress(is_used)] = True
+        level, pushes = self._inner.compress(is_used), 0
+        while len(level := level.compress(level)):
+            is_used[level], level, pushes = True, self._inner.take(level), pushes + 1
+        return is_used, pushes
 
 
 def unsplittable(pushdown: Pushdown, vocabulary: Vocabulary) -> str:
@@ -89,12 +198,9 @@ def unsplittable(pushdown: Pushdown, vocabulary: Vocabulary) -> str:
 
     Distances count every pop as the end of a token. With none of these, that rules out no text.
     """
-    bounds = pushdown.dfa.bounds if len(pushdown.entries) else []
-    return "".join(
-        character
-        for character in _only_inside_tokens(vocabulary)
-        if any(bisect.bisect(each, ord(character)) % 2 for each in bounds)
-    )
+    characters = _only_inside_tokens(vocabulary) if pushdown.frames else []
+    bounds = [each for dfa in pushdown.dfas for each in dfa.bounds] if characters else []
+    return "".join(each for each in characters if any(bisect.bisect(own, ord(each)) % 2 for own in bounds))
 
 
 @functools.lru_cache(maxsize=8)
@@ -103,52 +209,3 @@ def _only_inside_tokens(vocabulary: Vocabulary) -> list[str]:
     lacking = {byte for byte in set(vocabulary._trie.byte[1:]) if bytes([byte]) not in tokens}
     characters = set(b"".join(sorted(tokens)).decode(errors="ignore")) if lacking else set()
     return sorted(c for c in characters if c.encode() not in tokens and not lacking.isdisjoint(c.encode()))
-
-
-def _used(
-    states: int, named: list[Int[np.ndarray, "..."]], inner: Int[np.ndarray, "states"]
-) -> tuple[Bool[np.ndarray, "states"], int]:
-    """The states that are named or lie inside a push that is, and the most pushes in a row among them."""
-    is_used = np.zeros(states, bool)
-    for array in named:
-        is_used[array] = True
-    level, pushes = np.flatnonzero(is_used), 0
-    while len(level := np.setdiff1d(inner[level], [DEAD])):
-        is_used[level], pushes = True, pushes + 1
-    return is_used, pushes
-
-
-def _ways_out(
-    source: Int[np.ndarray, "moves"],
-    target: Int[np.ndarray, "moves"],
-    pushes: Int[np.ndarray, "pushes"],
-    inner: Int[np.ndarray, "pushes"],
-    returned: Int[np.ndarray, "pushes exits"],
-    exits: list[int],
-    accepting: Int[np.ndarray, "matches"],
-    states: int,
-) -> tuple[Int[np.ndarray, "states exits"], Int[np.ndarray, "states exits"]]:
-    """The fewest tokens from each state to each exit, and the free levels that the stack needs for them.
-
-    A push leads to where its frame returns, at the cost of getting out of it. Each round takes that cost
-    from the round before, and so allows one more level.
-    """
-    match, shape = states, (states + 1,) * 2  # one more state, a token after every match
-    _limits.check("max_table_bytes", 24 * states * len(exits), "The memory to build the token table")
-    moves = sparse.csr_array((np.ones(len(source), bool), (target, source)), shape)
-    matches = sparse.csr_array((np.ones(len(accepting)), (np.full(len(accepting), match), accepting)), shape)
-    backwards = moves.astype(np.float64) + matches
-    pairs, pair = np.unique(returned.astype(np.int64) * states + pushes[:, None], return_inverse=True)
-    tokens, levels = np.full((states, len(exits)), FAR, np.int32), np.zeros((states, len(exits)), np.int32)
-    for level in track(range(FAR), "measuring distances"):
-        cost = np.full(len(pairs), FAR)
-        np.minimum.at(cost, pair.ravel(), tokens[inner].ravel())
-        known = cost < FAR
-        calls = sparse.csr_array((cost[known].astype(np.float64), np.divmod(pairs[known], states)), shape)
-        *found, to_match = csgraph.dijkstra(backwards + calls, indices=[*exits, match])[:, :states]
-        found[0] = np.minimum(found[0], to_match - 1)
-        fewer = np.column_stack(found).clip(max=FAR).astype(np.int32)
-        if not (fewer < tokens).any():
-            break
-        levels[fewer < tokens], tokens = level, fewer
-    return tokens, levels

@@ -20,7 +20,6 @@ from jfsm.schema.python.pydantic_types.late_rules import CHECKED_LATE
 _ASCII = r"^[\x00-\x7f]*$"
 _STRIPPED = r"^(?:\P{White_Space}(?:[^]*\P{White_Space})?)?$"
 _CASES = {"to_lower": ("Lowercased", str.lower), "to_upper": ("Uppercased", str.upper)}
-_HTTP_URL_LENGTH = 2083  # the default, which takes a large table to count to
 
 
 def _sized(least: int | None, most: int | None) -> Schema:
@@ -75,8 +74,7 @@ def _base64(symbols: str) -> str:
 
 
 def url(core: Core, config: Core) -> Schema:
-    most = core.get("max_length")
-    schema = _sized(1, 200 if most == _HTTP_URL_LENGTH else most) | {"format": "uri"}
+    schema = _sized(1, core.get("max_length")) | {"format": "uri"}
     if schemes := core.get("allowed_schemes"):
         schema["pattern"] = f"^({'|'.join(map(re.escape, schemes))})://"
     if core.get("host_required"):

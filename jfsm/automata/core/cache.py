@@ -3,30 +3,31 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from jfsm import _limits
 from jfsm.automata.core.budget import Budget
-from jfsm.automata.core.dfa import DFA
+
+Built = TypeVar("Built")
 
 _charged: weakref.WeakKeyDictionary[Budget, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
-def cached_dfa(build: Callable[..., DFA], *arguments: Hashable, budget: Budget) -> DFA:
-    """`build(*arguments, budget)`, cached.
+def cached(build: Callable[..., Built], *arguments: Hashable, budget: Budget) -> Built:
+    """`build(*arguments, budget)`, cached. A DFA among the arguments counts by its identity.
 
     Each budget pays for the work once, cached or not, so what is refused does not depend on earlier builds.
     """
-    dfa, work = _built(build, arguments, _limits.current())
+    built, work = _built(build, arguments, _limits.current())
     charged = _charged.setdefault(budget, set())
     if (build, arguments) not in charged:
         budget.spend(work)
         charged.add((build, arguments))
-    return dfa
+    return built
 
 
-@functools.lru_cache(maxsize=256)
-def _built(build: Callable[..., DFA], arguments: tuple[Any, ...], limits: _limits.Limits) -> tuple[DFA, int]:
+@functools.lru_cache(maxsize=512)
+def _built(build: Callable[..., Any], arguments: tuple[Any, ...], limits: _limits.Limits) -> tuple[Any, int]:
     budget = Budget()
     return build(*arguments, budget), budget.spent
 

@@ -1,0 +1,116 @@
+"""Writes a union of arrays."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jfsm.grammars.machine.pushdown import NO_STATE, Call, Record, Update
+from jfsm.grammars.values.containers import Options, Then, Threads, Values, add_option
+from jfsm.grammars.values.forms import ArrayForm, Position, Value
+from jfsm.grammars.values.notation import Notation
+from jfsm.grammars.values.pieces import End, item_piece
+
+
+class ArrayWriter:
+    """A thread is a form's number and one of its positions.
+
+    A state also knows how many items there have been, until its threads agree on `most` and have all the
+    items that they need. From then on, each comma takes 1 from the frame's counter.
+    """
+
+    def __init__(self, values: Values, forms: Sequence[ArrayForm], notation: Notation) -> None:
+        self._values, self._states, self._inside = values, values.states, notation.inside or notation
+        self._brackets = notation.array.indented(forms[0].indent)
+        self._forms = [self._checkable(form, forms) if form.capacity else form for form in forms]
+        self._budget = max(form.most or 0 for form in self._forms)
+        self._known: dict[tuple[bool, Threads, int | None], int] = {}
+
+    @property
+    def frame(self) -> Call | None:
+        return Call(NO_STATE, (), self._budget) if self._budget else None
+
+    def start(self, then: Then) -> int:
+        self._then = then
+        threads = frozenset((number, 0) for number in range(len(self._forms)))
+        literals = [(self._brackets.empty, then(ending), 0) for ending in [self._ending(threads)] if ending]
+        if going_on := self._going_on(threads, 0):
+            literals.append((self._brackets.first, self._before_item(going_on, 1), 0))
+        return self._states.before(tuple(literals))
+
+    def _checkable(self, form: ArrayForm, union: Sequence[ArrayForm]) -> ArrayForm:
+        """A form whose items must differ, if its first item tells it from the others."""
+        others = [value for other in union if other is not form for value, _ in other.positions[0].items]
+        if not (items := form.positions[0].items):
+            return form
+        if all(items[0][0].kinds.isdisjoint(value.kinds) for value in others):
+            count = item_piece(items[0][0], self._inside, self._brackets.followers, form.capacity, self._values.budget)[1]
+            return dataclasses.replace(form, most=min(form.most or count, count))
+        self._values.notices[
+            f"`uniqueItems` at {form.pointer}/uniqueItems: another array of the same union may begin with such "
+            "an item, so this one holds one item at most."
+        ] = None
+        first, second = form.positions[0], form.positions[items[0][1]]
+        positions = [Position(first.may_end, ((items[0][0], 1),) * second.may_end), Position(True, ())]
+        return ArrayForm(positions=positions, indent=form.indent)
+
+    def _ending(self, threads: Threads) -> Threads:
+        return frozenset(number for number, at in threads if self._forms[number].positions[at].may_end)
+
+    def _going_on(self, threads: Threads, items: int | None) -> Threads:
+        return frozenset(
+            (number, at)
+            for number, at in threads
+            if (form := self._forms[number]).positions[at].items and (items is None or items != form.most)
+        )
+
+    def _before_item(self, threads: Threads, items: int | None) -> int:
+        """`items` counts the one that begins here."""
+        if all(self._forms[number].most is None for number, _ in threads):
+            items = None
+        if (key := (True, threads, items)) in self._known:
+            return self._known[key]
+        options: Options = {}
+        distinct = []
+        for number, at in threads:
+            for value, position in (form := self._forms[number]).positions[at].items:
+                if form.capacity:
+                    distinct.append(self._distinct(value, form.capacity, frozenset({(number, position)}), items))
+                else:
+                    add_option(options, value, frozenset({(number, position)}))
+        if options:
+            followers = self._brackets.followers
+            distinct.append(self._values.value(options, self._inside, lambda on: self._after_item(on, items), followers))
+        self._known[key] = self._states.before(tuple(("", state, 0) for state in distinct))
+        return self._known[key]
+
+    def _distinct(self, value: Value, capacity: int, threads: Threads, items: int | None) -> int:
+        states, brackets = self._states, self._brackets
+        after = self._after_item(threads, items)
+
+        def record(end: End) -> int:
+            is_last = end.closer != brackets.next[0][0]
+            return states.of_action(Record(states.target_of(after, end.closer), is_last, (items or 1) - 1))
+
+        spelled, _ = item_piece(value, self._inside, brackets.followers, capacity, self._values.budget)
+        states.otherwise(state := states.new(), (states.copy(spelled, record), 0))
+        return state
+
+    def _after_item(self, threads: Threads, items: int | None) -> int:
+        if (key := (False, threads, items)) not in self._known:
+            self._known[key] = self._states.new()
+            self._states.later(self._punctuate, self._known[key], threads, items)
+        return self._known[key]
+
+    def _punctuate(self, state: int, threads: Threads, items: int | None) -> None:
+        states, brackets = self._states, self._brackets
+        literals = [(brackets.last, self._then(ending), 0) for ending in [self._ending(threads)] if ending]
+        if going_on := self._going_on(threads, items):
+            most, *other_bounds = {self._forms[number].most for number, _ in going_on}
+            may_all_end = all(self._forms[number].positions[at].may_end for number, at in going_on)
+            is_counted = most is not None and not other_bounds and (items is None or may_all_end)
+            item = self._before_item(going_on, None if is_counted or items is None else items + 1)
+            after_comma = states.before(tuple((text[1:], item, 0) for text in brackets.next))
+            if most is not None and is_counted:  # The counter becomes the number of items that may follow.
+                spends = 1 if items is None else self._budget - most + items + 1
+                after_comma = states.of_action(Update(after_comma, spends))
+            literals.append((brackets.next[0][0], after_comma, 0))
+        states.spell(state, literals)

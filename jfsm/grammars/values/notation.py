@@ -1,0 +1,74 @@
+"""How values are written: as JSON, or as a chat template writes the arguments of a tool."""
+
+import dataclasses
+import functools
+import json
+from typing import NamedTuple
+
+CONTROLS = "".join(map(chr, range(32)))
+
+
+class Quoting(NamedTuple):
+    """One way to write a string."""
+
+    opener: str  # It may be empty.
+    closer: str
+    escapes: tuple[tuple[str, str], ...] = ()  # a character, and what is written in its place
+    reserved: str = ""  # the characters that cannot be written
+    # Without escapes: the end of `closer`, if that is several characters. No string holds this text.
+    banned: str = ""
+
+    def spelled(self, text: str) -> str | None:
+        """With its closer. None if it cannot be written."""
+        if self == JSON_STRING:  # which also escapes lone surrogates, since UTF-8 cannot spell them
+            return _json_string(text)[1:].encode("utf-8", "backslashreplace").decode()
+        if any(c in self.reserved or "\ud800" <= c <= "\udfff" for c in text):
+            return None
+        spelled = text.translate(str.maketrans(dict(self.escapes))) + self.closer
+        return None if self.banned and self.banned in spelled[:-1] else spelled
+
+
+_json_string = json.encoder.encode_basestring
+JSON_STRING = Quoting('"', '"', tuple((c, _json_string(c)[1:-1]) for c in '"\\' + CONTROLS))
+
+
+class Brackets(NamedTuple):
+    """The punctuation of an array or an object: `empty`, or `first` ENTRY `next` ENTRY … `last`."""
+
+    empty: str
+    first: str
+    next: tuple[str, ...]  # any one of them
+    last: str
+    keys: tuple[Quoting, ...] = ()
+    colon: tuple[str, ...] = ()  # any one of them follows a key's closer
+
+    def indented(self, spaces: int) -> "Brackets":
+        """With each entry on a line of its own, unless `spaces` is 0."""
+        if not spaces:
+            return self
+        line = "\n" + " " * spaces
+        return self._replace(first=self.first + line, next=("," + line,), last=line[:-2] + self.last)
+
+    @property
+    def followers(self) -> str:
+        """The characters that may follow an entry."""
+        return self.next[0][:1] + self.last[:1].replace(self.next[0][:1], "")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Notation:
+    """In all its texts, a surrogate stands for the special token that `symbols` gives it."""
+
+    array: Brackets
+    object: Brackets
+    strings: tuple[Quoting, ...] = (JSON_STRING,)  # If they have no opener, their closer ends every value.
+    words: tuple[tuple[str, str], ...] = tuple((word, word) for word in ("true", "false", "null"))  # to JSON's
+    inside: "Notation | None" = None  # that of the entries of its arrays and objects, if it is another
+    symbols: tuple[tuple[str, int], ...] = ()
+
+
+@functools.cache
+def json_notation(spaces: tuple[str, ...]) -> Notation:
+    """Any one of `spaces` follows each colon and comma."""
+    comma, colon = (tuple(mark + space for space in spaces) for mark in ",:")
+    return Notation(Brackets("[]", "[", comma, "]"), Brackets("{}", "{", comma, "}", (JSON_STRING,), colon))

@@ -1,0 +1,228 @@
+"""Writes a union of objects."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jfsm._errors import UnsupportedError
+from jfsm.automata.algorithms.algebra import ALL_TEXT
+from jfsm.automata.core.dfa import DFA
+from jfsm.grammars.machine.pushdown import NO_STATE, Call, Update
+from jfsm.grammars.values.containers import Options, Then, Threads, Values, add_option
+from jfsm.grammars.values.forms import ObjectForm, Undeclared
+from jfsm.grammars.values.notation import Notation, Quoting
+from jfsm.grammars.values.pieces import End, string_piece
+from jfsm.grammars.values.states import Literal
+
+# How many keys the states of one union may spell, unless its keys are in declared order.
+_MOST_KEYS, _MOST_KEYS_PER_NAME = 2000, 16
+
+
+class TooManyOrders(Exception):
+    """The orders in which the keys of some forms may come would take too many states."""
+
+    def __init__(self, forms: Sequence[ObjectForm]) -> None:
+        self.forms = forms
+
+
+class _Thread(NamedTuple):
+    form: int
+    written: int  # as bits: the members that the state keeps track of, and then one for any undeclared member
+    distinct: int  # members, as far as `least` needs them counted
+    size: int  # members, if `most` needs them counted in the state
+    unmet: int  # conditions
+
+
+class _Plan:
+    """Which members of one form may come next."""
+
+    def __init__(self, form: ObjectForm, order: str, is_alone: bool) -> None:
+        self.form, self.order, members = form, order, form.members
+        self.required = [index for index, member in enumerate(members) if member.is_required]
+        self.optional = [index for index, member in enumerate(members) if not member.is_required]
+        self.has_counter = is_alone and form.most is not None and not form.conditions
+        # If the frame's keys tell which required members are missing, one state serves before every key.
+        has_choice = self.optional or form.undeclared or (order == "any" and len(self.required) > 1)
+        is_plain = is_alone and form.most is None and not form.least and not form.conditions
+        self.leaves_required_to_frame = bool(order != "declared" and is_plain and self.required and has_choice)
+        self._tracked = 0 if self.leaves_required_to_frame else sum(1 << index for index in self.required)
+        self._undeclared = 1 << len(members)
+
+    def may_end(self, thread: _Thread) -> bool:
+        return not self._tracked & ~thread.written and thread.distinct == self.form.least and not thread.unmet
+
+    def declared(self, thread: _Thread) -> Iterator[tuple[int, _Thread, bool]]:
+        """Each member that may come, the thread after it, and whether the state knows that it is not a repeat."""
+        missing = self._tracked & ~thread.written
+        first_missing = (missing & -missing).bit_length() - 1
+        if self.order == "declared":
+            end = first_missing + 1 if missing else len(self.form.members)
+            indices: Sequence[int] = range(thread.written.bit_length(), end)
+        elif self.order == "any" or self.leaves_required_to_frame:
+            indices = range(len(self.form.members))
+        else:
+            indices = [first_missing] * bool(missing) + self.optional
+        for index in indices:
+            if not thread.written >> index & 1 and (after := self._after(thread, 1 << index)):
+                is_sure = self.order == "declared" or missing >> index & 1 or thread.distinct < self.form.least
+                yield index, after, bool(is_sure)
+
+    def undeclared(self, thread: _Thread) -> Iterator[tuple[Undeclared, _Thread]]:
+        if self.form.undeclared and (self.order != "declared" or not self._tracked & ~thread.written):
+            if after := self._after(thread, self._undeclared):
+                yield from ((each, after._replace(unmet=after.unmet & ~each.meets)) for each in self.form.undeclared)
+
+    def _after(self, thread: _Thread, bit: int) -> _Thread | None:
+        number, before, distinct, size, unmet = thread
+        least, most = self.form.least, self.form.most
+        distinct = min(distinct + (not before & bit), least)
+        if self.order == "declared":
+            written = 2 * bit - 1
+        else:  # An object that lacks members must know which it can still add.
+            written = before | bit if distinct < least else (before | bit) & self._tracked
+        if most is not None and not self.has_counter:
+            size += 1
+            if size + max((self._tracked & ~written).bit_count(), least - distinct) > most:
+                return None
+        return _Thread(number, written, distinct, size, unmet)
+
+
+class ObjectWriter:
+    """A key that might otherwise come twice has a bit in the frame, which is set while the key may come."""
+
+    def __init__(self, values: Values, forms: Sequence[ObjectForm], notation: Notation) -> None:
+        self._values, self._states, self._notation = values, values.states, notation
+        self._brackets = notation.object.indented(forms[0].indent)
+        self._plans = [_Plan(form, values.orders.get(form, form.order), len(forms) == 1) for form in forms]
+        first, names = self._plans[0], {name: None for form in forms for name in form.names}
+        self._required = [forms[0].members[index].key for index in first.required] * first.leaves_required_to_frame
+        repeatable: dict[str, None] = {}
+        for plan in self._plans:
+            if plan.order != "declared":
+                repeatable |= dict.fromkeys(plan.form.members[index].key for index in plan.optional)
+                if plan.form.undeclared and len(forms) > 1:
+                    repeatable |= dict.fromkeys(name for name in names if name not in plan.form.names)
+        # A row that must end soon takes the first key that it can, so required and short ones come first.
+        self._bits = {key: 1 << bit for bit, key in enumerate(self._required + sorted(repeatable, key=len))}
+        self._key_start = self._states.new() if self._required else NO_STATE
+        is_ordered = all(plan.order == "declared" for plan in self._plans)
+        self._spare_keys = None if is_ordered else _MOST_KEYS + _MOST_KEYS_PER_NAME * sum(len(f.names) for f in forms)
+        self._keys: dict[Threads, list[Literal]] = {}
+        self._known: dict[object, int] = {}
+
+    @property
+    def frame(self) -> Call | None:
+        first, required = self._plans[0], (1 << len(self._required)) - 1
+        if not self._bits and not first.has_counter:
+            return None
+        budget = (first.form.most or 0) - len(first.required) if first.has_counter else 0
+        waiting = required & ~1 if first.order == "required" else 0
+        return Call(NO_STATE, (), budget, (1 << len(self._bits)) - 1 & ~waiting, required, self._key_start)
+
+    def start(self, then: Then) -> int:
+        self._then = then
+        threads = frozenset(_Thread(n, 0, 0, 0, plan.form.conditions) for n, plan in enumerate(self._plans))
+        empty = "" if self._required else self._brackets.empty
+        return self._states.before(self._punctuation(threads, empty, (self._brackets.first,)), None, self._key_start)
+
+    def _punctuation(self, threads: Threads, closer: str, openers: tuple[str, ...]) -> tuple[Literal, ...]:
+        if threads not in self._keys:
+            self._keys[threads] = self._before_key(threads)
+        literals = [(opener + quote, to, keys) for opener in openers for quote, to, keys in self._keys[threads]]
+        if closer and (ending := frozenset(each.form for each in threads if self._plans[each.form].may_end(each))):
+            literals.append((closer, self._then(ending), 0))
+        return tuple(literals)
+
+    def _after_member(self, threads: Threads) -> int:
+        if threads not in self._known:
+            self._known[threads] = self._states.new()
+            self._states.later(self._punctuate, self._known[threads], threads)
+        return self._known[threads]
+
+    def _punctuate(self, state: int, threads: Threads) -> None:
+        self._states.spell(state, self._punctuation(threads, self._brackets.last, self._brackets.next), None, self._key_start)
+
+    def _before_key(self, threads: Threads) -> list[Literal]:
+        """For each way to quote a key: the opening quote, the state after it, and the keys that have bits."""
+        declared: dict[str, Options] = {}
+        undeclared: dict[DFA, Options] = {}
+        sure: set[str] = set()
+        open_threads = []
+        for thread in threads:
+            plan = self._plans[thread.form]
+            for index, after, is_sure in plan.declared(thread):
+                key, value, _ = plan.form.members[index]
+                add_option(declared.setdefault(key, {}), value, frozenset({after}))
+                if is_sure:
+                    sure.add(key)
+            for (keys, value, _), after in plan.undeclared(thread):
+                add_option(undeclared.setdefault(keys, {}), value, frozenset({after}))
+                open_threads.append((plan.form, keys, value, frozenset({after})))
+        # A declared key is spelled out even where it must not come, or it would pass for an undeclared one.
+        for key in {name: None for form, *_ in open_threads for name in form.names} | declared:
+            options = declared.setdefault(key, {})
+            for form, keys, value, afters in open_threads:
+                if key not in form.names and (keys is ALL_TEXT or keys.accepts(key)):
+                    add_option(options, value, afters)
+        self._charge(len(declared), len(declared) * len(open_threads) + len(threads))
+        after_keys = {key: self._after_key(key, options, key in sure) for key, options in declared.items()}
+        found = []
+        for quoting in self._brackets.keys if any(declared.values()) or undeclared else ():
+            literals = tuple(self._literals(quoting, after_keys))
+            inside = (self._undeclared_key(undeclared, quoting), 0) if undeclared else None
+            keys = functools.reduce(int.__or__, [bit for _, _, bit in literals], 0)
+            if self._required and not found:
+                self._states.spell(state := self._key_start, literals, inside, state)
+                self._states.candidates[state] = keys, state
+            elif inside and not literals:
+                state = self._states.inside(*inside) if quoting.opener else self._states.before((), inside)
+            else:
+                state = self._states.before(literals, inside, self._key_start)
+            found.append((quoting.opener, state, keys))
+        return found
+
+    def _charge(self, keys: int, work: int) -> None:
+        self._values.budget.spend(20 * keys + 5 * work)
+        if self._spare_keys is not None:
+            self._spare_keys -= keys
+            if self._spare_keys < 0:
+                raise TooManyOrders([plan.form for plan in self._plans])
+
+    def _literals(self, quoting: Quoting, after_keys: dict[str, tuple[int, int]]) -> Iterator[Literal]:
+        for key, (state, bit) in after_keys.items():
+            if (text := quoting.spelled(key)) is not None:
+                yield text, state, bit
+            elif state != self._states.dead and not quoting.opener:
+                character = next(each for each in key if quoting.spelled(each) is None)
+                raise UnsupportedError(f"A key holds {character!r}, which this format cannot write there.")
+
+    def _after_key(self, key: str | None, options: Options, is_sure: bool) -> tuple[int, int]:
+        """The state after a key's closing quote, and the key's bit unless it is sure to be set."""
+        states, first = self._states, self._plans[0]
+        if not options:
+            return states.dead, 0
+        if (known := frozenset(options.items())) not in self._known:
+            inside, followers = self._notation.inside or self._notation, self._brackets.followers
+            value = self._values.value(options, inside, self._after_member, followers)
+            self._known[known] = states.before(tuple((colon, value, 0) for colon in self._brackets.colon))
+        state, bit = self._known[known], 0 if key is None else self._bits.get(key, 0)
+        spends = first.has_counter and all(first.form.members[index].key != key for index in first.required)
+        if not bit and not spends:
+            return state, 0
+        is_required = 0 < bit < 1 << len(self._required)
+        opens = (2 * bit) % (1 << len(self._required)) if is_required and first.order == "required" else 0
+        update = Update(state, int(spends), bit, opens, is_sure, self._key_start if is_required else NO_STATE)
+        return states.of_action(update), 0 if is_sure else bit
+
+    def _undeclared_key(self, undeclared: dict[DFA, Options], quoting: Quoting) -> int:
+        choices = list(undeclared.values())
+
+        def after(end: End) -> int:
+            options: Options = {}
+            for number in sorted(end.languages):
+                for value, threads in choices[number].items():
+                    add_option(options, value, threads)
+            return self._after_key(None, options, False)[0]
+
+        spelled = string_piece(tuple(undeclared), quoting, self._notation.symbols, False, self._values.budget)
+        return self._states.copy(spelled, after)

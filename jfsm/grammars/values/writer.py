@@ -1,0 +1,273 @@
+"""Makes a `Pushdown` of some text around values, such as a tool's name and its arguments."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jfsm._errors import raised_by
+from jfsm.automata.algorithms.algebra import ALL_TEXT
+from jfsm.automata.core import specials
+from jfsm.automata.core.budget import Budget, collector_paused
+from jfsm.automata.core.dfa import DFA
+from jfsm.automata.frontends.strings import from_strings
+from jfsm.grammars.machine.pushdown import NO_STATE, Call, Exit, Pushdown
+from jfsm.grammars.values import pieces
+from jfsm.grammars.values.arrays import ArrayWriter
+from jfsm.grammars.values.containers import Container, Options, Then, Threads, add_option
+from jfsm.grammars.values.forms import ObjectForm, Strings, Value
+from jfsm.grammars.values.notation import Brackets, Notation, Quoting
+from jfsm.grammars.values.objects import ObjectWriter, TooManyOrders
+from jfsm.grammars.values.states import Overlap, States
+
+# A table without a stack has a quicker step. So up to this many states, a form is written again at each use.
+_MOST_STATES_TO_REPEAT = 2000
+_FIELDS = ("words", "numerals", "numbers", "texts", "strings", "arrays", "objects")
+_STRICTER = {"any": "required", "required": "declared"}
+_ANY_STRING = Strings(ALL_TEXT)
+
+
+class Hole(NamedTuple):
+    """A place for a string, an array or an object. Those end by a character of their own, and a number does not."""
+
+    value: Value
+    notation: Notation
+    is_recursive: bool
+    name: str = ""  # to begin its errors with
+
+
+def filled(outline: Pushdown, holes: Mapping[int, Hole], budget: Budget) -> tuple[Pushdown, list[str]]:
+    """Puts a value in the place of each edge whose symbol is in `holes`. Also says what it had to leave out.
+
+    Raises `Overlap` if the first character of a value does not tell it from the outline's other edges.
+    """
+    orders: dict[Any, str] = {}
+    with collector_paused():
+        while True:
+            writer = _Writer(outline, holes, orders, budget)
+            try:
+                return writer.pushdown(), [*writer.notices, *map(_reordered, orders.items())]
+            except TooManyOrders as failure:
+                now = {form: orders.get(form, form.order) for form in failure.forms}
+                loosest = "any" if "any" in now.values() else "required"
+                orders |= {form: _STRICTER[order] for form, order in now.items() if order == loosest}
+
+
+def _reordered(pair: tuple[ObjectForm, str]) -> str:
+    form, order = pair
+    return (
+        f'The object with the keys {reprlib.repr(list(form.names))} has key_order="{order}", since a union or a count of properties '
+        "would have to remember too many orders."
+    )
+
+
+@dataclasses.dataclass
+class _Box:
+    """A container that is written once, and entered by a push. Each set of threads that may end it is an exit."""
+
+    start: int = NO_STATE
+    frame: Call = Call(NO_STATE, ())
+    exits: dict[Threads, int] = dataclasses.field(default_factory=dict)
+    callers: list[tuple[list[int], Then]] = dataclasses.field(default_factory=list)  # the calls, and what follows
+
+
+class _Writer:
+    def __init__(self, outline: Pushdown, holes: Mapping[int, Hole], orders: dict[Any, str], budget: Budget) -> None:
+        marks = next(iter(holes.values())).notation.symbols
+        self.states, self.budget, self.orders = States(outline.dfa.states, marks, budget), budget, orders
+        self.notices: dict[str, None] = {}
+        self._outline, self._holes = outline, holes
+        self._boxes: dict[Any, _Box] = {}
+        self._uses: collections.Counter[Any] = collections.Counter()
+
+    def pushdown(self) -> Pushdown:
+        dfa, states, known = self._outline.dfa, self.states, dict[Any, int]()
+        states.actions.update(self._outline.actions)
+        among = [[symbol for symbol in specials.among(chars) if symbol in self._holes] for chars in dfa.charsets]
+        rests = [chars - specials.of(own) for chars, own in zip(dfa.charsets, among, strict=True)]
+        for state in range(dfa.states):
+            edges = list(dfa.edges(state))
+            if sets := [(rests[label], target) for label, target in edges if rests[label]]:
+                states.sets[state] = sets
+            if holes := tuple((self._holes[symbol], target) for label, target in edges for symbol in among[label]):
+                if holes not in known:
+                    known[holes] = self._fill(holes)
+                states.include(state, known[holes])
+        for box in self._boxes.values():
+            for calls, then in box.callers:
+                returns = tuple(map(then, box.exits))
+                states.actions.update({call: states.actions[call]._replace(returns=returns) for call in calls})  # type: ignore[call-arg]
+        return states.finished(dfa.accepting.nonzero()[0].tolist())
+
+    def _fill(self, holes: Sequence[tuple[Hole, int]]) -> int:
+        def then(targets: Threads) -> int:
+            if len(targets) > 1:
+                raise Overlap
+            return next(iter(targets))
+
+        first, options = holes[0][0], dict[Value, Threads]()
+        for hole, target in holes:
+            if hole.notation is not first.notation:
+                raise Overlap
+            add_option(options, hole.value, frozenset({target}))
+        with raised_by(first.name) if first.name else contextlib.nullcontext():
+            state = self.value(options, first.notation, then, "")
+            self.states.run_tasks()
+        return state
+
+    def value(self, options: Options, notation: Notation, then: Then, followers: str) -> int:
+        self.states.later(self._write, state := self.states.new(), options, notation, then, followers)
+        return state
+
+    def _write(self, state: int, options: Options, notation: Notation, then: Then, followers: str) -> None:
+        states, parts = self.states, [dict[Any, Threads]() for _ in _FIELDS]
+        covered = frozenset().union(*(threads for value, threads in options.items() if value.is_free))
+        for value, threads in options.items():
+            if value.is_free or not threads <= covered:
+                for found, field in zip(parts, _FIELDS, strict=True):
+                    for part in getattr(value, field):
+                        add_option(found, part, threads)
+        words, numerals, numbers, texts, strings, arrays, objects = parts
+        bare = {spelled: words[word] for spelled, word in notation.words if word in words}
+        has_containers = bool(arrays or objects)
+        if not (quoting := notation.strings[0]).opener:
+            # Without quotes every scalar looks like a string, and if any string will do, so does every container.
+            for text, threads in (bare | numerals).items():
+                add_option(texts, text, threads)
+            strings |= {Strings(language): threads for language, threads in numbers.items()}
+            if _ANY_STRING in strings:
+                strings[_ANY_STRING] = strings[_ANY_STRING].union(*arrays.values(), *objects.values())
+                arrays, objects, has_containers = {}, {}, False
+            self._string(state, texts, strings, quoting, notation, then, may_push=not has_containers)
+            then = functools.partial(self._closed, quoting.closer, then)
+        else:
+            if numbers:
+                languages = _with_listed(numbers, numerals, self.budget)
+                spelled = pieces.number_piece(tuple(languages), followers, notation.symbols, self.budget)
+                after = _by_number(languages, then)
+                copy = states.copy(spelled, lambda end: states.target_of(after(end.languages), end.closer))
+                states.otherwise(state, (copy, 0))
+            literals = [(text, then(threads), 0) for text, threads in (bare if numbers else bare | numerals).items()]
+            for quoting in notation.strings if texts or strings else ():
+                literals.append((quoting.opener, inside := states.new(), 0))
+                self._string(inside, texts, strings, quoting, notation, then, may_push=True)
+            states.spell(state, literals)
+        if arrays:
+            self._container(state, ArrayWriter, arrays, notation, notation.array, then)
+        if objects:
+            self._container(state, ObjectWriter, objects, notation, notation.object, then)
+
+    def _closed(self, closer: str, then: Then, threads: Threads) -> int:
+        return self.states.before(((closer, then(threads), 0),))
+
+    def _string(
+        self,
+        state: int,
+        texts: dict[str, Threads],
+        strings: dict[Strings, Threads],
+        quoting: Quoting,
+        notation: Notation,
+        then: Then,
+        may_push: bool,
+    ) -> None:
+        """From after the opening quote. Unless it `may_push`, the state must stay one that can have more edges."""
+        states, budget = self.states, self.budget
+        if not strings:
+            spellings = ((quoting.spelled(text), threads) for text, threads in texts.items())
+            states.spell(state, [(text, then(threads), 0) for text, threads in spellings if text is not None])
+            return
+        if covered := strings.get(_ANY_STRING):
+            strings = {each: own for each, own in strings.items() if each == _ANY_STRING or not own <= covered}
+            texts = {text: own for text, own in texts.items() if not own <= covered}
+        listed = _with_listed({}, {text: own for text, own in texts.items() if ALL_TEXT.accepts(text)}, budget)
+        strings = strings | {Strings(language): threads for language, threads in listed.items()}
+        # The counter holds the greatest bound, if every string keeps to it. Any other bound is unrolled.
+        most = max(each.most or 0 for each in strings) if may_push else 0
+        if most and any(pieces.longest_text(each.language, budget) > most for each in strings if each.most is None):
+            most = 0
+        languages: dict[DFA, Threads] = {}
+        for each, threads in strings.items():
+            add_option(languages, each.language if most and each.most == most else pieces.unrolled_length(each, budget), threads)
+        spelled = pieces.string_piece(tuple(languages), quoting, notation.symbols, bool(most), budget)
+        if most:
+            box = self._box((spelled, *_numbered(languages)[0]), lambda ends: (self._enter(spelled, ends), None), languages)
+            self._call(box, [state], [box.start], languages, then, budget=most)
+        elif may_push:
+            states.actions[state] = states.actions[self._enter(spelled, _by_number(languages, then))]
+        else:
+            after = _by_number(languages, then)
+            states.otherwise(state, (states.copy(spelled, lambda end: after(end.languages)), 0))
+
+    def _enter(self, spelled: pieces.Spelled, then: Then) -> int:
+        return self.states.inside(self.states.copy(spelled, lambda end: then(end.languages)), 0)
+
+    def _container(
+        self,
+        state: int,
+        kind: Callable[[Any, Any, Notation], Container],
+        forms: dict[Any, Threads],
+        notation: Notation,
+        brackets: Brackets,
+        then: Then,
+    ) -> None:
+        key = notation, *forms, *_numbered(forms)[0]
+        self._uses[key] += 1
+        if key not in self._boxes:
+            writer = kind(self, list(forms), notation)
+            is_small = self._uses[key] == 1 or len(self.states) < _MOST_STATES_TO_REPEAT
+            if is_small and not writer.frame and not any(form.is_recursive for form in forms):
+                self.states.include(state, writer.start(_by_number(forms, then)))
+                return
+        box = self._box(key, lambda ends: (writer.start(ends), writer.frame), forms)
+        openers = list(dict.fromkeys(brackets.empty[0] + brackets.first[0]))
+        calls = [self.states.new() for _ in openers]
+        self._call(box, calls, [self.states.target_of(box.start, opener) for opener in openers], forms, then)
+        self.states.spell(state, [(opener, call, 0) for opener, call in zip(openers, calls, strict=True)])
+
+    def _box(self, key: Any, write: Callable[[Then], tuple[int, Call | None]], parts: dict[Any, Threads]) -> _Box:
+        """Parts with the same threads leave by the same exit, so a union mostly has only one."""
+        if key not in self._boxes:
+            box, groups = _Box(), _numbered(parts)[0]
+
+            def exit_for(numbers: Threads) -> int:
+                if (ending := frozenset(groups[number] for number in numbers)) not in box.exits:
+                    box.exits[ending] = self.states.of_action(Exit(len(box.exits)))
+                    for _, then in box.callers:
+                        self.states.later(then, ending)  # type: ignore[arg-type]
+                return box.exits[ending]
+
+            box.start, frame = write(exit_for)
+            box.frame, self._boxes[key] = frame or box.frame, box
+        return self._boxes[key]
+
+    def _call(
+        self, box: _Box, calls: list[int], entries: list[int], parts: dict[Any, Threads], then: Then, **start: int
+    ) -> None:
+        after = _by_number(dict(enumerate(_numbered(parts)[1])), then)
+        box.callers.append((calls, after))
+        for ending in box.exits:
+            after(ending)
+        for call, entry in zip(calls, entries, strict=True):
+            self.states.actions[call] = box.frame._replace(then=entry, **start)  # type: ignore[arg-type]
+
+
+def _numbered(parts: dict[Any, Threads]) -> tuple[list[int], list[Threads]]:
+    """A number for each part, which those with the same threads share, and the threads of each number."""
+    numbers: dict[Threads, int] = {}
+    return [numbers.setdefault(threads, len(numbers)) for threads in parts.values()], list(numbers)
+
+
+def _by_number(parts: dict[Any, Threads], then: Then) -> Then:
+    """As `then`, for the numbers of the parts that hold a text."""
+    threads = list(parts.values())
+    return lambda numbers: then(frozenset().union(*(threads[number] for number in numbers)))
+
+
+def _with_listed(languages: dict[DFA, Threads], texts: dict[str, Threads], budget: Budget) -> dict[DFA, Threads]:
+    lists: dict[Threads, list[str]] = {}
+    for text, threads in texts.items():
+        lists.setdefault(threads, []).append(text)
+    return languages | {from_strings(listed, budget): threads for threads, listed in lists.items()}

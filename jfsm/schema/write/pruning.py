@@ -1,0 +1,67 @@
+"""Takes from a graph of values all that no document of finite depth can have."""
+
+import collections
+from collections.abc import Iterable, Iterator
+
+from jfsm.grammars.values.forms import ArrayForm, ObjectForm, Position, Value
+
+
+def parts_of(form: ArrayForm | ObjectForm) -> Iterator[Value]:
+    if isinstance(form, ArrayForm):
+        return (value for position in form.positions for value, _ in position.items)
+    return (part.value for part in (*form.members, *form.undeclared))
+
+
+def users_of(values: Iterable[Value]) -> dict[Value, dict[Value, None]]:
+    """For each value, those with an array or an object that may hold it."""
+    users = collections.defaultdict[Value, dict[Value, None]](dict)
+    for value in values:
+        for form in (*value.arrays, *value.objects):
+            for part in parts_of(form):
+                users[part][value] = None
+    return users
+
+
+def prune(values: list[Value]) -> None:
+    """Starts from the scalars, and gives each value back its forms as they turn out to have a text."""
+    users, waiting = users_of(values), [value for value in values if value.arrays or value.objects]
+    forms = {value: (value.arrays, value.objects) for value in waiting}
+    for value in waiting:
+        value.arrays = value.objects = ()
+    while waiting:
+        had_text, (arrays, objects) = bool(value := waiting.pop()), forms[value]
+        value.arrays = tuple(form for form in arrays if 0 in _can_end(form))
+        value.objects = tuple(filter(_has_text, objects))
+        waiting += users[value] if value and not had_text else ()
+    for value in forms:
+        for array in value.arrays:
+            live = _can_end(array)
+            array.positions = [
+                Position(may_end, tuple((item, to) for item, to in items if item and to in live))
+                for may_end, items in array.positions
+            ]
+        for form in value.objects:
+            form.members = [member for member in form.members if member.value]
+            form.undeclared = [each for each in form.undeclared if each.value]
+
+
+def _can_end(form: ArrayForm) -> set[int]:
+    """No item leads to an earlier position."""
+    live: set[int] = set()
+    for number, (may_end, items) in reversed(list(enumerate(form.positions))):
+        if may_end or any(item and to in live for item, to in items):
+            live.add(number)
+    return live
+
+
+def _has_text(form: ObjectForm) -> bool:
+    if any(member.is_required and not member.value for member in form.members):
+        return False
+    required = sum(member.is_required for member in form.members)
+    room = len(form.names) + form.conditions.bit_count() + 1 if form.most is None else form.most - required
+    undeclared = [each.meets for each in form.undeclared if each.value]
+    met = {0}  # the sets of conditions that so many undeclared members can meet
+    for _ in range(min(room, form.conditions.bit_count())):
+        met |= {before | meets for before in met for meets in undeclared}
+    size = sum(bool(member.value) for member in form.members) + bool(undeclared)
+    return room >= 0 and form.conditions in met and size >= form.least

@@ -1,0 +1,148 @@
+"""The earlier items of an array whose items must differ, on the device.
+
+`HostItems` says what the arrays mean, and `lowering/items.py` how an item gets its number. Numbers wrap around.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, Integer
+
+from jfsm._sizes import round_up
+from jfsm.tokens.host_frames import ENDS_ARRAY, ENDS_ITEM, FAR, HEAD, HostItems
+from jfsm.tokens.layouts.layout import padded
+
+_MIN_PROGRAMS, _MIN_STEPS = 1024, 2
+
+
+class Items(NamedTuple):
+    count: Int[Array, "*batch"]
+    number: Int[Array, "*batch"]  # of the item so far
+    earlier: Int[Array, "*batch capacity"]
+
+
+class _Run(NamedTuple):
+    """What the steps of some moves lead to."""
+
+    is_allowed: Bool[Array, "batch n"]
+    count: Int[Array, "batch n"]
+    number: Int[Array, "batch n"]
+    added: list[tuple[Int[Array, "batch n"], Int[Array, "batch n"]]]  # each item's number, and its place or -1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ItemRules:
+    program: Int[Array, "states"]
+    tail: Int[Array, "states"]
+    steps: Int[Array, "programs steps 4"]
+    token_hash: Int[Array, "2 vocab"]
+    sizes: Int[Array, "3"]  # the programs and steps without padding, and the tokens to reserve for each item
+    capacity: int = dataclasses.field(metadata={"static": True})
+    tests_tokens: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_host(cls, host: HostItems, states: int) -> "ItemRules":
+        """Gives NumPy leaves."""
+        (capacity, detour, tests_tokens), programs, steps = host.item_bounds.tolist(), len(host.steps), host.steps.shape[1] // 4
+        rows = np.pad(host.steps.reshape(programs, steps, 4), ((0, 0), (0, max(_MIN_STEPS - steps, 0)), (0, 0)))
+        return cls(
+            program=padded(host.program, states, np.int32),
+            tail=padded(host.tail, states, np.int32),
+            steps=padded(rows, round_up(programs, _MIN_PROGRAMS), np.int32),
+            token_hash=padded(host.token_hash.T, 2, np.int32),
+            sizes=padded(np.array([programs, steps, detour]), 3, np.int32),
+            capacity=capacity,
+            tests_tokens=bool(tests_tokens),
+        )
+
+    def to_host(self, states: int) -> HostItems:
+        """For NumPy leaves."""
+        programs, steps, detour = self.sizes.tolist()
+        arrays: list = [self.program[:states], self.tail[:states], self.steps[:programs, :steps].reshape(programs, -1)]
+        return HostItems(*arrays, self.token_hash.T, np.array([self.capacity, detour, self.tests_tokens]))  # type: ignore[call-arg]
+
+    def reserve(self, count: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
+        """What to add to a distance, since each earlier item may stand in the way once."""
+        return count * self.sizes[2]
+
+    def mask(
+        self,
+        items: Items,
+        states: Int[Array, "batch"],
+        moves: Int[Array, "batch columns 2"],
+        distance: Int[Array, "batch columns"],
+        within: Integer[Array, "batch"] | None,
+        spread: Callable[[Array], Array],
+    ) -> Bool[Array, "batch vocab"]:
+        """`moves` are the states whose programs each column runs, and `spread` gives each token its column's value."""
+
+        def of_tokens(columns: Array) -> Array:
+            return spread(lax.optimization_barrier(columns))
+
+        run = self._run(items, items.number[:, None], moves)
+        is_allowed = run.is_allowed & (distance < FAR)
+        allowed = of_tokens(is_allowed)
+        if self.tests_tokens:
+            tail = of_tokens(jnp.where(self._is_whole(states, moves), self.tail[moves[..., 0]], 0))
+            allowed &= _is_free(items, items.number[:, None] * self.token_hash[None, 0] + self.token_hash[None, 1], tail)
+        if within is None:
+            return allowed
+        fits = allowed & of_tokens(distance + self.reserve(run.count) < within[:, None])
+        # Once a row is down to its reserve, it takes the shortest way that the earlier items leave to this one's end.
+        stays = (run.count == items.count[:, None]) & (distance < within[:, None])
+        distance = jnp.where(allowed, of_tokens(jnp.where(stays, distance, FAR)), FAR)
+        nearest = (distance == distance.min(axis=1, keepdims=True)) & (distance < FAR)
+        return jnp.where(fits.any(axis=1, keepdims=True), fits, nearest)
+
+    def advance(
+        self, items: Items, states: Int[Array, "batch"], tokens: Int[Array, "batch"], moves: Int[Array, "batch 1 2"]
+    ) -> tuple[Bool[Array, "batch"], Items]:
+        """Whether each token is allowed, and the items after it."""
+        is_whole, (factor, term) = self._is_whole(states, moves), self.token_hash[:, tokens, None]
+        number = jnp.where(is_whole, items.number[:, None] * factor + term, items.number[:, None])
+        run, earlier = self._run(items, number, moves), items.earlier
+        for added, place in run.added:
+            earlier = jnp.where(jnp.arange(earlier.shape[1], dtype=jnp.int32)[None] == place, added, earlier)
+        is_allowed = run.is_allowed & _is_free(items, number, jnp.where(is_whole, self.tail[moves[..., 0]], 0))
+        is_allowed &= run.count <= earlier.shape[1]
+        return is_allowed[:, 0], Items(run.count[:, 0], run.number[:, 0], earlier)
+
+    def _is_whole(self, states: Int[Array, "batch"], moves: Int[Array, "batch n 2"]) -> Bool[Array, "batch n"]:
+        return (self.tail[states] == HEAD)[:, None] & (self.program[moves[..., 0]] == 0)
+
+    def _run(self, items: Items, number: Int[Array, "batch #n"], moves: Int[Array, "batch n 2"]) -> _Run:
+        steps = self.steps[self.program[moves]].reshape(*moves.shape[:2], -1, 4)
+        is_allowed = is_same_array = jnp.ones(moves.shape[:2], bool)
+        count, added = items.count[:, None], list[tuple[Array, Array]]()
+        for factor, term, tail, end in jnp.moveaxis(steps, (2, 3), (0, 1)):
+            number = number * (factor + 1) + term
+            taken = sum((place >= 0) & _is_among(own, number, tail) for own, place in added)
+            # The steps after a pop are those of an array that has only just begun.
+            taken += is_same_array * _taken(items, number, tail) if len(added) < self.steps.shape[1] else 0
+            is_allowed &= (tail <= 0) | (taken < tail)
+            added = [(own, jnp.where(end == ENDS_ARRAY, -1, place)) for own, place in added]
+            added.append((number, jnp.where(end == ENDS_ITEM, count, -1)))
+            count = jnp.where(end == ENDS_ARRAY, 0, count + (end == ENDS_ITEM))
+            number, is_same_array = jnp.where(end > 0, 0, number), is_same_array & (end != ENDS_ARRAY)
+        return _Run(is_allowed, count, number, added)
+
+
+def _is_free(items: Items, first: Int[Array, "batch n"], size: Int[Array, "batch n"]) -> Bool[Array, "batch n"]:
+    return (size <= 0) | (_taken(items, first, size) < size)
+
+
+def _taken(items: Items, first: Int[Array, "batch n"], size: Int[Array, "batch n"]) -> Int[Array, "batch n"]:
+    """How many of the `size` numbers from `first` on are those of earlier items."""
+    is_item = jnp.arange(items.earlier.shape[1], dtype=jnp.int32)[None] < items.count[:, None]
+    found = is_item[:, None] & _is_among(items.earlier[:, None], first[..., None], size[..., None])
+    return found.sum(axis=2, dtype=jnp.int32)
+
+
+def _is_among(numbers: Array, first: Array, size: Array) -> Array:
+    return (numbers - first).astype(jnp.uint32) < size.astype(jnp.uint32)

@@ -1,0 +1,191 @@
+"""A `Pushdown` over bytes, with its pieces written out."""
+
+import dataclasses
+import functools
+import weakref
+
+import numpy as np
+from jaxtyping import Bool, Int
+from scipy.sparse import csgraph
+
+from jfsm.automata import DEAD, START, ByteDFA
+from jfsm.automata.algorithms.utf8 import to_bytes
+from jfsm.automata.core.budget import Budget
+from jfsm.grammars import NO_STATE, Pushdown
+from jfsm.grammars.machine.pushdown import Action, Call, Enter, Exit, Piece, Update
+from jfsm.tokens.lowering.graphs import distinct_edges, graph
+from jfsm.tokens.lowering.items import BITS, ItemStates, hashed, item_states
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BytePiece:
+    fingerprint: str
+    dfa: ByteDFA
+    counts: Int[np.ndarray, "states"] | None
+    need: Int[np.ndarray, "states"] | None  # the least that the counter must still hold to get to an end
+    items: ItemStates | None
+
+
+_byte_pieces: weakref.WeakKeyDictionary[Piece, BytePiece] = weakref.WeakKeyDictionary()
+
+
+def _byte_piece(piece: Piece) -> BytePiece:
+    if piece not in _byte_pieces:
+        dfa, counts, need = to_bytes(piece.dfa, Budget()), None, None
+        if piece.counts:
+            counts = np.pad(np.array(piece.counts, np.int32), (START, dfa.states - START - len(piece.counts)))
+            need = _need(_edges(dfa), counts, dfa.accepting)
+        items = item_states(dfa, piece.capacity) if piece.capacity else None
+        _byte_pieces[piece] = BytePiece(piece.fingerprint, dfa, counts, need, items)
+    return _byte_pieces[piece]
+
+
+class ByteMachine:
+    """State `s` of the pushdown is `START + s`, and the copies come last, each piece's together.
+
+    `meant` gives the state that an `Enter` or the end of a copy stands for. No edge leads to those.
+    """
+
+    def __init__(self, pushdown: Pushdown) -> None:
+        own, budget = to_bytes(pushdown.dfa, Budget()), Budget()
+        self.own_states = states = own.states
+        by_piece: dict[Piece, list[int]] = {}
+        for number, (piece, _) in enumerate(pushdown.copies):
+            by_piece.setdefault(piece, []).append(number)
+        # What to add to the states of a piece, for each of its copies.
+        self.shifts: dict[BytePiece, Int[np.ndarray, "copies"]] = {}
+        shift = np.zeros(len(pushdown.copies), np.intp)
+        for piece, numbers in by_piece.items():
+            size = (in_bytes := _byte_piece(piece)).dfa.states - START
+            shift[numbers] = self.shifts[in_bytes] = np.arange(states, states + size * len(numbers), size) - START
+            budget.check_states(states := states + size * len(numbers))
+        self.states, self.copy_shifts = states, shift.tolist()
+
+        aliases = {
+            first + START + end: DEAD if target == NO_STATE else START + target
+            for first, (_, exits) in zip(self.copy_shifts, pushdown.copies, strict=True)
+            for end, target in exits.items()
+        }
+        self.actions: dict[int, Action] = {}
+        for state, action in pushdown.actions.items():
+            if type(action) is Enter:
+                aliases[START + state] = self.copy_shifts[action.copy] + START + action.state
+            else:
+                self.actions[START + state] = action
+        self.meant = np.arange(states)
+        self.meant[list(aliases)] = [aliases.get(target, target) for target in aliases.values()]
+        self.is_action = np.zeros(states, bool)
+        self.is_action[list(self.actions)] = True
+        self.dfa = self._joined(own)
+        self.candidates = _with_inner_states(pushdown, own)
+        self.has_counters = any(type(each) is Call and each.budget for each in self.actions.values())
+        self.has_counters |= any(type(each) is Update and each.spends for each in self.actions.values())
+        self.has_items = any(piece.items for piece in self.shifts)
+        self.detour = max((piece.items.detour for piece in self.shifts if piece.items), default=0)
+
+    def state_of(self, own: int) -> int:
+        """For a state as an action names it."""
+        return DEAD if own == NO_STATE else self.meant.item(START + own)
+
+    @functools.cached_property
+    def counts(self) -> Int[np.ndarray, "states"]:
+        return self.by_state({piece: piece.counts for piece in self.shifts if piece.counts is not None})
+
+    @functools.cached_property
+    def need(self) -> Int[np.ndarray, "states"]:
+        """The least that the top frame's counter must hold in each state, for the frame to be popped.
+
+        The device holds what is left beyond that. So a row is alive just if that is not below 0.
+        """
+        need = self.by_state({piece: piece.need for piece in self.shifts if piece.need is not None})
+        spends, is_end = np.zeros(self.states, int), self.dfa.accepting.copy()
+        steps = []
+        for state, action in self.actions.items():
+            if isinstance(action, Exit):
+                is_end[state] = True
+            else:
+                targets = action.returns if isinstance(action, Call) else (action.then,)  # type: ignore[union-attr]
+                steps += [(state, self.state_of(target)) for target in targets]
+                spends[state] = action.spends if isinstance(action, Update) else 0
+        if not spends.any():
+            return need
+        return need + spends + _need(np.hstack([_edges(self.dfa), np.array(steps).T]), spends, is_end)
+
+    @functools.cached_property
+    def is_item(self) -> Bool[np.ndarray, "states"]:
+        return self.by_state({piece: np.ones(piece.dfa.states, int) for piece in self.shifts if piece.items}) > 0
+
+    @functools.cached_property
+    def tail(self) -> Int[np.ndarray, "states"]:
+        return self.by_state({piece: piece.items.tail for piece in self.shifts if piece.items})
+
+    def by_state(self, values: dict[BytePiece, Int[np.ndarray, "piece_states"]]) -> Int[np.ndarray, "states"]:
+        """0 outside the copies of these pieces."""
+        result = np.zeros(self.states, np.intp)
+        for piece, own in values.items():
+            copies = np.tile(own[START:], len(self.shifts[piece]))
+            result[START + self.shifts[piece][0] :][: len(copies)] = copies
+        return result
+
+    def numbered(
+        self,
+        before: Int[np.ndarray, "2 n"],
+        source: Int[np.ndarray, "n"],
+        byte: Int[np.ndarray, "n"],
+        target: Int[np.ndarray, "n"],
+    ) -> Int[np.ndarray, "2 n"]:
+        """The factor and the term for an item's number, with one more byte."""
+        row, terms = self._terms
+        in_tail = np.stack([before[0], before[1] + terms[row[source], byte] & BITS])
+        return np.where(self.is_item[target], np.where(self.tail[source], in_tail, hashed(*before, byte)), before)
+
+    @functools.cached_property
+    def _terms(self) -> tuple[Int[np.ndarray, "states"], Int[np.ndarray, "rows 257"]]:
+        terms = {piece: piece.items.term for piece in self.shifts if piece.items}
+        firsts = np.cumsum([0, *map(len, terms.values())])
+        rows = {piece: first + np.arange(piece.dfa.states) for piece, first in zip(terms, firsts, strict=False)}
+        return self.by_state(rows), np.concatenate(list(terms.values()))
+
+    def _joined(self, own: ByteDFA) -> ByteDFA:
+        parts = [(own, np.zeros((1, 1), np.intp)), *((each.dfa, shifts[:, None]) for each, shifts in self.shifts.items())]
+        specials: dict[str, list[np.ndarray]] = {}
+        for dfa, shifts in parts:
+            for name, (source, target) in dfa.specials.items():
+                specials.setdefault(name, []).append(np.stack([source + shifts, self.meant[target + shifts]]).reshape(2, -1))
+        accepting = np.zeros(self.states, bool)
+        accepting[: own.states] = own.accepting
+        return ByteDFA(
+            source=np.concatenate([dfa.source + shifts for dfa, shifts in parts], axis=None),
+            low=np.concatenate([low for dfa, shifts in parts for low in [dfa.low] * len(shifts)]),
+            high=np.concatenate([high for dfa, shifts in parts for high in [dfa.high] * len(shifts)]),
+            target=self.meant.take(np.concatenate([dfa.target + shifts for dfa, shifts in parts], axis=None)),
+            accepting=accepting,
+            specials={name: np.hstack(pairs) for name, pairs in specials.items()},
+        )
+
+
+def _with_inner_states(pushdown: Pushdown, own: ByteDFA) -> dict[int, tuple[int, int]]:
+    """The candidates, also of the states that lie inside a character of a key."""
+    candidates = {START + state: keys for state, keys in pushdown.candidates.items()}
+    first = own.source.searchsorted(START + pushdown.dfa.states)
+    edges = list(zip(own.source[first:].tolist(), own.target[first:].tolist(), strict=True)) if candidates else []
+    for _ in range(3):  # A character has up to four bytes.
+        for source, target in edges:
+            if target in candidates:
+                keys, key_start = candidates[target]
+                candidates[source] = keys | candidates.get(source, (0,))[0], key_start
+    return candidates
+
+
+def _edges(dfa: ByteDFA) -> Int[np.ndarray, "2 edges"]:
+    return np.hstack([np.stack([dfa.source, dfa.target]), *dfa.specials.values()])
+
+
+def _need(
+    edges: Int[np.ndarray, "2 edges"], counts: Int[np.ndarray, "states"], is_end: Bool[np.ndarray, "states"]
+) -> Int[np.ndarray, "states"]:
+    """The least that the states after each one cost, on a way to an end. 0 if there is no way."""
+    target, source = distinct_edges(edges[1], edges[0], len(counts))
+    backwards = graph(target, source, counts[target], len(counts))
+    need = csgraph.dijkstra(backwards, indices=np.flatnonzero(is_end), min_only=True)
+    return np.where(np.isfinite(need), need, 0).astype(np.intp)

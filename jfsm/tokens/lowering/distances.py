@@ -1,0 +1,218 @@
+"""The tokens from each state of a table to each way out of its frame.
+
+They count only on moves that are sure to be allowed, whatever the frame holds. What depends on the frame is kept
+apart, so that the device can add it:
+
+- Inside a key, the way on depends on which keys are left. So such a state has a *plan* for each of its candidates:
+  one more state, without moves, which has the distance by way of that key.
+- An object that lacks required keys must go to its `key_start`, and *owes* the weight of each: the tokens that it
+  takes to write that member from there.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt8
+from scipy.sparse import csgraph
+
+from jfsm import _limits
+from jfsm._progress import track
+from jfsm.automata import DEAD, START
+from jfsm.grammars.machine.pushdown import Call, Exit, Record
+from jfsm.tokens.host_frames import FAR
+from jfsm.tokens.lowering.byte_machine import ByteMachine
+from jfsm.tokens.lowering.classes import ranges
+from jfsm.tokens.lowering.graphs import distinct_edges, graph
+from jfsm.tokens.lowering.outcomes import Outcomes
+
+_NO_KEY, _UNSURE = -1, -2
+# A weight gains this much of each distance that it comes from. So any gain in those reaches the states around the
+# object, and they ask for the levels of the stack that it takes.
+_TRACE = 1e-9
+
+Edges = tuple[Int[np.ndarray, "edges"], Int[np.ndarray, "edges"], Float[np.ndarray, "edges"]]  # with their weights
+
+
+def key_words(sets: Iterable[int], words: int) -> UInt8[np.ndarray, "sets bytes"]:
+    return np.frombuffer(b"".join([keys.to_bytes(4 * words, "little") for keys in sets]), np.uint8).reshape(-1, 4 * words)
+
+
+class Plans:
+    """In order of their states, and then of their keys. They are numbered from `first`."""
+
+    def __init__(self, machine: ByteMachine, words: int, first: int) -> None:
+        guarded = sorted(machine.candidates)
+        sets, key_starts = zip(*map(machine.candidates.__getitem__, guarded), strict=True) if guarded else ((), ())
+        row, self.key = np.unpackbits(key_words(sets, words), axis=1, bitorder="little").nonzero()
+        self.state, self.first, self._keys = np.array(guarded, np.intp).take(row), first, 32 * words
+        self._names = np.append(self.state * self._keys + self.key, np.iinfo(np.intp).max)
+        required = np.zeros(machine.states, np.intp)  # by `key_start`. Their keys come first.
+        for call in machine.actions.values():
+            if isinstance(call, Call) and call.required:
+                required[START + call.key_start] = call.required.bit_length()
+        key_start = START + np.array(key_starts, np.intp).take(row)
+        # The plan that has the weight of each one's key, or `DEAD` if the key is not required.
+        self.weighed_by = self.of(key_start, self.key) * (self.key < required.take(key_start))
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    def of(self, state: Int[np.ndarray, "n"], key: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
+        """`DEAD` where there is none."""
+        at = self._names.searchsorted(names := state * self._keys + key)
+        return (self.first + at) * (self._names.take(at) == names)
+
+
+class Distances(NamedTuple):
+    tokens: Int[np.ndarray, "states exits+1"]  # The last column is for the `key_start`.
+    levels: Int[np.ndarray, "states exits+1"]  # the free ones that the stack needs for those tokens
+    weight: Int[np.ndarray, "states"]  # of the plans at a `key_start`
+    owed: Int[np.ndarray, "frames"]
+
+
+class Measurer:
+    def __init__(
+        self, machine: ByteMachine, outcomes: Outcomes, returned: Int[np.ndarray, "frames exits"], words: int
+    ) -> None:
+        """`outcomes` may gain no states after this."""
+        self._machine, self._outcomes, self._returned = machine, outcomes, returned
+        self._exits = [outcomes.pop(exit_, 0) for exit_ in range(returned.shape[1])]
+        self.plans = Plans(machine, words, outcomes.states)
+        self.states = outcomes.states + len(self.plans)
+        _limits.check("max_states", self.states, "The number of states in this table")
+        _limits.check("max_table_bytes", 24 * self.states * len(self._exits), "The memory to build the token table")
+        self.push = np.fromiter(outcomes.pushes.values(), np.intp, len(outcomes.pushes))
+        self.frame, self.inner = np.array(list(outcomes.pushes), np.intp).reshape(-1, 2).T
+        self.update = np.fromiter(outcomes.updates.values(), np.intp, len(outcomes.updates))
+        self.then = np.arange(self.states)
+        self.then[self.update] = [state for _, state in outcomes.updates]
+        self._key_starts = {
+            number: machine.state_of(call.key_start)
+            for number, frame in enumerate(outcomes.frames.key)
+            if frame and isinstance(call := machine.actions[frame.call], Call) and call.required
+        }
+
+    def measure(self, source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"]) -> Distances:
+        edges = [*self._of_moves(source, target), *self._of_items(), *self._of_goals()]
+        is_usable = np.ones(self.states, bool)
+        while True:  # A push counts on the first plan that its keys allow, which the vocabulary may not spell.
+            routes = self._routes(is_usable)
+            distances = self._shortest(edges, *routes)
+            is_usable = distances.tokens.min(axis=1) < FAR
+            if is_usable[routes[1][len(self.push) :]].all():
+                return distances
+
+    def _of_moves(self, source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"]) -> list[Edges]:
+        machine, plans = self._machine, self.plans
+        source, target = distinct_edges(source, target, self.states)
+        if machine.has_items:
+            source, target = (each[~machine.is_item[source]] for each in (source, target))
+        key = np.full(self.states, _NO_KEY)
+        key[self.update] = [
+            _UNSURE if each.spends or each.steps or each.unsure.bit_count() > 1 else each.unsure.bit_length() - 1
+            for each, _ in self._outcomes.updates
+        ]
+        key, then = key.take(target), self.then.take(target)
+        is_sure, takes = key == _NO_KEY, (key >= 0).nonzero()[0]
+        counts = np.bincount(plans.state, minlength=self.states)
+        on = (is_sure & (counts.take(source) > 0)).nonzero()[0]
+        first, counts = (counts.cumsum() - counts).take(target.take(on)), counts.take(target.take(on))
+        later = ranges(first, counts)
+        tails = [source.compress(is_sure), plans.of(source.take(takes), key.take(takes))]
+        tails.append(plans.of(source.take(on).repeat(counts), plans.key.take(later)))
+        heads = then.compress(is_sure), then.take(takes), plans.first + later
+        return [(tail, head, np.ones(len(tail))) for tail, head in zip(tails, heads, strict=True)]
+
+    def _of_items(self) -> list[Edges]:
+        """Any token of an item may be ruled out by an earlier item, so its states count on bytes."""
+        machine, edges = self._machine, list[Edges]()
+        for piece, shifts in machine.shifts.items():
+            for shift in shifts.tolist() if piece.items else ():
+                assert piece.items
+                inside = START + np.flatnonzero(~piece.dfa.accepting[START:])
+                enters = (machine.dfa.target >= shift + START) & (machine.dfa.target < shift + piece.dfa.states)
+                sources = [machine.dfa.source[enters]]
+                sources += [s[(t >= shift + START) & (t < shift + piece.dfa.states)] for s, t in machine.dfa.specials.values()]
+                before = np.setdiff1d(np.concatenate(sources), inside + shift)
+                states = np.concatenate([inside + shift, before])
+                length = np.concatenate([piece.items.length[inside], np.full(len(before), piece.items.length[START])])
+                for end in np.flatnonzero(piece.dfa.accepting).tolist():
+                    record = machine.actions[machine.meant[end + shift]]
+                    assert isinstance(record, Record)
+                    action = machine.actions.get(then := machine.state_of(record.then))
+                    if action is None or isinstance(action, Exit):  # A comma that is counted is never needed.
+                        reserve = 0 if record.is_last else (record.earlier + 1) * machine.detour
+                        head = np.full(len(states), then if action is None else self._exits[action.number])
+                        edges.append((states, head, (length + reserve).astype(float)))
+        return edges
+
+    def _of_goals(self) -> list[Edges]:
+        """A match counts as exit 0 of the bottom frame. One more node stands for every `key_start`."""
+        goals = (self._machine.dfa.accepting.nonzero()[0], self._exits[0]), (set(self._key_starts.values()), self.states)
+        return [(np.fromiter(own, np.intp), np.full(len(own), goal), np.zeros(len(own))) for own, goal in goals]
+
+    def _routes(self, is_usable: Bool[np.ndarray, "states"]) -> tuple[Int[np.ndarray, "routes"], ...]:
+        """The ways out of each push: as its inner state goes on, and then those by a plan.
+
+        Gives each route's push, its state, and the plan that has the weight of its key if that is required.
+        """
+        frames, candidates, found = self._outcomes.frames.key, self._machine.candidates, []
+        for index, (frame, inner) in enumerate(self._outcomes.pushes if candidates else ()):
+            if inner in candidates and (pushed := frames[frame]):
+                plan = self.plans.first + int(self.plans.state.searchsorted(inner))
+                for rank, key in enumerate(bits_of(candidates[inner][0])):
+                    if pushed.keys >> key & 1 and is_usable[plan + rank]:
+                        found.append((index, plan + rank))
+                        break
+        (index, plan), own = np.array(found, np.intp).reshape(-1, 2).T, np.arange(len(self.push))
+        paid = np.concatenate([np.zeros_like(own), self.plans.weighed_by.take(plan - self.plans.first)])
+        return np.concatenate([own, index]), np.concatenate([self.inner, plan]), paid
+
+    def _shortest(
+        self,
+        edges: list[Edges],
+        push: Int[np.ndarray, "routes"],
+        state: Int[np.ndarray, "routes"],
+        paid: Int[np.ndarray, "routes"],
+    ) -> Distances:
+        """A push leads to where its frame returns, at the cost of getting out of it.
+
+        Each round takes that cost from the round before, and so allows one more level.
+        """
+        frames, nodes, exits = self._outcomes.frames.key, self.states + 1, len(self._exits)
+        missing = [(n, start, key) for n, start in self._key_starts.items() for key in bits_of(frames[n].missing)]  # type: ignore[union-attr]
+        debtor, key_start, key = np.array(missing, np.intp).reshape(-1, 3).T
+        debt, frame = self.plans.of(key_start, key), self.frame.take(push)
+        owes = (np.bincount(debtor, minlength=len(frames)).take(frame) > (paid != DEAD))[:, None]
+
+        calls = (self._returned.take(frame, axis=0) * nodes + self.push.take(push)[:, None]).ravel()
+        names = np.concatenate([calls, *(head * nodes + tail for tail, head, _ in edges)])
+        names, place = np.unique(names, return_inverse=True)
+        fixed = np.full(len(names), np.inf)
+        np.minimum.at(fixed, place[len(calls) :], np.concatenate([weight for *_, weight in edges]))
+        fixed[(names < nodes) | (names % nodes == DEAD)] = np.inf
+        backwards = graph(*np.divmod(names, nodes), fixed, nodes)
+        place, is_live = place[: len(calls)], calls >= nodes
+        goals = [*self._exits, self.states]
+        tokens, levels = np.full((nodes, exits + 1), np.inf), np.zeros((nodes, exits + 1), np.int32)
+        for level in track(range(FAR), "measuring distances"):
+            found = csgraph.dijkstra(backwards, indices=goals if self._key_starts else goals[:-1]).T
+            levels[:, : found.shape[1]][found < tokens[:, : found.shape[1]]] = level
+            tokens[:, : found.shape[1]] = found
+            ways = tokens[:, (0, -1)].clip(max=FAR)
+            weight = np.floor(ways.max(axis=1)) + _TRACE * ways.sum(axis=1) * (ways.max(axis=1) < FAR)
+            owed = np.bincount(debtor, weight.take(debt), len(frames))
+            by_keys = tokens[state, -1] + owed.take(frame) - weight.take(paid) * (paid != DEAD)
+            cost = np.where(owes, np.where(by_keys < FAR / 2, by_keys, np.inf)[:, None], tokens[state, :-1])
+            data = fixed.copy()
+            np.minimum.at(data, place.compress(is_live), cost.ravel().compress(is_live))
+            if np.array_equal(data, backwards.data):
+                break
+            backwards.data = data
+        tokens, weight, owed = (each.clip(max=FAR).astype(np.int32) for each in (tokens[:-1], weight[:-1], owed))
+        return Distances(tokens, levels[:-1], weight, owed)
+
+
+def bits_of(mask: int) -> list[int]:
+    return [bit for bit, digit in enumerate(reversed(f"{mask:b}")) if digit == "1"]

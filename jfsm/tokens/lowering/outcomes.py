@@ -1,0 +1,159 @@
+"""What one token does to the stack, given the actions that its bytes come upon.
+
+A token cannot know the frame that it begins in, so what it does to that frame is an `Effect`, which the device
+tests and applies. The frames that it pushes are known in full. Each distinct outcome becomes a state of the
+table, numbered after those of the automaton.
+"""
+
+from typing import NamedTuple
+
+from jfsm.automata import DEAD, ENDED
+from jfsm.automata.core.numbering import Numbering
+from jfsm.grammars import NO_STATE
+from jfsm.grammars.machine.pushdown import Call, Exit, Record, Update
+from jfsm.tokens.host_frames import ENDS_ARRAY, ENDS_ITEM
+from jfsm.tokens.lowering.byte_machine import ByteMachine
+
+POPPED = ENDED  # in place of a state, once a token has left the frame that it began in
+WHOLE = 0  # in place of a factor: the device hashes the whole token, and tests the item's number itself
+
+ItemStep = tuple[int, int, int, int]  # a factor, a term, the numbers from there on that must not all be taken, an end
+
+
+class Effect(NamedTuple):
+    spends: int = 0
+    needs: int = 0  # the keys that must be in the set
+    takes: int = 0
+    opens: int = 0
+    unsure: int = 0  # the keys that it takes and that may have left the set
+    key_start: int = NO_STATE  # of the frame, if it takes a required key
+    steps: tuple[ItemStep, ...] = ()
+
+
+class Pushed(NamedTuple):
+    call: int  # its state
+    budget: int
+    keys: int
+    missing: int  # of the required keys
+    items: tuple[int, ...] = ()  # their numbers
+
+
+class Progress(NamedTuple):
+    """What the bytes so far have done."""
+
+    effect: Effect = Effect()
+    frames: tuple[Pushed, ...] = ()
+    exit: int | None = None  # by which the token has left its frame
+
+
+_NO_EFFECT = Effect()
+
+
+class Outcomes:
+    def __init__(self, machine: ByteMachine) -> None:
+        self._machine, self.states = machine, machine.states
+        self._need: list[int] | None = machine.need.tolist() if machine.has_counters else None
+        self.progress = Numbering(Progress())
+        self.frames = Numbering[Pushed | None](None)  # Frame 0 is the bottom of every stack.
+        self.pushes: dict[tuple[int, int], int] = {}  # by frame and inner state
+        self.pops: dict[tuple[int, int], int] = {}  # by exit and rest
+        self.updates: dict[tuple[Effect, int], int] = {}  # by effect and the state that it goes on to
+        self._acted: dict[tuple[int, ...], tuple[int, ...]] = {}
+
+    def acted(self, *place: int) -> tuple[int, ...]:
+        """Takes the actions from a state on. Like its result, `place` is the arguments of `outcome`."""
+        if place not in self._acted:
+            self._acted[place] = self._act(*place)[: len(place)]
+        return self._acted[place]
+
+    def outcome(self, state: int, progress: int, spent: int, factor: int = 1, term: int = 0) -> int:
+        """The table's state for a token that ends here.
+
+        Args:
+            state: A plain one.
+            progress: The number of a `Progress`.
+            spent: What has been taken from the top frame's counter since then.
+            factor: With `term`, what the bytes since the last `Record` do to an item's number.
+            term: See `factor`.
+        """
+        effect, frames, _ = self.progress.key[progress]
+        if self._need:
+            effect, frames = _paid(effect, frames, spent + self._need[state])
+            if frames and frames[-1].budget < 0:
+                return DEAD
+        if self._machine.has_items and factor != WHOLE and self._machine.is_item[state]:
+            effect = effect._replace(steps=(*effect.steps, (factor, term, int(self._machine.tail[state]), 0)))
+        for frame in reversed(frames):
+            state = self._state(self.pushes, (self.frames[frame._replace(items=())], state))
+        return self.after(effect, state)
+
+    def popped(self, progress: int, rest: int) -> int:
+        effect, _, exit_ = self.progress.key[progress]
+        assert exit_ is not None
+        return self.after(effect, self.pop(exit_, rest))
+
+    def pop(self, exit_: int, rest: int) -> int:
+        return self._state(self.pops, (exit_, rest))
+
+    def after(self, effect: Effect, state: int) -> int:
+        return state if effect == _NO_EFFECT else self._state(self.updates, (effect, state))
+
+    def _state(self, states: dict, key: tuple) -> int:
+        if (state := states.setdefault(key, self.states)) == self.states:
+            self.states += 1
+        return state
+
+    def _act(self, state: int, progress: int, spent: int, factor: int = 1, term: int = 0) -> tuple[int, ...]:
+        (effect, frames, _), machine, need = self.progress.key[progress], self._machine, self._need
+        while (action := machine.actions.get(state)) is not None:
+            top = frames[-1] if frames else None
+            if need and isinstance(action, Call | Exit):
+                (effect, frames), spent = _paid(effect, frames, spent + need[state]), 0
+                if frames and frames[-1].budget < 0:
+                    break
+            if isinstance(action, Call):
+                frames = (*frames, Pushed(state, action.budget, action.keys, action.required))
+            elif isinstance(action, Exit):
+                if top is None:
+                    return POPPED, self.progress[Progress(effect, (), action.number)], 0, 1, 0
+                returns, frames = machine.actions[top.call].returns, frames[:-1]  # type: ignore[union-attr]
+                state = DEAD if top.missing else machine.state_of(returns[action.number])
+                spent = -need[state] if need else 0
+                continue
+            elif isinstance(action, Record):
+                if top:  # The array began in this token, so its items are known.
+                    if term in top.items:
+                        break
+                    frames = (*frames[:-1], top._replace(items=(*top.items, term)))
+                step = factor, term, 1, ENDS_ARRAY if action.is_last else ENDS_ITEM
+                effect, factor, term = effect._replace(steps=(*effect.steps, step)), 1, 0
+            elif isinstance(action, Update):
+                spent, key = spent + action.spends, action.key
+                if key & (~top.keys if top else effect.takes):
+                    break
+                if top:
+                    frames = (*frames[:-1], top._replace(keys=top.keys ^ key | action.opens, missing=top.missing & ~key))
+                elif key:
+                    effect = _with_key(effect, action)
+            state = machine.state_of(action.then)  # type: ignore[union-attr]
+        else:
+            return state, self.progress[Progress(effect, frames)], spent, factor, term
+        return DEAD, 0, 0, 1, 0
+
+
+def _paid(effect: Effect, frames: tuple[Pushed, ...], cost: int) -> tuple[Effect, tuple[Pushed, ...]]:
+    if cost and frames:
+        return effect, (*frames[:-1], frames[-1]._replace(budget=frames[-1].budget - cost))
+    return Effect(effect.spends + cost, *effect[1:]) if cost else effect, frames
+
+
+def _with_key(effect: Effect, update: Update) -> Effect:
+    return Effect(
+        effect.spends,
+        effect.needs | update.key & ~effect.opens,
+        effect.takes | update.key,
+        effect.opens | update.opens,
+        effect.unsure | update.key * (not update.is_sure),
+        max(effect.key_start, update.key_start),
+        effect.steps,
+    )

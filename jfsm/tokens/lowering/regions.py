@@ -1,0 +1,156 @@
+"""What the tokens do in the states that allow many of them, such as those inside a string.
+
+The walk goes by classes, and only as far as the first action or the end of a piece. Few tokens get there, and
+those are taken up one by one. A piece's result is kept for each vocabulary, so a schema need not repeat it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jfsm.automata import START, ByteDFA
+from jfsm.tokens.cache import TableCache
+from jfsm.tokens.host_table import index_dtype
+from jfsm.tokens.lowering.byte_machine import BytePiece
+from jfsm.tokens.lowering.byte_table import STOP, CountingTable, byte_table
+from jfsm.tokens.lowering.classes import TokenMoves, ranges
+from jfsm.tokens.lowering.graphs import distinct_columns
+from jfsm.tokens.lowering.lower import moves_by_part
+from jfsm.tokens.vocabulary import Vocabulary
+
+cache = TableCache(max_bytes=256 << 20)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Region:
+    """Some states with one map from tokens to classes."""
+
+    origins: Int[np.ndarray, "origins"]
+    token_class: Int[np.ndarray, "vocab"]
+    # The moves that come to no stop, by class.
+    first_move: Int[np.ndarray, "classes+1"]
+    source: Int[np.ndarray, "moves"]
+    target: Int[np.ndarray, "moves"]
+    cost: Int[np.ndarray, "moves"] | None  # to the counter
+    # A group is a set of origins that some text takes to the same stop, at the same cost.
+    group_size: Int[np.ndarray, "groups"]
+    group_members: Int[np.ndarray, "members"]
+    stops: Int[np.ndarray, "4 stops"]  # a group, the text's node in the trie, the stop, and the cost
+    key: Hashable = None  # in the cache
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(getattr(self, field.name), "nbytes", 0) for field in dataclasses.fields(self))
+
+    @functools.cached_property
+    def is_light(self) -> bool:
+        """Whether it adds few columns to a part that it shares with others."""
+        return len(self.first_move) < 300 and len(self.source) < 10_000
+
+
+class _Regions(NamedTuple):
+    regions: list[Region]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(region.nbytes for region in self.regions)
+
+
+class JointClasses(NamedTuple):
+    """The classes that tell tokens apart wherever one of some regions does."""
+
+    token_class: Int[np.ndarray, "vocab"]
+    example: Int[np.ndarray, "classes"]  # a token of each
+
+    @property
+    def nbytes(self) -> int:
+        return self.token_class.nbytes + self.example.nbytes
+
+
+def regions_of_piece(piece: BytePiece, vocabulary: Vocabulary) -> list[Region]:
+    """The tail of an item is left out, since there each token has an effect of its own."""
+
+    def build() -> _Regions:
+        is_stop = piece.dfa.accepting | (piece.items.tail > 0 if piece.items else False)
+        origins = START + np.flatnonzero(~is_stop[START:])
+        found = regions(piece.dfa, origins, is_stop, vocabulary, piece.counts, piece.need)
+        return _Regions([dataclasses.replace(each, key=(key, number)) for number, each in enumerate(found)])
+
+    key = piece.fingerprint, vocabulary._token_digest
+    return cache.get(key, build).regions
+
+
+def regions(
+    dfa: ByteDFA,
+    origins: Int[np.ndarray, "origins"],
+    is_stop: Bool[np.ndarray, "states"],
+    vocabulary: Vocabulary,
+    counts: Int[np.ndarray, "states"] | None = None,
+    need: Int[np.ndarray, "states"] | None = None,
+) -> list[Region]:
+    """The members of a group have the same `need`."""
+    kept = ~is_stop[dfa.source]
+    dfa = ByteDFA(dfa.source[kept], dfa.low[kept], dfa.high[kept], dfa.target[kept], dfa.accepting)
+    table = byte_table(dfa)
+    table.quirks[is_stop] |= np.uint64(STOP)
+    steps = table if counts is None else CountingTable(table, counts)
+    part, moves = moves_by_part(dfa, steps, origins, vocabulary, has_stops=True)
+    found = [
+        _region(origins[part[origins] == number], each, is_stop, need, counts is not None)
+        for number, each in enumerate(moves)
+    ]
+    return [region for region in found if len(region.origins)]
+
+
+def joint_classes(together: Sequence[Region], vocabulary: Vocabulary) -> JointClasses:
+    """Those of the first regions are cached too, since many schemas begin with strings and numbers."""
+
+    def build() -> JointClasses:
+        if not together:
+            return JointClasses(np.zeros(len(vocabulary), np.uint16), np.zeros(1, np.intp))
+        before, last = joint_classes(together[:-1], vocabulary), together[-1]
+        pair = before.token_class.astype(np.intp) * (len(last.first_move) - 1) + last.token_class
+        example = np.full(len(before.example) * (len(last.first_move) - 1), -1, np.int32)
+        example[pair] = np.arange(len(pair), dtype=np.int32)
+        used = np.flatnonzero(example >= 0)
+        tokens, example[used] = example[used], np.arange(len(used))
+        return JointClasses(example.take(pair).astype(index_dtype(len(used))), tokens.astype(np.intp))
+
+    keys = tuple(region.key for region in together)
+    return build() if None in keys else cache.get((keys, vocabulary._token_digest), build)
+
+
+def _region(
+    origins: Int[np.ndarray, "origins"],
+    moves: TokenMoves,
+    is_stop: Bool[np.ndarray, "states"],
+    need: Int[np.ndarray, "states"] | None,
+    is_counted: bool,
+) -> Region:
+    assert moves.stopped
+    cost, target = np.divmod(moves.target, len(is_stop)) if is_counted else (None, moves.target)
+    kept = np.flatnonzero(~is_stop.take(target))
+    node, node_map, pairs, counts = moves.stopped
+    map_of = np.arange(len(counts)).repeat(counts)
+    at = np.flatnonzero(is_stop[pairs[:, 1].astype(np.intp) % len(is_stop)])
+    map_of, (source, stop) = map_of[at], pairs[at].T.astype(np.intp)
+    first, group = distinct_columns(np.stack([map_of, stop, stop if need is None else need[source]]))
+    by_map = map_of[first].argsort()
+    groups_of = np.bincount(map_of[first], minlength=len(counts))
+    chosen = by_map[ranges((groups_of.cumsum() - groups_of)[node_map], groups_of[node_map])]
+    stop_cost, stop = np.divmod(stop[first][chosen], len(is_stop))
+    return Region(
+        origins=origins,
+        token_class=moves.token_class.astype(index_dtype(moves.classes)),
+        first_move=moves.move_class.take(kept).searchsorted(np.arange(moves.classes + 1)),
+        source=moves.source.take(kept),
+        target=target.take(kept),
+        cost=None if cost is None else cost.take(kept),
+        group_size=np.bincount(group, minlength=len(first)),
+        group_members=source[group.argsort()],
+        stops=np.stack([chosen, node.repeat(groups_of[node_map]), stop, stop_cost]),
+    )

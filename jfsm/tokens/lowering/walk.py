@@ -1,0 +1,196 @@
+"""Follows tokens one by one: from the states that allow few, and from where a region's walk has stopped.
+
+A column of the frontier is a group of origins, a node of the `Forest`, and the arguments of `Outcomes.outcome`.
+Each round takes all the columns one byte further. So the work is in proportion to the pairs that stay alive.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jfsm import _limits
+from jfsm._progress import track
+from jfsm.automata import DEAD
+from jfsm.tokens.lowering.byte_machine import ByteMachine
+from jfsm.tokens.lowering.byte_table import byte_steps
+from jfsm.tokens.lowering.classes import ranges
+from jfsm.tokens.lowering.graphs import distinct_columns
+from jfsm.tokens.lowering.items import NAMED, node_hashes
+from jfsm.tokens.lowering.outcomes import POPPED, WHOLE, Outcomes
+from jfsm.tokens.lowering.rests import NO_TEXT, Forest
+from jfsm.tokens.vocabulary import Vocabulary
+
+GROUP, NODE, STATE, PROGRESS, SPENT, FACTOR, TERM = range(7)
+# Past this many, the tokens that end the head of an item share their classes, and the device tests each.
+_MOST_WHOLE_TOKENS = 1024
+
+
+class Walked(NamedTuple):
+    moves: Int[np.ndarray, "3 moves"]  # a group, a token and a state of the table
+    resumes: Int[np.ndarray, "3 resumes"]  # a place, a rest and a state of the table
+    rests: int  # They are numbered anew, without those that lead nowhere.
+    most_pops: int
+    has_whole_tokens: bool
+
+
+class Walk:
+    """Group `s` is state `s` alone, and the groups of regions come after those."""
+
+    def __init__(self, machine: ByteMachine, outcomes: Outcomes, forest: Forest, vocabulary: Vocabulary) -> None:
+        self._machine, self._outcomes, self._forest, self._vocabulary = machine, outcomes, forest, vocabulary
+        self._rows = TERM + 1 if machine.has_items else SPENT + 1
+        self._frontier: list[Int[np.ndarray, "rows n"]] = []
+        self._named: list[tuple[int, int, int]] = []
+        self._first_edge = machine.dfa.source.searchsorted(np.arange(machine.states + 1))
+
+    def start_at(self, states: Int[np.ndarray, "origins"], *, are_rests: bool) -> None:
+        dfa, first = self._machine.dfa, self._first_edge
+        edge = ranges(first.take(states), first.take(states + 1) - first.take(states))
+        widths = dfa.high.take(edge) - (low := dfa.low.take(edge)) + 1
+        byte, edge = ranges(low.astype(np.intp), widths), edge.repeat(widths)
+        node = self._forest.root_child[int(are_rests)].take(byte)
+        edge, node = edge.compress(node), node.compress(node)
+        self._frontier.append(self._stepped(self._columns(dfa.source.take(edge)), node, dfa.target.take(edge)))
+
+    def start_at_stops(
+        self,
+        group: Int[np.ndarray, "stops"],
+        origin: Int[np.ndarray, "stops"],
+        node: Int[np.ndarray, "stops"],
+        stop: Int[np.ndarray, "stops"],
+        cost: Int[np.ndarray, "stops"],
+    ) -> None:
+        """`origin` is any member of the group."""
+        columns, machine = self._columns(origin), self._machine
+        columns[GROUP], columns[NODE], columns[STATE] = group, node, stop
+        columns[SPENT] += cost
+        if machine.has_items and machine.is_item[origin].any():  # The byte that follows an item is not a part of it.
+            head = np.where(machine.is_item[stop], node, self._vocabulary._trie.parent[node])
+            columns[FACTOR:] = node_hashes(self._vocabulary)[:, head]
+        self._frontier.append(columns)
+
+    def take_named(self, token: int, source: Int[np.ndarray, "edges"], target: Int[np.ndarray, "edges"]) -> None:
+        """Adds the moves of a special token, which has no bytes to follow."""
+        outcomes = self._outcomes
+        columns = self._stepped(self._columns(source), np.zeros_like(source), target, np.full(len(source), NAMED))
+        for group, _, *place in columns.T.tolist():
+            state, progress, *more = outcomes.acted(*place)
+            if state != DEAD:
+                final = outcomes.popped(progress, 0) if state == POPPED else outcomes.outcome(state, progress, *more)
+                self._named.append((group, token, final))
+
+    def finish(self, named: list[int]) -> Walked:
+        """A token that is `named` loses the moves of its bytes."""
+        forest, size, columns = self._forest, len(self._vocabulary), self._run()
+        text, state = forest.text.take(columns[NODE]), columns[STATE]
+        ended = columns.take(at := ((text != NO_TEXT) & (state > POPPED)).nonzero()[0], axis=1)
+        has_whole_tokens = self._machine.has_items and self._mark_whole_tokens(ended)
+        text, target = text.take(at), _each_distinct(ended[STATE:], self._outcomes.outcome)
+        popped = columns.take((state == POPPED).nonzero()[0], axis=1)
+
+        pops = self._pops_in_rests(text.compress(target != DEAD), popped[NODE])
+        rest_number = (pops >= 0).cumsum() - 1
+        cuts = np.array(forest.cuts).compress(pops.take(forest.cuts.rest) >= 0, axis=1)
+        first = cuts[0].searchsorted(popped[NODE])
+        counts = cuts[0].searchsorted(popped[NODE], "right") - first
+        _, popped_text, rest = cuts.take(ranges(first, counts), axis=1)
+        keys = np.stack([popped[PROGRESS].repeat(counts), rest_number.take(rest)])
+        moves = np.stack(
+            [
+                np.concatenate([ended[GROUP], popped[GROUP].repeat(counts)]),
+                np.concatenate([text, popped_text]),
+                np.concatenate([target, _each_distinct(keys, self._outcomes.popped)]),
+            ]
+        )
+        is_live, is_rest = moves[2] != DEAD, moves[1] >= size
+        resumes = moves.compress(is_live & is_rest, axis=1)
+        resumes[1] = rest_number.take(resumes[1] - size)
+        moves = moves.compress(is_live & ~is_rest, axis=1)
+        if named:
+            kept = moves.compress(~np.isin(moves[1], named), axis=1)
+            moves = np.hstack([kept, np.array(self._named, np.intp).reshape(-1, 3).T])
+        return Walked(moves, resumes, int(rest_number[-1]) + 1, 1 + int(pops.max()), has_whole_tokens)
+
+    def _run(self) -> Int[np.ndarray, "rows n"]:
+        """Every column that the frontier ever has, with its actions taken."""
+        machine, forest, frontier = self._machine, self._forest, np.hstack(self._frontier)
+        byte_class, step = byte_steps(machine.dfa)
+        row_of_byte = np.frombuffer(byte_class, np.uint8).astype(np.intp) * machine.states
+        found, held = [], 0
+        for _ in track(range(len(self._vocabulary._trie.levels) + 1), "following the tokens"):
+            counts = forest.children.take(frontier[NODE])
+            if len(acting := machine.is_action.take(frontier[STATE]).nonzero()[0]):
+                places = frontier[STATE:].take(acting, axis=1)
+                first, number = distinct_columns(places)
+                results = np.array([self._outcomes.acted(*place) for place in places.T[first].tolist()])
+                frontier[STATE:, acting] = results.T.take(number, axis=1)
+                counts *= frontier[STATE] > POPPED
+            found.append(frontier)
+            held += frontier.nbytes
+            _limits.check("max_table_bytes", held + 16 * int(counts.sum()), "The memory to build the token table")
+            parent = np.arange(len(counts)).repeat(counts)
+            node = ranges(forest.first_child.take(frontier[NODE]), counts)
+            target = step.ravel().take(row_of_byte.take(forest.byte.take(node)) + frontier[STATE].take(parent))
+            if not len(alive := target.nonzero()[0]):
+                break
+            frontier = self._stepped(frontier.take(parent.take(alive), axis=1), node.take(alive), target.take(alive))
+        return np.hstack(found)
+
+    def _columns(self, origins: Int[np.ndarray, "n"]) -> Int[np.ndarray, "rows n"]:
+        """Before the first byte. A row's counter holds only what is left beyond its state's `need`."""
+        columns = np.zeros((self._rows, len(origins)), np.intp)
+        columns[GROUP] = columns[STATE] = origins
+        columns[FACTOR:TERM] = 1
+        if self._machine.has_counters:
+            columns[SPENT] = -self._machine.need.take(origins)
+        return columns
+
+    def _stepped(
+        self,
+        columns: Int[np.ndarray, "rows n"],
+        node: Int[np.ndarray, "n"],
+        target: Int[np.ndarray, "n"],
+        byte: Int[np.ndarray, "n"] | None = None,
+    ) -> Int[np.ndarray, "rows n"]:
+        """Overwrites the columns."""
+        machine = self._machine
+        if machine.has_counters:
+            columns[SPENT] += machine.counts.take(target)
+        if machine.has_items:
+            byte = self._forest.byte.take(node) if byte is None else byte
+            columns[FACTOR:] = machine.numbered(columns[FACTOR:], columns[STATE], byte, target)
+        columns[NODE], columns[STATE] = node, target
+        return columns
+
+    def _mark_whole_tokens(self, ended: Int[np.ndarray, "rows n"]) -> bool:
+        """Marks the tokens that lie wholly in the head of an item and end it, if there are many."""
+        machine, hashes = self._machine, node_hashes(self._vocabulary)
+        is_whole = (ended[GROUP] >= machine.states) & (ended[PROGRESS] == 0) & (machine.tail[ended[STATE]] > 0)
+        is_whole &= (hashes.take(ended[NODE], axis=1, mode="clip") == ended[FACTOR:]).all(axis=0)
+        if is_many := np.count_nonzero(is_whole) > _MOST_WHOLE_TOKENS:
+            ended[FACTOR:, is_whole] = WHOLE
+        return is_many
+
+    def _pops_in_rests(self, ended: Int[np.ndarray, "n"], popped: Int[np.ndarray, "m"]) -> Int[np.ndarray, "rests"]:
+        """The most frames that each rest pops, or -1 if it leads nowhere, given the texts and nodes that were met."""
+        forest, size = self._forest, len(self._vocabulary)
+        pops = np.full(forest.rests, -1)
+        pops[0] = pops[ended.compress(ended >= size) - size] = 0
+        is_popped = np.zeros(len(forest.byte) - forest.rest_root, bool)
+        is_popped[popped.compress(popped > forest.rest_root) - forest.rest_root] = True
+        node, text, rest = np.array(forest.cuts)[:, forest.cuts.node.searchsorted(forest.rest_root) :]
+        at = is_popped.take(node - forest.rest_root).nonzero()[0]
+        text, rest = text.take(at) - size, rest.take(at)
+        while len(deeper := ((after := pops.take(rest)) >= pops.take(text).clip(0)).nonzero()[0]):
+            np.maximum.at(pops, text.take(deeper), after.take(deeper) + 1)
+        return pops
+
+
+def _each_distinct(
+    columns: Int[np.ndarray, "arguments n"], function: Callable[..., int]
+) -> Int[np.ndarray, "n"]:
+    """Calls the function once for each distinct column."""
+    first, number = distinct_columns(columns)
+    return np.array([function(*column) for column in columns.T[first].tolist()], np.intp).take(number)

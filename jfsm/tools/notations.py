@@ -1,0 +1,88 @@
+"""The notation in which a format writes the arguments of a call, so that every keyword holds in every format."""
+
+import functools
+
+from jfsm._errors import UnsupportedError
+from jfsm.grammars.values.forms import Value
+from jfsm.grammars.values.notation import CONTROLS, JSON_STRING, Brackets, Notation, Quoting, json_notation
+from jfsm.tools.formats import JSON_WORDS, PYTHON_WORDS, Arguments, Format
+from jfsm.tools.tags import Marks, atoms, common_start
+
+_PYTHON_ESCAPES = {"'": r"\'", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
+_PYTHON_STRING = Quoting(
+    "'", "'", tuple(_PYTHON_ESCAPES.items()), "".join(each for each in CONTROLS if each not in _PYTHON_ESCAPES)
+)
+
+
+def closer_of(form: Arguments) -> tuple[str, str]:
+    """What ends a string without escapes: white space, and then a tag or a character that it cannot hold."""
+    closer = form.quote or common_start(form.next_key, form.end)
+    rest = closer.lstrip() or closer
+    return closer.removesuffix(rest), "".join(atoms(rest)[:1])
+
+
+def quotes_of(form: Arguments, is_nested: bool) -> list[tuple[str, bool]]:
+    """The ways to write a string: a quote, and whether a backslash escapes."""
+    if is_nested and form.nested != "bare":
+        return [('"', True), ("'", True)][: 1 + (form.nested == "python")]
+    return [(form.quote, form.escapes), *[('"', True)] * (form.quote == "'")]
+
+
+def words_of(form: Arguments, is_nested: bool) -> dict[str, str]:
+    """By their spelling. Where strings have no quotes, a second spelling would be taken from them."""
+    words = dict(zip(JSON_WORDS if is_nested else form.words, JSON_WORDS, strict=True))
+    if form.nested != "json" and (is_nested or form.quote):
+        own = dict(zip(form.words, JSON_WORDS, strict=True))  # Items that must differ take the first spelling.
+        words = own | dict(zip(JSON_WORDS + PYTHON_WORDS, JSON_WORDS * 2, strict=True)) | words
+    return words
+
+
+def notation_of(marked: Format, marks: Marks) -> Notation:
+    return _notation(marked.arguments, marked.spaced, tuple(marks.symbol_of.items()))
+
+
+def check_writable(arguments: Value, format: Format) -> None:
+    """Refuses a tool with a required argument whose listed values all hold what would close them."""
+    if format.arguments and not format.arguments.escapes:
+        quoting = _quotings(format.arguments, is_nested=False)[0]
+
+        def is_writable(value: Value) -> bool:
+            return value.kinds != {"string"} or bool(value.strings or any(map(quoting.spelled, value.texts)))
+
+        if not any(all(is_writable(v) for _, v, needed in each.members if needed) for each in arguments.objects):
+            raise UnsupportedError("All its valid arguments hold what closes a value in this format.")
+
+
+@functools.lru_cache(maxsize=64)
+def _notation(form: Arguments | None, spaced: bool, symbols: tuple[tuple[str, int], ...]) -> Notation:
+    json = json_notation((" " * spaced,))
+    if form is None:
+        return Notation(json.array, json.object, symbols=symbols)
+    if form.nested == "bare":
+        braces = json.object._replace(keys=(Quoting("", ":", reserved=":}" + CONTROLS),), colon=(" " * spaced,))
+    else:
+        braces = json.object._replace(keys=_quotings(form, is_nested=True))
+
+    def of_values(is_nested: bool, inside: Notation | None) -> Notation:
+        words = tuple(words_of(form, is_nested).items())
+        return Notation(json.array, braces, _quotings(form, is_nested), words, inside, symbols)
+
+    # As with `f()`, what ends a call without arguments must not begin a key.
+    empty = form.none[len(form.first_key) :][:1] * form.none.startswith(form.first_key)
+    keys = Quoting("", form.key_end[0], reserved=form.key_end[0] + empty + CONTROLS)
+    closer = "" if form.quote else "".join(closer_of(form))  # It is then a part of each value.
+    between, end = (text.removeprefix(closer) for text in (form.next_key, form.end))
+    if not (between and end and (closer or form.quote)):
+        raise UnsupportedError("In this format it is not clear where an argument ends.")
+    call = Brackets(form.none, form.first_key, (between,), end, (keys,), (form.key_end[1:],))
+    return Notation(json.array, call, inside=of_values(False, of_values(True, None)), symbols=symbols)
+
+
+def _quotings(form: Arguments, is_nested: bool) -> tuple[Quoting, ...]:
+    def unescaped(quote: str) -> Quoting:
+        return Quoting(quote, quote or "".join(closer_of(form)), banned=closer_of(form)[1])
+
+    return tuple(
+        (JSON_STRING if quote == '"' else _PYTHON_STRING) if escapes else unescaped(quote)
+        for quote, escapes in quotes_of(form, is_nested)
+    )
