@@ -17,7 +17,7 @@ class ArrayWriter:
     items that they need. From then on, each comma takes 1 from the frame's counter.
     """
 
-    def __init__(self, values: Values, forms: Sequence[ArrayForm], notation: Notation) -> None:
+    def __init__(self, values: Values, forms: Sequence[ArrayForm], groups: list[int], notation: Notation) -> None:
         self._values, self._states, self._inside = values, values.states, notation.inside or notation
         self._brackets = notation.array.indented(forms[0].indent)
         self._forms = [self._checkable(form, forms) if form.capacity else form for form in forms]

@@ -32,7 +32,7 @@ class Values(Protocol):
 
 
 class Container(Protocol):
-    """Writes a union of forms, whose threads are the forms' numbers."""
+    """Writes a union of forms, whose threads are the forms' numbers. The same text follows those of one group."""
 
     @property
     def frame(self) -> Call | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jfsm._errors import UnsupportedError
 from jfsm.automata.algorithms.algebra import ALL_TEXT
 from jfsm.automata.core.dfa import DFA
+from jfsm.automata.core.numbering import Numbering
 from jfsm.grammars.machine.pushdown import NO_STATE, Call, Update
 from jfsm.grammars.values.containers import Options, Then, Threads, Values, add_option
 from jfsm.grammars.values.forms import ObjectForm, Undeclared
@@ -90,7 +91,7 @@ class _Plan:
 class ObjectWriter:
     """A key that might otherwise come twice has a bit in the frame, which is set while the key may come."""
 
-    def __init__(self, values: Values, forms: Sequence[ObjectForm], notation: Notation) -> None:
+    def __init__(self, values: Values, forms: Sequence[ObjectForm], groups: list[int], notation: Notation) -> None:
         self._values, self._states, self._notation = values, values.states, notation
         self._brackets = notation.object.indented(forms[0].indent)
         self._plans = [_Plan(form, values.orders.get(form, form.order), len(forms) == 1) for form in forms]
@@ -107,6 +108,8 @@ class ObjectWriter:
         self._key_start = self._states.new() if self._required else NO_STATE
         is_ordered = all(plan.order == "declared" for plan in self._plans)
         self._spare_keys = None if is_ordered else _MOST_KEYS + _MOST_KEYS_PER_NAME * sum(len(f.names) for f in forms)
+        self._groups, self._endings, self._alike = groups, Numbering[object](), dict[object, _Thread]()
+        self._ending_of = functools.cache(self._endings_of)
         self._keys: dict[Threads, list[Literal]] = {}
         self._known: dict[object, int] = {}
 
@@ -152,12 +155,12 @@ class ObjectWriter:
             plan = self._plans[thread.form]
             for index, after, is_sure in plan.declared(thread):
                 key, value, _ = plan.form.members[index]
-                add_option(declared.setdefault(key, {}), value, frozenset({after}))
+                add_option(declared.setdefault(key, {}), value, self._merged(after))
                 if is_sure:
                     sure.add(key)
             for (keys, value, _), after in plan.undeclared(thread):
-                add_option(undeclared.setdefault(keys, {}), value, frozenset({after}))
-                open_threads.append((plan.form, keys, value, frozenset({after})))
+                add_option(undeclared.setdefault(keys, {}), value, self._merged(after))
+                open_threads.append((plan.form, keys, value, self._merged(after)))
         # A declared key is spelled out even where it must not come, or it would pass for an undeclared one.
         for key in {name: None for form, *_ in open_threads for name in form.names} | declared:
             options = declared.setdefault(key, {})
@@ -180,6 +183,22 @@ class ObjectWriter:
                 state = self._states.before(literals, inside, self._key_start)
             found.append((quoting.opener, state, keys))
         return found
+
+    def _merged(self, thread: _Thread) -> Threads:
+        """In declared order, threads are one if all that is left of their forms is alike."""
+        if len(self._plans) > 1 and self._plans[thread.form].order == "declared":
+            ending = self._ending_of(thread.form)[thread.written.bit_length()]
+            thread = self._alike.setdefault((ending, *thread[2:]), thread)
+        return frozenset({thread})
+
+    def _endings_of(self, number: int) -> list[int]:
+        """A number for what a form allows from each member on, and after an undeclared one."""
+        form = self._plans[number].form
+        names = frozenset(form.names if form.undeclared else ())
+        endings = [self._endings[self._groups[number], tuple(form.undeclared), names, form.least, form.most]]
+        for member in (None, *reversed(form.members)):
+            endings.append(self._endings[member, endings[-1]])
+        return endings[::-1]
 
     def _charge(self, keys: int, work: int) -> None:
         self._values.budget.spend(20 * keys + 5 * work)

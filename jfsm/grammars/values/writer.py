@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jfsm._errors import raised_by
-from jfsm.automata.algorithms.algebra import ALL_TEXT
+from jfsm.automata.algorithms.algebra import ALL_TEXT, union
 from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget, collector_paused
+from jfsm.automata.core.cache import cached
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.frontends.strings import from_strings
 from jfsm.grammars.machine.pushdown import NO_STATE, Call, Exit, Pushdown
@@ -145,7 +146,7 @@ class _Writer:
             then = functools.partial(self._closed, quoting.closer, then)
         else:
             if numbers:
-                languages = _with_listed(numbers, numerals, self.budget)
+                languages = _united(_with_listed(numbers, numerals, self.budget), self.budget)
                 spelled = pieces.number_piece(tuple(languages), followers, notation.symbols, self.budget)
                 after = _by_number(languages, then)
                 copy = states.copy(spelled, lambda end: states.target_of(after(end.languages), end.closer))
@@ -191,6 +192,7 @@ class _Writer:
         languages: dict[DFA, Threads] = {}
         for each, threads in strings.items():
             add_option(languages, each.language if most and each.most == most else pieces.unrolled_length(each, budget), threads)
+        languages = _united(languages, budget)
         spelled = pieces.string_piece(tuple(languages), quoting, notation.symbols, bool(most), budget)
         if most:
             box = self._box((spelled, *_numbered(languages)[0]), lambda ends: (self._enter(spelled, ends), None), languages)
@@ -207,16 +209,16 @@ class _Writer:
     def _container(
         self,
         state: int,
-        kind: Callable[[Any, Any, Notation], Container],
+        kind: Callable[[Any, Any, list[int], Notation], Container],
         forms: dict[Any, Threads],
         notation: Notation,
         brackets: Brackets,
         then: Then,
     ) -> None:
-        key = notation, *forms, *_numbered(forms)[0]
+        key = notation, *forms, *(groups := _numbered(forms)[0])
         self._uses[key] += 1
         if key not in self._boxes:
-            writer = kind(self, list(forms), notation)
+            writer = kind(self, list(forms), groups, notation)
             is_small = self._uses[key] == 1 or len(self.states) < _MOST_STATES_TO_REPEAT
             if is_small and not writer.frame and not any(form.is_recursive for form in forms):
                 self.states.include(state, writer.start(_by_number(forms, then)))
@@ -264,6 +266,17 @@ def _by_number(parts: dict[Any, Threads], then: Then) -> Then:
     """As `then`, for the numbers of the parts that hold a text."""
     threads = list(parts.values())
     return lambda numbers: then(frozenset().union(*(threads[number] for number in numbers)))
+
+
+def _united(languages: dict[DFA, Threads], budget: Budget) -> dict[DFA, Threads]:
+    """A piece need not tell languages apart that have the same threads."""
+    unions: dict[Threads, DFA] = {}
+    for language, threads in languages.items():
+        unions[threads] = cached(union, unions[threads], language, budget=budget) if threads in unions else language
+    united: dict[DFA, Threads] = {}
+    for threads, language in unions.items():
+        add_option(united, language, threads)
+    return united
 
 
 def _with_listed(languages: dict[DFA, Threads], texts: dict[str, Threads], budget: Budget) -> dict[DFA, Threads]:

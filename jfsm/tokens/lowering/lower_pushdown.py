@@ -105,7 +105,7 @@ class _Table:
 
     def frames(self, returns: Int[np.ndarray, "frames exits"], resumes: Int[np.ndarray, "returns rests"], most_pops: int) -> HostFrames:
         # A string with a bound has a frame too, which is no level of nesting.
-        height = _limits.current().stack_depth + self._levels.max() + self._machine.has_counters
+        height = _limits.current().stack_depth + self._distances.levels[: self._machine.states].max() + self._machine.has_counters
         return HostFrames(
             frame=self._frame.take(self.kept),
             inner=self.new.take(self._inner.take(self.kept)),

@@ -21,6 +21,7 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 _WIDE = 3000  # A state from which about this many tokens stay alive for three bytes goes by classes.
 _MOST_SHARED_MOVES = 1 << 19  # that the regions of a part may have for the sake of the narrow states' classes
+_MOST_IN_A_PART = 16  # regions, whose classes may multiply
 _JSON_CLOSERS = b'"]}'
 
 
@@ -118,6 +119,8 @@ def _shared_parts(placed: list[Copies], tokens: Int[np.ndarray, "moves"], vocab_
     """
     light = [each for each in placed if each.region.is_light]
     heavy = [[each] for each in placed if not each.region.is_light]
+    heavy += [light[at : at + _MOST_IN_A_PART] for at in range(_MOST_IN_A_PART, len(light), _MOST_IN_A_PART)]
+    del light[_MOST_IN_A_PART:]
     moves_per_class = sum(len(shifts) * len(region.source) / len(region.first_move) for region, shifts in light)
     if moves_per_class * len(tokens) > _MOST_SHARED_MOVES:
         is_taken = np.zeros(vocab_size, bool)
