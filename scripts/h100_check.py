@@ -42,6 +42,12 @@ SHAPES = {
     "experts": subjects.QWEN3_MOE_SHAPE,
     "recurrent": subjects.QWEN3_5_SHAPE,
 }
+CONSTRAINTS = {
+    "flat": lambda: jfsm.json_schema(subjects.CONTACT),
+    "counted": lambda: jfsm.json_schema(subjects.ORDER),
+    "distinct": lambda: jfsm.json_schema(subjects.TAGS),
+    "grammar": lambda: jfsm.from_gbnf(subjects.JSON_GRAMMAR),
+}
 PASSES = ("plain", "drafts", "refilled", "long cache")
 MESHES = [
     ("70b", {"model": 4}),
@@ -70,10 +76,7 @@ class Step:
         self.rows = call.get("batch_size") or prompts * call.get("num_samples", 1)
         self.slots = min(options.prompt_tokens, call["max_tokens"])  # No cache of the step has fewer.
         self.params = model(options, layers, mesh)
-        grammar, schema = subjects.JSON_GRAMMAR, subjects.PERSON
-        table = jfsm.compile(
-            jfsm.from_gbnf(grammar) if options.grammar else jfsm.json_schema(schema), self.params
-        )
+        table = jfsm.compile(CONSTRAINTS[options.constraint](), self.params)
         ids = jnp.zeros((prompts, options.prompt_tokens), jnp.int32)
         self.lowered = h100.lower(generate, self.params, table, ids, jax.random.key(0))
         self.compiled = h100.compiled(self.lowered)
@@ -273,7 +276,7 @@ def main() -> int:
     parser.add_argument("--max-tokens", type=int, default=512)
     parser.add_argument("--draft-tokens", type=int, default=7, help="in the passes that draft")
     parser.add_argument("--int8", action="store_true", help="8-bit weights")
-    parser.add_argument("--grammar", action="store_true", help="a table with a stack")
+    parser.add_argument("--constraint", choices=CONSTRAINTS, default="flat")
     parser.add_argument(
         "--heal", action=argparse.BooleanOptionalAction, help="by default, as `generate` does"
     )

@@ -216,17 +216,18 @@ def _broken_frames(header: Header, frames: HostFrames, states: int) -> str | Non
 def _broken_registers(frames: HostFrames) -> str | None:
     if not (own := frames.registers):
         return None
-    states, by_frame = len(frames.frame), (own.budget, own.owed, own.keys)
+    states, by_frame = len(frames.frame), (own.budget, own.owed)
     by_state = own.then, own.spend, own.credit, own.need, own.flip, own.candidates, own.plan, own.key_tokens, own.key_levels
     if (
         own.key_sets.ndim != 2
         or not own.key_sets.size
+        or own.keys.shape != (len(frames.returns), own.key_sets.shape[1])
         or any(array.shape != (states,) for array in by_state)
         or any(array.shape != frames.returns.shape[:1] for array in by_frame)
     ):
         return "the registers' shapes do not fit together"
     ranges = {
-        "a set of keys": (np.concatenate([own.need, own.flip, own.candidates, own.keys]), 0, len(own.key_sets)),
+        "a set of keys": (np.concatenate([own.need, own.flip, own.candidates]), 0, len(own.key_sets)),
         "an effect's state": (own.then, 0, states),
         "a count": (np.concatenate([own.spend, own.credit, own.key_tokens, own.budget, own.owed]), 0, FAR + 1),
         "a number of levels": (own.key_levels, 0, 2 * _limits.MAX_STACK_DEPTH),

@@ -40,7 +40,7 @@ class HostRegisters:
     # What a frame has when it is pushed:
     budget: Int[np.ndarray, "frames"]
     owed: Int[np.ndarray, "frames"]
-    keys: Int[np.ndarray, "frames"]  # a row of `key_sets`
+    keys: Int[np.ndarray, "frames words"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,12 +128,12 @@ def _joined_registers(frames: Sequence[HostFrames], states: list[int]) -> HostRe
     def idle(part: HostFrames) -> HostRegisters:
         zeros, by_frame = np.zeros(len(part.frame), np.int32), np.zeros(len(part.returns), np.int32)
         return HostRegisters(
-            np.arange(len(zeros)), zeros, zeros, zeros, zeros, zeros, zeros, zeros + FAR, zeros, zeros[:1, None], *[by_frame] * 3
+            np.arange(len(zeros)), zeros, zeros, zeros, zeros, zeros, zeros, zeros + FAR, zeros, zeros[:1, None], by_frame, by_frame, by_frame[:, None]
         )
 
     parts = [each.registers or idle(each) for each in frames]
     sets = [len(part.key_sets) - 1 for part in parts]
-    counts = {"then": states, "plan": states, "need": sets, "flip": sets, "candidates": sets, "keys": sets}
+    counts = {"then": states, "plan": states, "need": sets, "flip": sets, "candidates": sets}
     shared = dict.fromkeys(("key_sets", "budget", "owed", "keys"), 1)
     return HostRegisters(*(_joined(parts, name, shared.get(name, START), counts.get(name)) for name in array_names(HostRegisters)))
 

@@ -58,9 +58,8 @@ class TokenFSM:
         _check_size("batch_size", batch_size)
         if self._rows not in (None, batch_size):
             raise Error(f"This table has a constraint for each of {self._rows} rows, not {batch_size}.")
-        return State(
-            jnp.full(batch_size, self.start, jnp.int32), self._room and empty_stack(batch_size, self._room)
-        )
+        start = jnp.full(batch_size, self.start, jnp.int32)
+        return State(start, self._room and empty_stack(_at(self._layout.distance, start), self._room))
 
     def allowed(
         self, state: State, width: int | None = None, *, tokens_left: Int[ArrayLike, "*#batch"] | None = None
@@ -171,7 +170,7 @@ class TokenFSM:
         states, columns = self._layout.true_shape()
         kind = "dense" if isinstance(self._layout, DenseRows) else f"{columns:,} classes"
         kind += ", packed" if self._layout.name == "packed" else ""
-        kind += "" if self._frames is None else f", {int(self._frames.bounds[0]):,} levels"
+        kind += "" if self._frames is None else f", {int(self._frames.sizes[0]):,} levels"
         rows = "" if self._rows is None else f"{self._rows:,} rows, "
         return (
             f"TokenFSM({rows}{states:,} states, {self._vocab_size:,} tokens, {kind}, {self.nbytes:,} bytes)"
@@ -347,11 +346,9 @@ def _entered(table: TokenFSM, state: State, ids: Integer[Array, "batch"], target
 
 @jax.jit
 def _distance(table: TokenFSM, state: State) -> Int[Array, "*batch"]:
-    rows, stack = _in_one_axis(state)
-    distance = (
-        table._frames.distance(rows, stack) if table._frames and stack else table._layout.distance[rows]
-    )
-    return distance.reshape(state.position.shape)
+    if table._frames and state.stack:
+        return table._frames.distance(state.stack)
+    return table._layout.distance[state.position]
 
 
 @jax.jit

@@ -20,8 +20,8 @@ _MOVE_WORK = 10
 def without_stack(table: HostTable, start: Any, moved: Callable[[Any, Int[np.ndarray, "rows"]], Any]) -> HostTable:
     """Walks from the `start` of each row by `moved`, which gives the `State` after a token."""
     assert table.frames
-    table, vocab = table.in_order(), table.token_class.shape[1]
-    token_class = np.arange(vocab)[None] if table.frames and table.frames.items else table.token_class
+    vocab, exits = table.token_class.shape[1], table.frames.returns.shape[1]
+    token_class = np.arange(vocab)[None] if table.frames.items else table.token_class
     found: list[Any] = []
     numbers: dict[bytes, int] = {}
 
@@ -31,8 +31,8 @@ def without_stack(table: HostTable, start: Any, moved: Callable[[Any, Int[np.nda
         result = []
         for index, row in enumerate(rows):
             if states.position[index] != DEAD and (name := row.tobytes()) not in numbers:
-                frames = states.stack.frames[index, 1 : states.stack.depth[index] + 1]
-                if len(frames) > len(set(frames.tolist())):
+                returns = states.stack.frames[index, 1 : states.stack.depth[index] + 1, :exits]
+                if len(returns) > len(set(map(bytes, returns))):
                     raise UnsupportedError(
                         "This table has no dense form, since its texts nest without end. For a schema, give "
                         "`max_depth=` and `max_free_depth=`."
@@ -83,8 +83,8 @@ def _tidied(states: Any) -> Any:
         is_item = np.arange(items.earlier.shape[1]) < items.count[:, None]
         earlier = np.sort(np.where(is_item, items.earlier, np.iinfo(np.int32).max), axis=1)
         items = items._replace(earlier=earlier)
-    distances, registers = (None if x is None else x * is_used[..., None] for x in (stack.distances, stack.registers))
-    return states._replace(stack=stack._replace(frames=stack.frames * is_used, distances=distances, registers=registers, items=items))
+    frames, distance = stack.frames * is_used[..., None], 0 * stack.distance
+    return states._replace(stack=stack._replace(frames=frames, distance=distance, items=items))
 
 
 def _check(states: int, vocab: int, moves: int) -> None:

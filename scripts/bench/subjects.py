@@ -26,6 +26,20 @@ PERSON = {
     "additionalProperties": False,
 }
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 8, "maxItems": 8}  # too long to end within a run
+_TEXT, _COUNT = {"type": "string"}, {"type": "integer"}
+# Its table needs no stack. That of `ORDER` has counters and sets of keys, and that of `TAGS` a set of items too.
+CONTACT = {"type": "object", "properties": {"name": _TEXT, "age": _COUNT}, "required": ["name", "age"]}
+_LINE = {"type": "object", "properties": {"note": _TEXT, "item": _TEXT, "count": _COUNT}, "required": ["item"]}
+ORDER = {
+    "type": "object",
+    "properties": {
+        "customer": _TEXT | {"maxLength": 2000},
+        "gift": {"type": "boolean"},
+        "lines": {"type": "array", "items": _LINE, "minItems": 8, "maxItems": 50},
+    },
+    "required": ["lines"],
+}
+TAGS = {"type": "array", "items": _TEXT, "uniqueItems": True, "minItems": 8}
 TINY = {
     "model_type": "llama",
     "hidden_size": 256,

@@ -1,5 +1,6 @@
 """What every layout offers, and the padding that lets tables share a compiled program."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -64,3 +65,13 @@ def padded(values: np.ndarray, size: int, dtype: DTypeLike, fill: int = 0) -> An
     result = np.full(shape, fill, np.dtype(dtype)) if fill else np.zeros(shape, np.dtype(dtype))
     result[: len(values)] = values
     return result
+
+
+def side_by_side(parts: Sequence[Int[np.ndarray, "rows *columns"]], size: int) -> Any:
+    """As the columns of one array, which is padded to so many rows."""
+    return padded(np.column_stack(parts), size, np.int32)
+
+
+def rows_at(table: Array, *indices: Int[Array, "*#shape"]) -> Array:
+    """`table[indices]` for indices that are in range, which takes fewer operations."""
+    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -128,7 +128,6 @@ class _Table:
             for each in effects
         ]
         spend[measurer.update], need[measurer.update], flip[measurer.update] = np.array(rows, int).reshape(-1, 3).T
-        starts = [(frame.budget, sets.setdefault(frame.keys, len(sets))) if frame else (0, 0) for frame in frames]
 
         calls = (action for action in machine.actions.values() if isinstance(action, Call) and action.required)
         required = {call.key_start: call.required for call in calls}
@@ -148,7 +147,6 @@ class _Table:
         bits[row, plans.key.take(live)] = True
         candidates[guarded], plan[guarded] = len(sets) + np.arange(len(guarded)), self.new.take(plans.first + live.take(first))
         key_sets = np.vstack([key_words(list(sets), words), np.packbits(bits, axis=1, bitorder="little")])
-        budget, keys = np.array(starts).T
         return HostRegisters(
             then=self.new.take(self._then),
             spend=spend.take(self.kept),
@@ -160,9 +158,9 @@ class _Table:
             key_tokens=self._tokens[:, -1],
             key_levels=self._levels[:, -1],
             key_sets=key_sets.view("<i4"),
-            budget=budget,
+            budget=np.array([frame.budget if frame else 0 for frame in frames]),
             owed=self._distances.owed,
-            keys=keys,
+            keys=key_words([frame.keys if frame else 0 for frame in frames], words).view("<i4"),
         )
 
     def items(self, capacity: int, has_whole_tokens: bool, vocabulary: Vocabulary) -> HostItems:
