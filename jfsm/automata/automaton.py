@@ -345,7 +345,8 @@ def to_automaton(constraint: object) -> Automaton:
         return from_interegular(constraint)
     if isinstance(constraint, NotRegular):
         raise UnsupportedError(
-            "This takes an Automaton. A Grammar has only `|`, `+`, `repeat` and `optional`."
+            "This takes an Automaton. A Grammar has only `|`, `+`, `repeat` and `optional`. A schema that "
+            "nests without end gives an Automaton with `max_depth=` and `max_free_depth=`."
         )
     raise Error(
         f"A constraint is an Automaton, a Grammar or an interegular.FSM, not {type(constraint).__name__}. "

@@ -1,7 +1,8 @@
 """Languages that take a stack: `Grammar`, its constructors, and its form as a deterministic automaton.
 
 `frontends` read what users write, `rules` reduce it to the parts that need the stack, and `machine` makes one
-automaton of those. `values` adds JSON values to such an automaton, with a counter and a set of keys in a frame.
+automaton of those. `values` adds JSON values to such an automaton, with a counter and a set of keys in a
+frame.
 """
 
 from jfsm.grammars.grammar import FoldedAutomaton, Grammar, around_values, new_hole, of_value, pushdown_of

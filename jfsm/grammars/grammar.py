@@ -5,10 +5,9 @@ import dataclasses
 import functools
 import secrets
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
-from jfsm import _limits
 from jfsm._errors import LimitError, UnsupportedError
 from jfsm.automata import (
     Automaton,
@@ -29,25 +28,18 @@ from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
 from jfsm.automata.core.dfa import DFA, EMPTY, packed_dfa
 from jfsm.automata.core.tree import Concat, Either, Node
 from jfsm.automata.display.explaining import explain, is_match
+from jfsm.grammars.machine.depths import pushdown_for
 from jfsm.grammars.machine.earley import Earley
 from jfsm.grammars.machine.pushdown import Pushdown
-from jfsm.grammars.machine.reduction import reduced
 from jfsm.grammars.machine.running import CarefulRunner, Runner
 from jfsm.grammars.machine.unrolling import as_network, unrolled
-from jfsm.grammars.machine.subsets import determinize_boxes
-from jfsm.grammars.machine.words import Words, plain_words
-from jfsm.grammars.rules.flatten import flatten
-from jfsm.grammars.rules.network import Network, blaming, joined, of_dfa
+from jfsm.grammars.rules.network import Network, joined, of_dfa
 from jfsm.grammars.values.forms import Value
 from jfsm.grammars.values.notation import Notation
 from jfsm.grammars.values.states import Overlap
 from jfsm.grammars.values.writer import Hole, filled
 
-# Unless a depth is given, each of these is tried in turn, while rules are cut and the work stays small.
-_DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16)
-_WORK_FOR_DEPTH = 1_000_000
 _QUICK_WORK = 200_000  # that may go into unrolling an automaton just to show it or to hash it
-_OWN_LEVELS = 2  # on top of the depth, for the readings that disagree only for a while
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -161,7 +153,7 @@ class Grammar(NotRegular):
 
 
 class FoldedAutomaton(Automaton):
-    """An automaton whose bounds and orders of keys are not unrolled into states, unless an operation needs that."""
+    """An automaton whose bounds and orders of keys are unrolled into states only when that is needed."""
 
     def __init__(self, grammar: Grammar) -> None:
         self.__dict__["_grammar"] = grammar
@@ -205,14 +197,18 @@ class FoldedAutomaton(Automaton):
 
     def __eq__(self, other: object) -> bool:
         theirs = pushdown_of(other)
-        return bool(theirs and theirs.fingerprint == self._grammar._pushdown.fingerprint) or super().__eq__(other)
+        return bool(theirs and theirs.fingerprint == self._grammar._pushdown.fingerprint) or super().__eq__(
+            other
+        )
 
     def __hash__(self) -> int:
         """A static argument of `jax.jit` is hashed, and that must not fail for a large schema."""
         return hash(self._grammar if self._if_small is None else self._if_small)
 
     def __repr__(self) -> str:
-        return f"Automaton({_size(self._grammar._pushdown)})" if self._if_small is None else repr(self._if_small)
+        return (
+            f"Automaton({_size(self._grammar._pushdown)})" if self._if_small is None else repr(self._if_small)
+        )
 
     def _repr_svg_(self) -> str | None:
         return None if self._if_small is None else self._if_small._repr_svg_()
@@ -220,41 +216,26 @@ class FoldedAutomaton(Automaton):
     @functools.cached_property
     def _if_small(self) -> Automaton | None:
         with contextlib.suppress(LimitError):
-            return None if self._grammar._advice else Automaton(unrolled(self._grammar._pushdown, Budget(_QUICK_WORK)))
+            return (
+                None
+                if self._grammar._advice
+                else Automaton(unrolled(self._grammar._pushdown, Budget(_QUICK_WORK)))
+            )
         return None
 
 
 def _size(pushdown: Pushdown) -> str:
-    states = pushdown.dfa.states - len(pushdown.actions) + sum(piece.dfa.states for piece, _ in pushdown.copies)
+    states = (
+        pushdown.dfa.states - len(pushdown.actions) + sum(piece.dfa.states for piece, _ in pushdown.copies)
+    )
     return f"{states:,} states, {pushdown.frames:,} frames"
 
 
 def build(network: Network, max_depth: int | None, budget: Budget) -> tuple[Grammar, list[str]]:
     """With what the caller is to be warned of."""
-    first, *deeper = _DEPTHS if max_depth is None else [max_depth]
-    plainly = False
-    if any(network.terminals.values()):
-        try:
-            attempt = _attempt(network, first, plainly, Budget(_limits.current().max_work // 2))
-        except LimitError:
-            attempt = _attempt(network, first, plainly := True, budget)
-    else:
-        attempt = _attempt(network, first, plainly, budget)
-    # Even a large grammar gets a second try, as one more level is often all that it lacks.
-    spare = Budget(_WORK_FOR_DEPTH if plainly else max(_WORK_FOR_DEPTH, attempt.work * 5 // 4))
-    with contextlib.suppress(LimitError):
-        for depth in deeper:
-            if attempt.bounds:
-                spare.check_ahead(attempt.work)
-                attempt = _attempt(network, depth, plainly, spare)
-    bounds = [*attempt.bounds, "`max_depth` sets the bound."] if attempt.bounds else []
-    if plainly:
-        bounds.append(
-            f"`{network.rules[network.root].name}` has too many readings within half of max_work, so a "
-            "word is never split between terminals, and a keyword that fits is not also read as a name."
-        )
+    pushdown, bounds = pushdown_for(network, max_depth, budget)
     notices = [f"Tables will allow less than the grammar. {' '.join(bounds)}"] if bounds else []
-    return Grammar(network, attempt.pushdown, tuple(bounds), max_depth), notices
+    return Grammar(network, pushdown, tuple(bounds), max_depth), notices
 
 
 def simplest(grammar: Grammar) -> Automaton | Grammar:
@@ -265,7 +246,7 @@ def simplest(grammar: Grammar) -> Automaton | Grammar:
 def pushdown_of(constraint: object) -> Pushdown | None:
     """None for a constraint that is not kept as one."""
     grammar = _grammar_of(constraint)
-    return grammar and grammar._pushdown
+    return grammar._pushdown if grammar else None
 
 
 def _grammar_of(constraint: object) -> Grammar | None:
@@ -291,42 +272,13 @@ def of_value(
     """The texts of a value alone, and what the caller is to be warned of."""
     closed = dataclasses.replace(value, words=(), numerals=(), numbers=())
     outline = packed_dfa([specials.of([hole := new_hole()])], [0, 1, 1], [0], [1], [False, True])
-    if bare := (*value.words, *value.numerals, *value.numbers):
+    bare: list[Node] = [*value.words, *value.numerals, *value.numbers]
+    if bare:
         outline = determinize(Either((*bare, *[outline] * bool(closed))), budget)
     if not closed:
         return Automaton(outline if bare else EMPTY), []
     grammar, notices = around_values(outline, {hole: Hole(closed, notation, is_recursive)}, budget)
     return grammar if is_recursive else FoldedAutomaton(grammar), notices
-
-
-class _BuiltPushdown(NamedTuple):
-    pushdown: Pushdown
-    bounds: list[str]  # a sentence on each way in which the depth has cut it
-    work: int
-
-
-def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _BuiltPushdown:
-    spent, own_depth = budget.spent, depth + _OWN_LEVELS - plainly
-    with collector_paused():
-        flat, cut_short = flatten(network, depth, budget)
-        root = flat.rules[flat.root]
-        if root.uses:
-            with blaming(root.name):
-                words = plain_words(flat, budget) if plainly else Words()
-                graph, cut = determinize_boxes(flat, own_depth, words, budget)
-                pushdown = reduced(graph, budget)
-        else:
-            pushdown, cut = Pushdown(root.dfa), []
-    sentences = [
-        (cut_short, f"may nest {depth} deep where no brackets enclose the recursion."),
-        (cut, f"may nest {own_depth} deep while the text can also be read without doing so."),
-    ]
-    bounds = [f"{_listed(names)} {bound}" for names, bound in sentences if names]
-    return _BuiltPushdown(pushdown, bounds, budget.spent - spent)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
 
 
 def _either(*parts: Node) -> Node:
@@ -347,7 +299,9 @@ def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) ->
     """An automaton if all the operands are regular, and else a grammar."""
     parts = [_grammar_of(each) or to_dfa(to_automaton(each)) for each in operands]
     grammars = [each for each in parts if isinstance(each, Grammar)]
-    is_regular = not any(isinstance(each, Grammar) for each in operands) and not any(g._advice for g in grammars)
+    is_regular = not any(isinstance(each, Grammar) for each in operands) and not any(
+        g._advice for g in grammars
+    )
     depth = max((each._max_depth for each in grammars if each._max_depth is not None), default=None)
     holes, budget = {symbol: hole for each in grammars for symbol, hole in each._holes.items()}, Budget()
 
@@ -363,8 +317,12 @@ def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) ->
                 grammar = dataclasses.replace(grammar, _pushdown=pushdown, _holes=holes)
         except Overlap:  # A value cannot have a frame of its own if the text may also be no value.
             if is_regular:
-                return Automaton(determinize(join(*(to_dfa(to_automaton(each)) for each in operands)), budget))
-            grammar, notices = built(lambda each: as_network(each._pushdown, budget) if each._holes else each._network)
+                return Automaton(
+                    determinize(join(*(to_dfa(to_automaton(each)) for each in operands)), budget)
+                )
+            grammar, notices = built(
+                lambda each: as_network(each._pushdown, budget) if each._holes else each._network
+            )
     if not set(grammar._bounds) <= {bound for each in grammars for bound in each._bounds}:
         warnings.warn(*notices, stacklevel=3)  # type: ignore[call-overload]
     return FoldedAutomaton(grammar) if is_regular else grammar

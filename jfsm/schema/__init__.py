@@ -9,4 +9,13 @@ from jfsm.schema.python.parsing import parser_for
 from jfsm.schema.python.type_hints import SchemaLike
 from jfsm.schema.write.options import SchemaOptions
 
-__all__ = ["Documents", "SchemaLike", "SchemaOptions", "documents_of", "json_schema", "left_out", "parser_for", "schema_text"]
+__all__ = [
+    "Documents",
+    "SchemaLike",
+    "SchemaOptions",
+    "documents_of",
+    "json_schema",
+    "left_out",
+    "parser_for",
+    "schema_text",
+]

@@ -184,10 +184,14 @@ def _text(schema: dict[str, Any] | bool, restate: Callable[[Automaton], Any], **
 
 
 @functools.lru_cache(maxsize=32)
-def _constraint(text: str, options: SchemaOptions, limits: _limits.Limits) -> tuple[Automaton | Grammar, list[str]]:
+def _constraint(
+    text: str, options: SchemaOptions, limits: _limits.Limits
+) -> tuple[Automaton | Grammar, list[str]]:
     """`limits` is in the key so that what is refused does not depend on what was built before."""
     value, is_recursive, notices = _documents(text, options, limits)
-    constraint, omissions = of_value(value, json_notation(_SPACES[options.whitespace]), is_recursive, Budget())
+    constraint, omissions = of_value(
+        value, json_notation(_SPACES[options.whitespace]), is_recursive, Budget()
+    )
     return constraint, notices + left_out(omissions)
 
 
@@ -243,7 +247,8 @@ def _notices(document: Document, solver: Solver, writer: Writer) -> list[str]:
     findings = {
         "Some of the schema is misspelt.": misspellings(document),
         "Some of the schema is not enforced.": mistakes(document),
-        "Some of the schema can never be written.": invalid_values(document) + writer.parts.impossible(solver),
+        "Some of the schema can never be written.": invalid_values(document)
+        + writer.parts.impossible(solver),
     }
     notices = [f"{heading} {_summary(found)}" for heading, found in findings.items() if found]
     return notices + left_out(writer.omissions)

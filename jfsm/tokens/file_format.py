@@ -16,7 +16,17 @@ import safetensors.numpy
 
 from jfsm import _limits
 from jfsm._errors import Error
-from jfsm.tokens.host_frames import ENDS_ARRAY, FAR, HEAD, NO_EXIT, HostFrames, HostItems, HostRegisters, array_names, arrays_of
+from jfsm.tokens.host_frames import (
+    ENDS_ARRAY,
+    FAR,
+    HEAD,
+    NO_EXIT,
+    HostFrames,
+    HostItems,
+    HostRegisters,
+    array_names,
+    arrays_of,
+)
 from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.layouts import LAYOUTS
 
@@ -124,7 +134,12 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, HostTable]:
     frames = HostFrames(*arrays_of(parts[0]).values(), *parts[1:]) if parts else None  # type: ignore[arg-type]
     table = HostTable(**(arrays | {"frames": frames}))  # type: ignore[arg-type]
     if fault := _broken_invariant(header, table) or (
-        frames and (_broken_frames(header, frames, table.states) or _broken_registers(frames) or _broken_items(frames, table))
+        frames
+        and (
+            _broken_frames(header, frames, table.states)
+            or _broken_registers(frames)
+            or _broken_items(frames, table)
+        )
     ):
         raise Error(f"{path} is damaged: {fault}.")
     return header, table
@@ -217,7 +232,17 @@ def _broken_registers(frames: HostFrames) -> str | None:
     if not (own := frames.registers):
         return None
     states, by_frame = len(frames.frame), (own.budget, own.owed)
-    by_state = own.then, own.spend, own.credit, own.need, own.flip, own.candidates, own.plan, own.key_tokens, own.key_levels
+    by_state = (
+        own.then,
+        own.spend,
+        own.credit,
+        own.need,
+        own.flip,
+        own.candidates,
+        own.plan,
+        own.key_tokens,
+        own.key_levels,
+    )
     if (
         own.key_sets.ndim != 2
         or not own.key_sets.size
@@ -229,7 +254,11 @@ def _broken_registers(frames: HostFrames) -> str | None:
     ranges = {
         "a set of keys": (np.concatenate([own.need, own.flip, own.candidates]), 0, len(own.key_sets)),
         "an effect's state": (own.then, 0, states),
-        "a count": (np.concatenate([own.spend, own.credit, own.key_tokens, own.budget, own.owed]), 0, FAR + 1),
+        "a count": (
+            np.concatenate([own.spend, own.credit, own.key_tokens, own.budget, own.owed]),
+            0,
+            FAR + 1,
+        ),
         "a number of levels": (own.key_levels, 0, 2 * _limits.MAX_STACK_DEPTH),
     }
     if fault := _out_of_range(ranges):
@@ -250,7 +279,11 @@ def _broken_items(frames: HostFrames, table: HostTable) -> str | None:
         "a program": (own.program, 0, len(own.steps)),
         "a tail": (np.append(own.tail, own.steps[:, 2::4]), HEAD, _MAX_ITEMS),
         "the end of a step": (own.steps[:, 3::4], 0, ENDS_ARRAY + 1),
-        "a bound on items": (np.append(own.item_bounds, [own.item_bounds[0] - 1, own.steps.shape[1]]), 0, _MAX_ITEMS),
+        "a bound on items": (
+            np.append(own.item_bounds, [own.item_bounds[0] - 1, own.steps.shape[1]]),
+            0,
+            _MAX_ITEMS,
+        ),
     }
     return _out_of_range(ranges)
 

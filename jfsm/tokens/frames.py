@@ -1,7 +1,7 @@
 """The stack of a table on the device. `HostFrames` says what the arrays mean.
 
-A token may pop and push several frames. The most that any does is known, so a step has no branch, and
-unless that is many, no loop. What a step reads together lies in one array, since each gather takes XLA time to
+A token may pop and push several frames. The most that any does is known, so a step has no branch, and unless
+that is many, no loop. What a step reads together lies in one array, since each gather takes XLA time to
 compile and each result is a kernel.
 """
 
@@ -35,9 +35,10 @@ _EXIT, _REST, _FRAME, _INNER, _TOKENS = range(5)  # the columns of `by_state`
 
 
 class Stack(NamedTuple):
-    """Each row's frames, from the bottom up. Those past `depth` mean nothing, and the bottom one is all zeros.
+    """Each row's frames, from the bottom up. The bottom one is all zeros, and any past `depth` is unused.
 
-    A frame has a return for each exit; then the distance to a match once it is popped by each; then its registers.
+    A frame has a return for each exit; then the distance to a match once it is popped by each; then its
+    registers.
     """
 
     depth: Int[Array, "*batch"]
@@ -80,8 +81,12 @@ class _Place(NamedTuple):
 class Frames:
     """A stack that it is given may have more room than its own."""
 
-    by_state: Int[Array, "states 4+2*exits"]  # `exit`, `rest`, `frame`, `inner`, `exit_tokens` and `exit_levels`
-    by_frame: Int[Array, "frames width"]  # as on the stack, with the state of each return in place of its distance
+    by_state: Int[
+        Array, "states 4+2*exits"
+    ]  # `exit`, `rest`, `frame`, `inner`, `exit_tokens` and `exit_levels`
+    by_frame: Int[
+        Array, "frames width"
+    ]  # as on the stack, with the state of each return in place of its distance
     resumes: Int[Array, "returns rests"]
     sizes: Int[Array, "6"]  # `bounds`, and the frames, returns and rests without padding
     registers: Registers | None
@@ -95,19 +100,21 @@ class Frames:
     def from_host(cls, host: HostFrames, states: int, classes: int) -> "Frames":
         """Gives NumPy leaves."""
         (levels, pops, pushes), (returns, rests) = host.bounds.tolist(), host.resumes.shape
-        registers = host.registers and Registers.from_host(host.registers, states)
+        registers = Registers.from_host(host.registers, states) if host.registers else None
         by_frame = [host.returns, host.resumes[host.returns, 0]]
         by_frame += registers.of_frames(host.registers) if registers and host.registers else []
         shape = round_up(returns, _MIN_RETURNS, per_doubling=4), round_up(rests, _MIN_RESTS, per_doubling=4)
         resumes: Any = np.zeros(shape, np.int32)
         resumes[:returns, :rests] = host.resumes
         return cls(
-            by_state=side_by_side([host.exit, host.rest, host.frame, host.inner, host.exit_tokens, host.exit_levels], states),
+            by_state=side_by_side(
+                [host.exit, host.rest, host.frame, host.inner, host.exit_tokens, host.exit_levels], states
+            ),
             by_frame=side_by_side(by_frame, round_up(len(host.returns), _MIN_FRAMES)),
             resumes=resumes,
             sizes=padded(np.array([levels, pops, pushes, len(host.returns), returns, rests]), 6, np.int32),
             registers=registers,
-            items=host.items and ItemRules.from_host(host.items, states),
+            items=ItemRules.from_host(host.items, states) if host.items else None,
             levels=(levels // _LEVELS_AT_ONCE + 1) * _LEVELS_AT_ONCE,
             pops=round_up(pops, _MIN_POPS),
             pushes=round_up(pushes, _MIN_PUSHES),
@@ -152,13 +159,19 @@ class Frames:
         distance = self._distance(landed)
         if self.items and stack.items:
             spread = functools.partial(layout.spread, states)
-            return self.items.mask(stack.items, states, _moves(targets, landed, stack), distance, within, spread)
+            return self.items.mask(
+                stack.items, states, _moves(targets, landed, stack), distance, within, spread
+            )
         columns = distance < (FAR if within is None else jnp.minimum(within, FAR)[:, None])
         # Or XLA works a column out again for every token in it.
         return layout.spread(states, lax.optimization_barrier(columns))
 
     def entered(
-        self, states: Int[Array, "batch"], tokens: Int[Array, "batch"], targets: Int[Array, "batch"], stack: Stack
+        self,
+        states: Int[Array, "batch"],
+        tokens: Int[Array, "batch"],
+        targets: Int[Array, "batch"],
+        stack: Stack,
     ) -> tuple[Int[Array, "batch"], Stack]:
         """The plain states and the stack that the targets of some moves stand for."""
         landed, items = self._landed(targets[:, None], stack), stack.items
@@ -180,7 +193,9 @@ class Frames:
             own = rows_at(self.by_state, at.state)
             new = self._place(own[..., _INNER], at.depth + 1, rows_at(self.by_frame, own[..., _FRAME]))
             returned = self._distance(at._replace(state=new.after_exits[:, 0]), is_in_key=False)
-            return written(where_rows(own[:, 0, _FRAME] > 0, new._replace(after_exits=returned[:, None]), at), frames)
+            return written(
+                where_rows(own[:, 0, _FRAME] > 0, new._replace(after_exits=returned[:, None]), at), frames
+            )
 
         at, frames = _repeated(self.pushes, push, written(landed, stack.frames))
         is_live = (distance < FAR) & (at.depth[:, 0] < frames.shape[1])
@@ -188,7 +203,7 @@ class Frames:
         return jnp.where(is_live, at.state[:, 0], DEAD), Stack(depth, distance, frames, items)
 
     def distance(self, stack: Stack) -> Int[Array, "*batch"]:
-        reserve = self.items.reserve(stack.items.count) if self.items and stack.items else 0
+        reserve = self.items.reserve(stack.items.length) if self.items and stack.items else 0
         return jnp.where(stack.distance < FAR, stack.distance + reserve, UNREACHABLE)
 
     @property
@@ -203,7 +218,9 @@ class Frames:
         def pop(stage: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             targets, depth = carry
             # All that still pop have popped alike, so one frame serves the row.
-            top = self._place(targets, depth, rows_at(frames, rows, jnp.maximum(stack.depth - stage, 0)[:, None]))
+            top = self._place(
+                targets, depth, rows_at(frames, rows, jnp.maximum(stack.depth - stage, 0)[:, None])
+            )
             own = rows_at(self.by_state, targets)
             exit_, is_pop = jnp.maximum(own[..., _EXIT], 0), own[..., _EXIT] != NO_EXIT
             returned = top.returns[..., 0] if exits == 1 else rows_at(top.returns[:, 0], rows, exit_)
@@ -212,16 +229,24 @@ class Frames:
                 resumed = jnp.where(self.registers.lets_pop(targets, top.held), resumed, DEAD)
             return jnp.where(is_pop, resumed, targets), jnp.maximum(depth - is_pop, 0)
 
-        state, depth = _repeated(self.pops, pop, (targets, jnp.broadcast_to(stack.depth[:, None], targets.shape)))
+        state, depth = _repeated(
+            self.pops, pop, (targets, jnp.broadcast_to(stack.depth[:, None], targets.shape))
+        )
         at = self._place(state, depth, rows_at(frames, rows, depth))
         if not self.registers or not at.held:
             return at
         is_allowed, held = self.registers.updated(state, at.held)
         return at._replace(state=jnp.where(is_allowed, state, DEAD), held=held)
 
-    def _place(self, state: Int[Array, "batch n"], depth: Int[Array, "batch n"], top: Int[Array, "batch n width"]) -> _Place:
+    def _place(
+        self, state: Int[Array, "batch n"], depth: Int[Array, "batch n"], top: Int[Array, "batch #n width"]
+    ) -> _Place:
         exits = self._exits
-        held = Held(top[..., 2 * exits], top[..., 2 * exits + 1], top[..., 2 * exits + 2 :]) if self.registers else None
+        held = (
+            Held(top[..., 2 * exits], top[..., 2 * exits + 1], top[..., 2 * exits + 2 :])
+            if self.registers
+            else None
+        )
         return _Place(state, depth, top[..., :exits], top[..., exits : 2 * exits], held)
 
     def _distance(self, at: _Place, is_in_key: bool = True) -> Int[Array, "batch n"]:
@@ -233,7 +258,10 @@ class Frames:
 
         def by_exits(states: Int[Array, "batch n"]) -> Int[Array, "batch n"]:
             own = rows_at(self.by_state, states)
-            return fold(jnp.minimum, within_room(own[..., _TOKENS:-exits] + after_exits, own[..., -exits:], at.depth[..., None]))
+            return fold(
+                jnp.minimum,
+                within_room(own[..., _TOKENS:-exits] + after_exits, own[..., -exits:], at.depth[..., None]),
+            )
 
         if not self.registers or not at.held:
             return by_exits(at.state)

@@ -18,13 +18,14 @@ ENDS_ITEM, ENDS_ARRAY = 1, 2
 class HostRegisters:
     """Each frame on a row's stack has a budget, a number of tokens that it owes, and a set of keys.
 
-    A state whose `then` is another state stands for an effect on the top frame, and then for that state, whose
-    `exit`, `rest`, distances and candidates it repeats. The effect is allowed if the budget has `spend`, and the
-    set has all of `need`. A frame may be popped only once it owes nothing.
+    A state whose `then` is another state stands for an effect on the top frame, and then for that state,
+    whose `exit`, `rest`, distances and candidates it repeats. The effect is allowed if the budget has
+    `spend`, and the set has all of `need`. A frame may be popped only once it owes nothing.
 
-    A frame that owes tokens is that many from its exit 0 once it is at the start of a key, which is `key_tokens`
-    away. A state with `candidates` has another way on: by the first of them that is in the set. If that is the
-    n-th, the state `plan + n` has the distances of that way, and its `credit` is what the frame then owes less.
+    A frame that owes tokens is that many from its exit 0 once it is at the start of a key, which is
+    `key_tokens` away. A state with `candidates` has another way on: by the first of them that is in the set.
+    If that is the n-th, the state `plan + n` has the distances of that way, and its `credit` is what the
+    frame then owes less.
     """
 
     then: Int[np.ndarray, "states"]
@@ -45,11 +46,11 @@ class HostRegisters:
 
 @dataclasses.dataclass(frozen=True)
 class HostItems:
-    """For arrays whose items must differ. A row has the numbers of the earlier items, and one for the item so far.
+    """For arrays whose items must differ. A row has a number for each earlier item, and for this one.
 
-    A target's `program` is a row of steps, each of four numbers: the factor less 1 and the term that change the
-    item's number; how many numbers from there on must not all be taken; and 0, `ENDS_ITEM` or `ENDS_ARRAY`.
-    From a `HEAD`, a target without a program takes one step, by `token_hash` and its `tail`.
+    A target's `program` is a row of steps, each of four numbers: the factor less 1 and the term that change
+    the item's number; how many numbers from there on must not all be taken; and 0, `ENDS_ITEM` or
+    `ENDS_ARRAY`. From a `HEAD`, a target without a program takes one step, by `token_hash` and its `tail`.
     """
 
     program: Int[np.ndarray, "states"]
@@ -85,7 +86,9 @@ class HostFrames:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for part in (self, self.registers, self.items) for array in arrays_of(part).values())
+        return sum(
+            array.nbytes for part in (self, self.registers, self.items) for array in arrays_of(part).values()
+        )
 
 
 def array_names(kind: type) -> list[str]:
@@ -106,7 +109,7 @@ def without_frames(distance: Int[np.ndarray, "states"]) -> HostFrames:
 
 
 def concatenate_frames(parts: Sequence[HostFrames]) -> HostFrames:
-    """They share the reserved states, and row 0 of what else is numbered. Exits and rests keep their numbers."""
+    """They share the reserved states, and row 0 of all else. Exits and rests keep their numbers."""
     states = [len(part.frame) - START for part in parts]
     frames, returns = ([len(getattr(part, name)) - 1 for part in parts] for name in ("returns", "resumes"))
     return HostFrames(
@@ -128,20 +131,40 @@ def _joined_registers(frames: Sequence[HostFrames], states: list[int]) -> HostRe
     def idle(part: HostFrames) -> HostRegisters:
         zeros, by_frame = np.zeros(len(part.frame), np.int32), np.zeros(len(part.returns), np.int32)
         return HostRegisters(
-            np.arange(len(zeros)), zeros, zeros, zeros, zeros, zeros, zeros, zeros + FAR, zeros, zeros[:1, None], by_frame, by_frame, by_frame[:, None]
+            np.arange(len(zeros)),
+            zeros,
+            zeros,
+            zeros,
+            zeros,
+            zeros,
+            zeros,
+            zeros + FAR,
+            zeros,
+            zeros[:1, None],
+            by_frame,
+            by_frame,
+            by_frame[:, None],
         )
 
     parts = [each.registers or idle(each) for each in frames]
     sets = [len(part.key_sets) - 1 for part in parts]
     counts = {"then": states, "plan": states, "need": sets, "flip": sets, "candidates": sets}
     shared = dict.fromkeys(("key_sets", "budget", "owed", "keys"), 1)
-    return HostRegisters(*(_joined(parts, name, shared.get(name, START), counts.get(name)) for name in array_names(HostRegisters)))
+    return HostRegisters(
+        *(
+            _joined(parts, name, shared.get(name, START), counts.get(name))
+            for name in array_names(HostRegisters)
+        )
+    )
 
 
 def _joined_items(frames: Sequence[HostFrames]) -> HostItems:
     token_hash = next(each.items.token_hash for each in frames if each.items)
     nothing, bounds = np.zeros((1, 4), np.int32), np.zeros(3, np.int32)
-    parts = [each.items or HostItems(0 * each.frame, 0 * each.frame, nothing, token_hash, bounds) for each in frames]
+    parts = [
+        each.items or HostItems(0 * each.frame, 0 * each.frame, nothing, token_hash, bounds)
+        for each in frames
+    ]
     return HostItems(
         program=_joined(parts, "program", START, [len(part.steps) - 1 for part in parts]),
         tail=_joined(parts, "tail", START),
@@ -151,13 +174,19 @@ def _joined_items(frames: Sequence[HostFrames]) -> HostItems:
     )
 
 
-def _joined(parts: Sequence[object], name: str, shared: int, counts: list[int] | None = None, fill: int = 0) -> np.ndarray:
-    """The first `shared` rows are held once. With `counts`, a value other than 0 is shifted by the earlier ones."""
+def _joined(
+    parts: Sequence[object], name: str, shared: int, counts: list[int] | None = None, fill: int = 0
+) -> np.ndarray:
+    """The first `shared` rows are held once. A value other than 0 is shifted by the earlier `counts`."""
     arrays = [getattr(part, name).astype(np.int32) for part in parts]
     if arrays[0].ndim > 1:
         width = max(array.shape[1] for array in arrays)
-        arrays = [np.pad(array, ((0, 0), (0, width - array.shape[1])), constant_values=fill) for array in arrays]
+        arrays = [
+            np.pad(array, ((0, 0), (0, width - array.shape[1])), constant_values=fill) for array in arrays
+        ]
     if counts:
         shifts = np.cumsum([0, *counts], dtype=np.int32)
-        arrays = [np.where(array == DEAD, DEAD, array + shift) for array, shift in zip(arrays, shifts, strict=False)]
+        arrays = [
+            np.where(array == DEAD, DEAD, array + shift) for array, shift in zip(arrays, shifts, strict=False)
+        ]
     return np.concatenate([arrays[0], *(array[shared:] for array in arrays[1:])])

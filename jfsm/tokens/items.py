@@ -1,6 +1,7 @@
 """The earlier items of an array whose items must differ, on the device.
 
-`HostItems` says what the arrays mean, and `lowering/items.py` how an item gets its number. Numbers wrap around.
+`HostItems` says what the arrays mean, and `lowering/items.py` how an item gets its number. Numbers wrap
+around.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ _MIN_PROGRAMS, _MIN_STEPS = 1024, 2
 
 
 class Items(NamedTuple):
-    count: Int[Array, "*batch"]
+    length: Int[Array, "*batch"]
     number: Int[Array, "*batch"]  # of the item so far
     earlier: Int[Array, "*batch capacity"]
 
@@ -30,9 +31,11 @@ class _Run(NamedTuple):
     """What the steps of some moves lead to."""
 
     is_allowed: Bool[Array, "batch n"]
-    count: Int[Array, "batch n"]
+    length: Int[Array, "batch n"]
     number: Int[Array, "batch n"]
-    added: list[tuple[Int[Array, "batch n"], Int[Array, "batch n"]]]  # each item's number, and its place or -1
+    added: list[
+        tuple[Int[Array, "batch n"], Int[Array, "batch n"]]
+    ]  # each item's number, and its place or -1
 
 
 @jax.tree_util.register_dataclass
@@ -49,8 +52,14 @@ class ItemRules:
     @classmethod
     def from_host(cls, host: HostItems, states: int) -> "ItemRules":
         """Gives NumPy leaves."""
-        (capacity, detour, tests_tokens), programs, steps = host.item_bounds.tolist(), len(host.steps), host.steps.shape[1] // 4
-        rows = np.pad(host.steps.reshape(programs, steps, 4), ((0, 0), (0, max(_MIN_STEPS - steps, 0)), (0, 0)))
+        (capacity, detour, tests_tokens), programs, steps = (
+            host.item_bounds.tolist(),
+            len(host.steps),
+            host.steps.shape[1] // 4,
+        )
+        rows = np.pad(
+            host.steps.reshape(programs, steps, 4), ((0, 0), (0, max(_MIN_STEPS - steps, 0)), (0, 0))
+        )
         return cls(
             program=padded(host.program, states, np.int32),
             tail=padded(host.tail, states, np.int32),
@@ -64,7 +73,11 @@ class ItemRules:
     def to_host(self, states: int) -> HostItems:
         """For NumPy leaves."""
         programs, steps, detour = self.sizes.tolist()
-        arrays: list = [self.program[:states], self.tail[:states], self.steps[:programs, :steps].reshape(programs, -1)]
+        arrays: list = [
+            self.program[:states],
+            self.tail[:states],
+            self.steps[:programs, :steps].reshape(programs, -1),
+        ]
         return HostItems(*arrays, self.token_hash.T, np.array([self.capacity, detour, self.tests_tokens]))  # type: ignore[call-arg]
 
     def reserve(self, count: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
@@ -80,7 +93,7 @@ class ItemRules:
         within: Integer[Array, "batch"] | None,
         spread: Callable[[Array], Array],
     ) -> Bool[Array, "batch vocab"]:
-        """`moves` are the states whose programs each column runs, and `spread` gives each token its column's value."""
+        """Each column runs the programs of its `moves`. `spread` gives each token its column's value."""
 
         def of_tokens(columns: Array) -> Array:
             return spread(lax.optimization_barrier(columns))
@@ -90,18 +103,25 @@ class ItemRules:
         allowed = of_tokens(is_allowed)
         if self.tests_tokens:
             tail = of_tokens(jnp.where(self._is_whole(states, moves), self.tail[moves[..., 0]], 0))
-            allowed &= _is_free(items, items.number[:, None] * self.token_hash[None, 0] + self.token_hash[None, 1], tail)
+            allowed &= _is_free(
+                items, items.number[:, None] * self.token_hash[None, 0] + self.token_hash[None, 1], tail
+            )
         if within is None:
             return allowed
-        fits = allowed & of_tokens(distance + self.reserve(run.count) < within[:, None])
-        # Once a row is down to its reserve, it takes the shortest way that the earlier items leave to this one's end.
-        stays = (run.count == items.count[:, None]) & (distance < within[:, None])
+        fits = allowed & of_tokens(distance + self.reserve(run.length) < within[:, None])
+        # Once a row is down to its reserve, it takes the shortest way that the earlier items leave to this
+        # one's end.
+        stays = (run.length == items.length[:, None]) & (distance < within[:, None])
         distance = jnp.where(allowed, of_tokens(jnp.where(stays, distance, FAR)), FAR)
         nearest = (distance == distance.min(axis=1, keepdims=True)) & (distance < FAR)
         return jnp.where(fits.any(axis=1, keepdims=True), fits, nearest)
 
     def advance(
-        self, items: Items, states: Int[Array, "batch"], tokens: Int[Array, "batch"], moves: Int[Array, "batch 1 2"]
+        self,
+        items: Items,
+        states: Int[Array, "batch"],
+        tokens: Int[Array, "batch"],
+        moves: Int[Array, "batch 1 2"],
     ) -> tuple[Bool[Array, "batch"], Items]:
         """Whether each token is allowed, and the items after it."""
         is_whole, (factor, term) = self._is_whole(states, moves), self.token_hash[:, tokens, None]
@@ -109,20 +129,24 @@ class ItemRules:
         run, earlier = self._run(items, number, moves), items.earlier
         for added, place in run.added:
             earlier = jnp.where(jnp.arange(earlier.shape[1], dtype=jnp.int32)[None] == place, added, earlier)
-        is_allowed = run.is_allowed & _is_free(items, number, jnp.where(is_whole, self.tail[moves[..., 0]], 0))
-        is_allowed &= run.count <= earlier.shape[1]
-        return is_allowed[:, 0], Items(run.count[:, 0], run.number[:, 0], earlier)
+        is_allowed = run.is_allowed & _is_free(
+            items, number, jnp.where(is_whole, self.tail[moves[..., 0]], 0)
+        )
+        is_allowed &= run.length <= earlier.shape[1]
+        return is_allowed[:, 0], Items(run.length[:, 0], run.number[:, 0], earlier)
 
-    def _is_whole(self, states: Int[Array, "batch"], moves: Int[Array, "batch n 2"]) -> Bool[Array, "batch n"]:
+    def _is_whole(
+        self, states: Int[Array, "batch"], moves: Int[Array, "batch n 2"]
+    ) -> Bool[Array, "batch n"]:
         return (self.tail[states] == HEAD)[:, None] & (self.program[moves[..., 0]] == 0)
 
     def _run(self, items: Items, number: Int[Array, "batch #n"], moves: Int[Array, "batch n 2"]) -> _Run:
         steps = self.steps[self.program[moves]].reshape(*moves.shape[:2], -1, 4)
         is_allowed = is_same_array = jnp.ones(moves.shape[:2], bool)
-        count, added = items.count[:, None], list[tuple[Array, Array]]()
+        count, added = items.length[:, None], list[tuple[Array, Array]]()
         for factor, term, tail, end in jnp.moveaxis(steps, (2, 3), (0, 1)):
             number = number * (factor + 1) + term
-            taken = sum((place >= 0) & _is_among(own, number, tail) for own, place in added)
+            taken: Array | int = sum((place >= 0) & _is_among(own, number, tail) for own, place in added)
             # The steps after a pop are those of an array that has only just begun.
             taken += is_same_array * _taken(items, number, tail) if len(added) < self.steps.shape[1] else 0
             is_allowed &= (tail <= 0) | (taken < tail)
@@ -133,13 +157,15 @@ class ItemRules:
         return _Run(is_allowed, count, number, added)
 
 
-def _is_free(items: Items, first: Int[Array, "batch n"], size: Int[Array, "batch n"]) -> Bool[Array, "batch n"]:
+def _is_free(
+    items: Items, first: Int[Array, "batch n"], size: Int[Array, "batch n"]
+) -> Bool[Array, "batch n"]:
     return (size <= 0) | (_taken(items, first, size) < size)
 
 
 def _taken(items: Items, first: Int[Array, "batch n"], size: Int[Array, "batch n"]) -> Int[Array, "batch n"]:
     """How many of the `size` numbers from `first` on are those of earlier items."""
-    is_item = jnp.arange(items.earlier.shape[1], dtype=jnp.int32)[None] < items.count[:, None]
+    is_item = jnp.arange(items.earlier.shape[1], dtype=jnp.int32)[None] < items.length[:, None]
     found = is_item[:, None] & _is_among(items.earlier[:, None], first[..., None], size[..., None])
     return found.sum(axis=2, dtype=jnp.int32)
 

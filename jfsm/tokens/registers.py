@@ -39,13 +39,20 @@ class Registers:
         """Gives NumPy leaves."""
         by_state = [host.spend, host.credit, host.need, host.flip, host.candidates, host.plan, host.then]
         sets, words = host.key_sets.shape
-        key_sets: Any = np.zeros((round_up(sets, states // _STATES_PER_SET), round_up(words, _MIN_WORDS)), np.int32)
+        key_sets: Any = np.zeros(
+            (round_up(sets, states // _STATES_PER_SET), round_up(words, _MIN_WORDS)), np.int32
+        )
         key_sets[:sets, :words] = host.key_sets
         return cls(side_by_side([*by_state, host.key_tokens, host.key_levels], states), key_sets)
 
     def of_frames(self, host: HostRegisters) -> list[Any]:
         """The registers with which each frame is pushed, in parts."""
-        return [host.budget, host.owed, host.keys, np.zeros((len(host.keys), self.key_sets.shape[1] - host.keys.shape[1]), np.int32)]
+        return [
+            host.budget,
+            host.owed,
+            host.keys,
+            np.zeros((len(host.keys), self.key_sets.shape[1] - host.keys.shape[1]), np.int32),
+        ]
 
     def to_host(self, states: int, of_frames: Int[np.ndarray, "frames registers"]) -> HostRegisters:
         """For NumPy leaves."""
@@ -70,13 +77,13 @@ class Registers:
         own = rows_at(self.by_state, states)
         return self._allows(own, held) & (own[..., _CREDIT] == held.owed)
 
-    def updated(
-        self, states: Int[Array, "*rows"], held: Held
-    ) -> tuple[Bool[Array, "*rows"], Held]:
+    def updated(self, states: Int[Array, "*rows"], held: Held) -> tuple[Bool[Array, "*rows"], Held]:
         """Whether each state's effect is allowed, and the registers after it."""
         own = rows_at(self.by_state, states)
         keys = held.keys ^ rows_at(self.key_sets, own[..., _FLIP])
-        return self._allows(own, held), Held(held.budget - own[..., _SPEND], held.owed - own[..., _CREDIT], keys)
+        return self._allows(own, held), Held(
+            held.budget - own[..., _SPEND], held.owed - own[..., _CREDIT], keys
+        )
 
     def ways(
         self, states: Int[Array, "*rows"], held: Held, is_in_key: bool
@@ -89,7 +96,9 @@ class Registers:
         left, word = candidates & held.keys, lax.broadcasted_iota(jnp.int32, candidates.shape, states.ndim)
         first = fold(jnp.minimum, jnp.where(left != 0, word, FAR))
         below = jnp.where(word <= first[..., None], (left & -left) - 1, 0)
-        plan = jnp.where(first < FAR, own[..., _PLAN] + fold(jnp.add, lax.population_count(candidates & below)), DEAD)
+        plan = jnp.where(
+            first < FAR, own[..., _PLAN] + fold(jnp.add, lax.population_count(candidates & below)), DEAD
+        )
         return [(states, owed), (plan, owed - rows_at(self.by_state, plan)[..., _CREDIT])]
 
     def _allows(self, own: Int[Array, "*rows 9"], held: Held) -> Bool[Array, "*rows"]:
@@ -97,7 +106,9 @@ class Registers:
         return (own[..., _SPEND] <= held.budget) & (fold(jnp.bitwise_or, lacking) == 0)
 
 
-def fold(combine: Callable[[Array, Array], Array], values: Shaped[Array, "*rows n"]) -> Shaped[Array, "*rows"]:
+def fold(
+    combine: Callable[[Array, Array], Array], values: Shaped[Array, "*rows n"]
+) -> Shaped[Array, "*rows"]:
     """Over the last axis. A short one is written out, since a reduction would be a kernel of its own."""
     if values.shape[-1] > _MOST_UNROLLED:
         return combine.reduce(values, axis=-1)  # type: ignore[attr-defined]

@@ -338,7 +338,9 @@ def _moved(table: TokenFSM, state: State, ids: Integer[Array, "batch"]) -> State
     return _entered(table, state, ids, table._next(state.position, ids))
 
 
-def _entered(table: TokenFSM, state: State, ids: Integer[Array, "batch"], targets: Int[Array, "batch"]) -> State:
+def _entered(
+    table: TokenFSM, state: State, ids: Integer[Array, "batch"], targets: Int[Array, "batch"]
+) -> State:
     if table._frames and state.stack:
         return State(*table._frames.entered(state.position, ids, targets, state.stack))
     return State(targets, state.stack)

@@ -17,7 +17,9 @@ _ROWS = 4096  # that take a step at once
 _MOVE_WORK = 10
 
 
-def without_stack(table: HostTable, start: Any, moved: Callable[[Any, Int[np.ndarray, "rows"]], Any]) -> HostTable:
+def without_stack(
+    table: HostTable, start: Any, moved: Callable[[Any, Int[np.ndarray, "rows"]], Any]
+) -> HostTable:
     """Walks from the `start` of each row by `moved`, which gives the `State` after a token."""
     assert table.frames
     vocab, exits = table.token_class.shape[1], table.frames.returns.shape[1]
@@ -71,7 +73,9 @@ def without_stack(table: HostTable, start: Any, moved: Callable[[Any, Int[np.nda
     distance = distances_of(source, target, table.distance[position] == 0)
     item = None if table.item is None else table.item[position]
     starts = None if table.start is None else np.array(first, np.int32).reshape(table.start.shape)
-    return HostTable(token_class, np.pad(parts_of(found), (START, 0)), distance, source, move_class, target, starts, item)
+    return HostTable(
+        token_class, np.pad(parts_of(found), (START, 0)), distance, source, move_class, target, starts, item
+    )
 
 
 def _tidied(states: Any) -> Any:
@@ -80,7 +84,7 @@ def _tidied(states: Any) -> Any:
     is_used = np.arange(stack.frames.shape[1]) <= stack.depth[:, None]
     items = stack.items
     if items:
-        is_item = np.arange(items.earlier.shape[1]) < items.count[:, None]
+        is_item = np.arange(items.earlier.shape[1]) < items.length[:, None]
         earlier = np.sort(np.where(is_item, items.earlier, np.iinfo(np.int32).max), axis=1)
         items = items._replace(earlier=earlier)
     frames, distance = stack.frames * is_used[..., None], 0 * stack.distance
@@ -93,7 +97,7 @@ def _check(states: int, vocab: int, moves: int) -> None:
         _limits.check("max_work", _MOVE_WORK * (moves + 50 * states), "The work of making a dense table")
     except LimitError as error:
         error.args = (
-            f'{error}. It has a state for each count and each set of keys: give the schema `key_order="declared"`, '
-            "or a lower `max_length=` or `max_items=`.",
+            f"{error}. It has a state for each count and each set of keys: give the schema "
+            '`key_order="declared"`, or a lower `max_length=` or `max_items=`.',
         )
         raise

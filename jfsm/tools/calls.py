@@ -46,7 +46,13 @@ class ToolCalls(FoldedAutomaton):
         """`tokens` are the tags that are tokens, or None if each vocabulary is to say."""
         grammar, self._omissions = turn_grammar(format, tokens or (), schemas, rules)
         super().__init__(grammar)
-        self.tools, self._format, self._tokens, self._schemas, self._rules = tools, format, tokens, schemas, rules
+        self.tools, self._format, self._tokens, self._schemas, self._rules = (
+            tools,
+            format,
+            tokens,
+            schemas,
+            rules,
+        )
         self._by_tokens: dict[tuple[str, ...], ToolCalls] = {}
         self._runners: dict[str, Runner] = {}
 
@@ -117,7 +123,9 @@ def tool_calls(
     chosen, rules = _read_rules(known, choice, max_calls, text_with_calls, thinking)
     found, tokens = _read_format(format, chat_options)
     bounds = max_depth, max_free_depth, max_length, max_items
-    options = SchemaOptions(dialect, additional_properties, key_order, "compact", *bounds, sorts_keys=found.sorts_keys)
+    options = SchemaOptions(
+        dialect, additional_properties, key_order, "compact", *bounds, sorts_keys=found.sorts_keys
+    )
     schemas = {}
     with showing_progress("reading the tools"), collector_paused():
         for tool in chosen:

@@ -12,7 +12,12 @@ from jfsm.tools.values import read_arguments
 
 
 def read_message(
-    text: str, earlier_thought: str, format: Format, opening: str, schemas: Callable[[str], Runner], thinks: bool
+    text: str,
+    earlier_thought: str,
+    format: Format,
+    opening: str,
+    schemas: Callable[[str], Runner],
+    thinks: bool,
 ) -> dict[str, Any]:
     """`text`, `format` and `opening` have their tokens marked. `earlier_thought` is that of `think_until`."""
     message: dict[str, Any] = {"role": "assistant"}

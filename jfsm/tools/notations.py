@@ -1,4 +1,4 @@
-"""The notation in which a format writes the arguments of a call, so that every keyword holds in every format."""
+"""The notation in which a format writes arguments, so that every keyword holds in every format."""
 
 import functools
 
@@ -10,7 +10,10 @@ from jfsm.tools.tags import Marks, atoms, common_start
 
 _PYTHON_ESCAPES = {"'": r"\'", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _PYTHON_STRING = Quoting(
-    "'", "'", tuple(_PYTHON_ESCAPES.items()), "".join(each for each in CONTROLS if each not in _PYTHON_ESCAPES)
+    "'",
+    "'",
+    tuple(_PYTHON_ESCAPES.items()),
+    "".join(each for each in CONTROLS if each not in _PYTHON_ESCAPES),
 )
 
 
@@ -32,7 +35,9 @@ def words_of(form: Arguments, is_nested: bool) -> dict[str, str]:
     """By their spelling. Where strings have no quotes, a second spelling would be taken from them."""
     words = dict(zip(JSON_WORDS if is_nested else form.words, JSON_WORDS, strict=True))
     if form.nested != "json" and (is_nested or form.quote):
-        own = dict(zip(form.words, JSON_WORDS, strict=True))  # Items that must differ take the first spelling.
+        own = dict(
+            zip(form.words, JSON_WORDS, strict=True)
+        )  # Items that must differ take the first spelling.
         words = own | dict(zip(JSON_WORDS + PYTHON_WORDS, JSON_WORDS * 2, strict=True)) | words
     return words
 
@@ -49,7 +54,9 @@ def check_writable(arguments: Value, format: Format) -> None:
         def is_writable(value: Value) -> bool:
             return value.kinds != {"string"} or bool(value.strings or any(map(quoting.spelled, value.texts)))
 
-        if not any(all(is_writable(v) for _, v, needed in each.members if needed) for each in arguments.objects):
+        if not any(
+            all(is_writable(v) for _, v, needed in each.members if needed) for each in arguments.objects
+        ):
             raise UnsupportedError("All its valid arguments hold what closes a value in this format.")
 
 
@@ -59,7 +66,9 @@ def _notation(form: Arguments | None, spaced: bool, symbols: tuple[tuple[str, in
     if form is None:
         return Notation(json.array, json.object, symbols=symbols)
     if form.nested == "bare":
-        braces = json.object._replace(keys=(Quoting("", ":", reserved=":}" + CONTROLS),), colon=(" " * spaced,))
+        braces = json.object._replace(
+            keys=(Quoting("", ":", reserved=":}" + CONTROLS),), colon=(" " * spaced,)
+        )
     else:
         braces = json.object._replace(keys=_quotings(form, is_nested=True))
 

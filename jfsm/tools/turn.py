@@ -36,7 +36,7 @@ class TurnRules(NamedTuple):
 def turn_grammar(
     format: Format, tokens: tuple[str, ...], schemas: Mapping[str, Documents], rules: TurnRules
 ) -> tuple[Grammar, list[str]]:
-    """With what it leaves out. The frame of a turn has a hole for the calls, and each call for its arguments."""
+    """With what it leaves out. A turn's frame has a hole for the calls, and each call for its arguments."""
     frame, marks, budget = _frame(format, tokens, rules), Marks(tokens), Budget()
     if not rules.may_call:
         return around_values(frame, {}, budget)

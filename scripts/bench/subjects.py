@@ -27,9 +27,14 @@ PERSON = {
 }
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 8, "maxItems": 8}  # too long to end within a run
 _TEXT, _COUNT = {"type": "string"}, {"type": "integer"}
-# Its table needs no stack. That of `ORDER` has counters and sets of keys, and that of `TAGS` a set of items too.
+# Its table needs no stack. That of `ORDER` has counters and sets of keys, and that of `TAGS` a set of items
+# too.
 CONTACT = {"type": "object", "properties": {"name": _TEXT, "age": _COUNT}, "required": ["name", "age"]}
-_LINE = {"type": "object", "properties": {"note": _TEXT, "item": _TEXT, "count": _COUNT}, "required": ["item"]}
+_LINE = {
+    "type": "object",
+    "properties": {"note": _TEXT, "item": _TEXT, "count": _COUNT},
+    "required": ["item"],
+}
 ORDER = {
     "type": "object",
     "properties": {

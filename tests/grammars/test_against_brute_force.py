@@ -9,7 +9,7 @@ import pytest
 
 import jfsm
 from jfsm._trees import where_rows
-from jfsm.grammars.grammar import _matches
+from jfsm.automata.display.explaining import is_match
 from jfsm.grammars.machine.earley import Earley
 from tests.conftest import packed
 from tests.grammars.oracle import CHARACTERS, RandomGrammar
@@ -88,7 +88,7 @@ def test_accepts_is_exact_even_where_tables_are_not():
                 character = rng.choice([each for each, after in options.items() if after[-1]] or "a")
                 text, chart = text + character, options[character]
                 if isinstance(constraint, jfsm.Grammar):  # Texts this short seldom need the recogniser.
-                    assert _matches(Earley(constraint._network), list(map(ord, text))) == grammar.is_match(
+                    assert is_match(Earley(constraint._network), list(map(ord, text))) == grammar.is_match(
                         chart
                     )
                     verdicts[grammar.is_match(chart)] += 1

@@ -7,7 +7,8 @@ import lark
 import pytest
 
 import jfsm
-from jfsm.grammars.grammar import _matches
+from jfsm.automata.display.explaining import is_match
+from jfsm.grammars.machine.running import Runner
 from tests.grammars.oracle import quietly
 
 PATTERNS = int(os.environ.get("JFSM_RANDOM_GRAMMARS", 60)) * 2
@@ -113,7 +114,7 @@ def test_too_many_readings_leave_only_the_plain_ones():
     for text in kept + lost:
         assert parses(parser, text)
         assert grammar.accepts(text)
-        assert _matches(grammar._pushdown, list(map(ord, text))) == (text in kept), text
+        assert is_match(Runner(grammar._pushdown), list(map(ord, text))) == (text in kept), text
 
 
 def test_many_optional_items_are_quick():

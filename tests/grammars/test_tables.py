@@ -1,6 +1,4 @@
 import dataclasses
-import json
-import math
 import pathlib
 
 import jax
@@ -128,49 +126,6 @@ def test_traced_tables_mix_for_each_row():
         )
 
     assert jax.jit(run)(tables).text == run(tables).text == ["((x))", "((((x", " (x)x", " " * 5]
-
-
-TREE = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "maxLength": 40},
-        "parts": {"type": "array", "items": {"$ref": "#"}},
-    },
-    "required": ["parts"],
-}
-
-
-def test_a_schema_recurses_by_the_stack():
-    grammar, document = jfsm.json_schema(TREE, max_depth=math.inf), {"name": "x", "parts": []}
-    for _ in range(30):
-        document = {"parts": [document, {"parts": []}]}
-    text = json.dumps(document)
-    assert grammar.accepts(text)
-    assert not any(map(grammar.accepts, [text[:-1], text.replace('"x"', "1"), text.replace("x", "x" * 41)]))
-    assert (jfsm.literal("tree: ") + grammar).accepts(f"tree: {text}")
-    free = jfsm.json_schema(True, max_free_depth=math.inf)
-    assert free.accepts("[" * 99 + '{"a": 1}' + "]" * 99)
-    assert jfsm.json_schema(list[int], max_depth=math.inf) == jfsm.json_schema(list[int])
-
-
-def test_a_schema_that_is_too_large_to_unroll_gets_the_stack():
-    levels = {
-        f"l{n}": {"type": "array", "prefixItems": [{"$ref": f"#/$defs/l{n + 1}"}] * 4, "items": False}
-        for n in range(12)
-    }
-    grammar = jfsm.json_schema({"$ref": "#/$defs/l0", "$defs": levels | {"l12": {"type": "null"}}})
-    assert isinstance(grammar, jfsm.Grammar)
-    assert grammar.accepts("[" * 12 + "null" + "]" * 12)
-    assert not grammar.accepts("[" * 13 + "]" * 13)
-
-
-def test_where_the_stack_is_refused():
-    with pytest.raises(jfsm.UnsupportedError, match="indented"):
-        jfsm.json_schema(TREE, max_depth=math.inf, whitespace="indented")
-    with pytest.raises(jfsm.UnsupportedError, match="only for `json_schema`"):
-        jfsm.tool_calls([{"name": "f", "parameters": TREE}], "hermes", max_depth=math.inf)
-    with pytest.raises(jfsm.Error, match="max_items must be None or an integer"):
-        jfsm.json_schema(TREE, max_items=math.inf)
 
 
 @pytest.mark.parametrize(

@@ -215,8 +215,8 @@ def test_a_doubtful_or_widening_guess_is_only_named(schema):
         # Corrections that cannot be enforced.
         ({**STRING, "patern": "*.py"}, "a"),
         ({**STRING, "ref": "#12"}, "a"),
-        (array(STRING, uniqueitems=True), ["a", "b"]),
-        (array(STRING, uniqueitems=True, minItems=2), ["a", "b"]),
+        (array(array(STRING), uniqueitems=True), [["a"], ["b"]]),
+        (array(array(STRING), uniqueitems=True, minItems=2), [["a"], ["b"]]),
         ({"type": "number", "multipleof": 3.14159}, 3.14159),
         # Corrections that leave no value.
         (array(STRING, Enum=["a", "b"]), ["a"]),

@@ -8,11 +8,11 @@ import pytest
 
 import jfsm
 from jfsm import _progress
+from jfsm.grammars import pushdown_of
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 TREE = {"type": "array", "items": {"$ref": "#"}}
-WIDE = {"type": "object", "properties": {f"k{n}": INTEGER for n in range(30)}}
 
 
 def record(*required, **members):
@@ -100,9 +100,33 @@ def test_whitespace_is_bounded_and_is_an_option():
 
 
 def test_key_order_is_an_option():
-    schema = record("a", a=INTEGER, b=INTEGER)
-    check(schema, ['{"a": 1, "b": 2}'], ['{"b": 2, "a": 1}'])
-    check(schema, ['{"b": 2, "a": 1}'], ['{"b": 2}', '{"a": 1, "a": 1}'], key_order="any")
+    schema = record("a", "c", a=INTEGER, b=INTEGER, c=INTEGER)
+    declared, moved, swapped, twice = (
+        "{" + ", ".join(f'"{key}": 1' for key in keys) + "}" for keys in ("abc", "acb", "cba", "babc")
+    )
+    check(schema, [declared], [moved, swapped, twice], key_order="declared")
+    check(schema, [declared, moved], [swapped, twice])
+    check(
+        schema, [declared, moved, swapped], [twice, '{"c": 1}', '{"a": 1, "c": 1, "a": 1}'], key_order="any"
+    )
+
+
+def test_a_union_with_too_many_orders_is_named_and_keeps_some():
+    keys = dict.fromkeys("abcdefghijkl", INTEGER)
+    schema = {"anyOf": [record(*keys, tag, **keys, **{tag: STRING}) for tag in "xy"]}
+    text = json.dumps({**dict.fromkeys(keys, 1), "y": ""})
+    with pytest.warns(UserWarning, match=r"keys \['a', 'b', .* has key_order=\"required\""):
+        check(schema, [text], [text.replace('"a": 1, "b"', '"b": 1, "a"')], key_order="any")
+
+
+def test_a_negation_over_many_optional_keys_compiles():
+    wide = record(**{f"k{n}": {"type": ["string", "null"]} for n in range(24)})
+    with pytest.warns(UserWarning, match='key_order="declared"'):
+        check(
+            {**wide, "not": record(**dict.fromkeys(wide["properties"], STRING))},
+            ['{"k2": "", "k9": null}'],
+            ['{"k2": ""}'],
+        )
 
 
 def test_an_undeclared_key_never_stands_in_for_a_declared_one():
@@ -126,30 +150,77 @@ def test_a_repeated_key_does_not_meet_a_count():
 
 
 def test_depths_are_options():
-    check(TREE, ["[" * 6 + "]" * 6], ["[" * 7 + "]" * 7])
     check(TREE, ["[[], []]"], ["[[[]]]"], max_depth=1)
-    check({}, ["[[[[1]]]]"], ["[[[[[]]]]]"])
+    check({}, ["[[[[1]]]]"], ["[[[[[]]]]]"], max_free_depth=4)
     check({}, ["1"], ["[]"], max_free_depth=0)
 
 
-def test_a_lowered_bound_is_named_unless_it_was_chosen():
-    schema = record(a={**STRING, "maxLength": 100_000})
-    with pytest.warns(UserWarning, match="max_length=2048 lowers `maxLength` at #/properties/a"):
-        check(schema, [json.dumps({"a": "x" * 2048})], [json.dumps({"a": "x" * 2049})])
-    with warnings.catch_warnings(action="error"):
-        check(schema, ['{"a": "xx"}'], ['{"a": "xxx"}'], max_length=2)
+@pytest.mark.filterwarnings("error")
+def test_a_bound_is_lowered_only_if_the_caller_asks():
+    schema = record(a={**STRING, "maxLength": 100_000}, b=array(INTEGER, maxItems=10**8))
+    check(schema, [json.dumps({"a": "x" * 100_000, "b": [1] * 999})], [json.dumps({"a": "x" * 100_001})])
+    check(
+        schema,
+        ['{"a": "xx", "b": [1, 2, 3]}'],
+        ['{"a": "xxx"}', '{"b": [1, 2, 3, 4]}'],
+        max_length=2,
+        max_items=3,
+    )
 
 
-def test_a_large_recursive_schema_gets_a_smaller_depth():
-    with pytest.warns(UserWarning, match="max_depth=[1-4] "):
-        check(record(**{name: {"$ref": "#"} for name in "abcdefghijkl"}), ['{"a": {"l": {}}}'], ['{"a": 1}'])
+@pytest.mark.filterwarnings("error")
+def test_a_union_keeps_the_bounds_of_each_branch():
+    branches = [
+        record("k", k={"const": n}, s={**STRING, "maxLength": n}, a=array(INTEGER, maxItems=n))
+        for n in (2, 4)
+    ]
+    texts = [
+        json.dumps({key: value, "k": k})
+        for k in (2, 4)
+        for n in (k, k + 1)
+        for key, value in (("s", "x" * n), ("a", [1] * n))
+    ]
+    check({"anyOf": branches}, texts[:2] + texts[4:6], texts[2:4] + texts[6:])
 
 
-def test_overlapping_unions_waste_little_work_on_depths_that_are_too_large():
+def test_overlapping_unions_of_arrays():
     number = {"type": "number", "multipleOf": 11, "minimum": 100}
     rows = [{"type": "array", "contains": number}, array(number)]
-    with jfsm.limits(max_work=9_000_000), pytest.warns(UserWarning, match="max_free_depth="):
-        check({"oneOf": [array(row, contains=row) for row in rows]}, ["[[110, 1]]", "[[]]"], ["[[110]]"])
+    check({"oneOf": [array(row, contains=row) for row in rows]}, ["[[110, 1]]", "[[]]"], ["[[110]]"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "accepted", "rejected", "reason"),
+    [
+        (
+            array({}, uniqueItems=True),
+            ['[1, "1", true]', "[[1]]"],
+            ["[1, 1.0]", "[[1], [1]]"],
+            "stands alone",
+        ),
+        (
+            array(INTEGER, prefixItems=[INTEGER], uniqueItems=True),
+            ["[1]"],
+            ["[1, 1]"],
+            "beside `prefixItems`",
+        ),
+        (
+            array(INTEGER, maxItems=5000, uniqueItems=True),
+            [str([*range(1024)])],
+            [str([*range(1025)])],
+            "1,024",
+        ),
+        (
+            {"anyOf": [array(INTEGER, uniqueItems=True), array({"enum": [1, 2]})]},
+            ["[1, 1]", "[3]"],
+            ["[3, 3]"],
+            "another array of the same union",
+        ),
+    ],
+)
+def test_where_distinct_items_are_narrowed_it_is_said(schema, accepted, rejected, reason):
+    with pytest.warns(UserWarning, match=f"`uniqueItems` at #.*{reason}"):
+        check(schema, accepted, rejected)
 
 
 def test_an_optional_part_is_left_out_by_name_and_a_needed_one_is_refused():
@@ -178,7 +249,7 @@ def test_only_a_slow_build_shows_a_progress_bar(capsys, monkeypatch):
     jfsm.json_schema(INTEGER)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(_progress, "_PATIENCE", -1)
-    jfsm.json_schema({**STRING, "maxLength": 2001})
+    jfsm.json_schema({**STRING, "minLength": 5001})
     assert "reading the schema" in capsys.readouterr().err
 
 
@@ -202,9 +273,16 @@ def test_large_ordinary_schemas_compile():
         assert jfsm.compile(automaton, vocabulary).nbytes < 64e6
 
 
-def test_states_grow_linearly_with_optional_properties():
-    few, many = (jfsm.json_schema(record(**{f"key{n}": STRING for n in range(size)})) for size in (20, 200))
-    assert many._built.states < 12 * few._built.states
+@pytest.mark.parametrize("key_order", ["required", "any", "declared"])
+def test_states_grow_linearly_with_properties(key_order):
+    def states(size):
+        keys = [f"key{n}" for n in range(size)]
+        schema = jfsm.json_schema(
+            record(*keys[: size // 2], **dict.fromkeys(keys, STRING)), key_order=key_order
+        )
+        return pushdown_of(schema).dfa.states
+
+    assert states(200) < 12 * states(20)
 
 
 def nest(depth):
@@ -221,8 +299,8 @@ def nest(depth):
         ({"$defs": {"a": {"not": {"$ref": "#"}}}, "$ref": "#/$defs/a"}, {}, jfsm.Error, "back to itself"),
         ({"$ref": "#/$defs/a"}, {}, jfsm.Error, "leads nowhere"),
         ({"$ref": "other.json"}, {}, jfsm.UnsupportedError, "never fetched"),
-        ({**TREE, "minItems": 1}, {}, jfsm.LimitError, "max_depth"),
-        (array(STRING, uniqueItems=True, minItems=2), {}, jfsm.UnsupportedError, "`uniqueItems` at #/"),
+        ({**TREE, "minItems": 1}, {"max_depth": 9}, jfsm.LimitError, "max_depth=9"),
+        (array(record(), uniqueItems=True, minItems=2), {}, jfsm.UnsupportedError, "`uniqueItems` at #/"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, {}, jfsm.UnsupportedError, "drafts 4 to"),
         (record(a={"type": "text"}), {}, jfsm.Error, "not valid at #/properties/a/type"),
         (record(a={"maximum": "2.5"}), {}, jfsm.Error, "#/properties/a/maximum: '2.5' is not of type"),
@@ -231,8 +309,7 @@ def nest(depth):
         ({"minimum": float("nan")}, {}, jfsm.Error, "#/minimum"),
         ({**STRING, "minLength": 10**9}, {}, jfsm.LimitError, "max_work"),
         (array(INTEGER, minItems=10**9), {}, jfsm.LimitError, "max_work"),
-        (WIDE, {"key_order": "any"}, jfsm.LimitError, 'max_work.*`key_order="any"` doubles'),
-        (array(INTEGER, maxItems=10**8), {"max_items": 10**8}, jfsm.LimitError, "`max_items=100000000`"),
+        (INTEGER, {"max_items": float("inf")}, jfsm.Error, "max_items must be None or an integer"),
         (INTEGER, {"dialect": "swagger"}, jfsm.Error, "dialect must be"),
         (INTEGER, {"whitespace": "wide"}, jfsm.Error, "whitespace must be"),
         (INTEGER, {"max_depth": -1}, jfsm.Error, "max_depth must be"),

@@ -124,7 +124,7 @@ def test_a_type_gives_a_schema_and_takes_its_documents_back(hint, data, value, i
 
 @pytest.mark.parametrize("hint", [Tree, Person, Exotic, Home])
 def test_every_document_parses(hint):
-    for text in samples(to_dfa(jfsm.json_schema(hint)), 100, lengths=(20, 100, 300)):
+    for text in samples(to_dfa(jfsm.json_schema(hint, max_depth=3)), 100, lengths=(20, 100, 300)):
         assert isinstance(parse(hint, text), hint)
 
 

@@ -5,8 +5,6 @@ import pytest
 
 import jfsm
 from jfsm.automata import to_dfa
-from jfsm.automata.core.budget import Budget
-from jfsm.schema.languages.quoting import quoted
 from tests.schema.samples import samples
 
 PATTERNS = [r"(?s).*", r"(?s).{1,2}", r'[\x00-\x0b]"|\\n?|\x1f[0-9a-f]', r"[^\n]\x01*", "", r"é\t|🦊\x08"]
@@ -14,7 +12,7 @@ LETTERS = '\x00\x01\x08\t\n\x0b\x1f"\\/né\x7f🦊'
 
 
 def literals(pattern):
-    return quoted(to_dfa(jfsm.regex(pattern)), Budget())
+    return to_dfa(jfsm.json_schema({"allOf": [jfsm.regex(pattern)]}))
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -31,9 +29,3 @@ def test_no_string_has_a_second_spelling(pattern):
         text = json.loads(literal)
         assert jfsm.regex(pattern).accepts(text)
         assert literal == json.dumps(text, ensure_ascii=False)
-
-
-def test_the_result_is_minimal_and_small():
-    assert literals("a*").fingerprint == jfsm.regex('"a*"').fingerprint
-    assert literals(r"(?s).{0,200}").states <= 7 * 200 + 3
-    assert literals(r"[^\s\S]").states == 0

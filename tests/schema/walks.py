@@ -12,8 +12,9 @@ import numpy as np
 
 import jfsm
 
-_LONGER = """{" ": ", "," ":" "} "] [" }] }} ]] ], }, },{" ],[" ":[" ":{" "]} "}, "" "","" "a" a" a"," a","a" "a": b":1,"
-    ab abab aaaaaaa 1, ,1 1,1 1,2] 12 [1 [] {} ":[]," ]],[[" "],["a"," \\n \\" true, ,null é é" aé"""
+_LONGER = """{" ": ", "," ":" "} "] [" }] }} ]] ], }, },{" ],[" ":[" ":{" "]} "}, "" "","" "a" a" a","
+    a","a" "a": b":1," ab abab aaaaaaa 1, ,1 1,1 1,2] 12 [1 [] {} ":[],"
+    ]],[[" "],["a"," \\n \\" true, ,null é é" aé"""
 PIECES = [bytes([byte]) for byte in range(256)] + [text.encode() for text in _LONGER.split()]
 PIECES += [b' "', b'": "', b'", "', b",\n  ", b"\n  ", b"    ", b'"\n}', b"a\xc3", b'\xa9"', b"a"]
 VOCABULARY = jfsm.Vocabulary([None, *PIECES], eos_ids=0)
@@ -44,7 +45,9 @@ def _walk(table, noise, budget):
 def random_texts(table):
     """Those of the rows that end. None may meet a dead end, and each that has a budget must end within it."""
     fewest = int(table.distance(table.init(1))[0])
-    budget = np.where(np.arange(ROWS) < ROWS // 2, 1 << 20, fewest + np.arange(ROWS) % 16 * 2).astype(np.int32)
+    budget = np.where(np.arange(ROWS) < ROWS // 2, 1 << 20, fewest + np.arange(ROWS) % 16 * 2).astype(
+        np.int32
+    )
     texts = set()
     for row, left in zip(_walk(table, _noise(), budget).tolist(), budget.tolist(), strict=True):
         tokens = list(itertools.takewhile(lambda token: token > 0, row))
@@ -70,7 +73,7 @@ def _read(table, tokens):
 
 
 def verdicts(table, texts, rng):
-    """Whether the table accepts each of up to `ROWS` texts, in random tokens. Its masks must agree with its moves."""
+    """Whether the table accepts each of up to `ROWS` texts, in random tokens, as its masks must agree."""
     rows = []
     for rest in map(str.encode, texts):
         rows.append([])

@@ -141,7 +141,7 @@ def test_foreign_files(path, data):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": "4"}, "newer jfsm"),
+        ({"version": "5"}, "newer jfsm"),
         ({"layout": "future"}, "newer jfsm"),
         ({"eos_ids": "[4]"}, "end-of-text id"),
         ({"eos_ids": "0"}, "metadata"),

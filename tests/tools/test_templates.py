@@ -165,9 +165,9 @@ def test_none_takes_any_answer_that_does_not_open_a_call(call, answers, near_cal
     assert list(filter(none.accepts, answers + near_calls)) == answers
 
 
-def test_optional_arguments_may_come_first_with_any_key_order():
+def test_optional_arguments_may_come_first():
     text = "<use>\n<tool=get_weather>\n<arg=metric>\nTrue\n</arg>\n<arg=city>\n5\n</arg>\n"
     text += "<arg=days>\n5\n</arg>\n</use>"
-    assert not subject("tagged arguments")[1].accepts(text)
-    arguments = coverage.calls_in(subject("tagged arguments", key_order="any")[2](text))[0][1]
+    assert not subject("tagged arguments", key_order="declared")[1].accepts(text)
+    arguments = coverage.calls_in(subject("tagged arguments")[2](text))[0][1]
     assert json.dumps(arguments) == '{"metric": true, "city": "5", "days": 5}'

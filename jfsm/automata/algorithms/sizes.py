@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from jfsm.automata.core.dfa import DFA
 
-Edges = Sequence[Sequence[tuple[int, int]]]  # for each state and edge: how many symbols it has, and its target
+Edges = Sequence[
+    Sequence[tuple[int, int]]
+]  # for each state and edge: how many symbols it has, and its target
 
 
 def edges_of(dfa: DFA) -> Edges:

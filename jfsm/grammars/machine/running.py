@@ -90,7 +90,7 @@ class Runner:
 
 
 class CarefulRunner(Runner):
-    """Looks ahead, so that it rejects a repeated key or item, or a long string, at its first wrong character."""
+    """Looks ahead, to reject a repeated key or item, or a long string, at its first wrong character."""
 
     def after(self, at: Configuration, point: int) -> Configuration | None:
         following = super().after(at, point)

@@ -12,8 +12,8 @@ from collections.abc import Hashable
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.numbering import Numbering
 from jfsm.grammars.machine.pushdown import NO_STATE
-from jfsm.grammars.machine.reduction import Graph
 from jfsm.grammars.machine.reader import Place, Reader
+from jfsm.grammars.machine.reduction import Graph
 from jfsm.grammars.machine.words import Words
 from jfsm.grammars.rules.network import Network
 

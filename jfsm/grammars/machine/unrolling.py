@@ -26,7 +26,9 @@ def unrolled(pushdown: Pushdown, budget: Budget) -> DFA:
     walk = _Unrolling(pushdown, [], budget)
 
     def step(at: Configuration) -> tuple[bool, list[Move]]:
-        return walk.runner.accepts(at), [move for edge in walk.runner.edges(at) for move in walk.moves(at, *edge)]
+        return walk.runner.accepts(at), [
+            move for edge in walk.runner.edges(at) for move in walk.moves(at, *edge)
+        ]
 
     return explore(Configuration(OWN, 0), step, walk.alphabet, budget)
 
@@ -40,8 +42,14 @@ def as_network(pushdown: Pushdown, budget: Budget) -> Network:
             if type(call := pushdown.actions.get(target)) is Call:
                 own = boxes[chars, target] = []
                 for exit_, place in enumerate(call.returns):
-                    only = call._replace(returns=tuple(_LEFT if n == exit_ else NO_STATE for n in range(len(call.returns))))
-                    own += [] if place == NO_STATE else [(numbers.setdefault((chars, only), 1 + len(numbers)), place)]
+                    only = call._replace(
+                        returns=tuple(_LEFT if n == exit_ else NO_STATE for n in range(len(call.returns)))
+                    )
+                    own += (
+                        []
+                        if place == NO_STATE
+                        else [(numbers.setdefault((chars, only), 1 + len(numbers)), place)]
+                    )
     walk = _Unrolling(pushdown, [symbols.label(number) for number in numbers.values()], budget)
 
     def moves(at: Configuration) -> Iterator[Move]:

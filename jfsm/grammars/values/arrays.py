@@ -17,7 +17,9 @@ class ArrayWriter:
     items that they need. From then on, each comma takes 1 from the frame's counter.
     """
 
-    def __init__(self, values: Values, forms: Sequence[ArrayForm], groups: list[int], notation: Notation) -> None:
+    def __init__(
+        self, values: Values, forms: Sequence[ArrayForm], groups: list[int], notation: Notation
+    ) -> None:
         self._values, self._states, self._inside = values, values.states, notation.inside or notation
         self._brackets = notation.array.indented(forms[0].indent)
         self._forms = [self._checkable(form, forms) if form.capacity else form for form in forms]
@@ -42,11 +44,13 @@ class ArrayWriter:
         if not (items := form.positions[0].items):
             return form
         if all(items[0][0].kinds.isdisjoint(value.kinds) for value in others):
-            count = item_piece(items[0][0], self._inside, self._brackets.followers, form.capacity, self._values.budget)[1]
+            count = item_piece(
+                items[0][0], self._inside, self._brackets.followers, form.capacity, self._values.budget
+            )[1]
             return dataclasses.replace(form, most=min(form.most or count, count))
         self._values.notices[
-            f"`uniqueItems` at {form.pointer}/uniqueItems: another array of the same union may begin with such "
-            "an item, so this one holds one item at most."
+            f"`uniqueItems` at {form.pointer}/uniqueItems: another array of the same union may begin "
+            "with such an item, so this one holds one item at most."
         ] = None
         first, second = form.positions[0], form.positions[items[0][1]]
         positions = [Position(first.may_end, ((items[0][0], 1),) * second.may_end), Position(True, ())]
@@ -73,12 +77,16 @@ class ArrayWriter:
         for number, at in threads:
             for value, position in (form := self._forms[number]).positions[at].items:
                 if form.capacity:
-                    distinct.append(self._distinct(value, form.capacity, frozenset({(number, position)}), items))
+                    distinct.append(
+                        self._distinct(value, form.capacity, frozenset({(number, position)}), items)
+                    )
                 else:
                     add_option(options, value, frozenset({(number, position)}))
         if options:
             followers = self._brackets.followers
-            distinct.append(self._values.value(options, self._inside, lambda on: self._after_item(on, items), followers))
+            distinct.append(
+                self._values.value(options, self._inside, lambda on: self._after_item(on, items), followers)
+            )
         self._known[key] = self._states.before(tuple(("", state, 0) for state in distinct))
         return self._known[key]
 

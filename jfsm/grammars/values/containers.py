@@ -1,8 +1,8 @@
 """What the writers of arrays and of objects share.
 
-In a union, several forms may fit the text so far. Each is followed by a *thread*, and a state of the automaton
-is a set of threads. The frame's counter and keys hold what all the threads agree on. What they do not agree on,
-such as two different bounds, is unrolled into states.
+In a union, several forms may fit the text so far. Each is followed by a *thread*, and a state of the
+automaton is a set of threads. The frame's counter and keys hold what all the threads agree on. What they do
+not agree on, such as two different bounds, is unrolled into states.
 """
 
 from collections.abc import Callable, Hashable
@@ -32,14 +32,14 @@ class Values(Protocol):
 
 
 class Container(Protocol):
-    """Writes a union of forms, whose threads are the forms' numbers. The same text follows those of one group."""
+    """Writes a union of forms. The same text follows those that are in one group."""
 
     @property
     def frame(self) -> Call | None:
         """How its frame starts, if it needs a counter or keys. It is complete once `start` has run."""
 
     def start(self, then: Then) -> int:
-        """The state before the opening bracket."""
+        """The state before the opening bracket. `then` takes the numbers of the forms that have ended."""
 
 
 def add_option(options: dict[Any, Threads], key: Hashable, threads: Threads) -> None:

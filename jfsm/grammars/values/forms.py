@@ -37,7 +37,13 @@ class Value:
 
     def __bool__(self) -> bool:
         return bool(
-            self.strings or self.objects or self.numbers or self.texts or self.arrays or self.words or self.numerals
+            self.strings
+            or self.objects
+            or self.numbers
+            or self.texts
+            or self.arrays
+            or self.words
+            or self.numerals
         )
 
 

@@ -45,7 +45,9 @@ class _Plan:
         # If the frame's keys tell which required members are missing, one state serves before every key.
         has_choice = self.optional or form.undeclared or (order == "any" and len(self.required) > 1)
         is_plain = is_alone and form.most is None and not form.least and not form.conditions
-        self.leaves_required_to_frame = bool(order != "declared" and is_plain and self.required and has_choice)
+        self.leaves_required_to_frame = bool(
+            order != "declared" and is_plain and self.required and has_choice
+        )
         self._tracked = 0 if self.leaves_required_to_frame else sum(1 << index for index in self.required)
         self._undeclared = 1 << len(members)
 
@@ -53,7 +55,7 @@ class _Plan:
         return not self._tracked & ~thread.written and thread.distinct == self.form.least and not thread.unmet
 
     def declared(self, thread: _Thread) -> Iterator[tuple[int, _Thread, bool]]:
-        """Each member that may come, the thread after it, and whether the state knows that it is not a repeat."""
+        """Each member that may come, the thread after it, and whether it is sure to be no repeat."""
         missing = self._tracked & ~thread.written
         first_missing = (missing & -missing).bit_length() - 1
         if self.order == "declared":
@@ -65,13 +67,16 @@ class _Plan:
             indices = [first_missing] * bool(missing) + self.optional
         for index in indices:
             if not thread.written >> index & 1 and (after := self._after(thread, 1 << index)):
-                is_sure = self.order == "declared" or missing >> index & 1 or thread.distinct < self.form.least
+                is_sure = (
+                    self.order == "declared" or missing >> index & 1 or thread.distinct < self.form.least
+                )
                 yield index, after, bool(is_sure)
 
     def undeclared(self, thread: _Thread) -> Iterator[tuple[Undeclared, _Thread]]:
-        if self.form.undeclared and (self.order != "declared" or not self._tracked & ~thread.written):
-            if after := self._after(thread, self._undeclared):
-                yield from ((each, after._replace(unmet=after.unmet & ~each.meets)) for each in self.form.undeclared)
+        may_come = self.order != "declared" or not self._tracked & ~thread.written
+        if may_come and (after := self._after(thread, self._undeclared)):
+            for each in self.form.undeclared:
+                yield each, after._replace(unmet=after.unmet & ~each.meets)
 
     def _after(self, thread: _Thread, bit: int) -> _Thread | None:
         number, before, distinct, size, unmet = thread
@@ -91,12 +96,16 @@ class _Plan:
 class ObjectWriter:
     """A key that might otherwise come twice has a bit in the frame, which is set while the key may come."""
 
-    def __init__(self, values: Values, forms: Sequence[ObjectForm], groups: list[int], notation: Notation) -> None:
+    def __init__(
+        self, values: Values, forms: Sequence[ObjectForm], groups: list[int], notation: Notation
+    ) -> None:
         self._values, self._states, self._notation = values, values.states, notation
         self._brackets = notation.object.indented(forms[0].indent)
         self._plans = [_Plan(form, values.orders.get(form, form.order), len(forms) == 1) for form in forms]
         first, names = self._plans[0], {name: None for form in forms for name in form.names}
-        self._required = [forms[0].members[index].key for index in first.required] * first.leaves_required_to_frame
+        self._required = [
+            forms[0].members[index].key for index in first.required
+        ] * first.leaves_required_to_frame
         repeatable: dict[str, None] = {}
         for plan in self._plans:
             if plan.order != "declared":
@@ -107,7 +116,9 @@ class ObjectWriter:
         self._bits = {key: 1 << bit for bit, key in enumerate(self._required + sorted(repeatable, key=len))}
         self._key_start = self._states.new() if self._required else NO_STATE
         is_ordered = all(plan.order == "declared" for plan in self._plans)
-        self._spare_keys = None if is_ordered else _MOST_KEYS + _MOST_KEYS_PER_NAME * sum(len(f.names) for f in forms)
+        self._spare_keys = (
+            None if is_ordered else _MOST_KEYS + _MOST_KEYS_PER_NAME * sum(len(f.names) for f in forms)
+        )
         self._groups, self._endings, self._alike = groups, Numbering[object](), dict[object, _Thread]()
         self._ending_of = functools.cache(self._endings_of)
         self._keys: dict[Threads, list[Literal]] = {}
@@ -126,13 +137,19 @@ class ObjectWriter:
         self._then = then
         threads = frozenset(_Thread(n, 0, 0, 0, plan.form.conditions) for n, plan in enumerate(self._plans))
         empty = "" if self._required else self._brackets.empty
-        return self._states.before(self._punctuation(threads, empty, (self._brackets.first,)), None, self._key_start)
+        return self._states.before(
+            self._punctuation(threads, empty, (self._brackets.first,)), None, self._key_start
+        )
 
     def _punctuation(self, threads: Threads, closer: str, openers: tuple[str, ...]) -> tuple[Literal, ...]:
         if threads not in self._keys:
             self._keys[threads] = self._before_key(threads)
-        literals = [(opener + quote, to, keys) for opener in openers for quote, to, keys in self._keys[threads]]
-        if closer and (ending := frozenset(each.form for each in threads if self._plans[each.form].may_end(each))):
+        literals = [
+            (opener + quote, to, keys) for opener in openers for quote, to, keys in self._keys[threads]
+        ]
+        if closer and (
+            ending := frozenset(each.form for each in threads if self._plans[each.form].may_end(each))
+        ):
             literals.append((closer, self._then(ending), 0))
         return tuple(literals)
 
@@ -143,7 +160,9 @@ class ObjectWriter:
         return self._known[threads]
 
     def _punctuate(self, state: int, threads: Threads) -> None:
-        self._states.spell(state, self._punctuation(threads, self._brackets.last, self._brackets.next), None, self._key_start)
+        self._states.spell(
+            state, self._punctuation(threads, self._brackets.last, self._brackets.next), None, self._key_start
+        )
 
     def _before_key(self, threads: Threads) -> list[Literal]:
         """For each way to quote a key: the opening quote, the state after it, and the keys that have bits."""
@@ -169,7 +188,7 @@ class ObjectWriter:
                     add_option(options, value, afters)
         self._charge(len(declared), len(declared) * len(open_threads) + len(threads))
         after_keys = {key: self._after_key(key, options, key in sure) for key, options in declared.items()}
-        found = []
+        found: list[Literal] = []
         for quoting in self._brackets.keys if any(declared.values()) or undeclared else ():
             literals = tuple(self._literals(quoting, after_keys))
             inside = (self._undeclared_key(undeclared, quoting), 0) if undeclared else None

@@ -54,7 +54,9 @@ def number_piece(languages: tuple[DFA, ...], followers: str, marks: Symbols, bud
     return cached(_followed, languages, followers, marks, budget=budget)
 
 
-def item_piece(value: Value, notation: Notation, followers: str, capacity: int, budget: Budget) -> tuple[Spelled, int]:
+def item_piece(
+    value: Value, notation: Notation, followers: str, capacity: int, budget: Budget
+) -> tuple[Spelled, int]:
     """An item that must differ from the others, in one spelling, and how many there are, up to `capacity`."""
     quoting = notation.strings[0]
     words = {word: spelled for spelled, word in reversed(notation.words)}
@@ -141,7 +143,9 @@ class _Languages:
             state = next((target for mask, target in row if mask & self.bit[character]), None)
         return state
 
-    def piece(self, start: Hashable, moves: Callable[[Any], Moves], count: Callable[[Any], int] | None) -> Spelled:
+    def piece(
+        self, start: Hashable, moves: Callable[[Any], Moves], count: Callable[[Any], int] | None
+    ) -> Spelled:
         """Explores the states from `start` to each `End`. Merging equivalent ones would lose their counts."""
         order, numbers, labels = [start], {start: 0}, dict[int, int]()
         offsets, label, target = [0], [], []
@@ -175,7 +179,9 @@ def _string_piece(
     languages: tuple[DFA, ...], quoting: Quoting, marks: Symbols, is_counted: bool, budget: Budget
 ) -> Spelled:
     escapes = dict(quoting.escapes)
-    read = _Languages(languages, "".join([*escapes, *escapes.values(), quoting.closer, quoting.reserved]), marks, budget)
+    read = _Languages(
+        languages, "".join([*escapes, *escapes.values(), quoting.closer, quoting.reserved]), marks, budget
+    )
     if quoting.banned:
         moves = functools.partial(_unescaped_moves, read, quoting, is_counted)
         return read.piece((0, "", 0), moves, (lambda state: state[2]) if is_counted else None)
@@ -184,7 +190,7 @@ def _string_piece(
 
 
 def _escaped_moves(read: _Languages, quoting: Quoting) -> Callable[[Any], Moves]:
-    """A state is one of the languages', or inside an escape: (letters read, the edges that it may yet take)."""
+    """A state is one of the languages', or inside an escape: (letters read, the edges still possible)."""
     bit, escapes = read.bit, dict(quoting.escapes)
     escaped = sum(bit[character] for character in escapes)
     plain = ~(escaped | sum(bit[character] for character in {*quoting.reserved, quoting.closer}))
@@ -236,9 +242,12 @@ def _unescaped_moves(
         if text == closer and read.matches[state]:
             yield read.bit[character], End(read.matches[state], closer)
         elif not text.endswith(banned):
-            joined = next(n for n in range(len(text) + 1) if closer.startswith(text[n:]) or banned.startswith(text[n:]))
-            target, held_next = read.after(state, text[:joined]), text[joined:]
-            if target is not None and (
-                (read.matches[target] and closer.startswith(held_next)) or read.after(target, held_next) is not None
+            joined = next(
+                n for n in range(len(text) + 1) if closer.startswith(text[n:]) or banned.startswith(text[n:])
+            )
+            going_on, held_next = read.after(state, text[:joined]), text[joined:]
+            if going_on is not None and (
+                (read.matches[going_on] and closer.startswith(held_next))
+                or read.after(going_on, held_next) is not None
             ):
-                yield read.bit[character], (target, held_next, is_counted * joined)
+                yield read.bit[character], (going_on, held_next, is_counted * joined)

@@ -95,7 +95,9 @@ class States:
         """The characters for which a state has no edge of its own go on as from a state of a copy."""
         self._otherwise.setdefault(state, []).append(inside)
 
-    def before(self, literals: tuple[Literal, ...], inside: Inside | None = None, key_start: int = NO_STATE) -> int:
+    def before(
+        self, literals: tuple[Literal, ...], inside: Inside | None = None, key_start: int = NO_STATE
+    ) -> int:
         """A state from which each text leads to its state, and any other goes on from `inside`."""
         if len(literals) == 1 and not literals[0][0]:
             return literals[0][1]
@@ -116,7 +118,9 @@ class States:
         self._known[key] = state
         return state
 
-    def spell(self, state: int, literals: Iterable[Literal], inside: Inside | None = None, key_start: int = NO_STATE) -> None:
+    def spell(
+        self, state: int, literals: Iterable[Literal], inside: Inside | None = None, key_start: int = NO_STATE
+    ) -> None:
         """As `before`, for a state that exists."""
         rests: dict[str, list[Literal]] = {}
         for text, target, keys in literals:
@@ -129,7 +133,9 @@ class States:
         row = self._rows[state]
         for character, group in rests.items():
             self._budget.spend(2 * len(group))
-            row[character] = self.before(tuple(group), inside and self._followed(inside, character), key_start)
+            row[character] = self.before(
+                tuple(group), inside and self._followed(inside, character), key_start
+            )
 
     def finished(self, accepting: Iterable[int]) -> Pushdown:
         for state in list(self._included):
@@ -137,7 +143,9 @@ class States:
         for state, insides in self._otherwise.items():
             for copy, inner in insides:
                 edges = _without(self._copies[copy][0], inner, "".join(self._rows[state]))
-                self.sets.setdefault(state, []).extend([(chars, self.inside(copy, to)) for chars, to in edges])
+                self.sets.setdefault(state, []).extend(
+                    [(chars, self.inside(copy, to)) for chars, to in edges]
+                )
         rows: list[Any] = self._rows
         for state, edges in self.sets.items():
             rows[state] = rows[state] | dict(edges)
@@ -156,10 +164,15 @@ class States:
             accepts,
         )
         actions = {
-            state: action._replace(then=self._meant(action.then)) if isinstance(action, Call | Record | Update) else action
+            state: action._replace(then=self._meant(action.then))
+            if isinstance(action, Call | Record | Update)
+            else action
             for state, action in self.actions.items()
         }
-        copies = [Copy(each.piece, {end: self._meant(to) for end, to in exits.items()}) for each, exits in self._copies]
+        copies = [
+            Copy(each.piece, {end: self._meant(to) for end, to in exits.items()})
+            for each, exits in self._copies
+        ]
         return Pushdown(dfa, actions, tuple(copies), self.candidates)
 
     def _followed(self, inside: Inside, character: str) -> Inside | None:
@@ -180,7 +193,9 @@ class States:
             if other in self.actions or not row.keys().isdisjoint(self._rows[state]):
                 raise Overlap
             for chars, _ in self.sets.get(state, ()):
-                if other in self._otherwise or any(_holds(chars, label_of(each, self._marks)) for each in row):
+                if other in self._otherwise or any(
+                    _holds(chars, label_of(each, self._marks)) for each in row
+                ):
                     raise Overlap
             self._rows[state].update(row)
             for inside in self._otherwise.get(other, ()):
@@ -202,7 +217,11 @@ def _without(spelled: Spelled, state: int, characters: str) -> list[tuple[CharSe
     """The edges of a piece's state for all other characters. A special token in a key only ever closes it."""
     taken, has_special = charset.of(characters), any("\ud800" <= each <= "\udfff" for each in characters)
     edges = [
-        (charset.difference(chars, taken) | frozenset(r for r in chars if r[0] > charset.LAST and not has_special), to)
+        (
+            charset.difference(chars, taken)
+            | frozenset(r for r in chars if r[0] > charset.LAST and not has_special),
+            to,
+        )
         for chars, to in spelled.rows[state]
     ]
     return [(chars, target) for chars, target in edges if chars]

@@ -28,11 +28,11 @@ from jfsm.grammars.values.states import Overlap, States
 _MOST_STATES_TO_REPEAT = 2000
 _FIELDS = ("words", "numerals", "numbers", "texts", "strings", "arrays", "objects")
 _STRICTER = {"any": "required", "required": "declared"}
-_ANY_STRING = Strings(ALL_TEXT)
+_ANY_STRING, _NO_REGISTERS = Strings(ALL_TEXT), Call(NO_STATE, ())
 
 
 class Hole(NamedTuple):
-    """A place for a string, an array or an object. Those end by a character of their own, and a number does not."""
+    """A place for a string, an array or an object. Unlike a number, those end by a character of their own."""
 
     value: Value
     notation: Notation
@@ -60,23 +60,27 @@ def filled(outline: Pushdown, holes: Mapping[int, Hole], budget: Budget) -> tupl
 def _reordered(pair: tuple[ObjectForm, str]) -> str:
     form, order = pair
     return (
-        f'The object with the keys {reprlib.repr(list(form.names))} has key_order="{order}", since a union or a count of properties '
-        "would have to remember too many orders."
+        f'The object with the keys {reprlib.repr(list(form.names))} has key_order="{order}", since a '
+        "union or a count of properties would have to remember too many orders."
     )
 
 
 @dataclasses.dataclass
 class _Box:
-    """A container that is written once, and entered by a push. Each set of threads that may end it is an exit."""
+    """A value that is written once, and entered by a push. Each set of groups that may end it is an exit."""
 
     start: int = NO_STATE
-    frame: Call = Call(NO_STATE, ())
+    frame: Call = _NO_REGISTERS
     exits: dict[Threads, int] = dataclasses.field(default_factory=dict)
-    callers: list[tuple[list[int], Then]] = dataclasses.field(default_factory=list)  # the calls, and what follows
+    callers: list[tuple[dict[int, Call], Then]] = dataclasses.field(
+        default_factory=list
+    )  # the calls, and what follows
 
 
 class _Writer:
-    def __init__(self, outline: Pushdown, holes: Mapping[int, Hole], orders: dict[Any, str], budget: Budget) -> None:
+    def __init__(
+        self, outline: Pushdown, holes: Mapping[int, Hole], orders: dict[Any, str], budget: Budget
+    ) -> None:
         marks = next(iter(holes.values())).notation.symbols
         self.states, self.budget, self.orders = States(outline.dfa.states, marks, budget), budget, orders
         self.notices: dict[str, None] = {}
@@ -87,20 +91,26 @@ class _Writer:
     def pushdown(self) -> Pushdown:
         dfa, states, known = self._outline.dfa, self.states, dict[Any, int]()
         states.actions.update(self._outline.actions)
-        among = [[symbol for symbol in specials.among(chars) if symbol in self._holes] for chars in dfa.charsets]
+        among = [
+            [symbol for symbol in specials.among(chars) if symbol in self._holes] for chars in dfa.charsets
+        ]
         rests = [chars - specials.of(own) for chars, own in zip(dfa.charsets, among, strict=True)]
         for state in range(dfa.states):
             edges = list(dfa.edges(state))
             if sets := [(rests[label], target) for label, target in edges if rests[label]]:
                 states.sets[state] = sets
-            if holes := tuple((self._holes[symbol], target) for label, target in edges for symbol in among[label]):
+            if holes := tuple(
+                (self._holes[symbol], target) for label, target in edges for symbol in among[label]
+            ):
                 if holes not in known:
                     known[holes] = self._fill(holes)
                 states.include(state, known[holes])
         for box in self._boxes.values():
             for calls, then in box.callers:
                 returns = tuple(map(then, box.exits))
-                states.actions.update({call: states.actions[call]._replace(returns=returns) for call in calls})  # type: ignore[call-arg]
+                states.actions.update(
+                    {state: call._replace(returns=returns) for state, call in calls.items()}
+                )
         return states.finished(dfa.accepting.nonzero()[0].tolist())
 
     def _fill(self, holes: Sequence[tuple[Hole, int]]) -> int:
@@ -135,7 +145,8 @@ class _Writer:
         bare = {spelled: words[word] for spelled, word in notation.words if word in words}
         has_containers = bool(arrays or objects)
         if not (quoting := notation.strings[0]).opener:
-            # Without quotes every scalar looks like a string, and if any string will do, so does every container.
+            # Without quotes every scalar looks like a string, and if any string will do, so does every
+            # container.
             for text, threads in (bare | numerals).items():
                 add_option(texts, text, threads)
             strings |= {Strings(language): threads for language, threads in numbers.items()}
@@ -151,7 +162,9 @@ class _Writer:
                 after = _by_number(languages, then)
                 copy = states.copy(spelled, lambda end: states.target_of(after(end.languages), end.closer))
                 states.otherwise(state, (copy, 0))
-            literals = [(text, then(threads), 0) for text, threads in (bare if numbers else bare | numerals).items()]
+            literals = [
+                (text, then(threads), 0) for text, threads in (bare if numbers else bare | numerals).items()
+            ]
             for quoting in notation.strings if texts or strings else ():
                 literals.append((quoting.opener, inside := states.new(), 0))
                 self._string(inside, texts, strings, quoting, notation, then, may_push=True)
@@ -174,28 +187,42 @@ class _Writer:
         then: Then,
         may_push: bool,
     ) -> None:
-        """From after the opening quote. Unless it `may_push`, the state must stay one that can have more edges."""
+        """From after the opening quote. Unless it `may_push`, the state must stay open for more edges."""
         states, budget = self.states, self.budget
         if not strings:
             spellings = ((quoting.spelled(text), threads) for text, threads in texts.items())
             states.spell(state, [(text, then(threads), 0) for text, threads in spellings if text is not None])
             return
         if covered := strings.get(_ANY_STRING):
-            strings = {each: own for each, own in strings.items() if each == _ANY_STRING or not own <= covered}
+            strings = {
+                each: own for each, own in strings.items() if each == _ANY_STRING or not own <= covered
+            }
             texts = {text: own for text, own in texts.items() if not own <= covered}
-        listed = _with_listed({}, {text: own for text, own in texts.items() if ALL_TEXT.accepts(text)}, budget)
+        listed = _with_listed(
+            {}, {text: own for text, own in texts.items() if ALL_TEXT.accepts(text)}, budget
+        )
         strings = strings | {Strings(language): threads for language, threads in listed.items()}
         # The counter holds the greatest bound, if every string keeps to it. Any other bound is unrolled.
         most = max(each.most or 0 for each in strings) if may_push else 0
-        if most and any(pieces.longest_text(each.language, budget) > most for each in strings if each.most is None):
+        if most and any(
+            pieces.longest_text(each.language, budget) > most for each in strings if each.most is None
+        ):
             most = 0
         languages: dict[DFA, Threads] = {}
         for each, threads in strings.items():
-            add_option(languages, each.language if most and each.most == most else pieces.unrolled_length(each, budget), threads)
+            add_option(
+                languages,
+                each.language if most and each.most == most else pieces.unrolled_length(each, budget),
+                threads,
+            )
         languages = _united(languages, budget)
         spelled = pieces.string_piece(tuple(languages), quoting, notation.symbols, bool(most), budget)
         if most:
-            box = self._box((spelled, *_numbered(languages)[0]), lambda ends: (self._enter(spelled, ends), None), languages)
+            box = self._box(
+                (spelled, *_numbered(languages)[0]),
+                lambda ends: (self._enter(spelled, ends), None),
+                languages,
+            )
             self._call(box, [state], [box.start], languages, then, budget=most)
         elif may_push:
             states.actions[state] = states.actions[self._enter(spelled, _by_number(languages, then))]
@@ -229,7 +256,9 @@ class _Writer:
         self._call(box, calls, [self.states.target_of(box.start, opener) for opener in openers], forms, then)
         self.states.spell(state, [(opener, call, 0) for opener, call in zip(openers, calls, strict=True)])
 
-    def _box(self, key: Any, write: Callable[[Then], tuple[int, Call | None]], parts: dict[Any, Threads]) -> _Box:
+    def _box(
+        self, key: Any, write: Callable[[Then], tuple[int, Call | None]], parts: dict[Any, Threads]
+    ) -> _Box:
         """Parts with the same threads leave by the same exit, so a union mostly has only one."""
         if key not in self._boxes:
             box, groups = _Box(), _numbered(parts)[0]
@@ -246,14 +275,20 @@ class _Writer:
         return self._boxes[key]
 
     def _call(
-        self, box: _Box, calls: list[int], entries: list[int], parts: dict[Any, Threads], then: Then, **start: int
+        self,
+        box: _Box,
+        calls: list[int],
+        entries: list[int],
+        parts: dict[Any, Threads],
+        then: Then,
+        budget: int = 0,
     ) -> None:
         after = _by_number(dict(enumerate(_numbered(parts)[1])), then)
-        box.callers.append((calls, after))
+        frame = box.frame._replace(budget=budget or box.frame.budget)
+        actions = {call: frame._replace(then=entry) for call, entry in zip(calls, entries, strict=True)}
+        box.callers.append((actions, after))
         for ending in box.exits:
             after(ending)
-        for call, entry in zip(calls, entries, strict=True):
-            self.states.actions[call] = box.frame._replace(then=entry, **start)  # type: ignore[arg-type]
 
 
 def _numbered(parts: dict[Any, Threads]) -> tuple[list[int], list[Threads]]:
@@ -272,14 +307,18 @@ def _united(languages: dict[DFA, Threads], budget: Budget) -> dict[DFA, Threads]
     """A piece need not tell languages apart that have the same threads."""
     unions: dict[Threads, DFA] = {}
     for language, threads in languages.items():
-        unions[threads] = cached(union, unions[threads], language, budget=budget) if threads in unions else language
+        unions[threads] = (
+            cached(union, unions[threads], language, budget=budget) if threads in unions else language
+        )
     united: dict[DFA, Threads] = {}
     for threads, language in unions.items():
         add_option(united, language, threads)
     return united
 
 
-def _with_listed(languages: dict[DFA, Threads], texts: dict[str, Threads], budget: Budget) -> dict[DFA, Threads]:
+def _with_listed(
+    languages: dict[DFA, Threads], texts: dict[str, Threads], budget: Budget
+) -> dict[DFA, Threads]:
     lists: dict[Threads, list[str]] = {}
     for text, threads in texts.items():
         lists.setdefault(threads, []).append(text)

@@ -12,6 +12,7 @@ from jfsm._errors import UnsupportedError
 from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.cache import cached
 from jfsm.automata.core.charset import ANY, CharSet
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import (
@@ -26,7 +27,6 @@ from jfsm.automata.core.tree import (
     word_boundary,
 )
 from jfsm.automata.frontends.unicode_sets import PROPERTY, PROPERTY_WORK, in_any_case, with_property
-from jfsm.automata.core.cache import cached
 
 _MAX_NESTING = 100
 

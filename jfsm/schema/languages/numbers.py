@@ -12,10 +12,10 @@ from jfsm.automata.algorithms import algebra
 from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.cache import cached
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
 from jfsm.schema.languages import numerals
-from jfsm.automata.core.cache import cached
 from jfsm.schema.languages.numerals import TEN
 
 _ZERO, _ONE = Fraction(0), Fraction(1)

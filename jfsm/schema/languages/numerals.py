@@ -10,11 +10,11 @@ from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.algorithms.minimize import explore
 from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.cache import cached
 from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import DFA, EMPTY
 from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
 from jfsm.automata.frontends import strings
-from jfsm.automata.core.cache import cached
 
 TEN = Fraction(10)
 FLOAT_DIGITS = 15  # a float64 gives back any decimal of this many digits

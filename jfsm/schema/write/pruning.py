@@ -1,24 +1,19 @@
 """Takes from a graph of values all that no document of finite depth can have."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from jfsm.grammars.values.forms import ArrayForm, ObjectForm, Position, Value
-
-
-def parts_of(form: ArrayForm | ObjectForm) -> Iterator[Value]:
-    if isinstance(form, ArrayForm):
-        return (value for position in form.positions for value, _ in position.items)
-    return (part.value for part in (*form.members, *form.undeclared))
 
 
 def users_of(values: Iterable[Value]) -> dict[Value, dict[Value, None]]:
     """For each value, those with an array or an object that may hold it."""
     users = collections.defaultdict[Value, dict[Value, None]](dict)
     for value in values:
-        for form in (*value.arrays, *value.objects):
-            for part in parts_of(form):
-                users[part][value] = None
+        parts = [item for form in value.arrays for position in form.positions for item, _ in position.items]
+        parts += [part for form in value.objects for _, part, _ in (*form.members, *form.undeclared)]
+        for part in parts:
+            users[part][value] = None
     return users
 
 

@@ -30,7 +30,9 @@ def bound_of(shape: Sized, cap: int | None, free: int = 0) -> int | None:
     return shape.most if cap is None else min(shape.most, max(free + cap, shape.least))
 
 
-def scalar_value(shapes: Iterable[Shape], max_length: int | None, budget: Budget) -> tuple[Value, list[UnsupportedError]]:
+def scalar_value(
+    shapes: Iterable[Shape], max_length: int | None, budget: Budget
+) -> tuple[Value, list[UnsupportedError]]:
     """With the reasons why some of them are left out."""
     value, omissions = Value(), []
     for shape in shapes:
@@ -55,10 +57,14 @@ def scalar_value(shapes: Iterable[Shape], max_length: int | None, budget: Budget
 def in_one_spelling(value: Value, budget: Budget) -> Value:
     """The scalars of a value, of which two are equal only if their texts are: with 1, but not 1.0 or 1e0."""
     numerals = tuple(dict.fromkeys(_spellings(json.loads(text), None)[0] for text in value.numerals))
-    plain = tuple(cached(algebra.intersection, each, _plain_number(), budget=budget) for each in value.numbers)
+    plain = tuple(
+        cached(algebra.intersection, each, _plain_number(), budget=budget) for each in value.numbers
+    )
     if plain:  # One that is listed too, such as 1e-05, may have another spelling among these.
         numerals = tuple(text for text in numerals if _plain_number().accepts(text))
-    return Value(value.words, numerals, tuple(each for each in plain if each.states), value.texts, value.strings)
+    return Value(
+        value.words, numerals, tuple(each for each in plain if each.states), value.texts, value.strings
+    )
 
 
 def _spellings(value: Any, integer: bool | None) -> list[str]:
@@ -107,7 +113,9 @@ def _number_language(shape: Number, budget: Budget) -> DFA:
         multiples = cached(numbers.exact_multiples, step, budget=budget)
         language = cached(algebra.intersection, language, multiples, budget=budget)
     if shape.excluded:
-        language = cached(numbers.excluding, language, tuple(sorted(map(exact, shape.excluded))), budget=budget)
+        language = cached(
+            numbers.excluding, language, tuple(sorted(map(exact, shape.excluded))), budget=budget
+        )
     return language
 
 

@@ -1,6 +1,5 @@
 """Turns the demands of a schema into a graph of values, which `jfsm.grammars` makes an automaton of."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -25,7 +24,8 @@ from jfsm.schema.write.parts import Parts
 from jfsm.schema.write.pruning import prune, users_of
 from jfsm.schema.write.scalars import bound_of, in_one_spelling, scalar_value
 
-# A row remembers the items of an array whose items must differ: this many, or more if the schema asks for that.
+# A row remembers the items of an array whose items must differ: this many, or more if the schema asks for
+# that.
 _USUAL_DISTINCT_ITEMS, _MOST_DISTINCT_ITEMS = 64, 1024
 _LONGEST_DISTINCT_STRING = 512  # that a `maxLength` may allow there, since each character takes states
 
@@ -39,7 +39,7 @@ class Nesting(NamedTuple):
 
 
 class Writer:
-    """A value is made once for each nesting. Its arrays and objects wait in a queue, so that it may hold itself."""
+    """A value is made once for each nesting. Its containers wait in a queue, so that it may hold itself."""
 
     def __init__(self, solver: Solver, options: SchemaOptions) -> None:
         self.omissions: dict[str, None] = {}  # the reasons why valid documents are left out, in order
@@ -47,14 +47,17 @@ class Writer:
         self.parts = Parts()
         self._solver, self._options, self._budget = solver, options, solver.budget
         self._values: dict[tuple[Demands | Value, Nesting], Value] = {}  # under a value: its containers alone
-        self._alike: dict[Any, Any] = {}  # Equal parts of a union need no telling apart, so they are one object.
+        self._alike: dict[
+            Any, Any
+        ] = {}  # Equal parts of a union need no telling apart, so they are one object.
         self._waiting: list[tuple[Value, Case, Nesting, bool]] = []
         self._lacking: list[Value] = []  # those from which an omission or a bound on nesting has taken texts
         self._declared: list[tuple[ObjectForm | None, list[SchemaNode], Demands, Value]] = []
 
     def document(self, root: SchemaNode) -> Value:
-        depths = (math.inf if each is None else each for each in (self._options.max_depth, self._options.max_free_depth))
-        document = self._value(with_demands((), (root, True)), Nesting(*depths, 0))  # type: ignore[call-arg]
+        bounds = self._options.max_depth, self._options.max_free_depth
+        depth, free_depth = (math.inf if bound is None else bound for bound in bounds)
+        document = self._value(with_demands((), (root, True)), Nesting(depth, free_depth, 0))
         for value, case, nesting, is_recursive in self._waiting:
             self._budget.spend(50)
             self._owner = value
@@ -130,10 +133,20 @@ class Writer:
         else:
             yield self._array(self._positions(shape, most, nesting), most, nesting, is_recursive)
 
-    def _array(self, positions: list[Position], most: int | None, nesting: Nesting, is_recursive: bool, **more: Any) -> ArrayForm:
+    def _array(
+        self, positions: list[Position], most: int | None, nesting: Nesting, is_recursive: bool, **more: Any
+    ) -> ArrayForm:
         loops = any(to <= number for number, (_, items) in enumerate(positions) for _, to in items)
-        form = ArrayForm(positions=positions, most=most if loops else None, indent=nesting.indent, is_recursive=is_recursive, **more)
-        return self._alike.setdefault((tuple(positions), form.most, form.indent, is_recursive, form.capacity), form)
+        form = ArrayForm(
+            positions=positions,
+            most=most if loops else None,
+            indent=nesting.indent,
+            is_recursive=is_recursive,
+            **more,
+        )
+        return self._alike.setdefault(
+            (tuple(positions), form.most, form.indent, is_recursive, form.capacity), form
+        )
 
     def _positions(self, shape: Array, most: int | None, nesting: Nesting) -> list[Position]:
         """One for each length and tally, up to the length from which only the frame's counter need tell."""
@@ -172,7 +185,7 @@ class Writer:
             return
         value = self._value(shape.item(0), nesting)
         if waiting := [each[1:] for each in self._waiting if each[0] is value]:
-            omit("only strings, numbers, booleans and null are kept distinct, so an array or an object stands alone")
+            omit("only scalars are kept distinct, so an array or an object stands alone")
             if (single := self._values.get(key := (value, nesting))) is None:
                 single = self._values[key] = Value()
                 self._waiting += [(single, *each) for each in waiting]
@@ -182,8 +195,12 @@ class Writer:
         item = in_one_spelling(value, self._budget)
         if any((each.most or 0) > _LONGEST_DISTINCT_STRING for each in item.strings):
             omit(f"under a `maxLength`, distinct strings have at most {_LONGEST_DISTINCT_STRING} characters")
-            item.strings = tuple(Strings(own, n and min(n, _LONGEST_DISTINCT_STRING)) for own, n in item.strings)
-        item = self._alike.setdefault((item.words, item.numerals, item.numbers, item.texts, item.strings), item)
+            item.strings = tuple(
+                Strings(own, n and min(n, _LONGEST_DISTINCT_STRING)) for own, n in item.strings
+            )
+        item = self._alike.setdefault(
+            (item.words, item.numerals, item.numbers, item.texts, item.strings), item
+        )
         listed = len({*item.words, *item.numerals}) + len(set(item.texts))
         if most is None:
             most = max(self._options.max_items or max(_USUAL_DISTINCT_ITEMS, listed), shape.least)
@@ -211,7 +228,9 @@ class Writer:
         most = bound_of(shape, self._options.max_items if undeclared else None, free=len(found))
         if undeclared and shape.least > len(required) + 1 and shape.least_from:
             node, keyword = shape.least_from
-            self._omit([node.unsupported(keyword, "undeclared keys may repeat, so together they count as one")])
+            self._omit(
+                [node.unsupported(keyword, "undeclared keys may repeat, so together they count as one")]
+            )
         form = ObjectForm(
             members=[Member(name, value, name in required) for name, _, value in found],
             undeclared=undeclared,
@@ -248,7 +267,11 @@ class Writer:
             for bit, (pattern, node) in witnesses:
                 kinds += [(with_demands(d, (node, False)), met | 1 << bit) for d, met in kinds if not pattern]
             for demands, met in kinds:
-                keys = cached(algebra.intersection, language, self._keys(demands), budget=self._budget) if demands else language
+                keys = (
+                    cached(algebra.intersection, language, self._keys(demands), budget=self._budget)
+                    if demands
+                    else language
+                )
                 if longest_text(keys, self._budget) < math.inf:  # so that the names may be all of them
                     declared = from_strings(filter(algebra.ALL_TEXT.accepts, names), self._budget)
                     keys = algebra.difference(keys, declared, self._budget)
@@ -260,5 +283,9 @@ class Writer:
         self._omit(omissions)
         value, _ = scalar_value([case.shape for case in cases], self._options.max_length, self._budget)
         languages = [unrolled_length(each, self._budget) for each in value.strings]
-        languages += [from_strings(filter(algebra.ALL_TEXT.accepts, value.texts), self._budget)] * bool(value.texts)
-        return functools.reduce(lambda left, right: algebra.union(left, right, self._budget), languages or [EMPTY])
+        languages += [from_strings(filter(algebra.ALL_TEXT.accepts, value.texts), self._budget)] * bool(
+            value.texts
+        )
+        return functools.reduce(
+            lambda left, right: algebra.union(left, right, self._budget), languages or [EMPTY]
+        )

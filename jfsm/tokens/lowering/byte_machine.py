@@ -57,7 +57,9 @@ class ByteMachine:
         shift = np.zeros(len(pushdown.copies), np.intp)
         for piece, numbers in by_piece.items():
             size = (in_bytes := _byte_piece(piece)).dfa.states - START
-            shift[numbers] = self.shifts[in_bytes] = np.arange(states, states + size * len(numbers), size) - START
+            shift[numbers] = self.shifts[in_bytes] = (
+                np.arange(states, states + size * len(numbers), size) - START
+            )
             budget.check_states(states := states + size * len(numbers))
         self.states, self.copy_shifts = states, shift.tolist()
 
@@ -113,7 +115,9 @@ class ByteMachine:
 
     @functools.cached_property
     def is_item(self) -> Bool[np.ndarray, "states"]:
-        return self.by_state({piece: np.ones(piece.dfa.states, int) for piece in self.shifts if piece.items}) > 0
+        return (
+            self.by_state({piece: np.ones(piece.dfa.states, int) for piece in self.shifts if piece.items}) > 0
+        )
 
     @functools.cached_property
     def tail(self) -> Int[np.ndarray, "states"]:
@@ -137,21 +141,30 @@ class ByteMachine:
         """The factor and the term for an item's number, with one more byte."""
         row, terms = self._terms
         in_tail = np.stack([before[0], before[1] + terms[row[source], byte] & BITS])
-        return np.where(self.is_item[target], np.where(self.tail[source], in_tail, hashed(*before, byte)), before)
+        return np.where(
+            self.is_item[target], np.where(self.tail[source], in_tail, hashed(before, byte)), before
+        )
 
     @functools.cached_property
     def _terms(self) -> tuple[Int[np.ndarray, "states"], Int[np.ndarray, "rows 257"]]:
         terms = {piece: piece.items.term for piece in self.shifts if piece.items}
         firsts = np.cumsum([0, *map(len, terms.values())])
-        rows = {piece: first + np.arange(piece.dfa.states) for piece, first in zip(terms, firsts, strict=False)}
+        rows = {
+            piece: first + np.arange(piece.dfa.states) for piece, first in zip(terms, firsts, strict=False)
+        }
         return self.by_state(rows), np.concatenate(list(terms.values()))
 
     def _joined(self, own: ByteDFA) -> ByteDFA:
-        parts = [(own, np.zeros((1, 1), np.intp)), *((each.dfa, shifts[:, None]) for each, shifts in self.shifts.items())]
+        parts = [
+            (own, np.zeros((1, 1), np.intp)),
+            *((each.dfa, shifts[:, None]) for each, shifts in self.shifts.items()),
+        ]
         specials: dict[str, list[np.ndarray]] = {}
         for dfa, shifts in parts:
             for name, (source, target) in dfa.specials.items():
-                specials.setdefault(name, []).append(np.stack([source + shifts, self.meant[target + shifts]]).reshape(2, -1))
+                specials.setdefault(name, []).append(
+                    np.stack([source + shifts, self.meant[target + shifts]]).reshape(2, -1)
+                )
         accepting = np.zeros(self.states, bool)
         accepting[: own.states] = own.accepting
         return ByteDFA(
@@ -168,7 +181,9 @@ def _with_inner_states(pushdown: Pushdown, own: ByteDFA) -> dict[int, tuple[int,
     """The candidates, also of the states that lie inside a character of a key."""
     candidates = {START + state: keys for state, keys in pushdown.candidates.items()}
     first = own.source.searchsorted(START + pushdown.dfa.states)
-    edges = list(zip(own.source[first:].tolist(), own.target[first:].tolist(), strict=True)) if candidates else []
+    edges = (
+        list(zip(own.source[first:].tolist(), own.target[first:].tolist(), strict=True)) if candidates else []
+    )
     for _ in range(3):  # A character has up to four bytes.
         for source, target in edges:
             if target in candidates:

@@ -13,8 +13,8 @@ from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.plain_text import kinds_that_move
 
 # Most states treat most text alike, so little of it needs to be tried. A state's *quirks* are a mask. The low
-# 7 bits are its `kinds_that_move`, and the next is `STOP`. Each other bit says that it tells one of the letters
-# from the usual one.
+# 7 bits are its `kinds_that_move`, and the next is `STOP`. Each other bit says that it tells one of the
+# letters from the usual one.
 STOP = 0x80  # The state has no edges here, and the caller goes on from it in another way.
 USUAL_LETTER = ord("q")  # It is rare in keys.
 LETTERS = (string.ascii_letters + " _-.").encode()
@@ -108,7 +108,9 @@ class CountingTable(NamedTuple):
         return self.table.quirks_of(states % len(self.counts)) | np.uint64(STOP - 1)
 
     def _counted(self, targets: np.ndarray, before: np.ndarray | int) -> np.ndarray:
-        return np.where(targets == DEAD, DEAD, before + targets + len(self.counts) * self.counts.take(targets))
+        return np.where(
+            targets == DEAD, DEAD, before + targets + len(self.counts) * self.counts.take(targets)
+        )
 
 
 def byte_table(dfa: ByteDFA) -> ByteTable:

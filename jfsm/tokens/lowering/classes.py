@@ -68,7 +68,11 @@ def token_classes(
 
 
 def token_moves(
-    steps: Steps, trie: Trie, origins: Int[np.ndarray, "origins"], max_moves: float = math.inf, has_stops: bool = False
+    steps: Steps,
+    trie: Trie,
+    origins: Int[np.ndarray, "origins"],
+    max_moves: float = math.inf,
+    has_stops: bool = False,
 ) -> TokenMoves:
     """The moves from `origins`, which are sorted. Raises `TooManyMoves` past `max_moves`."""
     maps = _Maps(steps, max_moves, has_stops)
@@ -207,7 +211,9 @@ class _Maps:
     def note_stops(self, nodes: Int[np.ndarray, "nodes"] | slice, maps: Int[np.ndarray, "nodes"]) -> None:
         if self._stops is not None:
             at = (self.kinds_that_move(maps) >= STOP).nonzero()[0]
-            self._stops.append(np.stack([nodes.start + at if isinstance(nodes, slice) else nodes[at], maps[at]]))
+            self._stops.append(
+                np.stack([nodes.start + at if isinstance(nodes, slice) else nodes[at], maps[at]])
+            )
 
     def stopped(self) -> Stopped:
         nodes, maps = np.hstack(self._stops or ())

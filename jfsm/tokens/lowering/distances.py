@@ -1,12 +1,12 @@
 """The tokens from each state of a table to each way out of its frame.
 
-They count only on moves that are sure to be allowed, whatever the frame holds. What depends on the frame is kept
-apart, so that the device can add it:
+They count only on moves that are sure to be allowed, whatever the frame holds. What depends on the frame is
+kept apart, so that the device can add it:
 
-- Inside a key, the way on depends on which keys are left. So such a state has a *plan* for each of its candidates:
-  one more state, without moves, which has the distance by way of that key.
-- An object that lacks required keys must go to its `key_start`, and *owes* the weight of each: the tokens that it
-  takes to write that member from there.
+- Inside a key, the way on depends on which keys are left. So such a state has a *plan* for each of its
+  candidates: one more state, without moves, which has the distance by way of that key.
+- An object that lacks required keys must go to its `key_start`, and *owes* the weight of each: the tokens
+  that it takes to write that member from there.
 """
 
 from collections.abc import Iterable
@@ -27,15 +27,19 @@ from jfsm.tokens.lowering.graphs import distinct_edges, graph
 from jfsm.tokens.lowering.outcomes import Outcomes
 
 _NO_KEY, _UNSURE = -1, -2
-# A weight gains this much of each distance that it comes from. So any gain in those reaches the states around the
-# object, and they ask for the levels of the stack that it takes.
+# A weight gains this much of each distance that it comes from. So any gain in those reaches the states around
+# the object, and they ask for the levels of the stack that it takes.
 _TRACE = 1e-9
 
-Edges = tuple[Int[np.ndarray, "edges"], Int[np.ndarray, "edges"], Float[np.ndarray, "edges"]]  # with their weights
+Edges = tuple[
+    Int[np.ndarray, "edges"], Int[np.ndarray, "edges"], Float[np.ndarray, "edges"]
+]  # with their weights
 
 
 def key_words(sets: Iterable[int], words: int) -> UInt8[np.ndarray, "sets bytes"]:
-    return np.frombuffer(b"".join([keys.to_bytes(4 * words, "little") for keys in sets]), np.uint8).reshape(-1, 4 * words)
+    return np.frombuffer(b"".join([keys.to_bytes(4 * words, "little") for keys in sets]), np.uint8).reshape(
+        -1, 4 * words
+    )
 
 
 class Plans:
@@ -43,7 +47,9 @@ class Plans:
 
     def __init__(self, machine: ByteMachine, words: int, first: int) -> None:
         guarded = sorted(machine.candidates)
-        sets, key_starts = zip(*map(machine.candidates.__getitem__, guarded), strict=True) if guarded else ((), ())
+        sets, key_starts = (
+            zip(*map(machine.candidates.__getitem__, guarded), strict=True) if guarded else ((), ())
+        )
         row, self.key = np.unpackbits(key_words(sets, words), axis=1, bitorder="little").nonzero()
         self.state, self.first, self._keys = np.array(guarded, np.intp).take(row), first, 32 * words
         self._names = np.append(self.state * self._keys + self.key, np.iinfo(np.intp).max)
@@ -81,7 +87,9 @@ class Measurer:
         self.plans = Plans(machine, words, outcomes.states)
         self.states = outcomes.states + len(self.plans)
         _limits.check("max_states", self.states, "The number of states in this table")
-        _limits.check("max_table_bytes", 24 * self.states * len(self._exits), "The memory to build the token table")
+        _limits.check(
+            "max_table_bytes", 24 * self.states * len(self._exits), "The memory to build the token table"
+        )
         self.push = np.fromiter(outcomes.pushes.values(), np.intp, len(outcomes.pushes))
         self.frame, self.inner = np.array(list(outcomes.pushes), np.intp).reshape(-1, 2).T
         self.update = np.fromiter(outcomes.updates.values(), np.intp, len(outcomes.updates))
@@ -96,7 +104,9 @@ class Measurer:
     def measure(self, source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"]) -> Distances:
         edges = [*self._of_moves(source, target), *self._of_items(), *self._of_goals()]
         is_usable = np.ones(self.states, bool)
-        while True:  # A push counts on the first plan that its keys allow, which the vocabulary may not spell.
+        while (
+            True
+        ):  # A push counts on the first plan that its keys allow, which the vocabulary may not spell.
             routes = self._routes(is_usable)
             distances = self._shortest(edges, *routes)
             is_usable = distances.tokens.min(axis=1) < FAR
@@ -110,7 +120,9 @@ class Measurer:
             source, target = (each[~machine.is_item[source]] for each in (source, target))
         key = np.full(self.states, _NO_KEY)
         key[self.update] = [
-            _UNSURE if each.spends or each.steps or each.unsure.bit_count() > 1 else each.unsure.bit_length() - 1
+            _UNSURE
+            if each.spends or each.steps or each.unsure.bit_count() > 1
+            else each.unsure.bit_length() - 1
             for each, _ in self._outcomes.updates
         ]
         key, then = key.take(target), self.then.take(target)
@@ -131,12 +143,19 @@ class Measurer:
             for shift in shifts.tolist() if piece.items else ():
                 assert piece.items
                 inside = START + np.flatnonzero(~piece.dfa.accepting[START:])
-                enters = (machine.dfa.target >= shift + START) & (machine.dfa.target < shift + piece.dfa.states)
+                enters = (machine.dfa.target >= shift + START) & (
+                    machine.dfa.target < shift + piece.dfa.states
+                )
                 sources = [machine.dfa.source[enters]]
-                sources += [s[(t >= shift + START) & (t < shift + piece.dfa.states)] for s, t in machine.dfa.specials.values()]
+                sources += [
+                    s[(t >= shift + START) & (t < shift + piece.dfa.states)]
+                    for s, t in machine.dfa.specials.values()
+                ]
                 before = np.setdiff1d(np.concatenate(sources), inside + shift)
                 states = np.concatenate([inside + shift, before])
-                length = np.concatenate([piece.items.length[inside], np.full(len(before), piece.items.length[START])])
+                length = np.concatenate(
+                    [piece.items.length[inside], np.full(len(before), piece.items.length[START])]
+                )
                 for end in np.flatnonzero(piece.dfa.accepting).tolist():
                     record = machine.actions[machine.meant[end + shift]]
                     assert isinstance(record, Record)
@@ -149,8 +168,13 @@ class Measurer:
 
     def _of_goals(self) -> list[Edges]:
         """A match counts as exit 0 of the bottom frame. One more node stands for every `key_start`."""
-        goals = (self._machine.dfa.accepting.nonzero()[0], self._exits[0]), (set(self._key_starts.values()), self.states)
-        return [(np.fromiter(own, np.intp), np.full(len(own), goal), np.zeros(len(own))) for own, goal in goals]
+        goals = (
+            (self._machine.dfa.accepting.nonzero()[0], self._exits[0]),
+            (set(self._key_starts.values()), self.states),
+        )
+        return [
+            (np.fromiter(own, np.intp), np.full(len(own), goal), np.zeros(len(own))) for own, goal in goals
+        ]
 
     def _routes(self, is_usable: Bool[np.ndarray, "states"]) -> tuple[Int[np.ndarray, "routes"], ...]:
         """The ways out of each push: as its inner state goes on, and then those by a plan.
@@ -165,9 +189,9 @@ class Measurer:
                     if pushed.keys >> key & 1 and is_usable[plan + rank]:
                         found.append((index, plan + rank))
                         break
-        (index, plan), own = np.array(found, np.intp).reshape(-1, 2).T, np.arange(len(self.push))
-        paid = np.concatenate([np.zeros_like(own), self.plans.weighed_by.take(plan - self.plans.first)])
-        return np.concatenate([own, index]), np.concatenate([self.inner, plan]), paid
+        (pushes, plans), own = np.array(found, np.intp).reshape(-1, 2).T, np.arange(len(self.push))
+        paid = np.concatenate([np.zeros_like(own), self.plans.weighed_by.take(plans - self.plans.first)])
+        return np.concatenate([own, pushes]), np.concatenate([self.inner, plans]), paid
 
     def _shortest(
         self,
@@ -181,7 +205,8 @@ class Measurer:
         Each round takes that cost from the round before, and so allows one more level.
         """
         frames, nodes, exits = self._outcomes.frames.key, self.states + 1, len(self._exits)
-        missing = [(n, start, key) for n, start in self._key_starts.items() for key in bits_of(frames[n].missing)]  # type: ignore[union-attr]
+        lacking = {number: frame.missing for number, frame in enumerate(frames) if frame}
+        missing = [(n, start, key) for n, start in self._key_starts.items() for key in bits_of(lacking[n])]
         debtor, key_start, key = np.array(missing, np.intp).reshape(-1, 3).T
         debt, frame = self.plans.of(key_start, key), self.frame.take(push)
         owes = (np.bincount(debtor, minlength=len(frames)).take(frame) > (paid != DEAD))[:, None]
@@ -192,7 +217,7 @@ class Measurer:
         fixed = np.full(len(names), np.inf)
         np.minimum.at(fixed, place[len(calls) :], np.concatenate([weight for *_, weight in edges]))
         fixed[(names < nodes) | (names % nodes == DEAD)] = np.inf
-        backwards = graph(*np.divmod(names, nodes), fixed, nodes)
+        backwards = graph(names // nodes, names % nodes, fixed, nodes)
         place, is_live = place[: len(calls)], calls >= nodes
         goals = [*self._exits, self.states]
         tokens, levels = np.full((nodes, exits + 1), np.inf), np.zeros((nodes, exits + 1), np.int32)
@@ -210,7 +235,9 @@ class Measurer:
             if np.array_equal(data, backwards.data):
                 break
             backwards.data = data
-        tokens, weight, owed = (each.clip(max=FAR).astype(np.int32) for each in (tokens[:-1], weight[:-1], owed))
+        tokens, weight, owed = (
+            each.clip(max=FAR).astype(np.int32) for each in (tokens[:-1], weight[:-1], owed)
+        )
         return Distances(tokens, levels[:-1], weight, owed)
 
 

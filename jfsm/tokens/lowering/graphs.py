@@ -22,14 +22,21 @@ def distinct_edges(
 
 
 def graph(
-    tail: Int[np.ndarray, "edges"], head: Int[np.ndarray, "edges"], weight: Float[np.ndarray, "edges"] | float, nodes: int
+    tail: Int[np.ndarray, "edges"],
+    head: Int[np.ndarray, "edges"],
+    weight: Float[np.ndarray, "edges"] | float,
+    nodes: int,
 ) -> sparse.csr_array:
     """The tails must be in order. Its `data` are the weights in the same order, and a weight may be 0."""
     starts = tail.searchsorted(np.arange(nodes + 1)).astype(np.int32)
-    return sparse.csr_array((np.full(len(tail), weight, float), head.astype(np.int32), starts), (nodes, nodes))
+    return sparse.csr_array(
+        (np.full(len(tail), weight, float), head.astype(np.int32), starts), (nodes, nodes)
+    )
 
 
-def distinct_columns(rows: Int[np.ndarray, "rows n"]) -> tuple[Int[np.ndarray, "distinct"], Int[np.ndarray, "n"]]:
+def distinct_columns(
+    rows: Int[np.ndarray, "rows n"],
+) -> tuple[Int[np.ndarray, "distinct"], Int[np.ndarray, "n"]]:
     """The place of one of each, and the number of each column among those."""
     keys = _MIXERS[: len(rows)] @ rows
     order = keys.argsort()

@@ -4,9 +4,9 @@ Each item gets a number of 32 bits as its bytes are read, and the row keeps the 
 
 - While at least `capacity` items can still follow, a state is in the item's *head*. An array never has enough
   items to use them all up, and each byte goes into a hash.
-- The other states are its *tail*. The texts that can follow one are numbered from 0, and that number is added to
-  the hash. So the items that a text can still become have consecutive numbers, and the text is a dead end exactly
-  if the earlier items have them all.
+- The other states are its *tail*. The texts that can follow one are numbered from 0, and that number is added
+  to the hash. So the items that a text can still become have consecutive numbers, and the text is a dead end
+  exactly if the earlier items have them all.
 
 Either way, a byte turns the number `n` into `n * factor + term`, and so does any run of bytes.
 """
@@ -36,8 +36,12 @@ class ItemStates(NamedTuple):
 
 
 def item_states(dfa: ByteDFA, capacity: int) -> ItemStates:
-    edges = list(zip(dfa.source.tolist(), dfa.low.tolist(), dfa.high.tolist(), dfa.target.tolist(), strict=True))
-    edges += [(source, NAMED, NAMED, to) for pairs in dfa.specials.values() for source, to in pairs.T.tolist()]
+    edges = list(
+        zip(dfa.source.tolist(), dfa.low.tolist(), dfa.high.tolist(), dfa.target.tolist(), strict=True)
+    )
+    edges += [
+        (source, NAMED, NAMED, to) for pairs in dfa.specials.values() for source, to in pairs.T.tolist()
+    ]
     is_end, may_end = dfa.accepting.tolist(), [False] * dfa.states
     rows: list[list[tuple[int, int]]] = [[] for _ in is_end]
     targets: list[set[int]] = [set() for _ in is_end]
@@ -56,7 +60,7 @@ def item_states(dfa: ByteDFA, capacity: int) -> ItemStates:
 
 
 def _lengths(targets: list[set[int]], is_head: list[bool]) -> tuple[Int[np.ndarray, "states"], int]:
-    """A state that can stay in the head takes the shortest way. Any other may be left with only its longest."""
+    """A state that can stay in the head takes the shortest way. Any other may have to take the longest."""
     sources: list[list[int]] = [[] for _ in targets]
     for state, own in enumerate(targets):
         for target in own:
@@ -70,7 +74,9 @@ def _lengths(targets: list[set[int]], is_head: list[bool]) -> tuple[Int[np.ndarr
             if not waiting[source]:
                 length[source] = length[state] + 1
                 order.append(source)
-    detours = (1 + min(length[each] for each in own) - length[state] for state, own in enumerate(heads) if own)
+    detours = (
+        1 + min(length[each] for each in own) - length[state] for state, own in enumerate(heads) if own
+    )
     return np.array(length), max(detours, default=0)
 
 
@@ -81,12 +87,10 @@ def node_hashes(vocabulary: Vocabulary) -> Int[np.ndarray, "2 nodes"]:
     hashes = np.zeros((2, len(trie.parent)), np.int64)
     hashes[0, 0] = 1
     for level in trie.levels:
-        hashes[:, level] = hashed(*hashes[:, trie.parent[level]], trie.symbol[level])
+        hashes[:, level] = hashed(hashes[:, trie.parent[level]], trie.symbol[level])
     return hashes
 
 
-def hashed(
-    factor: Int[np.ndarray, "n"], term: Int[np.ndarray, "n"], byte: Int[np.ndarray, "n"]
-) -> Int[np.ndarray, "2 n"]:
+def hashed(before: Int[np.ndarray, "2 n"], byte: Int[np.ndarray, "n"]) -> Int[np.ndarray, "2 n"]:
     """With one more byte of a head. The 1 makes a text differ from itself with zero bytes before it."""
-    return np.stack([factor, term + byte + 1]) * FACTOR & BITS
+    return np.stack([before[0], before[1] + byte + 1]) * FACTOR & BITS

@@ -79,7 +79,11 @@ def joined_moves(parts: list[TokenMoves]) -> list[Int[np.ndarray, "moves"]]:
 
 
 def moves_by_part(
-    dfa: ByteDFA, steps: Steps, origins: Int[np.ndarray, "origins"], vocabulary: Vocabulary, has_stops: bool = False
+    dfa: ByteDFA,
+    steps: Steps,
+    origins: Int[np.ndarray, "origins"],
+    vocabulary: Vocabulary,
+    has_stops: bool = False,
 ) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
     """Each state's part, and each part's moves from `origins`, by the tokens' bytes."""
     with contextlib.suppress(TooManyMoves):

@@ -81,7 +81,12 @@ class _Table:
         distances: Distances,
         targets: list[Int[np.ndarray, "..."]],
     ) -> None:
-        self._machine, self._outcomes, self._measurer, self._distances = machine, outcomes, measurer, distances
+        self._machine, self._outcomes, self._measurer, self._distances = (
+            machine,
+            outcomes,
+            measurer,
+            distances,
+        )
         plans, then, tokens = measurer.plans, measurer.then, distances.tokens
         self._frame, self._inner, self._exit, self._rest = np.zeros((4, measurer.states), np.int32)
         self._frame[measurer.push], self._inner[measurer.push] = measurer.frame, measurer.inner
@@ -95,17 +100,31 @@ class _Table:
         is_kept = is_used & is_live.take(then)
         is_kept[: START + 1] = True
         self.kept = is_kept.nonzero()[0]
-        self._then = then.take(self.kept)  # A state with an effect has all else from the one that it goes on to.
+        self._then = then.take(
+            self.kept
+        )  # A state with an effect has all else from the one that it goes on to.
         self.new = np.zeros(measurer.states, index_dtype(len(self.kept)))
         self.new[self.kept] = np.arange(len(self.kept))
-        self._tokens, self._levels = tokens.take(self._then, axis=0), distances.levels.take(self._then, axis=0)
+        self._tokens, self._levels = (
+            tokens.take(self._then, axis=0),
+            distances.levels.take(self._then, axis=0),
+        )
         nearest = self._tokens[:, :-1].min(axis=1)
         self.distance = np.where(nearest < FAR, nearest, 1).astype(np.int32)
         self.distance[DEAD] = UNREACHABLE
 
-    def frames(self, returns: Int[np.ndarray, "frames exits"], resumes: Int[np.ndarray, "returns rests"], most_pops: int) -> HostFrames:
+    def frames(
+        self,
+        returns: Int[np.ndarray, "frames exits"],
+        resumes: Int[np.ndarray, "returns rests"],
+        most_pops: int,
+    ) -> HostFrames:
         # A string with a bound has a frame too, which is no level of nesting.
-        height = _limits.current().stack_depth + self._distances.levels[: self._machine.states].max() + self._machine.has_counters
+        height = (
+            _limits.current().stack_depth
+            + self._distances.levels[: self._machine.states].max()
+            + self._machine.has_counters
+        )
         return HostFrames(
             frame=self._frame.take(self.kept),
             inner=self.new.take(self._inner.take(self.kept)),
@@ -119,17 +138,30 @@ class _Table:
         )
 
     def registers(self, words: int) -> HostRegisters:
-        machine, measurer, plans, weight = self._machine, self._measurer, self._measurer.plans, self._distances.weight
+        machine, measurer, plans, weight = (
+            self._machine,
+            self._measurer,
+            self._measurer.plans,
+            self._distances.weight,
+        )
         effects, frames = [effect for effect, _ in self._outcomes.updates], self._outcomes.frames.key
         spend, credit, need, flip, candidates, plan = np.zeros((6, measurer.states), np.int32)
         sets = {0: 0}
         rows = [
-            (each.spends, sets.setdefault(each.needs, len(sets)), sets.setdefault(each.takes ^ each.opens, len(sets)))
+            (
+                each.spends,
+                sets.setdefault(each.needs, len(sets)),
+                sets.setdefault(each.takes ^ each.opens, len(sets)),
+            )
             for each in effects
         ]
-        spend[measurer.update], need[measurer.update], flip[measurer.update] = np.array(rows, int).reshape(-1, 3).T
+        spend[measurer.update], need[measurer.update], flip[measurer.update] = (
+            np.array(rows, int).reshape(-1, 3).T
+        )
 
-        calls = (action for action in machine.actions.values() if isinstance(action, Call) and action.required)
+        calls = (
+            action for action in machine.actions.values() if isinstance(action, Call) and action.required
+        )
         required = {call.key_start: call.required for call in calls}
         paying = [
             (state, machine.state_of(effect.key_start), key)
@@ -145,7 +177,10 @@ class _Table:
         guarded, first, row = np.unique(plans.state.take(live), return_index=True, return_inverse=True)
         bits = np.zeros((len(guarded), 32 * words), bool)
         bits[row, plans.key.take(live)] = True
-        candidates[guarded], plan[guarded] = len(sets) + np.arange(len(guarded)), self.new.take(plans.first + live.take(first))
+        candidates[guarded], plan[guarded] = (
+            len(sets) + np.arange(len(guarded)),
+            self.new.take(plans.first + live.take(first)),
+        )
         key_sets = np.vstack([key_words(list(sets), words), np.packbits(bits, axis=1, bitorder="little")])
         return HostRegisters(
             then=self.new.take(self._then),
@@ -166,7 +201,9 @@ class _Table:
     def items(self, capacity: int, has_whole_tokens: bool, vocabulary: Vocabulary) -> HostItems:
         machine, programs = self._machine, dict[tuple, int]({(): 0})
         program, tail = np.zeros((2, self._measurer.states), np.int32)
-        program[self._measurer.update] = [programs.setdefault(each.steps, len(programs)) for each, _ in self._outcomes.updates]
+        program[self._measurer.update] = [
+            programs.setdefault(each.steps, len(programs)) for each, _ in self._outcomes.updates
+        ]
         tail[: machine.states] = np.where(machine.is_item & (machine.tail == 0), HEAD, machine.tail)
         steps = np.zeros((len(programs), max(1, *map(len, programs)), 4), np.int64)
         for row, own in zip(steps, programs, strict=True):

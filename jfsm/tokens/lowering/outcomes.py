@@ -1,8 +1,8 @@
 """What one token does to the stack, given the actions that its bytes come upon.
 
-A token cannot know the frame that it begins in, so what it does to that frame is an `Effect`, which the device
-tests and applies. The frames that it pushes are known in full. Each distinct outcome becomes a state of the
-table, numbered after those of the automaton.
+A token cannot know the frame that it begins in, so what it does to that frame is an `Effect`, which the
+device tests and applies. The frames that it pushes are known in full. Each distinct outcome becomes a state
+of the table, numbered after those of the automaton.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,9 @@ from jfsm.tokens.lowering.byte_machine import ByteMachine
 POPPED = ENDED  # in place of a state, once a token has left the frame that it began in
 WHOLE = 0  # in place of a factor: the device hashes the whole token, and tests the item's number itself
 
-ItemStep = tuple[int, int, int, int]  # a factor, a term, the numbers from there on that must not all be taken, an end
+ItemStep = tuple[
+    int, int, int, int
+]  # a factor, a term, the numbers from there on that must not all be taken, an end
 
 
 class Effect(NamedTuple):
@@ -132,7 +134,10 @@ class Outcomes:
                 if key & (~top.keys if top else effect.takes):
                     break
                 if top:
-                    frames = (*frames[:-1], top._replace(keys=top.keys ^ key | action.opens, missing=top.missing & ~key))
+                    frames = (
+                        *frames[:-1],
+                        top._replace(keys=top.keys ^ key | action.opens, missing=top.missing & ~key),
+                    )
                 elif key:
                     effect = _with_key(effect, action)
             state = machine.state_of(action.then)  # type: ignore[union-attr]

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 
 from jfsm import _limits
 from jfsm.automata import START
-from jfsm.grammars.machine.pushdown import Exit
+from jfsm.grammars.machine.pushdown import Call, Exit, Record, Update
 from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 from jfsm.tokens.lowering.classes import TokenMoves, ranges
@@ -36,7 +36,9 @@ class Parts(NamedTuple):
     walked: Walked
 
 
-def parts_of(machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "places"], vocabulary: Vocabulary) -> Parts:
+def parts_of(
+    machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "places"], vocabulary: Vocabulary
+) -> Parts:
     """`places` are the states that frames return to."""
     forest = forest_of(vocabulary, _closers(machine))
     walk, placed = Walk(machine, outcomes, forest, vocabulary), _regions(machine, vocabulary)
@@ -49,7 +51,11 @@ def parts_of(machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "
         first_groups = sum(map(len, sizes)) + groups * np.arange(copies)[:, None]
         stops = machine.meant.take(stop + shifts).ravel()
         walk.start_at_stops(
-            (group + first_groups).ravel(), (origin + shifts).ravel(), np.tile(node, copies), stops, np.tile(cost, copies)
+            (group + first_groups).ravel(),
+            (origin + shifts).ravel(),
+            np.tile(node, copies),
+            stops,
+            np.tile(cost, copies),
         )
         sizes.append(np.tile(region.group_size, copies))
         members.append((region.group_members + shifts).ravel())
@@ -60,7 +66,9 @@ def parts_of(machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "
         walk.take_named(token, source, target)
     walked = walk.finish(list(named))
 
-    sorter = _Sorter(machine, outcomes, forest, vocabulary, np.concatenate(sizes), np.concatenate(members), list(named))
+    sorter = _Sorter(
+        machine, outcomes, forest, vocabulary, np.concatenate(sizes), np.concatenate(members), list(named)
+    )
     shared = _shared_parts(placed, walked.moves[1], len(vocabulary))
     part = np.zeros(machine.states, np.uint16)
     for number, together in enumerate(shared):
@@ -69,7 +77,9 @@ def parts_of(machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "
     if len(shared) == 1:
         return Parts(part, [sorter.sorted(shared[0], walked.moves)], walked)
     part_of_move = part.take(sorter.members.take(sorter.first_member.take(walked.moves[0])))
-    moves = [sorter.sorted(each, walked.moves.compress(part_of_move == n, axis=1)) for n, each in enumerate(shared)]
+    moves = [
+        sorter.sorted(each, walked.moves.compress(part_of_move == n, axis=1)) for n, each in enumerate(shared)
+    ]
     return Parts(part, moves, walked)
 
 
@@ -77,7 +87,7 @@ def _closers(machine: ByteMachine) -> bytes:
     """The bytes that may pop. JSON's stand together, so that its schemas share one forest."""
     may_pop = np.zeros(machine.states, bool)
     for state, action in machine.actions.items():
-        while hasattr(action, "then"):
+        while isinstance(action, Call | Record | Update):
             action = machine.actions.get(machine.state_of(action.then))  # type: ignore[assignment]
         may_pop[state] = isinstance(action, Exit)
     edges = may_pop.take(machine.dfa.target).nonzero()[0]
@@ -94,7 +104,9 @@ def _regions(machine: ByteMachine, vocabulary: Vocabulary) -> list[Copies]:
     found.sort(key=lambda each: (-len(each.region.source), each.region.key))
     if len(wide := _is_wide(machine, vocabulary)[: machine.own_states].nonzero()[0]):
         is_stop = machine.is_action | machine.is_item if machine.has_items else machine.is_action
-        own = regions(machine.dfa, wide, is_stop, vocabulary, need=machine.need if machine.has_counters else None)
+        own = regions(
+            machine.dfa, wide, is_stop, vocabulary, need=machine.need if machine.has_counters else None
+        )
         found += [Copies(region, np.zeros((1, 1), np.intp)) for region in own]
     return found
 
@@ -111,17 +123,21 @@ def _is_wide(machine: ByteMachine, vocabulary: Vocabulary) -> Bool[np.ndarray, "
     return alive * len(vocabulary) > _WIDE
 
 
-def _shared_parts(placed: list[Copies], tokens: Int[np.ndarray, "moves"], vocab_size: int) -> list[list[Copies]]:
+def _shared_parts(
+    placed: list[Copies], tokens: Int[np.ndarray, "moves"], vocab_size: int
+) -> list[list[Copies]]:
     """The regions of each part. Part 0 also has the narrow states, which took these tokens.
 
-    A table with one part has the quickest step. But the keys of a large schema split the tokens into thousands
-    of classes, and each state inside a string would have a move for nearly all of them.
+    A table with one part has the quickest step. But the keys of a large schema split the tokens into
+    thousands of classes, and each state inside a string would have a move for nearly all of them.
     """
     light = [each for each in placed if each.region.is_light]
     heavy = [[each] for each in placed if not each.region.is_light]
     heavy += [light[at : at + _MOST_IN_A_PART] for at in range(_MOST_IN_A_PART, len(light), _MOST_IN_A_PART)]
     del light[_MOST_IN_A_PART:]
-    moves_per_class = sum(len(shifts) * len(region.source) / len(region.first_move) for region, shifts in light)
+    moves_per_class = sum(
+        len(shifts) * len(region.source) / len(region.first_move) for region, shifts in light
+    )
     if moves_per_class * len(tokens) > _MOST_SHARED_MOVES:
         is_taken = np.zeros(vocab_size, bool)
         is_taken[tokens] = True
@@ -143,12 +159,17 @@ class _Sorter:
     ) -> None:
         self._machine, self._outcomes, self._vocabulary, self._named = machine, outcomes, vocabulary, named
         self._size, self.members, self.first_member = group_size, members, group_size.cumsum() - group_size
-        self._twins = forest.twins.compress(~np.isin(forest.twins[0], named), axis=1) if named else forest.twins
+        self._twins = (
+            forest.twins.compress(~np.isin(forest.twins[0], named), axis=1) if named else forest.twins
+        )
         self._held = 0
 
     def sorted(self, together: list[Copies], walked: Int[np.ndarray, "3 moves"]) -> TokenMoves:
-        """Tokens share a class if the regions treat them alike, and the walk has found the same moves for them."""
-        (group, token, target), joint = walked, joint_classes([each.region for each in together], self._vocabulary)
+        """Tokens share a class if the regions treat them alike, and the walk has found the same moves."""
+        (group, token, target), joint = (
+            walked,
+            joint_classes([each.region for each in together], self._vocabulary),
+        )
         signature = np.zeros(len(self._vocabulary), np.int64)
         np.add.at(signature, token, scrambled(group * self._outcomes.states + target))
         signature[self._named] += 1
@@ -163,7 +184,13 @@ class _Sorter:
         at = (example.take(column) == token).nonzero()[0]
         counts = self._size.take(group := group.take(at))
         self._charge(int(counts.sum()))
-        moves = [(self.members.take(ranges(self.first_member.take(group), counts)), column.take(at).repeat(counts), target.take(at).repeat(counts))]
+        moves = [
+            (
+                self.members.take(ranges(self.first_member.take(group), counts)),
+                column.take(at).repeat(counts),
+                target.take(at).repeat(counts),
+            )
+        ]
         has_bytes = np.ones(len(example), bool)
         if self._named:  # Such a token may also have been the only one of its class.
             has_bytes = np.bincount(token_class, minlength=len(example)) > 0
@@ -178,7 +205,9 @@ class _Sorter:
         shifts: Int[np.ndarray, "copies 1"],
         example: Int[np.ndarray, "classes"],
         has_bytes: Bool[np.ndarray, "classes"],
-    ) -> tuple[Int[np.ndarray, "copies moves"], Int[np.ndarray, "all_moves"], Int[np.ndarray, "copies moves"]]:
+    ) -> tuple[
+        Int[np.ndarray, "copies moves"], Int[np.ndarray, "all_moves"], Int[np.ndarray, "copies moves"]
+    ]:
         machine, own = self._machine, region.token_class.take(example).astype(np.intp)
         counts = (region.first_move.take(own + 1) - region.first_move.take(own)) * has_bytes
         self._charge(len(shifts) * int(counts.sum()))

@@ -61,7 +61,11 @@ def forest_of(vocabulary: Vocabulary, closers: bytes) -> Forest:
             at = np.flatnonzero(is_closer[byte[node]])
             own = own[own_kept]
             rests = ((texts[each] or b"")[-size:] if size else b"" for each in own[at].tolist())
-            found.append(np.stack([node[at], own[at], np.array([numbers.setdefault(r, len(numbers)) for r in rests], int)]))
+            found.append(
+                np.stack(
+                    [node[at], own[at], np.array([numbers.setdefault(r, len(numbers)) for r in rests], int)]
+                )
+            )
             node, size = parent[node], size + 1
         return np.hstack(found)
 
@@ -69,7 +73,9 @@ def forest_of(vocabulary: Vocabulary, closers: bytes) -> Forest:
     rests, root = trie_of_tokens(list(numbers)), len(trie.parent)
     rest_text = np.full(len(rests.parent), NO_TEXT)
     rest_text[rests.end_node] = np.arange(len(numbers))
-    of_rests = cuts(rests.parent, rests.symbol, rest_text, list(numbers)) + np.array([[root], [len(tokens)], [0]])
+    of_rests = cuts(rests.parent, rests.symbol, rest_text, list(numbers)) + np.array(
+        [[root], [len(tokens)], [0]]
+    )
     all_cuts = np.hstack([of_tokens, of_rests])
     children = np.bincount(rests.parent[1:], minlength=len(rests.parent))
     root_child = np.zeros((2, 256), np.intp)

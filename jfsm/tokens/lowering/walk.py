@@ -1,7 +1,8 @@
 """Follows tokens one by one: from the states that allow few, and from where a region's walk has stopped.
 
-A column of the frontier is a group of origins, a node of the `Forest`, and the arguments of `Outcomes.outcome`.
-Each round takes all the columns one byte further. So the work is in proportion to the pairs that stay alive.
+A column of the frontier is a group of origins, a node of the `Forest`, and the arguments of
+`Outcomes.outcome`. Each round takes all the columns one byte further. So the work is in proportion to the
+pairs that stay alive.
 """
 
 from collections.abc import Callable
@@ -38,7 +39,9 @@ class Walked(NamedTuple):
 class Walk:
     """Group `s` is state `s` alone, and the groups of regions come after those."""
 
-    def __init__(self, machine: ByteMachine, outcomes: Outcomes, forest: Forest, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, machine: ByteMachine, outcomes: Outcomes, forest: Forest, vocabulary: Vocabulary
+    ) -> None:
         self._machine, self._outcomes, self._forest, self._vocabulary = machine, outcomes, forest, vocabulary
         self._rows = TERM + 1 if machine.has_items else SPENT + 1
         self._frontier: list[Int[np.ndarray, "rows n"]] = []
@@ -52,7 +55,9 @@ class Walk:
         byte, edge = ranges(low.astype(np.intp), widths), edge.repeat(widths)
         node = self._forest.root_child[int(are_rests)].take(byte)
         edge, node = edge.compress(node), node.compress(node)
-        self._frontier.append(self._stepped(self._columns(dfa.source.take(edge)), node, dfa.target.take(edge)))
+        self._frontier.append(
+            self._stepped(self._columns(dfa.source.take(edge)), node, dfa.target.take(edge))
+        )
 
     def start_at_stops(
         self,
@@ -66,19 +71,29 @@ class Walk:
         columns, machine = self._columns(origin), self._machine
         columns[GROUP], columns[NODE], columns[STATE] = group, node, stop
         columns[SPENT] += cost
-        if machine.has_items and machine.is_item[origin].any():  # The byte that follows an item is not a part of it.
+        if (
+            machine.has_items and machine.is_item[origin].any()
+        ):  # The byte that follows an item is not a part of it.
             head = np.where(machine.is_item[stop], node, self._vocabulary._trie.parent[node])
             columns[FACTOR:] = node_hashes(self._vocabulary)[:, head]
         self._frontier.append(columns)
 
-    def take_named(self, token: int, source: Int[np.ndarray, "edges"], target: Int[np.ndarray, "edges"]) -> None:
+    def take_named(
+        self, token: int, source: Int[np.ndarray, "edges"], target: Int[np.ndarray, "edges"]
+    ) -> None:
         """Adds the moves of a special token, which has no bytes to follow."""
         outcomes = self._outcomes
-        columns = self._stepped(self._columns(source), np.zeros_like(source), target, np.full(len(source), NAMED))
+        columns = self._stepped(
+            self._columns(source), np.zeros_like(source), target, np.full(len(source), NAMED)
+        )
         for group, _, *place in columns.T.tolist():
             state, progress, *more = outcomes.acted(*place)
             if state != DEAD:
-                final = outcomes.popped(progress, 0) if state == POPPED else outcomes.outcome(state, progress, *more)
+                final = (
+                    outcomes.popped(progress, 0)
+                    if state == POPPED
+                    else outcomes.outcome(state, progress, *more)
+                )
                 self._named.append((group, token, final))
 
     def finish(self, named: list[int]) -> Walked:
@@ -129,13 +144,19 @@ class Walk:
                 counts *= frontier[STATE] > POPPED
             found.append(frontier)
             held += frontier.nbytes
-            _limits.check("max_table_bytes", held + 16 * int(counts.sum()), "The memory to build the token table")
+            _limits.check(
+                "max_table_bytes", held + 16 * int(counts.sum()), "The memory to build the token table"
+            )
             parent = np.arange(len(counts)).repeat(counts)
             node = ranges(forest.first_child.take(frontier[NODE]), counts)
-            target = step.ravel().take(row_of_byte.take(forest.byte.take(node)) + frontier[STATE].take(parent))
+            target = step.ravel().take(
+                row_of_byte.take(forest.byte.take(node)) + frontier[STATE].take(parent)
+            )
             if not len(alive := target.nonzero()[0]):
                 break
-            frontier = self._stepped(frontier.take(parent.take(alive), axis=1), node.take(alive), target.take(alive))
+            frontier = self._stepped(
+                frontier.take(parent.take(alive), axis=1), node.take(alive), target.take(alive)
+            )
         return np.hstack(found)
 
     def _columns(self, origins: Int[np.ndarray, "n"]) -> Int[np.ndarray, "rows n"]:
@@ -167,14 +188,18 @@ class Walk:
     def _mark_whole_tokens(self, ended: Int[np.ndarray, "rows n"]) -> bool:
         """Marks the tokens that lie wholly in the head of an item and end it, if there are many."""
         machine, hashes = self._machine, node_hashes(self._vocabulary)
-        is_whole = (ended[GROUP] >= machine.states) & (ended[PROGRESS] == 0) & (machine.tail[ended[STATE]] > 0)
+        is_whole = (
+            (ended[GROUP] >= machine.states) & (ended[PROGRESS] == 0) & (machine.tail[ended[STATE]] > 0)
+        )
         is_whole &= (hashes.take(ended[NODE], axis=1, mode="clip") == ended[FACTOR:]).all(axis=0)
         if is_many := np.count_nonzero(is_whole) > _MOST_WHOLE_TOKENS:
             ended[FACTOR:, is_whole] = WHOLE
-        return is_many
+        return bool(is_many)
 
-    def _pops_in_rests(self, ended: Int[np.ndarray, "n"], popped: Int[np.ndarray, "m"]) -> Int[np.ndarray, "rests"]:
-        """The most frames that each rest pops, or -1 if it leads nowhere, given the texts and nodes that were met."""
+    def _pops_in_rests(
+        self, ended: Int[np.ndarray, "n"], popped: Int[np.ndarray, "m"]
+    ) -> Int[np.ndarray, "rests"]:
+        """The most frames that each rest pops, or -1 if it leads nowhere, by the texts and nodes met."""
         forest, size = self._forest, len(self._vocabulary)
         pops = np.full(forest.rests, -1)
         pops[0] = pops[ended.compress(ended >= size) - size] = 0

@@ -1,0 +1,77 @@
+"""Makes the automaton of a grammar, with nesting as deep as it can afford where no stack serves."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jfsm import _limits
+from jfsm._errors import LimitError
+from jfsm.automata.core.budget import Budget, collector_paused
+from jfsm.grammars.machine.pushdown import Pushdown
+from jfsm.grammars.machine.reduction import reduced
+from jfsm.grammars.machine.subsets import determinize_boxes
+from jfsm.grammars.machine.words import Words, plain_words
+from jfsm.grammars.rules.flatten import flatten
+from jfsm.grammars.rules.network import Network, blaming
+
+# Unless a depth is given, each of these is tried in turn, while rules are cut and the work stays small.
+_DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16)
+_WORK_FOR_DEPTH = 1_000_000
+_OWN_LEVELS = 2  # on top of the depth, for the readings that disagree only for a while
+
+
+def pushdown_for(network: Network, max_depth: int | None, budget: Budget) -> tuple[Pushdown, list[str]]:
+    """With sentences on how it allows less than the network, if it does."""
+    first, *deeper = _DEPTHS if max_depth is None else [max_depth]
+    plainly = False
+    if any(network.terminals.values()):
+        try:
+            attempt = _attempt(network, first, plainly, Budget(_limits.current().max_work // 2))
+        except LimitError:
+            attempt = _attempt(network, first, plainly := True, budget)
+    else:
+        attempt = _attempt(network, first, plainly, budget)
+    # Even a large grammar gets a second try, as one more level is often all that it lacks.
+    spare = Budget(_WORK_FOR_DEPTH if plainly else max(_WORK_FOR_DEPTH, attempt.work * 5 // 4))
+    with contextlib.suppress(LimitError):
+        for depth in deeper:
+            if attempt.bounds:
+                spare.check_ahead(attempt.work)
+                attempt = _attempt(network, depth, plainly, spare)
+    bounds = [*attempt.bounds, "`max_depth` sets the bound."] if attempt.bounds else []
+    if plainly:
+        bounds.append(
+            f"`{network.rules[network.root].name}` has too many readings within half of max_work, so a "
+            "word is never split between terminals, and a keyword that fits is not also read as a name."
+        )
+    return attempt.pushdown, bounds
+
+
+class _BuiltPushdown(NamedTuple):
+    pushdown: Pushdown
+    bounds: list[str]  # a sentence on each way in which the depth has cut it
+    work: int
+
+
+def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _BuiltPushdown:
+    spent, own_depth = budget.spent, depth + _OWN_LEVELS - plainly
+    with collector_paused():
+        flat, cut_short = flatten(network, depth, budget)
+        root = flat.rules[flat.root]
+        if root.uses:
+            with blaming(root.name):
+                words = plain_words(flat, budget) if plainly else Words()
+                graph, cut = determinize_boxes(flat, own_depth, words, budget)
+                pushdown = reduced(graph, budget)
+        else:
+            pushdown, cut = Pushdown(root.dfa), []
+    sentences = [
+        (cut_short, f"may nest {depth} deep where no brackets enclose the recursion."),
+        (cut, f"may nest {own_depth} deep while the text can also be read without doing so."),
+    ]
+    bounds = [f"{_listed(names)} {bound}" for names, bound in sentences if names]
+    return _BuiltPushdown(pushdown, bounds, budget.spent - spent)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
