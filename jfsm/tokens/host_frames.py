@@ -50,14 +50,15 @@ class HostItems:
 
     A target's `program` is a row of steps, each of four numbers: the factor less 1 and the term that change
     the item's number; how many numbers from there on must not all be taken; and 0, `ENDS_ITEM` or
-    `ENDS_ARRAY`. From a `HEAD`, a target without a program takes one step, by `token_hash` and its `tail`.
+    `ENDS_ARRAY`. If a row is in a `HEAD`, and the target has no program or one step whose third number is
+    `HEAD`, then the token's `token_hash` comes first, and the target's `tail` says how many numbers to test.
     """
 
     program: Int[np.ndarray, "states"]
     tail: Int[np.ndarray, "states"]
     steps: Int[np.ndarray, "programs 4*steps"]  # Program 0 changes nothing.
     token_hash: Int[np.ndarray, "vocab 2"]  # a factor and a term
-    # The most items; the tokens that each earlier item may add to a distance; and 1 if such a step can fail.
+    # The most items; the tokens that each earlier item may add to a distance; and 1 if such a test can fail.
     item_bounds: Int[np.ndarray, "3"]
 
 

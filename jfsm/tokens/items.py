@@ -102,10 +102,10 @@ class ItemRules:
         is_allowed = run.is_allowed & (distance < FAR)
         allowed = of_tokens(is_allowed)
         if self.tests_tokens:
+            factor, term, _, _ = jnp.moveaxis(self.steps[self.program[moves[..., 0]], 0], 2, 0)
             tail = of_tokens(jnp.where(self._is_whole(states, moves), self.tail[moves[..., 0]], 0))
-            allowed &= _is_free(
-                items, items.number[:, None] * self.token_hash[None, 0] + self.token_hash[None, 1], tail
-            )
+            hashed = items.number[:, None] * self.token_hash[None, 0] + self.token_hash[None, 1]
+            allowed &= _is_free(items, hashed * of_tokens(factor + 1) + of_tokens(term), tail)
         if within is None:
             return allowed
         fits = allowed & of_tokens(distance + self.reserve(run.length) < within[:, None])
@@ -130,7 +130,7 @@ class ItemRules:
         for added, place in run.added:
             earlier = jnp.where(jnp.arange(earlier.shape[1], dtype=jnp.int32)[None] == place, added, earlier)
         is_allowed = run.is_allowed & _is_free(
-            items, number, jnp.where(is_whole, self.tail[moves[..., 0]], 0)
+            items, run.number, jnp.where(is_whole, self.tail[moves[..., 0]], 0)
         )
         is_allowed &= run.length <= earlier.shape[1]
         return is_allowed[:, 0], Items(run.length[:, 0], run.number[:, 0], earlier)
@@ -138,7 +138,8 @@ class ItemRules:
     def _is_whole(
         self, states: Int[Array, "batch"], moves: Int[Array, "batch n 2"]
     ) -> Bool[Array, "batch n"]:
-        return (self.tail[states] == HEAD)[:, None] & (self.program[moves[..., 0]] == 0)
+        program = self.program[moves[..., 0]]
+        return (self.tail[states] == HEAD)[:, None] & ((program == 0) | (self.steps[program, 0, 2] == HEAD))
 
     def _run(self, items: Items, number: Int[Array, "batch #n"], moves: Int[Array, "batch n 2"]) -> _Run:
         steps = self.steps[self.program[moves]].reshape(*moves.shape[:2], -1, 4)

@@ -43,7 +43,10 @@ def test_random_types():
     for seed in range(600):
         hint = pydantic.RootModel[random_type(random.Random(seed), depth=2)]
         with warnings.catch_warnings(record=True, action="always") as caught:
-            automaton = jfsm.json_schema(hint, max_free_depth=1, additional_properties=seed % 5 == 0)
+            # Distinct items would take too many states to draw texts from.
+            most = 1 if "uniqueItems" in jfsm.schema_text(hint) else None
+            options = {"max_items": most, "additional_properties": seed % 5 == 0}
+            automaton = jfsm.json_schema(hint, max_free_depth=1, key_order="declared", **options)
         if any("not enforced" in str(warning.message) for warning in caught):
             continue
         texts = list(samples(to_dfa(automaton), 40, lengths=(4, 20, 60)))

@@ -1,9 +1,9 @@
 """Takes a table through given texts, and through random ones, in tokens that cross every boundary of JSON."""
 
+import decimal
 import functools
 import itertools
 import json
-from decimal import Decimal
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,15 @@ import numpy as np
 
 import jfsm
 
+decimal.getcontext().prec = 1000  # for `multipleOf` on 1e300
+
 _LONGER = """{" ": ", "," ":" "} "] [" }] }} ]] ], }, },{" ],[" ":[" ":{" "]} "}, "" "","" "a" a" a","
     a","a" "a": b":1," ab abab aaaaaaa 1, ,1 1,1 1,2] 12 [1 [] {} ":[],"
     ]],[[" "],["a"," \\n \\" true, ,null é é" aé"""
 PIECES = [bytes([byte]) for byte in range(256)] + [text.encode() for text in _LONGER.split()]
-PIECES += [b' "', b'": "', b'", "', b",\n  ", b"\n  ", b"    ", b'"\n}', b"a\xc3", b'\xa9"', b"a"]
+PIECES += [b' "', b'": "', b'", "', b",\n  ", b"\n  ", b"    ", b"a" * 500, b'"\n}', b"a\xc3", b'\xa9"', b"a"]
 VOCABULARY = jfsm.Vocabulary([None, *PIECES], eos_ids=0)
+_SIZES = sorted(set(map(len, PIECES)))
 _IDS = {piece: id_ for id_, piece in enumerate(PIECES, 1)}
 # Walks favour a few letters, so that keys and items often try to repeat.
 _BIAS = np.array([3.0] + [6.0 * any(c in piece for c in b'"]},ab1\xc3\xa9') for piece in PIECES], np.float32)
@@ -59,7 +62,7 @@ def random_texts(table):
 
 
 @jax.jit
-def _read(table, tokens):
+def _read(table, carry, tokens):
     def step(carry, token):
         state, is_sound = carry
         is_allowed = table.allowed(state)[jnp.arange(len(token)), token]
@@ -68,8 +71,7 @@ def _read(table, tokens):
         keep = lambda new, old: jnp.where((token < 0).reshape(-1, *[1] * (old.ndim - 1)), old, new)  # noqa: E731
         return (jax.tree.map(keep, moved, state), is_sound), None
 
-    (state, is_sound), _ = jax.lax.scan(step, (table.init(ROWS), jnp.ones(ROWS, bool)), tokens.T)
-    return table.accepting(state), is_sound
+    return jax.lax.scan(step, carry, tokens.T)[0]
 
 
 def verdicts(table, texts, rng):
@@ -78,16 +80,18 @@ def verdicts(table, texts, rng):
     for rest in map(str.encode, texts):
         rows.append([])
         while rest:
-            fitting = [rest[:size] for size in range(1, min(len(rest), 10) + 1) if rest[:size] in _IDS]
+            fitting = [rest[:size] for size in _SIZES if rest[:size] in _IDS]
             piece = fitting[-1] if rng.random() < 0.7 else rng.choice(fitting)
             rows[-1].append(_IDS[piece])
             rest = rest[len(piece) :]
-    tokens = np.full((ROWS, max(256, 1 << max(map(len, rows)).bit_length())), -1, np.int32)
+    tokens = np.full((ROWS, max(map(len, rows)) // 32 * 32 + 32), -1, np.int32)
     for padded, row in zip(tokens, rows, strict=False):
         padded[: len(row)] = row
-    accepted, is_sound = _read(table, tokens)
+    state, is_sound = table.init(ROWS), jnp.ones(ROWS, bool)
+    for block in np.hsplit(tokens, tokens.shape[1] // 32):
+        state, is_sound = _read(table, (state, is_sound), block)
     assert is_sound.all(), [text for text, sound in zip(texts, is_sound, strict=False) if not sound]
-    return accepted.tolist()[: len(rows)]
+    return table.accepting(state).tolist()[: len(rows)]
 
 
 class Pairs(dict):
@@ -99,10 +103,10 @@ class Pairs(dict):
 
 
 def loads(text):
-    return json.loads(text, parse_float=Decimal, object_pairs_hook=Pairs)
+    return json.loads(text, parse_float=decimal.Decimal, object_pairs_hook=Pairs)
 
 
 def validator_of(schema):
     kind = jsonschema.validators.validator_for(schema)
-    exact = json.loads(json.dumps(schema), parse_float=Decimal)
+    exact = json.loads(json.dumps(schema), parse_float=decimal.Decimal)
     return kind(exact, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)

@@ -125,6 +125,8 @@ class Writer:
         if repeats:
             return
         most, rest = bound_of(shape, self._options.max_items), shape.item(shape.prefix_length)
+        if most is None and shape.unique and self._options.max_items is not None:
+            most = max(self._options.max_items, shape.least)
         if most is None or most > shape.prefix_length:
             declared = [rule.rest for rule in shape.rules if rule.rest]
             self._declared.append((None, declared, rest, self._value(rest, nesting)))
@@ -203,7 +205,7 @@ class Writer:
         )
         listed = len({*item.words, *item.numerals}) + len(set(item.texts))
         if most is None:
-            most = max(self._options.max_items or max(_USUAL_DISTINCT_ITEMS, listed), shape.least)
+            most = max(_USUAL_DISTINCT_ITEMS, listed, shape.least)
         if not item.numbers and not item.strings:
             most = min(most, listed)
         if most > _MOST_DISTINCT_ITEMS:

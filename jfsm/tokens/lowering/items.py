@@ -94,3 +94,11 @@ def node_hashes(vocabulary: Vocabulary) -> Int[np.ndarray, "2 nodes"]:
 def hashed(before: Int[np.ndarray, "2 n"], byte: Int[np.ndarray, "n"]) -> Int[np.ndarray, "2 n"]:
     """With one more byte of a head. The 1 makes a text differ from itself with zero bytes before it."""
     return np.stack([before[0], before[1] + byte + 1]) * FACTOR & BITS
+
+
+def inverse(factor: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
+    """Of odd numbers, in 32 bits. Each is its own in the low 3 bits, and each round doubles those."""
+    result = factor
+    for _ in range(4):
+        result = result * (2 - factor * result) & BITS
+    return result

@@ -210,7 +210,7 @@ class _Table:
             row[: len(own)] = np.array(own, np.int64).reshape(-1, 4) - [1, 0, 0, 0]
         return HostItems(
             program=program.take(self.kept),
-            tail=tail.take(self.kept),
+            tail=tail.take(self._then),
             steps=steps.reshape(len(steps), -1).astype(np.int32),
             token_hash=node_hashes(vocabulary).T[vocabulary._trie.end_node].astype(np.int32),
             item_bounds=np.array([capacity, machine.detour, has_whole_tokens]),

@@ -11,11 +11,10 @@ from jfsm.automata import DEAD, ENDED
 from jfsm.automata.core.numbering import Numbering
 from jfsm.grammars import NO_STATE
 from jfsm.grammars.machine.pushdown import Call, Exit, Record, Update
-from jfsm.tokens.host_frames import ENDS_ARRAY, ENDS_ITEM
+from jfsm.tokens.host_frames import ENDS_ARRAY, ENDS_ITEM, HEAD
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 
 POPPED = ENDED  # in place of a state, once a token has left the frame that it began in
-WHOLE = 0  # in place of a factor: the device hashes the whole token, and tests the item's number itself
 
 ItemStep = tuple[
     int, int, int, int
@@ -75,7 +74,8 @@ class Outcomes:
             state: A plain one.
             progress: The number of a `Progress`.
             spent: What has been taken from the top frame's counter since then.
-            factor: With `term`, what the bytes since the last `Record` do to an item's number.
+            factor: With `term`, what the bytes since the last `Record` do to an item's number. If it is
+                negative, the device first hashes the whole token.
             term: See `factor`.
         """
         effect, frames, _ = self.progress.key[progress]
@@ -83,8 +83,9 @@ class Outcomes:
             effect, frames = _paid(effect, frames, spent + self._need[state])
             if frames and frames[-1].budget < 0:
                 return DEAD
-        if self._machine.has_items and factor != WHOLE and self._machine.is_item[state]:
-            effect = effect._replace(steps=(*effect.steps, (factor, term, int(self._machine.tail[state]), 0)))
+        if self._machine.has_items and self._machine.is_item[state]:
+            step = abs(factor), term, HEAD if factor < 0 else int(self._machine.tail[state]), 0
+            effect = effect._replace(steps=(*effect.steps, step))
         for frame in reversed(frames):
             state = self._state(self.pushes, (self.frames[frame._replace(items=())], state))
         return self.after(effect, state)

@@ -19,7 +19,7 @@ from jfsm.tokens.lowering.rests import Forest, byte_shares, forest_of
 from jfsm.tokens.lowering.walk import Walk, Walked
 from jfsm.tokens.vocabulary import Vocabulary
 
-_WIDE = 3000  # A state from which about this many tokens stay alive for three bytes goes by classes.
+_WIDE = 0.025  # A state from which this share of the tokens stay alive for three bytes goes by classes.
 _MOST_SHARED_MOVES = 1 << 19  # that the regions of a part may have for the sake of the narrow states' classes
 _MOST_IN_A_PART = 16  # regions, whose classes may multiply
 _JSON_CLOSERS = b'"]}'
@@ -102,8 +102,11 @@ def _regions(machine: ByteMachine, vocabulary: Vocabulary) -> list[Copies]:
         for region in regions_of_piece(piece, vocabulary)
     ]
     found.sort(key=lambda each: (-len(each.region.source), each.region.key))
-    if len(wide := _is_wide(machine, vocabulary)[: machine.own_states].nonzero()[0]):
-        is_stop = machine.is_action | machine.is_item if machine.has_items else machine.is_action
+    is_stop = machine.is_action
+    if machine.has_items:  # Only the walk numbers the first byte of an item.
+        is_stop = is_stop.copy()
+        is_stop[machine.dfa.source[machine.is_item[machine.dfa.target]]] = True
+    if len(wide := (_is_wide(machine, vocabulary) & ~is_stop)[: machine.own_states].nonzero()[0]):
         own = regions(
             machine.dfa, wide, is_stop, vocabulary, need=machine.need if machine.has_counters else None
         )
@@ -118,9 +121,7 @@ def _is_wide(machine: ByteMachine, vocabulary: Vocabulary) -> Bool[np.ndarray, "
     for shares in later, later, first:
         share = shares[1:].take(dfa.high) - shares.take(dfa.low)
         alive = np.bincount(dfa.source, share * alive.take(dfa.target), machine.states)
-    if machine.has_items:  # A region would not number the first byte of an item.
-        alive[dfa.source[machine.is_item[dfa.target]]] = 0
-    return alive * len(vocabulary) > _WIDE
+    return alive > _WIDE
 
 
 def _shared_parts(

@@ -18,8 +18,8 @@ from jfsm.tokens.lowering.byte_machine import ByteMachine
 from jfsm.tokens.lowering.byte_table import byte_steps
 from jfsm.tokens.lowering.classes import ranges
 from jfsm.tokens.lowering.graphs import distinct_columns
-from jfsm.tokens.lowering.items import NAMED, node_hashes
-from jfsm.tokens.lowering.outcomes import POPPED, WHOLE, Outcomes
+from jfsm.tokens.lowering.items import BITS, NAMED, inverse, node_hashes
+from jfsm.tokens.lowering.outcomes import POPPED, Outcomes
 from jfsm.tokens.lowering.rests import NO_TEXT, Forest
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -45,6 +45,7 @@ class Walk:
         self._machine, self._outcomes, self._forest, self._vocabulary = machine, outcomes, forest, vocabulary
         self._rows = TERM + 1 if machine.has_items else SPENT + 1
         self._frontier: list[Int[np.ndarray, "rows n"]] = []
+        self._head_groups: list[int] = []
         self._named: list[tuple[int, int, int]] = []
         self._first_edge = machine.dfa.source.searchsorted(np.arange(machine.states + 1))
 
@@ -76,6 +77,7 @@ class Walk:
         ):  # The byte that follows an item is not a part of it.
             head = np.where(machine.is_item[stop], node, self._vocabulary._trie.parent[node])
             columns[FACTOR:] = node_hashes(self._vocabulary)[:, head]
+            self._head_groups += np.unique(group).tolist()
         self._frontier.append(columns)
 
     def take_named(
@@ -186,15 +188,19 @@ class Walk:
         return columns
 
     def _mark_whole_tokens(self, ended: Int[np.ndarray, "rows n"]) -> bool:
-        """Marks the tokens that lie wholly in the head of an item and end it, if there are many."""
-        machine, hashes = self._machine, node_hashes(self._vocabulary)
-        is_whole = (
-            (ended[GROUP] >= machine.states) & (ended[PROGRESS] == 0) & (machine.tail[ended[STATE]] > 0)
-        )
-        is_whole &= (hashes.take(ended[NODE], axis=1, mode="clip") == ended[FACTOR:]).all(axis=0)
-        if is_many := np.count_nonzero(is_whole) > _MOST_WHOLE_TOKENS:
-            ended[FACTOR:, is_whole] = WHOLE
-        return bool(is_many)
+        """Restates the steps of the tokens that go from the head of an item into its tail, if there are many.
+
+        Such a step becomes the hash of the whole token, and then a step that depends only on its bytes in the
+        tail.
+        """
+        in_heads = np.isin(ended[GROUP], self._head_groups) & (ended[PROGRESS] == 0)
+        at = (in_heads & (self._machine.tail[ended[STATE]] > 0)).nonzero()[0]
+        if len(at) <= _MOST_WHOLE_TOKENS:
+            return False
+        whole = node_hashes(self._vocabulary).take(ended[NODE, at], axis=1)
+        factor = ended[FACTOR, at] * inverse(whole[0]) & BITS
+        ended[FACTOR, at], ended[TERM, at] = -factor, ended[TERM, at] - whole[1] * factor & BITS
+        return True
 
     def _pops_in_rests(
         self, ended: Int[np.ndarray, "n"], popped: Int[np.ndarray, "m"]

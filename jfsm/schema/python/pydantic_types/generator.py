@@ -57,6 +57,7 @@ _SCALARS: dict[str, tuple[Callable[[Core, Core], Schema], str]] = {
 _NO_RULES = ("type", "ref", "metadata", "serialization", "strict")
 _LATE_KEYS = (*numbers.BOUNDS, "multiple_of", "max_digits", "decimal_places")
 _LENGTHS = {"min_length": ("minLength", "minItems"), "max_length": ("maxLength", "maxItems")}
+_DISTINCT = {"any", "bool", "int", "float", "str", "literal", "enum", "uuid", "date"}  # in a set
 _SCALAR_TYPES = {"type": ["string", "number", "boolean", "null"]}
 
 
@@ -311,10 +312,14 @@ class _Exact(_Readable):
         )
 
     def set_schema(self, schema: Any) -> Schema:
-        array = super().set_schema(schema)
-        if array.get("minItems", 0) <= 1:  # parsing drops repeated items, which then does no harm
+        array, item = super().set_schema(schema), schema.get("items_schema", {"type": "any"})
+        # Only scalars can be kept distinct. Parsing drops other repeats, which does no harm without a least
+        # size.
+        if (
+            self.cores.get(item.get("schema_ref"), item)["type"] not in _DISTINCT
+            and array.get("minItems", 0) <= 1
+        ):
             del array["uniqueItems"]
-        item = schema.get("items_schema", {"type": "any"})
         if item["type"] == "any":
             return narrowed(array, {"items": _SCALAR_TYPES})
         return (
