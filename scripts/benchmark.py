@@ -44,6 +44,7 @@ SECTIONS = [
     "long_prompts",
     "overheads",
     "boundaries",
+    "optional_fields",
     *NEEDS,
 ]
 

@@ -11,7 +11,6 @@ import collections
 import dataclasses
 import gzip
 import json
-import math
 import re
 import signal
 import sys
@@ -76,13 +75,7 @@ def check(case: dict[str, Any], speller: Speller | None, arguments: argparse.Nam
     table, start = None, time.perf_counter()
     signal.setitimer(signal.ITIMER_REAL, arguments.timeout)
     try:
-        depth = math.inf if arguments.any_depth else None
-        automaton = jfsm.json_schema(
-            case["schema"],
-            additional_properties=arguments.additional_properties,
-            max_depth=depth,
-            max_free_depth=depth,
-        )
+        automaton = jfsm.json_schema(case["schema"], additional_properties=arguments.additional_properties)
         if speller:
             table = jax.block_until_ready(jfsm.compile(automaton, speller.vocabulary))
     except jfsm.Error as error:
@@ -130,7 +123,6 @@ def main() -> int:
     )
     parser.add_argument("file")
     parser.add_argument("--additional-properties", action="store_true")
-    parser.add_argument("--any-depth", action="store_true", help="make both bounds on nesting math.inf")
     parser.add_argument("--ids", default="", help="only ids in which this pattern is found")
     parser.add_argument("--skip", type=int, default=0, help="leave out this many schemas at the start")
     parser.add_argument("--limit", type=int, help="stop after this many schemas")

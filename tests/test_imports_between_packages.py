@@ -15,7 +15,7 @@ BELOW = {
     "grammars": {"automata"},
     "schema": {"automata", "grammars"},
     "tokens": {"automata", "grammars"},
-    "tools": {"automata", "schema", "tokens"},
+    "tools": {"automata", "grammars", "schema", "tokens"},
     "matchers": {"automata", "tokens"},
     "processors": {"tokens"},
     "models": {"tokens", "processors"},

@@ -81,12 +81,10 @@ class _Place(NamedTuple):
 class Frames:
     """A stack that it is given may have more room than its own."""
 
-    by_state: Int[
-        Array, "states 4+2*exits"
-    ]  # `exit`, `rest`, `frame`, `inner`, `exit_tokens` and `exit_levels`
-    by_frame: Int[
-        Array, "frames width"
-    ]  # as on the stack, with the state of each return in place of its distance
+    # `exit`, `rest`, `frame`, `inner`, `exit_tokens` and `exit_levels`.
+    by_state: Int[Array, "states 4+2*exits"]
+    # As on the stack, with the state of each return in place of its distance.
+    by_frame: Int[Array, "frames width"]
     resumes: Int[Array, "returns rests"]
     sizes: Int[Array, "6"]  # `bounds`, and the frames, returns and rests without padding
     registers: Registers | None

@@ -33,9 +33,8 @@ class _Run(NamedTuple):
     is_allowed: Bool[Array, "batch n"]
     length: Int[Array, "batch n"]
     number: Int[Array, "batch n"]
-    added: list[
-        tuple[Int[Array, "batch n"], Int[Array, "batch n"]]
-    ]  # each item's number, and its place or -1
+    # Each item's number, and its place or -1.
+    added: list[tuple[Int[Array, "batch n"], Int[Array, "batch n"]]]
 
 
 @jax.tree_util.register_dataclass

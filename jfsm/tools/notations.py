@@ -35,9 +35,8 @@ def words_of(form: Arguments, is_nested: bool) -> dict[str, str]:
     """By their spelling. Where strings have no quotes, a second spelling would be taken from them."""
     words = dict(zip(JSON_WORDS if is_nested else form.words, JSON_WORDS, strict=True))
     if form.nested != "json" and (is_nested or form.quote):
-        own = dict(
-            zip(form.words, JSON_WORDS, strict=True)
-        )  # Items that must differ take the first spelling.
+        # Items that must differ take the first spelling.
+        own = dict(zip(form.words, JSON_WORDS, strict=True))
         words = own | dict(zip(JSON_WORDS + PYTHON_WORDS, JSON_WORDS * 2, strict=True)) | words
     return words
 

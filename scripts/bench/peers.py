@@ -6,22 +6,27 @@ from typing import Any
 
 import jfsm
 from jfsm.automata import automaton
+from jfsm.automata.core import cache
 from jfsm.grammars import reading
 from jfsm.schema import build
-from jfsm.schema.languages import cache, formats
+from jfsm.schema.languages import formats
 from jfsm.tokens import compiler
+from jfsm.tokens.lowering import regions
 from jfsm.tools import turn
 
 
-def clear_caches() -> None:
+def clear_caches(pieces: bool = False) -> None:
+    """The `pieces` are JSON's strings, numbers, formats and patterns, which all schemas share."""
     compiler.cache.clear()
-    automaton._cached_regex.cache_clear()
-    build._automaton.cache_clear()
-    build._grammar.cache_clear()
+    build._constraint.cache_clear()
+    build._documents.cache_clear()
     reading._gbnf.cache_clear()
-    formats._language.cache_clear()
-    cache.clear_cache()
     turn._frame.cache_clear()
+    automaton._cached_regex.cache_clear()
+    if pieces:
+        formats._language.cache_clear()
+        cache.clear_cache()
+        regions.cache.clear()
 
 
 @functools.cache

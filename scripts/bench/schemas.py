@@ -1,4 +1,4 @@
-"""From a JSON Schema to tables on the device, on 131,072 tokens, with default options and caches cleared."""
+"""From a JSON Schema to tables on the device, on 131,072 tokens, with default options and no table cached."""
 
 import contextlib
 import functools
@@ -15,9 +15,14 @@ from bench.timing import Comparison, compare, compilations, timer
 OUTLINES_SAMPLE = 15  # it takes about a second a schema
 
 
-def compile_afresh(schema: Any) -> jfsm.TokenFSM:
-    peers.clear_caches()
-    return jfsm.compile(jfsm.json_schema(schema), subjects.tekken())
+def compile_afresh(schema: Any, pieces: bool = False, **options: Any) -> jfsm.TokenFSM:
+    peers.clear_caches(pieces)
+    return jfsm.compile(jfsm.json_schema(schema, **options), subjects.tekken())
+
+
+def record(types: list[Any], required: int) -> dict[str, Any]:
+    keys = [f"field_{index}" for index in range(len(types))]
+    return {"type": "object", "properties": dict(zip(keys, types, strict=True)), "required": keys[:required]}
 
 
 def run(rounds: int, cases: dict[str, Any]) -> Iterator[Comparison]:
@@ -25,16 +30,28 @@ def run(rounds: int, cases: dict[str, Any]) -> Iterator[Comparison]:
     yield from function_calls(calls)
     yield loop_compilations(calls[:50])
 
-    strings = {f"field_{index}": {"type": "string", "maxLength": 200} for index in range(10)}
-    schema = {"type": "object", "properties": strings, "required": list(strings)}
-    title = f"Ten strings of maxLength 200, a table of {compile_afresh(schema).nbytes / 1e6:.1f} MB"
-    yield compare(title, "ms", {"jfsm": timer(functools.partial(compile_afresh, schema))}, rounds, warm=False)
+    text, count = {"type": "string"}, {"type": "integer"}
+    ten = {
+        "without": record([text] * 10, 10),
+        "with maxLength 200": record([text | {"maxLength": 200}] * 10, 10),
+    }
+    megabytes = " and ".join(f"{compile_afresh(schema).nbytes / 1e6:.1f}" for schema in ten.values())
+    sides = {name: timer(functools.partial(compile_afresh, schema)) for name, schema in ten.items()}
+    yield compare(f"Ten strings, in tables of {megabytes} MB", "ms", sides, 4 * rounds)
 
-    sides = {}
-    for count in (20, 50, 100, 200):
-        types = {f"field_{index}": {"type": ("string", "integer")[index % 2]} for index in range(count)}
-        sides[str(count)] = timer(functools.partial(compile_afresh, {"type": "object", "properties": types}))
-    yield compare("Optional properties", "ms", sides, rounds, warm=False)
+    wide, orders = record([text, count] * 32, 32), ("declared", "required", "any")
+    sides = {order: timer(functools.partial(compile_afresh, wide, key_order=order)) for order in orders}
+    yield compare("64 keys, of which half are required", "ms", sides, 4 * rounds)
+
+    sizes = 20, 200, 2000
+    sides = {
+        str(size): timer(functools.partial(compile_afresh, record([text, count] * (size // 2), 0)))
+        for size in sizes
+    }
+    yield compare("Optional properties", "ms", sides, rounds)
+
+    first = timer(functools.partial(compile_afresh, calls[0], pieces=True))
+    yield compare("The first function call for a vocabulary", "ms", {"jfsm": first}, rounds)
 
 
 def function_calls(schemas: list[Any]) -> Iterator[Comparison]:

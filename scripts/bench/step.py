@@ -54,8 +54,20 @@ def run(rounds: int) -> Iterator[Comparison]:
     for batch in (1, 16, 64):
         sides = free_and_constrained(subjects.smollm(), [subjects.PROMPT] * batch, steps=3)
         yield compare(f"One step of SmolLM2, batch {batch}", "ms", sides, 12 * rounds)
-    tiny = subjects.random_params(
-        {**subjects.TINY, "hidden_size": 16, "intermediate_size": 16}, subjects.tekken()
-    )
+    vocabulary = subjects.tekken()
+    params = subjects.random_params({**subjects.SMOLLM_SHAPE, "vocab_size": len(vocabulary)}, vocabulary)
+    schemas = {
+        "no stack": subjects.CONTACT,
+        "counters and keys": subjects.ORDER,
+        "any JSON": {"type": "array", "minItems": 8},
+        "distinct items": subjects.TAGS,
+    }
+    constraints = {"free": None} | {name: jfsm.json_schema(schema) for name, schema in schemas.items()}
+    for batch in 1, 16:
+        sides = {name: loop_timer(params, fsm, [[1000]] * batch, 3) for name, fsm in constraints.items()}
+        yield compare(
+            f"One step at SmolLM2's shape with 131,072 tokens, batch {batch}", "ms", sides, 12 * rounds
+        )
+    tiny = subjects.random_params({**subjects.TINY, "hidden_size": 16, "intermediate_size": 16}, vocabulary)
     sides = free_and_constrained(tiny, [[1]] * 16, steps=9, scale=1e6 / 16)
     yield compare("One step of a 16-wide model, 131,072 tokens, batch 16", "µs a row", sides, 12 * rounds)

@@ -1,4 +1,4 @@
-"""From tools to tables on the device, on 131,072 tokens with caches cleared, and what they add to a step."""
+"""From tools to tables on the device, on 131,072 tokens with no table cached, and what they add to a step."""
 
 import functools
 import json
@@ -33,7 +33,7 @@ def structural_tag(tools: list[dict[str, Any]]) -> str:
 
 def has_calls(schema: Any) -> bool:
     """A few of the schemas contradict themselves."""
-    return jfsm.json_schema(schema) != jfsm.regex("(?!)")
+    return "no text" not in jfsm.json_schema(schema).explain("")
 
 
 def run(rounds: int, cases: dict[str, Any]) -> Iterator[Comparison]:

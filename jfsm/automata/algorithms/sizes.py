@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from jfsm.automata.core.dfa import DFA
 
-Edges = Sequence[
-    Sequence[tuple[int, int]]
-]  # for each state and edge: how many symbols it has, and its target
+# For each state and edge: how many symbols it has, and its target.
+Edges = Sequence[Sequence[tuple[int, int]]]
 
 
 def edges_of(dfa: DFA) -> Edges:

@@ -62,9 +62,8 @@ class Notation:
     array: Brackets
     object: Brackets
     strings: tuple[Quoting, ...] = (JSON_STRING,)  # If they have no opener, their closer ends every value.
-    words: tuple[tuple[str, str], ...] = tuple(
-        (word, word) for word in ("true", "false", "null")
-    )  # to JSON's
+    # To JSON's.
+    words: tuple[tuple[str, str], ...] = tuple((word, word) for word in ("true", "false", "null"))
     inside: "Notation | None" = None  # that of the entries of its arrays and objects, if it is another
     symbols: tuple[tuple[str, int], ...] = ()
 

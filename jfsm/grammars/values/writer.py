@@ -72,9 +72,8 @@ class _Box:
     start: int = NO_STATE
     frame: Call = _NO_REGISTERS
     exits: dict[Threads, int] = dataclasses.field(default_factory=dict)
-    callers: list[tuple[dict[int, Call], Then]] = dataclasses.field(
-        default_factory=list
-    )  # the calls, and what follows
+    # The calls, and what follows.
+    callers: list[tuple[dict[int, Call], Then]] = dataclasses.field(default_factory=list)
 
 
 class _Writer:

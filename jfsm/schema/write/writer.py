@@ -47,9 +47,8 @@ class Writer:
         self.parts = Parts()
         self._solver, self._options, self._budget = solver, options, solver.budget
         self._values: dict[tuple[Demands | Value, Nesting], Value] = {}  # under a value: its containers alone
-        self._alike: dict[
-            Any, Any
-        ] = {}  # Equal parts of a union need no telling apart, so they are one object.
+        # Equal parts of a union need no telling apart, so they are one object.
+        self._alike: dict[Any, Any] = {}
         self._waiting: list[tuple[Value, Case, Nesting, bool]] = []
         self._lacking: list[Value] = []  # those from which an omission or a bound on nesting has taken texts
         self._declared: list[tuple[ObjectForm | None, list[SchemaNode], Demands, Value]] = []

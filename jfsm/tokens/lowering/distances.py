@@ -31,9 +31,8 @@ _NO_KEY, _UNSURE = -1, -2
 # the object, and they ask for the levels of the stack that it takes.
 _TRACE = 1e-9
 
-Edges = tuple[
-    Int[np.ndarray, "edges"], Int[np.ndarray, "edges"], Float[np.ndarray, "edges"]
-]  # with their weights
+# With their weights.
+Edges = tuple[Int[np.ndarray, "edges"], Int[np.ndarray, "edges"], Float[np.ndarray, "edges"]]
 
 
 def key_words(sets: Iterable[int], words: int) -> UInt8[np.ndarray, "sets bytes"]:
@@ -104,9 +103,8 @@ class Measurer:
     def measure(self, source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"]) -> Distances:
         edges = [*self._of_moves(source, target), *self._of_items(), *self._of_goals()]
         is_usable = np.ones(self.states, bool)
-        while (
-            True
-        ):  # A push counts on the first plan that its keys allow, which the vocabulary may not spell.
+        # A push counts on the first plan that its keys allow, which the vocabulary may not spell.
+        while True:
             routes = self._routes(is_usable)
             distances = self._shortest(edges, *routes)
             is_usable = distances.tokens.min(axis=1) < FAR

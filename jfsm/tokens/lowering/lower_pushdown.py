@@ -100,9 +100,8 @@ class _Table:
         is_kept = is_used & is_live.take(then)
         is_kept[: START + 1] = True
         self.kept = is_kept.nonzero()[0]
-        self._then = then.take(
-            self.kept
-        )  # A state with an effect has all else from the one that it goes on to.
+        # A state with an effect has all else from the one that it goes on to.
+        self._then = then.take(self.kept)
         self.new = np.zeros(measurer.states, index_dtype(len(self.kept)))
         self.new[self.kept] = np.arange(len(self.kept))
         self._tokens, self._levels = (

@@ -16,9 +16,8 @@ from jfsm.tokens.lowering.byte_machine import ByteMachine
 
 POPPED = ENDED  # in place of a state, once a token has left the frame that it began in
 
-ItemStep = tuple[
-    int, int, int, int
-]  # a factor, a term, the numbers from there on that must not all be taken, an end
+# A factor, a term, the numbers from there on that must not all be taken, an end.
+ItemStep = tuple[int, int, int, int]
 
 
 class Effect(NamedTuple):

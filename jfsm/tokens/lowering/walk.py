@@ -72,9 +72,8 @@ class Walk:
         columns, machine = self._columns(origin), self._machine
         columns[GROUP], columns[NODE], columns[STATE] = group, node, stop
         columns[SPENT] += cost
-        if (
-            machine.has_items and machine.is_item[origin].any()
-        ):  # The byte that follows an item is not a part of it.
+        # The byte that follows an item is not a part of it.
+        if machine.has_items and machine.is_item[origin].any():
             head = np.where(machine.is_item[stop], node, self._vocabulary._trie.parent[node])
             columns[FACTOR:] = node_hashes(self._vocabulary)[:, head]
             self._head_groups += np.unique(group).tolist()
@@ -104,7 +103,12 @@ class Walk:
         text, state = forest.text.take(columns[NODE]), columns[STATE]
         ended = columns.take(at := ((text != NO_TEXT) & (state > POPPED)).nonzero()[0], axis=1)
         has_whole_tokens = self._machine.has_items and self._mark_whole_tokens(ended)
-        text, target = text.take(at), _each_distinct(ended[STATE:], self._outcomes.outcome)
+        text, target = text.take(at), ended[STATE].copy()
+        has_effect = ended[PROGRESS] | ended[SPENT] != 0
+        if self._machine.has_counters or self._machine.has_items:
+            has_effect |= (self._machine.need.take(target) > 0) | self._machine.is_item.take(target)
+        at = has_effect.nonzero()[0]
+        target[at] = _each_distinct(ended[STATE:].take(at, axis=1), self._outcomes.outcome)
         popped = columns.take((state == POPPED).nonzero()[0], axis=1)
 
         pops = self._pops_in_rests(text.compress(target != DEAD), popped[NODE])
