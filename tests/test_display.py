@@ -53,10 +53,12 @@ def test_states_do_not_overlap(fsm):
 
 
 def test_a_large_automaton_gives_a_summary_without_being_minimised(monkeypatch):
-    fsm = jfsm.json_schema({"type": "string", "minLength": 2, "maxLength": 321})
+    fsm = jfsm.from_gbnf('root ::= "a"{2,400}')
+    counted = jfsm.json_schema({"type": "string", "maxLength": 9000})
+    assert re.fullmatch(r"Automaton\([0-9]+ states, 1 frames\)", shown(counted)["text/plain"])
     monkeypatch.setattr(automaton, "minimized", None)
     (summary,) = shown(fsm).values()
-    assert re.fullmatch(r"""Automaton\(up to [0-9,]+ states, such as '"aa"'\)""", summary)
+    assert re.fullmatch(r"""Automaton\(up to [0-9,]+ states, such as 'aa'\)""", summary)
     assert shown(jfsm.regex("[0-9]{40}")) == {"text/plain": f"Automaton(41 states, such as '{'0' * 40}')"}
     assert shown(jfsm.regex("a") & jfsm.regex("b")) == {"text/plain": "Automaton(no text)"}
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import secrets
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from jfsm._errors import LimitError, UnsupportedError
@@ -31,7 +31,7 @@ from jfsm.automata.display.explaining import explain, is_match
 from jfsm.grammars.machine.depths import pushdown_for
 from jfsm.grammars.machine.earley import Earley
 from jfsm.grammars.machine.pushdown import Pushdown
-from jfsm.grammars.machine.running import CarefulRunner, Runner
+from jfsm.grammars.machine.running import CarefulRunner, Runner, some_texts
 from jfsm.grammars.machine.unrolling import as_network, unrolled
 from jfsm.grammars.rules.network import Network, joined, of_dfa
 from jfsm.grammars.values.forms import Value
@@ -61,6 +61,7 @@ class Grammar(NotRegular):
     _bounds: tuple[str, ...]  # how the pushdown allows less than the network
     _max_depth: int | None
     _holes: Mapping[int, Hole] = dataclasses.field(default_factory=dict)  # by their symbols in the network
+    _omissions: tuple[str, ...] = ()  # what the pushdown leaves out of their values
 
     def accepts(self, text: Text) -> bool:
         """Whether the whole of `text` is in the grammar, however deep it nests.
@@ -126,8 +127,8 @@ class Grammar(NotRegular):
             return NotImplemented
         if not self._holes:
             return self is other
-        if (theirs := pushdown_of(other)) and theirs.fingerprint == self._pushdown.fingerprint:
-            return True
+        if (is_equal := _compared(self, other)) is not None:
+            return is_equal
         raise UnsupportedError("`==` compares the texts of automata, and this is a Grammar." + self._advice)
 
     def __hash__(self) -> int:
@@ -163,16 +164,9 @@ class FoldedAutomaton(Automaton):
     @functools.cached_property
     def _built(self) -> DFA:  # type: ignore[override]
         if self._grammar._advice:
-            self._grammar._refuse()
-        try:
-            with showing_progress("unrolling a schema"), collector_paused():
-                return unrolled(self._grammar._pushdown, Budget())
-        except LimitError as error:
-            error.args = (
-                "This operation unrolls the schema's bounds and orders of keys into states. Give "
-                f'`key_order="declared"`, or a lower `max_length=`, `max_items=` or `max_depth=`. {error}',
-            )
-            raise
+            raise UnsupportedError(f"This operation takes a regular language.{self._grammar._advice}")
+        with _unrolling(), showing_progress("unrolling a schema"), collector_paused():
+            return unrolled(self._grammar._pushdown, Budget())
 
     def accepts(self, text: Text) -> bool:
         return self._grammar._accepts(self._symbols("accepts", text))
@@ -196,10 +190,8 @@ class FoldedAutomaton(Automaton):
         return _join([other, self], _concat)
 
     def __eq__(self, other: object) -> bool:
-        theirs = pushdown_of(other)
-        return bool(theirs and theirs.fingerprint == self._grammar._pushdown.fingerprint) or super().__eq__(
-            other
-        )
+        is_equal = _compared(self, other) if isinstance(other, Automaton) else None
+        return super().__eq__(other) if is_equal is None else is_equal
 
     def __hash__(self) -> int:
         """A static argument of `jax.jit` is hashed, and that must not fail for a large schema."""
@@ -222,6 +214,30 @@ class FoldedAutomaton(Automaton):
                 else Automaton(unrolled(self._grammar._pushdown, Budget(_QUICK_WORK)))
             )
         return None
+
+
+@contextlib.contextmanager
+def _unrolling() -> Iterator[None]:
+    try:
+        yield
+    except LimitError as error:
+        error.args = (
+            "This operation unrolls a schema's bounds, orders of keys and distinct items into states. Give "
+            '`key_order="declared"`, a lower `max_length=` or `max_depth=`, or for `uniqueItems`, '
+            f"`max_items=1`. {error}",
+        )
+        raise
+
+
+def _compared(left: "Automaton | Grammar", right: "Automaton | Grammar") -> bool | None:
+    """Whether two constraints have the same texts, if they are built alike or some short text tells."""
+    pushdowns = pushdown_of(left), pushdown_of(right)
+    if len({each and each.fingerprint for each in pushdowns}) == 1:
+        return True
+    for pushdown, other in zip(pushdowns, (right, left), strict=True):
+        if pushdown and not pushdown.specials and not all(map(other.accepts, some_texts(pushdown))):
+            return False
+    return None
 
 
 def _size(pushdown: Pushdown) -> str:
@@ -263,7 +279,7 @@ def new_hole() -> int:
 def around_values(outline: DFA, holes: Mapping[int, Hole], budget: Budget) -> tuple[Grammar, list[str]]:
     """The texts of `outline` with a value for each hole, and what the caller is to be warned of."""
     pushdown, notices = filled(Pushdown(outline), holes, budget) if holes else (Pushdown(outline), [])
-    return Grammar(of_dfa(outline), pushdown, (), None, holes), notices
+    return Grammar(of_dfa(outline), pushdown, (), None, holes, tuple(notices)), notices
 
 
 def of_value(
@@ -310,19 +326,24 @@ def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) ->
         return build(joined(networks, join, budget), depth, budget)
 
     with showing_progress("building a grammar"):
-        grammar, notices = built(lambda each: each._network)
+        (grammar, notices), omissions = built(lambda each: each._network), list[str]()
         try:
             if holes:
-                pushdown, _ = filled(grammar._pushdown, holes, budget)
-                grammar = dataclasses.replace(grammar, _pushdown=pushdown, _holes=holes)
+                pushdown, omissions = filled(grammar._pushdown, holes, budget)
+                grammar = dataclasses.replace(
+                    grammar, _pushdown=pushdown, _holes=holes, _omissions=tuple(omissions)
+                )
         except Overlap:  # A value cannot have a frame of its own if the text may also be no value.
             if is_regular:
                 return Automaton(
                     determinize(join(*(to_dfa(to_automaton(each)) for each in operands)), budget)
                 )
-            grammar, notices = built(
-                lambda each: as_network(each._pushdown, budget) if each._holes else each._network
-            )
+            with _unrolling():
+                grammar, notices = built(
+                    lambda each: as_network(each._pushdown, budget) if each._holes else each._network
+                )
+    if new := [each for each in omissions if not any(each in operand._omissions for operand in grammars)]:
+        warnings.warn(f"The join leaves out some texts of its operands. {' '.join(new)}", stacklevel=3)
     if not set(grammar._bounds) <= {bound for each in grammars for bound in each._bounds}:
         warnings.warn(*notices, stacklevel=3)  # type: ignore[call-overload]
     return FoldedAutomaton(grammar) if is_regular else grammar

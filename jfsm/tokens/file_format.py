@@ -270,14 +270,22 @@ def _broken_registers(frames: HostFrames) -> str | None:
 def _broken_items(frames: HostFrames, table: HostTable) -> str | None:
     if not (own := frames.items):
         return None
-    shapes = own.program.shape, own.tail.shape, own.token_hash.shape, own.item_bounds.shape, own.steps.ndim
-    if shapes != ((table.states,), (table.states,), (table.token_class.shape[1], 2), (3,), 2) or (
+    shapes = (
+        own.program.shape,
+        own.tail.shape,
+        own.detour.shape,
+        own.token_hash.shape,
+        own.item_bounds.shape,
+        own.steps.ndim,
+    )
+    if shapes != (*[(table.states,)] * 3, (table.token_class.shape[1], 2), (2,), 2) or (
         not own.steps.size or own.steps.shape[1] % 4
     ):
         return "the items' shapes do not fit together"
     ranges = {
         "a program": (own.program, 0, len(own.steps)),
         "a tail": (np.append(own.tail, own.steps[:, 2::4]), HEAD, _MAX_ITEMS),
+        "a detour": (own.detour, 0, _MAX_ITEMS),
         "the end of a step": (own.steps[:, 3::4], 0, ENDS_ARRAY + 1),
         "a bound on items": (
             np.append(own.item_bounds, [own.item_bounds[0] - 1, own.steps.shape[1]]),

@@ -200,8 +200,8 @@ class Frames:
         depth, distance = jnp.where(is_live, at.depth[:, 0], 0), jnp.where(is_live, distance, FAR)
         return jnp.where(is_live, at.state[:, 0], DEAD), Stack(depth, distance, frames, items)
 
-    def distance(self, stack: Stack) -> Int[Array, "*batch"]:
-        reserve = self.items.reserve(stack.items.length) if self.items and stack.items else 0
+    def distance(self, states: Int[Array, "*batch"], stack: Stack) -> Int[Array, "*batch"]:
+        reserve = stack.items.length * self.items.detour[states] if self.items and stack.items else 0
         return jnp.where(stack.distance < FAR, stack.distance + reserve, UNREACHABLE)
 
     @property

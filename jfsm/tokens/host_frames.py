@@ -56,10 +56,11 @@ class HostItems:
 
     program: Int[np.ndarray, "states"]
     tail: Int[np.ndarray, "states"]
+    detour: Int[np.ndarray, "states"]  # the tokens that each earlier item may add to a distance
     steps: Int[np.ndarray, "programs 4*steps"]  # Program 0 changes nothing.
     token_hash: Int[np.ndarray, "vocab 2"]  # a factor and a term
-    # The most items; the tokens that each earlier item may add to a distance; and 1 if such a test can fail.
-    item_bounds: Int[np.ndarray, "3"]
+    # The most items, and 1 if such a test can fail.
+    item_bounds: Int[np.ndarray, "2"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,14 +162,15 @@ def _joined_registers(frames: Sequence[HostFrames], states: list[int]) -> HostRe
 
 def _joined_items(frames: Sequence[HostFrames]) -> HostItems:
     token_hash = next(each.items.token_hash for each in frames if each.items)
-    nothing, bounds = np.zeros((1, 4), np.int32), np.zeros(3, np.int32)
+    nothing, bounds = np.zeros((1, 4), np.int32), np.zeros(2, np.int32)
     parts = [
-        each.items or HostItems(0 * each.frame, 0 * each.frame, nothing, token_hash, bounds)
+        each.items or HostItems(0 * each.frame, 0 * each.frame, 0 * each.frame, nothing, token_hash, bounds)
         for each in frames
     ]
     return HostItems(
         program=_joined(parts, "program", START, [len(part.steps) - 1 for part in parts]),
         tail=_joined(parts, "tail", START),
+        detour=_joined(parts, "detour", START),
         steps=_joined(parts, "steps", 1),
         token_hash=token_hash,
         item_bounds=np.max([part.item_bounds for part in parts], axis=0),

@@ -6,7 +6,7 @@ around.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ class Items(NamedTuple):
     earlier: Int[Array, "*batch capacity"]
 
 
-class _Run(NamedTuple):
+class _AfterSteps(NamedTuple):
     """What the steps of some moves lead to."""
 
     is_allowed: Bool[Array, "batch n"]
@@ -42,16 +42,17 @@ class _Run(NamedTuple):
 class ItemRules:
     program: Int[Array, "states"]
     tail: Int[Array, "states"]
+    detour: Int[Array, "states"]
     steps: Int[Array, "programs steps 4"]
     token_hash: Int[Array, "2 vocab"]
-    sizes: Int[Array, "3"]  # the programs and steps without padding, and the tokens to reserve for each item
+    sizes: Int[Array, "2"]  # the programs and steps without padding
     capacity: int = dataclasses.field(metadata={"static": True})
     tests_tokens: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def from_host(cls, host: HostItems, states: int) -> "ItemRules":
         """Gives NumPy leaves."""
-        (capacity, detour, tests_tokens), programs, steps = (
+        (capacity, tests_tokens), programs, steps = (
             host.item_bounds.tolist(),
             len(host.steps),
             host.steps.shape[1] // 4,
@@ -62,26 +63,26 @@ class ItemRules:
         return cls(
             program=padded(host.program, states, np.int32),
             tail=padded(host.tail, states, np.int32),
+            detour=padded(host.detour, states, np.int32),
             steps=padded(rows, round_up(programs, _MIN_PROGRAMS), np.int32),
             token_hash=padded(host.token_hash.T, 2, np.int32),
-            sizes=padded(np.array([programs, steps, detour]), 3, np.int32),
+            sizes=padded(np.array([programs, steps]), 2, np.int32),
             capacity=capacity,
             tests_tokens=bool(tests_tokens),
         )
 
     def to_host(self, states: int) -> HostItems:
         """For NumPy leaves."""
-        programs, steps, detour = self.sizes.tolist()
-        arrays: list = [
-            self.program[:states],
-            self.tail[:states],
-            self.steps[:programs, :steps].reshape(programs, -1),
-        ]
-        return HostItems(*arrays, self.token_hash.T, np.array([self.capacity, detour, self.tests_tokens]))  # type: ignore[call-arg]
-
-    def reserve(self, count: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
-        """What to add to a distance, since each earlier item may stand in the way once."""
-        return count * self.sizes[2]
+        programs, steps = self.sizes.tolist()
+        own: Any = self
+        return HostItems(
+            program=own.program[:states],
+            tail=own.tail[:states],
+            detour=own.detour[:states],
+            steps=own.steps[:programs, :steps].reshape(programs, -1),
+            token_hash=own.token_hash.T,
+            item_bounds=np.array([self.capacity, self.tests_tokens]),
+        )
 
     def mask(
         self,
@@ -107,7 +108,7 @@ class ItemRules:
             allowed &= _is_free(items, hashed * of_tokens(factor + 1) + of_tokens(term), tail)
         if within is None:
             return allowed
-        fits = allowed & of_tokens(distance + self.reserve(run.length) < within[:, None])
+        fits = allowed & of_tokens(distance + run.length * self.detour[states][:, None] < within[:, None])
         # Once a row is down to its reserve, it takes the shortest way that the earlier items leave to this
         # one's end.
         stays = (run.length == items.length[:, None]) & (distance < within[:, None])
@@ -140,7 +141,9 @@ class ItemRules:
         program = self.program[moves[..., 0]]
         return (self.tail[states] == HEAD)[:, None] & ((program == 0) | (self.steps[program, 0, 2] == HEAD))
 
-    def _run(self, items: Items, number: Int[Array, "batch #n"], moves: Int[Array, "batch n 2"]) -> _Run:
+    def _run(
+        self, items: Items, number: Int[Array, "batch #n"], moves: Int[Array, "batch n 2"]
+    ) -> _AfterSteps:
         steps = self.steps[self.program[moves]].reshape(*moves.shape[:2], -1, 4)
         is_allowed = is_same_array = jnp.ones(moves.shape[:2], bool)
         count, added = items.length[:, None], list[tuple[Array, Array]]()
@@ -154,7 +157,7 @@ class ItemRules:
             added.append((number, jnp.where(end == ENDS_ITEM, count, -1)))
             count = jnp.where(end == ENDS_ARRAY, 0, count + (end == ENDS_ITEM))
             number, is_same_array = jnp.where(end > 0, 0, number), is_same_array & (end != ENDS_ARRAY)
-        return _Run(is_allowed, count, number, added)
+        return _AfterSteps(is_allowed, count, number, added)
 
 
 def _is_free(

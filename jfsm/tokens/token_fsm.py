@@ -349,7 +349,7 @@ def _entered(
 @jax.jit
 def _distance(table: TokenFSM, state: State) -> Int[Array, "*batch"]:
     if table._frames and state.stack:
-        return table._frames.distance(state.stack)
+        return table._frames.distance(state.position, state.stack)
     return table._layout.distance[state.position]
 
 

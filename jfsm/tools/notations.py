@@ -27,7 +27,7 @@ def closer_of(form: Arguments) -> tuple[str, str]:
 def quotes_of(form: Arguments, is_nested: bool) -> list[tuple[str, bool]]:
     """The ways to write a string: a quote, and whether a backslash escapes."""
     if is_nested and form.nested != "bare":
-        return [('"', True), ("'", True)][: 1 + (form.nested == "python")]
+        return [("'", True)] * (form.nested == "python") + [('"', True)]
     return [(form.quote, form.escapes), *[('"', True)] * (form.quote == "'")]
 
 

@@ -308,7 +308,7 @@ def test_set_operations_unroll_what_is_small_and_name_the_option_for_the_rest():
     for operation in (
         lambda: endless & small,
         lambda: small & endless,
-        lambda: endless == small,
+        lambda: endless == jfsm.json_schema(TREE, key_order="declared") | endless,
         lambda: endless.fingerprint,
     ):
         with pytest.raises(jfsm.UnsupportedError, match="max_depth="):
@@ -394,3 +394,39 @@ def test_registers_and_items_that_point_nowhere_are_refused(part, tmp_path):
             file_format.write(tmp_path / "table", header, dataclasses.replace(table, frames=frames))
             with pytest.raises(jfsm.Error, match="is damaged"):
                 jfsm.TokenFSM.load(tmp_path / "table")
+
+
+def test_a_row_of_a_stack_keeps_its_own_reserve_for_distinct_items():
+    schemas = array(INTEGER, uniqueItems=True, minItems=3), array({"type": "number"}, uniqueItems=True)
+    stacked = jfsm.stack(map(jfsm.json_schema, schemas), VOCABULARY)
+    assert random_texts(stacked[0]) == random_texts(jfsm.compile(jfsm.json_schema(schemas[0]), VOCABULARY))
+
+
+def test_distinct_items_that_the_vocabulary_cannot_spell_are_refused():
+    vocabulary = jfsm.Vocabulary([None, *(bytes([byte]) for byte in b'[]", ab')], eos_ids=0)
+    with pytest.raises(jfsm.UnsupportedError, match="`uniqueItems` needs a token"):
+        jfsm.compile(jfsm.json_schema(array({"enum": ["a", "b", "c"]}, uniqueItems=True)), vocabulary)
+    for items in STRING, {"enum": ["a", "b"]}:
+        assert jfsm.compile(jfsm.json_schema(array(items, uniqueItems=True)), vocabulary).nbytes
+
+
+@pytest.mark.filterwarnings("error")
+def test_distinct_listed_items_hold_in_a_union_and_a_join_says_what_it_loses():
+    first, second = (array({"enum": list(values)}, uniqueItems=True, minItems=2) for values in ("ab", "bcd"))
+    for union in (
+        jfsm.json_schema({"anyOf": [first, second]}),
+        jfsm.json_schema(first) | jfsm.json_schema(second),
+    ):
+        check(union, [["b", "a"], ["d", "b", "c"]], [["a", "c"], ["b", "b"], ["b"]])
+    with pytest.warns(UserWarning, match="The join leaves out.*uniqueItems"):
+        joined = jfsm.json_schema(array(STRING, uniqueItems=True)) | jfsm.json_schema(array({"const": "a"}))
+    assert (joined + jfsm.literal(".")).accepts('["b"].')
+
+
+def test_schemas_that_differ_in_a_short_text_compare_without_unrolling():
+    wide = [
+        {"properties": dict.fromkeys("abcdefghijklmnopqrstuvwxyz", STRING), "required": [key]} for key in "ab"
+    ]
+    found = list(map(jfsm.json_schema, [*wide, TREE, array(STRING, uniqueItems=True), INTEGER]))
+    with jfsm.limits(max_work=1):
+        assert [found.index(each) for each in found[1:]] == [1, 2, 3, 4]

@@ -18,7 +18,7 @@ from jfsm.schema import parser_for
 from tests.schema.random_schemas import random_schema, random_value
 from tests.schema.samples import samples
 from tests.schema.test_json_schema import DRAFT_4, INTEGER, STRING, array, check, record
-from tests.schema.test_soundness import validator_of
+from tests.schema.walks import loads, validator_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -32,7 +32,8 @@ def accepted(schema, values=VALUES, **options):
 
 
 def valid(schema, values=VALUES):
-    return list(filter(validator_of(schema).is_valid, values))
+    validator = validator_of(schema)
+    return [value for value in values if validator.is_valid(loads(json.dumps(value)))]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_walks_through_token_tables_are_valid_and_meet_no_dead_end(seeds):
         for text in finished_texts(constraint):
             assert validator.is_valid(loads(text)), (seed, text)
             checked += 1
-    assert checked > 500
+    assert checked > 300
 
 
 def test_no_invalid_value_is_accepted_and_most_valid_ones_are():

@@ -315,3 +315,32 @@ def untyped(a): ...
 def test_bad_input(tools, options, message):
     with pytest.raises(jfsm.Error, match=message):
         jfsm.tool_calls(tools, **{"format": "hermes", **options})
+
+
+def calls_of(parameter, format, **options):
+    schema = {"type": "object", "properties": {"a": parameter, "b": {"type": "integer"}}, "required": ["a"]}
+    return jfsm.tool_calls(
+        [{"name": "f", "parameters": schema}], format, choice="f", thinking=False, **options
+    )
+
+
+def test_distinct_items_take_either_quote_in_a_python_call():
+    calls = calls_of({"type": "array", "items": {"type": "string"}, "uniqueItems": True}, "pythonic")
+    texts = ["[f(b=1, a=['x', 'y'])]", '[f(a=["x", "y"])]', "[f(a=['x', 'x'])]", "[f(a=['x', \"x\"])]"]
+    assert list(map(calls.accepts, texts)) == [True, True, False, False]
+
+
+def test_bounds_and_depth_hold_for_values_without_quotes():
+    def call(value):
+        return f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+    long = calls_of({"type": ["string", "integer"], "maxLength": 5000}, "qwen3-coder")
+    values = ["x" * 4998 + "\n<", "12", "x" * 4999 + "\n<"]
+    assert [long.accepts(call(value)) for value in values] == [True, True, False]
+    assert calls_of({"type": "array"}, "qwen3-coder").accepts(call("[" * 40 + "]" * 40))
+    either = {"type": ["string", "array"], "maxLength": 5000}
+    with pytest.raises(jfsm.LimitError, match=r"Tool 'f'.*max_length=512"):
+        calls_of(either, "qwen3-coder")
+    with pytest.warns(UserWarning, match="cannot begin with"):
+        short = calls_of(either, "qwen3-coder", max_length=3)
+    assert [short.accepts(call(value)) for value in ("abc", "[1, 2]", "abcd")] == [True, True, False]

@@ -196,7 +196,10 @@ def _check_budget(
         row = excess.argmax()
         more = {"the token that `heal` writes again": taken, "the marker of `think_until`": marker}
         counted = "".join(f", with {name}" for name, value in more.items() if value is not None)
-        counted += ", if each closing bracket ends a token, as it counts" * any(map(has_frames, tables))
+        counted += (
+            ", as it counts: a token for each closing bracket, and some to spare for distinct items"
+            * any(map(has_frames, tables))
+        )
         where = f" of row {first + row}" if len(needed) > 1 or np.ptp(max_tokens) else ""
         raise UnsatisfiableError(
             f"No match fits in max_tokens={max_tokens[row]}, as `close_in_budget` asks: the shortest{where} "

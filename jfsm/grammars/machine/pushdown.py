@@ -39,7 +39,7 @@ class Copy(NamedTuple):
     exits: dict[int, int]  # for each accepting state of the piece, the state that it stands for
 
 
-class Call(NamedTuple):
+class Push(NamedTuple):
     """Pushes a frame."""
 
     then: int
@@ -67,7 +67,7 @@ class Update(NamedTuple):
     key_start: int = NO_STATE  # that of the frame, if the key is one of its `required`
 
 
-class Record(NamedTuple):
+class EndItem(NamedTuple):
     """Ends an item, which must differ from the earlier ones of its array."""
 
     then: int
@@ -82,7 +82,7 @@ class Enter(NamedTuple):
     state: int
 
 
-Action: TypeAlias = Call | Exit | Update | Record | Enter
+Action: TypeAlias = Push | Exit | Update | EndItem | Enter
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ class Pushdown:
 
     @functools.cached_property
     def frames(self) -> int:
-        return sum(type(action) is Call for action in self.actions.values())
+        return sum(type(action) is Push for action in self.actions.values())
 
     @functools.cached_property
     def dfas(self) -> list[DFA]:

@@ -8,7 +8,7 @@ from jfsm.automata.algorithms.minimize import Row, equivalent_states, redirected
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet
 from jfsm.automata.core.dfa import EMPTY, packed_dfa
-from jfsm.grammars.machine.pushdown import NO_STATE, Action, Call, Exit, Pushdown
+from jfsm.grammars.machine.pushdown import NO_STATE, Action, Exit, Push, Pushdown
 
 
 class Graph(NamedTuple):
@@ -40,7 +40,7 @@ def reduced(graph: Graph, budget: Budget) -> Pushdown:
     )
     actions: dict[int, Action] = {state: Exit(number) for number, state in enumerate(graph.exits)}
     for call, entry in graph.entries.items():
-        actions[call] = Call(entry, tuple(graph.returns[call].get(exit_, NO_STATE) for exit_ in graph.exits))
+        actions[call] = Push(entry, tuple(graph.returns[call].get(exit_, NO_STATE) for exit_ in graph.exits))
     return Pushdown(dfa, actions)
 
 

@@ -1,18 +1,20 @@
 """Runs a `Pushdown` over a text, on the host."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.display.describe import single_character
-from jfsm.grammars.machine.pushdown import NO_STATE, Call, Enter, Exit, Pushdown, Record, Update
+from jfsm.grammars.machine.pushdown import NO_STATE, EndItem, Enter, Exit, Push, Pushdown, Update
 
 OWN = -1  # in place of a copy's number, for the automaton's own states
+_MOST_SEARCHED = 5000  # configurations
 
 
 class OpenFrame(NamedTuple):
-    call: Call
+    call: Push
     budget: int
     keys: int
     below: "OpenFrame | None"
@@ -72,14 +74,14 @@ class Runner:
                     return Configuration(copy, state, top, items, (*item, point) if is_in_item else item)
                 case Enter():
                     copy, state = action
-                case Call():
+                case Push():
                     state, top = action.then, OpenFrame(action, action.budget, action.keys, top)
                 case Exit() if top and not top.keys & top.call.required:
                     state, top = top.call.returns[action.number], top.below
                 case Update() if top and top.keys & action.key == action.key:
                     keys = top.keys & ~action.key | action.opens
                     state, top = action.then, OpenFrame(top.call, top.budget - action.spends, keys, top.below)
-                case Record() if item not in items:
+                case EndItem() if item not in items:
                     state, items, item = action.then, frozenset() if action.is_last else items | {item}, ()
                 case _:
                     break
@@ -111,3 +113,24 @@ class CarefulRunner(Runner):
                     seen.add((target, at.item))
                     order.append(following)
         return False
+
+
+def some_texts(pushdown: Pushdown) -> Iterator[str]:
+    """A few that it accepts, from a brief search that takes each edge once for each number of keys left."""
+    runner = Runner(pushdown)
+    order = [(start, "") for start in [runner.start()] if start]
+    seen = set()
+    for at, text in itertools.islice(order, _MOST_SEARCHED):
+        if runner.accepts(at):
+            yield text
+        for chars, target in runner.edges(at):
+            following = runner.moved(at, target, point := min(chars)[0])
+            place = following and (
+                at.copy,
+                at.state,
+                target,
+                following.top and following.top.keys.bit_count(),
+            )
+            if following and place not in seen:
+                seen.add(place)
+                order.append((following, text + chr(point)))

@@ -9,7 +9,7 @@ from jfsm.automata.algorithms.minimize import explore
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import Alphabet, CharSet
 from jfsm.automata.core.dfa import DFA, EMPTY
-from jfsm.grammars.machine.pushdown import NO_STATE, Call, Pushdown
+from jfsm.grammars.machine.pushdown import NO_STATE, Push, Pushdown
 from jfsm.grammars.machine.running import OWN, Configuration, OpenFrame, Runner
 from jfsm.grammars.rules import symbols
 from jfsm.grammars.rules.network import Network, Rule
@@ -35,11 +35,11 @@ def unrolled(pushdown: Pushdown, budget: Budget) -> DFA:
 
 def as_network(pushdown: Pushdown, budget: Budget) -> Network:
     """With a box for each way to enter a frame and leave it."""
-    numbers: dict[tuple[CharSet, Call], int] = {}
+    numbers: dict[tuple[CharSet, Push], int] = {}
     boxes: dict[tuple[CharSet, int], list[tuple[int, int]]] = {}  # by edge: the rules, and where each returns
     for row in pushdown.dfa.rows():
         for chars, target in row:
-            if type(call := pushdown.actions.get(target)) is Call:
+            if type(call := pushdown.actions.get(target)) is Push:
                 own = boxes[chars, target] = []
                 for exit_, place in enumerate(call.returns):
                     only = call._replace(

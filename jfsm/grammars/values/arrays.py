@@ -1,13 +1,15 @@
 """Writes a union of arrays."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from jfsm.grammars.machine.pushdown import NO_STATE, Call, Record, Update
+from jfsm.grammars.machine.pushdown import NO_STATE, EndItem, Push, Update
 from jfsm.grammars.values.containers import Options, Then, Threads, Values, add_option
 from jfsm.grammars.values.forms import ArrayForm, Position, Value
 from jfsm.grammars.values.notation import Notation
-from jfsm.grammars.values.pieces import End, item_piece
+from jfsm.grammars.values.pieces import End, Spelled, item_piece
+
+_MOST_UNROLLED_ITEMS = 7  # listed values that must differ in a union. Each doubles the states.
 
 
 class ArrayWriter:
@@ -17,18 +19,19 @@ class ArrayWriter:
     items that they need. From then on, each comma takes 1 from the frame's counter.
     """
 
-    def __init__(
-        self, values: Values, forms: Sequence[ArrayForm], groups: list[int], notation: Notation
-    ) -> None:
+    def __init__(self, values: Values, forms: Sequence[ArrayForm], _: list[int], notation: Notation) -> None:
         self._values, self._states, self._inside = values, values.states, notation.inside or notation
         self._brackets = notation.array.indented(forms[0].indent)
-        self._forms = [self._checkable(form, forms) if form.capacity else form for form in forms]
+        found = [
+            (number, *each) for number, form in enumerate(forms) for each in self._checkable(form, forms)
+        ]
+        self._given, self._forms, self._pieces = zip(*found, strict=True)
         self._budget = max(form.most or 0 for form in self._forms)
         self._known: dict[tuple[bool, Threads, int | None], int] = {}
 
     @property
-    def frame(self) -> Call | None:
-        return Call(NO_STATE, (), self._budget) if self._budget else None
+    def frame(self) -> Push | None:
+        return Push(NO_STATE, (), self._budget) if self._budget else None
 
     def start(self, then: Then) -> int:
         self._then = then
@@ -38,26 +41,53 @@ class ArrayWriter:
             literals.append((self._brackets.first, self._before_item(going_on, 1), 0))
         return self._states.before(tuple(literals))
 
-    def _checkable(self, form: ArrayForm, union: Sequence[ArrayForm]) -> ArrayForm:
-        """A form whose items must differ, if its first item tells it from the others."""
-        others = [value for other in union if other is not form for value, _ in other.positions[0].items]
-        if not (items := form.positions[0].items):
-            return form
-        if all(items[0][0].kinds.isdisjoint(value.kinds) for value in others):
-            count = item_piece(
-                items[0][0], self._inside, self._brackets.followers, form.capacity, self._values.budget
-            )[1]
-            return dataclasses.replace(form, most=min(form.most or count, count))
-        self._values.notices[
-            f"`uniqueItems` at {form.pointer}/uniqueItems: another array of the same union may begin "
-            "with such an item, so this one holds one item at most."
-        ] = None
-        first, second = form.positions[0], form.positions[items[0][1]]
-        positions = [Position(first.may_end, ((items[0][0], 1),) * second.may_end), Position(True, ())]
-        return ArrayForm(positions=positions, indent=form.indent)
+    def _checkable(
+        self, form: ArrayForm, union: Sequence[ArrayForm]
+    ) -> Iterator[tuple[ArrayForm, Spelled | None]]:
+        """The forms to follow for this one, each with the piece of its items if a row records them.
+
+        A row can do that only if the first item tells the form from the others.
+        """
+        if not form.capacity or not form.positions[0].items:
+            yield form, None
+            return
+        value, budget = form.positions[0].items[0][0], self._values.budget
+        others = [item for other in union if other is not form for item, _ in other.positions[0].items]
+        if all(value.kinds.isdisjoint(other.kinds) for other in others):
+            # Equal strings must have equal texts, so one array keeps to one kind of quotes.
+            for quoting in self._inside.strings[: None if value.kinds == {"string"} else 1]:
+                spelled, count = item_piece(
+                    value, quoting, self._inside, self._brackets.followers, form.capacity, budget
+                )
+                yield dataclasses.replace(form, most=min(form.most or count, count)), spelled
+            return
+        least, most = len(form.positions) - 1, form.most or 0
+        singles = [Value(words=(each,)) for each in dict.fromkeys(value.words)]
+        singles += [Value(numerals=(each,)) for each in dict.fromkeys(value.numerals)]
+        singles += [Value(texts=(each,)) for each in dict.fromkeys(value.texts)]
+        if value.numbers or value.strings or len(singles) > _MOST_UNROLLED_ITEMS:
+            self._values.notices[
+                f"`uniqueItems` at {form.pointer}/uniqueItems: another array of the same union may begin "
+                "with such an item, so this one holds one item at most."
+            ] = None
+            singles, most = [value], 1
+        positions = [
+            Position(
+                used.bit_count() >= least,
+                tuple(
+                    (each, used | 1 << n)
+                    for n, each in enumerate(singles)
+                    if not used >> n & 1 and used.bit_count() < most
+                ),
+            )
+            for used in range(1 << len(singles))
+        ]
+        yield ArrayForm(positions=positions, indent=form.indent), None
 
     def _ending(self, threads: Threads) -> Threads:
-        return frozenset(number for number, at in threads if self._forms[number].positions[at].may_end)
+        return frozenset(
+            self._given[number] for number, at in threads if self._forms[number].positions[at].may_end
+        )
 
     def _going_on(self, threads: Threads, items: int | None) -> Threads:
         return frozenset(
@@ -75,11 +105,9 @@ class ArrayWriter:
         options: Options = {}
         distinct = []
         for number, at in threads:
-            for value, position in (form := self._forms[number]).positions[at].items:
-                if form.capacity:
-                    distinct.append(
-                        self._distinct(value, form.capacity, frozenset({(number, position)}), items)
-                    )
+            for value, position in self._forms[number].positions[at].items:
+                if spelled := self._pieces[number]:
+                    distinct.append(self._distinct(spelled, frozenset({(number, position)}), items))
                 else:
                     add_option(options, value, frozenset({(number, position)}))
         if options:
@@ -90,15 +118,14 @@ class ArrayWriter:
         self._known[key] = self._states.before(tuple(("", state, 0) for state in distinct))
         return self._known[key]
 
-    def _distinct(self, value: Value, capacity: int, threads: Threads, items: int | None) -> int:
+    def _distinct(self, spelled: Spelled, threads: Threads, items: int | None) -> int:
         states, brackets = self._states, self._brackets
         after = self._after_item(threads, items)
 
         def record(end: End) -> int:
             is_last = end.closer != brackets.next[0][0]
-            return states.of_action(Record(states.target_of(after, end.closer), is_last, (items or 1) - 1))
+            return states.of_action(EndItem(states.target_of(after, end.closer), is_last, (items or 1) - 1))
 
-        spelled, _ = item_piece(value, self._inside, brackets.followers, capacity, self._values.budget)
         states.otherwise(state := states.new(), (states.copy(spelled, record), 0))
         return state
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from jfsm.automata.core.budget import Budget
-from jfsm.grammars.machine.pushdown import Call
+from jfsm.grammars.machine.pushdown import Push
 from jfsm.grammars.values.forms import Value
 from jfsm.grammars.values.notation import Notation
 from jfsm.grammars.values.states import States
@@ -35,7 +35,7 @@ class Container(Protocol):
     """Writes a union of forms. The same text follows those that are in one group."""
 
     @property
-    def frame(self) -> Call | None:
+    def frame(self) -> Push | None:
         """How its frame starts, if it needs a counter or keys. It is complete once `start` has run."""
 
     def start(self, then: Then) -> int:

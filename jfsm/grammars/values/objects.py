@@ -8,7 +8,7 @@ from jfsm._errors import UnsupportedError
 from jfsm.automata.algorithms.algebra import ALL_TEXT
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.numbering import Numbering
-from jfsm.grammars.machine.pushdown import NO_STATE, Call, Update
+from jfsm.grammars.machine.pushdown import NO_STATE, Push, Update
 from jfsm.grammars.values.containers import Options, Then, Threads, Values, add_option
 from jfsm.grammars.values.forms import ObjectForm, Undeclared
 from jfsm.grammars.values.notation import Notation, Quoting
@@ -125,13 +125,13 @@ class ObjectWriter:
         self._known: dict[object, int] = {}
 
     @property
-    def frame(self) -> Call | None:
+    def frame(self) -> Push | None:
         first, required = self._plans[0], (1 << len(self._required)) - 1
         if not self._bits and not first.has_counter:
             return None
         budget = (first.form.most or 0) - len(first.required) if first.has_counter else 0
         waiting = required & ~1 if first.order == "required" else 0
-        return Call(NO_STATE, (), budget, (1 << len(self._bits)) - 1 & ~waiting, required, self._key_start)
+        return Push(NO_STATE, (), budget, (1 << len(self._bits)) - 1 & ~waiting, required, self._key_start)
 
     def start(self, then: Then) -> int:
         self._then = then

@@ -55,10 +55,9 @@ def number_piece(languages: tuple[DFA, ...], followers: str, marks: Symbols, bud
 
 
 def item_piece(
-    value: Value, notation: Notation, followers: str, capacity: int, budget: Budget
+    value: Value, quoting: Quoting, notation: Notation, followers: str, capacity: int, budget: Budget
 ) -> tuple[Spelled, int]:
     """An item that must differ from the others, in one spelling, and how many there are, up to `capacity`."""
-    quoting = notation.strings[0]
     words = {word: spelled for spelled, word in reversed(notation.words)}
     bare = (*(words[word] for word in value.words), *value.numerals)
     languages = tuple(unrolled_length(each, budget) for each in value.strings)

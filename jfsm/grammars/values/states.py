@@ -16,7 +16,7 @@ from jfsm.automata.core import charset
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import packed_dfa
-from jfsm.grammars.machine.pushdown import NO_STATE, Action, Call, Copy, Enter, Pushdown, Record, Update
+from jfsm.grammars.machine.pushdown import NO_STATE, Action, Copy, EndItem, Enter, Push, Pushdown, Update
 from jfsm.grammars.values.pieces import End, Spelled, Symbols, label_of
 
 _STATE_WORK = 10
@@ -29,7 +29,7 @@ class Overlap(Exception):
     """One character does not tell a value from the text around it, or one of its parts from another."""
 
 
-class _Edge(NamedTuple):
+class _FutureEdge(NamedTuple):
     """Stands for the target of an edge that may not have been made yet."""
 
     source: int
@@ -46,7 +46,7 @@ class States:
         self._copies: list[tuple[Spelled, dict[int, int]]] = []
         self._included: dict[int, list[int]] = {}
         self._otherwise: dict[int, list[Inside]] = {}
-        self._edges: dict[int, _Edge] = {}
+        self._edges: dict[int, _FutureEdge] = {}
         self._known: dict[Any, int] = {}
         self._tasks: collections.deque[tuple[Callable[..., None], tuple[Any, ...]]] = collections.deque()
         self.dead = self.new()
@@ -76,7 +76,7 @@ class States:
 
     def target_of(self, source: int, character: str) -> int:
         """Stands for where a character leads from a state, whenever that gets its edges."""
-        self._edges[state := self.new()] = _Edge(source, character)
+        self._edges[state := self.new()] = _FutureEdge(source, character)
         return state
 
     def include(self, state: int, other: int) -> None:
@@ -165,7 +165,7 @@ class States:
         )
         actions = {
             state: action._replace(then=self._meant(action.then))
-            if isinstance(action, Call | Record | Update)
+            if isinstance(action, Push | EndItem | Update)
             else action
             for state, action in self.actions.items()
         }

@@ -8,14 +8,14 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jfsm._errors import raised_by
+from jfsm._errors import LimitError, raised_by
 from jfsm.automata.algorithms.algebra import ALL_TEXT, union
 from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget, collector_paused
 from jfsm.automata.core.cache import cached
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.frontends.strings import from_strings
-from jfsm.grammars.machine.pushdown import NO_STATE, Call, Exit, Pushdown
+from jfsm.grammars.machine.pushdown import NO_STATE, Exit, Push, Pushdown
 from jfsm.grammars.values import pieces
 from jfsm.grammars.values.arrays import ArrayWriter
 from jfsm.grammars.values.containers import Container, Options, Then, Threads, add_option
@@ -26,9 +26,11 @@ from jfsm.grammars.values.states import Overlap, States
 
 # A table without a stack has a quicker step. So up to this many states, a form is written again at each use.
 _MOST_STATES_TO_REPEAT = 2000
+# Of a string without quotes that has a number or a container beside it. Past that, numbers share its bound.
+_MOST_UNROLLED_LENGTH = 512
 _FIELDS = ("words", "numerals", "numbers", "texts", "strings", "arrays", "objects")
 _STRICTER = {"any": "required", "required": "declared"}
-_ANY_STRING, _NO_REGISTERS = Strings(ALL_TEXT), Call(NO_STATE, ())
+_ANY_STRING, _NO_REGISTERS = Strings(ALL_TEXT), Push(NO_STATE, ())
 
 
 class Hole(NamedTuple):
@@ -70,10 +72,10 @@ class _Box:
     """A value that is written once, and entered by a push. Each set of groups that may end it is an exit."""
 
     start: int = NO_STATE
-    frame: Call = _NO_REGISTERS
+    frame: Push = _NO_REGISTERS
     exits: dict[Threads, int] = dataclasses.field(default_factory=dict)
     # The calls, and what follows.
-    callers: list[tuple[dict[int, Call], Then]] = dataclasses.field(default_factory=list)
+    callers: list[tuple[dict[int, Push], Then]] = dataclasses.field(default_factory=list)
 
 
 class _Writer:
@@ -120,7 +122,7 @@ class _Writer:
 
         first, options = holes[0][0], dict[Value, Threads]()
         for hole, target in holes:
-            if hole.notation is not first.notation:
+            if vars(hole.notation) != vars(first.notation):
                 raise Overlap
             add_option(options, hole.value, frozenset({target}))
         with raised_by(first.name) if first.name else contextlib.nullcontext():
@@ -142,17 +144,21 @@ class _Writer:
                         add_option(found, part, threads)
         words, numerals, numbers, texts, strings, arrays, objects = parts
         bare = {spelled: words[word] for spelled, word in notation.words if word in words}
-        has_containers = bool(arrays or objects)
         if not (quoting := notation.strings[0]).opener:
             # Without quotes every scalar looks like a string, and if any string will do, so does every
             # container.
             for text, threads in (bare | numerals).items():
                 add_option(texts, text, threads)
-            strings |= {Strings(language): threads for language, threads in numbers.items()}
             if _ANY_STRING in strings:
                 strings[_ANY_STRING] = strings[_ANY_STRING].union(*arrays.values(), *objects.values())
-                arrays, objects, has_containers = {}, {}, False
-            self._string(state, texts, strings, quoting, notation, then, may_push=not has_containers)
+                arrays, objects = {}, {}
+            brackets = notation.array.first[0] * bool(arrays) + notation.object.first[0] * bool(objects)
+            most = self._beside_brackets(texts, strings, brackets)
+            strings |= {
+                Strings(language, most if most > _MOST_UNROLLED_LENGTH else None): threads
+                for language, threads in numbers.items()
+            }
+            self._string(state, texts, strings, quoting, notation, then, may_push=not brackets)
             then = functools.partial(self._closed, quoting.closer, then)
         else:
             if numbers:
@@ -172,6 +178,27 @@ class _Writer:
             self._container(state, ArrayWriter, arrays, notation, notation.array, then)
         if objects:
             self._container(state, ObjectWriter, objects, notation, notation.object, then)
+
+    def _beside_brackets(
+        self, texts: dict[str, Threads], strings: dict[Strings, Threads], brackets: str
+    ) -> int:
+        """Drops the listed strings that would be taken for containers, and gives the greatest bound."""
+        hidden = [text for text in texts if text.startswith(tuple(brackets))]
+        if hidden or any(
+            each.language.after(0, bracket) is not None for each in strings for bracket in brackets
+        ):
+            self.notices[
+                f"Without quotes, a string beside a list or an object cannot begin with one of {brackets!r}."
+            ] = None
+        for text in hidden:
+            del texts[text]
+        most = max((each.most or 0 for each in strings), default=0)
+        if brackets and most > _MOST_UNROLLED_LENGTH:
+            raise LimitError(
+                f"Without quotes, a string beside a list or an object has a `maxLength` of at most "
+                f"{_MOST_UNROLLED_LENGTH}, not {most:,}. Give `max_length={_MOST_UNROLLED_LENGTH}`."
+            )
+        return most
 
     def _closed(self, closer: str, then: Then, threads: Threads) -> int:
         return self.states.before(((closer, then(threads), 0),))
@@ -256,7 +283,7 @@ class _Writer:
         self.states.spell(state, [(opener, call, 0) for opener, call in zip(openers, calls, strict=True)])
 
     def _box(
-        self, key: Any, write: Callable[[Then], tuple[int, Call | None]], parts: dict[Any, Threads]
+        self, key: Any, write: Callable[[Then], tuple[int, Push | None]], parts: dict[Any, Threads]
     ) -> _Box:
         """Parts with the same threads leave by the same exit, so a union mostly has only one."""
         if key not in self._boxes:

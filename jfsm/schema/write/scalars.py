@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 from jfsm._errors import UnsupportedError
@@ -60,8 +61,8 @@ def in_one_spelling(value: Value, budget: Budget) -> Value:
     plain = tuple(
         cached(algebra.intersection, each, _plain_number(), budget=budget) for each in value.numbers
     )
-    if plain:  # One that is listed too, such as 1e-05, may have another spelling among these.
-        numerals = tuple(text for text in numerals if _plain_number().accepts(text))
+    if plain:  # One that is listed too, such as 1e-05, must have the same spelling.
+        numerals = tuple(filter(_plain_number().accepts, (f"{Decimal(text):f}" for text in numerals)))
     return Value(
         value.words, numerals, tuple(each for each in plain if each.states), value.texts, value.strings
     )

@@ -10,6 +10,7 @@ from jfsm import _limits
 from jfsm._errors import UnsupportedError
 from jfsm._sizes import round_up
 from jfsm.automata.algorithms import algebra
+from jfsm.automata.algorithms.sizes import count_texts, edges_of
 from jfsm.automata.core.cache import cached
 from jfsm.automata.core.dfa import DFA, EMPTY
 from jfsm.automata.frontends.strings import from_strings
@@ -51,6 +52,7 @@ class Writer:
         self._alike: dict[Any, Any] = {}
         self._waiting: list[tuple[Value, Case, Nesting, bool]] = []
         self._lacking: list[Value] = []  # those from which an omission or a bound on nesting has taken texts
+        self._owner = Value()  # whose container is being written
         self._declared: list[tuple[ObjectForm | None, list[SchemaNode], Demands, Value]] = []
 
     def document(self, root: SchemaNode) -> Value:
@@ -66,7 +68,7 @@ class Writer:
                 value.objects += (form,)
         values = list(dict.fromkeys(self._values.values()))
         users, lacking = users_of(values), dict.fromkeys(self._lacking)
-        for value in self._lacking:
+        for value in self._lacking:  # It grows, until it has all that use them too.
             self._lacking += [user for user in users[value] if user not in lacking]
             lacking |= users[value]
         prune(values)
@@ -205,10 +207,12 @@ class Writer:
         listed = len({*item.words, *item.numerals}) + len(set(item.texts))
         if most is None:
             most = max(_USUAL_DISTINCT_ITEMS, listed, shape.least)
-        if not item.numbers and not item.strings:
-            most = min(most, listed)
+        if not item.strings:
+            counts = (count_texts(edges_of(each), each.accepting.tolist(), most)[0] for each in item.numbers)
+            most = min(most, listed + sum(counts))
         if most > _MOST_DISTINCT_ITEMS:
-            omit(f"an array has at most {(most := _MOST_DISTINCT_ITEMS):,} distinct items")
+            most = _MOST_DISTINCT_ITEMS
+            omit(f"an array has at most {most:,} distinct items")
         if shape.least <= most:
             positions = [
                 Position(length == shape.least, ((item, min(length + 1, shape.least)),) * bool(most))

@@ -12,7 +12,7 @@ from jfsm.automata import DEAD, START, ByteDFA
 from jfsm.automata.algorithms.utf8 import to_bytes
 from jfsm.automata.core.budget import Budget
 from jfsm.grammars import NO_STATE, Pushdown
-from jfsm.grammars.machine.pushdown import Action, Call, Enter, Exit, Piece, Update
+from jfsm.grammars.machine.pushdown import Action, Enter, Exit, Piece, Push, Update
 from jfsm.tokens.lowering.graphs import distinct_edges, graph
 from jfsm.tokens.lowering.items import BITS, ItemStates, hashed, item_states
 
@@ -80,7 +80,7 @@ class ByteMachine:
         self.is_action[list(self.actions)] = True
         self.dfa = self._joined(own)
         self.candidates = _with_inner_states(pushdown, own)
-        self.has_counters = any(type(each) is Call and each.budget for each in self.actions.values())
+        self.has_counters = any(type(each) is Push and each.budget for each in self.actions.values())
         self.has_counters |= any(type(each) is Update and each.spends for each in self.actions.values())
         self.has_items = any(piece.items for piece in self.shifts)
         self.detour = max((piece.items.detour for piece in self.shifts if piece.items), default=0)
@@ -106,7 +106,7 @@ class ByteMachine:
             if isinstance(action, Exit):
                 is_end[state] = True
             else:
-                targets = action.returns if isinstance(action, Call) else (action.then,)  # type: ignore[union-attr]
+                targets = action.returns if isinstance(action, Push) else (action.then,)  # type: ignore[union-attr]
                 steps += [(state, self.state_of(target)) for target in targets]
                 spends[state] = action.spends if isinstance(action, Update) else 0
         if not spends.any():

@@ -19,7 +19,7 @@ from scipy.sparse import csgraph
 from jfsm import _limits
 from jfsm._progress import track
 from jfsm.automata import DEAD, START
-from jfsm.grammars.machine.pushdown import Call, Exit, Record
+from jfsm.grammars.machine.pushdown import EndItem, Exit, Push
 from jfsm.tokens.host_frames import FAR
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 from jfsm.tokens.lowering.classes import ranges
@@ -54,7 +54,7 @@ class Plans:
         self._names = np.append(self.state * self._keys + self.key, np.iinfo(np.intp).max)
         required = np.zeros(machine.states, np.intp)  # by `key_start`. Their keys come first.
         for call in machine.actions.values():
-            if isinstance(call, Call) and call.required:
+            if isinstance(call, Push) and call.required:
                 required[START + call.key_start] = call.required.bit_length()
         key_start = START + np.array(key_starts, np.intp).take(row)
         # The plan that has the weight of each one's key, or `DEAD` if the key is not required.
@@ -97,7 +97,7 @@ class Measurer:
         self._key_starts = {
             number: machine.state_of(call.key_start)
             for number, frame in enumerate(outcomes.frames.key)
-            if frame and isinstance(call := machine.actions[frame.call], Call) and call.required
+            if frame and isinstance(call := machine.actions[frame.call], Push) and call.required
         }
 
     def measure(self, source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"]) -> Distances:
@@ -156,7 +156,7 @@ class Measurer:
                 )
                 for end in np.flatnonzero(piece.dfa.accepting).tolist():
                     record = machine.actions[machine.meant[end + shift]]
-                    assert isinstance(record, Record)
+                    assert isinstance(record, EndItem)
                     action = machine.actions.get(then := machine.state_of(record.then))
                     if action is None or isinstance(action, Exit):  # A comma that is counted is never needed.
                         reserve = 0 if record.is_last else (record.earlier + 1) * machine.detour

@@ -12,17 +12,20 @@ Either way, a byte turns the number `n` into `n * factor + term`, and so does an
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
+from jfsm._errors import UnsupportedError
 from jfsm.automata import START, ByteDFA
 from jfsm.automata.algorithms.sizes import count_texts
 from jfsm.tokens.vocabulary import Vocabulary
 
 FACTOR, BITS = 0x9E3779B1, 0xFFFFFFFF
 NAMED = 256  # in place of a byte, for a special token. In an item, only a quote is one.
+_ALL_BYTES = tuple(range(NAMED + 2))  # as `_single_bytes` gives them
 
 
 class ItemStates(NamedTuple):
@@ -33,30 +36,64 @@ class ItemStates(NamedTuple):
     # The bytes to the end of the piece, if no item is in the way. Each one that is may add `detour` more.
     length: Int[np.ndarray, "states"]
     detour: int
+    capacity: int
 
 
 def item_states(dfa: ByteDFA, capacity: int) -> ItemStates:
-    edges = list(
-        zip(dfa.source.tolist(), dfa.low.tolist(), dfa.high.tolist(), dfa.target.tolist(), strict=True)
-    )
-    edges += [
-        (source, NAMED, NAMED, to) for pairs in dfa.specials.values() for source, to in pairs.T.tolist()
-    ]
-    is_end, may_end = dfa.accepting.tolist(), [False] * dfa.states
-    rows: list[list[tuple[int, int]]] = [[] for _ in is_end]
+    edges, is_end = _edges(dfa), dfa.accepting.tolist()
     targets: list[set[int]] = [set() for _ in is_end]
-    for source, low, high, target in edges:
+    for source, _, _, target in edges:
         targets[source].add(target)
-        may_end[source] |= is_end[target]
-        rows[source] += [(high - low + 1, target)] * (not is_end[target])
-    counts = count_texts(rows, may_end, capacity)
+    counts, may_end = _count_items(dfa, capacity, _ALL_BYTES)
     is_head = [count == capacity or state == START for state, count in enumerate(counts)]
     term, used = np.zeros((dfa.states, NAMED + 1), np.uint16), list(map(int, may_end))
     for source, low, high, target in edges:
         if not is_head[source] and not is_end[target]:
             term[source, low : high + 1] = used[source] + counts[target] * np.arange(high - low + 1)
             used[source] += counts[target] * (high - low + 1)
-    return ItemStates(np.where(is_head, 0, counts), term, *_lengths(targets, is_head))
+    return ItemStates(np.where(is_head, 0, counts), term, *_lengths(targets, is_head), capacity)
+
+
+def check_spellable(
+    dfa: ByteDFA, capacity: int, is_met: Bool[np.ndarray, "states"], vocabulary: Vocabulary
+) -> None:
+    """A row counts on each item that is left, so it would meet a dead end at one that it cannot spell."""
+    if (spelled := _single_bytes(vocabulary)) == _ALL_BYTES:
+        return
+    fewer, every = (np.array(_count_items(dfa, capacity, each)[0]) for each in (spelled, _ALL_BYTES))
+    is_met[:START], is_met[START] = False, True
+    if (fewer != every)[is_met].any():
+        raise UnsupportedError(
+            "`uniqueItems` needs a token for each byte of the items that are left, and this vocabulary lacks "
+            "some. Allow only items that it can spell so."
+        )
+
+
+@functools.lru_cache(maxsize=8)
+def _single_bytes(vocabulary: Vocabulary) -> tuple[int, ...]:
+    """For each byte, how many below it are tokens. `NAMED` is one."""
+    tokens = set(vocabulary.tokens)
+    return tuple(itertools.accumulate([*(bytes([byte]) in tokens for byte in range(256)), 1], initial=0))
+
+
+def _edges(dfa: ByteDFA) -> list[tuple[int, int, int, int]]:
+    edges = list(
+        zip(dfa.source.tolist(), dfa.low.tolist(), dfa.high.tolist(), dfa.target.tolist(), strict=True)
+    )
+    return edges + [
+        (source, NAMED, NAMED, to) for pairs in dfa.specials.values() for source, to in pairs.T.tolist()
+    ]
+
+
+def _count_items(dfa: ByteDFA, capacity: int, bytes_below: tuple[int, ...]) -> tuple[list[int], list[bool]]:
+    """For each state: how many items some bytes can finish from it, and whether one may end there."""
+    is_end, may_end = dfa.accepting.tolist(), [False] * dfa.states
+    rows: list[list[tuple[int, int]]] = [[] for _ in is_end]
+    for source, low, high, target in _edges(dfa):
+        if width := bytes_below[high + 1] - bytes_below[low]:
+            may_end[source] |= is_end[target]
+            rows[source] += [(width, target)] * (not is_end[target])
+    return count_texts(rows, may_end, capacity), may_end
 
 
 def _lengths(targets: list[set[int]], is_head: list[bool]) -> tuple[Int[np.ndarray, "states"], int]:

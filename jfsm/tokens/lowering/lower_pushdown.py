@@ -10,12 +10,12 @@ from jaxtyping import Bool, Int
 from jfsm import _limits
 from jfsm.automata import DEAD, ENDED, START, from_dfa, to_byte_dfa
 from jfsm.grammars import Pushdown
-from jfsm.grammars.machine.pushdown import Call
+from jfsm.grammars.machine.pushdown import Push
 from jfsm.tokens.host_frames import FAR, HEAD, NO_EXIT, HostFrames, HostItems, HostRegisters
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 from jfsm.tokens.lowering.distances import Distances, Measurer, bits_of, key_words
-from jfsm.tokens.lowering.items import node_hashes
+from jfsm.tokens.lowering.items import check_spellable, node_hashes
 from jfsm.tokens.lowering.lower import flat_table, joined_moves, lower, unspellable
 from jfsm.tokens.lowering.outcomes import Outcomes
 from jfsm.tokens.lowering.parts import parts_of
@@ -26,7 +26,7 @@ def lower_pushdown(pushdown: Pushdown, vocabulary: Vocabulary) -> HostTable:
     if not pushdown.actions:
         return lower(to_byte_dfa(from_dfa(pushdown.dfa)), vocabulary)
     machine = ByteMachine(pushdown)
-    calls = {state: action for state, action in machine.actions.items() if isinstance(action, Call)}
+    calls = {state: action for state, action in machine.actions.items() if isinstance(action, Push)}
     exits = max([1, *(len(call.returns) for call in calls.values())])
     returned = {
         state: [*map(machine.state_of, call.returns), *[DEAD] * (exits - len(call.returns))]
@@ -159,7 +159,7 @@ class _Table:
         )
 
         calls = (
-            action for action in machine.actions.values() if isinstance(action, Call) and action.required
+            action for action in machine.actions.values() if isinstance(action, Push) and action.required
         )
         required = {call.key_start: call.required for call in calls}
         paying = [
@@ -199,6 +199,10 @@ class _Table:
 
     def items(self, capacity: int, has_whole_tokens: bool, vocabulary: Vocabulary) -> HostItems:
         machine, programs = self._machine, dict[tuple, int]({(): 0})
+        for piece, shifts in machine.shifts.items():
+            if piece.items:
+                is_met = self.new.take(np.arange(piece.dfa.states) + shifts[:, None]).any(axis=0)
+                check_spellable(piece.dfa, piece.items.capacity, is_met, vocabulary)
         program, tail = np.zeros((2, self._measurer.states), np.int32)
         program[self._measurer.update] = [
             programs.setdefault(each.steps, len(programs)) for each, _ in self._outcomes.updates
@@ -210,9 +214,10 @@ class _Table:
         return HostItems(
             program=program.take(self.kept),
             tail=tail.take(self._then),
+            detour=np.full(len(self.kept), machine.detour),
             steps=steps.reshape(len(steps), -1).astype(np.int32),
             token_hash=node_hashes(vocabulary).T[vocabulary._trie.end_node].astype(np.int32),
-            item_bounds=np.array([capacity, machine.detour, has_whole_tokens]),
+            item_bounds=np.array([capacity, has_whole_tokens]),
         )
 
     def _used(self, targets: list[Int[np.ndarray, "..."]]) -> tuple[Bool[np.ndarray, "states"], int]:

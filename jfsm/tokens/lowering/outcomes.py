@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jfsm.automata import DEAD, ENDED
 from jfsm.automata.core.numbering import Numbering
 from jfsm.grammars import NO_STATE
-from jfsm.grammars.machine.pushdown import Call, Exit, Record, Update
+from jfsm.grammars.machine.pushdown import EndItem, Exit, Push, Update
 from jfsm.tokens.host_frames import ENDS_ARRAY, ENDS_ITEM, HEAD
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 
@@ -38,7 +38,7 @@ class Pushed(NamedTuple):
     items: tuple[int, ...] = ()  # their numbers
 
 
-class Progress(NamedTuple):
+class Trail(NamedTuple):
     """What the bytes so far have done."""
 
     effect: Effect = Effect()
@@ -53,7 +53,7 @@ class Outcomes:
     def __init__(self, machine: ByteMachine) -> None:
         self._machine, self.states = machine, machine.states
         self._need: list[int] | None = machine.need.tolist() if machine.has_counters else None
-        self.progress = Numbering(Progress())
+        self.trail = Numbering(Trail())
         self.frames = Numbering[Pushed | None](None)  # Frame 0 is the bottom of every stack.
         self.pushes: dict[tuple[int, int], int] = {}  # by frame and inner state
         self.pops: dict[tuple[int, int], int] = {}  # by exit and rest
@@ -66,18 +66,18 @@ class Outcomes:
             self._acted[place] = self._act(*place)[: len(place)]
         return self._acted[place]
 
-    def outcome(self, state: int, progress: int, spent: int, factor: int = 1, term: int = 0) -> int:
+    def outcome(self, state: int, trail: int, spent: int, factor: int = 1, term: int = 0) -> int:
         """The table's state for a token that ends here.
 
         Args:
             state: A plain one.
-            progress: The number of a `Progress`.
+            trail: The number of a `Trail`.
             spent: What has been taken from the top frame's counter since then.
-            factor: With `term`, what the bytes since the last `Record` do to an item's number. If it is
+            factor: With `term`, what the bytes since the last `EndItem` do to an item's number. If it is
                 negative, the device first hashes the whole token.
             term: See `factor`.
         """
-        effect, frames, _ = self.progress.key[progress]
+        effect, frames, _ = self.trail.key[trail]
         if self._need:
             effect, frames = _paid(effect, frames, spent + self._need[state])
             if frames and frames[-1].budget < 0:
@@ -89,8 +89,8 @@ class Outcomes:
             state = self._state(self.pushes, (self.frames[frame._replace(items=())], state))
         return self.after(effect, state)
 
-    def popped(self, progress: int, rest: int) -> int:
-        effect, _, exit_ = self.progress.key[progress]
+    def popped(self, trail: int, rest: int) -> int:
+        effect, _, exit_ = self.trail.key[trail]
         assert exit_ is not None
         return self.after(effect, self.pop(exit_, rest))
 
@@ -105,24 +105,24 @@ class Outcomes:
             self.states += 1
         return state
 
-    def _act(self, state: int, progress: int, spent: int, factor: int = 1, term: int = 0) -> tuple[int, ...]:
-        (effect, frames, _), machine, need = self.progress.key[progress], self._machine, self._need
+    def _act(self, state: int, trail: int, spent: int, factor: int = 1, term: int = 0) -> tuple[int, ...]:
+        (effect, frames, _), machine, need = self.trail.key[trail], self._machine, self._need
         while (action := machine.actions.get(state)) is not None:
             top = frames[-1] if frames else None
-            if need and isinstance(action, Call | Exit):
+            if need and isinstance(action, Push | Exit):
                 (effect, frames), spent = _paid(effect, frames, spent + need[state]), 0
                 if frames and frames[-1].budget < 0:
                     break
-            if isinstance(action, Call):
+            if isinstance(action, Push):
                 frames = (*frames, Pushed(state, action.budget, action.keys, action.required))
             elif isinstance(action, Exit):
                 if top is None:
-                    return POPPED, self.progress[Progress(effect, (), action.number)], 0, 1, 0
+                    return POPPED, self.trail[Trail(effect, (), action.number)], 0, 1, 0
                 returns, frames = machine.actions[top.call].returns, frames[:-1]  # type: ignore[union-attr]
                 state = DEAD if top.missing else machine.state_of(returns[action.number])
                 spent = -need[state] if need else 0
                 continue
-            elif isinstance(action, Record):
+            elif isinstance(action, EndItem):
                 if top:  # The array began in this token, so its items are known.
                     if term in top.items:
                         break
@@ -142,7 +142,7 @@ class Outcomes:
                     effect = _with_key(effect, action)
             state = machine.state_of(action.then)  # type: ignore[union-attr]
         else:
-            return state, self.progress[Progress(effect, frames)], spent, factor, term
+            return state, self.trail[Trail(effect, frames)], spent, factor, term
         return DEAD, 0, 0, 1, 0
 
 

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 
 from jfsm import _limits
 from jfsm.automata import START
-from jfsm.grammars.machine.pushdown import Call, Exit, Record, Update
+from jfsm.grammars.machine.pushdown import EndItem, Exit, Push, Update
 from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 from jfsm.tokens.lowering.classes import TokenMoves, ranges
@@ -30,7 +30,7 @@ class Copies(NamedTuple):
     shifts: Int[np.ndarray, "copies 1"]  # what to add to its states
 
 
-class Parts(NamedTuple):
+class SortedMoves(NamedTuple):
     part: Int[np.ndarray, "states"]
     moves: list[TokenMoves]
     walked: Walked
@@ -38,7 +38,7 @@ class Parts(NamedTuple):
 
 def parts_of(
     machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "places"], vocabulary: Vocabulary
-) -> Parts:
+) -> SortedMoves:
     """`places` are the states that frames return to."""
     forest = forest_of(vocabulary, _closers(machine))
     walk, placed = Walk(machine, outcomes, forest, vocabulary), _regions(machine, vocabulary)
@@ -75,19 +75,19 @@ def parts_of(
         for region, shifts in together if number else ():
             part[region.origins + shifts] = number
     if len(shared) == 1:
-        return Parts(part, [sorter.sorted(shared[0], walked.moves)], walked)
+        return SortedMoves(part, [sorter.sorted(shared[0], walked.moves)], walked)
     part_of_move = part.take(sorter.members.take(sorter.first_member.take(walked.moves[0])))
     moves = [
         sorter.sorted(each, walked.moves.compress(part_of_move == n, axis=1)) for n, each in enumerate(shared)
     ]
-    return Parts(part, moves, walked)
+    return SortedMoves(part, moves, walked)
 
 
 def _closers(machine: ByteMachine) -> bytes:
     """The bytes that may pop. JSON's stand together, so that its schemas share one forest."""
     may_pop = np.zeros(machine.states, bool)
     for state, action in machine.actions.items():
-        while isinstance(action, Call | Record | Update):
+        while isinstance(action, Push | EndItem | Update):
             action = machine.actions.get(machine.state_of(action.then))  # type: ignore[assignment]
         may_pop[state] = isinstance(action, Exit)
     edges = may_pop.take(machine.dfa.target).nonzero()[0]
@@ -180,6 +180,13 @@ class _Sorter:
         token_class = joint.token_class.astype(index_dtype(len(example)))
         token_class[touched] = len(joint.example) + number
         token_class[self._twins[0]] = token_class[self._twins[1]]
+        # A class that has lost its tokens only costs a column, unless a named one has taken its moves away.
+        if self._named or len(example) > len(token_class):
+            is_used = np.bincount(token_class, minlength=len(example)) > 0
+            token_class, example = (
+                (is_used.cumsum() - 1).astype(token_class.dtype).take(token_class),
+                example[is_used],
+            )
 
         column = token_class.take(token)
         at = (example.take(column) == token).nonzero()[0]
@@ -193,9 +200,7 @@ class _Sorter:
             )
         ]
         has_bytes = np.ones(len(example), bool)
-        if self._named:  # Such a token may also have been the only one of its class.
-            has_bytes = np.bincount(token_class, minlength=len(example)) > 0
-            has_bytes[token_class[self._named]] = False
+        has_bytes[token_class[self._named]] = False
         moves += [self._of_region(region, shifts, example, has_bytes) for region, shifts in together]
         source, move_class, target = (np.concatenate(each, axis=None) for each in zip(*moves, strict=True))
         return TokenMoves(token_class, len(example), move_class, source, target)

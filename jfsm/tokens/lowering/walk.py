@@ -23,7 +23,7 @@ from jfsm.tokens.lowering.outcomes import POPPED, Outcomes
 from jfsm.tokens.lowering.rests import NO_TEXT, Forest
 from jfsm.tokens.vocabulary import Vocabulary
 
-GROUP, NODE, STATE, PROGRESS, SPENT, FACTOR, TERM = range(7)
+GROUP, NODE, STATE, TRAIL, SPENT, FACTOR, TERM = range(7)
 # Past this many, the tokens that end the head of an item share their classes, and the device tests each.
 _MOST_WHOLE_TOKENS = 1024
 
@@ -88,12 +88,10 @@ class Walk:
             self._columns(source), np.zeros_like(source), target, np.full(len(source), NAMED)
         )
         for group, _, *place in columns.T.tolist():
-            state, progress, *more = outcomes.acted(*place)
+            state, trail, *more = outcomes.acted(*place)
             if state != DEAD:
                 final = (
-                    outcomes.popped(progress, 0)
-                    if state == POPPED
-                    else outcomes.outcome(state, progress, *more)
+                    outcomes.popped(trail, 0) if state == POPPED else outcomes.outcome(state, trail, *more)
                 )
                 self._named.append((group, token, final))
 
@@ -104,7 +102,7 @@ class Walk:
         ended = columns.take(at := ((text != NO_TEXT) & (state > POPPED)).nonzero()[0], axis=1)
         has_whole_tokens = self._machine.has_items and self._mark_whole_tokens(ended)
         text, target = text.take(at), ended[STATE].copy()
-        has_effect = ended[PROGRESS] | ended[SPENT] != 0
+        has_effect = ended[TRAIL] | ended[SPENT] != 0
         if self._machine.has_counters or self._machine.has_items:
             has_effect |= (self._machine.need.take(target) > 0) | self._machine.is_item.take(target)
         at = has_effect.nonzero()[0]
@@ -117,7 +115,7 @@ class Walk:
         first = cuts[0].searchsorted(popped[NODE])
         counts = cuts[0].searchsorted(popped[NODE], "right") - first
         _, popped_text, rest = cuts.take(ranges(first, counts), axis=1)
-        keys = np.stack([popped[PROGRESS].repeat(counts), rest_number.take(rest)])
+        keys = np.stack([popped[TRAIL].repeat(counts), rest_number.take(rest)])
         moves = np.stack(
             [
                 np.concatenate([ended[GROUP], popped[GROUP].repeat(counts)]),
@@ -197,7 +195,7 @@ class Walk:
         Such a step becomes the hash of the whole token, and then a step that depends only on its bytes in the
         tail.
         """
-        in_heads = np.isin(ended[GROUP], self._head_groups) & (ended[PROGRESS] == 0)
+        in_heads = np.isin(ended[GROUP], self._head_groups) & (ended[TRAIL] == 0)
         at = (in_heads & (self._machine.tail[ended[STATE]] > 0)).nonzero()[0]
         if len(at) <= _MOST_WHOLE_TOKENS:
             return False

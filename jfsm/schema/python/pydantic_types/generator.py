@@ -57,7 +57,7 @@ _SCALARS: dict[str, tuple[Callable[[Core, Core], Schema], str]] = {
 _NO_RULES = ("type", "ref", "metadata", "serialization", "strict")
 _LATE_KEYS = (*numbers.BOUNDS, "multiple_of", "max_digits", "decimal_places")
 _LENGTHS = {"min_length": ("minLength", "minItems"), "max_length": ("maxLength", "maxItems")}
-_DISTINCT = {"any", "bool", "int", "float", "str", "literal", "enum", "uuid", "date"}  # in a set
+_DISTINCT = {"any", "bool", "int", "str", "literal", "enum", "uuid", "date"}  # in a set
 _SCALAR_TYPES = {"type": ["string", "number", "boolean", "null"]}
 
 
