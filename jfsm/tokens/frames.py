@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Integer
+from jaxtyping import Array, Bool, Int, Integer, Shaped
 
 from jfsm._sizes import round_up
 from jfsm._trees import where_rows
@@ -155,14 +155,16 @@ class Frames:
         targets = layout.targets(states, self.columns).astype(jnp.int32)
         landed = self._landed(targets, stack)
         distance = self._distance(landed)
+
+        def spread(columns: Shaped[Array, "batch columns"]) -> Shaped[Array, "batch vocab"]:
+            return layout.spread(states, _stored(columns, stack.depth))
+
         if self.items and stack.items:
-            spread = functools.partial(layout.spread, states)
             return self.items.mask(
                 stack.items, states, _moves(targets, landed, stack), distance, within, spread
             )
         columns = distance < (FAR if within is None else jnp.minimum(within, FAR)[:, None])
-        # Or XLA works a column out again for every token in it.
-        return layout.spread(states, lax.optimization_barrier(columns))
+        return spread(columns)
 
     def entered(
         self,
@@ -269,6 +271,21 @@ class Frames:
             by_keys = within_room(jnp.minimum(tokens + owed, FAR) + after_exits[..., 0], levels, at.depth)
             distances.append(jnp.where(owed > 0, by_keys, by_exits(states)))
         return functools.reduce(jnp.minimum, distances)
+
+
+def _stored(
+    columns: Shaped[Array, "batch columns"], depth: Int[Array, "batch"]
+) -> Shaped[Array, "batch columns"]:
+    """Keeps XLA from working a column out again for every token in it.
+
+    On a CPU, JAX 0.10 fuses across a barrier. It does not across a loop, if it cannot know that this never
+    runs.
+    """
+
+    def by_loop(same: Array) -> Array:
+        return lax.fori_loop(np.int32(0), depth.min(initial=0), lambda _, each: ~each, same)
+
+    return lax.platform_dependent(columns, cpu=by_loop, default=lax.optimization_barrier)
 
 
 def _moves(targets: Int[Array, "batch n"], landed: _Place, stack: Stack) -> Int[Array, "batch n 2"]:

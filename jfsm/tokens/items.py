@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int, Integer
 
 from jfsm._sizes import round_up
@@ -95,24 +94,21 @@ class ItemRules:
     ) -> Bool[Array, "batch vocab"]:
         """Each column runs the programs of its `moves`. `spread` gives each token its column's value."""
 
-        def of_tokens(columns: Array) -> Array:
-            return spread(lax.optimization_barrier(columns))
-
         run = self._run(items, items.number[:, None], moves)
         is_allowed = run.is_allowed & (distance < FAR)
-        allowed = of_tokens(is_allowed)
+        allowed = spread(is_allowed)
         if self.tests_tokens:
             factor, term, _, _ = jnp.moveaxis(self.steps[self.program[moves[..., 0]], 0], 2, 0)
-            tail = of_tokens(jnp.where(self._is_whole(states, moves), self.tail[moves[..., 0]], 0))
+            tail = spread(jnp.where(self._is_whole(states, moves), self.tail[moves[..., 0]], 0))
             hashed = items.number[:, None] * self.token_hash[None, 0] + self.token_hash[None, 1]
-            allowed &= _is_free(items, hashed * of_tokens(factor + 1) + of_tokens(term), tail)
+            allowed &= _is_free(items, hashed * spread(factor + 1) + spread(term), tail)
         if within is None:
             return allowed
-        fits = allowed & of_tokens(distance + run.length * self.detour[states][:, None] < within[:, None])
+        fits = allowed & spread(distance + run.length * self.detour[states][:, None] < within[:, None])
         # Once a row is down to its reserve, it takes the shortest way that the earlier items leave to this
         # one's end.
         stays = (run.length == items.length[:, None]) & (distance < within[:, None])
-        distance = jnp.where(allowed, of_tokens(jnp.where(stays, distance, FAR)), FAR)
+        distance = jnp.where(allowed, spread(jnp.where(stays, distance, FAR)), FAR)
         nearest = (distance == distance.min(axis=1, keepdims=True)) & (distance < FAR)
         return jnp.where(fits.any(axis=1, keepdims=True), fits, nearest)
 
