@@ -294,8 +294,16 @@ def _moves(targets: Int[Array, "batch n"], landed: _Place, stack: Stack) -> Int[
 
 
 def _repeated(times: int, stage: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
-    if times > _MAX_UNROLLED:
+    """Unrolled on an accelerator, where a loop waits for the host. A CPU compiles the loop much sooner."""
+
+    def in_loop(carry: Carry) -> Carry:
         return lax.fori_loop(np.int32(0), np.int32(times), stage, carry)
-    for index in range(times):
-        carry = stage(index, carry)
-    return carry
+
+    def unrolled(carry: Carry) -> Carry:
+        return lax.fori_loop(0, times, stage, carry, unroll=True)
+
+    return (
+        in_loop(carry)
+        if times > _MAX_UNROLLED
+        else lax.platform_dependent(carry, cpu=in_loop, default=unrolled)
+    )

@@ -14,12 +14,13 @@ from jfsm.tokens.lowering.classes import TokenMoves, ranges
 from jfsm.tokens.lowering.graphs import distinct_columns, scrambled
 from jfsm.tokens.lowering.lower import special_edges
 from jfsm.tokens.lowering.outcomes import Outcomes
-from jfsm.tokens.lowering.regions import Region, joint_classes, regions, regions_of_piece
+from jfsm.tokens.lowering.regions import Region, joint_classes, own_regions, regions_of_piece
 from jfsm.tokens.lowering.rests import Forest, byte_shares, forest_of
 from jfsm.tokens.lowering.walk import Walk, Walked
 from jfsm.tokens.vocabulary import Vocabulary
 
 _WIDE = 0.025  # A state from which this share of the tokens stay alive for three bytes goes by classes.
+_MOST_NARROW_TOKENS = 2_000_000  # past which all states do, as for a programming language
 _MOST_SHARED_MOVES = 1 << 19  # that the regions of a part may have for the sake of the narrow states' classes
 _MOST_IN_A_PART = 16  # regions, whose classes may multiply
 _JSON_CLOSERS = b'"]}'
@@ -41,12 +42,12 @@ def parts_of(
 ) -> SortedMoves:
     """`places` are the states that frames return to."""
     forest = forest_of(vocabulary, _closers(machine))
-    walk, placed = Walk(machine, outcomes, forest, vocabulary), _regions(machine, vocabulary)
+    walk, placed = Walk(machine, outcomes, forest, vocabulary), _regions(machine, outcomes, vocabulary)
     is_narrow = np.arange(machine.states) >= START
     sizes, members = [np.ones(machine.states, np.intp)], [np.arange(machine.states)]
     for region, shifts in placed:
         is_narrow[region.origins + shifts] = False
-        (group, node, stop, cost), groups, copies = region.stops, len(region.group_size), len(shifts)
+        (group, node, stop, trail, cost), groups, copies = region.stops, len(region.group_size), len(shifts)
         origin = region.group_members.take((region.group_size.cumsum() - 1).take(group))
         first_groups = sum(map(len, sizes)) + groups * np.arange(copies)[:, None]
         stops = machine.meant.take(stop + shifts).ravel()
@@ -55,7 +56,7 @@ def parts_of(
             (origin + shifts).ravel(),
             np.tile(node, copies),
             stops,
-            np.tile(cost, copies),
+            np.tile([trail, cost], copies),
         )
         sizes.append(np.tile(region.group_size, copies))
         members.append((region.group_members + shifts).ravel())
@@ -95,7 +96,7 @@ def _closers(machine: ByteMachine) -> bytes:
     return bytes(sorted({*_JSON_CLOSERS, *(byte for low, high in spans for byte in range(low, high + 1))}))
 
 
-def _regions(machine: ByteMachine, vocabulary: Vocabulary) -> list[Copies]:
+def _regions(machine: ByteMachine, outcomes: Outcomes, vocabulary: Vocabulary) -> list[Copies]:
     found = [
         Copies(region, shifts[:, None])
         for piece, shifts in machine.shifts.items()
@@ -107,9 +108,7 @@ def _regions(machine: ByteMachine, vocabulary: Vocabulary) -> list[Copies]:
         is_stop = is_stop.copy()
         is_stop[machine.dfa.source[machine.is_item[machine.dfa.target]]] = True
     if len(wide := (_is_wide(machine, vocabulary) & ~is_stop)[: machine.own_states].nonzero()[0]):
-        own = regions(
-            machine.dfa, wide, is_stop, vocabulary, need=machine.need if machine.has_counters else None
-        )
+        own = own_regions(machine, outcomes, wide, is_stop, vocabulary)
         found += [Copies(region, np.zeros((1, 1), np.intp)) for region in own]
     return found
 
@@ -117,11 +116,15 @@ def _regions(machine: ByteMachine, vocabulary: Vocabulary) -> list[Copies]:
 def _is_wide(machine: ByteMachine, vocabulary: Vocabulary) -> Bool[np.ndarray, "states"]:
     """An estimate, by how common the bytes of each edge are. Either answer gives the right table."""
     dfa, (first, later) = machine.dfa, byte_shares(vocabulary)
-    alive = np.ones(machine.states)
+    alive, target = np.ones(machine.states), np.arange(machine.states)
+    pushes = {state: action.then for state, action in machine.actions.items() if type(action) is Push}
+    target[list(pushes)] = list(map(machine.state_of, pushes.values()))
+    target = target.take(dfa.target)
     for shares in later, later, first:
         share = shares[1:].take(dfa.high) - shares.take(dfa.low)
-        alive = np.bincount(dfa.source, share * alive.take(dfa.target), machine.states)
-    return alive > _WIDE
+        alive = np.bincount(dfa.source, share * alive.take(target), machine.states)
+    own = alive[: machine.own_states]
+    return alive > (0 if own.compress(own <= _WIDE).sum() * len(vocabulary) > _MOST_NARROW_TOKENS else _WIDE)
 
 
 def _shared_parts(

@@ -1,7 +1,8 @@
 """What the tokens do in the states that allow many of them, such as those inside a string.
 
-The walk goes by classes, and only as far as the first action or the end of a piece. Few tokens get there, and
-those are taken up one by one. A piece's result is kept for each vocabulary, so a schema need not repeat it.
+The walk goes by classes, and only as far as a pop, an action on registers or the end of a piece. Few tokens
+get there, and those are taken up one by one. A piece's result is kept for each vocabulary, so a schema need
+not repeat it.
 """
 
 import dataclasses
@@ -15,11 +16,13 @@ from jaxtyping import Bool, Int
 from jfsm.automata import START, ByteDFA
 from jfsm.tokens.cache import TableCache
 from jfsm.tokens.host_table import index_dtype
-from jfsm.tokens.lowering.byte_machine import BytePiece
-from jfsm.tokens.lowering.byte_table import STOP, CountingTable, byte_table
+from jfsm.tokens.lowering.byte_machine import ByteMachine, BytePiece
+from jfsm.tokens.lowering.byte_table import STOP, ByteTable, CountingTable, Steps, byte_table
 from jfsm.tokens.lowering.classes import TokenMoves, ranges
 from jfsm.tokens.lowering.graphs import distinct_columns
 from jfsm.tokens.lowering.lower import moves_by_part
+from jfsm.tokens.lowering.outcomes import Outcomes
+from jfsm.tokens.lowering.pushing_table import PushingTable
 from jfsm.tokens.vocabulary import Vocabulary
 
 cache = TableCache(max_bytes=256 << 20)
@@ -39,7 +42,7 @@ class Region:
     # A group is a set of origins that some text takes to the same stop, at the same cost.
     group_size: Int[np.ndarray, "groups"]
     group_members: Int[np.ndarray, "members"]
-    stops: Int[np.ndarray, "4 stops"]  # a group, the text's node in the trie, the stop, and the cost
+    stops: Int[np.ndarray, "5 stops"]  # a group, the text's node in the trie, the stop, a trail and the cost
     key: Hashable = None  # in the cache
 
     @property
@@ -77,33 +80,58 @@ def regions_of_piece(piece: BytePiece, vocabulary: Vocabulary) -> list[Region]:
     def build() -> _Regions:
         is_stop = piece.dfa.accepting | (piece.items.tail > 0 if piece.items else False)
         origins = START + np.flatnonzero(~is_stop[START:])
-        found = regions(piece.dfa, origins, is_stop, vocabulary, piece.counts, piece.need)
+        dfa, table = _stopping(piece.dfa, is_stop)
+        steps: Steps = table if piece.counts is None else CountingTable(table, piece.counts)
+        found = [
+            _region(own, moves, is_stop, piece.need, is_counted=piece.counts is not None)
+            for own, moves in _walked(dfa, steps, origins, vocabulary)
+        ]
         return _Regions([dataclasses.replace(each, key=(key, number)) for number, each in enumerate(found)])
 
     key = piece.fingerprint, vocabulary._token_digest
     return cache.get(key, build).regions
 
 
-def regions(
-    dfa: ByteDFA,
+def own_regions(
+    machine: ByteMachine,
+    outcomes: Outcomes,
     origins: Int[np.ndarray, "origins"],
     is_stop: Bool[np.ndarray, "states"],
     vocabulary: Vocabulary,
-    counts: Int[np.ndarray, "states"] | None = None,
-    need: Int[np.ndarray, "states"] | None = None,
 ) -> list[Region]:
-    """The members of a group have the same `need`."""
+    """Of states that are in no piece. Their targets are states of the table."""
+    dfa, table = _stopping(machine.dfa, is_stop)
+    if machine.has_counters or machine.has_items:
+        return [_region(*each, is_stop, machine.need) for each in _walked(dfa, table, origins, vocabulary)]
+    walked = _walked(dfa, steps := PushingTable(table, machine, outcomes), origins, vocabulary)
+    found = [_region(*each, is_stop.take(steps.meaning[0]), None) for each in walked]
+    in_table = np.arange(steps.states, dtype=np.int32)
+    pushed = machine.states + np.flatnonzero(~is_stop.take(steps.meaning[0, machine.states : steps.states]))
+    in_table[pushed] = [
+        outcomes.outcome(state, trail, 0) for state, trail in steps.meaning.T[pushed].tolist()
+    ]
+    for region in found:
+        region.target[:], region.stops[2:4] = (
+            in_table.take(region.target),
+            steps.meaning.take(region.stops[2], axis=1),
+        )
+    return found
+
+
+def _stopping(dfa: ByteDFA, is_stop: Bool[np.ndarray, "states"]) -> tuple[ByteDFA, ByteTable]:
     kept = ~is_stop[dfa.source]
     dfa = ByteDFA(dfa.source[kept], dfa.low[kept], dfa.high[kept], dfa.target[kept], dfa.accepting)
     table = byte_table(dfa)
     table.quirks[is_stop] |= np.uint64(STOP)
-    steps = table if counts is None else CountingTable(table, counts)
+    return dfa, table
+
+
+def _walked(
+    dfa: ByteDFA, steps: Steps, origins: Int[np.ndarray, "origins"], vocabulary: Vocabulary
+) -> list[tuple[Int[np.ndarray, "_"], TokenMoves]]:
+    """The origins and the moves of each region."""
     part, moves = moves_by_part(dfa, steps, origins, vocabulary, has_stops=True)
-    found = [
-        _region(origins[part[origins] == number], each, is_stop, need, counts is not None)
-        for number, each in enumerate(moves)
-    ]
-    return [region for region in found if len(region.origins)]
+    return [(own, each) for number, each in enumerate(moves) if len(own := origins[part[origins] == number])]
 
 
 def joint_classes(together: Sequence[Region], vocabulary: Vocabulary) -> JointClasses:
@@ -129,8 +157,9 @@ def _region(
     moves: TokenMoves,
     is_stop: Bool[np.ndarray, "states"],
     need: Int[np.ndarray, "states"] | None,
-    is_counted: bool,
+    is_counted: bool = False,
 ) -> Region:
+    """The members of a group have the same `need`."""
     assert moves.stopped
     cost, target = np.divmod(moves.target, len(is_stop)) if is_counted else (None, moves.target)
     kept = np.flatnonzero(~is_stop.take(target))
@@ -152,5 +181,5 @@ def _region(
         cost=None if cost is None else cost.take(kept),
         group_size=np.bincount(group, minlength=len(first)),
         group_members=source[group.argsort()],
-        stops=np.stack([chosen, node.repeat(groups_of[node_map]), stop, stop_cost]),
+        stops=np.stack([chosen, node.repeat(groups_of[node_map]), stop, np.zeros_like(stop), stop_cost]),
     )

@@ -66,12 +66,12 @@ class Walk:
         origin: Int[np.ndarray, "stops"],
         node: Int[np.ndarray, "stops"],
         stop: Int[np.ndarray, "stops"],
-        cost: Int[np.ndarray, "stops"],
+        trail_and_cost: Int[np.ndarray, "2 stops"],
     ) -> None:
         """`origin` is any member of the group."""
         columns, machine = self._columns(origin), self._machine
         columns[GROUP], columns[NODE], columns[STATE] = group, node, stop
-        columns[SPENT] += cost
+        columns[TRAIL : SPENT + 1] += trail_and_cost
         # The byte that follows an item is not a part of it.
         if machine.has_items and machine.is_item[origin].any():
             head = np.where(machine.is_item[stop], node, self._vocabulary._trie.parent[node])
