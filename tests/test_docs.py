@@ -71,10 +71,10 @@ def _reader(request, monkeypatch, tmp_path):
     smollm = request.getfixturevalue("smollm") if request.node.get_closest_marker("hub") else None
 
     def load(name, **options):
-        if name != SMOLLM:
+        if "SmolLM2" not in str(name):
             return load_afresh(name, **options)
         if os.environ.get("JFSM_DOCS_WHOLE_MODEL"):
-            return load_afresh(name, **options) if options else smollm
+            return load_afresh(name, **options) if options or name != SMOLLM else smollm
         assert set(options) <= {"mesh"}
         return stand_in(smollm.vocabulary, options.get("mesh"))
 

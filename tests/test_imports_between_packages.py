@@ -27,6 +27,7 @@ DECODE_STAGES = [
     "prompts",
     "results",
     "engine",
+    "guessers",
     "search",
     "inputs",
 ]  # each imports only earlier ones

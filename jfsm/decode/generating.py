@@ -69,6 +69,8 @@ def generate(
             it are healed, such as those whose prompt ends in a space before a word.
         draft_tokens: How many guessed tokens a pass of the model checks. It changes the time, and not the
             result. 0 is none, and by default jfsm chooses by the model, the batch and the device.
+        draft_model: A smaller model with the same vocabulary, which guesses under the same mask and with the
+            same random numbers. It too changes the time, and not the result.
         batch_size: Runs at most this many rows at once. A finished row's place goes to the next.
         context: What the prompts follow, from `prefill` or `keep_context`: one row for all, or one for each.
         keep_context: Whether `.context` is to hold each row's prompt and tokens, for a later call.

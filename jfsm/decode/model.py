@@ -38,6 +38,8 @@ class Model(Protocol):
     - `fork(cache, rows, max_len)`, beside those four: an empty cache that goes on from those rows. `step` and
       `extend` then take `prefixes`, and a prompt is stored once for all its rows. `max_forked_length` bounds
       the tokens of such a row.
+    - `takes_depths`, beside `fork`: if true, `extend` takes `depths[B, T]`, and a token follows only that
+      many of the first tokens. A pass can then check a tree of guesses.
 
     Example:
         >>> isinstance(params, jfsm.Model)
@@ -76,6 +78,7 @@ class _Kind(NamedTuple):
     suppressed_ids: Sequence[int]
     needs_exact_shapes: bool
     max_forked_length: int | None
+    takes_depths: bool
 
 
 @jax.tree_util.register_dataclass
@@ -120,10 +123,17 @@ class AdaptedModel:
         return self.params.step(token, cache, **({"prefixes": prefixes} if prefixes else {}))
 
     def extend(
-        self, tokens: Int[Array, "batch time"], cache: PyTree, prefixes: Sequence[Prefix]
+        self,
+        tokens: Int[Array, "batch time"],
+        cache: PyTree,
+        prefixes: Sequence[Prefix],
+        depths: Int[Array, "batch time"] | None = None,
     ) -> tuple[Array, PyTree]:
         if self.has_cursors:
-            return self._owner.extend(tokens, cache, **({"prefixes": prefixes} if prefixes else {}))
+            given = {"prefixes": prefixes or None, "depths": depths}
+            return self._owner.extend(
+                tokens, cache, **{name: x for name, x in given.items() if x is not None}
+            )
         logits, cache = self.params.step(tokens.squeeze(1), cache)
         return logits[:, None], cache
 
@@ -186,17 +196,17 @@ class AdaptedModel:
         return _owner(self.params.step, self.params)
 
 
-def adapt(params: Model) -> AdaptedModel:
+def adapt(params: Model, name: str = "params") -> AdaptedModel:
     """The one place where jfsm asks what a model has."""
-    if missing := [name for name in ("vocabulary", "prefill", "step") if not hasattr(params, name)]:
+    if missing := [each for each in ("vocabulary", "prefill", "step") if not hasattr(params, each)]:
         raise Error(
-            f"`params` is a {type(params).__name__} without {', '.join(missing)}, so it is not a model. Use "
+            f"`{name}` is a {type(params).__name__} without {', '.join(missing)}, so it is not a model. Use "
             "`jfsm.load(name)`, wrap bare weights with `jfsm.bind(apply_fn, weights, vocabulary)`, or "
             "follow the `jfsm.Model` protocol."
         )
     if not isinstance(params.vocabulary, Vocabulary):
         raise Error(
-            f"`params.vocabulary` must be a jfsm.Vocabulary, not a {type(params.vocabulary).__name__}. "
+            f"`{name}.vocabulary` must be a jfsm.Vocabulary, not a {type(params.vocabulary).__name__}. "
             "Make one with `jfsm.Vocabulary.from_tokenizer(tokenizer)`."
         )
     leaves, structure = jax.tree.flatten(params)
@@ -208,18 +218,20 @@ def adapt(params: Model) -> AdaptedModel:
     if not all(map(_is_array, leaves)):
         path, leaf = next(pair for pair in jax.tree.leaves_with_path(params) if not _is_array(pair[1]))
         raise Error(
-            f"`params{jax.tree_util.keystr(path)}` is a {type(leaf).__name__}, but `jit` takes only arrays "
+            f"`{name}{jax.tree_util.keystr(path)}` is a {type(leaf).__name__}, but `jit` takes only arrays "
             "as leaves. Make it a static field, or a pytree if it holds arrays."
         )
+    members = _members(params)
     kind = _Kind(
         structure,
-        _members(params),
+        members,
         params.vocabulary,
         getattr(params, "context_length", None),
         getattr(params, "num_input_ids", None),
         tuple(getattr(params, "suppressed_ids", ())),
         getattr(params, "needs_exact_shapes", False),
         getattr(params, "max_forked_length", None),
+        "fork" in members and getattr(params, "takes_depths", False),
     )
     return AdaptedModel(leaves, kind)
 

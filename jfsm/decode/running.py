@@ -81,6 +81,8 @@ def run(call: Call, plan: Plan, rows: int, passes: int | None = None) -> Iterato
         snapshots = run_eagerly(call.model, plan, min(passes or most, most))
     for now in snapshots:
         context = None
+        if now.learnt is not None:
+            call.learnt[:] = [now.learnt]
         if now.is_last and call.options.get("keep_context"):
             fixed, prompts = call.given.max_len, plan.request.prompts
             context = context_of(call.model, prompts, now.rows, now.cache, fixed or now.max_len, not fixed)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jfsm._errors import Error, UnsupportedError
 from jfsm._tracing import is_traced
 from jfsm.models import passes
-from jfsm.models.config import Config
+from jfsm.models.config import Attention, Config
 from jfsm.models.generation_config import generation_options, read_settings
 from jfsm.models.layers.cache import Cache, Extended, Prefix
 from jfsm.models.modules import Group, plain
@@ -109,13 +109,21 @@ class Decoder(Group):
         return passes.new_cache(self._config, plain(self), batch_size, max_len)
 
     def extend(
-        self, tokens: Int[Array, "batch time"], cache: Cache, prefixes: Sequence[Prefix] = ()
+        self,
+        tokens: Int[Array, "batch time"],
+        cache: Cache,
+        prefixes: Sequence[Prefix] = (),
+        depths: Int[Array, "batch time"] | None = None,
     ) -> tuple[Float[Array, "batch time width"], Extended]:
-        """The features after each of several more tokens in each row. They are NaN past the cache's end."""
+        """The features after each of several more tokens in each row. They are NaN past the cache's end.
+
+        With `depths`, a token follows only that many of the first tokens. One that passes over some is a
+        leaf. It does not attend to itself, so its features serve only to guess, and it must not be committed.
+        """
         tokens = jnp.asarray(tokens)
         if tokens.shape[:-1] != cache.position.shape:
             raise Error(f"extend takes tokens of shape [{len(cache.position)}, time], not {tokens.shape}.")
-        return passes.extend(self._config, plain(self), tokens, cache, tuple(prefixes))
+        return passes.extend(self._config, plain(self), tokens, cache, tuple(prefixes), depths)
 
     def commit(self, extended: Extended, counts: Int[Array, "batch"]) -> Cache:
         """The cache with the first `counts` of the tokens that `extend` gave each row."""
@@ -128,6 +136,11 @@ class Decoder(Group):
     def fork(self, cache: Cache, rows: Int[Array, "rows"], max_len: int) -> Cache:
         """A cache for `max_len` tokens after these rows of `cache`, which its passes take as a prefix."""
         return passes.fork(self._config, plain(self), cache, rows, max_len)
+
+    @property
+    def takes_depths(self) -> bool:
+        """A recurrent layer reads its tokens in turn, so none can pass over another."""
+        return all(isinstance(block.mixer, Attention) for block in self._config.layers)
 
     @property
     def max_forked_length(self) -> int:

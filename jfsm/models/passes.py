@@ -110,13 +110,14 @@ def extend(
     tokens: Int[Array, "batch time"],
     cache: Cache,
     prefixes: Sequence[Prefix],
+    depths: Int[Array, "batch time"] | None = None,
 ) -> tuple[Float[Array, "batch time width"], Extended]:
     start, time = cache.position, tokens.shape[1]
-    positions = start[:, None] + jnp.arange(time, dtype=jnp.int32)[None]
+    positions = start[:, None] + (jnp.arange(time, dtype=jnp.int32)[None] if depths is None else depths)
     # Filler may lie past the learned positions, and a NaN there would reach the gradient.
     known = jnp.minimum(positions, config.context_length - 1) if config.learned_positions else positions
     x = _embed(config, weights, tokens, known)
-    x, given = _through_layers(config, weights, x, tokens, positions, start, cache, prefixes, tentative=True)
+    x, given = _through_layers(config, weights, x, tokens, positions, start, cache, prefixes, True, depths)
     layers, waiting = [], []
     for block, past, new in zip(config.layers, cache.layers, given, strict=True):
         waits = isinstance(new, Writes) or (isinstance(past, KeysValues) and is_ring(block.mixer, past))
@@ -245,6 +246,7 @@ def _through_layers(
     cache: Cache | None = None,
     prefixes: Sequence[Prefix] = (),
     tentative: bool = False,
+    depths: Int[Array, "batch time"] | None = None,
 ) -> tuple[Float[Array, "batch copies_or_time width"], list[Any]]:
     rotations = {rope: rotation_at(rope, positions, lengths) for rope in config.ropes}
     own_inputs = _layer_inputs(config, weights, x, tokens)
@@ -254,7 +256,7 @@ def _through_layers(
     kept: list[Any] = []
     for index, (block, layer) in enumerate(zip(config.layers, weights["layers"], strict=True)):
         own_input = None if own_inputs is None else own_inputs[:, :, index]
-        given = LayerInputs(filled, None, pasts[index], None, own_input)
+        given = LayerInputs(filled, None, pasts[index], None, own_input, depths=depths)
         if isinstance(mixer := block.mixer, Attention):
             source = index if mixer.source is None else mixer.source
             given = given._replace(

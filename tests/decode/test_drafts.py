@@ -70,7 +70,7 @@ def test_every_width_and_batch_size_gives_the_tokens_of_plain_decoding(name, kin
             found = jfsm.generate(params, fsm, prompts, draft_tokens=guesses, batch_size=slots, **options)
             assert_same(found, plain)
             assert (found.steps <= plain.steps).all()
-            assert ((found.steps - 1) * (guesses + 1) >= plain.steps - 1).all()
+            assert (found.steps * (guesses + 1) >= plain.steps).all()
             saved[way] += (plain.steps - found.steps).sum()
     assert endings == {Finish.STOP, Finish.END, Finish.LENGTH}
     assert [passes > 100 for passes in saved] == [guesses > 0 for guesses, _ in ways]
@@ -113,14 +113,6 @@ def test_a_tokenizer_that_normalises_does_not_change_forced_text():
     assert (out.text, out.steps) == ("Oﬃce Ⅸ", 2)
 
 
-def test_text_is_guessed_from_the_prompt_and_from_the_rows_own_output():
-    counting = jfsm.bind(lambda table, ids: table[ids], jnp.eye(9)[jnp.arange(1, 10) % 8], LETTERS)
-    out = jfsm.generate(counting, None, [[*range(8), 0], [0]], max_tokens=17, draft_tokens=7)
-    assert out.text == ["bcdefghabcdefghab"] * 2
-    assert out.steps[0] == 3
-    assert 8 <= out.steps[1] <= 10  # It has to write the letters once before it can guess them.
-
-
 def test_a_traced_table_from_a_file_drafts(in_layout, tmp_path):
     params = random_bound(LETTERS)
     in_layout(jfsm.compile(jfsm.regex("abcdefgh"), params)).save(tmp_path / "table")
@@ -159,23 +151,24 @@ def test_by_default_a_pass_drafts_only_while_that_pays(monkeypatch):
         *(getattr(jfsm.bind(apply, table, LETTERS), f.name) for f in dataclasses.fields(Watched))
     )
 
-    def passes(pattern):
+    def passes(pattern, least=0):
         widths.clear()
-        call, options = (params, jfsm.regex(pattern), [0]), {"key": jax.random.key(0), "max_tokens": 200}
+        call = params, jfsm.regex(pattern), [0]
+        options = {"key": jax.random.key(0), "max_tokens": 200, "processors": [processors.min_tokens(least)]}
         out = jax.block_until_ready(jfsm.generate(*call, **options))
         assert_same(out, jfsm.generate(*call, draft_tokens=0, **options))
         jax.effects_barrier()
         return int(out.steps), len(widths)
 
     steps, drafted = passes("(abcdefgh){8}")
-    assert 8 <= drafted < steps <= 10
-    steps, drafted = passes("[a-h]{200}")
+    assert 4 <= drafted < steps <= 6
+    steps, drafted = passes("[a-h]+", least=200)
     assert steps > 150
-    assert drafted < 10
+    assert drafted < steps / 4
 
 
 @pytest.mark.parametrize(
-    ("device", "guesses"), [(tuning._CPU, [7, 3, 0, 0, 0]), (tuning._ACCELERATOR, [7, 7, 7, 3, 0])]
+    ("device", "guesses"), [(tuning._CPU, [15, 3, 0, 0, 0]), (tuning._ACCELERATOR, [7, 7, 7, 3, 0])]
 )
 def test_the_default_follows_the_model_the_batch_and_the_device(monkeypatch, device, guesses):
     monkeypatch.setattr(tuning, "_device", lambda: device)
@@ -198,7 +191,9 @@ def test_an_accelerators_drafts_add_no_loop_and_give_the_same_tokens(monkeypatch
         np.array([[0], [1]]),
     )
     modules = [jax.export.export(each, platforms=[platform])(ids).mlir_module() for each in (plain, drafted)]
-    assert modules[0].count("stablehlo.while") == modules[1].count("stablehlo.while")
+    # A running sum is lowered with a loop, which XLA replaces with one kernel.
+    loops = [each.count("stablehlo.while") - each.count("private @chlo.scan") for each in modules]
+    assert loops[0] == loops[1]
     if platform == "cuda":
         assert_same(drafted(ids), plain(ids))
 

@@ -34,12 +34,18 @@ def every_pass(model, tokens):
         hidden, extended = model.extend(jnp.where(places < 0, 5, tokens[places]), cache)
         return model.commit(extended, counts), (model.hidden_to_logits(hidden), places)
 
+    def tree(cache):  # Two leaves follow a chain of three, and must leave it as it is.
+        places = cache.position[:, None] + jnp.arange(3)[None]
+        ids, depths = jnp.pad(tokens[places], ((0, 0), (0, 2))), jnp.array([[0, 1, 2, 1, 2], [0, 1, 2, 1, 1]])
+        return model.hidden_to_logits(model.extend(ids, cache, (), depths)[0][:, :3]), places
+
     padded = jnp.arange(width)[None] - jnp.array([[0], [9]])
     return {
         "prefill": (first, lengths - 1),
         "steps": jax.lax.scan(step, cache, length=7)[1],
         "drafts": jax.lax.scan(draft, cache, jnp.array([[1, 3], [0, 1], [5, 4], [1, 4]]))[1],
         "forward": (model.forward(tokens[padded], padded >= 0), padded),
+        **({"tree": tree(cache)} if model.takes_depths else {}),
     }
 
 

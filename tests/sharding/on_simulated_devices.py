@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jfsm
+from jfsm.decode.inputs import tuning
 from jfsm.models import sharding
 from jfsm.models.loading import random_model
 from scripts.bench.hlo import Program
@@ -176,6 +177,24 @@ def test_drafts_a_shared_prefix_and_contexts_on_a_mesh():
     for found in (talk(model(SQUARE), ids), jax.jit(talk)(model(SQUARE), ids)):
         assert_same((found.logprobs, found.context.tokens), (expected.logprobs, expected.context.tokens))
         assert not jax.tree.leaves(found.context._cache)[0].sharding.is_fully_replicated
+
+
+@pytest.mark.parametrize("is_split", [True, False], ids=["split too", "on one device"])
+def test_a_draft_model_beside_a_model_on_a_mesh(is_split):
+    options = {"max_tokens": 9, "key": KEY, "batch_size": 2 if is_split else None}
+    small = model(SQUARE) if is_split else model()
+    found = jfsm.generate(model(SQUARE), None, IDS, draft_model=small, **options)
+    expected = jfsm.generate(model(), None, IDS, draft_tokens=0, **options)
+    assert_same((found.tokens, found.logprobs), (expected.tokens, expected.logprobs))
+    assert found.steps.max() == 3
+
+
+def test_the_last_rows_of_a_batch_go_on_alone_on_a_mesh(monkeypatch):
+    monkeypatch.setattr(tuning, "_is_large", lambda _: True)
+    call, options = (jfsm.regex("(abc)+"), np.tile(IDS, (4, 1))), {"max_tokens": [2] * 15 + [40]}
+    found, expected = (jfsm.generate(params, *call, **options) for params in (model(SQUARE), model()))
+    assert_same(found, expected)
+    assert found.steps[-1] < found.lengths[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,162 +1,203 @@
-"""Guesses at each row's next tokens. They change how many passes a row takes, and never what it writes.
+"""Asks the guessers for each row's next tokens, and tells them what the model picked.
 
-A guess is the allowed token with the best score. Tokens score for being common, for having followed the row's
-last tokens before, and where the mask leaves little choice, for being long: that is how a tokenizer splits
-fixed text. It needs only masks, so it serves every matcher and every saved table.
+A draft is a chain: each guess follows the best one before it, under the mask that the row would have there.
+Beside each, it keeps the other proposals, which `trees.py` may check too.
 """
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jfsm._trees import repeat_rows
+from jfsm._trees import where_rows
+from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Answers, Node, Proposals, Question
 from jfsm.decode.engine.request import Drafting, Request
-from jfsm.decode.engine.rows import Rows
-from jfsm.decode.engine.step import Cursor, mask_logits
-from jfsm.decode.engine.survey import likeliest
+from jfsm.decode.engine.rows import Batch, Rows, text_of
+from jfsm.decode.engine.step import Cursor, Rules
+from jfsm.decode.engine.trust import Bets, Trust, token_of
 from jfsm.decode.results.generation import RUNNING
 from jfsm.matchers import past_healing
-from jfsm.tokens import Vocabulary, token_sizes
+from jfsm.tokens import token_sizes
 
-_NARROW, _VERY_NARROW = 64, 8  # A mask of no more tokens than these is mostly fixed text.
-# Scores are log-odds, rounded from a fit to JSON in two vocabularies.
-_PER_LOG_ID, _ONE_BYTE, _PER_NARROW_BYTE = -0.8, -2.0, 1.2
-# By a token's evidence: not in the row, in it, or in it after the same 1, 2, 3 or 4 tokens as now.
-_BONUS = np.array([0, 4, 8, 9.5, 10, 10.5], np.float32)
-_CHANCE = np.array([[0, 0.05, 0.3, 0.55, 0.7, 0.85], [0.65, 0.65, 0.85, 0.85, 0.85, 0.9]], np.float32)
-_LONGEST_MATCH = len(_BONUS) - 2
-_PRIOR_HITS, _MEMORY, _SUREST, _HOPELESS = 2.0, 0.95, 0.97, 0.1
+_NARROW = 64  # tokens. To be allowed by so narrow a mask speaks for a proposal.
 
 
 class Draft(NamedTuple):
-    tokens: Int[Array, "batch guesses"]
-    chance: Float[Array, "batch guesses"]  # that each is right if those before it are, before any `trust`
-    start: Int[Array, "batch"]  # the row's length when they were made
-    hits: Float[Array, "batch"]  # among its recent guesses
-    expected_hits: Float[Array, "batch"]
+    """The guesses at one depth, or with an axis of depths, at all."""
 
-    @property
-    def reach(self) -> Float[Array, "batch guesses"]:
-        """The chance that the guesses are right up to each, given how the row's have fared."""
-        trust = (self.hits + _PRIOR_HITS) / (self.expected_hits + _PRIOR_HITS)
-        return jnp.cumprod(jnp.minimum(self.chance * trust[:, None], _SUREST), axis=1)
+    tokens: Int[Array, "batch *depths"]
+    reach: Float[Array, "batch *depths"]  # the chance that the chain is right up to each, or 0 past its end
+    cursor: Cursor  # after each
+    choices: Int[Array, "batch *depths"]  # as in a `Node`, before the guess
+    longest: Int[Array, "batch *depths"]
+    bets: Bets
 
     def pays(self, running: Bool[Array, "batch"], cost: float) -> Bool[Array, ""]:
         """Whether checking it is expected to give more tokens than plain passes of the same cost."""
         return jnp.where(running, 1 + self.reach.sum(axis=1) - cost, 0).sum() > 0
 
 
-class _Chain(NamedTuple):
-    done: Int[Array, ""]
+class Learnt(NamedTuple):
+    """What lasts through a whole call. Its size is fixed."""
+
+    trust: Trust
+    memories: tuple[PyTree, ...]  # of each guesser
+
+
+class Drafter(NamedTuple):
+    learnt: Learnt
+    own: tuple[PyTree, ...]  # of each guesser
+    recent: Int[Array, "batch recent"]
     draft: Draft
-    matcher: PyTree
-    running: Bool[Array, "batch"]
-    match: Int[Array, "batch places"]  # how many tokens before each place equal the row's last ones
 
 
-def no_draft(rows: Rows, drafting: Drafting) -> Draft:
-    shape, zeros = (len(rows.finish), drafting.tokens), jnp.zeros(len(rows.finish), jnp.float32)
-    return Draft(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), rows.cursor.length, zeros, zeros)
+class _Chain(NamedTuple):
+    depth: Int[Array, ""]
+    cursor: Cursor
+    recent: Int[Array, "batch recent"]
+    reach: Float[Array, "batch"]
+    own: tuple[PyTree, ...]
 
 
-def next_draft(request: Request, rows: Rows, last: Draft, drafting: Drafting) -> Draft:
-    # Guesses leave healing out, which makes a smaller program. A wrong one costs only time.
-    matcher, state = past_healing(request.rules.matcher, rows.cursor.matcher)
-    rules, length = dataclasses.replace(request.rules, matcher=matcher), rows.cursor.length
-    text, match = _text(request, rows)
-
-    def guess(chain: _Chain) -> _Chain:
-        index, draft, cursor = chain.done, chain.draft, Cursor(length + chain.done, chain.matcher, None)
-        token, chance = _best(rules.allowed(cursor), text, chain.match, rules.vocabulary)
-        cursor = Cursor(cursor.length + 1, rules.matcher.advance(cursor.matcher, token), None)
-        # A token that ends its row needs no guessing, since nothing is picked after it.
-        running = chain.running & (rules.finish(cursor, jnp.zeros_like(chain.running)) == RUNNING)
-        here = jnp.arange(drafting.tokens, dtype=jnp.int32)[None] == index
-        draft = draft._replace(
-            tokens=jnp.where(here, token[:, None], draft.tokens),
-            chance=jnp.where(here & running[:, None], chance[:, None], draft.chance),
-        )
-        return _Chain(index + 1, draft, cursor.matcher, running, _shifted(text, chain.match, token))
-
-    def has_hope(chain: _Chain) -> Bool[Array, ""]:
-        is_likely = chain.draft.reach[:, chain.done - 1].max() > _HOPELESS
-        return (chain.done == 0) | (is_likely & (chain.done < drafting.tokens))
-
-    draft = no_draft(rows, drafting)
-    chain = _Chain(jnp.int32(0), draft, state, rows.finish == RUNNING, match)
-    if drafting.cost is None:
-        return lax.fori_loop(0, drafting.tokens, lambda _, c: guess(c), chain, unroll=drafting.unroll).draft
-    return lax.while_loop(has_hope, guess, chain._replace(draft=_judged(draft, last, rows))).draft
+def new_drafter(request: Request, batch: Batch, drafting: Drafting, learnt: Learnt | None) -> Drafter:
+    """No row has entered it yet."""
+    if learnt is None:
+        kinds = 2 * sum(guesser.kinds for guesser in request.guessers)
+        learnt = Learnt(Trust.new(kinds), tuple(guesser.new_memory() for guesser in request.guessers))
+    own = tuple(guesser.new_rows(request, batch.rows) for guesser in request.guessers)
+    recent, reach = jnp.zeros((len(batch.token), RECENT), jnp.int32), jnp.zeros(len(batch.token), jnp.float32)
+    chain = _Chain(jnp.int32(0), batch.rows.cursor, recent, reach, own)
+    like = jax.eval_shape(lambda: _guess(request, batch, learnt, chain)[1])
+    draft = jax.tree.map(lambda x: jnp.zeros((len(x), drafting.tokens, *x.shape[1:]), x.dtype), like)
+    return Drafter(learnt, own, recent, draft)
 
 
-def _text(request: Request, rows: Rows) -> tuple[Int[Array, "batch places"], Int[Array, "batch places"]]:
-    """Each row's prompt and output, with -1 for padding, and the match at each place."""
-    prompts, length, written = request.prompts, rows.cursor.length, rows.history.token
-    prompt = repeat_rows(jnp.where(prompts.mask, prompts.tokens, -1), len(length) // len(prompts.tokens))
-    text = jnp.hstack([prompt, jnp.where(jnp.arange(written.shape[1])[None] < length[:, None], written, -1)])
-    match = jnp.zeros_like(text)
-    for back in range(_LONGEST_MATCH, 0, -1):
-        match = _shifted(text, match, text[jnp.arange(len(text)), prompt.shape[1] + length - back])
-    return text, match
-
-
-def _shifted(
-    text: Int[Array, "batch places"], match: Int[Array, "batch places"], token: Int[Array, "batch"]
-) -> Int[Array, "batch places"]:
-    """The matches once each row has one more token."""
-    longer = jnp.where((text == token[:, None]) & (text >= 0), jnp.minimum(match + 1, _LONGEST_MATCH), 0)
-    return jnp.pad(longer[:, :-1], ((0, 0), (1, 0)))
-
-
-def _best(
-    allowed: Bool[Array, "batch vocab"] | None,
-    text: Int[Array, "batch places"],
-    match: Int[Array, "batch places"],
-    vocabulary: Vocabulary,
-) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    """A guess for each row, and its chance."""
-    each_row, (common, size) = jnp.arange(len(text)), map(jnp.asarray, _priors(vocabulary))
-    choices = jnp.full(len(text), _NARROW + 1) if allowed is None else allowed.sum(axis=1)
-    narrow = choices <= _NARROW
-    per_byte = jnp.where(narrow, np.float32(_PER_NARROW_BYTE), 0)[:, None]
-
-    def prior(tokens: Int[Array, "#batch n"]) -> Float[Array, "batch n"]:
-        return common[tokens] + per_byte * size[tokens]
-
-    possible = (text >= 0) & (allowed is None or allowed[each_row[:, None], text])
-    scores = jnp.where(possible, prior(text) + jnp.asarray(_BONUS)[match + 1], -jnp.inf)
-    place = lax.argmax(scores, 1, jnp.int32)
-    token, evidence = text[each_row, place], match[each_row, place] + 1
-    if allowed is not None:
-        by_token = common[None] + per_byte * size[None]
-        unseen, _ = likeliest(mask_logits(by_token, allowed))
-        is_better = prior(unseen[:, None])[:, 0] > scores[each_row, place]
-        token, evidence = jnp.where(is_better, unseen, token), jnp.where(is_better, 0, evidence)
-    # A choice among many single bytes, such as digits, is narrow but not fixed.
-    is_fixed = narrow & ((choices <= _VERY_NARROW) | (size[token] > 1))
-    return jnp.maximum(token, 0), jnp.asarray(_CHANCE)[is_fixed.astype(jnp.int32), evidence]
-
-
-@functools.lru_cache(maxsize=8)
-def _priors(vocabulary: Vocabulary) -> tuple[Float[np.ndarray, "vocab"], Float[np.ndarray, "vocab"]]:
-    """Each token's score for being common, and its bytes."""
-    size = token_sizes(vocabulary)
-    # Tokenizers list their common tokens early, but begin with all the single bytes, however rare.
-    common = _PER_LOG_ID * np.log(np.maximum(np.arange(len(size)), 256)) + _ONE_BYTE * (size <= 1)
-    return common.astype(np.float32), size.astype(np.float32)
-
-
-def _judged(draft: Draft, last: Draft, rows: Rows) -> Draft:
-    """With the record of `last`, by what the rows went on to write. Even a plain pass judges one guess."""
-    places = last.start[:, None] + jnp.arange(last.tokens.shape[1], dtype=jnp.int32)[None]
-    judged = (places < rows.cursor.length[:, None]) & (last.chance > 0)
-    right = rows.history.token[jnp.arange(len(places))[:, None], places] == last.tokens
-    return draft._replace(
-        hits=_MEMORY * last.hits + (judged & right).sum(axis=1, dtype=jnp.float32),
-        expected_hits=_MEMORY * last.expected_hits + jnp.where(judged, last.chance, 0).sum(axis=1),
+def entered(request: Request, rows: Rows, drafter: Drafter, enters: Bool[Array, "batch"] | None) -> Drafter:
+    """Once the guessers have read the rows that enter, or with None, all."""
+    own = (
+        each.enter(x, request, rows, enters) for each, x in zip(request.guessers, drafter.own, strict=True)
     )
+    places = request.prompts.tokens.shape[1] + rows.cursor.length[:, None] + np.arange(-RECENT, 0)[None]
+    recent = jnp.take_along_axis(text_of(request, rows), places, axis=1, mode="clip")
+    return drafter._replace(own=tuple(own), recent=recent)
+
+
+@jax.named_scope("guess")
+def next_draft(
+    request: Request,
+    batch: Batch,
+    drafter: Drafter,
+    drafting: Drafting,
+    only: Bool[Array, "batch"] | None = None,
+) -> Drafter:
+    """With a new draft for every row, or `only` for some."""
+    wanted = batch.running if only is None else batch.running & only
+    chain = _Chain(jnp.int32(0), batch.rows.cursor, drafter.recent, wanted.astype(jnp.float32), drafter.own)
+    chain, draft = _deepened(
+        lambda chain: _guess(request, batch, drafter.learnt, chain), chain, drafter.draft, drafting
+    )
+    return drafter._replace(
+        own=chain.own, draft=draft if only is None else where_rows(only, draft, drafter.draft)
+    )
+
+
+def _deepened(
+    guess: Callable[[_Chain], tuple[_Chain, Draft]], chain: _Chain, old: Draft, drafting: Drafting
+) -> tuple[_Chain, Draft]:
+    if drafting.unroll:
+        levels = []
+        for _ in range(drafting.tokens):
+            chain, level = guess(chain)
+            levels.append(level)
+        return chain, jax.tree.map(lambda *each: jnp.stack(each, axis=1), *levels)
+
+    def deeper(pair: tuple[_Chain, Draft]) -> tuple[_Chain, Draft]:
+        after, level = guess(pair[0])
+        put = lambda whole, new: lax.dynamic_update_index_in_dim(whole, new, pair[0].depth, 1)  # noqa: E731
+        return after, jax.tree.map(put, pair[1], level)
+
+    def has_hope(pair: tuple[_Chain, Draft]) -> Bool[Array, ""]:
+        return (pair[0].depth < drafting.tokens) & (pair[0].reach.max() > (drafting.least_reach or 0))
+
+    unasked = old.bets._replace(merits=jnp.full_like(old.bets.merits, NO_GUESS))
+    start = chain, old._replace(reach=jnp.zeros_like(old.reach), choices=0 * old.choices, bets=unasked)
+    if drafting.least_reach is None:
+        return lax.fori_loop(0, drafting.tokens, lambda _, pair: deeper(pair), start)
+    return lax.while_loop(has_hope, deeper, start)
+
+
+def _guess(request: Request, batch: Batch, learnt: Learnt, chain: _Chain) -> tuple[_Chain, Draft]:
+    rules, cursor, each_row = request.rules, chain.cursor, jnp.arange(len(chain.reach))
+    # Guesses leave the mask of healing out, which makes a smaller program. A wrong one costs only time.
+    matcher, state = past_healing(rules.matcher, cursor.matcher)
+    allowed = dataclasses.replace(rules, matcher=matcher).allowed(cursor._replace(matcher=state))
+    node = Node(
+        cursor.length, chain.recent, rules.status(cursor).tag, *_counted(rules, allowed, len(each_row))
+    )
+    question = Question(node, chain.depth, cursor, allowed, batch.uniforms[each_row, cursor.length])
+
+    found, own, first_kind = [], [], 0
+    for guesser, memory, before in zip(request.guessers, learnt.memories, chain.own, strict=True):
+        proposals, after = guesser.propose(memory, before, request, question)
+        found.append(proposals._replace(kinds=first_kind + proposals.kinds))
+        own.append(after)
+        first_kind += guesser.kinds
+    proposals = _masked(jax.tree.map(lambda *each: jnp.hstack(each), *found), question, chain.reach > 0)
+    bets = learnt.trust.bets(proposals, [each.tokens.shape[1] for each in found])
+
+    merit = bets.merits.max(axis=1)
+    token = jnp.maximum(token_of(merit), 0)
+    cursor = rules.advance(cursor, token, jnp.ones(len(token), bool))
+    # A token that ends its row needs no checking, since nothing is picked after it.
+    goes_on = rules.finish(cursor, jnp.zeros(len(token), bool)) == RUNNING
+    reach = jnp.where(goes_on, chain.reach * learnt.trust.chance(merit, 0), 0.0)
+    recent = jnp.column_stack([chain.recent[:, 1:], token])
+    level = Draft(token, reach, cursor, node.choices, node.longest, bets)
+    return _Chain(chain.depth + 1, cursor, recent, reach, tuple(own)), level
+
+
+def _counted(
+    rules: Rules, allowed: Bool[Array, "batch vocab"] | None, rows: int
+) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
+    """A `Node`'s `choices` and `longest`."""
+    sizes = token_sizes(rules.vocabulary)
+    if allowed is None:
+        return jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32)
+    # One number holds a token's size and its id, since a reduction that tracks an index is slow.
+    merit = (sizes.clip(max=63) + 1) * len(sizes) - 1 - np.arange(len(sizes), dtype=np.int32)
+    both = allowed.astype(jnp.int32), jnp.where(allowed, merit[None], 0)
+
+    def at_once() -> tuple[Array, Array]:
+        return lax.reduce(both, (np.int32(0),) * 2, lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), [1])
+
+    count, best = lax.platform_dependent(cuda=at_once, default=lambda: (both[0].sum(1), both[1].max(1)))
+    return count, len(sizes) - 1 - best % len(sizes)
+
+
+def _masked(proposals: Proposals, question: Question, is_asked: Bool[Array, "batch"]) -> Proposals:
+    """Those that are allowed. Under a narrow mask each kind has a record of its own."""
+    (tokens, kinds, priors), choices = proposals, question.node.choices[:, None]
+    is_kept, is_narrow = is_asked[:, None], (choices > 0) & (choices <= _NARROW)
+    if question.allowed is not None:
+        is_kept &= jnp.take_along_axis(question.allowed, tokens, axis=1, mode="clip")
+    return Proposals(
+        jnp.where(is_kept, tokens, NO_GUESS), 2 * kinds + is_narrow, jnp.where(is_narrow, priors**0.5, priors)
+    )
+
+
+@jax.named_scope("learn")
+def taught(request: Request, drafter: Drafter, answers: Answers) -> Drafter:
+    """After a pass. The picks that were written come first, and lie along the chain."""
+    (trust, memories), guessers = drafter.learnt, request.guessers
+    counts = answers.is_written.sum(axis=1, dtype=jnp.int32)
+    trust = trust.judged(drafter.draft.bets, answers.picks[:, :-1], answers.is_written[:, :-1])
+    memories = tuple(each.learn(x, answers) for each, x in zip(guessers, memories, strict=True))
+    own = tuple(each.follow(x, answers.picks, counts) for each, x in zip(guessers, drafter.own, strict=True))
+    places = counts[:, None] + np.arange(RECENT)[None]
+    recent = jnp.take_along_axis(jnp.hstack([drafter.recent, answers.picks]), places, axis=1)
+    return Drafter(Learnt(trust, memories), own, recent, drafter.draft)

@@ -17,8 +17,9 @@ from jfsm._meshes import replicated
 from jfsm._programs import in_place, program
 from jfsm._progress import report
 from jfsm._tracing import is_traced, is_under_jit, on_host
-from jfsm._trees import Tree
-from jfsm.decode.engine.reading import Level, cache_after, read, read_levels
+from jfsm._trees import Tree, repeat_rows
+from jfsm.decode.engine.passes import read_and_guess
+from jfsm.decode.engine.reading import Level, cache_after, read, read_levels, sparing
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Generation
@@ -31,7 +32,7 @@ class Progress(NamedTuple):
     step: Int[Array, ""]  # passes of the model so far
     longest: Int[Array, ""]  # the most tokens that a running row has written
     finished: Int[Array, ""] | None = None  # rows, if some wait for others
-    drafts_pay: Bool[Array, ""] | None = None  # if the host is to choose the kind of the next passes
+    hands_over: Bool[Array, ""] | None = None  # to the plan's tail, if it has one
 
 
 class Until(NamedTuple):
@@ -56,8 +57,8 @@ class Loop(Protocol):
     With `keep_cache`, the state's `kept` is the cache of all the rows at the end.
     """
 
-    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: Any) -> Any:
-        """The state after the first pick, from the logits after each row's prompt."""
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, start: Any, /) -> Any:
+        """The state after the first pick: from the logits after each row's prompt, or from another state."""
 
     def run(
         self, model: AdaptedModel, request: Request, sizes: Sizes, state: Any, until: Until, /
@@ -81,6 +82,7 @@ class Plan:
     max_len: int = dataclasses.field(metadata={"static": True})  # of their cache
     chunk: int = dataclasses.field(default=0, metadata={"static": True})  # for `request.written`
     reads_prompts: bool = dataclasses.field(default=True, metadata={"static": True})
+    tail: Loop | None = None  # for the last few rows
 
 
 class Snapshot(NamedTuple):
@@ -89,6 +91,7 @@ class Snapshot(NamedTuple):
     is_last: bool = False
     cache: PyTree = None  # with `keep_cache`, at the end
     max_len: int = 0
+    learnt: PyTree = None  # by the guessers, at the end
 
 
 def _results_everywhere(results: tuple[Any, Any], mesh: Any) -> tuple[Any, Any]:
@@ -96,34 +99,43 @@ def _results_everywhere(results: tuple[Any, Any], mesh: Any) -> tuple[Any, Any]:
 
 
 def run_traced(model: AdaptedModel, plan: Plan) -> Snapshot:
-    rows, cache = _whole_run(model, plan)
-    return Snapshot(rows, 0, True, cache, plan.max_len)
+    rows, (cache, learnt) = _whole_run(model, plan)
+    return Snapshot(rows, 0, True, cache, plan.max_len, learnt)
 
 
 @program(large=True, place=_results_everywhere)
-def _whole_run(model: AdaptedModel, plan: Plan) -> tuple[Generation, PyTree]:
+def _whole_run(model: AdaptedModel, plan: Plan) -> tuple[Generation, tuple[PyTree, PyTree]]:
     model, plan = lax.stop_gradient((model, plan))
-    request, _, state = _start(model, plan)
-    state = plan.loop.run(model, request, plan.sizes, state, Until(_NEVER))
-    return plan.loop.results(request, plan.sizes, state), state.kept if plan.sizes.keep_cache else None
+    (request, _, state), loop, sizes = _start(model, plan), plan.loop, plan.sizes
+    state = loop.run(model, request, sizes, state, Until(_NEVER))
+    if plan.tail is not None:
+        loop, state = plan.tail, plan.tail.begin(model, request, sizes, state)
+        state = loop.run(model, request, sizes, state, Until(_NEVER))
+    return loop.results(request, sizes, state), _left_by(sizes, state)
 
 
 def run_eagerly(model: AdaptedModel, plan: Plan, passes: int) -> Iterator[Snapshot]:
     """The rows after every few passes. The next passes are always under way, so the device does not wait."""
     request, (rows, progress), state = _start(model, plan)
     request = request._replace(prompts=jax.device_put(request.prompts))  # once, since they may be many
-    sizes = plan.sizes
-    while (now := jax.device_get(progress)).is_active:
+    loop, sizes = plan.loop, plan.sizes
+    while (now := jax.device_get(progress)).is_active or now.hands_over:
+        if plan.tail is not None and now.hands_over:
+            loop = plan.tail
+            _, state = _begin(model, request, loop, sizes, state)
         if now.finished is None:
             report("tokens", int(now.longest), int(request.rules.limit(len(request.unread)).max()))
         else:
             report("rows", int(now.finished), len(rows.lengths))
-        if now.drafts_pay is not None:
-            sizes = dataclasses.replace(sizes, drafts=bool(now.drafts_pay))
         ready, until = rows, Until(np.int32(now.step + passes))
-        (rows, progress), state = _run(model, state, request, plan.loop, sizes, until)
+        (rows, progress), state = _run(model, state, request, loop, sizes, until)
         yield Snapshot(ready, now.step)
-    yield Snapshot(rows, now.step, True, state.kept if sizes.keep_cache else None, plan.max_len)
+    cache, learnt = _left_by(sizes, state)
+    yield Snapshot(rows, now.step, True, cache, plan.max_len, learnt)
+
+
+def _left_by(sizes: Sizes, state: Any) -> tuple[PyTree, PyTree]:
+    return state.kept if sizes.keep_cache else None, state.drafter.learnt if sizes.drafting.tokens else None
 
 
 def read_ahead(model: AdaptedModel, level: Level) -> PyTree:
@@ -134,15 +146,21 @@ def read_ahead(model: AdaptedModel, level: Level) -> PyTree:
 
 
 def _read_ahead(model: AdaptedModel, level: Level) -> PyTree:
-    return read_levels(model, [level], (), spared=1)[1][0].cache
+    return read_levels(model, [level], (), sparing(1))[1][0].cache
 
 
 def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, Progress], Any]:
     request, sizes, cache = plan.request, plan.sizes, None
-    spared = on_host(ends_at_once(request)) if sizes.keep_cache and plan.reads_prompts else 0
-    logits, pasts = read_levels(model, plan.levels, request.pasts, spared)
+    request = request.for_batch() if plan.reads_prompts else request
+    if plan.reads_prompts and sizes.drafting.in_prefill:
+        logits, pasts = read_and_guess(
+            model, request._replace(learnt=None), sizes, plan.levels, request.learnt
+        )
+    else:
+        spared = on_host(ends_at_once(request)) if sizes.keep_cache and plan.reads_prompts else 0
+        logits, pasts = read_levels(model, plan.levels, request.pasts, sparing(spared))
     if plan.reads_prompts:
-        request, pasts = request.for_batch(), tuple(past.repeated(sizes.copies) for past in pasts)
+        pasts = tuple(past.repeated(sizes.copies) for past in pasts)
         is_ready = sizes.copies == 1 and not pasts[-1].is_shared
         cache = pasts[-1].cache if is_ready else cache_after(model, pasts, plan.rows, plan.max_len)
         pasts = tuple(past for past in pasts if past.is_shared)
@@ -150,7 +168,8 @@ def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, 
         logits, cache = read(model, written.tokens, written.lengths, cache, pasts, plan.chunk)
     request = request._replace(pasts=pasts)
     shown, state = _begin(model, request, plan.loop, sizes, logits)
-    return request._replace(written=None), shown, state._replace(cache=cache) if plan.reads_prompts else state
+    state = state._replace(cache=cache) if plan.reads_prompts else state
+    return request._replace(written=None, learnt=None), shown, state
 
 
 @program()
@@ -160,9 +179,9 @@ def ends_at_once(request: Request) -> Int[Array, "prompts"]:
 
 
 @program(place=_results_everywhere)
-def _begin(model: AdaptedModel, request: Request, loop: Loop, sizes: Sizes, logits: Any) -> tuple[Any, Any]:
-    logits = logits if logits is None or sizes.copies == 1 else logits.repeat(sizes.copies, axis=0)
-    state = loop.begin(model, request, sizes, logits)
+def _begin(model: AdaptedModel, request: Request, loop: Loop, sizes: Sizes, start: Any) -> tuple[Any, Any]:
+    is_logits = isinstance(start, jax.Array)
+    state = loop.begin(model, request, sizes, repeat_rows(start, sizes.copies) if is_logits else start)
     return (loop.results(request, sizes, state), loop.progress(sizes, state)), state
 
 

@@ -6,15 +6,16 @@ written. Picks stand while they equal those guesses, so a row gets the tokens of
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jfsm._trees import snapshot
+from jfsm.decode.engine.guesser import NO_GUESS
 from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.rows import Record, Rows, append
 from jfsm.decode.engine.sampling import pick
 from jfsm.decode.engine.step import Cursor
 from jfsm.decode.engine.survey import survey
+from jfsm.decode.engine.trees import GuessTree, flat
 from jfsm.decode.results.generation import RUNNING
 
 
@@ -34,24 +35,15 @@ def write_many(
     rows: Rows,
     uniforms: Float[Array, "batch capacity 2"],
     logits: Float[Array, "batch width logits"],
-    guesses: Int[Array, "batch guesses"],
-    unroll: bool,
-) -> tuple[Int[Array, "batch"], Rows]:
-    """Gives every running row the guesses that prove right, and one more token, which is also returned."""
-    rules, (batch, width, _), each_row = request.rules, logits.shape, jnp.arange(len(guesses))
+    tree: GuessTree,
+) -> tuple[Int[Array, "batch"], Rows, Int[Array, "batch width"]]:
+    """Gives every running row the guesses that prove right, and one more token, which is also returned.
 
-    def walk(cursor: Cursor, token: Int[Array, "batch"]) -> tuple[Cursor, Cursor]:
-        return rules.advance(cursor, token, jnp.ones(batch, bool)), cursor
-
-    def in_order(before: Array, end: Array) -> Array:
-        """The positions of one row lie together, as the rows of one prompt do."""
-        return jnp.concatenate([before.swapaxes(0, 1), end[:, None]], 1).reshape(
-            batch * width, *end.shape[1:]
-        )
-
-    rows = snapshot(rows)
-    end, before = lax.scan(walk, rows.cursor, guesses.T, unroll=unroll)
-    cursors = jax.tree.map(in_order, before, end)
+    So is the pick at every node, or `NO_GUESS` where there is none.
+    """
+    rules, (batch, width, _), each_row = request.rules, logits.shape, jnp.arange(len(logits))
+    rows, guesses = snapshot(rows), tree.tokens[:, 1:]
+    cursors = flat(tree.cursor)
     own = uniforms[each_row.repeat(width), cursors.length]
     picked = _pick(request, rows, cursors, own, logits.reshape(batch * width, -1))
     goes_on = rules.finish(cursors, jnp.zeros(batch * width, bool)) == RUNNING
@@ -59,7 +51,8 @@ def write_many(
         lambda leaf: leaf.reshape(batch, width, *leaf.shape[1:]), (cursors, goes_on, picked)
     )
 
-    is_right = (record.token[:, :-1] == guesses) & jnp.isfinite(record.logprob[:, :-1]) & goes_on[:, 1:]
+    picks = jnp.where(jnp.isfinite(record.logprob), record.token, NO_GUESS)
+    is_right = (picks[:, :-1] == guesses) & (goes_on & tree.is_in_chain)[:, 1:]
     offsets = jnp.arange(width - 1, dtype=jnp.int32)[None]
     accepted = jnp.where(is_right & (rows.finish == RUNNING)[:, None], width - 1, offsets).min(axis=1)
     cursor, last = jax.tree.map(lambda leaf: leaf[each_row, accepted], (cursors, (record, forced)))
@@ -68,7 +61,7 @@ def write_many(
         forced=rows.forced | (forced[:, :-1] & (offsets < accepted[:, None])).any(axis=1),
         history=_with_first(rows.history, record, rows.cursor.length, accepted),
     )
-    return _write_last(request, rows, *last)
+    return *_write_last(request, rows, *last), picks
 
 
 def _pick(

@@ -5,9 +5,10 @@ Each level is read into a cache of its own. The next level either forks from tha
 place, or starts from a copy of it.
 """
 
+import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jfsm._programs import in_place, program
 from jfsm._progress import report
-from jfsm._tracing import arrays_for, is_traced
+from jfsm._tracing import arrays_for, is_traced, on_host
 from jfsm.decode.model import AdaptedModel, Prefix
 
 
@@ -57,6 +58,22 @@ class Level:
     mask: Any = None  # for `prefill`
 
 
+class Ending(NamedTuple):
+    """What the last pass over some texts does."""
+
+    guesses: Int[Array | np.ndarray, "texts guesses"] | None  # It reads these after them.
+    # From the logits after each text and each guess: a result, and how many last tokens the cache is to lack.
+    settle: Callable[[Float[Array, "texts *nodes logits"]], tuple[Any, Any]]
+
+
+def sparing(count: Any) -> Ending:
+    """Gives the logits after the texts, and leaves their last `count` tokens out of the cache."""
+    return Ending(None, lambda logits: (logits, count))
+
+
+_WHOLE = sparing(0)
+
+
 def prefixes_of(pasts: Sequence[Past]) -> tuple[Prefix, ...]:
     return tuple((past.cache, past.members) for past in pasts if past.is_shared)
 
@@ -73,15 +90,15 @@ def members_of(
 
 
 def read_levels(
-    model: AdaptedModel, levels: Sequence[Level], pasts: Sequence[Past], spared: Any = 0
-) -> tuple[Float[Array, "texts logits"] | None, tuple[Past, ...]]:
-    """The logits after the last level, whose cache lacks its `spared` last tokens, and the new pasts."""
+    model: AdaptedModel, levels: Sequence[Level], pasts: Sequence[Past], ending: Ending = _WHOLE
+) -> tuple[Any, tuple[Past, ...]]:
+    """The result of the last level's ending, which by default is its logits, and the new pasts."""
     logits = None
     for level in levels:
         if level.chunk:
             before = [past.take(level.first) for past in pasts]
             cache = cache_after(model, before, len(level.first), level.max_len)
-            last = spared if level is levels[-1] else 0
+            last = ending if level is levels[-1] else _WHOLE
             logits, cache = read(model, level.tokens, level.unread, cache, before, level.chunk, last)
         else:
             logits, cache = _prefill(model, level.tokens, level.mask, max_len=level.max_len)
@@ -101,36 +118,45 @@ def read(
     cache: PyTree,
     pasts: Sequence[Past],
     chunk: int,
-    spared: Any = 0,
-) -> tuple[Float[Array, "rows logits"], PyTree]:
+    ending: Ending = _WHOLE,
+) -> tuple[Any, PyTree]:
     """Reads each row's last `unread` tokens in chunks, so that the cost follows the longest, not the padding.
 
-    Every row ends in the last chunk, so only that one's logits count.
+    Every row ends in the last chunk, so only that one's logits count. It must have room for the guesses too.
     """
+    guesses = 0 if ending.guesses is None else ending.guesses.shape[1]
+    if guesses:
+        tokens, unread = (
+            arrays_for((tokens, ending.guesses)).hstack([tokens, ending.guesses]),
+            unread + guesses,
+        )
     width, prefixes = tokens.shape[1], prefixes_of(pasts)
 
-    def read_chunk(later: Any, cache: PyTree, size: int = chunk) -> tuple[Array, PyTree]:
+    def read_chunk(later: Any, cache: PyTree, size: int = chunk) -> tuple[Any, PyTree]:
         """`later` tokens come after this chunk."""
         xp = arrays_for((tokens, unread, later))
         counts = xp.clip(unread - later, 0, size).astype(np.int32)
         places = width - later - counts[:, None] + np.arange(size)[None]
         ids = xp.take_along_axis(tokens, places.clip(0, width - 1), axis=1)
-        return _extend(model, cache, prefixes, ids, counts, (counts - spared * (later == 0)).astype(np.int32))
+        logits, extended = _extend(model, cache, prefixes, ids, counts, guesses=guesses)
+        result, spared = ending.settle(logits) if is_traced(later) or not later else (logits, 0)
+        kept = counts - on_host(spared) * (later == 0)
+        return result, _commit(model, extended, kept.astype(np.int32))[0]
 
     if chunk >= width:
         return read_chunk(0, cache)
     passes = (unread.max() + chunk - 1) // chunk
     if is_traced(cache):
-        logits = jnp.zeros_like(jax.eval_shape(read_chunk, 0, cache)[0])
-        return lax.fori_loop(-passes, 0, lambda n, last: read_chunk(~n * chunk, last[1]), (logits, cache))
+        result = jax.tree.map(jnp.zeros_like, jax.eval_shape(read_chunk, 0, cache)[0])
+        return lax.fori_loop(-passes, 0, lambda n, last: read_chunk(~n * chunk, last[1]), (result, cache))
     later, short = max(passes - 1, 0) * chunk, max(chunk // 4, min(chunk, 16))
     # A second size is one more program, so it is only for a remainder that would be mostly padding.
-    logits, cache = read_chunk(later, cache, short if later and unread.max() - later <= short else chunk)
+    result, cache = read_chunk(later, cache, short if later and unread.max() - later <= short else chunk)
     for done in range(1, passes):
         report("reading prompts", done * chunk, int(passes * chunk))
-        before, (logits, cache) = logits, read_chunk((passes - 1 - done) * chunk, cache)
+        before, (result, cache) = result, read_chunk((passes - 1 - done) * chunk, cache)
         before.block_until_ready()  # An interrupt then finds no more than one pass under way.
-    return logits, cache
+    return result, cache
 
 
 @program(large=True, place=in_place)
@@ -140,12 +166,29 @@ def _prefill(model: AdaptedModel, tokens: Array, mask: Array, *, max_len: int) -
 
 @program(large=True, place=in_place, donates=1)
 def _extend(
-    model: AdaptedModel, cache: PyTree, prefixes: Sequence[Prefix], tokens: Array, counts: Array, kept: Array
-) -> tuple[Array, PyTree]:
+    model: AdaptedModel,
+    cache: PyTree,
+    prefixes: Sequence[Prefix],
+    tokens: Array,
+    counts: Array,
+    *,
+    guesses: int,
+) -> tuple[Float[Array, "rows *nodes logits"], PyTree]:
     hidden, extended = model.extend(tokens, cache, prefixes)
-    return model.logits(hidden[jnp.arange(len(tokens)), counts - 1][:, None])[:, 0], model.commit(
-        extended, kept
-    )
+    last = (counts[:, None] + np.arange(-guesses - 1, 0, dtype=np.int32)[None]).clip(0)
+    logits = model.logits(hidden[jnp.arange(len(tokens))[:, None], last])
+    return logits if guesses else logits[:, 0], extended
+
+
+@program(place=in_place, donates=1)
+def _commit(model: AdaptedModel, extended: PyTree, counts: Int[Array, "rows"]) -> tuple[PyTree, list[Array]]:
+    """Also hands back the arrays that the cache cannot reuse, since JAX would warn of their donation."""
+    cache, spare = model.commit(extended, counts), []
+    wanted = collections.Counter((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(cache))
+    for leaf in jax.tree.leaves(extended):
+        wanted[leaf.shape, leaf.dtype] -= 1
+        spare += [leaf] * (wanted[leaf.shape, leaf.dtype] < 0)
+    return cache, spare
 
 
 @program(place=in_place)

@@ -5,6 +5,7 @@ from a copy of its prompt's cache, or from a fork of it. A prompt keeps its plac
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import where_rows
-from jfsm.decode.engine.driver import Progress, Until, ends_at_once
-from jfsm.decode.engine.loop import Batch, Carry, first_batch, run_while
-from jfsm.decode.engine.reading import Level, Past, members_of, read_levels
+from jfsm.decode.engine.drafts import Drafter, Learnt, entered, new_drafter, next_draft
+from jfsm.decode.engine.driver import Progress, Until, ends_at_once, repeat_while
+from jfsm.decode.engine.passes import Carry, first_batch, next_pass, read_and_guess
+from jfsm.decode.engine.reading import Level, Past, members_of, read_levels, sparing
 from jfsm.decode.engine.request import Request, Sizes
-from jfsm.decode.engine.rows import as_generation
+from jfsm.decode.engine.rows import Batch, as_generation
 from jfsm.decode.engine.sampling import sample_keys
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import Finish, Generation
@@ -26,7 +28,7 @@ from jfsm.decode.results.generation import Finish, Generation
 class _Pool(NamedTuple):
     first: Int[Array, ""]  # of the prompts that were read last
     place: Int[Array, ""]  # where that one lies
-    logits: Float[Array, "staged logits"]
+    start: Float[Array, "staged logits"] | Batch  # their rows, if they were read with guesses
     cache: PyTree
 
 
@@ -34,6 +36,7 @@ class Queue(NamedTuple):
     step: Int[Array, ""]
     cache: PyTree
     batch: Batch
+    drafter: Drafter | None
     occupant: Int[Array, "slots"]  # the row that each slot holds or last held, or one past all the rows
     place: Int[Array, "slots"]  # of its prompt in the pool
     waiting: Int[Array, ""]  # the first row that has had no slot
@@ -56,26 +59,27 @@ class Refilling:
     pool_len: int = dataclasses.field(metadata={"static": True})
     chunk: int = dataclasses.field(metadata={"static": True})
 
-    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: None) -> Queue:
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, start: None) -> Queue:
         """With every slot free, and nothing read."""
         count, zeros = len(request.unread) * sizes.copies, jnp.zeros(self.slots, jnp.int32)
+        own = request.take(zeros).for_batch()
 
         def like() -> tuple[Any, ...]:
-            logits, cache = self._read(model, request, sizes, zeros[0])
-            own = request.take(zeros).for_batch()
-            batch = first_batch(own, sizes, own.keys, logits[zeros])
+            start, cache, _ = self._read(model, request, sizes, zeros[0], None)
+            batch = _first_rows(own, sizes, own.keys, start, zeros)
             written = jax.tree.map(lambda x: x[zeros[:1].repeat(count)], as_generation(own.rules, batch.rows))
             slots = model.resized(model.take(cache, zeros), self.slots, self.max_len)
             pool = model.take(cache, zeros[:1].repeat(self.places or self.staged))
-            return logits, pool, slots, batch, written
+            return start, pool, slots, batch, written
 
-        logits, pool, cache, batch, written = jax.tree.map(jnp.zeros_like, jax.eval_shape(like))
+        start, pool, cache, batch, written = jax.tree.map(jnp.zeros_like, jax.eval_shape(like))
         if model.has_cursors:  # An empty cache may hold more than zeros.
             cache = model.new_cache(self.slots, self.max_len)
         batch = batch._replace(rows=batch.rows._replace(finish=zeros + Finish.END))
         kept = model.new_cache(count, self.max_len) if sizes.keep_cache else None
-        pool = _Pool(jnp.int32(-self.staged), zeros[0], logits, pool)
-        return Queue(zeros[0], cache, batch, zeros + count, zeros, zeros[0], pool, written, kept)
+        pool = _Pool(jnp.int32(-self.staged), zeros[0], start, pool)
+        drafter = new_drafter(own, batch, sizes.drafting, request.learnt) if sizes.drafting.tokens else None
+        return Queue(zeros[0], cache, batch, drafter, zeros + count, zeros, zeros[0], pool, written, kept)
 
     def run(self, model: AdaptedModel, request: Request, sizes: Sizes, queue: Queue, until: Until) -> Queue:
         def turn(queue: Queue) -> Queue:
@@ -93,7 +97,8 @@ class Refilling:
                 waits = carry.batch.running.any() & ~self._admits(sizes, now)
                 return waits & until.allows(self.progress(sizes, now))
 
-            carry = run_while(model, own._replace(pasts=pasts), sizes, Carry(*queue[:3]), goes_on)
+            body = functools.partial(next_pass, model, own._replace(pasts=pasts), sizes)
+            carry = repeat_while(goes_on, body, Carry(*queue[:4]))
             rows, kept = as_generation(own.rules, carry.batch.rows), queue.kept
             written = jax.tree.map(
                 lambda x, new: x.at[queue.occupant].set(new, mode="drop"), queue.written, rows
@@ -134,18 +139,20 @@ class Refilling:
         """Gives the rows that enter their cache and their first token. The request has each slot's prompt."""
         admits, is_free = self._admits(sizes, queue), ~queue.batch.running
 
-        def refilled(pool: _Pool) -> _Pool:
-            first = pool.first + self.staged
-            logits, cache = self._read(model, request, sizes, first)
+        def refilled(both: tuple[_Pool, Learnt | None]) -> tuple[_Pool, Learnt | None]:
+            pool, first = both[0], both[0].first + self.staged
+            start, cache, learnt = self._read(model, request, sizes, first, both[1])
             if not self.places:
-                return _Pool(first, pool.place, logits, cache)
+                return _Pool(first, pool.place, start, cache), learnt
             place = self._is_in_use(queue).argmin().astype(jnp.int32)
-            return _Pool(first, place, logits, model.put(pool.cache, place[None], cache))
+            return _Pool(first, place, start, model.put(pool.cache, place[None], cache)), learnt
 
         # A loop that runs once or not at all, since a branch would copy the cache. Its body must depend on
         # its state, or XLA moves it out and runs it every time.
-        pool = lax.while_loop(
-            lambda pool: admits & self._must_read(sizes, queue._replace(pool=pool)), refilled, queue.pool
+        pool, learnt = lax.while_loop(
+            lambda both: admits & self._must_read(sizes, queue._replace(pool=both[0])),
+            refilled,
+            (queue.pool, queue.drafter and queue.drafter.learnt),
         )
         rank = jnp.cumsum(is_free, dtype=jnp.int32) - 1
         ready = jnp.minimum(sizes.copies * (pool.first + self.staged), self.total)
@@ -160,10 +167,15 @@ class Refilling:
             return model.fork(pool.cache, rows, 1) if self.places else model.take(pool.cache, rows)
 
         keys = own.keys if sizes.samples is None else sample_keys(own.keys, sample)
+        batch = where_rows(enters, _first_rows(own, sizes, keys, pool.start, staged), queue.batch)
+        if (drafter := queue.drafter) is not None and learnt is not None:
+            drafter = entered(own, batch.rows, drafter._replace(learnt=learnt), enters)
+            drafter = next_draft(own, batch, drafter, sizes.drafting, enters)
         queue = queue._replace(
             step=queue.step + enters.any(),
             cache=model.replace(queue.cache, jnp.arange(self.slots), enters, source),
-            batch=where_rows(enters, first_batch(own, sizes, keys, pool.logits[staged]), queue.batch),
+            batch=batch,
+            drafter=drafter,
             occupant=occupant,
             place=place,
             waiting=queue.waiting + enters.sum(dtype=jnp.int32),
@@ -171,10 +183,22 @@ class Refilling:
         )
         return queue, own, enters
 
-    def _read(self, model: AdaptedModel, request: Request, sizes: Sizes, first: Array) -> tuple[Any, PyTree]:
+    def _read(
+        self, model: AdaptedModel, request: Request, sizes: Sizes, first: Array, learnt: Learnt | None
+    ) -> tuple[Any, PyTree, Learnt | None]:
         each = jnp.arange(self.staged, dtype=jnp.int32)
         own = request.take(jnp.minimum(first + each, len(request.unread) - 1))
         tokens, mask, _ = own.prompts
         level = Level(tokens, own.unread, each, Past(None, each), self.pool_len, self.chunk, mask)
-        logits, pasts = read_levels(model, [level], own.pasts, ends_at_once(own) if sizes.keep_cache else 0)
-        return logits, pasts[-1].cache
+        if sizes.drafting.in_prefill:
+            carry, pasts = read_and_guess(model, own.for_batch(), sizes, [level], learnt)
+            return carry.batch, pasts[-1].cache, carry.drafter and carry.drafter.learnt
+        spared = ends_at_once(own) if sizes.keep_cache else 0
+        logits, pasts = read_levels(model, [level], own.pasts, sparing(spared))
+        return logits, pasts[-1].cache, learnt
+
+
+def _first_rows(request: Request, sizes: Sizes, keys: Any, start: Any, staged: Int[Array, "slots"]) -> Batch:
+    """Of these prompts in the pool, each with its first token or more."""
+    start = jax.tree.map(lambda leaf: leaf[staged], start)
+    return start if isinstance(start, Batch) else first_batch(request, sizes, keys, start)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Int, PyTree, UInt32
 
+from jfsm.decode.engine.guesser import Guesser
 from jfsm.decode.engine.reading import Past
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
@@ -25,12 +26,15 @@ class Request(NamedTuple):
     unread: Int[Array | np.ndarray, "prompts"]  # the tokens at each prompt's end that `pasts` do not hold
     pasts: tuple[Past, ...] = ()
     written: Generation | None = None  # what each prompt's one row goes on from
+    guessers: tuple[Guesser, ...] = ()
+    learnt: PyTree = None  # by the guessers, in the call's earlier windows
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Request":
         """The request of these prompts alone."""
         each = jax.tree.map(lambda x: x[prompts] if x.ndim else x, (self.sampler, self.keys, self.unread))
         pasts = tuple(past.take(prompts) for past in self.pasts)
-        return Request(self.prompts.take(prompts), self.rules.take(prompts), *each, pasts)  # type: ignore[call-arg]
+        own = self.prompts.take(prompts), self.rules.take(prompts), *each, pasts
+        return Request._make((*own, None, self.guessers, None))
 
     def for_batch(self) -> "Request":
         """Does the work before the loop that takes too much memory for more than a batch."""
@@ -41,7 +45,10 @@ class Request(NamedTuple):
 class Drafting(NamedTuple):
     tokens: int = 0  # the guesses that a pass checks
     cost: float | None = None  # of such a pass, in plain ones. If set, passes that would not pay are plain.
+    is_tree: bool = False  # or else a chain
+    least_reach: float | None = None  # If set, a draft ends where no row's chain has a greater chance.
     unroll: bool = False  # so that an accelerator runs no loop inside the step
+    in_prefill: bool = False  # whether the pass that ends the prompts checks guesses too
 
 
 @jax.tree_util.register_static
@@ -54,7 +61,6 @@ class Sizes:
     top: int = 0  # how many of the likeliest tokens to report at each place
     drafting: Drafting = dataclasses.field(default_factory=Drafting)
     keep_cache: bool = False
-    drafts: bool | None = None  # If set, it runs only passes of this kind, for as long as those pay.
 
     @property
     def copies(self) -> int:

@@ -1,17 +1,18 @@
 """The rows of a result while they are being written. Each is written at its own length."""
 
 import dataclasses
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jfsm._trees import where_rows
+from jfsm._trees import repeat_rows, where_rows
 from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.engine.sampling import draw_uniforms
 from jfsm.decode.engine.step import Cursor, Rules
-from jfsm.decode.results.generation import Finish, Generation
+from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.tokens import NO_ITEM
 
 
@@ -31,6 +32,35 @@ class Rows(NamedTuple):
     forced: Bool[Array, "batch"]
     steps: Int[Array, "batch"]
     history: Record
+
+
+class Batch(NamedTuple):
+    """Every leaf has a leading axis of rows."""
+
+    token: Int[Array, "batch"]  # the next that the model reads
+    rows: Rows
+    uniforms: Float[Array, "batch capacity 2"]
+
+    @property
+    def running(self) -> Bool[Array, "batch"]:
+        return self.rows.finish == RUNNING
+
+    @property
+    def longest(self) -> Int[Array, ""]:
+        return jnp.where(self.running, self.rows.cursor.length, 0).max()
+
+
+def blank_batch(request: Request, sizes: Sizes, keys: Any, count: int) -> Batch:
+    """Before any token is picked."""
+    uniforms = draw_uniforms(keys, count, sizes.capacity)
+    return Batch(jnp.zeros(count, jnp.int32), first_rows(request, sizes, count), uniforms)
+
+
+def text_of(request: Request, rows: Rows) -> Int[Array, "batch places"]:
+    """Each row's prompt and output, with -1 for padding."""
+    prompts, length, written = request.prompts, rows.cursor.length, rows.history.token
+    prompt = repeat_rows(jnp.where(prompts.mask, prompts.tokens, -1), len(length) // len(prompts.tokens))
+    return jnp.hstack([prompt, jnp.where(jnp.arange(written.shape[1])[None] < length[:, None], written, -1)])
 
 
 def first_rows(request: Request, sizes: Sizes, count: int) -> Rows:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, Key, UInt32
+from jaxtyping import Array, Int, Key, PyTree, UInt32
 
-from jfsm._errors import Error, LimitError
+from jfsm._errors import Error, LimitError, UnsupportedError
 from jfsm._meshes import gathered
 from jfsm._programs import program
 from jfsm._progress import building, quietly, track
@@ -29,7 +29,7 @@ from jfsm.decode.inputs.options import Constraints, Options, Prompt
 from jfsm.decode.model import AdaptedModel, Model, adapt
 from jfsm.processors.chain import read_processors
 from jfsm.processors.past_prompt import PastPrompt
-from jfsm.tokens import UNREACHABLE, free_text, spellings
+from jfsm.tokens import UNREACHABLE, free_text, have_same_tokens, spellings
 
 _MOST_TOKENS = 4096  # of a row with a constraint, without `max_tokens`
 MANY_CONSTRAINTS = 128  # More are stacked a window at a time.
@@ -53,6 +53,8 @@ class Call(NamedTuple):
     request: Request
     room: int  # the tokens that a row may write before it needs a larger loop
     guide_of: GuideOf | None  # if the request lacks the constraints
+    draft_model: AdaptedModel | None
+    learnt: list[PyTree]  # what the guessers knew at the end of the last window, if there was one
 
     @property
     def size(self) -> int:
@@ -75,6 +77,7 @@ def read_call(
 ) -> Call:
     """With `resumes`, an eager call can take up the rows that have filled their room."""
     model = adapt(params)
+    draft_model = _read_draft_model(model, options["draft_model"]) if "draft_model" in options else None
     given = read_given(model, prompt, options, fsm)
     count, width = given.prompts.tokens.shape
     guide_of = _by_windows(model, fsm, count, options)
@@ -110,7 +113,23 @@ def read_call(
     if is_general and request.keys is None:
         greedy = Sampler(temperature=np.zeros((), np.float32))
         request = request._replace(sampler=greedy, keys=np.zeros((count, 2), np.uint32))
-    return Call(model, options, given, request, room, guide_of)
+    return Call(model, options, given, request, room, guide_of, draft_model, [])
+
+
+def _read_draft_model(model: AdaptedModel, given: Model) -> AdaptedModel:
+    small = adapt(given, "draft_model")
+    if not have_same_tokens(small.vocabulary, model.vocabulary):
+        raise UnsupportedError(
+            f"`draft_model` has another vocabulary: its {len(small.vocabulary):,} ids do not stand for the "
+            f"same text as the {len(model.vocabulary):,} of `params`. Take a model with the same tokenizer."
+        )
+    for name, each in ("params", model), ("draft_model", small):
+        if not each.has_cursors:
+            raise UnsupportedError(
+                f"`draft_model` needs models that read several tokens in a pass, and `{name}` lacks one of "
+                "`new_cache`, `extend`, `commit` and `put`. `jfsm.check_model` says what a model has."
+            )
+    return small
 
 
 def _by_windows(model: AdaptedModel, fsm: Constraints, count: int, options: Options) -> GuideOf | None:

@@ -10,6 +10,7 @@ import numpy as np
 from jfsm._trees import array_bytes
 from jfsm.decode.engine.driver import Plan
 from jfsm.decode.engine.refill import Refilling
+from jfsm.decode.guessers import DraftModel
 from jfsm.decode.model import AdaptedModel
 
 _FEW_SLOTS = 1 << 14  # Below this, tracing the model to size its caches would slow calls for nothing.
@@ -31,7 +32,9 @@ def needed_bytes(model: AdaptedModel, plan: Plan) -> int:
             (count * sizes.copies * sizes.keep_cache, loop.max_len),
         ]
     results = count * sizes.copies * sizes.capacity * (12 + 8 * sizes.top)
-    return cache_bytes(model, caches, 1 if model.has_cursors else width) + results
+    smaller = [each for each in plan.request.guessers if isinstance(each, DraftModel)]
+    guessing = sum(cache_bytes(each.model, [(plan.rows, each.max_len)]) for each in smaller)
+    return cache_bytes(model, caches, 1 if model.has_cursors else width) + guessing + results
 
 
 def cache_bytes(model: AdaptedModel, caches: list[tuple[int, int]], width: int = 1) -> int:

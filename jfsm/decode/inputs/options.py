@@ -14,6 +14,7 @@ from jfsm._errors import Error, UnsupportedError, raised_by
 from jfsm._progress import showing
 from jfsm._values import as_list, read_count, read_flag
 from jfsm.automata import Automaton
+from jfsm.decode.model import Model
 from jfsm.decode.results.context import Context
 from jfsm.grammars import Grammar
 from jfsm.matchers import StopLists
@@ -68,6 +69,7 @@ class GenerateOptions(ScoreOptions, total=False):
     key: Keys | None
     num_samples: int | None
     draft_tokens: int | None
+    draft_model: Model | None
     batch_size: int | None
     keep_context: bool | None
 

@@ -9,11 +9,14 @@ from jaxtyping import Int
 from jfsm._sizes import round_up
 from jfsm._tracing import on_host
 from jfsm.decode.engine.driver import Loop, Plan
+from jfsm.decode.engine.guesser import Guesser
 from jfsm.decode.engine.loop import Sampling
 from jfsm.decode.engine.reading import Level, Past
 from jfsm.decode.engine.refill import Refilling
-from jfsm.decode.engine.request import Request, Sizes
+from jfsm.decode.engine.request import Drafting, Request, Sizes
 from jfsm.decode.engine.sampling import sample_keys
+from jfsm.decode.engine.tail import Tail
+from jfsm.decode.guessers import DraftModel, guessers_for
 from jfsm.decode.inputs import tuning
 from jfsm.decode.inputs.call import Call
 from jfsm.decode.inputs.contexts import USUAL_TOKENS
@@ -89,34 +92,63 @@ class _Planner:
                 capacity = max(capacity, USUAL_TOKENS)
         rules = dataclasses.replace(request.rules, room=np.int32(self.room))
         request = request._replace(prompts=prompts, sampler=sampler, rules=rules)
-        drafting = tuning.drafting(model, self.rows, 0 if search else options.get("draft_tokens"), capacity)
+        asked = 0 if search else options.get("draft_tokens")
+        drafting = self._drafting(asked, capacity, whole)
         sizes = Sizes(capacity, self.samples, options.get("top_logprobs", 0), drafting, self.keeps)
+        guesses = drafting.tokens * drafting.in_prefill
 
         held = 0 if self.forks else self.held
         written = 0 if request.written is None else request.written.tokens.shape[1]
         max_len = (self.keeps and given.max_len) or self._length(self.rows, held + self.room, whole)
         again = tuning.chunk(model, self.rows, written) if written else 0
         loop: Loop = search or Sampling()
-        levels = self.levels
-        if self.slots is None:
-            levels += (self._prompts(request, max_len, whole),)
+        levels, tail = self.levels, None
+        if self.slots is not None:
+            loop = self._refilling(self.slots, real_rows, max_len, whole, guesses)
         else:
-            loop = self._refilling(self.slots, real_rows, max_len, whole)
-        return Plan(request, loop, sizes, levels, self.rows, max_len, again, not self.slots)
+            levels += (self._prompts(request, max_len, whole, guesses),)
+            few, late = tuning.tail(model, self.rows, self.room)
+            if few and asked is None and not drafting.tokens:
+                loop, tail = Sampling(few), Tail(few, late)
+        if drafting.tokens or tail:
+            learnt = self.call.learnt[-1] if self.call.learnt and drafting.tokens else None
+            request = request._replace(guessers=self._guessers(drafting.tokens, whole), learnt=learnt)
+        return Plan(request, loop, sizes, levels, self.rows, max_len, again, not self.slots, tail)
 
-    def _prompts(self, request: Request, max_len: int, whole: int) -> Level:
+    def _drafting(self, asked: int | None, capacity: int, whole: int) -> Drafting:
+        drafting = tuning.drafting(self.model, self.rows, asked, capacity, self.call.draft_model)
+        # A prefill checks one chain for each prompt, and comes before a draft model has read the prompts.
+        is_one_row = self.samples is None and self.request.written is None
+        if not (drafting.tokens and is_one_row and self.call.draft_model is None and self.model.is_flexible):
+            return drafting
+        return drafting._replace(in_prefill=self._chunk(self.rows, whole, drafting.tokens) > drafting.tokens)
+
+    def _guessers(self, guesses: int, whole: int) -> tuple[Guesser, ...]:
+        guessers, small = guessers_for(self.model.vocabulary), self.call.draft_model
+        if small is None:
+            return guessers
+        prompts = self.request.prompts
+        longest = int(prompts.mask.sum(axis=1).max()) if prompts.on_host else prompts.tokens.shape[1]
+        max_len = tuning.cache_length(small, self.rows, longest + self.room) if small.is_flexible else whole
+        chunk = tuning.chunk(small, 1 if self.slots else len(prompts.tokens), round_up(longest, 16))
+        max_len = min(max_len, small.kind.context_length or max_len)
+        return *guessers, DraftModel(small, max_len, chunk, guesses + 1)
+
+    def _prompts(self, request: Request, max_len: int, whole: int, guesses: int) -> Level:
         each, (tokens, mask, _) = np.arange(len(request.unread), dtype=np.int32), request.prompts
         max_len = max_len if self.rows == len(each) else self._length(len(each), self.held, whole)
-        past, chunk = Past(None, each, self.forks), self._chunk(len(each), whole)
+        past, chunk = Past(None, each, self.forks), self._chunk(len(each), whole, guesses)
         return Level(tokens, request.unread, each, past, max_len, chunk, mask)
 
-    def _refilling(self, slots: int, real_rows: int, max_len: int, whole: int) -> Refilling:
+    def _refilling(self, slots: int, real_rows: int, max_len: int, whole: int, guesses: int) -> Refilling:
         staged, free, pool_len = -(-slots // (self.samples or 1)), slots, whole
         if self.model.has_cursors:
             staged, free = 1 if self.forks else tuning.staged_prompts(staged, round_up(self.unread, 16)), 1
         if self.model.is_flexible:
-            pool_len = tuning.in_whole_tiles(self.model, min(round_up(self.held, 16, per_doubling=2), whole))
-        places, chunk = self.places * self.forks, self._chunk(staged, whole)
+            pool_len = tuning.in_whole_tiles(
+                self.model, min(round_up(self.held + guesses, 16, per_doubling=2), whole)
+            )
+        places, chunk = self.places * self.forks, self._chunk(staged, whole, guesses)
         return Refilling(np.int32(real_rows), slots, free, max_len, staged, places, pool_len, chunk)
 
     def _length(self, rows: int, tokens: int, whole: int) -> int:
@@ -127,9 +159,11 @@ class _Planner:
             return tuning.in_whole_tiles(self.model, tokens)
         return tuning.cache_length(self.model, rows, tokens, self.call.given.is_traced)
 
-    def _chunk(self, rows: int, whole: int) -> int:
+    def _chunk(self, rows: int, whole: int, guesses: int) -> int:
         """Traced prompts are not padded, so `prefill` reads them unless something else needs chunks."""
         is_padded = self.model.is_flexible and (self.request.prompts.on_host or self.slots)
         if not (is_padded or self.request.pasts or self.keeps):
             return 0
-        return tuning.chunk(self.model, rows, self.unread if self.model.is_flexible else whole - self.room)
+        return tuning.chunk(
+            self.model, rows, self.unread + guesses if self.model.is_flexible else whole - self.room
+        )

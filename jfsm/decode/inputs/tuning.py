@@ -16,7 +16,8 @@ from jfsm.decode.prompts import Prompts
 
 class _Device(NamedTuple):
     draft_rows: int  # a pass drafts only up to this many tokens, of all its rows
-    fewest_guesses: int
+    guesses: tuple[int, int]  # the fewest that are worth a pass, and the most
+    guesses_of_a_model: int
     rows_per_pass: int  # that many more tokens cost as much as a pass
     chunk_rows: int  # a pass over this many tokens runs at nearly the device's full speed
     products: float  # weights times tokens that it gets through in a quarter of a second
@@ -24,9 +25,10 @@ class _Device(NamedTuple):
     tile: int  # Its attention kernel, in `models/kernels/flash.py`, reads this many slots at a time.
 
 
-_CPU = _Device(16, 3, 10, 128, 2.5e10, (128, 512, 1024, 2048), 1)
-_ACCELERATOR = _Device(64, 1, 256, 2048, 1e14, (512, 1024, 2048), 128)
-_MOST_GUESSES = 7
+_CPU = _Device(16, (3, 15), 3, 10, 128, 2.5e10, (128, 512, 1024, 2048), 1)
+_ACCELERATOR = _Device(64, (1, 7), 4, 256, 2048, 1e14, (512, 1024, 2048), 128)
+_HOPELESS = 0.05  # A chain ends where its chance falls to this.
+_SHORT_ROOM = 16  # tokens. No row can run on for long in so few.
 _WEIGHTS_PER_TOKEN = 512  # With fewer for each token of the vocabulary, picking outweighs the model.
 _FEW_ROWS, _FEW_SLOTS = 8, 8192  # Up to these, shapes are rounded up far, since padding costs little.
 _MOST_PASSES = 64  # between two looks at the progress
@@ -87,15 +89,37 @@ def sampler(asked: Sampler, prompts: int) -> Sampler:
     return jax.tree.map(lambda value: np.broadcast_to(value, prompts), asked)
 
 
-def drafting(model: AdaptedModel, rows: int, asked: int | None, room: int) -> Drafting:
+def drafting(
+    model: AdaptedModel, rows: int, asked: int | None, room: int, draft_model: AdaptedModel | None = None
+) -> Drafting:
     device = _device()
-    guesses = min(_MOST_GUESSES, device.draft_rows // rows - 1) if asked is None else asked
-    is_worth_it = guesses >= device.fewest_guesses and _is_large(model)
-    if not (model.has_cursors and (guesses := min(guesses, room - 1)) and (asked or is_worth_it)):
+    guesses = min(device.guesses[1], device.draft_rows // rows - 1)
+    is_worth_it = guesses >= device.guesses[0] and _is_large(model)
+    if draft_model is not None:  # Each guess costs a pass of it.
+        guesses, is_worth_it = min(max(guesses, 1), device.guesses_of_a_model), True
+    guesses = min(guesses if asked is None else asked, room - 1)
+    if not (model.has_cursors and guesses > 0 and (asked or is_worth_it)):
         return Drafting()
-    if asked or device is _ACCELERATOR:
-        return Drafting(guesses, unroll=device is _ACCELERATOR)
-    return Drafting(guesses, (device.rows_per_pass + rows * (guesses + 1)) / (device.rows_per_pass + rows))
+    is_tree = model.kind.takes_depths and guesses > 1
+    if device is _ACCELERATOR:
+        return Drafting(guesses, None, is_tree, unroll=draft_model is None)
+    if asked:
+        return Drafting(guesses, None, is_tree, 0.0)
+    if draft_model is not None:
+        return Drafting(guesses, None, is_tree, min(_HOPELESS + 2 * draft_model.size / model.size, 0.5))
+    cost = (device.rows_per_pass + rows * (guesses + 1)) / (device.rows_per_pass + rows)
+    return Drafting(guesses, cost, is_tree, _HOPELESS)
+
+
+def tail(model: AdaptedModel, rows: int, room: int) -> tuple[int, Drafting]:
+    """How many of a batch's last rows go on by themselves, and how they guess. Their pass is no wider."""
+    device = _device()
+    if not (model.is_flexible and _is_large(model) and rows >= device.draft_rows and room > _SHORT_ROOM):
+        return 0, Drafting()
+    fewest, most = device.guesses
+    # An accelerator's width is nearly free, but a CPU pays for every token.
+    width, guesses = (device.draft_rows, fewest) if device is _CPU else (rows, most)
+    return width // (guesses + 1), drafting(model, width // (guesses + 1), guesses, room)
 
 
 def chunk(model: AdaptedModel, rows: int, tokens: int) -> int:

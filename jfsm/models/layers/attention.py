@@ -97,18 +97,26 @@ def attend_from(
     cap: float | None,
     negligible_bytes: int,
     shared: Sequence[SharedKeys] = (),
+    depths: Int[Array, "batch time"] | None = None,
 ) -> Float[Array, "batch kv_heads group time head_width"]:
     """For tokens from each row's slot `position` on. They are in `seen`, or for a ring, in `waiting`."""
     time, window = queries.shape[3], attention.window
     parts = [seen, *([] if waiting is None else [waiting]), *(each.seen for each in shared)]
 
     def from_chunk(attend: _Attend, to_own: _Attend, chunk: Array, first: Int[Array, ""] | int) -> Array:
-        offsets = first + jnp.arange(chunk.shape[3])[None]
+        slots = first + jnp.arange(chunk.shape[3])[None]
+        offsets = slots if depths is None else depths[:, slots[0]]
+
+        def from_slot(start: Int[Array, "batch 1"] | int, window: int | None) -> list[Span]:
+            # A leaf does not see itself, since that would take a second span, and so a second kernel.
+            span = _up_to(start + offsets, window)
+            return [span if depths is None else span._replace(end=span.end - (offsets != slots))]
+
         if waiting is None:  # A cache holds no more than its window, so the window hides nothing.
-            found = [to_own(chunk, seen, [_up_to(position[:, None] + offsets, None)])]
+            found = [to_own(chunk, seen, from_slot(position[:, None], None))]
         else:
             in_ring = _in_ring(position[:, None] + offsets, position, seen.slots)
-            found = [to_own(chunk, seen, in_ring), attend(chunk, waiting, [_up_to(offsets, window)])]
+            found = [to_own(chunk, seen, in_ring), attend(chunk, waiting, from_slot(0, window))]
         found += [_to_prefix(attend, chunk, offsets, *each, window) for each in shared]
         if len(found) > 1:
             found = jax.tree.map(lambda x: whole_heads(x, seen.keys.shape), found)
@@ -153,7 +161,7 @@ def _in_ring(own: Int[Array, "batch time"], length: Int[Array, "batch"], window:
 def _to_prefix(
     attend: _Attend,
     queries: Float[Array, "batch kv_heads group time head_width"],
-    offsets: Int[Array, "1 time"],
+    offsets: Int[Array, "#batch time"],
     seen: KeysValues,
     groups: Groups,
     window: int | None,

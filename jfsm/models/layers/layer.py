@@ -30,6 +30,7 @@ class LayerInputs(NamedTuple):
     lent: KeysValues | None  # What its source gave in this pass.
     own_input: Float[Array, "batch time layer_input_width"] | None
     shared: tuple[SharedKeys, ...] = ()  # What comes before its past.
+    depths: Int[Array, "batch time"] | None = None  # in a tree, how many of the first tokens each follows
 
 
 @functools.partial(jax.jit, static_argnames=("config", "block", "tentative"))  # Like layers share a trace.
@@ -115,7 +116,9 @@ def _attend(
         attended = attend_causally(queries, seen, attention, cap)
     elif tentative:
         held, waiting = (past, seen) if is_ring(attention, past) else (seen, None)
-        attended = attend_from(queries, held, waiting, position, attention, cap, small, given.shared)
+        attended = attend_from(
+            queries, held, waiting, position, attention, cap, small, given.shared, given.depths
+        )
     else:
         attended = attend_from(queries[..., :1, :], seen, None, position, attention, cap, small, given.shared)
         attended = attended.repeat(time, axis=3)

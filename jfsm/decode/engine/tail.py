@@ -1,0 +1,91 @@
+"""The end of a large batch: its last few rows go on in a small one, and guess in the width that is left."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+
+from jfsm.decode.engine.drafts import Learnt, next_draft
+from jfsm.decode.engine.driver import Progress, Until
+from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Answers, Node
+from jfsm.decode.engine.loop import Sampling
+from jfsm.decode.engine.passes import Carry, first_drafter
+from jfsm.decode.engine.reading import Past
+from jfsm.decode.engine.request import Drafting, Request, Sizes
+from jfsm.decode.engine.rows import Rows, as_generation
+from jfsm.decode.model import AdaptedModel
+from jfsm.decode.results.generation import Generation
+
+
+class Stragglers(NamedTuple):
+    carry: Carry
+    chosen: Int[Array, "few"]  # their places among all the rows
+    prefixes: tuple[Past | None, ...]  # a copy for each of them, or None for a prefix that all rows share
+    rows: Rows  # all, as they were when these left
+    kept: PyTree  # with `keep_cache`, that of all the rows
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """A `Loop`, which begins from the state of `Sampling`."""
+
+    few: int
+    drafting: Drafting
+
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, whole: Carry) -> Stragglers:
+        chosen = jnp.argsort(~whole.batch.running, stable=True)[: self.few].astype(jnp.int32)
+        own, batch = _request_of(request, sizes, chosen), jax.tree.map(lambda leaf: leaf[chosen], whole.batch)
+        drafter = first_drafter(own, batch, self.drafting, None)
+        drafter = drafter._replace(learnt=_having_read(own, drafter.learnt, whole.batch.rows))
+        drafter = next_draft(own, batch, drafter, self.drafting)
+
+        def copied(past: Past) -> Past | None:
+            if len(jax.tree.leaves(past.cache)[0]) == 1:
+                return None
+            return Past(model.take(past.cache, jnp.asarray(past.row)[chosen]), jnp.arange(self.few), True)
+
+        carry = Carry(whole.step, model.take(whole.cache, chosen), batch, drafter)
+        kept = whole.cache if sizes.keep_cache else None
+        return Stragglers(carry, chosen, tuple(map(copied, request.pasts)), whole.batch.rows, kept)
+
+    def run(
+        self, model: AdaptedModel, request: Request, sizes: Sizes, state: Stragglers, until: Until
+    ) -> Stragglers:
+        pairs = zip(state.prefixes, request.pasts, strict=True)
+        pasts = tuple(own or dataclasses.replace(shared, members=None) for own, shared in pairs)
+        own = _request_of(request, sizes, state.chosen)._replace(pasts=pasts)
+        carry = Sampling().run(
+            model, own, dataclasses.replace(sizes, drafting=self.drafting), state.carry, until
+        )
+        kept = model.put(state.kept, state.chosen, carry.cache) if sizes.keep_cache else None
+        return state._replace(carry=carry, kept=kept)
+
+    def progress(self, sizes: Sizes, state: Stragglers) -> Progress:
+        return Sampling().progress(sizes, state.carry)
+
+    def results(self, request: Request, sizes: Sizes, state: Stragglers) -> Generation:
+        rows = jax.tree.map(
+            lambda old, new: old.at[state.chosen].set(new), state.rows, state.carry.batch.rows
+        )
+        return as_generation(request.rules, rows)
+
+
+def _request_of(request: Request, sizes: Sizes, rows: Int[Array, "few"]) -> Request:
+    return request._replace(pasts=()).take(rows // sizes.copies)
+
+
+def _having_read(request: Request, learnt: Learnt, rows: Rows) -> Learnt:
+    """The wide passes did not guess, so the guessers now read what all the rows wrote, without its states."""
+    tokens = rows.history.token
+    length = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32)[None], tokens.shape)
+    before = jnp.pad(tokens, ((0, 0), (RECENT, 0)))
+    recent = before[:, np.arange(tokens.shape[1])[:, None] + np.arange(RECENT)[None]]
+    zeros, is_written = jnp.zeros_like(tokens), length < rows.cursor.length[:, None]
+    nodes = Node(length, recent, jnp.full_like(tokens, np.iinfo(np.int32).min), zeros, zeros)
+    answers = Answers(nodes, jnp.where(is_written, tokens, NO_GUESS), is_written, zeros > 0)
+    pairs = zip(request.guessers, learnt.memories, strict=True)
+    return learnt._replace(memories=tuple(guesser.learn(memory, answers) for guesser, memory in pairs))

@@ -1,0 +1,88 @@
+"""Guesses what a smaller model picks, with the row's own processors, mask, sampler and random numbers.
+
+Its cache holds only tokens that the row has written. The guesses so far are read again at each depth and
+never committed, which costs a pass little, and needs no way to take tokens back.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PyTree
+
+from jfsm.decode.engine.guesser import NO_GUESS, Guesser, Proposals, Question
+from jfsm.decode.engine.reading import read
+from jfsm.decode.engine.request import Request
+from jfsm.decode.engine.rows import Rows
+from jfsm.decode.engine.sampling import sample
+from jfsm.decode.model import AdaptedModel
+
+_GRADES = 8  # of its own probability
+
+
+class _Reader(NamedTuple):
+    cache: PyTree
+    unread: Int[Array, "batch width"]  # what each row has just written, and during a draft, its guesses
+    counts: Int[Array, "batch"]  # of those that were written
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DraftModel(Guesser):
+    model: AdaptedModel
+    max_len: int = dataclasses.field(metadata={"static": True})  # of its cache
+    chunk: int = dataclasses.field(metadata={"static": True})  # in which it reads prompts
+    width: int = dataclasses.field(metadata={"static": True})  # the most tokens that a row writes in a pass
+
+    kinds = _GRADES
+
+    def new_rows(self, request: Request, rows: Rows) -> _Reader:
+        count = len(rows.finish)
+        unread = jnp.zeros((count, self.width), jnp.int32)
+        return _Reader(self.model.new_cache(count, self.max_len), unread, unread[:, 0])
+
+    def enter(
+        self, own: _Reader, request: Request, rows: Rows, enters: Bool[Array, "batch"] | None
+    ) -> _Reader:
+        """Each row has picked one token in this loop. A prompt is read once for all its samples."""
+        tokens, lengths = (
+            jnp.asarray(request.prompts.tokens),
+            jnp.sum(request.prompts.mask, axis=1, dtype=jnp.int32),
+        )
+        if request.written is not None:
+            tokens, lengths = jnp.hstack([tokens, request.written.tokens]), lengths + request.written.lengths
+
+        def cache_of(prompts: Int[Array, "n"]) -> PyTree:
+            empty = self.model.new_cache(len(prompts), self.max_len)
+            return read(self.model, tokens[prompts], lengths[prompts], empty, (), self.chunk)[1]
+
+        each_row, copies = jnp.arange(len(own.counts)), len(own.counts) // len(tokens)
+        if enters is None:
+            cache = self.model.take(cache_of(jnp.arange(len(tokens))), each_row // copies)
+        else:
+            cache = self.model.replace(own.cache, each_row, enters, cache_of)
+        last = rows.history.token[each_row, rows.cursor.length - 1][:, None]
+        counts = jnp.ones_like(own.counts) if enters is None else enters.astype(jnp.int32)
+        return self.follow(own._replace(cache=cache), last, counts)
+
+    def follow(self, own: _Reader, tokens: Int[Array, "batch n"], counts: Int[Array, "batch"]) -> _Reader:
+        unread = jnp.pad(jnp.maximum(tokens, 0), ((0, 0), (0, self.width - tokens.shape[1])))
+        return _Reader(own.cache, unread, counts)
+
+    def propose(
+        self, memory: None, own: _Reader, request: Request, question: Question
+    ) -> tuple[Proposals, _Reader]:
+        is_latest = np.arange(self.width, dtype=np.int32)[None] == question.depth - 1
+        tokens = jnp.where(is_latest, question.node.recent[:, -1:], own.unread)
+        hidden, extended = self.model.extend(tokens, own.cache, ())
+        last = hidden[jnp.arange(len(tokens)), own.counts + question.depth - 1]
+        masked = request.rules.candidates(question.cursor, self.model.logits(last[:, None])[:, 0]).masked
+        draw = sample(masked, request.sampler, question.uniforms)
+        is_sound = jnp.isfinite(draw.logprob)
+        chance = jnp.where(is_sound, jnp.exp(draw.logprob), 0.0)
+        kind = jnp.minimum((chance * _GRADES).astype(jnp.int32), _GRADES - 1)
+        proposal = Proposals(jnp.where(is_sound, draw.token, NO_GUESS), kind, (1 + chance) / 2)
+        own = _Reader(self.model.commit(extended, own.counts), tokens, jnp.zeros_like(own.counts))
+        return jax.tree.map(lambda leaf: leaf[:, None], proposal), own
