@@ -22,6 +22,7 @@ SECTIONS = [
     "step",
     "throughput",
     "drafts",
+    "draft_model",
     "batches",
     "prompts",
     "sharing",

@@ -1,4 +1,7 @@
-"""Extractions and function calls, as chats with their schemas. The texts are made up."""
+"""Extractions and function calls, as chats with their schemas, and prompts for prose. The texts are made up.
+
+They were written after the guessers, which were not tuned on them. Tune on other tasks, or replace these.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,87 +19,103 @@ def _object(**properties: Any) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def _list(items: Any) -> dict[str, Any]:
-    return {"type": "array", "items": items, "maxItems": 4}
+def _extractions(texts: str, **fields: Any) -> list[Task]:
+    """One for each line."""
+    start = f"Read the note, and give its {', '.join(fields)} as JSON.\n\n"
+    chats = [[{"role": "user", "content": start + line.strip()}] for line in texts.strip().splitlines()]
+    return [Task(chat, _object(**fields)) for chat in chats]
 
 
-def _extraction(text: str, **fields: Any) -> Task:
-    content = f"Extract {', '.join(fields)} from this text, as JSON.\n\n{text}"
-    return Task([{"role": "user", "content": content}], _object(**fields))
+def _calls(requests: str, **tools: dict[str, Any]) -> list[Task]:
+    """One for each line, which may call any of the tools."""
+    listed = "\n".join(f"{name}: {jfsm.schema_text(arguments)}" for name, arguments in tools.items())
+    system = {"role": "system", "content": f"Reply with one JSON call of a function:\n{listed}"}
+    schema = {"anyOf": [_object(name={"const": name}, arguments=each) for name, each in tools.items()]}
+    lines = requests.strip().splitlines()
+    return [Task([system, {"role": "user", "content": line.strip()}], schema) for line in lines]
 
 
-def _call(request: str, function: str, **parameters: Any) -> Task:
-    tool = f"You can call {function}, whose arguments are {jfsm.schema_text(_object(**parameters))}"
-    chat = [{"role": "system", "content": f"{tool}\nAnswer in JSON."}, {"role": "user", "content": request}]
-    return Task(chat, _object(name={"const": function}, arguments=_object(**parameters)))
-
-
-EXTRACTIONS = [
-    _extraction(
-        "Marie Curie was a physicist and chemist, born in Warsaw in 1867.",
-        full_name=TEXT, occupation=TEXT, birth_city=TEXT, birth_year=COUNT,
+SHIPMENTS = _extractions(
+    """
+    Nordhavn Freight sent 14 pallets of ceramic tiles from Aarhus to Gdansk.
+    A load of frozen peas, 9 pallets in all, left Lincoln for Rotterdam with Fenland Haulage.
+    From Izmir, Ege Cargo is taking 22 pallets of dried figs to Hamburg.
+    Carrier: Pampa Lines. Goods: wool blankets. 6 pallets, Rosario to Santos.
+    We booked Atlas Road for 31 pallets of olive oil going from Meknes to Lyon.
+    The 3 pallets of lab glassware reached Tartu from Jena on a Baltic Express truck.
+    Kestrel Air flew 2 pallets of cut flowers out of Nairobi, bound for Amsterdam.
+    Going to Denver from Tacoma: 18 pallets of cedar shingles, with Cascade Motor.
+    Red Dune Transport picked up 27 pallets of solar panels in Perth for Darwin.
+    Bicycle frames, on 11 pallets, go by Formosa Marine from Taichung to Oakland.
+    Yesterday Alpen Spedition moved 5 pallets of cheese from Bern to Milan.
+    Maple Rail has 40 pallets of printer paper on the way from Quebec to Chicago.
+    """,
+    carrier=TEXT, goods=TEXT, pallets=COUNT, origin=TEXT, destination=TEXT,
+)  # fmt: skip
+REPORTS = _extractions(
+    """
+    The export button crashes the app on Android, version 4.2. Nobody can get their invoices out.
+    On Windows, in 7.0, the tooltip of the print icon has a typo. It is only cosmetic.
+    Since 2.8 the search box is slow on Linux. It takes ten seconds, which is annoying.
+    Login loops forever on iOS with version 5.1, so all our staff are locked out.
+    The dark theme makes links hard to read. Seen on macOS, 3.3.
+    Version 1.9 for Linux loses unsaved notes when the laptop sleeps.
+    The calendar shows the wrong week number on Windows (6.4).
+    Uploads over 2 GB fail without a message, on macOS with release 8.0.
+    Android 4.4 build: the notification sound plays twice.
+    After updating to 5.6 on iOS, the camera scanner shows a black screen.
+    The settings page scrolls sideways on small Windows tablets, version 7.2.
+    Sync deletes shared folders on Linux in 2.9. We lost a week of work.
+    """,
+    component=TEXT, platform={"enum": ["Android", "iOS", "Linux", "macOS", "Windows"]}, version=TEXT,
+    severity={"enum": ["low", "medium", "high"]}, data_lost=FLAG,
+)  # fmt: skip
+TRAINS = _calls(
+    """
+    Two second class tickets from Ghent to Lille, please.
+    I need to get from Kyoto to Nagoya, first class, just me.
+    Book 4 seats, Leeds to Glasgow, in second class.
+    Can three of us ride first class to Zurich from Stuttgart?
+    One cheap ticket out of Seville to Madrid.
+    We are 6 people going from Boston to New Haven in second class.
+    First class for 2, leaving Vienna, arriving in Budapest.
+    Get me a train to Bergen. I am in Oslo, alone, and second class is fine.
+    5 passengers, Naples to Florence, first class.
+    From Toronto to Montreal for a family of 4, second class.
+    A single first class seat from Delhi to Jaipur.
+    Reserve 8 second class places from Krakow to Prague.
+    """,
+    book_train=_object(
+        origin=TEXT, destination=TEXT, passengers=COUNT, travel_class={"enum": ["first", "second"]}
     ),
-    _extraction(
-        "Order 48213: 3 stainless steel water bottles at 18.50 each, shipped by express mail.",
-        order_id=COUNT, product=TEXT, quantity=COUNT, unit_price=NUMBER, shipping_method=TEXT,
-    ),
-    _extraction(
-        "The quarterly planning meeting is on 2024-03-12 in the east conference room, and lasts 90 minutes.",
-        title=TEXT, date={"type": "string", "format": "date"}, location=TEXT, duration_minutes=COUNT,
-    ),
-    _extraction(
-        "These wireless headphones sound great, but the battery died after two weeks. 2 stars.",
-        product=TEXT, rating=COUNT, sentiment={"enum": ["positive", "negative", "mixed"]}, complaint=TEXT,
-    ),
-    _extraction(
-        "Pride and Prejudice, by Jane Austen, was published in 1813 by Thomas Egerton.",
-        title=TEXT, author=TEXT, publication_year=COUNT, publisher=TEXT,
-    ),
-    _extraction(
-        "Flight BA117 leaves London Heathrow at 08:25 and lands at New York JFK. It is on time.",
-        flight_number=TEXT, origin=TEXT, destination=TEXT, departure_time=TEXT, delayed=FLAG,
-    ),
-    _extraction(
-        "For pancakes, whisk 200 grams of flour, 300 grams of milk and 50 grams of butter.",
-        dish=TEXT, ingredients=_list(_object(name=TEXT, grams=COUNT)),
-    ),
-    _extraction(
-        "We are hiring a senior data engineer in Lisbon. You need 5 years of Python, SQL and Spark.",
-        job_title=TEXT, city=TEXT, years_of_experience=COUNT, skills=_list(TEXT),
-    ),
-]  # fmt: skip
-CALLS = [
-    _call(
-        "What will the weather be in San Francisco for the next 3 days, in Celsius?",
-        "get_weather_forecast", location=TEXT, days=COUNT, unit={"enum": ["celsius", "fahrenheit"]},
-    ),
-    _call(
-        "How much is 250 USD in EUR?",
-        "convert_currency", amount=NUMBER, from_currency=TEXT, to_currency=TEXT,
-    ),
-    _call(
-        "Book a table for 4 at the Golden Dragon tomorrow at 19:30.",
-        "reserve_table", restaurant_name=TEXT, party_size=COUNT, time=TEXT,
-    ),
-    _call(
-        "I borrow 20000 at 4.5 percent for 60 months. What do I pay each month?",
-        "calculate_loan_payment", principal=NUMBER, interest_rate=NUMBER, term_months=COUNT,
-    ),
-    _call(
-        "Remind me to water the tomato plants at 18:00, every day.",
-        "create_reminder", message=TEXT, time=TEXT, repeat={"enum": ["never", "daily", "weekly"]},
-    ),
-    _call(
-        "Find the 5 newest papers about protein structure prediction.",
-        "search_papers", query=TEXT, max_results=COUNT, sort_by={"enum": ["date", "relevance"]},
-    ),
-    _call(
-        "Translate 'Where is the train station?' from English into German.",
-        "translate_text", text=TEXT, source_language=TEXT, target_language=TEXT,
-    ),
-    _call(
-        "Show me flights from Madrid to Tokyo for 2 adults, direct only.",
-        "search_flights", origin=TEXT, destination=TEXT, passengers=COUNT, direct_only=FLAG,
-    ),
-]  # fmt: skip
-TASKS = EXTRACTIONS + CALLS
+)  # fmt: skip
+HOME = _calls(
+    """
+    Dim the kitchen lights to 30 percent.
+    Play Blue Train in the living room.
+    Set a timer for 12 minutes for the pasta.
+    Make the bedroom lights as bright as they go.
+    I want to hear Clair de Lune in the study.
+    Remind me in 45 minutes about the laundry.
+    Hallway lights at 10 percent, please.
+    Put on Here Comes the Sun in the garden.
+    Start a 3 minute timer called green tea.
+    Turn the garage lights off.
+    In the bathroom, play Purple Rain.
+    Time the bread for 35 minutes.
+    """,
+    set_lights=_object(room=TEXT, brightness=COUNT),
+    play_song=_object(title=TEXT, room=TEXT),
+    start_timer=_object(minutes=COUNT, label=TEXT),
+)  # fmt: skip
+WORKLOADS = {"shipments": SHIPMENTS, "bug reports": REPORTS, "one tool": TRAINS, "three tools": HOME}
+TASKS = [task for each in zip(*WORKLOADS.values(), strict=True) for task in each][:16]  # in turn from each
+PROSE = [
+    [{"role": "user", "content": request}]
+    for request in (
+        "Why do cats purr?",
+        "Write a letter that thanks a neighbour for watering the plants.",
+        "Tell me how paper is made.",
+        "Give some advice to a student who is nervous before an exam.",
+    )
+]
