@@ -123,7 +123,8 @@ def test_a_pass_waits_for_nothing_and_reads_each_weight_once(platform, rows, qua
     bodies = passes(platform, params, rows, **options)
     assert bodies
     for body in bodies:
-        assert not {"while", "sort", "custom_call"} & {each.name for each in body}
+        assert not {"while", "custom_call"} & {each.name for each in body}
+        assert all(elements(each.operands[0]) <= 512 for each in body if each.name == "sort")  # of guesses
         if platform == "cuda":  # A TPU branches without the host, to skip healing and the cache's empty end.
             assert not {"case", "if"} & {each.name for each in body}
             assert not [

@@ -154,7 +154,7 @@ def test_likelihoods(model):
 
 def test_a_prefix_a_context_and_choices_of_one_token_are_each_read_once(params, monkeypatch):
     def counting(read):
-        return lambda *args: counted.append(args[-1].sum()) or read(*args)
+        return lambda *args, **static: counted.append(args[-1].sum()) or read(*args, **static)
 
     counted = []
     monkeypatch.setattr(likelihoods, "_read", counting(likelihoods._read))

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import where_rows
-from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Answers, Node, Proposals, Question
+from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Node, Outcome, Proposals, Question
 from jfsm.decode.engine.request import Drafting, Request
 from jfsm.decode.engine.rows import Batch, Rows, text_of
 from jfsm.decode.engine.step import Cursor, Rules
@@ -191,13 +191,13 @@ def _masked(proposals: Proposals, question: Question, is_asked: Bool[Array, "bat
 
 
 @jax.named_scope("learn")
-def taught(request: Request, drafter: Drafter, answers: Answers) -> Drafter:
+def taught(request: Request, drafter: Drafter, outcome: Outcome) -> Drafter:
     """After a pass. The picks that were written come first, and lie along the chain."""
     (trust, memories), guessers = drafter.learnt, request.guessers
-    counts = answers.is_written.sum(axis=1, dtype=jnp.int32)
-    trust = trust.judged(drafter.draft.bets, answers.picks[:, :-1], answers.is_written[:, :-1])
-    memories = tuple(each.learn(x, answers) for each, x in zip(guessers, memories, strict=True))
-    own = tuple(each.follow(x, answers.picks, counts) for each, x in zip(guessers, drafter.own, strict=True))
+    counts = outcome.is_written.sum(axis=1, dtype=jnp.int32)
+    trust = trust.judged(drafter.draft.bets, outcome.picks[:, :-1], outcome.is_written[:, :-1])
+    memories = tuple(each.learn(x, outcome) for each, x in zip(guessers, memories, strict=True))
+    own = tuple(each.follow(x, outcome.picks, counts) for each, x in zip(guessers, drafter.own, strict=True))
     places = counts[:, None] + np.arange(RECENT)[None]
-    recent = jnp.take_along_axis(jnp.hstack([drafter.recent, answers.picks]), places, axis=1)
+    recent = jnp.take_along_axis(jnp.hstack([drafter.recent, outcome.picks]), places, axis=1)
     return Drafter(Learnt(trust, memories), own, recent, drafter.draft)

@@ -43,7 +43,7 @@ class Proposals(NamedTuple):
     priors: Float[Array, "batch proposals"]  # the chance of each, until its kind has a record
 
 
-class Answers(NamedTuple):
+class Outcome(NamedTuple):
     """What the model picked in one pass, also after guesses that were wrong."""
 
     nodes: Node
@@ -70,7 +70,7 @@ class Guesser(Protocol):
         """Its size must not depend on the rows."""
         return None
 
-    def learn(self, memory: PyTree, answers: Answers) -> PyTree:
+    def learn(self, memory: PyTree, outcome: Outcome) -> PyTree:
         return memory
 
     def new_rows(self, request: "Request", rows: "Rows") -> PyTree:

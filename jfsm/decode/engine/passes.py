@@ -16,7 +16,7 @@ from jfsm.decode.engine.picks import write_many, write_one
 from jfsm.decode.engine.reading import Ending, Level, Past, prefixes_of, read_levels
 from jfsm.decode.engine.request import Drafting, Request, Sizes
 from jfsm.decode.engine.rows import Batch, blank_batch
-from jfsm.decode.engine.trees import GuessTree, answers_of, chain_of, tree_of
+from jfsm.decode.engine.trees import GuessTree, chain_of, outcome_of, tree_of
 from jfsm.decode.model import AdaptedModel
 
 
@@ -79,7 +79,7 @@ def _after_prompts(
     """Also how many of the tokens that were read the cache must lack: wrong guesses, and the last."""
     chain = chain_of(batch, drafter.draft)
     token, rows, picks = write_many(request, batch.rows, batch.uniforms, logits, chain)
-    drafter = taught(request, drafter, answers_of(request.rules, chain, drafter, picks, rows))
+    drafter = taught(request, drafter, outcome_of(request.rules, chain, drafter, picks, rows))
     return (Batch(token, rows, batch.uniforms), drafter), logits.shape[1] - rows.cursor.length
 
 
@@ -118,7 +118,7 @@ def next_pass(model: AdaptedModel, request: Request, sizes: Sizes, carry: Carry)
         pays = drafter.draft.pays(batch.running, cost)
         done = _once_if(~pays, without, _once_if(pays, with_guesses, done))
     wiser = taught(
-        request, drafter, answers_of(request.rules, done.tree, drafter, done.picks, done.batch.rows)
+        request, drafter, outcome_of(request.rules, done.tree, drafter, done.picks, done.batch.rows)
     )
     return Carry(step + 1, done.cache, done.batch, next_draft(request, done.batch, wiser, sizes.drafting))
 

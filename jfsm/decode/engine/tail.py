@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, PyTree
 
 from jfsm.decode.engine.drafts import Learnt, next_draft
 from jfsm.decode.engine.driver import Progress, Until
-from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Answers, Node
+from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Node, Outcome
 from jfsm.decode.engine.loop import Sampling
 from jfsm.decode.engine.passes import Carry, first_drafter
 from jfsm.decode.engine.reading import Past
@@ -86,6 +86,6 @@ def _having_read(request: Request, learnt: Learnt, rows: Rows) -> Learnt:
     recent = before[:, np.arange(tokens.shape[1])[:, None] + np.arange(RECENT)[None]]
     zeros, is_written = jnp.zeros_like(tokens), length < rows.cursor.length[:, None]
     nodes = Node(length, recent, jnp.full_like(tokens, np.iinfo(np.int32).min), zeros, zeros)
-    answers = Answers(nodes, jnp.where(is_written, tokens, NO_GUESS), is_written, zeros > 0)
+    outcome = Outcome(nodes, jnp.where(is_written, tokens, NO_GUESS), is_written, zeros > 0)
     pairs = zip(request.guessers, learnt.memories, strict=True)
-    return learnt._replace(memories=tuple(guesser.learn(memory, answers) for guesser, memory in pairs))
+    return learnt._replace(memories=tuple(guesser.learn(memory, outcome) for guesser, memory in pairs))

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jfsm.decode.engine.drafts import Draft, Drafter
-from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Answers, Node
+from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Node, Outcome
 from jfsm.decode.engine.rows import Batch, Rows
 from jfsm.decode.engine.step import Cursor, Rules
 
@@ -69,9 +69,9 @@ def flat(cursor: Cursor) -> Cursor:
     return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:]), cursor)
 
 
-def answers_of(
+def outcome_of(
     rules: Rules, tree: GuessTree, drafter: Drafter, picks: Int[Array, "batch nodes"], after: Rows
-) -> Answers:
+) -> Outcome:
     (rows, count), draft = picks.shape, drafter.draft
     each = jnp.arange(count, dtype=jnp.int32)[None]
     chain = jnp.hstack([drafter.recent, tree.tokens[:, 1:]])
@@ -85,7 +85,7 @@ def answers_of(
     following = jnp.where(each + 1 < written, jnp.roll(state, -1, 1), rules.status(after.cursor).tag[:, None])
     nodes = Node(tree.cursor.length, recent, state, choices, longest)
     is_written = each < written
-    return Answers(
+    return Outcome(
         nodes, jnp.where(tree.is_used, picks, NO_GUESS), is_written, is_written & (following != state)
     )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jfsm.decode.engine.guesser import NO_GUESS, Answers, Guesser, Proposals, Question
+from jfsm.decode.engine.guesser import NO_GUESS, Guesser, Outcome, Proposals, Question
 from jfsm.decode.engine.request import Request
 
 _COMMONEST = 5
@@ -35,8 +35,8 @@ class Common(Guesser):
         zipf = 0.1 / (ranks + 1).astype(jnp.float32)
         return Proposals(*(jnp.broadcast_to(x, shape) for x in (memory.commonest, ranks, zipf))), None
 
-    def learn(self, memory: _Counts, answers: Answers) -> _Counts:
-        picks = answers.picks.ravel()
+    def learn(self, memory: _Counts, outcome: Outcome) -> _Counts:
+        picks = outcome.picks.ravel()
         counts = memory.counts.at[picks % _BUCKETS].add((picks != NO_GUESS).astype(jnp.int32))
         tokens = jnp.sort(jnp.concatenate([memory.commonest, picks]))
         is_first = (tokens != NO_GUESS) & (tokens != jnp.pad(tokens[:-1], (1, 0), constant_values=NO_GUESS))

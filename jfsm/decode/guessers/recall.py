@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
-from jfsm.decode.engine.guesser import NO_GUESS, TOKEN_BITS, Answers, Guesser, Node, Proposals, Question
+from jfsm.decode.engine.guesser import NO_GUESS, TOKEN_BITS, Guesser, Node, Outcome, Proposals, Question
 from jfsm.decode.engine.request import Request
 
 _KEYS, _SLOT_BITS = 10, 17
@@ -22,28 +22,30 @@ _KEYS, _SLOT_BITS = 10, 17
 _CHECK_BITS, _MOST_VOTES = 30 - TOKEN_BITS, 3
 
 
-class _Key(NamedTuple):
+class _PlaceKey(NamedTuple):
     parts: tuple[Array, ...]
     size: float  # how much it knows of a place, in tokens
     keeps: Literal["all", "unwritten", "leaving"] = "all"  # A string's end is a pick that leaves its state.
     is_known: Array | bool = True
 
 
-def _keys(node: Node) -> list[_Key]:
+def _keys(node: Node) -> list[_PlaceKey]:
     *_, third, second, last = recent = jnp.unstack(node.recent, axis=-1)
     row, mask = lax.broadcasted_iota(jnp.int32, last.shape, 0), (node.choices, node.longest)
     return [
-        _Key((row, node.length, second, last), 64, "unwritten"),  # after a leaf that has just proved right
-        _Key((node.state, *recent), 5),
-        _Key((node.state, last), 2),
-        _Key((node.state,), 1),
-        _Key((node.state,), 2, "leaving"),
+        _PlaceKey(
+            (row, node.length, second, last), 64, "unwritten"
+        ),  # after a leaf that has just proved right
+        _PlaceKey((node.state, *recent), 5),
+        _PlaceKey((node.state, last), 2),
+        _PlaceKey((node.state,), 1),
+        _PlaceKey((node.state,), 2, "leaving"),
         # Like masks recur in other states, and in other schemas.
-        _Key(mask, 2, "all", node.choices > 0),
-        _Key(mask, 1, "leaving", node.choices > 0),
-        _Key((third, second, last), 3),
-        _Key((second, last), 2),
-        _Key((last,), 1),
+        _PlaceKey(mask, 2, "all", node.choices > 0),
+        _PlaceKey(mask, 1, "leaving", node.choices > 0),
+        _PlaceKey((third, second, last), 3),
+        _PlaceKey((second, last), 2),
+        _PlaceKey((last,), 1),
     ]
 
 
@@ -64,15 +66,15 @@ class Recall(Guesser):
         kinds = votes + np.arange(_KEYS, dtype=np.int32)[None] * (_MOST_VOTES + 1)
         return Proposals(token, kinds, evidence / (evidence + 10)), None
 
-    def learn(self, memory: UInt32[Array, "slots"], answers: Answers) -> UInt32[Array, "slots"]:
+    def learn(self, memory: UInt32[Array, "slots"], outcome: Outcome) -> UInt32[Array, "slots"]:
         """A written pick votes for its token or against another. Any other fills only a key without votes."""
-        keys, pick, is_written = _keys(answers.nodes), answers.picks[..., None], answers.is_written[..., None]
+        keys, pick, is_written = _keys(outcome.nodes), outcome.picks[..., None], outcome.is_written[..., None]
         slot, check = _hashed(keys)
         token, votes = _looked_up(memory, slot, check)
         kept = {
-            "all": answers.picks != NO_GUESS,
-            "unwritten": ~answers.is_written,
-            "leaving": answers.changes_state,
+            "all": outcome.picks != NO_GUESS,
+            "unwritten": ~outcome.is_written,
+            "leaving": outcome.changes_state,
         }
         is_taken = jnp.stack([kept[key.keeps] & key.is_known for key in keys], axis=-1) & (
             is_written | (votes == 0)
@@ -86,7 +88,7 @@ class Recall(Guesser):
         return memory.at[slot].set(0, mode="drop").at[slot].max(entry, mode="drop")
 
 
-def _hashed(keys: list[_Key]) -> tuple[Int[Array, "*nodes keys"], UInt32[Array, "*nodes keys"]]:
+def _hashed(keys: list[_PlaceKey]) -> tuple[Int[Array, "*nodes keys"], UInt32[Array, "*nodes keys"]]:
     """Each key's slot, and its check, which is never 0, as in an empty slot."""
 
     def mixed(so_far: Any, value: Array) -> Array:
