@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jfsm.decode.engine.guesser import NO_GUESS, Guesser, Proposals, Question
@@ -89,11 +90,11 @@ class Copying(Guesser):
         # A merit holds its place, since a reduction that tracks one is slow. The best place in each bucket of
         # tokens gives several different proposals from one reduction.
         merit = jnp.where(is_name, room - lateness, match * room + lateness)
-        bucket = jnp.where(is_open & (match > 0), tokens % _BUCKETS + jnp.where(is_name, _BUCKETS, 0), -1)[
-            :, None
-        ]
-        is_in = bucket == jnp.arange(2 * _BUCKETS, dtype=jnp.int32)[None, :, None]
-        copies, names = jnp.split(jnp.where(is_in, merit[:, None], 0).max(axis=2), 2, axis=1)
+        bucket = jnp.where(is_open & (match > 0), tokens % _BUCKETS + jnp.where(is_name, _BUCKETS, 0), -1)
+        is_in = bucket[:, None] == jnp.arange(2 * _BUCKETS, dtype=jnp.int32)[None, :, None]
+        # Without the barrier, XLA makes a reduction for each half.
+        best = lax.optimization_barrier(jnp.where(is_in, merit[:, None], 0).max(axis=2))
+        copies, names = jnp.split(best, 2, axis=1)
 
         def entries(places: Int[Array, "batch buckets"], merits: Int[Array, "batch buckets"]) -> Array:
             return jnp.where(merits > 0, jnp.take_along_axis(ring, places % room, axis=1, mode="clip"), -1)
