@@ -194,7 +194,7 @@ def _reread(
     def reread_one(state: tuple[Array, Cache, Array]) -> tuple[Array, Cache, Array]:
         x, cache, pending = state
         row = pending.argmax(keepdims=True)
-        again, source = _read_into_cache(config, weights, tokens[row], lengths[row], max_len)
+        again, source = _read_into_cache(config, weights, tokens[row], lengths[row], max_len, tentative=True)
         places = jnp.minimum(start[row][:, None] + jnp.arange(x.shape[1])[None], tokens.shape[1] - 1)
         x = x.at[row].set(jnp.where((short <= places)[:, :, None], _at(again, places), x[row]))
         return x, with_hints(with_rows(cache, row, source)), pending.at[row].set(False)
@@ -210,12 +210,16 @@ def _padded_on_right(
 
 
 def _read(
-    config: Config, weights: Weights, tokens: Int[Array, "batch time"], lengths: Int[Array, "batch"]
+    config: Config,
+    weights: Weights,
+    tokens: Int[Array, "batch time"],
+    lengths: Int[Array, "batch"],
+    tentative: bool = False,
 ) -> tuple[Float[Array, "batch time width"], list[Any]]:
-    """Runs whole rows, padded on the right, through the layers."""
+    """Runs whole rows, padded on the right, through the layers. `tentative` rows may end in wrong guesses."""
     positions = jnp.minimum(jnp.arange(tokens.shape[1])[None], jnp.maximum(lengths[:, None] - 1, 0))
     x = _embed(config, weights, tokens, positions)
-    return _through_layers(config, weights, x, tokens, positions, lengths)
+    return _through_layers(config, weights, x, tokens, positions, lengths, tentative=tentative)
 
 
 def _read_into_cache(
@@ -224,8 +228,9 @@ def _read_into_cache(
     tokens: Int[Array, "batch time"],
     lengths: Int[Array, "batch"],
     max_len: int,
+    tentative: bool = False,
 ) -> tuple[Float[Array, "batch time width"], Cache]:
-    x, given = _read(config, weights, tokens, lengths)
+    x, given = _read(config, weights, tokens, lengths, tentative)
     layers = [
         from_prompts(new, lengths, slots_for(block.mixer, max_len)) if isinstance(new, KeysValues) else new
         for new, block in zip(given, config.layers, strict=True)

@@ -121,16 +121,25 @@ def test_a_traced_table_from_a_file_drafts(in_layout, tmp_path):
     assert (out.text, out.steps) == ("abcdefgh", 2)
 
 
-def test_a_guess_that_breaks_the_model_does_not_fail_the_row():
-    params = model("llama-untied")
+@pytest.mark.parametrize("name", ["llama-untied", pytest.param("phi3", marks=pytest.mark.slow)])
+def test_a_guess_that_breaks_the_model_does_not_fail_the_row(name):
+    """`phi3` reads a row again, with its guesses, when it outgrows LongRoPE's short length."""
+    params = model(name)
     a, b = params.tokenizer.convert_tokens_to_ids(["a", "b"])
     embedding, *others = jax.tree.leaves(params)
     broken = jax.tree.unflatten(jax.tree.structure(params), [embedding.at[a].set(jnp.nan), *others])
-    call = broken, jfsm.regex("([ab]c){4}"), [[70, 71], [70, a]]
+    call = broken, jfsm.regex("([ab]c){4}"), [[70] * 5, [70, a]]
     options = {"processors": [processors.logit_bias({b: 99})], "max_tokens": 9}
     out = jfsm.generate(*call, draft_tokens=3, **options)
     assert (out.text, out.finish_reason.tolist()) == (["bc" * 4, ""], [Finish.END, Finish.ERROR])
     assert_same(out, jfsm.generate(*call, draft_tokens=0, **options))
+
+
+def test_refilled_rows_draft_with_64_bit_types_enabled():
+    call = random_bound(LETTERS), jfsm.regex("abc[d-h]{3}"), [[0], [1], [2]]
+    with jax.enable_x64():
+        wide = jfsm.generate(*call, max_tokens=8, draft_tokens=3, batch_size=2)
+    assert wide.text == jfsm.generate(*call, max_tokens=8, draft_tokens=0).text
 
 
 def test_by_default_a_pass_drafts_only_while_that_pays(monkeypatch):

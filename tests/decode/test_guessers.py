@@ -10,11 +10,13 @@ import pytest
 
 import jfsm
 from jfsm import processors
+from jfsm.decode import running
 from jfsm.decode.engine.guesser import Guesser, Proposals
-from jfsm.decode.inputs import plan, tuning
+from jfsm.decode.inputs import memory, plan, tuning
+from jfsm.decode.inputs.call import read_call
 from tests.decode.passes import assert_same, model
 from tests.decode.test_drafts import random_call
-from tests.decode.toys import Wrapped, random_bound, tiny_llama, vocabulary_of
+from tests.decode.toys import TEXT, Wrapped, random_bound, tiny_llama, vocabulary_of
 
 LETTERS = vocabulary_of(*"abcdefgh")
 KEY = jax.random.key(0)
@@ -174,6 +176,13 @@ def test_a_bound_function_can_guess():
     assert found.steps.tolist() == [4, 4]
 
 
+@pytest.mark.slow
+def test_a_bound_function_that_guesses_gets_no_more_positions_than_the_call_needs():
+    params, options = tiny_llama(), {"max_tokens": 9, "key": KEY}
+    found = jfsm.generate(params, None, [1, 2], draft_model=random_bound(TEXT, positions=11), **options)
+    assert_same(found, jfsm.generate(params, None, [1, 2], draft_tokens=0, **options))
+
+
 @pytest.mark.parametrize(
     ("params", "small", "message"),
     [
@@ -193,6 +202,7 @@ def test_a_draft_model_that_cannot_serve_is_refused(params, small, message):
     [
         (tuning._CPU, 16, {}),
         pytest.param(tuning._CPU, 16, {"keep_context": True}, marks=pytest.mark.slow),
+        pytest.param(tuning._CPU, 8, {"num_samples": 4}, marks=pytest.mark.slow),
         pytest.param(tuning._ACCELERATOR, 8, {"num_samples": 8}, marks=pytest.mark.slow),
     ],
 )
@@ -207,11 +217,21 @@ def test_the_last_rows_of_a_large_batch_guess(monkeypatch, device, rows, options
         return jfsm.generate(params, fsm, prompts, key=KEY, max_tokens=64, **options, **more)
 
     plain = run(params, fsm, draft_tokens=0)
-    for found in [run(params, fsm)] + [jax.jit(run)(params, fsm) for _ in range("num_samples" in options)]:
-        assert_same(found, plain)
-        assert (found.steps[is_long] < 40).all()
+    found = (jax.jit(run) if device is tuning._ACCELERATOR else run)(params, fsm)
+    assert_same(found, plain)
+    assert (found.steps[is_long] < 40).all()
     if "keep_context" in options:
         more = (
             jfsm.generate(params, None, [[9]] * rows, context=x.context, max_tokens=3) for x in (found, plain)
         )
         assert_same(*more)
+
+
+def test_the_last_rows_stay_in_the_batch_if_their_copies_would_not_fit(monkeypatch):
+    monkeypatch.setattr(tuning, "_is_large", lambda _: True)
+    call = read_call(tiny_llama(), None, [[n] * 900 for n in range(16)], {"max_tokens": 200})
+    window = np.arange(16)
+    roomy = plan.planned(call, window, 200, 16, None)
+    monkeypatch.setattr(memory, "device_bytes", lambda: memory.needed_bytes(call.model, roomy) - 1)
+    assert roomy.tail is not None
+    assert running.checked_plan(call, window, 200, 16).tail is None

@@ -179,11 +179,9 @@ def test_drafts_a_shared_prefix_and_contexts_on_a_mesh():
         assert not jax.tree.leaves(found.context._cache)[0].sharding.is_fully_replicated
 
 
-@pytest.mark.parametrize("is_split", [True, False], ids=["split too", "on one device"])
-def test_a_draft_model_beside_a_model_on_a_mesh(is_split):
-    options = {"max_tokens": 9, "key": KEY, "batch_size": 2 if is_split else None}
-    small = model(SQUARE) if is_split else model()
-    found = jfsm.generate(model(SQUARE), None, IDS, draft_model=small, **options)
+def test_a_draft_model_on_a_mesh():
+    small, options = model(SQUARE), {"max_tokens": 9, "key": KEY, "batch_size": 2}
+    found = jfsm.generate(model(SQUARE), None, IDS, draft_model=small, draft_tokens=3, **options)
     expected = jfsm.generate(model(), None, IDS, draft_tokens=0, **options)
     assert_same((found.tokens, found.logprobs), (expected.tokens, expected.logprobs))
     assert found.steps.max() == 3

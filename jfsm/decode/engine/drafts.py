@@ -175,7 +175,10 @@ def _counted(
     def at_once() -> tuple[Array, Array]:
         return lax.reduce(both, (np.int32(0),) * 2, lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), [1])
 
-    count, best = lax.platform_dependent(cuda=at_once, default=lambda: (both[0].sum(1), both[1].max(1)))
+    def in_turn() -> tuple[Array, Array]:
+        return both[0].sum(axis=1, dtype=jnp.int32), both[1].max(axis=1)
+
+    count, best = lax.platform_dependent(cuda=at_once, default=in_turn)
     return count, len(sizes) - 1 - best % len(sizes)
 
 

@@ -153,21 +153,21 @@ def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, 
     request, sizes, cache = plan.request, plan.sizes, None
     request = request.for_batch() if plan.reads_prompts else request
     if plan.reads_prompts and sizes.drafting.in_prefill:
-        logits, pasts = read_and_guess(
+        start, pasts = read_and_guess(
             model, request._replace(learnt=None), sizes, plan.levels, request.learnt
         )
     else:
         spared = on_host(ends_at_once(request)) if sizes.keep_cache and plan.reads_prompts else 0
-        logits, pasts = read_levels(model, plan.levels, request.pasts, sparing(spared))
+        start, pasts = read_levels(model, plan.levels, request.pasts, sparing(spared))
     if plan.reads_prompts:
         pasts = tuple(past.repeated(sizes.copies) for past in pasts)
         is_ready = sizes.copies == 1 and not pasts[-1].is_shared
         cache = pasts[-1].cache if is_ready else cache_after(model, pasts, plan.rows, plan.max_len)
         pasts = tuple(past for past in pasts if past.is_shared)
     if (written := request.written) is not None:
-        logits, cache = read(model, written.tokens, written.lengths, cache, pasts, plan.chunk)
+        start, cache = read(model, written.tokens, written.lengths, cache, pasts, plan.chunk)
     request = request._replace(pasts=pasts)
-    shown, state = _begin(model, request, plan.loop, sizes, logits)
+    shown, state = _begin(model, request, plan.loop, sizes, start)
     state = state._replace(cache=cache) if plan.reads_prompts else state
     return request._replace(written=None, learnt=None), shown, state
 

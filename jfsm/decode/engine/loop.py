@@ -26,13 +26,13 @@ class Sampling:
 
     few: int = 0  # It hands over to the plan's tail once no more rows than these run on alone.
 
-    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, logits: Array | Carry) -> Carry:
-        if isinstance(logits, Carry):  # The prompts were read with guesses.
-            return logits
-        prompt, sample = jnp.divmod(jnp.arange(len(logits)), sizes.copies)
+    def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, start: Array | Carry) -> Carry:
+        if isinstance(start, Carry):  # The prompts were read with guesses.
+            return start
+        prompt, sample = jnp.divmod(jnp.arange(len(start)), sizes.copies)
         keys = None if request.keys is None else request.keys[prompt]
         keys = keys if sizes.samples is None else sample_keys(keys, sample)
-        batch, drafting, drafter = first_batch(request, sizes, keys, logits), sizes.drafting, None
+        batch, drafting, drafter = first_batch(request, sizes, keys, start), sizes.drafting, None
         if drafting.tokens:
             drafter = first_drafter(request, batch, drafting, request.learnt)
             drafter = next_draft(request, batch, drafter, drafting)

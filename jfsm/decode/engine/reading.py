@@ -93,17 +93,17 @@ def read_levels(
     model: AdaptedModel, levels: Sequence[Level], pasts: Sequence[Past], ending: Ending = _WHOLE
 ) -> tuple[Any, tuple[Past, ...]]:
     """The result of the last level's ending, which by default is its logits, and the new pasts."""
-    logits = None
+    result = None
     for level in levels:
         if level.chunk:
             before = [past.take(level.first) for past in pasts]
             cache = cache_after(model, before, len(level.first), level.max_len)
             last = ending if level is levels[-1] else _WHOLE
-            logits, cache = read(model, level.tokens, level.unread, cache, before, level.chunk, last)
+            result, cache = read(model, level.tokens, level.unread, cache, before, level.chunk, last)
         else:
-            logits, cache = _prefill(model, level.tokens, level.mask, max_len=level.max_len)
+            result, cache = _prefill(model, level.tokens, level.mask, max_len=level.max_len)
         pasts = [*(past for past in pasts if past.is_shared), dataclasses.replace(level.past, cache=cache)]
-    return logits, tuple(pasts)
+    return result, tuple(pasts)
 
 
 def cache_after(model: AdaptedModel, pasts: Sequence[Past], rows: int, max_len: int) -> PyTree:

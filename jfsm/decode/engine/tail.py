@@ -13,7 +13,7 @@ from jfsm.decode.engine.driver import Progress, Until
 from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Node, Outcome
 from jfsm.decode.engine.loop import Sampling
 from jfsm.decode.engine.passes import Carry, first_drafter
-from jfsm.decode.engine.reading import Past
+from jfsm.decode.engine.reading import Past, members_of
 from jfsm.decode.engine.request import Drafting, Request, Sizes
 from jfsm.decode.engine.rows import Rows, as_generation
 from jfsm.decode.model import AdaptedModel
@@ -23,7 +23,9 @@ from jfsm.decode.results.generation import Generation
 class Stragglers(NamedTuple):
     carry: Carry
     chosen: Int[Array, "few"]  # their places among all the rows
-    prefixes: tuple[Past | None, ...]  # a copy for each of them, or None for a prefix that all rows share
+    prefixes: tuple[
+        Past | None, ...
+    ]  # a copy for each of them, or None for one of few rows, which stays in place
     rows: Rows  # all, as they were when these left
     kept: PyTree  # with `keep_cache`, that of all the rows
 
@@ -44,7 +46,7 @@ class Tail:
         drafter = next_draft(own, batch, drafter, self.drafting)
 
         def copied(past: Past) -> Past | None:
-            if len(jax.tree.leaves(past.cache)[0]) == 1:
+            if _rows_of(past) <= self.few:
                 return None
             return Past(model.take(past.cache, jnp.asarray(past.row)[chosen]), jnp.arange(self.few), True)
 
@@ -56,7 +58,7 @@ class Tail:
         self, model: AdaptedModel, request: Request, sizes: Sizes, state: Stragglers, until: Until
     ) -> Stragglers:
         pairs = zip(state.prefixes, request.pasts, strict=True)
-        pasts = tuple(own or dataclasses.replace(shared, members=None) for own, shared in pairs)
+        pasts = tuple(own or _shared_by(shared, state.chosen) for own, shared in pairs)
         own = _request_of(request, sizes, state.chosen)._replace(pasts=pasts)
         carry = Sampling().run(
             model, own, dataclasses.replace(sizes, drafting=self.drafting), state.carry, until
@@ -72,6 +74,16 @@ class Tail:
             lambda old, new: old.at[state.chosen].set(new), state.rows, state.carry.batch.rows
         )
         return as_generation(request.rules, rows)
+
+
+def _rows_of(past: Past) -> int:
+    return len(jax.tree.leaves(past.cache)[0])
+
+
+def _shared_by(past: Past, rows: Int[Array, "few"]) -> Past:
+    count, row = _rows_of(past), jnp.asarray(past.row)[rows]
+    group = len(past.row) // count if past.members is None else past.members.shape[1]
+    return Past(past.cache, row, True, None if count == 1 else members_of(row, count, min(group, len(rows))))
 
 
 def _request_of(request: Request, sizes: Sizes, rows: Int[Array, "few"]) -> Request:

@@ -61,7 +61,8 @@ class Copying(Guesser):
         tokens, empty = text_of(request, rows), self.new_rows(request, rows)
         sizes = jnp.where(tokens >= 0, self.size[tokens], 0)[:, : request.prompts.tokens.shape[1]]
         copied = empty.copied if enters is None else jnp.where(enters[:, None], 0, own.copied)
-        return self._with(empty, tokens, tokens >= 0)._replace(prompt_size=sizes.sum(axis=1), copied=copied)
+        prompt_size = sizes.sum(axis=1, dtype=jnp.int32)
+        return self._with(empty, tokens, tokens >= 0)._replace(prompt_size=prompt_size, copied=copied)
 
     def follow(self, own: _Text, tokens: Int[Array, "batch n"], counts: Int[Array, "batch"]) -> _Text:
         copied = own.copied[jnp.arange(len(counts)), (counts - 1).clip(0, _DEPTHS - 1)]

@@ -46,11 +46,9 @@ class DraftModel(Guesser):
     def enter(
         self, own: _Reader, request: Request, rows: Rows, enters: Bool[Array, "batch"] | None
     ) -> _Reader:
-        """Each row has picked one token in this loop. A prompt is read once for all its samples."""
-        tokens, lengths = (
-            jnp.asarray(request.prompts.tokens),
-            jnp.sum(request.prompts.mask, axis=1, dtype=jnp.int32),
-        )
+        """Each row has picked one token. If all enter at once, a prompt is read once for its samples."""
+        tokens = jnp.asarray(request.prompts.tokens)
+        lengths = jnp.sum(request.prompts.mask, axis=1, dtype=jnp.int32)
         if request.written is not None:
             tokens, lengths = jnp.hstack([tokens, request.written.tokens]), lengths + request.written.lengths
 

@@ -10,6 +10,7 @@ import numpy as np
 from jfsm._trees import array_bytes
 from jfsm.decode.engine.driver import Plan
 from jfsm.decode.engine.refill import Refilling
+from jfsm.decode.engine.tail import Tail
 from jfsm.decode.guessers import DraftModel
 from jfsm.decode.model import AdaptedModel
 
@@ -26,6 +27,8 @@ def needed_bytes(model: AdaptedModel, plan: Plan) -> int:
     loop, sizes, (count, width) = plan.loop, plan.sizes, plan.request.prompts.tokens.shape
     caches = [(plan.rows, plan.max_len)]
     caches += [(len(level.first), level.max_len) for level in plan.levels if level.past.is_shared]
+    if isinstance(tail := plan.tail, Tail):  # It copies its rows, and of each prefix no more than they use.
+        caches += [(tail.few, length) for rows, length in caches if rows > tail.few]
     if isinstance(loop, Refilling):
         caches += [
             (loop.places or loop.staged, loop.pool_len),

@@ -17,7 +17,7 @@ from jfsm.decode.engine.request import Drafting, Request, Sizes
 from jfsm.decode.engine.sampling import sample_keys
 from jfsm.decode.engine.tail import Tail
 from jfsm.decode.guessers import DraftModel, guessers_for
-from jfsm.decode.inputs import tuning
+from jfsm.decode.inputs import memory, tuning
 from jfsm.decode.inputs.call import Call
 from jfsm.decode.inputs.contexts import USUAL_TOKENS
 from jfsm.decode.inputs.sharing import shared_prefixes
@@ -112,8 +112,13 @@ class _Planner:
                 loop, tail = Sampling(few), Tail(few, late)
         if drafting.tokens or tail:
             learnt = self.call.learnt[-1] if self.call.learnt and drafting.tokens else None
-            request = request._replace(guessers=self._guessers(drafting.tokens, whole), learnt=learnt)
-        return Plan(request, loop, sizes, levels, self.rows, max_len, again, not self.slots, tail)
+            request = request._replace(guessers=self._guessers(drafting.tokens), learnt=learnt)
+        plan = Plan(request, loop, sizes, levels, self.rows, max_len, again, not self.slots, tail)
+        return (
+            dataclasses.replace(plan, loop=Sampling(), tail=None)
+            if tail and not memory.fits(model, plan)
+            else plan
+        )
 
     def _drafting(self, asked: int | None, capacity: int, whole: int) -> Drafting:
         drafting = tuning.drafting(self.model, self.rows, asked, capacity, self.call.draft_model)
@@ -123,13 +128,14 @@ class _Planner:
             return drafting
         return drafting._replace(in_prefill=self._chunk(self.rows, whole, drafting.tokens) > drafting.tokens)
 
-    def _guessers(self, guesses: int, whole: int) -> tuple[Guesser, ...]:
+    def _guessers(self, guesses: int) -> tuple[Guesser, ...]:
         guessers, small = guessers_for(self.model.vocabulary), self.call.draft_model
         if small is None:
             return guessers
         prompts = self.request.prompts
         longest = int(prompts.mask.sum(axis=1).max()) if prompts.on_host else prompts.tokens.shape[1]
-        max_len = tuning.cache_length(small, self.rows, longest + self.room) if small.is_flexible else whole
+        max_len = longest + self.room
+        max_len = tuning.cache_length(small, self.rows, max_len) if small.is_flexible else max_len
         chunk = tuning.chunk(small, 1 if self.slots else len(prompts.tokens), round_up(longest, 16))
         max_len = min(max_len, small.kind.context_length or max_len)
         return *guessers, DraftModel(small, max_len, chunk, guesses + 1)

@@ -91,10 +91,10 @@ def _recur(
     given: LayerInputs,
     tentative: bool,
 ) -> tuple[Float[Array, "batch time width"], Memory | Writes]:
-    if isinstance(given.past, Memory):
-        update, writes, memory = recur(config, layer, x, given.past, None)
-    else:
-        update, writes, memory = recur(config, layer, x, empty_memory(recurrence, len(x)), given.lengths)
+    if not isinstance(given.past, Memory):
+        update, _, memory = recur(config, layer, x, empty_memory(recurrence, len(x)), given.lengths)
+        return update, memory
+    update, writes, memory = recur(config, layer, x, given.past, None)
     return update, writes if tentative else memory
 
 
@@ -134,7 +134,7 @@ def _kept(
     tentative: bool,
 ) -> KeysValues:
     if past is None:
-        return new
+        return with_finite_values(new) if tentative else new
     if not tentative:
         seen = written(past, jax.tree.map(lambda heads: heads[:, :, :1], new), position)
     elif is_ring(attention, past):
