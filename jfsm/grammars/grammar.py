@@ -56,7 +56,7 @@ class Grammar(NotRegular):
         True
     """
 
-    _network: Network
+    _network: Network | None  # None if the pushdown alone defines the texts
     _pushdown: Pushdown
     _bounds: tuple[str, ...]  # how the pushdown allows less than the network
     _max_depth: int | None
@@ -143,14 +143,14 @@ class Grammar(NotRegular):
         return " Its schema nests without end: give `max_depth=` and `max_free_depth=`." * is_schemas
 
     def _accepts(self, points: list[int]) -> bool:
-        return is_match(Runner(self._pushdown), points) or (
-            bool(self._bounds and not self._holes) and is_match(Earley(self._network), points)
-        )
+        network = self._network if self._bounds and not self._holes else None
+        return is_match(Runner(self._pushdown), points) or bool(network and is_match(Earley(network), points))
 
     def _explain(self, points: list[int]) -> str:
         if self._holes:
             return explain(CarefulRunner(self._pushdown), points)
-        return explain(Earley(self._network) if self._bounds else Runner(self._pushdown), points)
+        network = self._network if self._bounds else None
+        return explain(Earley(network) if network else Runner(self._pushdown), points)
 
 
 class FoldedAutomaton(Automaton):
@@ -321,8 +321,13 @@ def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) ->
     depth = max((each._max_depth for each in grammars if each._max_depth is not None), default=None)
     holes, budget = {symbol: hole for each in grammars for symbol, hole in each._holes.items()}, Budget()
 
-    def built(network_of: Callable[[Grammar], Network]) -> tuple[Grammar, list[str]]:
-        networks = [network_of(each) if isinstance(each, Grammar) else of_dfa(each) for each in parts]
+    def built(network_of: Callable[[Grammar], Network | None]) -> tuple[Grammar, list[str]]:
+        networks = [
+            network_of(each) or as_network(each._pushdown, budget)
+            if isinstance(each, Grammar)
+            else of_dfa(each)
+            for each in parts
+        ]
         return build(joined(networks, join, budget), depth, budget)
 
     with showing_progress("building a grammar"):
