@@ -135,10 +135,16 @@ def _read_language(constraint: object, vocabulary: Vocabulary) -> Automaton | Pu
 def _constraint_key(constraint: Automaton | Pushdown | TokenFSM | None, vocabulary: Vocabulary) -> Hashable:
     if isinstance(constraint, Pushdown):
         names = map(specials.name_of, constraint.specials)
-        return constraint.fingerprint, _limits.current().stack_depth, *map(named_ids(vocabulary).get, names)
+        return constraint.fingerprint, _limits.current().stack_depth, *_tokens_key(names, vocabulary)
     if isinstance(constraint, Automaton):  # Equal vocabularies may name their tokens differently.
-        return cache_key(constraint), *(named_ids(vocabulary).get(name) for name in special_names(constraint))
+        return cache_key(constraint), *_tokens_key(special_names(constraint), vocabulary)
     return None if constraint is None else constraint._identity
+
+
+def _tokens_key(names: Iterable[str], vocabulary: Vocabulary) -> Iterable[Hashable]:
+    """What a set of tokens holds may depend on any of the vocabulary's names."""
+    ids = named_ids(vocabulary)
+    return (tuple(ids.items()) if specials.token_set(name) else ids.get(name) for name in names)
 
 
 def _host_table(constraint: Automaton | Pushdown | TokenFSM | None, vocabulary: Vocabulary) -> HostTable:

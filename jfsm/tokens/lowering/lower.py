@@ -7,20 +7,18 @@ from jaxtyping import Bool, Int
 from scipy.sparse import csgraph
 
 from jfsm import _limits
-from jfsm._errors import UnsatisfiableError, UnsupportedError
+from jfsm._errors import UnsatisfiableError
 from jfsm.automata import DEAD, ENDED, START, ByteDFA
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.lowering.byte_table import Steps, byte_table
 from jfsm.tokens.lowering.classes import TokenMoves, TooManyMoves, token_moves
 from jfsm.tokens.lowering.graphs import distinct_edges, graph
-from jfsm.tokens.text.special_tokens import named_id
+from jfsm.tokens.lowering.special_edges import SpecialEdges, special_edges
 from jfsm.tokens.vocabulary import Vocabulary
 
 _MAX_MOVES_IN_ONE_PART = 1 << 20
 _WIDE_ROW = 24  # a state that allows this many ASCII bytes is likely to be inside a string
 _COMMON_SHAPES, _MIN_STATES_OF_A_SHAPE = 4, 32
-
-Edges = dict[int, Int[np.ndarray, "2 _"]]  # by a token's id: sources and targets
 
 
 def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
@@ -29,7 +27,7 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
         raise UnsatisfiableError("The constraint matches no text at all.")
     edges = special_edges(dfa, vocabulary)
     part, moves = moves_by_part(dfa, byte_table(dfa), np.arange(START, dfa.states), vocabulary)
-    if edges:
+    if dfa.specials:
         moves = [_with_specials(each, edges, part == index) for index, each in enumerate(moves)]
     return flat_table(dfa, part, moves, vocabulary)
 
@@ -120,40 +118,27 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
     return group
 
 
-def special_edges(dfa: ByteDFA, vocabulary: Vocabulary) -> Edges:
-    """Those of the tokens that the automaton names."""
-    edges = {named_id(vocabulary, name): pairs for name, pairs in dfa.specials.items()}
-    for (name, (_, targets)), id_ in zip(dfa.specials.items(), edges, strict=True):
-        sources = [dfa.source, *(pairs[0] for pairs in edges.values())]
-        if id_ in vocabulary.eos_ids and np.isin(targets, np.concatenate(sources)).any():
-            raise UnsupportedError(
-                f"The special token {name!r} is an end-of-text id, which ends a row, and the constraint goes "
-                "on after it. Make it the last symbol, or use a vocabulary whose `eos_ids` lack it."
-            )
-    return edges
-
-
-def _with_specials(moves: TokenMoves, edges: Edges, in_part: Bool[np.ndarray, "states"]) -> TokenMoves:
-    """Adds the moves of the named tokens. Each has a class to itself.
-
-    One that has bytes loses their moves: it is the symbol, and never text.
-    """
-    token_class = moves.token_class.copy()
-    token_class[list(edges)] = moves.classes + np.arange(len(edges))
-    is_used = np.zeros(moves.classes + len(edges), bool)
-    is_used[0] = is_used[token_class] = True
-    renumbered = (is_used.cumsum() - 1).astype(index_dtype(int(is_used.sum())))
-    own = [pairs[:, in_part[pairs[0]]] for pairs in edges.values()]
-    source, target = np.hstack(own).astype(moves.source.dtype)
-    move_class = token_class[list(edges)].repeat([pairs.shape[1] for pairs in own])
-    kept = slice(None) if is_used.all() else is_used[moves.move_class]
-    return TokenMoves(
-        token_class=renumbered.take(token_class),
-        classes=int(is_used.sum()),
-        move_class=np.concatenate([renumbered.take(moves.move_class[kept]), renumbered.take(move_class)]),
-        source=np.concatenate([moves.source[kept], source]),
-        target=np.concatenate([moves.target[kept], target]),
-    )
+def _with_specials(moves: TokenMoves, edges: SpecialEdges, in_part: Bool[np.ndarray, "states"]) -> TokenMoves:
+    """Splits the classes by the groups of `edges`, and adds each group's moves to those of its bytes."""
+    kind = moves.token_class.astype(np.intp)
+    kind[edges.reserved] = 0
+    for number, (ids, _) in enumerate(edges.groups, 1):
+        kind[ids] += number * moves.classes
+    is_used = np.zeros((1 + len(edges.groups), moves.classes), bool)
+    is_used.flat[0] = is_used.flat[kind] = True
+    classes = int(is_used.sum())
+    renumbered = (is_used.cumsum() - 1).astype(index_dtype(classes)).reshape(is_used.shape)
+    found: list[tuple[np.ndarray, ...]] = []
+    for number, (used, new) in enumerate(zip(is_used, renumbered, strict=True)):
+        if not number or used[1:].any():
+            kept = slice(None) if used.all() else used[moves.move_class]
+            found.append((new.take(moves.move_class[kept]), moves.source[kept], moves.target[kept]))
+        if number:
+            pairs, own = edges.groups[number - 1][1], new[used]
+            pairs = pairs[:, in_part[pairs[0]]].astype(moves.source.dtype)
+            found.append((own.repeat(pairs.shape[1]), *np.tile(pairs, len(own))))
+    move_class, source, target = map(np.concatenate, zip(*found, strict=True))
+    return TokenMoves(renumbered.take(kind), classes, move_class, source, target)
 
 
 def distances_of(

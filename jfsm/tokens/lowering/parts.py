@@ -12,10 +12,10 @@ from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 from jfsm.tokens.lowering.classes import TokenMoves, ranges
 from jfsm.tokens.lowering.graphs import distinct_columns, scrambled
-from jfsm.tokens.lowering.lower import special_edges
 from jfsm.tokens.lowering.outcomes import Outcomes
 from jfsm.tokens.lowering.regions import Region, joint_classes, own_regions, regions_of_piece
 from jfsm.tokens.lowering.rests import Forest, byte_shares, forest_of
+from jfsm.tokens.lowering.special_edges import SpecialEdges, special_edges
 from jfsm.tokens.lowering.walk import Walk, Walked
 from jfsm.tokens.vocabulary import Vocabulary
 
@@ -63,12 +63,12 @@ def parts_of(
     walk.start_at(is_narrow.nonzero()[0], are_rests=False)
     walk.start_at(places, are_rests=True)
     named = special_edges(machine.dfa, vocabulary)
-    for token, (source, target) in named.items():
-        walk.take_named(token, source, target)
-    walked = walk.finish(list(named))
+    for tokens, (source, target) in named.groups:
+        walk.take_named(tokens, source, target)
+    walked = walk.finish(named)
 
     sorter = _Sorter(
-        machine, outcomes, forest, vocabulary, np.concatenate(sizes), np.concatenate(members), list(named)
+        machine, outcomes, forest, vocabulary, np.concatenate(sizes), np.concatenate(members), named
     )
     shared = _shared_parts(placed, walked.moves[1], len(vocabulary))
     part = np.zeros(machine.states, np.uint16)
@@ -159,13 +159,16 @@ class _Sorter:
         vocabulary: Vocabulary,
         group_size: Int[np.ndarray, "groups"],
         members: Int[np.ndarray, "members"],
-        named: list[int],
+        named: SpecialEdges,
     ) -> None:
-        self._machine, self._outcomes, self._vocabulary, self._named = machine, outcomes, vocabulary, named
-        self._size, self.members, self.first_member = group_size, members, group_size.cumsum() - group_size
-        self._twins = (
-            forest.twins.compress(~np.isin(forest.twins[0], named), axis=1) if named else forest.twins
+        self._machine, self._outcomes, self._vocabulary, self._named = (
+            machine,
+            outcomes,
+            vocabulary,
+            named.reserved,
         )
+        self._size, self.members, self.first_member = group_size, members, group_size.cumsum() - group_size
+        self._twins = forest.twins.compress(~named.tells_apart(forest.twins), axis=1)
         self._held = 0
 
     def sorted(self, together: list[Copies], walked: Int[np.ndarray, "3 moves"]) -> TokenMoves:

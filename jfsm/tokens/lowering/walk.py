@@ -21,6 +21,7 @@ from jfsm.tokens.lowering.graphs import distinct_columns
 from jfsm.tokens.lowering.items import BITS, NAMED, inverse, node_hashes
 from jfsm.tokens.lowering.outcomes import POPPED, Outcomes
 from jfsm.tokens.lowering.rests import NO_TEXT, Forest
+from jfsm.tokens.lowering.special_edges import SpecialEdges
 from jfsm.tokens.vocabulary import Vocabulary
 
 GROUP, NODE, STATE, TRAIL, SPENT, FACTOR, TERM = range(7)
@@ -46,7 +47,7 @@ class Walk:
         self._rows = TERM + 1 if machine.has_items else SPENT + 1
         self._frontier: list[Int[np.ndarray, "rows n"]] = []
         self._head_groups: list[int] = []
-        self._named: list[tuple[int, int, int]] = []
+        self._named: list[Int[np.ndarray, "3 _"]] = []
         self._first_edge = machine.dfa.source.searchsorted(np.arange(machine.states + 1))
 
     def start_at(self, states: Int[np.ndarray, "origins"], *, are_rests: bool) -> None:
@@ -80,9 +81,12 @@ class Walk:
         self._frontier.append(columns)
 
     def take_named(
-        self, token: int, source: Int[np.ndarray, "edges"], target: Int[np.ndarray, "edges"]
+        self,
+        tokens: Int[np.ndarray, "tokens"],
+        source: Int[np.ndarray, "edges"],
+        target: Int[np.ndarray, "edges"],
     ) -> None:
-        """Adds the moves of a special token, which has no bytes to follow."""
+        """Adds the moves of tokens that are taken as a symbol, so they have no bytes to follow."""
         outcomes = self._outcomes
         columns = self._stepped(
             self._columns(source), np.zeros_like(source), target, np.full(len(source), NAMED)
@@ -93,10 +97,9 @@ class Walk:
                 final = (
                     outcomes.popped(trail, 0) if state == POPPED else outcomes.outcome(state, trail, *more)
                 )
-                self._named.append((group, token, final))
+                self._named.append(np.stack(np.broadcast_arrays(group, tokens, final)))
 
-    def finish(self, named: list[int]) -> Walked:
-        """A token that is `named` loses the moves of its bytes."""
+    def finish(self, named: SpecialEdges) -> Walked:
         forest, size, columns = self._forest, len(self._vocabulary), self._run()
         text, state = forest.text.take(columns[NODE]), columns[STATE]
         ended = columns.take(at := ((text != NO_TEXT) & (state > POPPED)).nonzero()[0], axis=1)
@@ -127,9 +130,8 @@ class Walk:
         resumes = moves.compress(is_live & is_rest, axis=1)
         resumes[1] = rest_number.take(resumes[1] - size)
         moves = moves.compress(is_live & ~is_rest, axis=1)
-        if named:
-            kept = moves.compress(~np.isin(moves[1], named), axis=1)
-            moves = np.hstack([kept, np.array(self._named, np.intp).reshape(-1, 3).T])
+        if self._machine.dfa.specials:
+            moves = np.hstack([named.text_moves(moves, forest.twins), *self._named])
         return Walked(moves, resumes, int(rest_number[-1]) + 1, 1 + int(pops.max()), has_whole_tokens)
 
     def _run(self) -> Int[np.ndarray, "rows n"]:
