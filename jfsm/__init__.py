@@ -22,9 +22,9 @@ from jfsm.decode import (
     smc,
     stream,
 )
-from jfsm.grammars import Grammar, from_gbnf, from_lark
+from jfsm.grammars import Grammar, from_gbnf
 from jfsm.models import bind, load, save
-from jfsm.schema import json_schema, schema_text
+from jfsm.schema import from_lark, json_schema, schema_text
 from jfsm.tokens import TokenFSM, Vocabulary, compile, from_token_sequences, stack
 from jfsm.tools import tool_calls
 

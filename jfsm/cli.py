@@ -18,6 +18,7 @@ from jfsm.matchers import NO_TOKEN
 from jfsm.models.decoder import Decoder
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SCHEMA_DIALECTS, _LARK_DIALECTS = ("json-schema", "openapi"), ("lark", "llguidance")
 _CACHE_BYTES = 1 << 30
 _FEW_WEIGHTS = 1 << 29  # With fewer, drafts save one prompt less time than their program takes to load.
 
@@ -55,8 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--dialect",
-        choices=["json-schema", "openapi"],
-        help="json-schema is the letter of the standard (default: as the schema's author meant it)",
+        choices=[*_SCHEMA_DIALECTS, *_LARK_DIALECTS],
+        help="of a schema, where json-schema is the letter of the standard, or of a Lark grammar "
+        "(default: as its author meant it)",
     )
     parser.add_argument("--stop-at", metavar="TEXT", action="append", help="a stop string; may be repeated")
     parser.add_argument("--max-tokens", metavar="N", type=int, help="default: 256, or 4096 with a constraint")
@@ -71,14 +73,20 @@ def _parser() -> argparse.ArgumentParser:
 
 def _grammar(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar:
     text, suffix = arguments.grammar.read_bytes(), arguments.grammar.suffix.lower()
-    if suffix == ".gbnf" or (suffix != ".lark" and looks_like_gbnf(text)):
+    if not arguments.dialect and (suffix == ".gbnf" or (suffix != ".lark" and looks_like_gbnf(text))):
         return jfsm.from_gbnf(text, arguments.start or "root")
-    return jfsm.from_lark(text, arguments.start or "start", import_paths=arguments.import_path or ())
+    return jfsm.from_lark(
+        text, arguments.start or "start", dialect=arguments.dialect, import_paths=arguments.import_path or ()
+    )
 
 
 def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar | None:
     if arguments.grammar is None and (arguments.start or arguments.import_path):
         raise jfsm.Error("--start and --import-path need --grammar.")
+    if arguments.dialect in (_SCHEMA_DIALECTS if arguments.grammar else _LARK_DIALECTS):
+        raise jfsm.Error(
+            f"--dialect {arguments.dialect} needs --{'schema' if arguments.grammar else 'grammar'}."
+        )
     if (path := arguments.schema or arguments.grammar) is not None:
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             if arguments.grammar is None:

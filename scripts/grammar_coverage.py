@@ -67,7 +67,7 @@ def derived(case: dict[str, Any], count: int, rng: random.Random) -> list[str]:
     if case["syntax"] == "lark":
         syntax, start = lark_syntax.read(case["grammar"], "start", [], Budget())
     else:
-        start = (syntax := gbnf.read(case["grammar"])[0]).symbol("root")
+        start = (syntax := gbnf.read(case["grammar"], Budget())[0]).symbol("root")
 
     def write(node: Node, out: list[str], depth: int) -> None:
         if len(out) > _LONGEST or depth > 200:

@@ -7,7 +7,7 @@ frame.
 
 from jfsm.grammars.grammar import FoldedAutomaton, Grammar, around_values, new_hole, of_value, pushdown_of
 from jfsm.grammars.machine.pushdown import NO_STATE, Pushdown
-from jfsm.grammars.reading import from_gbnf, from_lark, looks_like_gbnf
+from jfsm.grammars.reading import from_gbnf, looks_like_gbnf, read_lark, warned
 
 __all__ = [
     "NO_STATE",
@@ -16,9 +16,10 @@ __all__ = [
     "Pushdown",
     "around_values",
     "from_gbnf",
-    "from_lark",
     "looks_like_gbnf",
     "new_hole",
     "of_value",
     "pushdown_of",
+    "read_lark",
+    "warned",
 ]

@@ -1,6 +1,7 @@
-"""`from_gbnf` and `from_lark`."""
+"""`from_gbnf`, and all of `from_lark` but the reading of schemas."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import pathlib
@@ -10,22 +11,24 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from jfsm import _limits
-from jfsm._errors import Error, LimitError
+from jfsm._errors import Error, LimitError, UnsatisfiableError
 from jfsm.automata import Automaton
-from jfsm.automata.core.budget import Budget, showing_progress
-from jfsm.grammars.frontends import gbnf
+from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
+from jfsm.grammars.frontends import gbnf, llguidance_rules, llguidance_syntax
+from jfsm.grammars.frontends.llguidance_json import SchemaReader
 from jfsm.grammars.grammar import Grammar, build, simplest
-from jfsm.grammars.rules.network import from_syntax
+from jfsm.grammars.machine.greedy import lexed
+from jfsm.grammars.rules.network import blaming, from_syntax
 from jfsm.grammars.rules.syntax import Symbol, Syntax, unknown_start
 
 Built = tuple[Automaton | Grammar, list[str]]  # with what the caller is to be warned of
 
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_GBNF_RULE = re.compile(r"^[ \t]*[\w.-]+(?:\[.*\])?[ \t]*::=", re.MULTILINE)
 _LARK_RULE = re.compile(r"^[ \t]*(?:[?!]*\w+(?:\.-?\d+)?[ \t]*:(?![:=])|%import)", re.MULTILINE)
 
 
 def from_gbnf(text: str | bytes, start: str = "root", *, max_depth: int | None = None) -> Automaton | Grammar:
-    """The texts of a grammar in GBNF, the syntax of llama.cpp. A regular one gives an `Automaton`.
+    """The texts of a grammar in GBNF, as llama.cpp and XGrammar take it. A regular one gives an `Automaton`.
 
     Recursion between brackets or keywords goes on the stack, and that at the left or right of a rule is a
     loop. Tables bound any other, with a warning that names the rule.
@@ -37,6 +40,7 @@ def from_gbnf(text: str | bytes, start: str = "root", *, max_depth: int | None =
 
     Raises:
         Error: For bad syntax or an undefined rule, with the line and the column.
+        UnsupportedError: For a construct of XGrammar's that cannot be enforced, such as `max_tokens=`.
         UnsatisfiableError: If the start can never end.
         LimitError: If the automaton is too large.
 
@@ -50,45 +54,40 @@ def from_gbnf(text: str | bytes, start: str = "root", *, max_depth: int | None =
     """
     text = _read_arguments(text, start, max_depth)
     with _reading(text, _GBNF_RULE, _LARK_RULE, "Lark's syntax: use `jfsm.from_lark`"):
-        return _warned(_gbnf(text, start, max_depth, _limits.current()))
+        return warned(_gbnf(text, start, max_depth, _limits.current()))
 
 
-def from_lark(
-    text: str | bytes,
-    start: str = "start",
-    *,
-    import_paths: Iterable[str | os.PathLike[str]] = (),
-    max_depth: int | None = None,
-) -> Automaton | Grammar:
-    """The texts that Lark's Earley parser accepts under a grammar. A regular one gives an `Automaton`.
-
-    Args:
-        text: The grammar. Bytes are read as UTF-8.
-        start: The rule that the whole text must match.
-        import_paths: The folders in which `%import` looks, before Lark's own grammars. It looks nowhere else.
-        max_depth: As in `from_gbnf`.
-
-    Raises:
-        Error: For bad syntax, with the line and the column, or for an undefined name.
-        UnsupportedError: For a terminal that is only declared, or that has a back reference or the like.
-        UnsatisfiableError: If the start can never end.
-        LimitError: If the automaton is too large.
-
-    Example:
-        >>> lists = jfsm.from_lark('''
-        ... start: "[" (INT | start)* "]"
-        ... %import common.INT
-        ... %ignore " "
-        ... ''')
-        >>> lists.accepts("[1 [2 3]]"), lists.accepts("[1, 2]")
-        (True, False)
-    """
-    from jfsm.grammars.frontends import lark_syntax  # Only its users wait for `lark` to load.
-
+def read_lark(
+    text: object,
+    start: str,
+    dialect: str | None,
+    import_paths: object,
+    max_depth: int | None,
+    read_schema: SchemaReader,
+) -> Built:
+    if dialect not in (None, "lark", "llguidance"):
+        raise Error(f'`dialect` must be None, "lark" or "llguidance", not {dialect!r}.')
     text, folders = _read_arguments(text, start, max_depth), _read_folders(import_paths)
     with _reading(text, _LARK_RULE, _GBNF_RULE, "GBNF: use `jfsm.from_gbnf`"):
+        if dialect == "llguidance" or (dialect is None and llguidance_syntax.has_own_syntax(text)):
+            return _llguidance(text, start, max_depth, read_schema, _limits.current())
+        from jfsm.grammars.frontends import lark_syntax  # Only its users wait for `lark` to load.
+
         budget = Budget()
-        return _warned(_built(*lark_syntax.read(text, start, folders, budget), max_depth, budget))
+        try:
+            syntax, whole = lark_syntax.read(text, start, folders, budget)
+        except lark_syntax.BadTerminal as error:
+            # It may be meant for llguidance, whose patterns are Rust's and may match the empty text.
+            if dialect is not None:
+                raise Error(*error.args) from None
+            try:
+                return _llguidance(text, start, max_depth, read_schema, _limits.current())
+            except Error as other:
+                other.args = (f"{error} As llguidance's dialect, the grammar fails too: {other}",)
+                raise other from None
+        if dialect is None:
+            lark_syntax.check_unambiguous(syntax)
+        return _built(syntax, whole, max_depth, budget)
 
 
 def looks_like_gbnf(text: bytes) -> bool:
@@ -100,11 +99,32 @@ def _gbnf(text: str, start: str, max_depth: int | None, limits: _limits.Limits) 
     """`limits` is in the key so that what is refused does not depend on what was built before."""
     budget = Budget()
     budget.spend(len(text))
-    syntax, notices = gbnf.read(text)
+    syntax, notices = gbnf.read(text, budget)
     if start not in syntax.names:
         raise unknown_start(start, (syntax.names[rule] for rule in syntax.rules))
     constraint, more = _built(syntax, syntax.symbol(start), max_depth, budget)
     return constraint, notices + more
+
+
+@functools.lru_cache(maxsize=32)
+def _llguidance(
+    text: str, start: str, max_depth: int | None, read_schema: SchemaReader, limits: _limits.Limits
+) -> Built:
+    """`limits` is in the key as in `_gbnf`."""
+    budget = Budget()
+    with collector_paused():
+        syntax, whole, lexing, notices = llguidance_rules.read(text, start, read_schema, budget)
+        network, endless = from_syntax(syntax, whole, budget)
+        marked, bounds = build(network, max_depth, budget)
+        with blaming(start):
+            pushdown = lexed(marked._pushdown, lexing, budget)
+    if not pushdown.dfa.states:
+        raise UnsatisfiableError(
+            "The grammar matches no text at all. In llguidance a lexeme takes all the text that it can, so "
+            '`/[a-z]+/ "s"` never reaches its "s". Put such parts in one terminal, or use `[lazy]`.'
+        )
+    grammar = dataclasses.replace(marked, _network=None, _pushdown=pushdown)
+    return simplest(grammar), notices + endless + bounds
 
 
 def _built(syntax: Syntax, start: Symbol, max_depth: int | None, budget: Budget) -> Built:
@@ -113,7 +133,7 @@ def _built(syntax: Syntax, start: Symbol, max_depth: int | None, budget: Budget)
     return simplest(grammar), notices + bounds
 
 
-def _warned(built: Built) -> Automaton | Grammar:
+def warned(built: Built) -> Automaton | Grammar:
     for notice in built[1]:
         warnings.warn(notice, stacklevel=3)
     return built[0]

@@ -5,6 +5,7 @@ reduces that to sets of values, and `write` spells those. The last two take DFAs
 """
 
 from jfsm.schema.build import Documents, documents_of, json_schema, left_out, schema_text
+from jfsm.schema.lark_grammars import from_lark
 from jfsm.schema.python.parsing import parser_for
 from jfsm.schema.python.type_hints import SchemaLike
 from jfsm.schema.write.options import SchemaOptions
@@ -14,6 +15,7 @@ __all__ = [
     "SchemaLike",
     "SchemaOptions",
     "documents_of",
+    "from_lark",
     "json_schema",
     "left_out",
     "parser_for",

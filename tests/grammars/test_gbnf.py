@@ -136,7 +136,7 @@ def test_another_start():
     [
         ('root ::= "a" b\n\nc ::= b', "`b` is used but not defined, at line 1, column 14"),
         ('# one\r\nroot = "a"', "Expected `::=` after `root`, not '=', at line 2, column 6"),
-        ('root ::= "a"\n  "b"', "line 2, column 3. A rule goes on past its line only"),
+        ('root ::= "a"\nb = "c"', "Did not expect '=', at line 2, column 3"),
         ('root ::= ("a"\nb ::= "c"', "Expected `)` for the `(` of line 1, column 10"),
         ('root ::= "a")', "Did not expect ')', at line 1, column 13"),
         ('root ::= "a', 'This `"` is never closed, at line 1, column 10'),
@@ -150,7 +150,7 @@ def test_another_start():
         ('root ::= "a"{3,2}', "{3,2} is backwards"),
         ('root ::= "a"{x}', "Expected a count"),
         ("root ::= *", "nothing before it"),
-        ("root ::= !<end>", "`!<end>` at line 1, column 10 is not supported"),
+        ("root ::= <[5-2]>", "line 1, column 10: Expected token ids"),
         ('a ::= "x"', "no rule `root` to start at. Give `start=`. Its rules: a."),
         ("", "no rule `root`"),
         ('root ::= a\na ::= "x" a', "`a` can never end"),

@@ -48,7 +48,7 @@ def test_a_terminal_takes_just_what_re_would():
         rng = random.Random(seed)
         first, second = ([random_pattern(rng, 3), rng.choice(["a", ".", "[b-]"])] for _ in range(2))
         first, second = (re.compile("".join(rng.sample(parts, 2))) for parts in (first, second))
-        automaton = jfsm.from_lark(f"start: /{first.pattern}/ /{second.pattern}/?")
+        automaton = jfsm.from_lark(f"start: /{first.pattern}/ /{second.pattern}/?", dialect="lark")
         for text in texts:
             one = first.match(text)
             two = one and second.match(text, one.end())
@@ -171,4 +171,4 @@ def test_imports_come_only_from_named_folders(tmp_path, monkeypatch):
 )
 def test_bad_grammars(grammar, message):
     with pytest.raises(jfsm.Error, match=re.escape(message)):
-        jfsm.from_lark(grammar)
+        jfsm.from_lark(grammar, dialect="lark")

@@ -21,10 +21,16 @@ from jfsm._errors import Error, LimitError, UnsupportedError, raised_by
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.tree import Concat, Either, Node, Repeat
 from jfsm.automata.frontends import python_pattern
+from jfsm.grammars.frontends.lark_alternatives import lost_text
 from jfsm.grammars.rules.syntax import REPEATS, Symbol, Syntax, sample, unknown_start
 
 _WORK_PER_PART = 100
+_WORK_TO_CHECK = 3_000_000
 _MAX_NAME = 2000  # A template that uses itself with ever longer arguments gets there quickly.
+
+
+class BadTerminal(Error):
+    """Lark does not take its pattern."""
 
 
 def read(text: str, start: str, folders: Sequence[pathlib.Path], budget: Budget) -> tuple[Syntax, Symbol]:
@@ -33,6 +39,18 @@ def read(text: str, start: str, folders: Sequence[pathlib.Path], budget: Budget)
         _check_sizes(text, "the grammar", budget)
         grammar, _ = load_grammar.load_grammar(text, "the grammar", [_Importer(folders, budget)], False)
         return _LarkTranslator(grammar, budget).run(start)
+
+
+def check_unambiguous(syntax: Syntax) -> None:
+    """Asks for a dialect if a terminal was plainly not written for the way that Lark reads it."""
+    budget = Budget(_WORK_TO_CHECK)
+    for number, terminal in syntax.terminals.items():
+        if (text := lost_text(terminal, number in syntax.ignored, budget)) is not None:
+            raise Error(
+                f"Lark takes the first alternative of `{syntax.names[number]}` that matches, so it never "
+                f"reaches the one for {text!r}. llguidance takes the longest. Put the longer one first, or "
+                'give dialect="lark" or dialect="llguidance".'
+            )
 
 
 @contextlib.contextmanager
@@ -48,12 +66,14 @@ def _as_errors() -> Iterator[None]:
         if isinstance(cause, RecursionError):
             raise cause from None
         if len(cause.args) == 2 and isinstance(cause.args[1], SyntaxError):
-            raise Error(f"The text `{cause.args[0]}` has an escape that is not valid.") from None
+            raise BadTerminal(f"The text `{cause.args[0]}` has an escape that is not valid.") from None
         if isinstance(cause, AssertionError) and not (cause.args and isinstance(cause.args[0], str)):
             raise Error(
                 "Lark does not allow this. A range joins two characters, and only rules use templates."
             ) from None
-        raise Error(textwrap.dedent(str(cause)).strip()) from None
+        raise (BadTerminal if isinstance(cause, re.error) else Error)(
+            textwrap.dedent(str(cause)).strip()
+        ) from None
 
 
 class _Importer:
@@ -177,10 +197,15 @@ class _LarkTranslator:
     def _pattern(self, name: str, pattern: Pattern) -> Symbol:
         symbol = self._syntax.symbol(name, key=("terminal", pattern.to_regexp()))
         if symbol.number not in self._syntax.terminals:
-            with raised_by(f"`{name}`"):
-                tree = python_pattern.parse_for_match(pattern.to_regexp(), self._budget)
+            try:
+                with raised_by(f"`{name}`"):
+                    tree = python_pattern.parse_for_match(pattern.to_regexp(), self._budget)
+            except Error as error:
+                raise (BadTerminal(*error.args) if type(error) is Error else error) from None
             if sample(tree, {}) == "":
-                raise Error(f"The terminal `{name}` can match the empty text, which Lark does not allow.")
+                raise BadTerminal(
+                    f"The terminal `{name}` can match the empty text, which Lark does not allow."
+                )
             self._syntax.terminals[symbol.number] = tree
         return symbol
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from jfsm._errors import Error
 from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.charset import CharSet
+from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Chars, Concat, Either, Look, Node, Repeat
 from jfsm.grammars.rules import symbols
 
@@ -71,8 +73,9 @@ def sample(node: Node, samples: dict[int, str]) -> str | None:
         case Symbol():
             return samples.get(node.number)
         case Chars():
-            low, high = min(node.chars, default=(0, 0))
-            return chr(low) if len(node.chars) == 1 and low == high < 128 else "x"
+            return _sample_character(node.chars)
+        case DFA():
+            return _sample_path(node)
         case Either():
             texts = (sample(option, samples) for option in node.options)
             return min((text for text in texts if text is not None), key=len, default=None)
@@ -84,6 +87,23 @@ def sample(node: Node, samples: dict[int, str]) -> str | None:
             return text and (text * min(node.least, _SAMPLE_SIZE))[:_SAMPLE_SIZE]
     assert isinstance(node, Repeat | Look), "A frontend makes no other nodes."
     return ""
+
+
+def _sample_character(chars: CharSet) -> str:
+    low, high = min(chars, default=(0, 0))
+    return chr(low) if len(chars) == 1 and low == high < 128 else "x"
+
+
+def _sample_path(dfa: DFA) -> str | None:
+    order, texts = [0] * bool(dfa.states), {0: ""}
+    for state in order:
+        if dfa.accepting[state]:
+            return texts[state]
+        for label, target in dfa.edges(state):
+            if target not in texts:
+                texts[target] = (texts[state] + _sample_character(dfa.charsets[label]))[:_SAMPLE_SIZE]
+                order.append(target)
+    return None
 
 
 def children(node: Node) -> tuple[Node, ...]:
