@@ -25,6 +25,7 @@ import tokenizers
 import jfsm
 
 EOS = 256
+_FEW_SPECIALS, _MANY_SPECIALS = 16, 35_000  # the second for a grammar that names large ids
 _LONGEST = 400  # tokens of a text
 
 Ids = Sequence[int]
@@ -43,7 +44,10 @@ class Peer:
 
     def accepts(self, ids: Ids) -> bool:
         matcher = self._start.deep_copy()
-        return matcher.try_consume_tokens(list(ids)) == len(ids) and matcher.is_accepting()
+        verdict = matcher.try_consume_tokens(list(ids)) == len(ids) and matcher.is_accepting()
+        if matcher.is_error():  # After a panic, it would reject every text.
+            raise RuntimeError(f"llguidance failed on {list(ids)}: {matcher.get_error()}")
+        return verdict
 
     def sample(self, rng: np.random.Generator) -> list[int] | None:
         matcher, ids = self._start.deep_copy(), list[int]()
@@ -78,7 +82,7 @@ def byte_vocabulary(names: tuple[str, ...] = ()) -> jfsm.Vocabulary:
 def _drawn(allowed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Closers and special tokens are favoured, or few texts would end."""
     weights = np.where(np.arange(allowed.shape[-1]) < 128, 1.0, 0.1)
-    weights[list(b'\n"]}),')], weights[EOS:] = 4, 8
+    weights[list(b'\n"]}),')], weights[EOS:], weights[EOS] = 4, 128 / (len(weights) - EOS), 8
     return np.where(allowed, np.log(weights) + rng.gumbel(size=allowed.shape), -np.inf).argmax(-1)
 
 
@@ -139,7 +143,9 @@ def grammars_in(root: pathlib.Path) -> Iterator[tuple[str, str, str]]:
 def compare(grammar: str, count: int) -> tuple[str, int, list[str]]:
     """The outcome, how many texts were tried, and the details."""
     names = tuple(sorted(set(re.findall(r"<[^<>\s\[\]]+>", grammar)) - {"<eos>"}))
-    names += tuple(f"<unused{n}>" for n in range(16 - len(names)))
+    ids = [int(id_) for listed in re.findall(r"<\[(.*?)\]>", grammar) for id_ in re.findall("[0-9]+", listed)]
+    more = _MANY_SPECIALS if max(ids, default=0) > EOS + _FEW_SPECIALS else _FEW_SPECIALS
+    names += tuple(f"<unused{n}>" for n in range(more - len(names)))
     try:
         peer = Peer(grammar, names)
     except ValueError:

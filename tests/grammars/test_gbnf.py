@@ -183,3 +183,34 @@ def test_a_long_chain_of_rules():
     assert jfsm.from_gbnf("\n".join([*rules, 'r60 ::= "b"']), "r0").accepts("aa(" + "a" * 60 + "b)")
     rules = [f"r{index} ::= r{index + 1}" for index in range(1500)]
     assert jfsm.from_gbnf("\n".join([*rules, 'r1500 ::= "b"']), "r0") == jfsm.literal("b")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "pattern"),
+    [
+        ('root ::= "a"\n  "b"\n  x.y z.\nx.y ::= [^]\nz ::= "\\e\\0\\f"', r"ab(?s:.)\x1b\0\f(?s:.)"),
+        ('root ::= a "b"\na ::= "a"+ (= "b")', "a+b"),
+        ('root ::= a [a-z]\na[capture="x", lazy] ::= [a-z]* "b"', "[ac-z]*b[a-z]"),
+        ('root ::= Substring("ab", "c", "d")', "|ab|abc|abcd|c|cd|d"),
+        ('root ::= TagDispatch(("<", a), excludes=("!",))\na ::= "1!"', "([^<!]|<1!)*"),
+        ('root ::= TagDispatch(("<", a), loop_after_dispatch=false)\na ::= "1"', "[^<]*(<1)?"),
+        ('root ::= Token ("b")\nToken ::= "a"', "ab"),
+    ],
+)
+def test_what_xgrammar_adds(grammar, pattern):
+    assert jfsm.from_gbnf(grammar) == jfsm.regex(pattern)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "construct"),
+    [
+        ('root ::= Regex("a+")', "line 1, column 10: The macro `Regex`"),
+        ("root ::= TokenTagDispatch((1, root))", "`TokenTagDispatch`"),
+        ('root ::= TagDispatch(("ab", root), ("b", root))', "tag 'ab' holds another"),
+        ('root[max_tokens=3] ::= "a"*', "`max_tokens` of `root`"),
+        ('root[lazy] ::= "a" root?', "lazy rule `root`"),
+    ],
+)
+def test_what_is_refused_of_xgrammar_is_named(grammar, construct):
+    with pytest.raises(jfsm.UnsupportedError, match=re.escape(construct)):
+        jfsm.from_gbnf(grammar)

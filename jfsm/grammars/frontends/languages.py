@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jfsm.automata.algorithms.determinize import determinize, determinize_nfa
 from jfsm.automata.algorithms.nfa import ACCEPT, NFA
+from jfsm.automata.automaton import checked_text
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import ANY
 from jfsm.automata.core.dfa import DFA
@@ -19,5 +20,5 @@ def runs_of(chunks: Sequence[str], budget: Budget) -> DFA:
     """`"".join(chunks[first:end])` for any `first` and `end`, so the empty text too."""
     nfa, starts = NFA(budget, determinize), [ACCEPT]
     for chunk in reversed(chunks):
-        starts.append(nfa.add(chunk, nfa.state(epsilons=[starts[-1], ACCEPT])))
+        starts.append(nfa.add(checked_text("A substring", chunk), nfa.state(epsilons=[starts[-1], ACCEPT])))
     return determinize_nfa(nfa, nfa.state(epsilons=starts))

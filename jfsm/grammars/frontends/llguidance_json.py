@@ -25,6 +25,8 @@ from jfsm.grammars.values.pieces import unrolled_length
 SchemaReader = Callable[[Any], tuple[Value, list[str]]]  # gives the values, and what to warn of
 
 _LETTERS = dict(zip('\b\f\n\r\t"\\', 'bfnrt"\\', strict=True))
+_INTEGER = "-?(0|[1-9][0-9]*)"
+_NUMBERS = {"integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?"}
 _HEX_ESCAPED = CONTROLS + "\x7f"
 _ESCAPED = charset.of([*_HEX_ESCAPED, *_LETTERS])
 
@@ -62,13 +64,24 @@ def split_options(schema: Any) -> tuple[Any, Spelling]:
 
 class JsonRules:
     def __init__(
-        self, syntax: Syntax, lexeme: Callable[[Node], Node], spelling: Spelling, budget: Budget
+        self,
+        syntax: Syntax,
+        lexeme: Callable[[Node], Node],
+        spelling: Spelling,
+        read_schema: SchemaReader,
+        budget: Budget,
     ) -> None:
         self._syntax, self._lexeme, self._spelling, self._budget = syntax, lexeme, spelling, budget
         self._comma, self._colon = (
             lexeme(rust_pattern.parse(each, "", budget))
             for each in (spelling.item_separator, spelling.key_separator)
         )
+        # `json_schema` leaves out `-0` and long exponents. llguidance takes them if there is no bound.
+        self._free_numbers = {
+            numbers.fingerprint: rust_pattern.parse(pattern, "", budget)
+            for kind, pattern in _NUMBERS.items()
+            for numbers in read_schema({"type": kind})[0].numbers
+        }
         self._waiting: list[tuple[Symbol, Value]] = []
         self._symbol, self._string = functools.cache(self._new_symbol), functools.cache(self._quoted)
         self._characters = functools.cache(self._spelled)
@@ -76,7 +89,8 @@ class JsonRules:
     def write(self, value: Value) -> Symbol:
         whole = self._symbol(value)
         for symbol, each in self._waiting:
-            scalars: list[Node] = [*each.words, *each.numerals, *each.numbers]
+            scalars: list[Node] = [*each.words, *each.numerals]
+            scalars += [self._free_numbers.get(numbers.fingerprint, numbers) for numbers in each.numbers]
             scalars += [self._string(unrolled_length(strings, self._budget)) for strings in each.strings]
             if each.texts:
                 scalars.append(self._string(determinize(Either(each.texts), self._budget)))

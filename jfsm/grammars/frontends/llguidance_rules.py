@@ -149,7 +149,7 @@ class _LlguidanceTranslator:
             self._notices += [f"`%json` at {place(self._text, term.at)}: {notice}" for notice in notices]
             nesting = self._nesting(spelling.whitespace(self._budget), True, around)
             lexeme = functools.cache(functools.partial(self._lexeme, nesting=nesting))
-            return JsonRules(self._syntax, lexeme, spelling, self._budget).write(value)
+            return JsonRules(self._syntax, lexeme, spelling, self._read_schema, self._budget).write(value)
 
     def _lexeme(self, pattern: Node, nesting: tuple[int, ...], is_lazy: bool = False) -> Node:
         """The lexer never finds an empty lexeme, so one that may be empty is optional."""
