@@ -189,7 +189,7 @@ def test_a_long_chain_of_rules():
     ("grammar", "pattern"),
     [
         ('root ::= "a"\n  "b"\n  x.y z.\nx.y ::= [^]\nz ::= "\\e\\0\\f"', r"ab(?s:.)\x1b\0\f(?s:.)"),
-        ('root ::= a "b"\na ::= "a"+ (= "b")', "a+b"),
+        ('root ::= a "b"\na ::= "a"{1, -1} (= "b")', "a+b"),
         ('root ::= a [a-z]\na[capture="x", lazy] ::= [a-z]* "b"', "[ac-z]*b[a-z]"),
         ('root ::= Substring("ab", "c", "d")', "|ab|abc|abcd|c|cd|d"),
         ('root ::= TagDispatch(("<", a), excludes=("!",))\na ::= "1!"', "([^<!]|<1!)*"),

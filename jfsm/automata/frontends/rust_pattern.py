@@ -144,10 +144,10 @@ class _RustParser:
     def _union(self, is_first: bool) -> CharSet:
         """The members of a class up to its end, or to an operator. A leading `]` or `-` is a member."""
         ranges: list[tuple[int, int]] = []
-        if is_first and self._eat("]"):
-            ranges += charset.single("]")
         while is_first and self._eat("-"):
             ranges += charset.single("-")
+        if is_first and not ranges and self._eat("]"):
+            ranges += charset.single("]")
         while (character := self._peek()) != "]" and not _SET_OPERATOR.match(self._pattern, self._at):
             if named := self._take(ASCII_CLASS):
                 ranges += self._signed(_ascii_class(named[2]), bool(named[1]))

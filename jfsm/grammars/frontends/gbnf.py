@@ -22,7 +22,7 @@ _OPTIONS = rf"\[ *{_OPTION.pattern}(?: *, *{_OPTION.pattern})* *\]"
 _HEAD = re.compile(rf"(?P<name>{_DOTTED_NAME.pattern})(?P<options>{_OPTIONS})?[ \t]*::=")
 _NAMED_ARGUMENT = re.compile(r"(\w+)\s*=")
 _CONSTANT = re.compile(r"(?:[0-9]{1,10}|true|false)(?![\w.-])")
-_COUNT = re.compile(r"\{\s*([0-9]{1,18})\s*(?:(,)\s*([0-9]{1,18})?\s*)?\}")
+_COUNT = re.compile(r"\{\s*([0-9]{1,18})\s*(?:(,)\s*(?:([0-9]{1,18})|-1)?\s*)?\}")  # XGrammar prints -1
 _HEX = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8}))")
 _TOKEN = re.compile(r"(!?)(<\[([^>\r\n]*)\]>|<[^>\r\n]*>)")
 _PLAIN = re.compile(r'[^"\\\ud800-\udfff]+')
