@@ -1,5 +1,6 @@
 """A grammar as its frontend reads it: a syntax tree for each rule."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
@@ -49,9 +50,10 @@ class Syntax:
             for rule in group:
                 for used in uses[rule] & used_by.keys():
                     used_by[used].append(rule)
-            waiting = dict.fromkeys(group)
+            # In turn, so that a rule with many alternatives is not tried again after each of them.
+            waiting = collections.OrderedDict.fromkeys(reversed(group))
             while waiting:
-                rule, _ = waiting.popitem()
+                rule, _ = waiting.popitem(last=False)
                 budget.spend(10 + 5 * len(uses[rule]))
                 text = sample(self.rules[rule], found)
                 if text is not None and (rule not in found or len(text) < len(found[rule])):
