@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 import secrets
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
+from jfsm import _limits
 from jfsm._errors import LimitError, UnsupportedError
 from jfsm.automata import (
     Automaton,
@@ -40,6 +42,9 @@ from jfsm.grammars.values.states import Overlap
 from jfsm.grammars.values.writer import Hole, filled
 
 _QUICK_WORK = 200_000  # that may go into unrolling an automaton just to show it or to hash it
+_MOST_EAGER_OPERANDS = 8  # A join of more is a `_LongJoin`.
+
+Operand: TypeAlias = "AutomatonLike | Grammar"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,6 +67,7 @@ class Grammar(NotRegular):
     _max_depth: int | None
     _holes: Mapping[int, Hole] = dataclasses.field(default_factory=dict)  # by their symbols in the network
     _omissions: tuple[str, ...] = ()  # what the pushdown leaves out of their values
+    _operands: int = 1  # how many were joined to make it
 
     def accepts(self, text: Text) -> bool:
         """Whether the whole of `text` is in the grammar, however deep it nests.
@@ -102,16 +108,16 @@ class Grammar(NotRegular):
         return self.repeat(0, 1)
 
     def __or__(self, other: "AutomatonLike | Grammar") -> "Grammar":
-        return _join([self, other], _either)
+        return _chain(self, other, _either)
 
     def __ror__(self, other: AutomatonLike) -> "Grammar":
-        return _join([other, self], _either)
+        return _chain(other, self, _either)
 
     def __add__(self, other: "AutomatonLike | Grammar") -> "Grammar":
-        return _join([self, other], _concat)
+        return _chain(self, other, _concat)
 
     def __radd__(self, other: AutomatonLike) -> "Grammar":
-        return _join([other, self], _concat)
+        return _chain(other, self, _concat)
 
     def _refuse(self, *_: object) -> NoReturn:
         raise UnsupportedError(
@@ -153,6 +159,35 @@ class Grammar(NotRegular):
         return explain(Earley(network) if network else Runner(self._pushdown), points)
 
 
+class _LongJoin(Grammar):
+    """`a | b | c ...` or `a + b + c ...`, built when it is first used.
+
+    Python joins two operands at a time, and to build each of those results would take quadratic time.
+    """
+
+    def __init__(self, parts: Sequence[Operand], join: Callable[..., Node]) -> None:
+        self.__dict__.update(
+            _parts=parts, _operator=join, _limits=_limits.current(), _operands=_MOST_EAGER_OPERANDS
+        )
+
+    _parts: Sequence[Operand]
+    _operator: Callable[..., Node]
+    _limits: _limits.Limits
+
+    @functools.cached_property
+    def _built(self) -> Grammar:
+        # Limits may have been raised around the join, or around its first use.
+        made, now = vars(self._limits), vars(_limits.current())
+        with _limits.limits(**{name: max(made[name], now[name]) for name in made}):
+            result = _join(self._parts, self._operator)
+        return _grammar_of(result) or around_values(to_dfa(result), {}, Budget())[0]
+
+    _network, _pushdown, _bounds, _max_depth, _holes, _omissions = (  # type: ignore[assignment]
+        property(operator.attrgetter(f"_built.{name}"))
+        for name in ("_network", "_pushdown", "_bounds", "_max_depth", "_holes", "_omissions")
+    )
+
+
 class FoldedAutomaton(Automaton):
     """An automaton whose bounds and orders of keys are unrolled into states only when that is needed."""
 
@@ -178,16 +213,16 @@ class FoldedAutomaton(Automaton):
         return _repeat(self, min, max, sep)
 
     def __or__(self, other: Any) -> Any:
-        return _join([self, other], _either)
+        return _chain(self, other, _either)
 
     def __ror__(self, other: AutomatonLike) -> Any:
-        return _join([other, self], _either)
+        return _chain(other, self, _either)
 
     def __add__(self, other: Any) -> Any:
-        return _join([self, other], _concat)
+        return _chain(self, other, _concat)
 
     def __radd__(self, other: AutomatonLike) -> Any:
-        return _join([other, self], _concat)
+        return _chain(other, self, _concat)
 
     def __eq__(self, other: object) -> bool:
         is_equal = _compared(self, other) if isinstance(other, Automaton) else None
@@ -311,13 +346,32 @@ def _repeat(constraint: Automaton | Grammar, least: int, most: int | None, sep: 
     return _join([constraint, *between], lambda item, between=None: repeated(item, *counts, between))
 
 
-def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) -> Any:
+def _chain(left: Operand, right: Operand, join: Callable[..., Node]) -> Any:
+    """`left | right` or `left + right`, which may be one step of a long join."""
+    sides = [(each, _grammar_of(each)) for each in (left, right)]
+    if sum(grammar._operands if grammar else 1 for _, grammar in sides) <= _MOST_EAGER_OPERANDS:
+        return _join([left, right], join)
+    parts: list[Operand] = []
+    for each, grammar in sides:
+        if not isinstance(grammar, _LongJoin):
+            parts.append(each if grammar else to_automaton(each))
+        elif grammar._operator is join:
+            parts += grammar._parts
+        else:  # It is built now, or joins that take turns would nest past Python's recursion limit.
+            parts.append(grammar._built if each is grammar else FoldedAutomaton(grammar._built))
+    return FoldedAutomaton(_LongJoin(parts, join)) if _is_regular([left, right]) else _LongJoin(parts, join)
+
+
+def _is_regular(operands: Sequence[Operand]) -> bool:
+    grammars = (each for each in map(_grammar_of, operands) if each and not isinstance(each, _LongJoin))
+    return not any(isinstance(each, Grammar) for each in operands) and not any(g._advice for g in grammars)
+
+
+def _join(operands: Sequence[Operand], join: Callable[..., Node]) -> Any:
     """An automaton if all the operands are regular, and else a grammar."""
     parts = [_grammar_of(each) or to_dfa(to_automaton(each)) for each in operands]
     grammars = [each for each in parts if isinstance(each, Grammar)]
-    is_regular = not any(isinstance(each, Grammar) for each in operands) and not any(
-        g._advice for g in grammars
-    )
+    is_regular = _is_regular(operands)
     depth = max((each._max_depth for each in grammars if each._max_depth is not None), default=None)
     holes, budget = {symbol: hole for each in grammars for symbol, hole in each._holes.items()}, Budget()
 
@@ -330,7 +384,7 @@ def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) ->
         ]
         return build(joined(networks, join, budget), depth, budget)
 
-    with showing_progress("building a grammar"):
+    with showing_progress("building a grammar"), collector_paused():
         (grammar, notices), omissions = built(lambda each: each._network), list[str]()
         try:
             if holes:
@@ -339,6 +393,8 @@ def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) ->
                     grammar, _pushdown=pushdown, _holes=holes, _omissions=tuple(omissions)
                 )
         except Overlap:  # A value cannot have a frame of its own if the text may also be no value.
+            if len(operands) > 2:  # Two at a time, the values that come later may keep their frames.
+                return functools.reduce(lambda left, right: _join([left, right], join), operands)
             if is_regular:
                 return Automaton(
                     determinize(join(*(to_dfa(to_automaton(each)) for each in operands)), budget)
@@ -348,7 +404,9 @@ def _join(operands: list[AutomatonLike | Grammar], join: Callable[..., Node]) ->
                     lambda each: as_network(each._pushdown, budget) if each._holes else each._network
                 )
     if new := [each for each in omissions if not any(each in operand._omissions for operand in grammars)]:
-        warnings.warn(f"The join leaves out some texts of its operands. {' '.join(new)}", stacklevel=3)
+        warnings.warn(f"The join leaves out some texts of its operands. {' '.join(new)}", stacklevel=4)
     if not set(grammar._bounds) <= {bound for each in grammars for bound in each._bounds}:
-        warnings.warn(*notices, stacklevel=3)  # type: ignore[call-overload]
+        warnings.warn(*notices, stacklevel=4)  # type: ignore[call-overload]
+    count = sum(each._operands if isinstance(each, Grammar) else 1 for each in parts)
+    grammar = dataclasses.replace(grammar, _operands=count)
     return FoldedAutomaton(grammar) if is_regular else grammar
