@@ -52,7 +52,7 @@ class Reader:
         (rule, state, situation, _), lexer, masks = place, self._lexer, self.alphabet.masks
         if lexer.is_reading(situation):
             return Transitions(self._terminal_moves(place), [], [], False)
-        row = self._network.rules[rule].row(state)
+        row = self._network.rules[rule].rows[state]
         self._budget.spend(10 + 5 * (len(row.characters) + len(row.symbols)))
         options = Transitions([], [], [], row.accepts)
         # A special token comes only between grammars, where nothing is remembered.

@@ -46,7 +46,7 @@ def plain_words(network: Network, budget: Budget) -> Words:
     def following(rule: int, state: int) -> list[tuple[int, int, int]]:
         """The next terminals, each with the rule and the state that it leads to."""
         found = []
-        for symbol, target in network.rules[rule].row(state).symbols:
+        for symbol, target in network.rules[rule].rows[state].symbols:
             is_box = symbol in network.rules and network.rules[symbol].dfa.states
             found += following(symbol, 0) if is_box else [(symbol, rule, target)]
         budget.spend(5 * len(found))

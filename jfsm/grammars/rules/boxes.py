@@ -5,12 +5,13 @@ begins and ends with text of its own. A good choice leaves no other nesting, and
 ambiguous text push and pop at the same characters.
 """
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Hashable, Iterator, Sequence
 
 from jfsm.automata.core.budget import Budget
-from jfsm.automata.core.tree import Concat, Either, Node, Repeat
+from jfsm.automata.core.tree import Chars, Concat, Either, Node, Repeat
 from jfsm.grammars.rules import symbols
-from jfsm.grammars.rules.syntax import Symbol, Syntax, sample, symbols_in, with_children
+from jfsm.grammars.rules.syntax import Symbol, Syntax, children, sample, symbols_in, with_children
 
 _OPENERS, _CLOSERS = "([{", ")]}"
 
@@ -20,6 +21,8 @@ Span = tuple[int, int]  # the first and the last of some items in a row
 def extract_boxes(syntax: Syntax, samples: dict[int, str], budget: Budget) -> set[int]:
     """Adds rules to `syntax` and their `samples`, and returns those that are boxes."""
     finder = _Finder(syntax, samples)
+    if not finder.nesting:
+        return set()
     for rule in sorted(finder.nesting):
         syntax.rules[rule] = finder.extracted(syntax.rules[rule], syntax.names[rule])
     uses = syntax.uses()
@@ -27,15 +30,59 @@ def extract_boxes(syntax: Syntax, samples: dict[int, str], budget: Budget) -> se
     recursive = {
         rule for group in symbols.groups(uses) if symbols.is_recursive(group, uses) for rule in group
     }
-    unboxed = {rule: used for rule, used in uses.items() if rule not in boxes}
+    used_by = symbols.reversed_uses(uses)
+    below, above = ({rule: own for rule, own in way.items() if rule not in boxes} for way in (uses, used_by))
     # Words make poorer brackets, since they may also be names. So they serve only where nothing else does.
     for box in sorted(finder.worded):
-        inside = symbols.reached(uses[box], unboxed) if box in recursive else set()
-        budget.spend(3 * len(inside))
-        if box not in inside:
+        # A search in either direction finds a cycle through the box, so the shorter one decides.
+        searches = symbols.breadth_first(uses[box], below), symbols.breadth_first(used_by[box], above)
+        for used, user in zip(*searches, strict=False) if box in recursive else ():
+            budget.spend(6)
+            if box in below.get(used, ()) or (user in above and user in uses[box]):
+                break
+        else:
             boxes.remove(box)
-            unboxed[box] = uses[box]
-    return boxes & symbols.users(boxes & recursive, uses)
+            below[box], above[box] = uses[box], used_by[box]
+    boxes &= symbols.users(boxes & recursive, uses)
+    _unite_alternatives(syntax, samples, boxes)
+    return boxes
+
+
+def _unite_alternatives(syntax: Syntax, samples: dict[int, str], boxes: set[int]) -> None:
+    """Makes one box of those that are alternatives of each other, and stand nowhere else.
+
+    With `e ::= "(add " e ")" | "(sub " e ")" | ...`, each of n boxes would otherwise call all n.
+    """
+    counts = collections.Counter(symbol for body in syntax.rules.values() for symbol in symbols_in(body))
+
+    def box_of(node: Node) -> Symbol | None:
+        """Looks through a rule that only names a box, too."""
+        for _ in range(2):
+            while isinstance(node, Concat) and len(node.items) == 1:
+                node = node.items[0]
+            if not isinstance(node, Symbol) or counts[node.number] > 1 or node.number not in syntax.rules:
+                break
+            if node.number in boxes:
+                return node if node.number in samples else None
+            node = syntax.rules[node.number]
+        return None
+
+    def united(node: Node, name: str) -> Node:
+        node = with_children(node, lambda child: united(child, name))
+        if not isinstance(node, Either):
+            return node
+        found = {option: box.number for option in node.options if (box := box_of(option))}
+        if len(found) < 2:
+            return node
+        box = syntax.symbol(name, key=object())
+        syntax.rules[box.number] = Either(tuple(syntax.rules[each] for each in found.values()))
+        samples[box.number] = min((samples[each] for each in found.values()), key=len)
+        boxes.add(box.number)
+        return Either((box, *(option for option in node.options if option not in found)))
+
+    # A box was made after those inside it, and must be final before it is put in another.
+    for rule in sorted(syntax.rules, key=lambda rule: (rule not in boxes, rule)):
+        syntax.rules[rule] = united(syntax.rules[rule], syntax.names[rule])
 
 
 class _Finder:
@@ -57,8 +104,10 @@ class _Finder:
             texts = [None if self._is_nesting(item) else sample(item, self._samples) or "" for item in items]
             for first, last in reversed(find(items, texts)):
                 inside = self.extracted(Concat(tuple(items[first + 1 : last])), name)
-                box = self._syntax.symbol(name, key=object())
-                body = self._syntax.rules[box.number] = Concat((items[first], inside, items[last]))
+                body = Concat((items[first], inside, items[last]))
+                # `"f(" e ")"` and `"g(" e ")"` share a box, or each would get a copy of all that is in `e`.
+                box = self._syntax.symbol(name, key=_spelling(body) if kind is self.bracketed else object())
+                self._syntax.rules[box.number] = body
                 if (text := sample(body, self._samples)) is not None:
                     self._samples[box.number] = text
                 self.nesting.add(box.number)
@@ -79,6 +128,18 @@ class _Finder:
         after = [index for index in solid if index > inner[-1]]
         last = next((index for index in after if isinstance(items[index], str)), after[0])
         return [(max(index for index in solid if index < inner[0]), last)]
+
+
+def _spelling(node: Node) -> Hashable:
+    """Equal for trees that are written alike."""
+    match node:
+        case Chars():
+            return node.chars
+        case Repeat():
+            return Repeat, _spelling(node.item), node.least, node.most
+        case Concat() | Either():
+            return isinstance(node, Either), tuple(map(_spelling, children(node)))
+    return node
 
 
 def _between_brackets(items: Sequence[Node], texts: Sequence[str | None]) -> list[Span]:

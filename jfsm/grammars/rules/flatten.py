@@ -4,7 +4,7 @@ Recursion at the left or the right of a rule becomes a loop. Any other is unroll
 often exact too, as for `sum ::= sum "+" sum | digit`, which is proved by comparing it with a superset.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
 
 from jfsm.automata.algorithms.determinize import determinize, determinize_nfa
 from jfsm.automata.algorithms.nfa import ACCEPT, NFA
@@ -32,13 +32,13 @@ def flatten(network: Network, depth: int, budget: Budget) -> tuple[Network, list
         )
         for number in group:
             if number in needed or number not in inner:
-                rule = rules[number]
-                with blaming(rule.name):
-                    if recursion:
+                rule = flat[number] = rules[number]
+                if recursion:
+                    with blaming(rule.name):
                         dfa, cut = recursion.unrolled(number, depth)
-                        rule, bounded = Rule(rule.name, dfa), bounded + cut
-                    dfa = _inlined(rule, flat, inner, budget) if rule.uses & inner else rule.dfa
-                flat[number] = Rule(rule.name, dfa, rule.is_box)
+                    flat[number] = Rule(rule.name, dfa, rule.is_box)
+                    bounded += cut
+    flat = _without(inner, flat, budget)
     used = symbols.reached([network.root], {number: rule.uses for number, rule in flat.items()})
     return Network(
         network.root,
@@ -48,31 +48,62 @@ def flatten(network: Network, depth: int, budget: Budget) -> tuple[Network, list
     ), bounded
 
 
-def _inlined(rule: Rule, flat: Rules, inner: set[int], budget: Budget) -> DFA:
+def _without(inner: set[int], rules: Rules, budget: Budget) -> Rules:
+    """Writes the `inner` rules into their users, which come after them in `rules`.
+
+    A rule gets a minimal DFA first only if it will be copied. If the text always goes on in one place after
+    it, it is written straight into that place. So the rules of a chain are each written once.
+    """
+    places: dict[int, set[Hashable]] = {number: set() for number in inner}
+    built = rules.keys() - inner
+    for number, rule in reversed(rules.items()):
+        if number in built or len(places[number]) > 1:
+            built.add(number)
+            places[number] = {number}
+        for row in rule.rows if rule.uses & inner else ():
+            for symbol, target in row.symbols:
+                if symbol in inner:
+                    places[symbol] |= places[number] if rule.rows[target].is_end else {(number, target)}
+    rules = dict(rules)
+    for number, rule in rules.items():
+        if number in built and rule.uses & inner:
+            with blaming(rule.name):
+                rules[number] = Rule(rule.name, _inlined(rule, rules, inner, budget), rule.is_box)
+    return {number: rule for number, rule in rules.items() if number not in inner}
+
+
+def _inlined(rule: Rule, rules: Rules, replaced: set[int], budget: Budget) -> DFA:
     nfa = NFA(budget, determinize)
     copies: dict[tuple[int, int], int] = {}
+    waiting: list[tuple[int, int]] = []
 
     def enter(symbol: int, then: int) -> int:
         if (symbol, then) not in copies:
-            copies[symbol, then] = nfa.add(flat[symbol].dfa, then)
+            copies[symbol, then] = nfa.state()
+            waiting.append((symbol, then))
         return copies[symbol, then]
 
-    return determinize_nfa(nfa, _copy(nfa, rule, ACCEPT, inner, enter))
+    start = _copy(nfa, rule, ACCEPT, replaced, enter)
+    for symbol, then in waiting:
+        nfa.epsilons[copies[symbol, then]].append(_copy(nfa, rules[symbol], then, replaced, enter))
+    return determinize_nfa(nfa, start)
 
 
-def _copy(nfa: NFA, rule: Rule, then: int, replaced: Iterable[int], enter: Callable[[int, int], int]) -> int:
-    """Adds a rule's states in order. A `replaced` symbol leads to `enter(symbol, its target)` instead."""
-    first, own = len(nfa.moves), rule.uses.intersection(replaced)
-    rows = list(map(rule.row, range(rule.dfa.states)))
+def _copy(nfa: NFA, rule: Rule, then: int, replaced: set[int], enter: Callable[[int, int], int]) -> int:
+    """Adds a rule's states. A `replaced` symbol leads to `enter(symbol, the state after it)` instead."""
+    if not (own := rule.uses & replaced):
+        return nfa.add(rule.dfa, then)
+    first, rows = len(nfa.moves), rule.rows
+    states = [then if row.is_end else first + place for place, row in enumerate(rows)]
     for row in rows:
         moves = row.characters + [(symbols.label(s), target) for s, target in row.symbols if s not in own]
-        nfa.state([(chars, first + target) for chars, target in moves], [then] * row.accepts)
+        nfa.state([(chars, states[target]) for chars, target in moves], [then] * row.accepts)
         nfa.budget.spend(5 * len(moves))
     for state, row in enumerate(rows, first):
         nfa.epsilons[state] += [
-            enter(symbol, first + target) for symbol, target in row.symbols if symbol in own
+            enter(symbol, states[target]) for symbol, target in row.symbols if symbol in own
         ]
-    return first if rows else nfa.state()
+    return first
 
 
 class _Recursion:
@@ -81,7 +112,7 @@ class _Recursion:
     def __init__(self, rules: Rules, budget: Budget) -> None:
         self._rules = {number: rule for number, rule in rules.items() if rule.dfa.states}
         self._members, self._budget = set(rules), budget
-        firsts = {n: [symbol for symbol, _ in rule.row(0).symbols] for n, rule in self._rules.items()}
+        firsts = {n: [symbol for symbol, _ in rule.rows[0].symbols] for n, rule in self._rules.items()}
         left = [group for group in symbols.groups(firsts) if symbols.is_recursive(group, firsts)]
         self._left_group = {number: group for group in left for number in group}
         self._looped: Rules = {}
@@ -102,7 +133,7 @@ class _Recursion:
         start = state((), goal, 0)
         for stack, number, place in order:
             rule, source = self._without_left_recursion(number), states[stack, number, place]
-            row = rule.row(place) if rule.dfa.states else None
+            row = rule.rows[place] if rule.dfa.states else None
             if row is None:
                 continue
             self._budget.spend(10 + (5 + len(stack)) * (len(row.characters) + len(row.symbols)))
@@ -113,8 +144,8 @@ class _Recursion:
                 if symbol not in self._members:
                     nfa.moves[source].append((symbols.label(symbol), state(stack, number, target)))
                     continue
-                after = rule.row(target)
-                if after.characters or after.symbols:
+                after = rule.rows[target]
+                if not after.is_end:
                     if sum(called == symbol for called, _, _ in stack) < depth:
                         nfa.epsilons[source].append(state((*stack, (symbol, number, target)), symbol, 0))
                         continue
@@ -146,7 +177,7 @@ class _Recursion:
             start, ends = nfa.state(), {number: nfa.state() for number in self._left_group[goal]}
             nfa.epsilons[ends[goal]].append(ACCEPT)
             for number, end in ends.items():
-                first, row = nfa.add(self._rules[number].dfa, end), self._rules[number].row(0)
+                first, row = nfa.add(self._rules[number].dfa, end), self._rules[number].rows[0]
                 nfa.moves[start] += [(chars, first + target) for chars, target in row.characters]
                 for symbol, target in row.symbols:
                     if symbol in ends:

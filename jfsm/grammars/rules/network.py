@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 from jfsm._errors import LimitError, UnsatisfiableError
 from jfsm.automata.algorithms.determinize import determinize
-from jfsm.automata.core.budget import Budget
+from jfsm.automata.core.budget import Budget, collector_paused
 from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import NOTHING, Chars, Concat, Node, Repeat, Without
 from jfsm.grammars.rules import symbols
 from jfsm.grammars.rules.boxes import extract_boxes
 from jfsm.grammars.rules.syntax import Symbol, Syntax, with_children
+
+# A finished rule is copied into each rule above it. In a longer chain than this, `flatten` does better.
+_MOST_FINISHED_LEVELS = 16
 
 
 class StateEdges(NamedTuple):
@@ -23,6 +26,11 @@ class StateEdges(NamedTuple):
     characters: list[tuple[CharSet, int]]
     symbols: list[tuple[int, int]]
     accepts: bool
+
+    @property
+    def is_end(self) -> bool:
+        """Whether nothing can follow in the rule."""
+        return not self.characters and not self.symbols
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,14 +47,18 @@ class Rule:
     def uses(self) -> set[int]:
         return {symbol for _, own in self.labels for symbol in own}
 
-    def row(self, state: int) -> StateEdges:
-        row = StateEdges([], [], bool(self.dfa.accepting[state]))
-        for label, target in self.dfa.edges(state):
-            chars, own = self.labels[label]
-            if chars:
-                row.characters.append((chars, target))
-            row.symbols.extend((symbol, target) for symbol in own)
-        return row
+    @functools.cached_property
+    def rows(self) -> list[StateEdges]:
+        rows = [StateEdges([], [], accepts) for accepts in self.dfa.accepting.tolist()]
+        labels = dict(zip(self.dfa.charsets, self.labels, strict=True))
+        for row, edges in zip(rows, self.dfa.rows(), strict=True):
+            for label, target in edges:
+                chars, own = labels[label]
+                if chars:
+                    row.characters.append((chars, target))
+                for symbol in own:
+                    row.symbols.append((symbol, target))
+        return rows
 
 
 class Network(NamedTuple):
@@ -59,6 +71,7 @@ class Network(NamedTuple):
     ignored: frozenset[int] = frozenset()  # the terminals that may stand between any others
 
 
+@collector_paused()
 def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network, list[str]]:
     """With what the caller is to be warned of."""
     used = symbols.reached([start.number], syntax.uses())
@@ -67,7 +80,9 @@ def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network,
     notices = _endless(syntax, samples, start)
     boxes = extract_boxes(syntax, samples, budget)
     uses = syntax.uses()
+    uses = {rule: uses[rule] for rule in symbols.breadth_first([start.number], uses) if rule in uses}
     finished: dict[int, DFA] = {}  # the rules without recursion, which stand in their users as they are
+    levels: dict[int, int] = {}
     rules: dict[int, Rule] = {}
 
     def resolved(node: Node) -> Node:
@@ -80,12 +95,14 @@ def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network,
     for group in symbols.groups(uses):
         for rule in filter(samples.__contains__, group):
             tree, name = resolved(syntax.rules[rule]), syntax.names[rule]
+            levels[rule] = 1 + max((levels.get(used, 0) for used in uses[rule]), default=0)
             with blaming(name):
                 if (
                     len(group) == 1
                     and rule not in boxes
                     and rules.keys().isdisjoint(uses[rule])
                     and rule not in uses[rule]
+                    and levels[rule] <= _MOST_FINISHED_LEVELS
                 ):
                     finished[rule] = determinize(tree, budget)
                 else:

@@ -4,12 +4,8 @@ Their numbers lie between the last code point and the first special token.
 """
 
 import dataclasses
-import graphlib
-from collections.abc import Iterable, Mapping
-
-import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+import math
+from collections.abc import Iterable, Iterator, Mapping
 
 from jfsm.automata.core import specials
 from jfsm.automata.core.charset import LAST, CharSet
@@ -39,18 +35,30 @@ def shifted(dfa: DFA, by: int) -> DFA:
 
 def groups(uses: Uses) -> list[list[int]]:
     """The rules, with those that recurse into each other together. A group comes after those that it uses."""
-    index = {rule: number for number, rule in enumerate(uses)}
-    pairs = [(index[rule], index[used]) for rule in uses for used in uses[rule] if used in index]
-    graph = sparse.csr_array((np.ones(len(pairs)), np.array(pairs, int).reshape(-1, 2).T), (len(index),) * 2)
-    group = csgraph.connected_components(graph, connection="strong")[1].tolist()
-    members: dict[int, list[int]] = {}
-    for rule, own in zip(uses, group, strict=True):
-        members.setdefault(own, []).append(rule)
-    order = graphlib.TopologicalSorter[int](dict.fromkeys(members, ()))
-    for user, used in pairs:
-        if group[user] != group[used]:
-            order.add(group[user], group[used])
-    return [members[own] for own in order.static_order()]
+    found: list[list[int]] = []
+    # Tarjan's algorithm. A rule waits until its group is complete, with the lowest place that it reaches.
+    waiting: list[int] = []
+    lowest: dict[int | None, float] = {None: 0}
+    path: list[tuple[int | None, int, Iterator[int]]] = [(None, -1, iter(uses))]
+    while path:
+        rule, place, rest = path[-1]
+        for used in rest:
+            if used in lowest:
+                lowest[rule] = min(lowest[rule], lowest[used])
+            elif used in uses:
+                lowest[used] = len(waiting)
+                path.append((used, len(waiting), iter(uses[used])))
+                waiting.append(used)
+                break
+        else:
+            path.pop()
+            if lowest[rule] == place:
+                found.append(sorted(waiting[place:]))
+                lowest.update(dict.fromkeys(waiting[place:], math.inf))
+                del waiting[place:]
+            elif path:
+                lowest[path[-1][0]] = min(lowest[path[-1][0]], lowest[rule])
+    return found
 
 
 def is_recursive(group: list[int], uses: Uses) -> bool:
@@ -59,20 +67,29 @@ def is_recursive(group: list[int], uses: Uses) -> bool:
 
 def reached(starts: Iterable[int], uses: Uses) -> set[int]:
     """The starts, and all that they use in turn."""
-    order = list(starts)
-    seen = set(order)
-    for symbol in order:
-        for used in uses.get(symbol, ()):
-            if used not in seen:
-                seen.add(used)
-                order.append(used)
-    return seen
+    return set(breadth_first(starts, uses))
+
+
+def breadth_first(starts: Iterable[int], uses: Uses) -> Iterator[int]:
+    """As `reached`, for a caller that may stop early."""
+    waiting, seen = [starts], set[int]()
+    for symbols in waiting:
+        for symbol in symbols:
+            if symbol not in seen:
+                seen.add(symbol)
+                waiting.append(uses.get(symbol, ()))
+                yield symbol
 
 
 def users(ends: Iterable[int], uses: Uses) -> set[int]:
     """The ends, and all that use them in turn."""
+    return reached(ends, reversed_uses(uses))
+
+
+def reversed_uses(uses: Uses) -> dict[int, list[int]]:
+    """For each symbol, the rules that it is in."""
     used_by: dict[int, list[int]] = {}
     for rule, symbols in uses.items():
         for symbol in symbols:
             used_by.setdefault(symbol, []).append(rule)
-    return reached(ends, used_by)
+    return used_by
