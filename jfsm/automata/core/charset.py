@@ -3,12 +3,15 @@
 import bisect
 import functools
 from collections.abc import Iterable
+from typing import TypeVar
 
 from jfsm.automata.core.budget import Budget
 
 # Inclusive ranges of code points that neither touch nor hold a surrogate, so equal sets compare equal.
 # A frozenset remembers its hash, which matters for the hundreds of ranges in a class such as \w.
 CharSet = frozenset[tuple[int, int]]
+
+Target = TypeVar("Target")
 
 LAST = 0x10FFFF
 ANY: CharSet = frozenset({(0, 0xD7FF), (0xE000, LAST)})
@@ -92,15 +95,15 @@ class Alphabet:
             changes ^= 1 << bit
         return frozenset((low, end - 1) for end, low in zip(cuts[::2], cuts[1::2], strict=True))
 
-    def split(self, moves: Iterable[tuple[int, tuple[int, ...]]]) -> dict[int, tuple[int, ...]]:
+    def split(self, moves: Iterable[tuple[int, tuple[Target, ...]]]) -> dict[int, tuple[Target, ...]]:
         """Makes (mask, targets) pairs disjoint. Each part has the targets of all the moves that cover it."""
-        by_mask: dict[int, list[int]] = {}
+        by_mask: dict[int, list[Target]] = {}
         steps = copied = 0
         for mask, targets in moves:
             by_mask.setdefault(mask, []).extend(targets)
             steps += 1
         self._budget.spend(steps * self.weight)
-        parts: dict[int, tuple[int, ...]] = {}
+        parts: dict[int, tuple[Target, ...]] = {}
         covered = 0
         for mask, gathered in by_mask.items():
             targets = tuple(gathered)

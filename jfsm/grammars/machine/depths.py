@@ -20,17 +20,16 @@ _WORK_FOR_DEPTH = 1_000_000
 _OWN_LEVELS = 2  # on top of the depth, for the readings that disagree only for a while
 
 
+@collector_paused()
 def pushdown_for(network: Network, max_depth: int | None, budget: Budget) -> tuple[Pushdown, list[str]]:
     """With sentences on how it allows less than the network, if it does."""
     first, *deeper = _DEPTHS if max_depth is None else [max_depth]
-    plainly = False
+    attempt = None
     if any(network.terminals.values()):
-        try:
-            attempt = _attempt(network, first, plainly, Budget(_limits.current().max_work // 2))
-        except LimitError:
-            attempt = _attempt(network, first, plainly := True, budget)
-    else:
-        attempt = _attempt(network, first, plainly, budget)
+        with contextlib.suppress(LimitError):
+            attempt = _attempt(network, first, False, Budget(_limits.current().max_work // 2))
+    plainly = attempt is None and any(network.terminals.values())
+    attempt = attempt or _attempt(network, first, plainly, budget)
     # Even a large grammar gets a second try, as one more level is often all that it lacks.
     spare = Budget(_WORK_FOR_DEPTH if plainly else max(_WORK_FOR_DEPTH, attempt.work * 5 // 4))
     with contextlib.suppress(LimitError):
@@ -55,16 +54,15 @@ class _BuiltPushdown(NamedTuple):
 
 def _attempt(network: Network, depth: int, plainly: bool, budget: Budget) -> _BuiltPushdown:
     spent, own_depth = budget.spent, depth + _OWN_LEVELS - plainly
-    with collector_paused():
-        flat, cut_short = flatten(network, depth, budget)
-        root = flat.rules[flat.root]
-        if root.uses:
-            with blaming(root.name):
-                words = plain_words(flat, budget) if plainly else Words()
-                graph, cut = determinize_boxes(flat, own_depth, words, budget)
-                pushdown = reduced(graph, budget)
-        else:
-            pushdown, cut = Pushdown(root.dfa), []
+    flat, cut_short = flatten(network, depth, budget)
+    root = flat.rules[flat.root]
+    if root.uses:
+        with blaming(root.name):
+            words = plain_words(flat, budget) if plainly else Words()
+            graph, cut = determinize_boxes(flat, own_depth, words, budget)
+            pushdown = reduced(graph, budget)
+    else:
+        pushdown, cut = Pushdown(root.dfa), []
     sentences = [
         (cut_short, f"may nest {depth} deep where no brackets enclose the recursion."),
         (cut, f"may nest {own_depth} deep while the text can also be read without doing so."),

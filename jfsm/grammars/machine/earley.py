@@ -36,20 +36,20 @@ class Earley:
         moves = [
             (to, call) for place, call in column.items for mask, to in options(place).moves if mask & bit
         ]
-        return self._completed(
-            [(place, call) for places, call in moves for place in places], column.position + 1
-        )
+        return self._completed(moves, column.position + 1)
 
     def accepts(self, column: Column) -> bool:
         reader = self._reader
         return any(
-            place.rule == self._network.root and reader.options(place).ends and reader.may_stop(place)
+            place.rule == self._network.root
+            and reader.options(place).ends
+            and reader.may_stop(place.situation)
             for place, _ in column.items
         )
 
     def allowed(self, column: Column) -> Iterable[CharSet]:
         moves = (move for place, _ in column.items for move in self._reader.options(place).moves)
-        return (self._reader.alphabet.charset(mask) for mask, places in moves if places)
+        return (self._reader.alphabet.charset(mask) for mask, _ in moves)
 
     def _completed(self, items: list[Item], position: int) -> Column | None:
         order = list(dict.fromkeys(items))

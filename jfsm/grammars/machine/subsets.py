@@ -7,24 +7,38 @@ and the other threads take their stacks back. So readings need not agree on wher
 are cut only if they disagree by more levels than their own stacks hold.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from jfsm.automata.core.budget import Budget
-from jfsm.automata.core.numbering import Numbering
+from jfsm.grammars.machine.lexer import START
 from jfsm.grammars.machine.pushdown import NO_STATE
-from jfsm.grammars.machine.reader import Place, Reader
+from jfsm.grammars.machine.reader import Reader
 from jfsm.grammars.machine.reduction import Graph
+from jfsm.grammars.machine.scanning import NO_TERMINAL, Label, Scan, Scanner, Source
+from jfsm.grammars.machine.stacks import EMPTY_STACK, Stacks
 from jfsm.grammars.machine.words import Words
 from jfsm.grammars.rules.network import Network
 
-Stack = tuple[tuple[int, int], ...]  # the rules and the states to return to
-# The origin says which of the top frame's stacks are the thread's. Without a stack, it has left their box.
-Thread = tuple[Hashable, Stack | None, Place]
-Subset = tuple[int, ...]
-Frame = dict[Hashable, list[tuple[Hashable, Stack]]]  # by origin: the stacks, each with the origin before
+# An origin, a stack, a rule and a state. The origin says which of the top frame's stacks are the thread's.
+Thread = tuple[Hashable, int, int, int]
+Group = frozenset[int]  # threads with one scan. In the middle of a terminal, their states are those after it.
+Subset = tuple[Any, ...]  # the number of some scans, and then a group for each
+Frame = dict[Hashable, list[tuple[Hashable, int]]]  # by origin: the stacks, each with the origin before
 
 _ACCEPT = 1  # the bit that stands for a match among the exits
-_RESERVED = -(1 << 62)
+_LEFT = -1  # in place of the stack of a thread that has left the top frame's box
+_SEAM: Label = 0  # It takes no character.
+_BETWEEN_GRAMMARS: Scan = (START, NO_TERMINAL)
+
+
+class _Edges(NamedTuple):
+    """What a group may do between two terminals."""
+
+    accepts: bool
+    labels: tuple[Label, ...]
+    targets: list[Group]  # two for each label, as a `Plan` takes them
+    past_seams: Group
 
 
 def determinize_boxes(network: Network, depth: int, words: Words, budget: Budget) -> tuple[Graph, list[str]]:
@@ -37,11 +51,15 @@ class _PushdownConstruction:
     def __init__(self, network: Network, depth: int, words: Words, budget: Budget) -> None:
         self._network, self._depth, self._budget = network, depth, budget
         self._reader = Reader(network, budget, words.whole)
-        self._words = words
+        self._scanner, self._stacks = Scanner(self._reader, words, budget), Stacks(budget)
         self.cut: dict[str, None] = {}
-        self._numbers = Numbering[Thread]()
-        self._threads = self._numbers.key
-        self._steps: dict[int, tuple[bool, list[tuple[int, Subset]]]] = {}
+        self._numbers: dict[Thread, int] = {}
+        self._threads: list[Thread] = []
+        self._stackless: set[int] = set()
+        self._left: set[int] = set()
+        self._steps: dict[int, tuple[bool, dict[Label, list[int]]]] = {}
+        self._edges: dict[Group, _Edges] = {}
+        self._arrivals: dict[Group, Group] = {}
         self._graph = Graph(self._reader.alphabet, [], [], {}, {}, [])
         self._subsets: list[Subset] = []
         self._plain: dict[Subset, int] = {}
@@ -57,7 +75,8 @@ class _PushdownConstruction:
     def run(self) -> Graph:
         network, graph = self._network, self._graph
         has_text = network.rules[network.root].dfa.states
-        self._state((self._thread(None, (), Place(network.root, 0)),) if has_text else ())
+        start = self._thread(None, EMPTY_STACK, network.root, 0)
+        self._state(self._subset([(_BETWEEN_GRAMMARS, start)] if has_text else []))
         while self._unexplored or self._gains:
             while self._unexplored:
                 self._explore(self._unexplored.pop())
@@ -71,104 +90,141 @@ class _PushdownConstruction:
         return graph
 
     def _explore(self, state: int) -> None:
-        subset, row = self._subsets[state], self._graph.rows[state]
-        steps = [self._steps.get(thread) or self._step(thread) for thread in subset]
-        moves = steps[0][1] if len(steps) == 1 else self._disjoint([move for _, own in steps for move in own])
-        for mask, threads in moves:
-            target = self._known_target(threads)
-            row[target] = row.get(target, 0) | mask
-        for target in row:
-            self._link(state, target)
-        self._budget.spend(25 + 4 * len(moves))
-        if any(accepts for accepts, _ in steps):
-            self._graph.accepting[state] = True
-            self._gains[state] = self._gains.get(state, 0) | _ACCEPT
+        number, *groups = self._subsets[state]
+        readings = list(zip(self._scanner.scans.key[number], groups, strict=True))
+        sources, targets = list[Source](), list[Group]()
+        for scan, group in readings:
+            if scan[1] != NO_TERMINAL:
+                sources.append((scan, (~scan[1],)))
+                targets += group, self._arrivals.get(group) or self._arrive(group)
+                continue
+            edges = self._edges.get(group) or self._step(group)
+            sources.append((scan, edges.labels))
+            targets += edges.targets
+            if (edges.accepts or edges.past_seams) and self._reader.may_stop(scan[0]):
+                if edges.accepts:
+                    self._graph.accepting[state] = True
+                    self._gains[state] = self._gains.get(state, 0) | _ACCEPT
+                if edges.past_seams and (_BETWEEN_GRAMMARS, edges.past_seams) not in readings:
+                    readings.append((_BETWEEN_GRAMMARS, edges.past_seams))
+        unions, moves, work = self._scanner[tuple(sources)]
+        row, group_at = self._graph.rows[state], targets.__getitem__
+        for places in unions:
+            targets.append(union := frozenset().union(*map(group_at, places)))
+            work += len(places) + len(union) // 2
+        for mask, number, places in moves:
+            subset = number, *map(group_at, places)
+            if (target := self._targets.get(subset)) is None:
+                target = self._targets[subset] = self._target(subset)
+            if target in row:
+                row[target] |= mask
+            else:
+                row[target] = mask
+                self._link(state, target)
+        self._budget.spend(25 + work)
 
-    def _disjoint(self, moves: list[tuple[int, Subset]]) -> list[tuple[int, Subset]]:
-        parts = self._reader.alphabet.split(moves)
-        return [(mask, tuple(sorted(set(threads)))) for mask, threads in parts.items()]
+    def _step(self, group: Group) -> _Edges:
+        steps = [self._steps.get(thread) or self._step_alone(thread) for thread in group]
+        accepts, targets = steps[0] if len(steps) == 1 else (False, {})
+        for own_accepts, own in steps if len(steps) > 1 else ():
+            accepts |= own_accepts
+            self._budget.spend(1 + 2 * len(own))
+            for label, threads in own.items():
+                targets.setdefault(label, []).extend(threads)
+        labels = tuple(sorted(targets.keys() - {_SEAM}))
+        edges = self._edges[group] = _Edges(accepts, labels, [], frozenset(targets.get(_SEAM, ())))
+        for label in labels:
+            target = frozenset(targets[label])
+            edges.targets.extend((target, self._arrivals.get(target) or self._arrive(target)))
+        return edges
 
-    def _step(self, thread: int) -> tuple[bool, list[tuple[int, Subset]]]:
-        """Whether a thread accepts, and the threads that it becomes by each character."""
-        origin, own_stack, own_place = self._threads[thread]
-        assert own_stack is not None
-        accepts, moves, reached = False, [], [(own_stack, own_place)]
-        for stack, place in reached:
-            options = self._reader.options(place)
-            accepts |= options.ends and place.rule == self._network.root and self._reader.may_stop(place)
-            reached += [(stack, seam) for seam in options.seams if (stack, seam) not in reached]
-            for start, state in options.calls:
-                if self._fits(deeper := (*stack, (place.rule, state)), start):
-                    reached.append((deeper, start))
-            for mask, places in options.moves:
-                if threads := [each for after in places for each in self._arrive(origin, stack, after)]:
-                    moves.append((mask, tuple(threads)))
-            self._budget.spend(5 + 6 * len(options.moves))
-        step = self._steps[thread] = accepts, self._disjoint(moves)
+    def _step_alone(self, thread: int) -> tuple[bool, dict[Label, list[int]]]:
+        """Whether a thread accepts, and the threads that it becomes by each label, perhaps inside a box."""
+        network, masks = self._network, self._reader.alphabet.masks
+        accepts, targets, reached = False, dict[Label, list[int]](), [self._threads[thread]]
+        for origin, stack, rule, state in reached:
+            row = network.rules[rule].rows[state]
+            accepts |= row.accepts and rule == network.root
+            self._budget.spend(10 + 8 * (len(row.characters) + len(row.symbols)))
+            for chars, target in row.characters:
+                targets.setdefault(masks[chars], []).append(self._thread(origin, stack, rule, target))
+            for symbol, target in row.symbols:
+                if symbol in network.terminals:
+                    label = _SEAM if network.terminals[symbol] is None else ~symbol
+                    targets.setdefault(label, []).append(self._thread(origin, stack, rule, target))
+                else:
+                    deeper = self._stacks.pushed(stack, rule, target)
+                    if network.rules[symbol].dfa.states and self._fits(deeper, symbol):
+                        reached.append((origin, deeper, symbol, 0))
+        step = self._steps[thread] = accepts, targets
         return step
 
-    def _arrive(self, origin: Hashable, stack: Stack, place: Place) -> list[int]:
-        """The threads for a place that a character has led to: one that stays, and one that leaves its box.
+    def _arrive(self, group: Group) -> Group:
+        """The threads once a label has been read. At the end of a box, a thread leaves it, or also stays."""
+        ended, leaving = [], []
+        for thread in group:
+            origin, stack, rule, state = self._threads[thread]
+            if (row := self._network.rules[rule].rows[state]).accepts and rule != self._network.root:
+                ended += [thread] * row.is_end
+                after = (_LEFT, rule, 0) if stack == EMPTY_STACK else self._stacks.top[stack]
+                leaving.append(self._thread(origin, *after))
+        self._arrivals[group] = group.difference(ended).union(leaving) if leaving else group
+        return self._arrivals[group]
 
-        Those that have just read a name are written ~thread, and give way if `_RESERVED` is beside them.
-        """
-        terminal, place = place.terminal, place if self._reader.is_reading(place) else Place(*place[:3])
-        if terminal != place.terminal and terminal in self._words.names:
-            return [~thread for thread in self._arrive(origin, stack, place)]
-        if terminal != place.terminal and terminal in self._words.reserved:
-            return [_RESERVED, *self._arrive(origin, stack, place)]
-        if place.rule == self._network.root or not self._reader.ends(place):
-            return [self._thread(origin, stack, place)]
-        options = self._reader.options(place)
-        threads = [self._thread(origin, stack, place)] if options.moves or options.calls else []
-        if stack:
-            return [*threads, self._thread(origin, stack[:-1], Place(*stack[-1], place.situation))]
-        return [*threads, self._thread(origin, None, Place(place.rule, 0, place.situation))]
+    def _fits(self, stack: int, rule: int) -> bool:
+        if not (fits := self._stacks.depth[stack] <= self._depth):
+            self.cut[self._network.rules[rule].name] = None
+        return fits
 
-    def _fits(self, stack: Stack, place: Place) -> bool:
-        if len(stack) > self._depth:
-            self.cut[self._network.rules[place.rule].name] = None
-        return len(stack) <= self._depth
+    def _thread(self, origin: Hashable, stack: int, rule: int, state: int) -> int:
+        number = self._numbers.setdefault(thread := (origin, stack, rule, state), len(self._threads))
+        if number == len(self._threads):
+            self._threads.append(thread)
+            if stack == EMPTY_STACK:
+                self._stackless.add(number)
+            elif stack == _LEFT:
+                self._left.add(number)
+        return number
 
-    def _thread(self, origin: Hashable, stack: Stack | None, place: Place) -> int:
-        return self._numbers[origin, stack, place]
+    def _subset(self, members: Iterable[tuple[Scan, int]]) -> Subset:
+        groups: dict[Scan, list[int]] = {}
+        for scan, thread in members:
+            groups.setdefault(scan, []).append(thread)
+        scans = tuple(sorted(groups))
+        return self._scanner.scans[scans], *(frozenset(groups[scan]) for scan in scans)
 
-    def _known_target(self, subset: Subset) -> int:
-        if subset not in self._targets:
-            self._targets[subset] = self._target(subset)
-        return self._targets[subset]
+    def _members(self, subset: Subset) -> Iterator[tuple[Scan, Thread]]:
+        for scan, group in zip(self._scanner.scans.key[subset[0]], subset[1:], strict=True):
+            for thread in group:
+                yield scan, self._threads[thread]
 
     def _target(self, subset: Subset) -> int:
         """The state of some threads that have just read a character."""
-        if subset[0] < 0:
-            kept = {max(each, ~each) for each in subset if each >= 0 or subset[0] != _RESERVED}
-            return self._known_target(tuple(sorted(kept)))
-        stacks = [self._threads[thread][1] for thread in subset]
-        self._budget.spend(5 + len(subset))
-        if None in stacks:
+        groups = subset[1:]
+        self._budget.spend(5 + 4 * sum(map(len, groups)))
+        if not all(map(self._left.isdisjoint, groups)):
             state = self._new_state(subset)
             self._graph.exits.append(state)
             self._gains[state] = _ACCEPT << len(self._graph.exits)
             return state
-        return self._call(subset) if all(stacks) else self._state(subset)
+        return self._call(subset) if all(map(self._stackless.isdisjoint, groups)) else self._state(subset)
 
     def _call(self, subset: Subset) -> int:
-        insides: dict[tuple[Hashable, Stack, int], list[Place]] = {}
-        for origin, stack, place in map(self._threads.__getitem__, subset):
-            assert stack
-            insides.setdefault((origin, stack, place.rule), []).append(place)
+        insides: dict[tuple[Hashable, int, int], set[tuple[Scan, int]]] = {}
+        for scan, (before, stack, box, state) in self._members(subset):
+            insides.setdefault((before, stack, box), set()).add((scan, state))
         # An origin is a box, so that all its callers share its states, unless it was entered at two points.
-        ranks: dict[int, list[set[Place]]] = {}
+        callers: dict[int, dict[frozenset[tuple[Scan, int]], list[tuple[Hashable, int]]]] = {}
+        for (before, stack, box), own in insides.items():
+            callers.setdefault(box, {}).setdefault(frozenset(own), []).append((before, stack))
         frame: Frame = {}
-        threads: set[int] = set()
-        for (before, stack, box), places in sorted(insides.items(), key=lambda pair: sorted(pair[1])):
-            if set(places) not in ranks.setdefault(box, []):
-                ranks[box].append(set(places))
-            origin = box, ranks[box].index(set(places))
-            frame.setdefault(origin, []).append((before, stack))
-            threads.update(self._thread(origin, (), place) for place in places)
-        self._budget.spend(20 * len(subset))
-        state, entry = self._new_state(subset), self._state(tuple(sorted(threads)))
+        members = []
+        for box, by_places in callers.items():
+            for rank, places in enumerate(sorted(by_places, key=sorted)):
+                frame[box, rank] = by_places[places]
+                members += [(scan, self._thread((box, rank), EMPTY_STACK, box, at)) for scan, at in places]
+        self._budget.spend(20 * sum(map(len, insides.values())))
+        state, entry = self._new_state(subset), self._state(self._subset(members))
         self._frames[state], self._graph.entries[state], self._graph.returns[state] = frame, entry, {}
         self._calls_of.setdefault(entry, []).append(state)
         self._add_returns(state, self._reach[entry])
@@ -178,15 +234,15 @@ class _PushdownConstruction:
         while exits:
             bit = exits.bit_length() - 1
             exits ^= 1 << bit
-            exit_, threads = self._graph.exits[bit - 1], set[int]()
-            for origin, stack, place in map(self._threads.__getitem__, self._subsets[exit_]):
+            exit_, members = self._graph.exits[bit - 1], []
+            for scan, (origin, stack, rule, state) in self._members(self._subsets[exit_]):
                 for before, below in self._frames[call][origin]:
-                    if stack is None:
-                        threads.add(self._thread(before, below[:-1], Place(*below[-1], place.situation)))
-                    elif self._fits(below + stack, place):
-                        threads.add(self._thread(before, below + stack, place))
-            self._budget.spend(10 + 8 * len(threads))
-            target = self._graph.returns[call][exit_] = self._state(tuple(sorted(threads)))
+                    if stack == _LEFT:
+                        members.append((scan, self._thread(before, *self._stacks.top[below])))
+                    elif self._fits(whole := self._stacks.joined(below, stack), rule):
+                        members.append((scan, self._thread(before, whole, rule, state)))
+            self._budget.spend(10 + 8 * len(members))
+            target = self._graph.returns[call][exit_] = self._state(self._subset(members))
             self._link(call, target)
 
     def _state(self, subset: Subset) -> int:
