@@ -1,6 +1,7 @@
 """From tools to tables on the device, on 131,072 tokens with no table cached, and what they add to a step."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -10,25 +11,32 @@ from bench import peers, subjects
 from bench.step import loop_timer
 from bench.timing import Comparison, compare, timer
 
+# For XGrammar: what begins a call, the style of its arguments, and what ends it.
+FORMATS = {
+    "hermes": ('<tool_call>\n{"name": "NAME", "arguments": ', "json", "}\n</tool_call>"),
+    "qwen3-coder": ("<tool_call>\n<function=NAME>\n", "qwen_xml", "\n</function>\n</tool_call>"),
+}
+
 
 def compile_afresh(tools: list[dict[str, Any]], format: str) -> jfsm.TokenFSM:
     peers.clear_caches()
     return jfsm.compile(jfsm.tool_calls(tools, format), subjects.tekken())
 
 
-def structural_tag(tools: list[dict[str, Any]]) -> str:
-    """Free text with calls in the format "hermes"."""
+def structural_tag(tools: list[dict[str, Any]], format: str) -> str:
+    """Free text with calls."""
+    begin, style, end = FORMATS[format]
     tags = [
         {
             "type": "tag",
-            "begin": f'<tool_call>\n{{"name": "{tool["name"]}", "arguments": ',
-            "content": {"type": "json_schema", "json_schema": tool["parameters"]},
-            "end": "}\n</tool_call>",
+            "begin": begin.replace("NAME", tool["name"]),
+            "content": {"type": "json_schema", "json_schema": tool["parameters"], "style": style},
+            "end": end,
         }
         for tool in tools
     ]
-    format = {"type": "triggered_tags", "triggers": ["<tool_call>"], "tags": tags}
-    return json.dumps({"type": "structural_tag", "format": format})
+    turn = {"type": "triggered_tags", "triggers": ["<tool_call>"], "tags": tags}
+    return json.dumps({"type": "structural_tag", "format": turn})
 
 
 def has_calls(schema: Any) -> bool:
@@ -46,18 +54,18 @@ def run(rounds: int, cases: dict[str, Any]) -> Iterator[Comparison]:
         for name, each in calls.items()
     ]
     xgrammar, tables = peers.xgrammar_compiler(subjects.tekken()), {}
-    for count in 20, 128:
+    for count, format in itertools.product((20, 128), FORMATS):
         chosen = tools[:count]
         assert len(chosen) == count
-        tables[f"{count} tools"] = table = compile_afresh(chosen, "hermes")
+        table, tag = compile_afresh(chosen, format), structural_tag(chosen, format)
+        if format == "hermes":
+            tables[f"{count} tools"] = table
         sides = {
-            "jfsm": timer(functools.partial(compile_afresh, chosen, "hermes")),
-            "XGrammar": timer(functools.partial(xgrammar.compile_structural_tag, structural_tag(chosen))),
-            "jfsm, with tagged arguments": timer(functools.partial(compile_afresh, chosen, "qwen3-coder")),
+            "jfsm": timer(functools.partial(compile_afresh, chosen, format)),
+            "XGrammar": timer(functools.partial(xgrammar.compile_structural_tag, tag)),
         }
-        tagged = compile_afresh(chosen, "qwen3-coder")
-        sizes = f"{table.nbytes / 1e6:.0f} MB, or {tagged.nbytes / 1e6:.0f} MB tagged"
-        yield compare(f"{count} tools, a table of {sizes}", "ms", sides, min(rounds, 3), warm=False)
+        title = f"{count} tools in {format}, a table of {table.nbytes / 1e6:.0f} MB"
+        yield compare(title, "ms", sides, min(rounds, 5), warm=False)
 
     vocabulary = subjects.tekken()
     params = subjects.random_params({**subjects.SMOLLM_SHAPE, "vocab_size": len(vocabulary)}, vocabulary)
