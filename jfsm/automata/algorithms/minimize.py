@@ -45,7 +45,7 @@ def explore(
         budget.check_states(len(order))
     del order, numbers
 
-    block_of, blocks = _partition_by_distance(incoming, accepting)
+    block_of, blocks = _first_partition(incoming, accepting)
     if block_of[0] < 0:
         return EMPTY
     _refine(block_of, blocks, incoming)
@@ -79,7 +79,7 @@ def equivalent_states(rows: list[Row], accepting: list[bool]) -> list[int]:
     for source, row in enumerate(rows):
         for target, mask in row.items():
             incoming[target][source] = mask
-    block_of, blocks = _partition_by_distance(incoming, accepting)
+    block_of, blocks = _first_partition(incoming, accepting)
     _refine(block_of, blocks, incoming)
     return block_of
 
@@ -93,16 +93,27 @@ def redirected(row: Row, new: list[int]) -> Row:
     return masks
 
 
-def _partition_by_distance(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:
-    """A first partition, which is already final for a chain of states. Dead ends are left in block -1."""
-    block_of = [-1] * len(accepting)
-    blocks: list[set[int]] = []
-    level = {state for state, accepts in enumerate(accepting) if accepts}
-    while level:
-        for state in level:
-            block_of[state] = len(blocks)
-        blocks.append(level)
-        level = {source for state in level for source in incoming[state] if block_of[source] < 0}
+def _first_partition(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:
+    """Searches back from the matches, and groups states by the block and the characters that find them.
+
+    That is already final for most states of literal texts. Dead ends are left in block -1.
+    """
+    block_of = [0 if accepts else -1 for accepts in accepting]
+    blocks = [{state for state, accepts in enumerate(accepting) if accepts}]
+    for block in blocks:
+        found: Row = {}
+        for state in block:
+            for source, mask in incoming[state].items():
+                if block_of[source] < 0:
+                    found[source] = found[source] | mask if source in found else mask
+        numbers: dict[int, int] = {}
+        for source, mask in found.items():
+            if mask in numbers:
+                blocks[numbers[mask]].add(source)
+            else:
+                numbers[mask] = len(blocks)
+                blocks.append({source})
+            block_of[source] = numbers[mask]
     return block_of, blocks
 
 
@@ -117,11 +128,15 @@ def _refine(block_of: list[int], blocks: list[set[int]], incoming: list[Row]) ->
             for source, mask in incoming[state].items():
                 if len(blocks[block_of[source]]) > 1:
                     into_splitter[source] = into_splitter.get(source, 0) | mask
+        if not into_splitter:
+            continue
         touched: dict[int, dict[int, list[int]]] = {}
         for source, mask in into_splitter.items():
             touched.setdefault(block_of[source], {}).setdefault(mask, []).append(source)
         for block, by_mask in touched.items():
             rest = blocks[block]
+            if len(next(iter(by_mask.values()))) == len(rest):
+                continue
             parts = [set(part) for part in by_mask.values()]
             for part in parts:
                 rest -= part
