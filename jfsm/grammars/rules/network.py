@@ -104,7 +104,9 @@ def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network,
                     and rule not in uses[rule]
                     and levels[rule] <= _MOST_FINISHED_LEVELS
                 ):
-                    finished[rule] = determinize(tree, budget)
+                    body = syntax.rules[rule]
+                    alias = finished.get(body.number) if isinstance(body, Symbol) else None
+                    finished[rule] = alias or determinize(tree, budget)
                 else:
                     dfa = determinize(tree if samples[rule] else Without(tree, ""), budget)
                     rules[rule] = Rule(name, dfa, rule in boxes)
