@@ -4,13 +4,11 @@ import numpy as np
 from jaxtyping import Int, UInt64
 
 from jfsm import _limits
-from jfsm.automata import DEAD, ENDED
+from jfsm.automata import DEAD
 from jfsm.grammars.machine.pushdown import Exit, Push
 from jfsm.tokens.lowering.byte_machine import ByteMachine
 from jfsm.tokens.lowering.byte_table import ByteTable
 from jfsm.tokens.lowering.outcomes import Outcomes
-
-_UNKNOWN = ENDED  # No byte leads there.
 
 
 class PushingTable:
@@ -33,11 +31,10 @@ class PushingTable:
         self._is_passed[
             [state for state, each in machine.actions.items() if type(each) is Push and not each.keys]
         ] = True
-        self._step = np.where(self._is_passed.take(table.step), _UNKNOWN, table.step).astype(self.dtype)
-        self.meaning = np.stack(
-            [np.arange(machine.states), np.zeros(machine.states, np.intp)]
-        )  # a state and a trail
+        self.meaning: Int[np.ndarray, "2 room"] = np.zeros((2, machine.states), np.int32)  # a state, a trail
+        self.meaning[0] = np.arange(machine.states)
         self._numbers: dict[tuple[int, int], int] = {}
+        self._known: dict[int, int] = {}  # what `_entered` gave, by `trail * the machine's states + state`
 
     def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
         return self._table.quirks_of(self.meaning[0].take(states))
@@ -45,22 +42,28 @@ class PushingTable:
     def after(
         self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
     ) -> Int[np.ndarray, "moves"]:
-        width = self._step.shape[1]
-        places = (byte * width).repeat(counts) + states
-        targets = self._step.ravel().take(places)
-        if len(unknown := (targets == _UNKNOWN).nonzero()[0]):
-            distinct, index = np.unique(places.take(unknown), return_inverse=True)
-            byte, source = np.divmod(distinct, width)
-            state, trail = self.meaning.take(source, axis=1)
-            found = np.array(list(map(self._entered, self._table.step[byte, state].tolist(), trail.tolist())))
-            self._step[byte, source], targets[unknown] = found, found.take(index)
-        return targets
+        state, trail = self.meaning.take(states, axis=1)
+        return self._past_actions(self._table.after(byte, counts, state), trail)
 
     def after_each(
         self, byte: Int[np.ndarray, "n"], states: Int[np.ndarray, "states"]
     ) -> Int[np.ndarray, "n states"]:
-        targets = self.after(byte, np.full(len(byte), len(states)), np.tile(states, len(byte)))
-        return targets.reshape(len(byte), len(states))
+        """From states of the machine."""
+        targets = self._table.after_each(byte, states)
+        return self._past_actions(targets.ravel(), np.zeros(targets.size, np.int32)).reshape(targets.shape)
+
+    def _past_actions(
+        self, targets: Int[np.ndarray, "moves"], trail: Int[np.ndarray, "moves"]
+    ) -> Int[np.ndarray, "moves"]:
+        """From the machine's states to this table's. Most moves have no frames and push none."""
+        at = (self._is_passed.take(targets) | (trail != 0) & (targets != DEAD)).nonzero()[0]
+        targets, known, size = targets.astype(self.dtype), self._known, len(self._is_passed)
+        if len(at):
+            keys, index = np.unique(trail.take(at) * np.int64(size) + targets.take(at), return_inverse=True)
+            listed = keys.tolist()
+            known |= {key: self._entered(key % size, key // size) for key in listed if key not in known}
+            targets[at] = np.fromiter(map(known.__getitem__, listed), self.dtype, len(listed)).take(index)
+        return targets
 
     def _entered(self, state: int, trail: int) -> int:
         if state in self._actions and (self._is_passed[state] or type(self._actions[state]) is Exit):
@@ -69,10 +72,8 @@ class PushingTable:
             return state
         if (number := self._numbers.setdefault((state, trail), self.states)) == self.states:
             self.states += 1
-            if self.states > self._step.shape[1]:
+            if self.states > self.meaning.shape[1]:
                 _limits.check("max_states", self.states, "The number of states in this table")
-                _limits.check("max_table_bytes", 2 * self._step.nbytes, "The memory to build the token table")
-                self._step = np.hstack([self._step, np.full_like(self._step, _UNKNOWN)])
                 self.meaning = np.hstack([self.meaning, np.zeros_like(self.meaning)])
             self.meaning[:, number] = state, trail
         return number
