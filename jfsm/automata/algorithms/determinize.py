@@ -38,8 +38,8 @@ def determinize_nfa(nfa: NFA, start: int) -> DFA:
         budget.spend(sum(5 + len(targets) // 2 for targets in parts.values()))
         return [(mask, nfa.without_subsumed(targets)) for mask, targets in parts.items()]
 
-    def step_alone(state: int) -> Step:
-        reached, seen = [state], {state}
+    def step_afresh(subset: Subset) -> Step:
+        reached, seen = list(subset), set(subset)
         found: list[tuple[int, Subset]] = []
         work = 0
         for source in reached:
@@ -51,7 +51,10 @@ def determinize_nfa(nfa: NFA, start: int) -> DFA:
                     seen.add(target)
                     reached.append(target)
         budget.spend(work + 3 * len(found))
-        result = known[state] = (ACCEPT in seen, disjoint(found))
+        return ACCEPT in seen, disjoint(found)
+
+    def step_alone(state: int) -> Step:
+        result = known[state] = step_afresh((state,))
         return result
 
     def step(subset: Subset) -> Step:
@@ -62,7 +65,11 @@ def determinize_nfa(nfa: NFA, start: int) -> DFA:
             state_accepts, state_moves = known[state] or step_alone(state)
             accepts |= state_accepts
             found += state_moves
-        budget.spend(len(subset) + len(found) + sum([len(targets) for _, targets in found]) // 8)
+        size = sum([len(targets) for _, targets in found])
+        if size > 8 * len(moves):  # The states lead to each other by epsilon edges, as in `a?a?a?`.
+            budget.spend(len(subset) + len(found))
+            return step_afresh(subset)
+        budget.spend(len(subset) + len(found) + size // 8)
         return accepts, disjoint(found)
 
     first: Subset = (start,)
