@@ -1,12 +1,19 @@
 """Checks `jfsm.tool_calls` against chat templates, with each template as the oracle.
 
 A call as a template writes it must be allowed token by token, and parse back to itself. Wrong calls must be
-masked. Each template gets three tokenizers: its tags are special tokens, added tokens, or spelled in bytes.
+masked. A chat with two turns of calls must show the tools, the calls and the results, also after a context.
+Each template gets three tokenizers: its tags are special tokens, added tokens, or spelled in bytes.
 """
 
 import argparse
+import collections
+import contextlib
+import functools
 import gzip
+import itertools
 import json
+import operator
+import pathlib
 import re
 import sys
 from collections.abc import Iterator
@@ -17,10 +24,38 @@ import tokenizers
 import transformers
 
 import jfsm
+from jfsm.tools import Conversation, Held, after_prompt
 
 KINDS = ("special", "added", "spelled")
-TAG = re.compile(r"""<\|"\|>|<[|/]?[\w|]+>|\[/?[A-Z_]{3,}\]""")
-ENDS = ("<eos>", "<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<turn|>", "<|tool_response>")
+TAG = re.compile(r"""<\|"\|>|<[|｜/]?[\w|:▁]+｜?>|\[/?[A-Z_]{3,}\]|｜DSML｜|\[e~\[""")
+# The end-of-text tokens of the models whose templates trl and llama.cpp collect.
+ENDS = (
+    *(
+        "<eos>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|call|>",
+        "<|return|>",
+        "<turn|>",
+        "<|tool_response>",
+        "<|eom_id|>",
+    ),
+    *(
+        "<｜end▁of▁sentence｜>",
+        "<|end_of_text|>",
+        "<|END_OF_TURN_TOKEN|>",
+        "<SPECIAL_12>",
+        "[e~[",
+        "<|eot|>",
+        "</assistant>",
+        "<seed:eos>",
+        "<end_of_sentence>",
+        "<sep>",
+        "<|role_end|>",
+    ),
+)
+THOUGHT_ENDS = ("</think>", "<channel|>", "<|END_THINKING|>")
+QUESTION = {"role": "user", "content": "Go."}
 
 
 def declared(name: str, properties: dict[str, Any], required: list[str], **more: Any) -> dict[str, Any]:
@@ -95,12 +130,44 @@ def message_of(calls: list[tuple[str, dict[str, Any]]], content: str = "") -> di
     return {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
 
 
-def written(tokenizer: Any, message: dict[str, Any], tools: list[Any] = TOOLS) -> str:
-    """The turn, as the template writes it after its own prompt."""
-    chat = [{"role": "user", "content": "Go."}]
-    prompt = tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, add_generation_prompt=True)
-    whole = tokenizer.apply_chat_template([*chat, message], tools=tools, tokenize=False)
-    return whole[next((at for at, character in enumerate(prompt) if whole[at] != character), len(prompt)) :]
+def spellings(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Some templates want arguments as text, no content as None, or a field for thinking."""
+    as_text = [
+        call
+        | {
+            "function": call["function"]
+            | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        }
+        for call in message.get("tool_calls", [])
+    ]
+    texts, nones = [{}, {"tool_calls": as_text}], [{}, {"content": message["content"] or None}]
+    for text, none, field in itertools.product(texts, nones, [{}, {"reasoning_content": ""}]):
+        yield field | message | text | none
+
+
+def rendered(tokenizer: Any, message: dict[str, Any], tools: list[Any] = TOOLS) -> tuple[str, str] | None:
+    """What stands before the turn, unless that is the template's usual prompt, and the turn to its end."""
+    for given, each in itertools.product((tools, None), spellings(message)):
+        apply = functools.partial(tokenizer.apply_chat_template, tools=given, tokenize=False)
+        with contextlib.suppress(Exception):
+            prompt, whole = apply([QUESTION], add_generation_prompt=True), apply([QUESTION, each])
+            start = sum(itertools.takewhile(bool, map(operator.eq, prompt, whole)))
+            start = next(
+                (tag.start() for tag in TAG.finditer(whole) if tag.start() < start < tag.end()), start
+            )
+            before, turn = whole[:start] * (start < len(prompt)), whole[start:]
+            if before and (last := TAG.findall(prompt[start:])[-1:]) and last[0] in THOUGHT_ENDS:
+                before, turn = "", turn.rpartition(last[0])[2]  # The prompt leaves no room for thinking.
+            if not before and prompt.endswith("<think>\n") and "</think>" not in turn:
+                return None  # It leaves that tag to the message's content.
+            if all(name in turn for name, _ in calls_in(message)[:1]) and "&#34;" not in turn:
+                return before, "".join(re.split(f"({'|'.join(map(re.escape, ENDS))})", turn)[:2])
+    return None
+
+
+def written(tokenizer: Any, message: dict[str, Any], tools: list[Any] = TOOLS) -> str | None:
+    """The turn, as the template writes it. None if it cannot write the calls."""
+    return (rendered(tokenizer, message, tools) or [None])[-1]
 
 
 def ids_of(text: str, tokenizer: Any, vocabulary: jfsm.Vocabulary) -> list[int]:
@@ -139,54 +206,115 @@ def calls_in(message: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     ]
 
 
+class Subject:
+    """A template with a tokenizer, and the constraint that jfsm makes of it."""
+
+    def __init__(self, template: str, kind: str) -> None:
+        self.tokenizer, self.vocabulary = vocabulary_for(template, kind)
+        self.calls = jfsm.tool_calls(TOOLS, self.vocabulary)
+        self._tables: dict[int, jfsm.TokenFSM] = {}
+
+    def read(self, message: dict[str, Any]) -> tuple[str, dict[str, Any] | None]:
+        """The turn as the template writes it, if it can, and the turn's message, if it is allowed."""
+        before, turn = rendered(self.tokenizer, message) or ("", "")
+        ids = ids_of(turn, self.tokenizer, self.vocabulary)
+        fitted = [after_prompt(self.calls, self.vocabulary, self.tokenizer.encode(before))] if before else []
+        for calls in [self.calls, *fitted] if turn else ():
+            if id(calls) not in self._tables:
+                self._tables[id(calls)] = jfsm.compile(calls, self.vocabulary).dense()
+            if is_allowed(self._tables[id(calls)], ids):
+                return turn, generation_of(ids, self.vocabulary).parse(calls)
+        return turn, None
+
+    def turn_faults(self) -> Iterator[str]:
+        thought = dict.fromkeys(["reasoning_content", "thinking"], "Hm, so.")
+        messages = [*map(message_of, GOOD), message_of([], "No need."), message_of(GOOD[0], "Let me see.")]
+        for message in [*messages, message_of(GOOD[0]) | thought]:
+            turn, parsed = self.read(message)
+            expected = [call for call in calls_in(message) if call[0] in turn]
+            if parsed is None:
+                if turn and '"A "b"' not in turn:  # No reader could tell where that string ends.
+                    yield f"masked: {turn!r}"
+            elif json.dumps(calls_in(parsed), sort_keys=True) != json.dumps(expected, sort_keys=True):
+                yield f"misread: {turn!r} as {parsed}"
+            elif (written(self.tokenizer, parsed) or "").lstrip("\n") != turn.lstrip("\n"):
+                yield f"not written back: {turn!r} from {parsed}"
+        for turn, parsed in (self.read(message_of(each)) for each in BAD):
+            if parsed and calls_in(parsed):
+                yield f"allowed: {turn!r}"
+
+    def chat_faults(self) -> Iterator[str]:
+        """The tool is a function, the calls have no ids and the results are not text."""
+        calls, decode = jfsm.tool_calls([get_weather], self.vocabulary), self.tokenizer.decode
+        chat = [QUESTION]
+        for city, result in ("Paris", 80417), ("Lima", {"rain": 52963}):
+            call = {
+                "type": "function",
+                "function": {"name": "get_weather", "arguments": {"city": city, "days": 3}},
+            }
+            chat += [
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "tool", "content": result},
+            ]
+        text = decode(Conversation(self.vocabulary, chat, {}, calls).encode())
+        if not re.search("(?s)Gives the forecast.*Paris.*80417.*Lima.*52963", text):
+            yield f"lost from the chat: {text[-600:]!r}"
+
+        turn, message = self.read(message_of(GOOD[0]))
+        if message and calls_in(message):
+            first, later = (
+                Conversation(self.vocabulary, each, {}, calls)
+                for each in (chat[:1], [chat[0], message, chat[2]])
+            )
+            sampled = self.tokenizer.encode(turn.rstrip(), add_special_tokens=False)
+            # With one more token, the context is no start of what the template writes.
+            rest = later.encode(Held([*first.encode(), 0, *sampled], first.digest, len(sampled), 0, 0))
+            # An earlier turn may be written with an id, and end with another tag than the last or with none.
+            before = decode(later.encode()).removesuffix(decode(rest))
+            ending = decode([id_ for id_ in sampled[-3:] if id_ not in self.vocabulary.eos_ids])
+            if "80417" not in decode(rest) or not re.search(
+                f"{re.escape(ending)}\\s?({TAG.pattern})?$", before
+            ):
+                yield f"after a context: {turn!r} and {decode(rest)!r}, not {decode(later.encode())[-300:]!r}"
+
+
+def get_weather(city: str, days: int | None = None) -> None:
+    """Gives the forecast."""
+
+
 def faults(template: str, kind: str) -> Iterator[str]:
-    tokenizer, vocabulary = vocabulary_for(template, kind)
-    calls = jfsm.tool_calls(TOOLS, vocabulary)
-    table = jfsm.compile(calls, vocabulary).dense()
-    thought = dict.fromkeys(["reasoning_content", "thinking"], "Hm, so.")
-    messages = [message_of(each) for each in GOOD] + [
-        message_of([], "No need."),
-        message_of(GOOD[0]) | thought,
-    ]
-    for message in [*messages, message_of(GOOD[0], "Let me see.")]:
-        try:
-            text = written(tokenizer, message)
-        except Exception:  # The template has no turn of two calls.
-            if len(calls_in(message)) < 2:
-                raise
-            continue
-        if not is_allowed(table, ids := ids_of(text, tokenizer, vocabulary)):
-            # A prompt that has closed the thinking leaves no room for any.
-            if "thinking" not in message or written(tokenizer, message_of(GOOD[0])).startswith("<think>"):
-                yield f"masked: {text!r}"
-            continue
-        parsed = generation_of(ids, vocabulary).parse(calls)
-        expected = [call for call in calls_in(message) if call[0] in text]
-        if json.dumps(calls_in(parsed), sort_keys=True) != json.dumps(expected, sort_keys=True):
-            yield f"misread: {text!r} as {parsed}"
-        elif written(tokenizer, parsed) != text:
-            yield f"not written back: {text!r} from {parsed}"
-    for each in BAD:
-        if is_allowed(table, ids_of(text := written(tokenizer, message_of(each)), tokenizer, vocabulary)):
-            yield f"allowed: {text!r}"
+    subject = Subject(template, kind)
+    return itertools.chain(subject.turn_faults(), subject.chat_faults())
+
+
+def templates_in(path: pathlib.Path) -> Iterator[tuple[str, str]]:
+    if path.suffix == ".gz":
+        with gzip.open(path) as lines:
+            yield from ((case["id"], case["template"]) for case in map(json.loads, lines))
+    else:
+        yield path.stem, path.read_text(encoding="utf-8")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", help="gzipped, with `id` and `template` on each line")
-    failed = False
-    with gzip.open(parser.parse_args().file) as lines:
-        for case in map(json.loads, lines):
-            try:
-                found = [
-                    f"{kind} tags, {fault}" for kind in KINDS for fault in faults(case["template"], kind)
-                ]
-            except jfsm.UnsupportedError as error:
-                print(f"{case['id']}: refused. {error}")
-                continue
-            print(f"{case['id']}: {'FAILED' if found else 'passed'}", *found, sep="\n    ")
-            failed |= bool(found)
-    return int(failed)
+    parser.add_argument(
+        "files",
+        nargs="+",
+        type=pathlib.Path,
+        help="templates, or gzipped lines of JSON with `id` and `template`",
+    )
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    arguments, counts = parser.parse_args(), collections.Counter[str]()
+    for name, template in itertools.chain.from_iterable(map(templates_in, arguments.files)):
+        try:
+            found = [f"{kind} tags, {fault}" for kind in arguments.kinds for fault in faults(template, kind)]
+            outcome = "FAILED" if found else "passed"
+        except jfsm.UnsupportedError as error:
+            found, outcome = [str(error)], "refused" if "tool_call" in template else "has no calls"
+        print(f"{name}: {outcome}", *found * (outcome != "has no calls"), sep="\n    ", flush=True)
+        counts[outcome] += 1
+    print(dict(counts))
+    return int(bool(counts["FAILED"]))
 
 
 if __name__ == "__main__":

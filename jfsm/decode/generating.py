@@ -18,7 +18,7 @@ from jfsm.decode.engine.driver import read_ahead
 from jfsm.decode.engine.reading import Level, Past
 from jfsm.decode.inputs import memory, tuning
 from jfsm.decode.inputs.call import Call, read_call
-from jfsm.decode.inputs.contexts import context_of
+from jfsm.decode.inputs.contexts import context_of, with_chats
 from jfsm.decode.inputs.options import Constraints, GenerateOptions, PrefillOptions, Prompt, public
 from jfsm.decode.inputs.prompts import read_prompts
 from jfsm.decode.model import Model, adapt
@@ -221,7 +221,7 @@ def prefill(params: Model, prompt: Prompt, *, max_len: int, **options: Unpack[Pr
         [True, True]
     """
     model, max_len, cache = adapt(params), read_count("max_len", max_len), None
-    prompts, _ = read_prompts(model, prompt, options)
+    prompts, _, chats = read_prompts(model, prompt, options)
     if max_len > (most := model.kind.context_length or max_len):
         raise LimitError(f"max_len={max_len} is past the model's context_length of {most}.")
     if (width := prompts.tokens.shape[1]) > max_len:
@@ -240,6 +240,5 @@ def prefill(params: Model, prompt: Prompt, *, max_len: int, **options: Unpack[Pr
         cache = read_ahead(
             model, Level(tokens, mask.sum(axis=1, dtype=np.int32), each, Past(None, each), max_len, chunk)
         )
-    return context_of(
-        model, prompts.widened(max_len) if prompts.on_host else prompts, None, cache, max_len, False
-    )
+    prompts = prompts.widened(max_len) if prompts.on_host else prompts
+    return with_chats(context_of(model, prompts, None, cache, max_len, False), chats, None)

@@ -15,7 +15,7 @@ from jfsm._tracing import on_host
 from jfsm.decode.engine.driver import Loop, Plan, Snapshot, run_eagerly, run_traced
 from jfsm.decode.inputs import memory, tuning
 from jfsm.decode.inputs.call import MANY_CONSTRAINTS, Call
-from jfsm.decode.inputs.contexts import context_of, joined
+from jfsm.decode.inputs.contexts import context_of, joined, with_chats
 from jfsm.decode.inputs.plan import planned, resumed
 from jfsm.decode.inputs.remembered import sampled_with
 from jfsm.decode.inputs.sharing import prompts_per_document
@@ -158,7 +158,8 @@ def results(call: Call, single: bool) -> Callable[[list[Generation], Window], Ge
         own = range(prompts[0], prompts[-1] + 1)
         whole = finished(call.model, rows, given.prompts, options, own, shape, width)
         contexts = [part.context for part in parts if part.context is not None]
-        return dataclasses.replace(whole, context=joined(call.model, contexts) if contexts else None)
+        context = with_chats(joined(call.model, contexts), given.chats[prompts], rows) if contexts else None
+        return dataclasses.replace(whole, context=context)
 
     return shaped
 

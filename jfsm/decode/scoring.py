@@ -16,7 +16,7 @@ from jfsm.decode.engine.replay import Completions, score_rows
 from jfsm.decode.engine.request import Request
 from jfsm.decode.inputs.call import read_request
 from jfsm.decode.inputs.completions import fit_completions, read_generation, read_strings
-from jfsm.decode.inputs.constraints import Guide, read_guide
+from jfsm.decode.inputs.constraints import Guide, fitted_to_prompts, read_guide
 from jfsm.decode.inputs.contexts import USUAL_TOKENS, read_given
 from jfsm.decode.inputs.healing import chosen_tokens, for_strings, healed, tokens_to_heal
 from jfsm.decode.inputs.options import Constraints, Options, Prompt, RankingOptions, ScoreOptions, public
@@ -87,7 +87,7 @@ def _read_sampled(
         model, prompt, given._replace(prompts=given.prompts.requiring(rows_agree)), generation, options
     )
     given, completions = fit_completions(model, given, completions)
-    count = len(given.unread)
+    count, fsm = len(given.unread), fitted_to_prompts(fsm, given, model.vocabulary)
     request = read_request(model, read_guide(fsm, count, model, options), given, options, may_sample=True)
     request = request._replace(sampler=stored_sampler(request.sampler, generation, options))
     return _Scoring(
@@ -97,7 +97,7 @@ def _read_sampled(
 
 def _read_texts(model: AdaptedModel, fsm: Constraints, prompt: Any, texts: Any, options: Options) -> _Scoring:
     given, vocabulary = read_given(model, prompt, options, fsm, scores=True), model.vocabulary
-    count = len(given.unread)
+    count, fsm = len(given.unread), fitted_to_prompts(fsm, given, vocabulary)
     guide, usual = read_guide(fsm, count, model, options), np.full(count, USUAL_TOKENS, np.int32)
     given = given if "max_tokens" in options else given._replace(max_tokens=usual)
     taken = for_strings(given, tokens_to_heal(given, guide, options), options.get("heal"), vocabulary)

@@ -7,6 +7,7 @@ frame.
 
 from jfsm.grammars.grammar import FoldedAutomaton, Grammar, around_values, new_hole, of_value, pushdown_of
 from jfsm.grammars.machine.pushdown import NO_STATE, Pushdown
+from jfsm.grammars.quoting import around_quoted
 from jfsm.grammars.reading import from_gbnf, looks_like_gbnf, read_lark, warned
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "FoldedAutomaton",
     "Grammar",
     "Pushdown",
+    "around_quoted",
     "around_values",
     "from_gbnf",
     "looks_like_gbnf",

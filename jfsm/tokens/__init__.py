@@ -18,7 +18,7 @@ from jfsm.tokens.host_table import NO_ITEM, UNREACHABLE, HostTable
 from jfsm.tokens.lowering.classes import token_classes
 from jfsm.tokens.spellings import Spellings, spellings, token_sizes
 from jfsm.tokens.suffixes import Suffixes, suffixes
-from jfsm.tokens.text.chats import encode_chat, rest_of_chat
+from jfsm.tokens.text.chats import check_chat, is_continued, rest_after_turn, rest_of_chat, write_chat
 from jfsm.tokens.text.continuations import encode_continuations, encode_following
 from jfsm.tokens.text.control_tokens import escape_chat
 from jfsm.tokens.text.encoding import (
@@ -31,7 +31,7 @@ from jfsm.tokens.text.encoding import (
     tokenizer_of,
 )
 from jfsm.tokens.text.escaped_text import ESCAPE, encode_escaped
-from jfsm.tokens.text.special_tokens import named_ids, special_ids
+from jfsm.tokens.text.special_tokens import named_ids, special_ids, text_with_names
 from jfsm.tokens.token_fsm import (
     State,
     TokenFSM,
@@ -68,10 +68,10 @@ __all__ = [
     "TokenFSM",
     "Vocabulary",
     "VocabularyLike",
+    "check_chat",
     "check_encodable",
     "compile",
     "encode",
-    "encode_chat",
     "encode_continuations",
     "encode_escaped",
     "encode_following",
@@ -86,9 +86,11 @@ __all__ = [
     "have_same_tokens",
     "is_among",
     "is_constrained",
+    "is_continued",
     "joins_every_byte",
     "longest_token",
     "named_ids",
+    "rest_after_turn",
     "rest_of_chat",
     "special_id",
     "special_ids",
@@ -101,6 +103,7 @@ __all__ = [
     "start_of_texts",
     "suffixes",
     "table_from_host",
+    "text_with_names",
     "to_vocabulary",
     "token_classes",
     "token_sizes",
@@ -109,4 +112,5 @@ __all__ = [
     "with_equal_states",
     "without_bytes",
     "would_join",
+    "write_chat",
 ]

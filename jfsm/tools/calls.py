@@ -1,80 +1,25 @@
-"""`tool_calls`, and the constraint that it returns."""
+"""`tool_calls`, which reads its arguments and builds the constraint."""
 
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from jfsm._errors import Error, UnsatisfiableError, UnsupportedError, raised_by
-from jfsm.automata import for_tokens
-from jfsm.automata.automaton import Text
-from jfsm.automata.core import specials
-from jfsm.automata.core.budget import Budget, collector_paused, showing_progress
-from jfsm.automata.display.explaining import explain, is_match
-from jfsm.grammars import FoldedAutomaton, of_value, pushdown_of
-from jfsm.grammars.machine.running import CarefulRunner, Runner
+from jfsm.automata.core.budget import collector_paused, showing_progress
 from jfsm.grammars.values.forms import Value
-from jfsm.grammars.values.notation import json_notation
 from jfsm.schema import Documents, SchemaOptions, documents_of, left_out
-from jfsm.tokens import Vocabulary, VocabularyLike, named_ids, to_vocabulary
+from jfsm.tokens import VocabularyLike, named_ids, to_vocabulary
+from jfsm.tools import parts
+from jfsm.tools.constraint import ToolCalls, TurnSpec
 from jfsm.tools.declarations import Tool, ToolLike, read_tools
 from jfsm.tools.formats import FORMATS, Format
-from jfsm.tools.messages import follower_of, read_message
 from jfsm.tools.notations import check_writable
 from jfsm.tools.probing import format_of
-from jfsm.tools.tags import Marks, tags_of
-from jfsm.tools.turn import TurnRules, opening_of, turn_grammar
+from jfsm.tools.tags import tags_of
+from jfsm.tools.turn import TurnRules
 
 _CHOICES = ("auto", "required", "none")
-
-
-class ToolCalls(FoldedAutomaton):
-    """The turns that an assistant may write. In `accepts` and `explain`, a tag's name stands for its token.
-
-    Attributes:
-        tools: The tools' declarations, as a chat template takes them.
-    """
-
-    def __init__(
-        self,
-        tools: list[dict[str, Any]],
-        format: Format,
-        tokens: tuple[str, ...] | None,
-        schemas: dict[str, Documents],
-        rules: TurnRules,
-    ) -> None:
-        """`tokens` are the tags that are tokens, or None if each vocabulary is to say."""
-        grammar, self._omissions = turn_grammar(format, tokens or (), schemas, rules)
-        super().__init__(grammar)
-        self.tools, self._format, self._tokens, self._schemas, self._rules = (
-            tools,
-            format,
-            tokens,
-            schemas,
-            rules,
-        )
-        self._by_tokens: dict[tuple[str, ...], ToolCalls] = {}
-        self._runners: dict[str, Runner] = {}
-
-    def _symbols(self, method: str, text: Text) -> list[int]:
-        marks = Marks(self._tokens or ())
-        return marks.symbols(marks.text(text)) if isinstance(text, str) else super()._symbols(method, text)
-
-    def _for_tokens(self, is_token: Callable[[str], bool]) -> "ToolCalls":
-        if self._tokens is not None or not (tokens := tuple(filter(is_token, tags_of(self._format)))):
-            return self
-        if tokens not in self._by_tokens:
-            self._by_tokens[tokens] = ToolCalls(self.tools, self._format, tokens, self._schemas, self._rules)
-        return self._by_tokens[tokens]
-
-    def _runner(self, name: str) -> Runner:
-        """Of a tool's arguments as compact JSON."""
-        if name not in self._runners:
-            value, is_recursive, _ = self._schemas[name]
-            pushdown = pushdown_of(of_value(value, json_notation(("",)), is_recursive, Budget())[0])
-            assert pushdown
-            self._runners[name] = Runner(pushdown)
-        return self._runners[name]
 
 
 def tool_calls(
@@ -96,18 +41,20 @@ def tool_calls(
 ) -> ToolCalls:
     """One turn of an assistant, whose calls are valid and in the model's own format.
 
-    `generation.parse` turns it into a message. The options from `dialect` on are those of `json_schema`,
+    `generate` declares the tools to the model, if its prompt is a chat, and `generation.parse` turns the turn
+    into a message. The options from `dialect` on are those of `json_schema`,
     but arguments may come in any order unless `key_order` says otherwise.
 
     Args:
-        tools: Declarations, Pydantic models or other record types, and functions with type annotations.
+        tools: Declarations, custom tools, Pydantic models or other record types, and functions with type
+            annotations.
         format: `params` or a tokenizer, whose chat template shows the format; or a format's name.
         choice: "auto" allows calls, "required" needs one, "none" allows none, and a tool's name needs a call
-            of that tool. OpenAI's form of the last is taken too.
+            of that tool. OpenAI's forms are taken too, and among them `allowed_tools`.
         max_calls: The most in a turn. None is any number, or one if `choice` names a tool.
         text_with_calls: Whether a turn with calls may have text too. None is yes for "auto" alone.
         thinking: Whether the turn may begin with the format's thinking. Pass False with `think_until`.
-        chat_options: What `generate` will give the template, such as `{"enable_thinking": False}`.
+        chat_options: For the template, such as `{"enable_thinking": False}`. `generate` uses them too.
 
     Raises:
         UnsupportedError: If the template's format is unknown, or cannot write a tool.
@@ -132,10 +79,14 @@ def tool_calls(
             with raised_by(f"Tool {tool.name!r}"):
                 _check_name(tool.name, found)
                 schemas[tool.name] = _objects_of(documents_of(tool.schema, options))
-                check_writable(schemas[tool.name].value, found)
+                check_writable(schemas[tool.name].value, found.forms[0])
             for notice in schemas[tool.name].notices:
                 warnings.warn(f"Tool {tool.name!r}: {notice}", stacklevel=2)
-        calls = ToolCalls([tool.declaration for tool in known.values()], found, tokens, schemas, rules)
+        declarations = [tool.declaration for tool in known.values()]
+        custom = {name: tool.grammar for name, tool in known.items() if tool.is_custom}
+        calls = ToolCalls(
+            TurnSpec(declarations, custom, schemas, rules, found, tokens, dict(chat_options or {}))
+        )
     for notice in left_out(calls._omissions):
         warnings.warn(notice, stacklevel=2)
     return calls
@@ -150,24 +101,43 @@ def _read_rules(
         raise Error(f"`max_calls` must be None or an integer from 1 up, not {max_calls!r}.")
     if not isinstance(thinking, bool) or not isinstance(text_with_calls, bool | None):
         raise Error("`thinking` must be True or False, and `text_with_calls` one of those or None.")
-    if choice in _CHOICES:
-        if choice in tools:
-            warnings.warn(f"choice={choice!r} does not mean the tool of that name.", stacklevel=3)
-        chosen = [] if choice == "none" else list(tools.values())
-        if choice == "required" and not chosen:
-            raise UnsatisfiableError('choice="required" needs a call, and the list of tools is empty.')
-    else:
-        inner = choice.get("function", choice) if isinstance(choice, Mapping) else None
-        name = inner.get("name") if isinstance(inner, Mapping) else choice
-        if not isinstance(name, str) or name not in tools:
-            raise Error(
-                f"`choice` must be one of {_CHOICES} or a tool's name, not {choice!r}. "
-                f"The tools are {[*tools]}."
-            )
-        chosen, max_calls = [tools[name]], max_calls or 1
-    must_call = choice not in ("auto", "none")
+    mode, names = _read_choice(choice, tools)
+    if unknown := [name for name in names if not isinstance(name, str) or name not in tools]:
+        raise Error(
+            f"`choice` must be one of {_CHOICES} or a tool's name, not {unknown[0]!r}. "
+            f"The tools are {[*tools]}."
+        )
+    if mode == "required" and not names:
+        raise UnsatisfiableError('choice="required" needs a call, and the list of tools is empty.')
+    most, must_call = max_calls or (1 if mode == "one" else None), mode in ("required", "one")
     with_text = not must_call if text_with_calls is None else text_with_calls
-    return chosen, TurnRules(bool(chosen), must_call, max_calls and int(max_calls), with_text, thinking)
+    rules = TurnRules(bool(names), must_call, most and int(most), with_text, thinking)
+    return [tools[name] for name in dict.fromkeys(names)], rules
+
+
+def _read_choice(choice: Any, tools: dict[str, Tool]) -> tuple[str, list[Any]]:
+    """One of `_CHOICES` or "one", and the names of the tools that may be called."""
+    if isinstance(choice, str) and choice in _CHOICES:
+        if choice in tools:
+            warnings.warn(f"choice={choice!r} does not mean the tool of that name.", stacklevel=4)
+        return choice, [] if choice == "none" else list(tools)
+    if not (isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"):
+        return "one", [_name_in(choice)]
+    # OpenAI's Chat Completions nest the fields that its Responses have at the top.
+    inner = choice.get("allowed_tools", choice)
+    mode, listed = (
+        (inner.get("mode", "auto"), inner.get("tools")) if isinstance(inner, Mapping) else (None, None)
+    )
+    if mode not in ("auto", "required") or not isinstance(listed, list | tuple):
+        raise Error(
+            f'`allowed_tools` needs a list of `tools`, and a `mode` of "auto" or "required": {choice!r}.'
+        )
+    return mode, list(map(_name_in, listed))
+
+
+def _name_in(choice: Any) -> Any:
+    inner = choice.get("function", choice.get("custom", choice)) if isinstance(choice, Mapping) else None
+    return inner.get("name", choice) if isinstance(inner, Mapping) else choice
 
 
 def _read_format(format: Any, chat_options: Any) -> tuple[Format, tuple[str, ...] | None]:
@@ -188,7 +158,15 @@ def _read_format(format: Any, chat_options: Any) -> tuple[Format, tuple[str, ...
 
 
 def _check_name(name: str, format: Format) -> None:
-    reserved = '"\\' + "".join(follower_of(format, name_end) for _, name_end in format.heads)
+    """A name cannot hold the character that ends it, nor begin the thinking or an answer."""
+    reserved = '"\\'
+    for form in format.forms:
+        after = form.arguments.none[:1] + form.arguments.first_key[:1] if form.arguments else "{"
+        reserved += parts.written(form.name_end, name)[:1] or after
+        head = parts.written(form.start) + name + parts.written(form.name_end, name)
+        others = format.answer_start, *(format.thinking or ())[:1], *(format.preamble or ())[:1]
+        if any(other and name in other and head.startswith(other) for other in others):
+            raise UnsupportedError("In this format its name begins a message that is not a call.")
     if bad := [character for character in name if character in reserved or not character.isprintable()]:
         raise UnsupportedError(f"Its name holds {bad[0]!r}, which this format cannot write there.")
 
@@ -197,34 +175,3 @@ def _objects_of(documents: Documents) -> Documents:
     if not documents.value.objects:
         raise UnsatisfiableError("Arguments are an object, and no object is valid under its schema.")
     return documents._replace(value=Value(objects=documents.value.objects))
-
-
-def message_parser(
-    calls: ToolCalls, vocabulary: Vocabulary
-) -> tuple[Callable[[str, str], dict[str, Any]], dict[int, str]]:
-    """A function from a row's text and thinking to its message, and how that text must write each tag."""
-    ids = named_ids(vocabulary)
-    bound = for_tokens(calls, ids.__contains__)
-    pushdown = pushdown_of(bound)
-    assert isinstance(bound, ToolCalls) and pushdown  # noqa: PT018
-    # A tag that has bytes is text wherever the automaton does not name it.
-    named = set(map(specials.name_of, pushdown.specials))
-    tokens = [
-        tag for tag in bound._tokens or () if tag in ids and (tag in named or not vocabulary.tokens[ids[tag]])
-    ]
-    marks, thinking = Marks(tuple(tokens)), bound._format.thinking
-    format, opening = marks.format(bound._format), marks.text(opening_of(bound._format))
-    thinks = bound._rules.thinking and thinking is not None and thinking.prompt != "closes"
-
-    def parse(text: str, thought: str) -> dict[str, Any]:
-        if thinking and format.thinking:
-            # Special tokens have no bytes, so those that `think_until` has passed may seem to begin the text.
-            start, end = format.thinking.start, format.thinking.end
-            if end in marks.of.values() and not (thinks and thinking.prompt == "opens"):
-                text = text.removeprefix(start + end).removeprefix(end)
-            thought = thought.lstrip().removeprefix(thinking.start.lstrip())
-        if not is_match(Runner(pushdown), symbols := marks.symbols(text)):
-            raise Error(explain(CarefulRunner(pushdown), symbols).removesuffix("."))
-        return read_message(text, thought, format, opening, bound._runner, thinks)
-
-    return parse, {ids[tag]: mark for tag, mark in marks.of.items()}

@@ -1,19 +1,26 @@
 """Tools as users give them: declarations, types and functions."""
 
+import contextlib
 import inspect
 import json
+import re
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from jfsm._errors import Error, raised_by
-from jfsm.automata import Automaton
-from jfsm.schema import SchemaLike, schema_text
+from jfsm._errors import Error, UnsupportedError, raised_by
+from jfsm.automata import Automaton, special_names
+from jfsm.grammars import Grammar, pushdown_of
+from jfsm.schema import SchemaLike, from_lark, schema_text
 from jfsm.schema.read.envelopes import unwrapped
+from jfsm.tools.formats import CUSTOM_KEY
 
 ToolLike: TypeAlias = Mapping[str, Any] | type | Callable[..., object]
 
+_CHOICES = re.compile(
+    r"\s*\(choices:\s*(.*?)\)\s*$", re.IGNORECASE
+)  # at the end of a parameter's description
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _MAX_INLINED = 3  # levels of definitions, since each may multiply a declaration's length
 
@@ -22,6 +29,8 @@ class Tool(NamedTuple):
     name: str
     schema: SchemaLike
     declaration: dict[str, Any]  # as chat templates take it
+    is_custom: bool = False  # Its input is one text, which the model writes as the argument `CUSTOM_KEY`.
+    grammar: Grammar | None = None  # of that text, if it nests
 
 
 def read_tools(tools: Iterable[ToolLike]) -> dict[str, Tool]:
@@ -40,12 +49,57 @@ def read_tools(tools: Iterable[ToolLike]) -> dict[str, Tool]:
 
 def _declared(given: Mapping[str, Any]) -> Tool:
     inner: Any = next(
-        (given[key] for key in ("function", "toolSpec") if isinstance(given.get(key), Mapping)), given
+        (given[key] for key in ("function", "toolSpec", "custom") if isinstance(given.get(key), Mapping)),
+        given,
     )
     if not isinstance(name := inner.get("name"), str) or not name:
         raise Error(f"A declaration needs a `name`, as a string. This one has the keys {list(inner)}.")
+    # Anthropic's "custom" tools are functions, and have a schema.
+    if given.get("type") == "custom" and not inner.keys() & {"input_schema", "parameters"}:
+        return _custom(name, inner.get("description"), inner.get("format") or {"type": "text"})
     schema = unwrapped(dict(inner), is_tool=True)
     return Tool(name, schema, _without_automata(_filled(given, inner, name, schema)))
+
+
+def _custom(name: str, description: str | None, format: Any) -> Tool:
+    """Templates know only functions, so it is declared as one whose only argument is a string."""
+    language: Automaton | Grammar | None = None
+    if isinstance(format, Automaton | Grammar):
+        language, about = format, "The tool's input."
+    elif isinstance(format, Mapping) and format.get("type") == "text":
+        about = "The tool's input, as free text."
+    elif isinstance(format, Mapping) and format.get("type") == "grammar":
+        grammar = format.get(
+            "grammar", format
+        )  # OpenAI's Chat Completions nest it, and its Responses do not.
+        syntax, definition = (
+            grammar.get(key) if isinstance(grammar, Mapping) else None for key in ("syntax", "definition")
+        )
+        if syntax not in ("lark", "regex") or not isinstance(definition, str):
+            raise UnsupportedError('Its grammar needs a `definition`, and a `syntax` of "lark" or "regex".')
+        # OpenAI reads both as llguidance does, in which a pattern has Rust's syntax.
+        pattern = re.sub(
+            r"(?s)\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), definition
+        )
+        language = from_lark(definition if syntax == "lark" else f"start: /{pattern}/", dialect="llguidance")
+        kind = "Lark grammar" if syntax == "lark" else "regex"
+        about = f"The tool's input. It must match this {kind}:\n{definition}"
+    else:
+        raise UnsupportedError(
+            f'Its `format` must have the type "text" or "grammar", or be a constraint: {format!r}.'
+        )
+
+    pushdown = pushdown_of(language)
+    if language is not None and (pushdown.specials if pushdown else special_names(language)):  # type: ignore[arg-type]
+        raise UnsupportedError("Its grammar holds a special token, and its input is a string.")
+
+    def parameters(text: Any) -> dict[str, Any]:
+        return {"type": "object", "properties": {CUSTOM_KEY: text}, "required": [CUSTOM_KEY]}
+
+    declaration = _declaration(name, description, parameters({"type": "string", "description": about}))
+    grammar = language if isinstance(language, Grammar) else None
+    schema = parameters(language if isinstance(language, Automaton) else {"type": "string"})
+    return Tool(name, schema | {"additionalProperties": False}, declaration, True, grammar)
 
 
 def _filled(given: Mapping[str, Any], inner: Mapping[str, Any], name: str, schema: Any) -> dict[str, Any]:
@@ -68,14 +122,36 @@ def _without_automata(part: Any) -> Any:
 def _from_python(given: Any) -> Tool:
     if not callable(given) or not str(name := getattr(given, "__name__", "")).isidentifier():
         raise Error(f"A tool is a declaration, or a type or a function that has a name, not {given!r}.")
-    schema = given if isinstance(given, type) else _parameters(given)
+    from transformers.utils import chat_template_utils  # It takes a second to import.
+
+    text = inspect.cleandoc(given.__doc__ or "") if isinstance(given, type) else inspect.getdoc(given) or ""
+    summary, described, returns = chat_template_utils.parse_google_format_docstring(text)
+    schema = given if isinstance(given, type) else _parameters(given, described)
     readable = json.loads(schema_text(schema))
     definitions = readable.pop("$defs", {})
     readable = _spelled_out(readable, definitions)
     if '"$ref"' in json.dumps(readable):
         readable["$defs"] = definitions
-    description = readable.pop("description", None) or inspect.cleandoc(given.__doc__ or "")
-    return Tool(name, schema, _declaration(name, description, readable))
+    for key, parameter in readable.get("properties", {}).items():
+        if key in described and isinstance(parameter, dict):
+            parameter.setdefault("description", _CHOICES.sub("", described[key]))
+    description = readable.pop("description", None)
+    if not isinstance(given, type):
+        readable = {
+            key: readable[key]
+            for key in ("type", "properties", "required", "$defs")
+            if readable.get(key, []) != []
+        }
+    declaration = _declaration(
+        name,
+        summary if described or returns else description or text,
+        {"type": "object", "properties": {}} | readable,
+    )
+    with contextlib.suppress(
+        Exception
+    ):  # It takes only a function that is fully documented, with simple types.
+        declaration["function"]["return"] = chat_template_utils.get_json_schema(given)["function"]["return"]
+    return Tool(name, schema, declaration)
 
 
 def _spelled_out(part: Any, definitions: dict[str, Any], inside: tuple[str, ...] = ()) -> Any:
@@ -90,10 +166,26 @@ def _spelled_out(part: Any, definitions: dict[str, Any], inside: tuple[str, ...]
         return _spelled_out(definitions[name] | beside, definitions, (*inside, name))
     kinds = set(map(type, part["enum"])) if isinstance(part.get("enum"), list) else set()
     typed = {"type": _TYPES[kinds.pop()]} if len(kinds) == 1 and kinds <= _TYPES.keys() else {}
-    return typed | {key: _spelled_out(value, definitions, inside) for key, value in part.items()}
+    return _with_plain_union(
+        typed | {key: _spelled_out(value, definitions, inside) for key, value in part.items()}
+    )
 
 
-def _parameters(function: Callable[..., object]) -> type:
+def _with_plain_union(schema: dict[str, Any]) -> dict[str, Any]:
+    """As `transformers` declares one: `int | None` is an integer that is `nullable`."""
+    if not isinstance(options := schema.get("anyOf"), list) or not all(
+        isinstance(each, dict) for each in options
+    ):
+        return schema
+    others = [each for each in options if each != {"type": "null"}]
+    if len(others) > 1 and all(each.keys() == {"type"} and isinstance(each["type"], str) for each in others):
+        others = [{"type": sorted(each["type"] for each in others)}]
+    union = others[0] if len(others) == 1 else {"anyOf": others}
+    nullable = {"nullable": True} if {"type": "null"} in options else {}
+    return union | nullable | {key: value for key, value in schema.items() if key != "anyOf"}
+
+
+def _parameters(function: Callable[..., object], described: Mapping[str, str]) -> type:
     """As a TypedDict. `*args` and `**kwargs` ask for nothing, and get nothing."""
     try:
         parameters = inspect.signature(function).parameters
@@ -116,8 +208,20 @@ def _parameters(function: Callable[..., object]) -> type:
         hint, is_required = hints[name], parameter.default is parameter.empty
         if type(parameter.default).__name__ == "FieldInfo":  # Pydantic's `Field(...)`
             hint, is_required = typing.Annotated[hint, parameter.default], parameter.default.is_required()
+        if choices := _CHOICES.search(described.get(name, "")):
+            hint = _among(hint, choices[1], name)
         fields[name] = hint if is_required else typing.NotRequired[hint]
     return typing.cast(Any, typing.TypedDict)(function.__name__, fields)
+
+
+def _among(hint: Any, choices: str, name: str) -> Any:
+    try:
+        listed = [each.strip() if isinstance(each, str) else each for each in json.loads(choices)]
+    except (TypeError, ValueError):
+        raise Error(
+            f"The choices in the description of `{name}` must be a JSON list, not {choices}."
+        ) from None
+    return typing.cast(Any, typing.Literal)[*listed, *[None] * (type(None) in typing.get_args(hint))]
 
 
 def _declaration(name: str, description: str | None, schema: Any) -> dict[str, Any]:

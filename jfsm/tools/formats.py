@@ -1,9 +1,10 @@
-"""How a model writes its turn, as data."""
+"""How a model writes its turn, as data. The strings are `parts`."""
 
 from typing import Literal, NamedTuple
 
-ID = "\0"  # stands for a call's id
-ID_PATTERN = "[0-9A-Za-z]{9}"  # Mistral's templates take no other
+from jfsm.tools.parts import ID, NAME, NUMBER, SHORT_ID, either, optional
+
+CUSTOM_KEY = "input"  # Templates know only functions, so a custom tool has this one argument.
 JSON_WORDS = ("true", "false", "null")
 PYTHON_WORDS = ("True", "False", "None")
 
@@ -21,126 +22,227 @@ class Arguments(NamedTuple):
     words: tuple[str, ...] = JSON_WORDS
     # Inside lists and objects. "python" has both quotes and all the words, and "bare" has unquoted keys.
     nested: Literal["json", "python", "bare"] = "json"
+    spaced: bool = True  # after their commas and colons
+    # If a value's type stands before it, as in `type="number">5`: that text, for each of `Value.kinds`.
+    labels: tuple[tuple[str, str], ...] = ()
 
 
-class Thinking(NamedTuple):
-    start: str
-    end: str
-    field: str = "reasoning_content"  # of the message
-    prompt: Literal["leaves", "opens", "closes"] = "leaves"  # what the template has done before the turn
-
-
-class Format(NamedTuple):
-    """Calls are `start` NAME `name_end` ARGUMENTS `call_end` `between` NAME … `end`."""
+class CallForm(NamedTuple):
+    """One way to write calls: `start` NAME `name_end` ARGUMENTS `call_end` `between` NAME … `end`."""
 
     start: str
     name_end: str = ""
     call_end: str = ""
     between: str | None = None  # None if a turn has only one call
     end: str = ""
-    arguments: Arguments | None = None
-    spaced: bool = True  # after the commas and colons of JSON
+    arguments: Arguments | None = None  # None for one JSON object
+    indent: int = 0  # If that object has a line for each entry: the spaces before its own entries.
+
+
+class Thinking(NamedTuple):
+    start: str
+    end: str
+    field: str = "reasoning_content"  # of the message. With "content", that is a list of chunks.
+    # What the template has done before the turn. It "varies" if only some prompts open the thinking.
+    prompt: Literal["leaves", "opens", "closes", "varies"] = "leaves"
+
+
+class Format(NamedTuple):
+    forms: tuple[CallForm, ...]  # jfsm writes the first.
     sorts_keys: bool = False
-    other_heads: tuple[tuple[str, str], ...] = ()  # more pairs of `start` and `name_end`
     text: Literal["before", "around", "instead"] = "before"  # where it stands, beside the calls
     text_gap: str = ""  # the white space between text and calls
     answer_start: str = ""  # of a turn without calls
+    preamble: tuple[str, str] | None = (
+        None  # If text before calls is a message of its own: its start and end.
+    )
     thinking: Thinking | None = None
     gap: str = ""  # the white space after the thinking
-    calls_ending: str = ""  # tags that may end the turn, as well as end-of-text
+    calls_ending: str = ""  # what may stand between the turn and end-of-text, in whole or in part
     ending: str = ""
-    needs_ids: bool = False
+    id: str = ""  # What a call's id looks like, if a result must name its call.
     more_tags: tuple[str, ...] = ()  # special tokens that do not look like tags
 
-    @property
-    def heads(self) -> tuple[tuple[str, str], ...]:
-        return (self.start, self.name_end), *self.other_heads
+
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>thought", "<channel|>"),
+)
 
 
-_THINK = Thinking("<think>", "</think>")
+def _each(head: str, joint: str = "", start: str = "", **others: str) -> CallForm:
+    """A form in which every call begins with `head`."""
+    return CallForm(start + head, between=joint + head, **others)  # type: ignore[arg-type]
+
+
+def _json_list(start: str, call_end: str = "}") -> CallForm:
+    return _each('{"name": "', ", ", start, name_end='", "arguments": ', call_end=call_end, end="]")
+
+
+def _python(start: str, end: str, quote: str, between: str | None = ", ", name_end: str = "") -> CallForm:
+    arguments = Arguments("()", "(", "=", ", ", ")", quote, escapes=True, words=PYTHON_WORDS, nested="python")
+    return CallForm(start, name_end, between=between, end=end, arguments=arguments)
+
+
 _HERMES = Format(
-    start='<tool_call>\n{"name": "',
-    name_end='", "arguments": ',
-    call_end="}\n</tool_call>",
-    between='\n<tool_call>\n{"name": "',
+    (_each('<tool_call>\n{"name": "', "\n", name_end='", "arguments": ', call_end="}\n</tool_call>"),),
     text_gap="\n",
 )
+_PYTHON_TAG = either("", "<|python_tag|>")
+_HARMONY_TYPE = either(" json", " <|constrain|>json", "<|constrain|>json", " <|constrain|> json", "")
+_HARMONY_NEXT = "<|end|><|start|>assistant"
 FORMATS = {
     "hermes": _HERMES,
-    "qwen3": _HERMES._replace(thinking=_THINK, gap="\n\n"),
+    "qwen3": _HERMES._replace(thinking=THINKING[0], gap="\n\n"),
     "qwen3-coder": Format(
-        start="<tool_call>\n<function=",
-        between="\n<tool_call>\n<function=",
-        arguments=Arguments(
-            none=">\n</function>\n</tool_call>",
-            first_key=">\n<parameter=",
-            key_end=">\n",
-            next_key="\n</parameter>\n<parameter=",
-            end="\n</parameter>\n</function>\n</tool_call>",
-            words=PYTHON_WORDS,
+        (
+            _each("<tool_call>\n<function=", "\n")._replace(
+                arguments=Arguments(
+                    none=">\n</function>\n</tool_call>",
+                    first_key=">\n<parameter=",
+                    key_end=">\n",
+                    next_key="\n</parameter>\n<parameter=",
+                    end="\n</parameter>\n</function>\n</tool_call>",
+                    words=PYTHON_WORDS,
+                )
+            ),
         ),
         text_gap="\n\n",
     ),
     "glm": Format(
-        start="<tool_call>",
-        between="\n<tool_call>",
-        arguments=Arguments(
-            none="\n</tool_call>",
-            first_key="\n<arg_key>",
-            key_end="</arg_key>\n<arg_value>",
-            next_key="</arg_value>\n<arg_key>",
-            end="</arg_value>\n</tool_call>",
+        (
+            _each("<tool_call>", "\n")._replace(
+                arguments=Arguments(
+                    none="\n</tool_call>",
+                    first_key="\n<arg_key>",
+                    key_end="</arg_key>\n<arg_value>",
+                    next_key="</arg_value>\n<arg_key>",
+                    end="</arg_value>\n</tool_call>",
+                )
+            ),
         ),
         text_gap="\n",
-        thinking=_THINK._replace(start="\n<think>"),
+        thinking=THINKING[0]._replace(start="\n<think>"),
         gap="\n",
     ),
-    "llama3": Format(start='{"name": "', name_end='", "parameters": ', call_end="}", text="instead"),
+    # Meta's prompt formats have four forms, and the system prompt says which one a model is to write.
+    "llama3": Format(
+        (
+            CallForm(
+                _PYTHON_TAG + "{" + either("", '"type": "function", ') + '"name": "', '", "parameters": ', "}"
+            ),
+            CallForm(
+                _PYTHON_TAG + "{\n    " + optional('"type": "function",\n    ') + '"name": "',
+                '",\n    "parameters": ',
+                "\n}",
+                indent=8,
+            ),
+        ),
+        text="instead",
+        calls_ending="<|eom_id|>",
+    ),
+    "llama3-function": Format((_each("<function=", name_end=">", call_end="</function>"),)),
+    "llama3-builtin": Format(
+        (_python("<|python_tag|>", "", '"', None, ".call"),), text="instead", calls_ending="<|eom_id|>"
+    ),
+    "pythonic": Format((_python(_PYTHON_TAG + "[", "]", "'"),), text="instead"),
     "mistral": Format(
-        start="[TOOL_CALLS]",
-        name_end="[ARGS]",
-        between="[TOOL_CALLS]",
-        thinking=Thinking("[THINK]", "[/THINK]"),
+        (_each("[TOOL_CALLS]", name_end="[ARGS]"),),
+        thinking=THINKING[1],
+    ),
+    "mistral-v11": Format(
+        (_each("[TOOL_CALLS]", name_end=optional(f"[CALL_ID]{SHORT_ID}") + "[ARGS]"),), id=SHORT_ID
+    ),
+    "mistral-v3": Format(
+        (_json_list("[TOOL_CALLS]" + either("[", " ["), optional(f', "id": "{SHORT_ID}"') + "}"),),
+        id=SHORT_ID,
     ),
     "gemma4": Format(
-        start="<|tool_call>call:",
-        between="<|tool_call>call:",
-        arguments=Arguments(
-            none="{}<tool_call|>",
-            first_key="{",
-            key_end=":",
-            next_key=",",
-            end="}<tool_call|>",
-            quote='<|"|>',
-            words=("true", "false", "None"),
-            nested="bare",
+        (
+            _each("<|tool_call>call:")._replace(
+                arguments=Arguments(
+                    none="{}<tool_call|>",
+                    first_key="{",
+                    key_end=":",
+                    next_key=",",
+                    end="}<tool_call|>",
+                    quote='<|"|>',
+                    words=("true", "false", "None"),
+                    nested="bare",
+                    spaced=False,
+                )
+            ),
         ),
-        spaced=False,
         sorts_keys=True,
         text="around",
-        thinking=Thinking("<|channel>thought", "<channel|>"),
+        thinking=THINKING[2],
         calls_ending="<|tool_response>",
         ending="<turn|>",
-        needs_ids=True,
+        id=ID,
     ),
+    # Harmony lets the recipient follow the role or the channel.
     "gpt-oss": Format(
-        start=" to=functions.",
-        name_end="<|channel|>commentary json<|message|>",
-        # The Harmony format lets the recipient follow the channel, and the template never writes that.
-        other_heads=(("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>"),),
+        (
+            CallForm(" to=functions.", f"<|channel|>commentary{_HARMONY_TYPE}<|message|>"),
+            CallForm("<|channel|>commentary to=functions.", f"{_HARMONY_TYPE}<|message|>"),
+        ),
         text="instead",
         answer_start="<|channel|>final<|message|>",
-        thinking=Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "thinking"),
+        preamble=("<|channel|>commentary<|message|>", _HARMONY_NEXT),
+        thinking=Thinking("<|channel|>analysis<|message|>", _HARMONY_NEXT, "thinking"),
         calls_ending="<|call|>",
         ending="<|return|>",
     ),
-    "pythonic": Format(
-        start="[",
-        between=", ",
-        end="]",
-        arguments=Arguments(
-            "()", "(", "=", ", ", ")", "'", escapes=True, words=PYTHON_WORDS, nested="python"
-        ),
-        text="instead",
+    "deepseek-v3": Format(
+        (
+            _each(
+                "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+                "\n",
+                "<｜tool▁calls▁begin｜>",
+                name_end="\n```json\n",
+                call_end="\n```<｜tool▁call▁end｜>",
+                end="<｜tool▁calls▁end｜>",
+            ),
+        )
     ),
+    "kimi-k2": Format(
+        (
+            _each(
+                "<|tool_call_begin|>functions.",
+                start="<|tool_calls_section_begin|>",
+                name_end=f":{NUMBER}<|tool_call_argument_begin|>",
+                call_end="<|tool_call_end|>",
+                end="<|tool_calls_section_end|>",
+            ),
+        ),
+        id=f"functions.{NAME}:{NUMBER}",
+    ),
+    "command-r": Format(
+        (
+            _each(
+                '\n    {\n        "tool_name": "',
+                ",",
+                "Action:" + either("\n", " ") + "```json\n[",
+                name_end='",\n        "parameters": ',
+                call_end="\n    }",
+                end="\n]" + either("", "\n") + "```",
+            )._replace(indent=12),
+        ),
+        text_gap="\n",
+        calls_ending="\n",
+    ),
+    "granite": Format((_json_list("<|tool_call|>["),)),
+    "lfm2": Format((_python("<|tool_call_start|>[", "]<|tool_call_end|>", '"'),), text="around"),
+}
+
+# Some templates drop calls, or cannot write them as their models do. These texts in such a template's
+# source tell its format. Most are from what its system prompt says of calls.
+SIGNS = {
+    "hermes": ("<tool_call>", "<function-name>", "<args-json-object>"),
+    "deepseek-v3": ("<｜tool▁calls▁begin｜>", "```json"),
+    "kimi-k2": ("<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>"),
+    "command-r": ("Write 'Action:' followed by",),
+    "granite": ("<|tool_call|> followed by a JSON list",),
+    "lfm2": ("List of tools: ", "<|im_start|>"),
 }

@@ -1,80 +1,105 @@
-"""Reads a turn that its automaton accepts as an assistant's message."""
+"""Reads a turn as an assistant's message."""
 
-import hashlib
 import json
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 from jfsm.grammars.machine.running import Runner
-from jfsm.tools.formats import ID, ID_PATTERN, Format
-from jfsm.tools.values import read_arguments
+from jfsm.tools import parts
+from jfsm.tools.formats import CUSTOM_KEY, CallForm, Format
+from jfsm.tools.tags import Marks
+from jfsm.tools.turn import after_calls, opening_of
+from jfsm.tools.values import any_arguments, read_arguments
+from jfsm.tools.writing import around_input
 
 
-def read_message(
-    text: str,
-    earlier_thought: str,
-    format: Format,
-    opening: str,
-    schemas: Callable[[str], Runner],
-    thinks: bool,
-) -> dict[str, Any]:
-    """`text`, `format` and `opening` have their tokens marked. `earlier_thought` is that of `think_until`."""
-    message: dict[str, Any] = {"role": "assistant"}
-    seed = text + earlier_thought
-    if thinking := format.thinking:
-        thought = earlier_thought
-        if thinks and (thinking.prompt == "opens" or text.startswith(thinking.start)):
-            thought, _, text = text.removeprefix(thinking.start).partition(thinking.end)
-        if thought := thought.strip("\n"):
-            message[thinking.field] = thought
-    text = text.removeprefix(format.gap).removesuffix(format.calls_ending).removesuffix(format.ending)
-    at = 0 if format.text == "instead" else text.find(opening)
-    for start, name_end in format.heads if at >= 0 else ():
-        if head := _match(start, text, at):
-            calls, end = _read_calls(text, head, name_end, format, schemas)
-            for index, call in enumerate(calls if format.needs_ids else ()):
-                call.setdefault("id", hashlib.sha256(ascii((seed, index)).encode()).hexdigest()[:9])
-            return message | {
-                "content": text[:at].removesuffix(format.text_gap) + text[end:],
-                "tool_calls": calls,
-            }
-    # Some templates fail on an empty list of calls.
-    return message | {"content": text.removeprefix(format.answer_start)}
+class Turn(NamedTuple):
+    thought: str
+    content: str
+    calls: list[dict[str, Any]]
 
 
-def follower_of(format: Format, name_end: str) -> str:
-    """The characters that may follow a name, which it therefore cannot hold."""
-    form = format.arguments
-    return name_end[:1] or ("{" if form is None else form.none[:1] + form.first_key[:1])
+class TurnReader:
+    """Reads texts whose tokens are written as `marks` says. A broken call raises `ValueError`.
+
+    `schema_of` follows the arguments of a tool, or is None for a custom tool whose input nests.
+    """
+
+    def __init__(
+        self, format: Format, marks: Marks, names: Collection[str], schema_of: Callable[[str], Runner | None]
+    ) -> None:
+        self._format, self._schema_of = marks.format(format), schema_of
+        self._opening = marks.text(opening_of(format))
+        self._names = "(?P<name>{})".format(
+            "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+        )
+        endings = [
+            parts.any_start_of(format.ending, format.more_tags),
+            *(after_calls(format, form) for form in format.forms),
+        ]
+        self._ending, *self._calls_endings = (
+            re.compile(parts.pattern_of(marks.text(each)) + r"\Z") for each in endings
+        )
+
+    def read(self, text: str, may_think: bool) -> Turn:
+        format, thinking, thought = self._format, self._format.thinking, ""
+        if thinking and may_think:
+            is_open = thinking.prompt == "opens" or (thinking.prompt == "varies" and thinking.end in text)
+            if is_open or text.startswith(thinking.start):
+                thought, _, text = text.removeprefix(thinking.start).partition(thinking.end)
+        text = text[_match(format.gap, text, 0).end() :]
+        for content, at in self._texts_before_calls(text):
+            for form, ending in zip(format.forms, self._calls_endings, strict=True):
+                calls, end = self._calls(text, at, form)
+                if calls:
+                    if (rest := ending.sub("", text[end:], count=1)) and format.text != "around":
+                        raise ValueError(f"{rest[:40]!r} follows the calls")
+                    return Turn(thought, content + rest, calls)
+        return Turn(thought, self._ending.sub("", text.removeprefix(format.answer_start), count=1), [])
+
+    def _texts_before_calls(self, text: str) -> Iterator[tuple[str, int]]:
+        """Each with the place where the calls would begin."""
+        format = self._format
+        if format.text == "instead":
+            yield "", 0
+        elif (at := text.find(self._opening)) >= 0:
+            yield text[:at].removesuffix(format.text_gap), at
+        if format.preamble and text.startswith(format.preamble[0]):
+            content, _, rest = text.removeprefix(format.preamble[0]).partition(format.preamble[1])
+            yield content, len(text) - len(rest)
+
+    def _calls(self, text: str, at: int, form: CallForm) -> tuple[list[dict[str, Any]], int]:
+        """With where they end."""
+        calls: list[dict[str, Any]] = []
+        before: str | None = form.start
+        while before is not None and (head := self._head(before, form).match(text, at)):
+            name = head["name"]
+            if form.arguments is None:
+                arguments, at = json.JSONDecoder().raw_decode(text, head.end())
+            elif (schema := self._schema_of(name)) or form.arguments.escapes:
+                arguments, at = read_arguments(text, head.end(), form.arguments, schema or any_arguments())
+            else:  # A grammar may hold what closes a value, so the input goes on to the end of the arguments.
+                first, last = around_input(form)
+                given = text[head.end() + len(first) : text.index(last, head.end() + len(first))]
+                arguments, at = {CUSTOM_KEY: given}, head.end() + len(first + given + last)
+            tail = _match(form.call_end, text, at)
+            calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
+            groups = [
+                group for index, group in enumerate(head.groups(), 1) if index != head.re.groupindex["name"]
+            ]
+            if id_ := next(filter(None, [*groups, *tail.groups()]), None):
+                calls[-1]["id"] = id_
+            at, before = tail.end(), form.between
+        return calls, _match(form.end, text, at).end() if calls else at
+
+    def _head(self, before: str, form: CallForm) -> re.Pattern[str]:
+        return re.compile(
+            parts.pattern_of(before) + self._names + parts.pattern_of(form.name_end, "(?P=name)")
+        )
 
 
-def _read_calls(
-    text: str, head: re.Match[str] | None, name_end: str, format: Format, schemas: Callable[[str], Runner]
-) -> tuple[list[dict[str, Any]], int]:
-    """With where they end."""
-    calls: list[dict[str, Any]] = []
-    names, at = re.compile(f"[^{re.escape(follower_of(format, name_end))}]+"), 0
-    while head:
-        name = names.match(text, head.end())
-        middle = name and _match(name_end, text, name.end())
-        assert name and middle, "The automaton has accepted this text."  # noqa: PT018
-        if format.arguments is None:
-            arguments, at = json.JSONDecoder().raw_decode(text, middle.end())
-        else:
-            arguments, at = read_arguments(
-                text, middle.end(), format.arguments, format.spaced, schemas(name[0])
-            )
-        tail = _match(format.call_end, text, at)
-        assert tail, "The automaton has accepted this text."
-        calls.append({"type": "function", "function": {"name": name[0], "arguments": arguments}})
-        if ids := head.groups() + middle.groups() + tail.groups():
-            calls[-1]["id"] = ids[0]
-        at = tail.end()
-        is_last = format.between is None or text[at:] == format.end
-        head = None if is_last else _match(format.between or "", text, at)
-    return calls, at + len(format.end)
-
-
-def _match(part: str, text: str, at: int) -> re.Match[str] | None:
-    return re.compile(f"({ID_PATTERN})".join(map(re.escape, part.split(ID)))).match(text, at)
+def _match(part: str, text: str, at: int) -> re.Match[str]:
+    if found := re.compile(parts.pattern_of(part)).match(text, at):
+        return found
+    raise ValueError(f"{parts.written(part)!r} is missing at index {at}")

@@ -5,9 +5,10 @@ import functools
 from jfsm._errors import UnsupportedError
 from jfsm.grammars.values.forms import Value
 from jfsm.grammars.values.notation import CONTROLS, JSON_STRING, Brackets, Notation, Quoting, json_notation
-from jfsm.tools.formats import JSON_WORDS, PYTHON_WORDS, Arguments, Format
+from jfsm.tools.formats import JSON_WORDS, PYTHON_WORDS, Arguments, CallForm
 from jfsm.tools.tags import Marks, atoms, common_start
 
+_MOST_INDENTED = 4  # levels of arguments that have a line for each entry. Deeper ones stand on one line.
 _PYTHON_ESCAPES = {"'": r"\'", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _PYTHON_STRING = Quoting(
     "'",
@@ -28,27 +29,37 @@ def quotes_of(form: Arguments, is_nested: bool) -> list[tuple[str, bool]]:
     """The ways to write a string: a quote, and whether a backslash escapes."""
     if is_nested and form.nested != "bare":
         return [("'", True)] * (form.nested == "python") + [('"', True)]
-    return [(form.quote, form.escapes), *[('"', True)] * (form.quote == "'")]
+    return [(form.quote, form.escapes), *[(quote, True) for quote in _other_quotes(form)]]
+
+
+def _other_quotes(form: Arguments) -> str:
+    """A Python call takes both."""
+    if form.quote == '"':
+        return "'" * (form.escapes and form.nested == "python")
+    return '"' * (form.quote == "'")
 
 
 def words_of(form: Arguments, is_nested: bool) -> dict[str, str]:
-    """By their spelling. Where strings have no quotes, a second spelling would be taken from them."""
-    words = dict(zip(JSON_WORDS if is_nested else form.words, JSON_WORDS, strict=True))
-    if form.nested != "json" and (is_nested or form.quote):
-        # Items that must differ take the first spelling.
-        own = dict(zip(form.words, JSON_WORDS, strict=True))
-        words = own | dict(zip(JSON_WORDS + PYTHON_WORDS, JSON_WORDS * 2, strict=True)) | words
-    return words
+    """By their spelling. Outside JSON's lists and objects, models write both JSON's words and Python's."""
+    if is_nested and form.nested == "json":
+        return dict(zip(JSON_WORDS, JSON_WORDS, strict=True))
+    # Items that must differ take the first spelling.
+    return dict(zip(form.words + JSON_WORDS + PYTHON_WORDS, JSON_WORDS * 3, strict=True))
 
 
-def notation_of(marked: Format, marks: Marks) -> Notation:
-    return _notation(marked.arguments, marked.spaced, tuple(marks.symbol_of.items()))
+def notation_of(marked: CallForm, marks: Marks) -> Notation:
+    return _notation(marked.arguments, marked.indent, tuple(marks.symbol_of.items()))
 
 
-def check_writable(arguments: Value, format: Format) -> None:
+def quoting_of(call: CallForm) -> Quoting:
+    """How jfsm writes an argument that is a string."""
+    return JSON_STRING if call.arguments is None else _quotings(call.arguments, is_nested=False)[0]
+
+
+def check_writable(arguments: Value, call: CallForm) -> None:
     """Refuses a tool with a required argument whose listed values all hold what would close them."""
-    if format.arguments and not format.arguments.escapes:
-        quoting = _quotings(format.arguments, is_nested=False)[0]
+    if call.arguments and not call.arguments.escapes:
+        quoting = quoting_of(call)
 
         def is_writable(value: Value) -> bool:
             return value.kinds != {"string"} or bool(value.strings or any(map(quoting.spelled, value.texts)))
@@ -60,10 +71,16 @@ def check_writable(arguments: Value, format: Format) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _notation(form: Arguments | None, spaced: bool, symbols: tuple[tuple[str, int], ...]) -> Notation:
-    json = json_notation((" " * spaced,))
+def _notation(form: Arguments | None, indent: int, symbols: tuple[tuple[str, int], ...]) -> Notation:
     if form is None:
-        return Notation(json.array, json.object, symbols=symbols)
+        json, strings = json_notation((" ", "")), (JSON_STRING._replace(any_escape=True),)
+        notation = Notation(json.array, json.object, strings, symbols=symbols)
+        for spaces in range(indent + 4 * (_MOST_INDENTED - 1), indent - 1, -4) if indent else ():
+            array, braces = (brackets.indented(spaces, step=4) for brackets in (json.array, json.object))
+            notation = Notation(array, braces, strings, inside=notation, symbols=symbols)
+        return notation
+    spaced = form.spaced
+    json = json_notation((" " * spaced,))
     if form.nested == "bare":
         braces = json.object._replace(
             keys=(Quoting("", ":", reserved=":}" + CONTROLS),), colon=(" " * spaced,)
@@ -73,7 +90,8 @@ def _notation(form: Arguments | None, spaced: bool, symbols: tuple[tuple[str, in
 
     def of_values(is_nested: bool, inside: Notation | None) -> Notation:
         words = tuple(words_of(form, is_nested).items())
-        return Notation(json.array, braces, _quotings(form, is_nested), words, inside, symbols)
+        labels = () if is_nested else form.labels
+        return Notation(json.array, braces, _quotings(form, is_nested), words, inside, symbols, labels)
 
     # As with `f()`, what ends a call without arguments must not begin a key.
     empty = form.none[len(form.first_key) :][:1] * form.none.startswith(form.first_key)

@@ -1,64 +1,104 @@
 """Reads a `Format` off a chat template, by what it writes around the names and values of some probe calls."""
 
+import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jfsm._errors import UnsupportedError
-from jfsm.tokens import Vocabulary, named_ids, special_ids, tokenizer_of
-from jfsm.tools.formats import FORMATS, ID, JSON_WORDS, Arguments, Format, Thinking
-from jfsm.tools.tags import atoms, common_start
+from jfsm.tokens import Vocabulary, encoder_digest, named_ids, special_ids, tokenizer_of
+from jfsm.tools import parts
+from jfsm.tools.formats import FORMATS, JSON_WORDS, SIGNS, THINKING, Arguments, CallForm, Format, Thinking
+from jfsm.tools.tags import atoms, common_end, common_start
+from jfsm.tools.templates import (
+    IDS,
+    KEY,
+    NAMES,
+    QUESTION,
+    TEXT,
+    THOUGHT,
+    VALUE,
+    Call,
+    Template,
+    TemplateFailed,
+)
 from jfsm.tools.values import closer_of, readings
 
-_QUESTION, _TEXT, _THOUGHT, _STRING = "Jq7question", "Jq7text", "Jq7thought", "Jq7string"
-_NAME, _OTHER_NAME = "jq7_one", "jq7_second"
-_KEY, _EARLIER_KEY, _NUMBER, _OTHER_NUMBER = "jq7_z", "jq7_a", 73191, 82461
-_IDS = ("jq7id0000", "jq7id1111", "jq7id2222")
+_STRING, _EARLIER_KEY, _OTHER_VALUE = "Jq7string", "jq7_a", 82461
 _AWKWARD = "a\n\\<&>b"
-_NESTED = ([_STRING, True, {_KEY: [None, 1.5]}], {_EARLIER_KEY: _STRING, _KEY: {}})
-_THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": "Probes.",
-            "parameters": {
-                "type": "object",
-                "properties": {"value": {"type": "string", "description": "Any."}},
-                "required": [],
-            },
-        },
-    }
-    for name in (_NAME, _OTHER_NAME)
-]
+_NESTED = ([_STRING, True, {KEY: [None, 1.5]}], {_EARLIER_KEY: _STRING, KEY: {}})
+_KINDS: dict[str, Any] = {"true": True, "false": False, "null": None, "array": [], "object": {}}
+_SMALL_NUMBER = re.compile(r"(?<![\w.])[0-3](?![\w.])")
+_BARE_CALL: Call = (NAMES[0], {})
 
-Call = tuple[str, dict[str, Any]]
+
+class Probed(NamedTuple):
+    template: Template
+    format: Format | None
+    reason: str  # why it has none
+    writes_calls: bool  # If not, jfsm writes them into the content.
 
 
 class _Unknown(Exception):
     """Says what the template does that no `Format` describes."""
 
 
-def format_of(vocabulary: Vocabulary, options: Mapping[str, Any]) -> Format:
+def has_template(vocabulary: Vocabulary, options: Mapping[str, Any]) -> bool:
     tokenizer = tokenizer_of(vocabulary)
-    which = f"The chat template of {getattr(tokenizer, 'name_or_path', '') or 'this tokenizer'}"
+    return hasattr(tokenizer, "apply_chat_template") and bool(
+        options.get("chat_template", tokenizer.chat_template)
+    )
+
+
+def format_of(vocabulary: Vocabulary, options: Mapping[str, Any]) -> Format:
+    which = (
+        f"The chat template of {getattr(tokenizer_of(vocabulary), 'name_or_path', '') or 'this tokenizer'}"
+    )
     names = ", ".join(FORMATS)
     advice = f"Give a format by name, as in `jfsm.tool_calls(tools, 'hermes')`. The names are {names}."
-    if not hasattr(tokenizer, "apply_chat_template") or not options.get(
-        "chat_template", tokenizer.chat_template
-    ):
+    if not has_template(vocabulary, options):
         raise UnsupportedError(
             f"The format of calls is read from a chat template, and there is none. {advice}"
         )
+    _, format, reason, _ = probed(vocabulary, options)
+    if format is None:
+        raise UnsupportedError(f"{which} has no format of tool calls that jfsm knows: {reason}. {advice}")
+    return format
+
+
+def probed(vocabulary: Vocabulary, options: Mapping[str, Any]) -> Probed:
+    """The latest results are kept."""
+    settings = _Settings((name, value) for name, value in options.items() if name != "tools")
+    return _probed(
+        vocabulary, encoder_digest(vocabulary), str(tokenizer_of(vocabulary).chat_template), settings
+    )
+
+
+class _Settings(dict[str, Any]):
+    """Options of a template, as the key of a cache."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
+@functools.lru_cache(maxsize=16)
+def _probed(vocabulary: Vocabulary, digest: str, source: str, settings: _Settings) -> Probed:
+    """`digest` and `source` are only parts of the key."""
+    template = Template(vocabulary, settings)
     try:
-        return _Probe(vocabulary, options).format()
-    except _Unknown as reason:
-        raise UnsupportedError(
-            f"{which} has no format of tool calls that jfsm knows: {reason}. {advice}"
-        ) from None
+        probe = _Probe(template)
+    except TemplateFailed as reason:
+        return Probed(template, None, str(reason), False)
+    try:
+        return Probed(template, probe.format(), "", True)
+    except (_Unknown, TemplateFailed) as reason:
+        source = template.source.replace("\\'", "'")
+        for name, sign in SIGNS.items():
+            if all(text in source for text in sign):
+                return Probed(template, probe.with_thinking(FORMATS[name]), "", probe.writes(FORMATS[name]))
+        return Probed(template, None, str(reason), template.shows_calls)
 
 
 def _split(text: str, *sentinels: object) -> list[str]:
@@ -73,67 +113,97 @@ def _split(text: str, *sentinels: object) -> list[str]:
 
 
 class _Probe:
-    def __init__(self, vocabulary: Vocabulary, options: Mapping[str, Any]) -> None:
-        self._vocabulary, self._options = vocabulary, {**options, "tools": _TOOLS, "tokenize": False}
-        self._content: str | None = ""
-        self._tags: tuple[str, ...] = ()
-        self._prompt = self._write([], add_generation_prompt=True)
-        if _NAME not in self._try([(_NAME, {})]):
-            self._content = None  # Some templates write calls only for a message without any content.
-            if _NAME not in self._try([(_NAME, {})]):
-                self._content = ""
-                self._turn([(_NAME, {})])  # for its error, if it has one
-                raise _Unknown("it leaves out a message's `tool_calls`")
+    def __init__(self, template: Template) -> None:
+        self._template, self._is_numbered, self._id = template, False, parts.ID
+        self._prompt = self._write([], opens_turn=True)
         seen = (
-            self._prompt + self._try([(_NAME, {_KEY: _STRING}), (_OTHER_NAME, {})]) + self._try([(_NAME, {})])
+            self._prompt + self._try([(NAMES[0], {KEY: _STRING}), (NAMES[1], {})]) + self._try([_BARE_CALL])
         )
-        names = (name.decode() for name in special_ids(vocabulary))
+        seen += self._try([], content=TEXT)
+        names = (name.decode() for name in special_ids(template.vocabulary))
         self._tags = tuple(name for name in names if name in seen and atoms(name) != [name])
 
     def format(self) -> Format:
-        head, after_answer = _split(self._turn([], content=_TEXT), _TEXT)
+        if not self._template.shows_calls:
+            self._turn([(NAMES[0], {KEY: VALUE})])  # for its error, if it has one
+            raise _Unknown("it does not write a message's `tool_calls`, with names and arguments")
+        with_long_id = self._template.exchange()
+        with_long_id[1]["tool_calls"][0]["id"] = with_long_id[2]["tool_call_id"] = "call_" + IDS[0]
+        self._id = parts.ID if self._template.tried(with_long_id[:2]) else parts.SHORT_ID
+        self._is_numbered = not self._are_alike()
+
+        head, after_answer = _split(self._turn([], content=TEXT), TEXT)
         thinking, gap, start = self._opening()
-        if not start.strip():
+        answer_start = self._past_thinking(head, thinking)
+        answer_start = answer_start.lstrip() if start == start.lstrip() else answer_start.lstrip("\n")
+        if not (start + answer_start).strip():
             raise _Unknown("nothing marks the start of a call")
-        format = self._calls(Format(start, thinking=thinking, gap=gap, more_tags=self._tags), after_answer)
-        answer_start = self._past_thinking(head, thinking).lstrip()
-        format = self._with_text(format._replace(answer_start=answer_start, needs_ids=self._needs_ids()))
-        ending = "".join(self._tags_of(after_answer)[:1])
-        if named_ids(self._vocabulary).get(ending) not in self._vocabulary.eos_ids:
-            format = format._replace(ending=ending)
-        known = (each.other_heads for each in FORMATS.values() if each.heads[0] == format.heads[0])
-        return format._replace(other_heads=next(known, ()))
-
-    def _write(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
-        """What follows the question."""
-        chat = [{"role": "user", "content": _QUESTION}, *messages]
-        options = self._options | {"add_generation_prompt": add_generation_prompt}
-        try:
-            text = tokenizer_of(self._vocabulary).apply_chat_template(chat, **options)
-        except Exception as error:  # A template can raise whatever Python's operators do.
-            raise _Unknown(f"it fails on a probe with {type(error).__name__}: {error}") from None
-        return re.sub("|".join(_IDS), ID, text.rpartition(_QUESTION)[2])
-
-    def _message(self, calls: list[Call], **fields: str) -> dict[str, Any]:
-        listed = [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for id_, (name, arguments) in zip(_IDS, calls, strict=False)
-        ]
-        return {"role": "assistant", "content": self._content, **fields} | (
-            {"tool_calls": listed} if calls else {}
+        ending = self._to_end(after_answer)
+        form, calls_ending, sorts_keys = self._calls(start, after_answer)
+        format = Format(
+            (form,),
+            sorts_keys,
+            answer_start=answer_start,
+            thinking=thinking and self._in_every_prompt(thinking),
+            gap=gap,
+            calls_ending=calls_ending,
+            ending=ending,
+            id=self._id * self._template.needs_ids,
+            more_tags=tuple(tag for tag in self._tags if not self._is_end(tag)),
         )
+        if not self._writes_later_turns(form):
+            raise _Unknown("it writes the calls of a later turn differently")
+        return _with_known_forms(self._with_text(format))
 
-    def _turn(self, calls: list[Call], **fields: str) -> str:
-        return self._write([self._message(calls, **fields)])
+    def with_thinking(self, format: Format) -> Format:
+        thinking = self._thinking_in_source()
+        return format._replace(thinking=self._in_every_prompt(thinking), gap="\n\n") if thinking else format
 
-    def _try(self, calls: list[Call], **fields: str) -> str:
+    def writes(self, format: Format) -> bool:
+        """Whether the template writes calls in that format."""
+        form = format.forms[0]
+        whole = re.compile(
+            f"{parts.pattern_of(form.start)}.*{parts.pattern_of(form.call_end + form.end)}", re.S
+        )
+        return bool(whole.search(self._try([_BARE_CALL]))) and self._writes_later_turns(form)
+
+    def _write(self, messages: list[dict[str, Any]], opens_turn: bool = False) -> str:
+        """What follows the question, with placeholders for what differs from call to call."""
+        text = self._template.render([{"role": "user", "content": QUESTION}, *messages], opens_turn)
+        text = re.sub("|".join(IDS), self._id, text.rpartition(QUESTION)[2])
+        for name in NAMES:
+            before, first, after = text.partition(name)
+            text = before + first + after.replace(name, parts.NAME)
+        return _SMALL_NUMBER.sub(parts.NUMBER, text) if self._is_numbered else text
+
+    def _turn(self, calls: list[Call], **fields: Any) -> str:
+        return self._write([self._template.message(calls, **fields)])
+
+    def _try(self, calls: list[Call], **fields: Any) -> str:
         try:
             return self._turn(calls, **fields)
-        except _Unknown:
+        except TemplateFailed:
             return ""
+
+    def _are_alike(self) -> bool:
+        """Whether the same text follows the first and the second of three calls."""
+        three = self._try([(name, {KEY: VALUE}) for name in NAMES])
+        return NAMES[2] not in three or len({*_split(three, *NAMES)[1:3]}) == 1
+
+    def _writes_later_turns(self, form: CallForm) -> bool:
+        chat = [*self._template.exchange(), self._template.message([(NAMES[1], {})])]
+        later = self._template.tried(chat).partition(QUESTION)[2].partition(NAMES[0])[2]
+        return not later or bool(re.search(parts.pattern_of(form.start.lstrip()) + NAMES[1], later))
 
     def _tags_of(self, text: str) -> list[str]:
         return [atom for atom in atoms(text, self._tags) if len(atom) > 1]
+
+    def _is_end(self, atom: str) -> bool:
+        return named_ids(self._template.vocabulary).get(atom) in self._template.vocabulary.eos_ids
+
+    def _to_end(self, text: str) -> str:
+        """Up to its first end-of-text token, if it has one."""
+        return "".join(itertools.takewhile(lambda atom: not self._is_end(atom), atoms(text, self._tags)))
 
     def _past_prompt(self, text: str) -> str:
         return text.removeprefix(common_start(self._prompt, text, self._tags))
@@ -152,106 +222,132 @@ class _Probe:
 
     def _opening(self) -> tuple[Thinking | None, str, str]:
         """The thinking, the white space after it, and all that stands before the first name."""
-        head = _split(self._turn([(_NAME, {})]), _NAME)[0]
-        source = str(self._options.get("chat_template", tokenizer_of(self._vocabulary).chat_template))
-        # `transformers` may copy one field to another, so those that the template names come first.
-        for field in sorted(_THINKING_FIELDS, key=lambda field: field not in source):
-            if _THOUGHT in (text := self._try([(_NAME, {})], **{field: _THOUGHT})).partition(_NAME)[0]:
-                before, after, _ = _split(text, _THOUGHT, _NAME)
-                first_tag = Thinking("", "".join(self._tags_of(after)[:1]) or "\1")
-                start = self._past_gap(self._past_thinking(head, first_tag))
-                end = after.removesuffix(start)
-                if end == after or not self._tags_of(end):
-                    raise _Unknown("no tag ends its thinking")
-                opener = self._past_prompt(before).rstrip("\n")
-                thinking = Thinking(opener, end.strip(), field, "leaves" if opener.strip() else "opens")
-                if self._prompt.rstrip().endswith(thinking.end) and not before.startswith(self._prompt):
-                    thinking = thinking._replace(prompt="closes")
-                if thinking.prompt != "leaves":  # The opener is in the prompt, and text must not repeat it.
-                    thinking = thinking._replace(
-                        start=self._tags_of(before)[-1] if self._tags_of(before) else ""
-                    )
-                return thinking, end[len(end.rstrip()) :], start
-        # Older templates take thinking as part of the content, and drop it.
-        if "</think>" in source:
-            last = self._tags_of(self._prompt)[-1:]
-            prompt: Any = "opens" if last == ["<think>"] else "closes" if last == ["</think>"] else "leaves"
-            thinking = Thinking("<think>", "</think>", prompt=prompt)
-            return thinking, "\n\n", self._past_gap(self._past_thinking(head, thinking))
-        head = self._past_prompt(head)
-        return None, head.removesuffix(self._past_gap(head)), self._past_gap(head)
+        head = _split(self._turn([_BARE_CALL]), NAMES[0])[0]
+        if (field := self._template.thinking_field) is None:
+            head = self._past_thinking(head, thinking := self._thinking_in_source())
+            gap = head.removesuffix(self._past_gap(head))
+            return thinking, gap or "\n\n" * bool(thinking), self._past_gap(head)
+        before, after, _ = _split(
+            self._turn([_BARE_CALL], **self._template.thinking(field)), THOUGHT, NAMES[0]
+        )
+        answer = self._try([], **{"content": TEXT} | self._template.thinking(field, TEXT))
+        # An empty thought ends in what follows any thought, before both answers and calls.
+        shared = common_start(after, answer.partition(THOUGHT)[2], self._tags).strip()
+        closers = (shared * bool(self._tags_of(shared)), *self._tags_of(after)[:1])
+        closer = next((each for each in closers if each and each in self._past_prompt(head)), "\7")
+        start = self._past_gap(self._past_thinking(head, Thinking("", closer)))
+        end = after.removesuffix(start)
+        if (start and end == after) or not self._tags_of(end):
+            raise _Unknown("no tag ends its thinking")
+        opener = self._past_prompt(before).rstrip("\n")
+        thinking = Thinking(opener, end.strip(), field, "leaves" if opener.strip() else "opens")
+        if self._prompt.rstrip().endswith(thinking.end) and not before.startswith(self._prompt):
+            thinking = thinking._replace(prompt="closes")
+        if thinking.prompt != "leaves":  # The opener is in the prompt, and text must not repeat it.
+            tag = "".join(self._tags_of(before)[-1:])
+            thinking = thinking._replace(start=before[before.rfind(tag) :].rstrip())
+        return thinking, end[len(end.rstrip()) :], start
 
-    def _calls(self, format: Format, after_answer: str) -> Format:
-        one: Call = (_NAME, {_KEY: _NUMBER})
-        _, first_key, key_end, tail = _split(self._turn([one]), _NAME, _KEY, _NUMBER)
-        ending = after_answer
-        if not tail.endswith(ending):  # Calls end the turn by a tag of their own.
-            last = "".join(self._tags_of(tail)[-1:])
-            ending, format = tail[tail.rfind(last) :], format._replace(calls_ending=last)
-        end = tail.removesuffix(ending)
-        if _OTHER_NAME in (two := self._try([one, (_OTHER_NAME, {})])):
-            joint = _split(two, _NUMBER, _OTHER_NAME)[1]
-            shared = common_start(end, joint, self._tags)
-            end, format = shared, format._replace(between=joint[len(shared) :], end=end[len(shared) :])
-        if first_key.endswith("{'"):
-            raise _Unknown("it takes a call's arguments only as a string")
-        ending = format.end + ending
+    def _thinking_in_source(self) -> Thinking | None:
+        """Older templates take thinking as part of the content, and mostly drop it."""
+        for thinking in THINKING:
+            if thinking.end in self._template.source:
+                states: dict[str, Any] = {thinking.start: "opens", thinking.end: "closes"}
+                state: Any = next(
+                    (states[each] for each in states if self._prompt.rstrip().endswith(each)), "leaves"
+                )
+                return thinking._replace(prompt=state)
+        return None
+
+    def _in_every_prompt(self, thinking: Thinking) -> Thinking:
+        """A prompt that follows a tool's result may end otherwise than one that follows a user."""
+        later = self._template.tried(self._template.exchange(), opens_turn=True).rstrip()
+        if later and later.endswith(thinking.start.strip()) != (thinking.prompt == "opens"):
+            return thinking._replace(prompt="varies")
+        is_left = thinking.prompt == "closes" and later and not later.endswith(thinking.end)
+        return thinking._replace(prompt="leaves") if is_left else thinking
+
+    def _calls(self, start: str, after_answer: str) -> tuple[CallForm, str, bool]:
+        """With what follows the calls, and whether the keys are sorted."""
+        one: Call = (NAMES[0], {KEY: VALUE})
+        _, first_key, key_end, tail = _split(self._turn([one]), NAMES[0], KEY, VALUE)
+        # What also follows an answer is no part of a call. Nor is a tag that stands in its place.
+        shared, closed = common_end(tail, after_answer, self._tags), self._to_end(tail)
+        if self._tags_of(shared):
+            closed = self._to_end(tail.removesuffix(shared))
+        elif closed == tail and self._tags_of(after_answer):
+            closed = closed.rstrip().removesuffix("".join(self._tags_of(closed)[-1:]))
+        end, between, last = closed.rstrip(), None, ""
+        ending = tail.removeprefix(end)
+        if NAMES[1] in (two := self._try([one, (NAMES[1], {})])):
+            joint = _split(two, VALUE, NAMES[1])[1]
+            shared = common_start(end, joint, self._tags).rstrip()
+            end, between, last = shared, joint[len(shared) :], end[len(shared) :]
+        name_end = re.match("(?s)(.*[\0-\6])?", first_key)[0]  # type: ignore[index]
+        if not self._are_alike():
+            raise _Unknown("it does not write every call alike")
 
         def after_name(arguments: dict[str, Any]) -> str:
-            return _split(self._turn([(_NAME, arguments)]), _NAME)[1].removesuffix(ending)
+            text = _split(self._turn([(NAMES[0], arguments)]), NAMES[0])[1]
+            return text.removeprefix(name_end).removesuffix(last + ending)
 
-        def spelled(value: Any) -> str:
-            text, before = after_name({_KEY: value}), first_key + _KEY + key_end
-            if not text.startswith(before) or not text.endswith(end):
-                raise _Unknown("what it writes around a value depends on the value")
-            return text[len(before) : len(text) - len(end)]
-
-        pairs = [(_KEY, _NUMBER), (_EARLIER_KEY, _OTHER_NUMBER)]
-        both = after_name(dict(pairs))
-        sorts_keys = both.find(_EARLIER_KEY) < both.find(_KEY)
-        parts = _split(both, *itertools.chain(*(sorted(pairs) if sorts_keys else pairs)))
-        form = Arguments(after_name({}), first_key, key_end, parts[2], end)
-        if parts != [first_key, key_end, form.next_key, key_end, end] or not all(form[:5]):
-            raise _Unknown("it does not write every argument alike")
-        if any(sentinel in part for part in (*form[:5], *format[:5]) for sentinel in (_NAME, _KEY) if part):
-            raise _Unknown("it writes a name twice")
-        if format.between is not None and len({*self._turn([one] * 3).split(_NAME)[1:3]}) > 1:
-            raise _Unknown("it numbers its calls")
-        form, spaced = _with_values(form, spelled)
-        return _with_arguments(format._replace(spaced=spaced, sorts_keys=sorts_keys), form)
+        form, sorts_keys = _arguments_of(
+            after_name, first_key.removeprefix(name_end), key_end, end, self._tags
+        )
+        call = _with_arguments(CallForm(start, name_end, between=between, end=last), form)
+        return call, self._to_end(ending), sorts_keys
 
     def _with_text(self, format: Format) -> Format:
-        text = self._try([(_NAME, {})], content=_TEXT)
+        text, start = self._try([_BARE_CALL], content=TEXT), format.forms[0].start
+        before, _, after = text.partition(NAMES[0])
+        head, is_before, gap = before.removesuffix(start).partition(TEXT)
         if format.answer_start:
-            return format._replace(text="instead")
-        if _TEXT in text.partition(_NAME)[2]:
+            head = self._past_thinking(head, format.thinking)
+            is_thought = format.thinking and format.thinking.start.strip() == head.strip()
+            has_preamble = is_before and gap.strip() and not is_thought
+            return format._replace(text="instead", preamble=(head, gap) if has_preamble else None)
+        if TEXT in self._to_end(after):
             return format._replace(text="around")
-        gap = text.partition(_TEXT)[2].partition(format.start)[0]
-        if _TEXT in text and _NAME in text and not gap.strip():
+        if is_before and after and not gap.strip():
             return format._replace(text_gap=gap)
-        is_bare = format.start.lstrip()[0] in "{[" and not self._begins_with_tag(format.start)
+        is_bare = start.lstrip()[0] in "{[" and not self._begins_with_tag(start)
         return format._replace(text="instead" if is_bare else "before")
 
-    def _needs_ids(self) -> bool:
-        """Whether a chat with the tools' results is any different without them."""
-        for count in 2, 1:
-            message = self._message([(name, {}) for name in (_NAME, _OTHER_NAME)[:count]])
-            results = [{"role": "tool", "tool_call_id": id_, "content": _TEXT} for id_ in _IDS[:count]]
-            try:
-                whole = self._write([message, *results])
-            except _Unknown:
-                continue
-            for call in message["tool_calls"]:
-                del call["id"]
-            try:
-                return ID in whole or self._write([message, *results]) != whole
-            except _Unknown:
-                return True
-        return False
+
+def _arguments_of(
+    after_name: Callable[[dict[str, Any]], str], first_key: str, key_end: str, end: str, tags: tuple[str, ...]
+) -> tuple[Arguments, bool]:
+    """With whether the keys are sorted. The strings are those around one argument that is a number."""
+    pairs = [(KEY, VALUE), (_EARLIER_KEY, _OTHER_VALUE)]
+    both = after_name(dict(pairs))
+    sorts_keys = both.find(_EARLIER_KEY) < both.find(KEY)
+    found = _split(both, *itertools.chain(*(sorted(pairs) if sorts_keys else pairs)))
+    form = Arguments(after_name({}), first_key, key_end, found[2], end)
+    if found != [first_key, key_end, form.next_key, key_end, end] or not all(form[:5]):
+        raise _Unknown("it does not write every argument alike")
+    if any(KEY in part or parts.NAME in part for part in form[:5]):
+        raise _Unknown("it writes a name again after the arguments have begun")
+
+    if not (of_string := _split(after_name({KEY: _STRING}), KEY, _STRING)[1]).startswith(key_end):
+        # The type stands before the value, up to the mark that ends a number's.
+        shared, mark = common_start(key_end, of_string, tags), atoms(key_end, tags)[-1]
+        texts = {kind: _split(after_name({KEY: value}), KEY + shared)[1] for kind, value in _KINDS.items()}
+        texts |= {"number": key_end.removeprefix(shared), "string": of_string.removeprefix(shared)}
+        labels = tuple((kind, text.partition(mark)[0] + mark) for kind, text in texts.items())
+        form = form._replace(key_end=shared, labels=labels)
+
+    def spelled(value: Any) -> str:
+        text, before = after_name({KEY: value}), first_key + KEY + form.key_end
+        if not text.startswith(before) or not text.endswith(end):
+            raise _Unknown("what it writes around a value depends on the value")
+        text = text[len(before) : len(text) - len(end)]
+        return next((text.removeprefix(label) for _, label in form.labels if text.startswith(label)), text)
+
+    return _with_values(form, spelled), sorts_keys
 
 
-def _with_values(form: Arguments, spelled: Callable[[Any], str]) -> tuple[Arguments, bool]:
-    """With how values are spelled, and whether lists and objects have spaces."""
+def _with_values(form: Arguments, spelled: Callable[[Any], str]) -> Arguments:
+    """With how values are spelled."""
     quote, closing = _split(spelled(_STRING), _STRING)
     inside = spelled(_AWKWARD).removeprefix(quote).removesuffix(quote)
     escapes = quote in ("'", '"') and inside == json.dumps(_AWKWARD)[1:-1]
@@ -263,18 +359,37 @@ def _with_values(form: Arguments, spelled: Callable[[Any], str]) -> tuple[Argume
     texts = [(spelled(value), json.dumps(value, separators=(",", ":"))) for value in _NESTED]
     notations: Any = ("json", "python", "bare") if quote else ("json", "python")
     for nested, spaced in itertools.product(notations, (True, False)):
-        form = form._replace(nested=nested)
-        if all((compact, len(text)) in readings(text, 0, form, spaced) for text, compact in texts):
-            return form, spaced
+        form = form._replace(nested=nested, spaced=spaced)
+        if all(
+            (compact, len(text)) in readings(text, 0, form._replace(labels=())) for text, compact in texts
+        ):
+            return form
     raise _Unknown(f"it writes the list {_NESTED[0]} as {texts[0][0]!r}")
 
 
-def _with_arguments(format: Format, form: Arguments) -> Format:
-    """One JSON object needs no rewriting."""
-    space, name_end, call_end = " " * format.spaced, form.first_key[:-2], form.end[1:]
+def _with_arguments(call: CallForm, form: Arguments) -> CallForm:
+    """One JSON object needs no notation of its own."""
+    space, name_end, call_end = " " * form.spaced, form.first_key[:-2], form.end[1:]
     as_json = (f"{name_end}{{}}{call_end}", name_end + '{"', f'":{space}', f',{space}"', "}" + call_end)
-    if form == Arguments(*as_json, quote='"', escapes=True):
-        return format._replace(name_end=name_end, call_end=call_end)
-    if any(ID in part for part in form[:5]):
+    if form == Arguments(*as_json, quote='"', escapes=True, spaced=form.spaced):
+        return call._replace(name_end=call.name_end + name_end, call_end=call_end)
+    if any(map(parts.PLACEHOLDER.search, form[:5])):
         raise _Unknown("it writes a call's id among arguments that are not JSON")
-    return format._replace(arguments=form)
+    return call._replace(arguments=form)
+
+
+def _with_known_forms(format: Format) -> Format:
+    """A template writes only one of the forms that the model's maker describes."""
+
+    def is_like(known: CallForm, own: CallForm) -> bool:
+        return known[4:] == own[4:] and all(
+            part == text
+            or (part and text and re.fullmatch(parts.pattern_of(part), parts.written(text, id_=IDS[0])))
+            for part, text in zip(known[:4], own[:4], strict=True)
+        )
+
+    for known in FORMATS.values():
+        if is_like(known.forms[0], format.forms[0]):
+            ending, id_ = format.calls_ending or known.calls_ending, known.id or format.id
+            return format._replace(forms=known.forms, preamble=known.preamble, calls_ending=ending, id=id_)
+    return format

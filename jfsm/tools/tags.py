@@ -4,16 +4,18 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import jax
 
 from jfsm.automata.core import specials
 from jfsm.automata.core.tree import Chars, Concat, Node
-from jfsm.tools.formats import Format
 
-_TAG = r"<[^<>\s]+>|\[/?[A-Z][A-Z_]+\]"
+_TAG = r"<[^<>\s\0-\6]+>|</[^<>\n\0-\6]+>|\[/?[A-Z][A-Z_ ]+\]"
 _FIRST_MARK = 0xD800
 _MARK = re.compile("([\ud800-\udfff])")
+
+Tree = TypeVar("Tree")
 
 
 def atoms(text: str, more_tags: tuple[str, ...] = ()) -> list[str]:
@@ -31,8 +33,14 @@ def common_start(first: str, second: str, more_tags: tuple[str, ...] = ()) -> st
     return "".join(atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
+def common_end(first: str, second: str, more_tags: tuple[str, ...] = ()) -> str:
+    """It never starts inside a tag."""
+    pairs = zip(atoms(first, more_tags)[::-1], atoms(second, more_tags)[::-1], strict=False)
+    return "".join([atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1])
+
+
 @functools.lru_cache(maxsize=64)
-def tags_of(format: Format) -> list[str]:
+def tags_of(format: Any) -> list[str]:
     return tags_in((leaf for leaf in jax.tree.leaves(format) if isinstance(leaf, str)), format.more_tags)
 
 
@@ -47,7 +55,7 @@ class Marks:
     def text(self, text: str) -> str:
         return self._names.sub(lambda found: self.of[found[0]], text)
 
-    def format(self, format: Format) -> Format:
+    def format(self, format: Tree) -> Tree:
         return jax.tree.map(lambda leaf: self.text(leaf) if isinstance(leaf, str) else leaf, format)
 
     def symbols(self, marked: str) -> list[int]:

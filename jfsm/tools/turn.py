@@ -14,13 +14,18 @@ from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.dfa import DFA
 from jfsm.automata.core.tree import Chars, Concat, Either, Node
-from jfsm.grammars import Grammar, around_values, new_hole
+from jfsm.grammars import Grammar, around_quoted, around_values, new_hole
+from jfsm.grammars.values.notation import Notation
 from jfsm.grammars.values.states import Overlap
 from jfsm.grammars.values.writer import Hole
 from jfsm.schema import Documents
-from jfsm.tools.formats import ID, ID_PATTERN, Format
-from jfsm.tools.notations import notation_of
+from jfsm.tools import parts
+from jfsm.tools.formats import CallForm, Format
+from jfsm.tools.notations import notation_of, quoting_of
 from jfsm.tools.tags import Marks, atoms, tags_in
+from jfsm.tools.writing import around_input
+
+_CALL = "\0call "  # begins the name of the symbol that stands for a call
 
 
 class TurnRules(NamedTuple):
@@ -34,73 +39,116 @@ class TurnRules(NamedTuple):
 
 
 def turn_grammar(
-    format: Format, tokens: tuple[str, ...], schemas: Mapping[str, Documents], rules: TurnRules
+    format: Format,
+    tokens: tuple[str, ...],
+    schemas: Mapping[str, Documents],
+    inputs: Mapping[str, Grammar | None],
+    rules: TurnRules,
 ) -> tuple[Grammar, list[str]]:
-    """With what it leaves out. A turn's frame has a hole for the calls, and each call for its arguments."""
+    """With what it leaves out. A turn's frame has a hole for the calls, and each call for its arguments.
+
+    A custom tool whose input nests has its grammar in `inputs`, which stands there in place of a hole.
+    """
     frame, marks, budget = _frame(format, tokens, rules), Marks(tokens), Budget()
     if not rules.may_call:
         return around_values(frame, {}, budget)
-    marked = marks.format(format)
+    forms, holes = marks.format(format.forms), dict[int, Hole]()
+    nested = {name: grammar for name in schemas if (grammar := inputs.get(name))}
+    symbols: dict[tuple[Notation, str], int] = {}  # Forms with one notation share their holes.
+
+    def arguments(name: str, form: CallForm, nodes: dict[str, Node]) -> Node:
+        if name in nested:
+            before, after = (parts.node_of(each, marks) for each in around_input(form))
+            return Concat((before, nodes[name], after))
+        notation, (value, is_recursive, _) = notation_of(form, marks), schemas[name]
+        hole = symbols.setdefault((notation, name), new_hole())
+        holes[hole] = Hole(value, notation, is_recursive, f"Tool {name!r}")
+        return Chars(specials.of([hole]))
+
+    def outline(*quoted: Node) -> DFA:
+        nodes, calls = dict(zip(nested, quoted, strict=True)), {}
+        for index, form in enumerate(forms):
+            heads = (
+                Concat((name, parts.node_of(form.name_end, marks, name), arguments(name, form, nodes)))
+                for name in schemas
+            )
+            calls[specials.symbol_of(f"{_CALL}{index}")] = determinize(Either(tuple(heads)), budget)
+        return spliced(frame, calls, budget)
+
     try:
-        notation, symbols = notation_of(marked, marks), {name: new_hole() for name in schemas}
-        holes = {
-            symbols[name]: Hole(value, notation, is_recursive, f"Tool {name!r}")
-            for name, (value, is_recursive, _) in schemas.items()
-        }
-        calls = {}
-        for index, (_, name_end) in enumerate(marked.heads):
-            after_name = _node(name_end, marks)
-            heads = (Concat((name, after_name, Chars(specials.of([hole])))) for name, hole in symbols.items())
-            calls[specials.symbol_of(f"{ID}{index}")] = determinize(Either(tuple(heads)), budget)
-        return around_values(spliced(frame, calls, budget), holes, budget)
+        if nested:
+            return around_quoted(
+                outline, [(each, quoting_of(forms[0])) for each in nested.values()], holes, budget
+            )
+        return around_values(outline(), holes, budget)
     except (Ambiguous, Overlap):
         raise UnsupportedError("In this format it is not clear where a call begins or ends.") from None
 
 
+@functools.lru_cache(maxsize=64)
+def loosened(format: Format) -> Format:
+    """With the white space that a model may leave out or add, since it changes nothing that a turn says."""
+
+    def loose(form: CallForm) -> CallForm:
+        if form.arguments or form.indent:
+            return form
+        return CallForm(*(text and parts.with_optional_spaces(text, format.more_tags) for text in form[:5]))  # type: ignore[arg-type]
+
+    gap = parts.either(format.gap, "\n\n", "\n", "") if format.gap else ""
+    return format._replace(forms=tuple(map(loose, format.forms)), gap=gap)
+
+
 def opening_of(format: Format) -> str:
-    """What tells the calls from the text before them: their first tag, or else all that precedes a name."""
-    first = atoms(format.start, format.more_tags)[0]
-    return first if len(first) > 1 else format.start.partition(ID)[0]
+    """What tells the calls from the text before them: their first tag, or else their fixed start."""
+    start = parts.PLACEHOLDER.split(format.forms[0].start)[0]
+    return next((tag for tag in atoms(start, format.more_tags)[:1] if len(tag) > 1), start)
 
 
-def _node(marked: str, marks: Marks) -> Node:
-    parts = re.split(f"({ID})", marked)
-    return Concat(tuple(to_dfa(regex(ID_PATTERN)) if part == ID else marks.node(part) for part in parts))
+def after_calls(format: Format, form: CallForm, may_repeat: bool = True) -> str:
+    """A model that ends each call with a line break also writes one after its last."""
+    between = parts.written(form.between or "") * (may_repeat and not form.end)
+    space, ending = between.removesuffix(between.lstrip()), format.calls_ending or format.ending
+    return parts.optional(space) * (not ending.startswith(space)) + parts.any_start_of(
+        ending, format.more_tags
+    )
 
 
 @functools.lru_cache(maxsize=64)
 def _frame(format: Format, tokens: tuple[str, ...], rules: TurnRules) -> DFA:
     marks, thinking, anything = Marks(tokens), format.thinking, regex("(?s:.*)")
 
-    def say(text: str) -> Automaton:
-        return Automaton(determinize(_node(marks.text(text), marks), Budget()))
+    def say(part: str) -> Automaton:
+        return Automaton(determinize(parts.node_of(marks.text(part), marks), Budget()))
 
     # Text holds no tag that would be read as the start or end of another part, whether or not it is a token.
-    parts = [format.answer_start, format.calls_ending, format.ending, *(thinking[:2] if thinking else ())]
-    reserved = tags_in(parts, format.more_tags) + [opening_of(format)] * (format.text != "instead")
+    starts, preamble = [form.start for form in format.forms], format.preamble or ()
+    others = [format.answer_start, format.calls_ending, format.ending, *(thinking[:2] if thinking else ())]
+    reserved = tags_in([*starts, *preamble, *others], format.more_tags) + list(preamble[1:])
+    reserved += [opening_of(format)] * (format.text != "instead")
     text = ~(until(*reserved) + anything) if reserved else anything
-    endings = say(format.ending) | literal("")
 
     turns = []
     if not rules.must_call:
         answer = say(format.answer_start) + text
         if format.text == "instead" and not format.answer_start:
             # Where calls are allowed, a model that opens a bracket means one, and is held to the format.
-            opening = "".join(format.start.partition(ID)[0].split())[: 1 if rules.may_call else None]
-            answer -= regex("".join(rf"\s*{re.escape(character)}" for character in opening)) + anything
-        turns.append(answer + endings)
-    if rules.may_call:
-        heads = []
-        for index, (start, _) in enumerate(format.heads):
-            call = special(f"{ID}{index}") + say(format.call_end)
-            most = 1 if format.between is None else rules.max_calls
-            heads.append(say(start) + call.repeat(1, most, sep=say(format.between or "")))
-        calls = functools.reduce(operator.or_, heads) + say(format.end)
+            opening = "".join(parts.written(starts[0]).split())[: 1 if rules.may_call else None]
+            opening = opening[: None if len(atoms(starts[0], format.more_tags)[0]) == 1 else 0]
+            if opening:
+                answer -= regex("".join(rf"\s*{re.escape(character)}" for character in opening)) + anything
+        turns.append(answer + say(parts.any_start_of(format.ending, format.more_tags)))
+    for index, form in enumerate(format.forms if rules.may_call else ()):
+        call = special(f"{_CALL}{index}") + say(form.call_end)
+        most = 1 if form.between is None else rules.max_calls
+        calls = say(form.start) + call.repeat(1, most, sep=say(form.between or "")) + say(form.end)
         if rules.text_with_calls and format.text != "instead":
             calls = text + calls + (text if format.text == "around" else literal(""))
-        turns.append(calls + (say(format.calls_ending).optional() if format.calls_ending else endings))
-    turn = say(format.gap).optional() + functools.reduce(operator.or_, turns)
+        elif rules.text_with_calls and preamble:
+            calls = (say(preamble[0]) + text + say(preamble[1])).optional() + calls
+        turns.append(calls + say(after_calls(format, form, most != 1)))
+    turn = say(format.gap) + functools.reduce(operator.or_, turns)
     if thinking and rules.thinking and thinking.prompt != "closes":
         thought = text + say(thinking.end)
-        turn = (thought if thinking.prompt == "opens" else (say(thinking.start) + thought).optional()) + turn
+        start = say(parts.optional(thinking.start) if thinking.prompt == "varies" else thinking.start)
+        turn = (thought if thinking.prompt == "opens" else (start + thought).optional()) + turn
     return to_dfa(turn)

@@ -1,15 +1,20 @@
 """Reads arguments that are not one JSON object, as compact JSON. It undoes their notation."""
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from jfsm.automata.core.budget import Budget
+from jfsm.grammars import of_value, pushdown_of
 from jfsm.grammars.machine.running import Runner
-from jfsm.grammars.values.notation import JSON_STRING
+from jfsm.grammars.values.notation import JSON_STRING, json_notation
+from jfsm.schema import Documents, SchemaOptions, documents_of
 from jfsm.tools.formats import Arguments
 from jfsm.tools.notations import closer_of, quotes_of, words_of
+from jfsm.tools.writing import spelled
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"')
@@ -19,7 +24,21 @@ _CLOSERS = {"[": "]", "{": "}"}
 Reading = tuple[str, int]  # some JSON, and where its spelling ends
 
 
-def read_arguments(text: str, at: int, form: Arguments, spaced: bool, schema: Runner) -> tuple[Any, int]:
+def runner_of(schema: Documents) -> Runner:
+    """Follows a tool's arguments as compact JSON."""
+    pushdown = pushdown_of(of_value(schema.value, json_notation(("",)), schema.is_recursive, Budget())[0])
+    assert pushdown
+    return Runner(pushdown)
+
+
+@functools.cache
+def any_arguments() -> Runner:
+    return runner_of(
+        documents_of({"type": "object"}, SchemaOptions(None, True, "any", "compact", *[None] * 4))
+    )
+
+
+def read_arguments(text: str, at: int, form: Arguments, schema: Runner) -> tuple[Any, int]:
     """With where they end. A bare `5` may be a number or a string, and `schema` says which."""
     if text.startswith(form.none, at) and schema.after_text(schema.start(), "{}"):
         return {}, at + len(form.none)
@@ -30,7 +49,7 @@ def read_arguments(text: str, at: int, form: Arguments, spaced: bool, schema: Ru
             continue
         seen.add((at, state))
         key, further = _quoted(text[at:key_end]) + ":", []
-        for value, end in readings(text, key_end + len(form.key_end), form, spaced):
+        for value, end in readings(text, key_end + len(form.key_end), form):
             if text.startswith(form.end, end) and schema.after_text(state, key + value + "}") is not None:
                 return json.loads(written + key + value + "}"), end + len(form.end)
             if text.startswith(form.next_key, end):
@@ -44,17 +63,36 @@ def _quoted(text: str) -> str:
     return f'"{JSON_STRING.spelled(text)}'
 
 
-def readings(text: str, at: int, form: Arguments, spaced: bool) -> Iterator[Reading]:
-    """Those of one argument's value, with a string last."""
-    typed = _container(text, at, form, spaced) or _scalar(text, at, form, is_nested=False)
-    return filter(None, (typed, _string(text, at, form, is_nested=False)))
+def readings(text: str, at: int, form: Arguments) -> Iterator[Reading]:
+    """Those of one argument's value, best first.
+
+    Without quotes, `5` is a number first and a string second. But `1.50` is a string first, since a template
+    would write that number as `1.5`.
+    """
+    kinds = {kind for kind, label in form.labels if text.startswith(label, at)}
+    first, at = at, at + max((len(label) for kind, label in form.labels if kind in kinds), default=0)
+    typed = _container(text, at, form) or _scalar(text, at, form, is_nested=False)
+    string = _string(text, at, form, is_nested=False)
+    if kinds:
+        return filter(None, [string if "string" in kinds else typed])
+    is_usual = not (typed and string) or _is_spelling(text[first : typed[1]], typed[0], form)
+    return filter(None, (typed, string) if is_usual else (string, typed))
+
+
+def _is_spelling(text: str, value: str, form: Arguments) -> bool:
+    try:
+        return spelled(json.loads(value), form) == text
+    except ValueError:  # Text in brackets need not be a list.
+        return False
 
 
 def _scalar(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | None:
     if number := _NUMBER.match(text, at):
         return number[0], number.end()
     words = words_of(form, is_nested).items()
-    return next(((word, at + len(spelled)) for spelled, word in words if text.startswith(spelled, at)), None)
+    return next(
+        ((word, at + len(spelling)) for spelling, word in words if text.startswith(spelling, at)), None
+    )
 
 
 def _string(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | None:
@@ -68,7 +106,7 @@ def _string(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | N
     return None
 
 
-def _container(text: str, at: int, form: Arguments, spaced: bool) -> Reading | None:
+def _container(text: str, at: int, form: Arguments) -> Reading | None:
     """A list or an object, part by part. The schema judges whether the parts are in order."""
     if text[at : at + 1] not in _CLOSERS:
         return None
@@ -85,7 +123,9 @@ def _container(text: str, at: int, form: Arguments, spaced: bool) -> Reading | N
         elif character in _CLOSERS:
             closers.append(_CLOSERS[character])
         elif character in (",", ":"):
-            reading = (character, at + 1 + spaced) if text.startswith(" " * spaced, at + 1) else None
+            reading = (
+                (character, at + 1 + form.spaced) if text.startswith(" " * form.spaced, at + 1) else None
+            )
         else:
             reading = _string(text, at, form, is_nested=True) or _scalar(text, at, form, is_nested=True)
         if reading is None:

@@ -20,6 +20,7 @@ TEMPLATE = (
     "{{ '[assistant]\n\n' if add_generation_prompt }}{{ 'hm' if enable_thinking }}"
 )
 USER = {"role": "user", "content": "Q"}
+CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'  # since the template drops the call
 ASKED = "<s>[user]\n\nQ</s>"
 OPENED = ASKED + "[assistant]\n\n"
 
@@ -34,7 +35,7 @@ TOKENIZER = chatty()
 
 def rows(prompt, mask=None, options=None, tokenizer=TOKENIZER):
     params = constant(jfsm.Vocabulary.from_tokenizer(tokenizer), [0])
-    prompts, _ = read_prompts(adapt(params), prompt, {"prompt_mask": mask, "chat_options": options})
+    prompts, *_ = read_prompts(adapt(params), prompt, {"prompt_mask": mask, "chat_options": options})
     return [row[kept].tolist() for row, kept in zip(prompts.tokens, prompts.mask, strict=True)]
 
 
@@ -66,7 +67,7 @@ def after(content, **fields):
         (after("", thinking="so"), None, OPENED + "so"),
         (after("A"), {"add_generation_prompt": True}, OPENED + "A</s>[assistant]\n\n"),
         (after("A"), {"continue_final_message": False}, OPENED + "A</s>[assistant]\n\n"),
-        (after("A", tool_calls=[{"name": "f"}]), None, OPENED + "A(call)</s>[assistant]\n\n"),
+        (after("A", tool_calls=[{"name": "f"}]), None, OPENED + f"A\n{CALL}</s>[assistant]\n\n"),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -145,7 +146,7 @@ def test_a_tokenizers_output_traced_or_single():
         ([1, 2], None, {"tools": []}, "holds no chat"),
         ([USER], None, ["tools"], "must be a dict"),
         ([USER], None, {"truncation": True}, "cannot set 'truncation'"),
-        ([USER], None, {"tools": [3]}, "refused these messages: Tools"),
+        ([USER], None, {"tools": [3]}, "Tool 0: A tool is a declaration"),
         ([USER], None, {"chat_template": "rag"}, "'rag' is no template's name"),
         (after("A"), None, {"add_generation_prompt": True, "continue_final_message": True}, "not compatible"),
     ],

@@ -9,7 +9,8 @@ import tokenizers
 import transformers
 
 import jfsm
-from jfsm.tokens import ESCAPE, encode_chat, rest_of_chat
+from jfsm.tokens import ESCAPE, rest_of_chat
+from jfsm.tools import Conversation
 from tests.tokenizer_kinds import KINDS, ODD, WORDS, tokenizer_of_kind
 
 SPECIAL = ["<|start|>", "<|end|>", "[THINK]", "☃"]
@@ -55,7 +56,7 @@ class Pair:
         self.oracle = tokenizers.Tokenizer.from_str(json.dumps(fields))
 
     def found(self, chat, template=PLAIN, **options):
-        return encode_chat(self.vocabulary, chat, {"chat_template": template, **options})
+        return Conversation(self.vocabulary, chat, {"chat_template": template, **options}, None).encode()
 
     def expected(self, chat, template=PLAIN, **options):
         """Only the template's names, and those that `chat` gives as `renamed`, are tokens."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jfsm.automata.algorithms.determinize import determinize
 from jfsm.automata.core import specials
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import CharSet
@@ -12,13 +13,13 @@ from jfsm.automata.core.dfa import DFA, EMPTY
 
 
 class Ambiguous(Exception):
-    """One character does not tell where a piece begins or ends."""
+    """One character does not tell where a piece ends."""
 
 
 def spliced(frame: DFA, pieces: Mapping[int, DFA], budget: Budget) -> DFA:
     """Each edge for a symbol in `pieces` becomes a copy of that piece, which must hold some text.
 
-    No text of a piece may be empty or a prefix of another, and none may begin as another edge of its state.
+    No text of a piece may be empty or a prefix of another.
     """
     if not frame.states:
         return EMPTY
@@ -31,7 +32,7 @@ def spliced(frame: DFA, pieces: Mapping[int, DFA], budget: Budget) -> DFA:
 
     source, label = _sources(frame), relabelled(rests)[frame.label]
     parts = [np.stack([source, label, frame.target])[:, label >= 0]]
-    states, copies = frame.states, dict[tuple[int, int], np.ndarray]()
+    states, copies, overlaps = frame.states, dict[tuple[int, int], np.ndarray](), False
     for edge in np.flatnonzero(np.array(list(map(bool, holes)))[frame.label]).tolist():
         state, then = int(source[edge]), int(frame.target[edge])
         for symbol in holes[frame.label[edge]]:
@@ -54,12 +55,13 @@ def spliced(frame: DFA, pieces: Mapping[int, DFA], budget: Budget) -> DFA:
             for chars in (rests[own], *(chars for hole in holes[own] for chars in _first(pieces[hole])))
             for pair in chars
         )
-        if any(low <= high for (_, high), (low, _) in itertools.pairwise(ranges)):
-            raise Ambiguous
+        overlaps |= any(low <= high for (_, high), (low, _) in itertools.pairwise(ranges))
     edges = np.hstack(parts)
     source, label, target = edges[:, edges[0].argsort(kind="stable")].astype(np.int32)
     offsets = source.searchsorted(np.arange(states + 1)).astype(np.int32)
-    return DFA(tuple(labels), offsets, label, target, np.pad(frame.accepting, (0, states - frame.states)))
+    result = DFA(tuple(labels), offsets, label, target, np.pad(frame.accepting, (0, states - frame.states)))
+    # A piece that begins as another edge of its state does has left the result nondeterministic.
+    return determinize(result, budget) if overlaps else result
 
 
 def _sources(dfa: DFA) -> np.ndarray:

@@ -22,7 +22,7 @@ from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.sampling import THREEFRY, Sampler
 from jfsm.decode.engine.step import Rules
 from jfsm.decode.inputs import tuning
-from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, read_guide
+from jfsm.decode.inputs.constraints import Guide, build_matcher, check_count, fitted_to_prompts, read_guide
 from jfsm.decode.inputs.contexts import USUAL_TOKENS, Given, read_given
 from jfsm.decode.inputs.healing import Taken, healed, tokens_to_heal, unless_none
 from jfsm.decode.inputs.options import Constraints, Options, Prompt
@@ -79,7 +79,7 @@ def read_call(
     model = adapt(params)
     draft_model = _read_draft_model(model, options["draft_model"]) if "draft_model" in options else None
     given = read_given(model, prompt, options, fsm)
-    count, width = given.prompts.tokens.shape
+    (count, width), fsm = given.prompts.tokens.shape, fitted_to_prompts(fsm, given, model.vocabulary)
     guide_of = _by_windows(model, fsm, count, options)
     guide = read_guide(None if guide_of else fsm, count, model, options)
     if guide_of:

@@ -48,6 +48,7 @@ from jfsm.tokens import (
     with_eos_ids,
     with_equal_states,
 )
+from jfsm.tools import ToolCalls, after_prompt
 
 
 class Guide(NamedTuple):
@@ -85,6 +86,21 @@ class Guide(NamedTuple):
         """
         start = self.start()
         return (start.fewest_tokens == max_tokens) & joins_every_byte(taken, start, self.vocabulary)
+
+
+def fitted_to_prompts(fsm: Constraints, given: Given, vocabulary: Vocabulary) -> Constraints:
+    """A turn with tool calls must close the thinking if its own prompt has opened it."""
+    count = len(given.unread)
+    each: list[Any] = list(fsm) if isinstance(fsm, list | tuple) else [fsm] * count
+    if len(each) != count or not any(isinstance(own, ToolCalls) for own in each) or is_traced(given.prompts):
+        return fsm
+    fitted = [
+        after_prompt(own, vocabulary, tokens[mask].tolist()) if isinstance(own, ToolCalls) else own
+        for own, tokens, mask in zip(
+            each, np.asarray(given.prompts.tokens), np.asarray(given.prompts.mask), strict=True
+        )
+    ]
+    return fitted[0] if not isinstance(fsm, list | tuple) and len(set(map(id, fitted))) == 1 else fitted
 
 
 def read_guide(

@@ -39,12 +39,16 @@ class Given(NamedTuple):
     unread: Int[Array | np.ndarray, "prompts"]  # the tokens at each one's end that no cache holds
     max_tokens: Any  # None until it is known
     stops: StopLists
+    chats: Int[np.ndarray, "prompts 3"]  # each one's `ChatDigest`
     context_lengths: Int[Array | np.ndarray, "prompts"] | None = None
     past: Past | None = None
     taken: Any = None  # the tokens that healing took from `prompts`, if any
 
     def take(self, rows: Int[np.ndarray, "rows"]) -> "Given":
-        each = {name: getattr(self, name) for name in ("unread", "max_tokens", "context_lengths", "taken")}
+        each = {
+            name: getattr(self, name)
+            for name in ("unread", "max_tokens", "chats", "context_lengths", "taken")
+        }
         return self._replace(
             prompts=self.prompts.take(rows),
             past=self.past and self.past.take(rows),
@@ -63,13 +67,13 @@ def read_given(
 ) -> Given:
     """A call that only `scores` takes no more than the tokens of its context."""
     context = read_context(model, options["context"], not scores) if "context" in options else None
-    prompts, single = read_prompts(model, prompt, options, context, may_be_empty)
+    prompts, single, chats = read_prompts(model, prompt, options, context, may_be_empty, fsm)
     (count, width), own = prompts.tokens.shape, prompts.mask.sum(axis=1, dtype=np.int32)
     max_tokens = _read_max_tokens(options["max_tokens"], count) if "max_tokens" in options else None
     others = [value for name, value in options.items() if name != "chat_options"]
     traced, bound = is_under_jit() or is_traced((model, prompts, fsm, others)), model.kind.context_length
     stops = read_stops(options.get("stop_at"), count)
-    given = Given(prompts, single, width, traced, None, bound, own, max_tokens, stops)
+    given = Given(prompts, single, width, traced, None, bound, own, max_tokens, stops, chats)
     if context is None:
         return given
     max_len = None if context._grows else context.tokens.shape[1]
@@ -155,9 +159,21 @@ def context_of(
     grows: bool,
 ) -> Context:
     """Of the prompts, with what the rows of each went on to write."""
-    tokens, lengths, failed, unread, weights = _rows_of(prompts, written, checksums(model), max_len=max_len)
-    return Context(
-        tokens, lengths, failed, unread, cache, weights, _structure(model), model.vocabulary, grows
+    *fields, weights = _rows_of(prompts, written, checksums(model), max_len=max_len)
+    return Context(*fields, cache, weights, _structure(model), model.vocabulary, grows)  # type: ignore[call-arg]
+
+
+def with_chats(context: Context, chats: Int[np.ndarray, "prompts 3"], written: Generation | None) -> Context:
+    """With the chat that each row has read, and where the text that it then wrote lies."""
+    turn = (
+        [np.zeros(len(chats), np.int32)] * 3
+        if written is None
+        else [written.lengths, written._text_start, written._cut]
+    )
+    rows: Any = arrays_for(turn).column_stack([chats.repeat(len(turn[0]) // len(chats), axis=0), *turn])
+    return dataclasses.replace(
+        context,
+        _chat=jnp.asarray(rows) if is_traced(context) else jax.device_put(rows, context._chat.sharding),
     )
 
 
@@ -194,7 +210,14 @@ def _rows_of(
     places, rows = jnp.arange(max_len, dtype=jnp.int32)[None], jnp.arange(len(tokens), dtype=jnp.int32)
     tokens = jnp.where(places < lengths[:, None], tokens[rows[:, None], first[:, None] + places], 0)
     unread = jnp.clip(lengths, 1, 2 if written is None else 1)
-    return tokens, lengths, failed, unread, jnp.tile(weights[None], (len(rows), 1))
+    return (
+        tokens,
+        lengths,
+        failed,
+        unread,
+        jnp.zeros((len(rows), 6), jnp.int32),
+        jnp.tile(weights[None], (len(rows), 1)),
+    )
 
 
 def _structure(model: AdaptedModel) -> Hashable:

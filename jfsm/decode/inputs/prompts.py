@@ -16,7 +16,8 @@ from jfsm.decode.inputs.options import Options
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.context import Context
-from jfsm.tokens import Vocabulary, encode_chat, encode_following, encode_prompts, rest_of_chat, start_id
+from jfsm.tokens import Vocabulary, encode_following, encode_prompts, start_id
+from jfsm.tools import ChatDigest, Conversation, Held
 
 _FORMS = "a string, chat messages, token ids, a tokenizer's output, or a list of one of those"
 # What else a tokenizer may give. None of it changes what a causal model reads.
@@ -29,16 +30,23 @@ class _Ids(NamedTuple):
     may_be_empty: bool
 
 
+class PromptRows(NamedTuple):
+    prompts: Prompts
+    single: bool  # whether it was one prompt, whose results have no batch axis
+    chats: Int[np.ndarray, "prompts 3"]  # each one's `ChatDigest`
+
+
 def read_prompts(
     model: AdaptedModel,
     prompt: Any,
     options: Options,
     context: Context | None = None,
     may_be_empty: bool = False,
-) -> tuple[Prompts, bool]:
-    """The rows, and whether the prompt was a single one, whose results have no batch axis.
+    fsm: Any = None,
+) -> PromptRows:
+    """A prompt that follows a context gets no start token, and may be empty.
 
-    A prompt that follows a context gets no start token, and may be empty.
+    A chat gets the declarations of the tools in its constraint, which is `fsm` or its row of that.
     """
     prompt, mask = as_list(prompt), options.get("prompt_mask")
     if isinstance(prompt, Mapping) or (_is_list(prompt) and any(map(_is_encoded, prompt))):
@@ -51,18 +59,23 @@ def read_prompts(
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
         single = _is_text(prompt)
-        return _pad(_encode([prompt] if single else prompt, vocabulary, chat_options, context), known), single
+        encoded, chats = _encode([prompt] if single else prompt, vocabulary, chat_options, context, fsm)
+        return PromptRows(_pad(encoded, known), single, np.array(chats, np.int32))
     if is_traced((prompt, mask)):
         if _is_list(prompt) and len({jnp.asarray(row).shape for row in prompt}) > 1:
             raise Error("Traced rows of ids must have one width. Pad them, and give a `prompt_mask`.")
         tokens, mask, single = _as_batch(jnp.asarray(prompt), None if mask is None else jnp.asarray(mask))
-        return _align_traced(tokens, mask, known), single
+        return _without_chats(_align_traced(tokens, mask, known), single)
     if _is_rows(prompt) and (mask is None or (_is_rows(mask) and len(mask) == len(prompt))):
         masks = [None] * len(prompt) if mask is None else mask
         rows = [_unmasked(ids, kept, ndims=(1,))[0][0] for ids, kept in zip(prompt, masks, strict=True)]
-        return _pad(rows, known), False
+        return _without_chats(_pad(rows, known), False)
     rows, single = _unmasked(prompt, mask, ndims=(1, 2))
-    return _pad(rows, known), single
+    return _without_chats(_pad(rows, known), single)
+
+
+def _without_chats(prompts: Prompts, single: bool) -> PromptRows:
+    return PromptRows(prompts, single, np.full((len(prompts.tokens), len(ChatDigest())), 0, np.int32))
 
 
 def has_chat(prompt: Any) -> bool:
@@ -149,25 +162,33 @@ def _encode(
     vocabulary: Vocabulary,
     chat_options: list[Mapping[str, Any]],
     context: Context | None,
-) -> list[list[int]]:
+    fsm: Any,
+) -> tuple[list[list[int]], list[ChatDigest]]:
     if not all(map(_is_text, texts)):
         raise Error(f"`prompt` mixes text with something else. It must be {_FORMS}.")
     strings = [str(text) for text in texts if isinstance(text, str)]
     encode = encode_prompts if context is None else encode_following
     encoded = iter(encode(vocabulary, strings) if strings else ())
 
-    def chat(row: int, messages: Any) -> list[int]:
-        """A template writes only whole chats, so the part that a context holds is taken off again."""
-        ids = encode_chat(vocabulary, list(messages), chat_options[row])
-        if context is None:
-            return ids
-        if is_traced((context.tokens, context.lengths)):
-            raise UnsupportedError("Chat messages cannot follow a traced context. Give text or ids.")
-        row %= len(context.lengths)
-        held = np.asarray(context.tokens)[row, : np.asarray(context.lengths)[row]]
-        return rest_of_chat(vocabulary, ids, held.tolist())
+    rows, digests = [], []
+    for row, text in enumerate(texts):
+        if isinstance(text, str):
+            rows.append(next(encoded))
+            digests.append(ChatDigest())
+            continue
+        # A list of constraints that has the wrong length is refused later.
+        constraint = fsm[row % len(fsm)] if isinstance(fsm, list | tuple) and fsm else fsm
+        chat = Conversation(vocabulary, list(text), chat_options[row], constraint)
+        rows.append(chat.encode(None if context is None else _held(context, row)))
+        digests.append(chat.digest)
+    return rows, digests
 
-    return [next(encoded) if isinstance(text, str) else chat(row, text) for row, text in enumerate(texts)]
+
+def _held(context: Context, row: int) -> Held:
+    if is_traced(fields := (context.tokens, context.lengths, context._chat)):
+        raise UnsupportedError("Chat messages cannot follow a traced context. Give text or ids.")
+    tokens, length, chat = (np.asarray(field)[row % len(field)].tolist() for field in fields)
+    return Held(tokens[:length], ChatDigest(*chat[:3]), *chat[3:])
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:

@@ -50,6 +50,7 @@ def sampled_with(call: Call) -> SampledWith:
         "stop_at": given.stops.chosen,
         "chat_options": np.resize(np.array([places[text] for text, _ in texts], np.int32), call.size),
         "context_lengths": given.context_lengths,
+        "chat": given.chats[:, 1],  # the digest of its messages
     }
     shared = {
         "think_tokens": NATURAL.read("think_tokens", options["think_tokens"])
@@ -154,7 +155,8 @@ def as_sampled(
         sampled = Prompts(tokens, mask, prompts.invalid)
         if lengths is not None and "context" not in options:
             follows = _follows_context(model, prompt, options, sampled, taken, by_prompt(lengths)[:, 0])
-            prompts = sampled.where(follows, prompts)
+            chats = by_prompt(stored.each["chat"])[:, 0]
+            prompts = sampled.where(follows | ((chats != 0) & (chats == given.chats[:, 1])), prompts)
         is_sampled = _ends_with(sampled, prompts) & (mask.sum(axis=1) == prompts.mask.sum(axis=1))
     elif lengths is not None and "context" not in options:
         raise Error("This Generation followed a context, and has lost its `prompt_tokens`. Pass `context=`.")
@@ -181,10 +183,13 @@ def _follows_context(
     places = xp.minimum((width - lengths)[:, None] + np.arange(width + 1)[None], width)
     held = xp.take_along_axis(xp.column_stack([sampled.tokens, taken]), places, axis=1)
     unused: Any = None
-    context = Context(held, context_lengths, unused, unused, None, unused, None, model.vocabulary, True)
+    no_chats: Any = np.zeros((len(taken), 6), np.int32)
+    context = Context(
+        held, context_lengths, unused, unused, no_chats, None, unused, None, model.vocabulary, True
+    )
     # A chat is the whole chat, so if it does not follow the context, it is read as it stands.
     with contextlib.suppress(Error):
-        own, _ = read_prompts(model, prompt, options, context)
+        own = read_prompts(model, prompt, options, context).prompts
         is_healed, own_lengths = taken != NO_TOKEN, own.mask.sum(axis=1)
         ends_alike = ~is_healed | (own_lengths == 0) | (own.tokens[:, -1] == taken)
         fills_up = context_lengths + own_lengths == lengths + is_healed

@@ -27,7 +27,7 @@ from jfsm.decode.results.context import Context, Index, read_index
 from jfsm.matchers import NO_TOKEN
 from jfsm.schema import SchemaLike, parser_for
 from jfsm.tokens import Vocabulary, token_sizes
-from jfsm.tools import ToolCalls, message_parser
+from jfsm.tools import MessageParser, ToolCalls
 
 RUNNING = 0  # the `finish_reason` of a row that is still being written
 
@@ -181,6 +181,14 @@ class Generation:
             texts[row] += codecs.getincrementaldecoder("utf-8")("replace").decode(data[first : max(end, 0)])
         return texts.tolist()
 
+    def _prompts(self) -> np.ndarray:
+        """A list of ids for each row. It is empty if the caller has dropped `prompt_tokens`."""
+        tokens, mask = jax.device_get((self.prompt_tokens, self.prompt_mask))
+        prompts = np.empty(np.shape(self.lengths), object)
+        for row in np.ndindex(prompts.shape):
+            prompts[row] = [] if tokens is None or mask is None else tokens[row][mask[row]].tolist()
+        return prompts
+
     def parse(
         self, schema: SchemaLike | Automaton | re.Pattern[str], errors: Literal["raise", "none"] = "raise"
     ) -> Any:
@@ -205,11 +213,11 @@ class Generation:
             raise Error(f"`errors` of `parse` must be 'raise' or 'none', not {errors!r}.")
         parser: Callable[..., Any]
         if isinstance(schema, ToolCalls):
-            parser, marks = message_parser(schema, self._vocabulary)
-            parts = [self._spell(thinking=False, marks=marks), self.thinking]
+            parser = MessageParser(schema, self._vocabulary)
+            parts = [self._spell(thinking=False, marks=parser.marks), self.thinking, self._prompts()]
         else:
             parser, parts = parser_for(schema), [self.text]
-        texts = [np.array(part, object) for part in parts]
+        texts = [np.asarray(part, object) for part in parts]
         finish_reason, closed = jax.device_get((self.finish_reason, self._closed))
         parsed = np.empty(texts[0].shape, object)
         for row in np.ndindex(parsed.shape):

@@ -35,6 +35,17 @@ class Value:
         }
         return {*self.words, *(kind for kind, parts in found.items() if parts)}
 
+    def only(self, kinds: set[str]) -> "Value":
+        """Its values of these `kinds`."""
+        fields = {
+            "number": "numerals numbers",
+            "string": "texts strings",
+            "array": "arrays",
+            "object": "objects",
+        }
+        kept = {name: getattr(self, name) for kind in kinds & fields.keys() for name in fields[kind].split()}
+        return Value(words=tuple(word for word in self.words if word in kinds), **kept)
+
     def __bool__(self) -> bool:
         return bool(
             self.strings

@@ -17,10 +17,13 @@ class Quoting(NamedTuple):
     reserved: str = ""  # the characters that cannot be written
     # Without escapes: the end of `closer`, if that is several characters. No string holds this text.
     banned: str = ""
+    any_escape: bool = False  # For JSON: whether a character that may be any at all may also be `\u00e9`.
 
     def spelled(self, text: str) -> str | None:
         """With its closer. None if it cannot be written."""
-        if self == JSON_STRING:  # which also escapes lone surrogates, since UTF-8 cannot spell them
+        if (
+            self.escapes == JSON_STRING.escapes
+        ):  # which also escapes lone surrogates, since UTF-8 cannot spell them
             return _json_string(text)[1:].encode("utf-8", "backslashreplace").decode()
         if any(c in self.reserved or "\ud800" <= c <= "\udfff" for c in text):
             return None
@@ -42,12 +45,12 @@ class Brackets(NamedTuple):
     keys: tuple[Quoting, ...] = ()
     colon: tuple[str, ...] = ()  # any one of them follows a key's closer
 
-    def indented(self, spaces: int) -> "Brackets":
+    def indented(self, spaces: int, step: int = 2) -> "Brackets":
         """With each entry on a line of its own, unless `spaces` is 0."""
         if not spaces:
             return self
         line = "\n" + " " * spaces
-        return self._replace(first=self.first + line, next=("," + line,), last=line[:-2] + self.last)
+        return self._replace(first=self.first + line, next=("," + line,), last=line[:-step] + self.last)
 
     @property
     def followers(self) -> str:
@@ -66,6 +69,11 @@ class Notation:
     words: tuple[tuple[str, str], ...] = tuple((word, word) for word in ("true", "false", "null"))
     inside: "Notation | None" = None  # that of the entries of its arrays and objects, if it is another
     symbols: tuple[tuple[str, int], ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()  # if any: the text before a value, for each of `Value.kinds`
+
+    @functools.cached_property
+    def unlabelled(self) -> "Notation":
+        return dataclasses.replace(self, labels=())
 
 
 @functools.cache

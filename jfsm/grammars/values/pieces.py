@@ -26,6 +26,24 @@ from jfsm.grammars.values.notation import Notation, Quoting
 Symbols = tuple[tuple[str, int], ...]  # as in `Notation`
 Moves = Iterable[tuple[int, Hashable]]  # masks of characters, and where they lead
 
+_HEX = "0123456789abcdefABCDEF"
+# Every escape of JSON, from after its backslash: the letters that may come in each state, and the state after
+# them. The empty one is the end. A high surrogate, from \ud800 to \udbff, must be followed by a low one.
+_ANY_ESCAPE = {
+    "start": (('"\\/bfnrt', ""), ("u", "4 digits")),
+    "4 digits": (("dD", "after d"), ("0123456789abcefABCEF", "3 digits")),
+    "3 digits": ((_HEX, "2 digits"),),
+    "2 digits": ((_HEX, "1 digit"),),
+    "1 digit": ((_HEX, ""),),
+    "after d": (("01234567", "2 digits"), ("89abAB", "2 high digits")),
+    "2 high digits": ((_HEX, "1 high digit"),),
+    "1 high digit": ((_HEX, "backslash"),),
+    "backslash": (("\\", "u"),),
+    "u": (("u", "d"),),
+    "d": (("dD", "low"),),
+    "low": (("cdefCDEF", "2 digits"),),
+}
+
 
 class End(NamedTuple):
     languages: frozenset[int]  # the numbers of those that hold the text
@@ -61,6 +79,7 @@ def item_piece(
     words = {word: spelled for spelled, word in reversed(notation.words)}
     bare = (*(words[word] for word in value.words), *value.numerals)
     languages = tuple(unrolled_length(each, budget) for each in value.strings)
+    quoting = quoting._replace(any_escape=False)
     arguments = bare, value.numbers, value.texts, languages, quoting, notation.symbols, followers, capacity
     return cached(_item_piece, *arguments, budget=budget)
 
@@ -178,9 +197,8 @@ def _string_piece(
     languages: tuple[DFA, ...], quoting: Quoting, marks: Symbols, is_counted: bool, budget: Budget
 ) -> Spelled:
     escapes = dict(quoting.escapes)
-    read = _Languages(
-        languages, "".join([*escapes, *escapes.values(), quoting.closer, quoting.reserved]), marks, budget
-    )
+    letters = "".join([*escapes, *escapes.values(), f"{_HEX}/" * quoting.any_escape])
+    read = _Languages(languages, letters + quoting.closer + quoting.reserved, marks, budget)
     if quoting.banned:
         moves = functools.partial(_unescaped_moves, read, quoting, is_counted)
         return read.piece((0, "", 0), moves, (lambda state: state[2]) if is_counted else None)
@@ -189,7 +207,10 @@ def _string_piece(
 
 
 def _escaped_moves(read: _Languages, quoting: Quoting) -> Callable[[Any], Moves]:
-    """A state is one of the languages', or inside an escape: (letters read, the edges still possible)."""
+    """A state is one of the languages', or inside an escape: (letters read, the edges still possible).
+
+    Inside an escape that may be of any character, it is (a state of `_ANY_ESCAPE`, the edge's target).
+    """
     bit, escapes = read.bit, dict(quoting.escapes)
     escaped = sum(bit[character] for character in escapes)
     plain = ~(escaped | sum(bit[character] for character in {*quoting.reserved, quoting.closer}))
@@ -212,7 +233,14 @@ def _escaped_moves(read: _Languages, quoting: Quoting) -> Callable[[Any], Moves]
             yield from ((mask & plain, target) for mask, target in read.rows[state])
             if read.matches[state]:
                 yield bit[quoting.closer], End(read.matches[state], quoting.closer)
+            if quoting.any_escape and [read.alphabet.charset(mask) for mask, _ in read.rows[state]] == [ANY]:
+                yield bit["\\"], ("start", read.rows[state][0][1])
+                return
             state = 0, [(mask & escaped, target) for mask, target in read.rows[state] if mask & escaped]
+        elif type(state[0]) is str:
+            for letters, following in _ANY_ESCAPE[state[0]]:
+                yield sum(bit[letter] for letter in letters), (following, state[1]) if following else state[1]
+            return
         (done, edges), longer = state, dict[int, list[tuple[int, int]]]()
         for candidates, target in edges:
             ending, going_on = next_letters(done, candidates)

@@ -131,8 +131,21 @@ class _Writer:
         return state
 
     def value(self, options: Options, notation: Notation, then: Then, followers: str) -> int:
-        self.states.later(self._write, state := self.states.new(), options, notation, then, followers)
+        write = self._write_labelled if notation.labels else self._write
+        self.states.later(write, state := self.states.new(), options, notation, then, followers)
         return state
+
+    def _write_labelled(
+        self, state: int, options: Options, notation: Notation, then: Then, followers: str
+    ) -> None:
+        literals = []
+        for label in dict.fromkeys(label for _, label in notation.labels):
+            kinds = {kind for kind, own in notation.labels if own == label}
+            if parts := {
+                value.only(kinds): threads for value, threads in options.items() if kinds & value.kinds
+            }:
+                literals.append((label, self.value(parts, notation.unlabelled, then, followers), 0))
+        self.states.spell(state, literals)
 
     def _write(self, state: int, options: Options, notation: Notation, then: Then, followers: str) -> None:
         states, parts = self.states, [dict[Any, Threads]() for _ in _FIELDS]

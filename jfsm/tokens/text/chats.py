@@ -1,19 +1,20 @@
-"""Chat messages to ids, by the tokenizer's chat template."""
+"""Chat messages to text, by the tokenizer's chat template, and the part of that which follows a context."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from jfsm._errors import Error
 from jfsm.tokens.text.continuations import encode_continuations
 from jfsm.tokens.text.control_tokens import escape_chat
 from jfsm.tokens.text.encoding import tokenizer_of
 from jfsm.tokens.text.escaped_text import encode_escaped
-from jfsm.tokens.text.special_tokens import special_ids
+from jfsm.tokens.text.special_tokens import named_ids, special_ids
 from jfsm.tokens.vocabulary import Vocabulary
 
 # Arguments of `apply_chat_template` that the template never sees. jfsm does their work itself.
@@ -31,12 +32,15 @@ _RESERVED = {
     "truncation",
 }
 _ENDINGS = {"add_generation_prompt", "continue_final_message"}
+_MOST_HEADER_TOKENS = 256  # from the text of one message to that of the next
 
 
-def encode_chat(
-    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
-) -> list[int]:
-    """Opens an assistant's turn, or leaves the last turn open if it is one. `options` may say otherwise."""
+Chat: TypeAlias = Sequence[Mapping[str, Any]]
+Rewrite: TypeAlias = Callable[[Any, Mapping[str, Any]], tuple[Chat, Mapping[str, Any]]]
+
+
+def check_chat(vocabulary: Vocabulary, messages: Chat, options: Mapping[str, Any]) -> str:
+    """Gives the source of the template that will write it."""
     tokenizer = tokenizer_of(vocabulary)
     if not options.get("chat_template", getattr(tokenizer, "chat_template", None)):
         raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
@@ -46,36 +50,49 @@ def encode_chat(
         raise Error(f"`chat_options` cannot set {reserved[0]!r}: jfsm encodes and pads the chat itself.")
     if not all(isinstance(message, Mapping) for message in messages):
         raise Error("Each message of a chat must be a dict, such as {'role': 'user', 'content': 'Hi'}.")
-    import jinja2  # Only chats need it.
-
-    try:
+    with _template_errors():
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         names = _names_in(template)
-        text = _write(tokenizer, *escape_chat(vocabulary, messages, options))
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise Error(f"The chat template refused these messages: {error}") from error
     if "chat_template" in options and "messages" not in names:
         raise Error(f"The chat template {template[:80]!r} is no template's name, and never reads `messages`.")
-    for name in sorted(options.keys() - names - _ENDINGS - {"chat_template"}):
+    for name in sorted(options.keys() - names - _ENDINGS - {"chat_template", "tools"}):
         if options[name] is not None:
             warnings.warn(f"`chat_options` has {name!r}, which this chat template never reads.", stacklevel=2)
-    return encode_escaped(vocabulary, text, add_special_tokens=False)  # The template writes the start token.
+    return template
+
+
+def write_chat(
+    vocabulary: Vocabulary, messages: Chat, options: Mapping[str, Any], rewrite: Rewrite | None = None
+) -> str:
+    """The text, for `encode_escaped`. It opens an assistant's turn, unless `is_continued`.
+
+    `rewrite` sees the messages once they are escaped, so the tags that it writes into them become tokens.
+    """
+    with _template_errors():
+        escaped = escape_chat(vocabulary, messages, options)
+        return _write(tokenizer_of(vocabulary), *(rewrite(*escaped) if rewrite else escaped))
+
+
+def is_continued(messages: Chat, options: Mapping[str, Any]) -> Any:
+    """Whether the model goes on with the last message. A string names a field to continue."""
+    return options.get(
+        "continue_final_message", _is_open(messages[-1]) and not options.get("add_generation_prompt")
+    )
 
 
 def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> list[int]:
     """The ids of a whole chat that come after `held`, which may spell its start in other tokens."""
-
-    def symbols(ids: list[int]) -> list[int]:
-        """Bytes, and negative numbers for special tokens."""
-        return [symbol for id_ in ids for symbol in vocabulary.tokens[id_] or [~id_]]
-
     # A model may have spelled a special token's name as text, which its message now gives as that token.
     names = {id_: name for name, id_ in special_ids(vocabulary).items() if id_ not in vocabulary.eos_ids}
     whole: list[int] = []
-    start, ends = symbols(held), [0]
+    start, ends = _symbols(vocabulary, held), [0]
     for id_ in chat:
         name = list(names.get(id_, b""))
-        whole += name if name and start[len(whole) : len(whole) + len(name)] == name else symbols([id_])
+        whole += (
+            name
+            if name and start[len(whole) : len(whole) + len(name)] == name
+            else _symbols(vocabulary, [id_])
+        )
         ends.append(len(whole))
     if whole[: len(start)] != start:
         same = sum(itertools.takewhile(bool, map(operator.eq, whole, start)))
@@ -95,18 +112,63 @@ def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> li
         raise Error("The context ends inside a character, so no chat can follow it.") from None
 
 
-def _write(tokenizer: Any, messages: list[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-    last = messages[-1]
-    # A call of a tool comes after the content, so that turn's text is over.
-    is_open = last.get("role") == "assistant" and not last.get("tool_calls")
-    goes_on = options.get("continue_final_message", is_open and not options.get("add_generation_prompt"))
+def rest_after_turn(
+    vocabulary: Vocabulary, held: list[int], closing: str, rest: str, was_sampled: bool
+) -> list[int] | None:
+    """The ids of `rest`, which follows the text of the last message in `held`, less what `held` has of it.
+
+    `closing` is what follows that text where the message is the last. A model may have stopped before it, or
+    have ended with another token, as gpt-oss does with `<|return|>` for `<|end|>`. A message that was not
+    sampled must have all of it, or the result is None.
+    """
+    # After a letter, a tokenizer adds no space of its own.
+    letter, closer, ids = (
+        encode_escaped(vocabulary, "x" + text, add_special_tokens=False) for text in ("", closing, rest)
+    )
+    closer, ids = (rest_of_chat(vocabulary, each, letter) for each in (closer, ids))
+    most = len(closer) + 1 if was_sampled else _MOST_HEADER_TOKENS
+    end = _symbols(vocabulary, held[-_MOST_HEADER_TOKENS:])
+    starts = [_symbols(vocabulary, ids[:count]) for count in range(min(most, len(ids)) + 1)]
+    count = max(count for count, start in enumerate(starts) if end[len(end) - len(start) :] == start)
+    if not was_sampled:
+        return ids[count:] if ids[: len(closer)] == closer and count >= len(closer) else None
+    if not count and held[-1] in vocabulary.eos_ids:
+        tags = [n for n, id_ in enumerate(ids[: len(closer)], 1) if id_ in named_ids(vocabulary).values()]
+        count = next((n for n in tags if ids[n - 1] in vocabulary.eos_ids), min(tags, default=0))
+    return ids[count:]
+
+
+def _symbols(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
+    """Bytes, and negative numbers for special tokens."""
+    return [symbol for id_ in ids for symbol in vocabulary.tokens[id_] or [~id_]]
+
+
+@contextlib.contextmanager
+def _template_errors() -> Iterator[None]:
+    import jinja2  # Only chats need it.
+
+    try:
+        yield
+    except Error:
+        raise
+    except (jinja2.TemplateError, RecursionError, TypeError, ValueError) as error:
+        raise Error(f"The chat template refused these messages: {error}") from error
+
+
+def _is_open(message: Mapping[str, Any]) -> bool:
+    """A call of a tool comes after the content, so the text of a turn with one is over."""
+    return message.get("role") == "assistant" and not message.get("tool_calls")
+
+
+def _write(tokenizer: Any, messages: Chat, options: Mapping[str, Any]) -> str:
+    last, goes_on = messages[-1], is_continued(messages, options)
     settings = {"add_generation_prompt": not goes_on, **options, "continue_final_message": goes_on}
     apply = functools.partial(tokenizer.apply_chat_template, tokenize=False, **settings)
-    if not goes_on or isinstance(goes_on, str):  # A string names a field to continue, such as the reasoning.
+    if not goes_on or isinstance(goes_on, str):
         return apply(messages)
     # Templates trim the content, and transformers then trims the text, even into the turn's header.
     begun = _last_text(last.get("content"))
-    if is_open and not begun.strip() and _is_only(last, begun):
+    if _is_open(last) and not begun.strip() and _is_only(last, begun):
         if not begun:
             return apply(messages[:-1], add_generation_prompt=True, continue_final_message=False)
         letter = "x" if isinstance(last["content"], str) else [{"type": "text", "text": "x"}]

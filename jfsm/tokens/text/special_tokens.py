@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+from collections.abc import Iterable
 
 from jfsm._errors import Error
 from jfsm.tokens.pieces import backend_of
@@ -32,6 +33,12 @@ def named_id(vocabulary: Vocabulary, name: str) -> int:
     raise Error(f"The vocabulary has no special token {name!r}. {hint}")
 
 
+def text_with_names(vocabulary: Vocabulary, ids: Iterable[int]) -> str:
+    """With each special token as its name."""
+    names = _names(vocabulary, encoder_digest(vocabulary))
+    return b"".join(vocabulary.tokens[id_] or names.get(id_, b"") for id_ in ids).decode(errors="ignore")
+
+
 def split_at_special(vocabulary: Vocabulary, text: str) -> list[str | int]:
     """Texts, some perhaps empty, and between them the id of each special token that `text` names."""
     ids, pattern = _added(vocabulary, encoder_digest(vocabulary))
@@ -44,6 +51,11 @@ def _added(vocabulary: Vocabulary, digest: str) -> tuple[dict[str, int], re.Patt
     added = backend_of(require_tokenizer(vocabulary)).get_added_tokens_decoder()
     ids = {token.content: id_ for id_, token in added.items() if vocabulary.tokens[id_] is None}
     return ids, re.compile(f"({'|'.join(map(re.escape, sorted(ids, key=len, reverse=True))) or '(?!)'})")
+
+
+@functools.lru_cache(maxsize=8)
+def _names(vocabulary: Vocabulary, digest: str) -> dict[int, bytes]:
+    return {id_: name for name, id_ in special_ids(vocabulary).items()}
 
 
 @functools.lru_cache(maxsize=8)

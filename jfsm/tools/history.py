@@ -1,0 +1,230 @@
+"""Rewrites a chat's tools, calls, results and thinking in the form that its template reads."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jfsm.tools import parts
+from jfsm.tools.declarations import read_tools
+from jfsm.tools.formats import CUSTOM_KEY, Format
+from jfsm.tools.probing import Probed
+from jfsm.tools.templates import THINKING_FIELDS, Message, Template, chunks
+from jfsm.tools.writing import write_calls
+
+_EXAMPLE = {"id": "abcdef123", "function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
+
+
+def normalised(message: Mapping[str, Any]) -> Message:
+    """With its calls in the form that `parse` gives to a function's, whichever API they came from."""
+    rest = {name: value for name, value in message.items() if name != "tool_calls"}
+    calls = message.get("tool_calls")
+    return rest | ({"tool_calls": list(map(_normal_call, calls))} if calls else {})
+
+
+def _normal_call(given: Any) -> Message:
+    call = dict(given.model_dump(exclude_none=True) if hasattr(given, "model_dump") else given)
+    if custom := call.pop("custom", None):
+        function = {"name": custom["name"], "arguments": {CUSTOM_KEY: custom["input"]}}
+    else:
+        function = dict(
+            call.get("function") or {name: call.pop(name) for name in ("name", "arguments") if name in call}
+        )
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):  # A model may have written no JSON, and the history keeps that.
+            arguments = json.loads(arguments)
+    return call | {
+        "type": "function",
+        "function": function | {"name": function["name"], "arguments": arguments},
+    }
+
+
+def thought_and_text(message: Mapping[str, Any]) -> tuple[str, Any]:
+    """The content stays a list of parts, unless one of them is a thought."""
+    content = message.get("content") or ""
+    if isinstance(content, list) and any("thinking" in part for part in content):
+        thought, text = ("".join(str(part.get(key, "")) for part in content) for key in ("thinking", "text"))
+        return thought, text
+    return next((message[field] for field in THINKING_FIELDS if message.get(field)), ""), content
+
+
+def needs_rewriting(messages: Sequence[Message], options: Mapping[str, Any]) -> bool:
+    return bool(options.get("tools")) or any(
+        each.get("role") == "tool" or "tool_calls" in each or thought_and_text(each)[0] for each in messages
+    )
+
+
+def rewritten(
+    messages: Sequence[Message], options: Mapping[str, Any], probed: Probed, format: Format
+) -> tuple[list[Message], dict[str, Any]]:
+    """The messages must be `normalised`. What the template would drop is written as `format` has it."""
+    template, options = probed.template, dict(options)
+    if not template.takes_question:  # Then the probes tell nothing.
+        return list(messages), options
+    if "tool_calls" in messages[-1]:  # That turn is over, even if its calls become text.
+        options.setdefault("continue_final_message", False)
+    chat: list[Message] = []
+    count = 0  # of the calls so far
+    for message in _with_ids(messages, probed, format):
+        if message.get("role") == "assistant":
+            message, count = _turn(message, probed, format, count), count + len(message.get("tool_calls", ()))
+        chat.append(_result(message, template) if message.get("role") == "tool" else message)
+    if not template.shows_results:
+        chat = _results_from_user(chat)
+    if options.get("tools") and not template.declares_tools:
+        chat = _with_preface(chat, _declared(options.pop("tools"), format), template)
+    elif options.get("tools") and template.needs_descriptions:
+        options["tools"] = [
+            _with_descriptions(tool.declaration) for tool in read_tools(options["tools"]).values()
+        ]
+    return chat, options
+
+
+def _with_ids(messages: Sequence[Message], probed: Probed, format: Format) -> Iterable[Message]:
+    """Each call gets an id that the template takes. Results without one answer the calls in order."""
+    pattern = (probed.format if probed.writes_calls and probed.format else format).id
+    if not (pattern or probed.template.needs_ids):
+        yield from messages
+        return
+    waiting: list[tuple[Any, str]] = []  # the given id and the new one
+    counter = itertools.count()
+    for message in messages:
+        if "tool_calls" in message:
+            calls = []
+            for index, call in enumerate(message["tool_calls"]):
+                number = next(counter)
+                calls.append(
+                    call | {"id": _id_of(call, pattern, number, index if probed.writes_calls else number)}
+                )
+            waiting = [
+                (old.get("id"), new["id"]) for old, new in zip(message["tool_calls"], calls, strict=True)
+            ]
+            message = message | {"tool_calls": calls}
+        elif message.get("role") == "tool":
+            given = message.get("tool_call_id")
+            if pair := next((pair for pair in waiting if given in (None, pair[0]) or pair[0] is None), None):
+                waiting.remove(pair)
+                message = message | {"tool_call_id": pair[1]}
+        yield message
+
+
+def _id_of(call: Message, pattern: str, place: int, number: int) -> str:
+    """`place` counts the chat's calls, and `number` is the one that the format writes."""
+    given, name = call.get("id"), call["function"]["name"]
+    if given and (
+        pattern in ("", parts.ID)
+        or (pattern == parts.SHORT_ID and re.fullmatch(parts.pattern_of(pattern), given))
+    ):
+        return given
+    return parts.written(
+        pattern or parts.ID, name, hashlib.sha256(f"{place} {given}".encode()).hexdigest()[:9], number
+    )
+
+
+def _turn(message: Message, probed: Probed, format: Format, first_number: int) -> Message:
+    template, calls = probed.template, message.get("tool_calls", [])
+    thought, text = thought_and_text(message)
+    if not (calls or thought):
+        return {name: "" for name in THINKING_FIELDS if name in template.blank} | message
+    if calls and not probed.writes_calls:
+        text, message = (
+            _joined(text, format.text_gap, write_calls(calls, format.forms[0], first_number)),
+            dict(message),
+        )
+        del message["tool_calls"]
+    elif calls:
+        listed = [
+            call
+            | {
+                "function": call["function"]
+                | {"arguments": template.arguments(call["function"]["arguments"])}
+            }
+            for call in calls
+        ]
+        message = message | {"tool_calls": listed}
+        if thought and isinstance(text, str) and text and not template.takes_text_and_thinking:
+            thought, text = f"{thought}\n\n{text}", ""
+    message = template.blank | message | {"content": text or (template.blank["content"] if calls else "")}
+    field, thinking = template.thinking_field, format.thinking
+    if not thought or not (field or thinking):
+        return message
+    if field not in (None, "content"):
+        return message | {field: thought}
+    message = {name: value for name, value in message.items() if name not in THINKING_FIELDS}
+    if field or thinking is None:
+        return message | {"content": chunks(thought, "") + (_parts(text) if text else [])}
+    return message | {
+        "content": _joined(f"{thinking.start}\n{thought}\n{thinking.end}{format.gap}", "", text)
+    }
+
+
+def _result(message: Message, template: Template) -> Message:
+    """A tool may return any data. Some templates would fail on that, and some would write nothing."""
+    content = message.get("content", "")
+    is_parts = (
+        isinstance(content, list)
+        and content
+        and all(isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in content)
+    )
+    kind = dict if isinstance(content, Mapping) else list if isinstance(content, list | tuple) else int
+    if isinstance(content, str) or is_parts or kind in template.result_types:
+        return message
+    return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
+
+
+def _results_from_user(chat: list[Message]) -> list[Message]:
+    """Results in a row become one message, since such templates may want the roles to alternate."""
+    result: list[Message] = []
+    for is_tool, group in itertools.groupby(chat, lambda message: message.get("role") == "tool"):
+        if is_tool:
+            first, *others = (message["content"] for message in group)
+            for other in others:
+                first = _joined(first, "\n", other)
+            result.append({"role": "user", "content": first})
+        else:
+            result += group
+    return result
+
+
+def _declared(tools: Any, format: Format) -> str:
+    lines = [
+        json.dumps(tool.declaration["function"], ensure_ascii=False) for tool in read_tools(tools).values()
+    ]
+    example = write_calls([_EXAMPLE], format.forms[0])
+    return "\n".join(["You can call these tools:", *lines, "", "To call one, write:", example])
+
+
+def _with_descriptions(declaration: Message) -> Message:
+    function = declaration["function"]
+    properties = {
+        key: {"description": "", **each} for key, each in function["parameters"].get("properties", {}).items()
+    }
+    return declaration | {
+        "function": function | {"parameters": function["parameters"] | {"properties": properties}}
+    }
+
+
+def _with_preface(chat: list[Message], text: str, template: Template) -> list[Message]:
+    first, *rest = chat
+    if first.get("role") == "system":
+        return [first | {"content": _joined(first["content"], "\n\n", text)}, *rest]
+    if template.shows_system:
+        return [{"role": "system", "content": text}, *chat]
+    return [first | {"content": _joined(text, "\n\n", first["content"])}, *rest]
+
+
+def _joined(first: Any, gap: str, second: Any) -> Any:
+    """Each is a string or a list of parts."""
+    if not (first and second):
+        return first or second
+    if isinstance(first, str) and isinstance(second, str):
+        return first + gap + second
+    return [*_parts(first), *_parts(gap) * bool(gap), *_parts(second)]
+
+
+def _parts(content: Any) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)

@@ -1,0 +1,148 @@
+"""Tries a chat template on probe messages, to learn in which form it takes tools, calls and results."""
+
+import functools
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from jfsm.tokens import Vocabulary, tokenizer_of
+
+QUESTION, TEXT, THOUGHT, RESULT = "Jq7question", "Jq7text", "Jq7thought", "Jq7result"
+NAMES = ("jq7_one", "jq7_second", "jq7_third")
+IDS = ("jq7id0000", "jq7id1111", "jq7id2222")
+KEY, VALUE = "jq7_z", 73191
+THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
+_ASKED = {"role": "user", "content": QUESTION}
+
+Message: TypeAlias = dict[str, Any]
+Call: TypeAlias = tuple[str, dict[str, Any]]  # a name and arguments
+
+
+def _tools(**about: str) -> list[Message]:
+    parameters = {"type": "object", "properties": {"value": {"type": "string", **about}}, "required": []}
+    functions = ({"name": name, "description": "Probes.", "parameters": parameters} for name in NAMES)
+    return [{"type": "function", "name": function["name"], "function": function} for function in functions]
+
+
+class TemplateFailed(Exception):
+    """Says what the template raised."""
+
+
+class Template:
+    """A chat template with its options. Each property is found out by rendering a few chats."""
+
+    def __init__(self, vocabulary: Vocabulary, options: Mapping[str, Any]) -> None:
+        self.vocabulary, self._tokenizer = vocabulary, tokenizer_of(vocabulary)
+        self.source = str(self._tokenizer.get_chat_template(options.get("chat_template"), _tools()))
+        self._options = {**options, "tools": _tools(), "tokenize": False, "continue_final_message": False}
+        self.needs_descriptions = not self.tried([_ASKED], opens_turn=True)  # of parameters
+        self._options["tools"] = _tools(description="Any.")
+        self.declares_tools = NAMES[0] in self.tried([_ASKED], opens_turn=True)
+        if not self.declares_tools:  # It may have failed on them.
+            self._options["tools"] = None
+        self.takes_question = bool(self.tried([_ASKED], opens_turn=True))
+        self.blank: Message = {"role": "assistant", "content": ""}  # what a message with calls starts from
+        self.takes_text = False  # whether arguments must be JSON text
+        if not self.tried([_ASKED, self.message([], content=TEXT)]):
+            self.blank[THINKING_FIELDS[0]] = ""  # Some templates need the field, even if it is empty.
+        self.shows_calls = self._find_form_of_calls()
+
+    def _find_form_of_calls(self) -> bool:
+        """Given a dict, some templates fail, print Python's `repr` of it, or escape its quotes as HTML."""
+        for self.takes_text, self.blank["content"] in itertools.product((False, True), ("", None)):
+            text = self.tried([_ASKED, self.message([(NAMES[0], {KEY: VALUE})])]).partition(QUESTION)[2]
+            is_mangled = any(quote + KEY in text for quote in ("{'", '\\"', "&#34;"))
+            if NAMES[0] in text and str(VALUE) in text and not is_mangled:
+                return True
+        self.takes_text, self.blank["content"] = False, ""
+        return False
+
+    def render(self, chat: Sequence[Message], opens_turn: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(chat), **self._options | {"add_generation_prompt": opens_turn}
+            )
+        except Exception as error:  # A template can raise whatever Python's operators do.
+            raise TemplateFailed(f"it fails on a probe with {type(error).__name__}: {error}") from None
+
+    def tried(self, chat: Sequence[Message], opens_turn: bool = False) -> str:
+        """Empty if the template fails."""
+        try:
+            return self.render(chat, opens_turn)
+        except TemplateFailed:
+            return ""
+
+    def message(self, calls: Sequence[Call], **fields: Any) -> Message:
+        listed = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": self.arguments(given)}}
+            for id_, (name, given) in zip(IDS, calls, strict=False)
+        ]
+        return self.blank | fields | ({"tool_calls": listed} if calls else {})
+
+    def arguments(self, given: Any) -> Any:
+        return (
+            json.dumps(given, ensure_ascii=False) if self.takes_text and not isinstance(given, str) else given
+        )
+
+    def exchange(self, count: int = 1, result: Any = RESULT, **fields: Any) -> list[Message]:
+        """A question, some calls and their results."""
+        calls: list[Call] = [(name, {}) for name in NAMES[:count]] if self.shows_calls else []
+        results = [{"role": "tool", "tool_call_id": id_, "content": result} for id_ in IDS[:count]]
+        return [_ASKED, self.message(calls, **fields if calls else {"content": TEXT}), *results]
+
+    def thinking(self, field: str, text: str = "") -> Message:
+        """The fields of a message that has `THOUGHT` in that field."""
+        return {"content": chunks(THOUGHT, text)} if field == "content" else {field: THOUGHT}
+
+    @functools.cached_property
+    def thinking_field(self) -> str | None:
+        """That from which it writes the thinking before a call."""
+        # `transformers` may copy one field to another, so those that the template names come first.
+        fields = sorted(THINKING_FIELDS, key=lambda field: field not in self.source)
+        for field in [*fields, "content"] if self.shows_calls else ():
+            text = self.tried([_ASKED, self.message([(NAMES[0], {})], **self.thinking(field))])
+            turn = text.partition(QUESTION)[2].partition(NAMES[0])[0]
+            if THOUGHT in turn and "type" not in turn.partition(THOUGHT)[0]:  # or it has printed the chunks
+                return field
+        return None
+
+    @functools.cached_property
+    def takes_text_and_thinking(self) -> bool:
+        """Beside calls."""
+        return bool(
+            self.tried(self.exchange(1, RESULT, content=TEXT, **dict.fromkeys(THINKING_FIELDS, THOUGHT)))
+        )
+
+    @functools.cached_property
+    def shows_system(self) -> bool:
+        return TEXT in self.tried([{"role": "system", "content": TEXT}, _ASKED], opens_turn=True)
+
+    @functools.cached_property
+    def shows_results(self) -> bool:
+        return RESULT in self.tried(self.exchange(), opens_turn=True)
+
+    @functools.cached_property
+    def result_types(self) -> set[type]:
+        """Which of a dict, a list and a number it writes as a tool's result."""
+        samples = {KEY: VALUE}, [VALUE], VALUE
+        return {
+            type(each)
+            for each in samples
+            if str(VALUE) in self.tried(self.exchange(1, each), opens_turn=True)
+        }
+
+    @functools.cached_property
+    def needs_ids(self) -> bool:
+        """Whether a chat with the tools' results is any different without them."""
+        for count in 2, 1:
+            if whole := self.tried(chat := self.exchange(count)):
+                for call in chat[1].get("tool_calls", ()):
+                    del call["id"]
+                return IDS[0] in whole or self.tried(chat) != whole
+        return False
+
+
+def chunks(thought: str, text: str) -> list[Message]:
+    """The content of a message that holds its thinking there, as Mistral's do."""
+    return [{"type": "thinking", "thinking": thought}, *[{"type": "text", "text": text}] * bool(text)]
