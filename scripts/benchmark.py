@@ -46,6 +46,7 @@ SECTIONS = [
     "overheads",
     "boundaries",
     "optional_fields",
+    "function_calls",
     *NEEDS,
 ]
 

@@ -7,6 +7,14 @@ A `Format` is data, which `formats` lists by name and `probing` reads off a chat
 
 from jfsm.tools.calls import tool_calls
 from jfsm.tools.constraint import MessageParser, ToolCalls, after_prompt
-from jfsm.tools.conversations import ChatDigest, Conversation, Held
+from jfsm.tools.conversations import ChatDigest, Conversation, HeldChat
 
-__all__ = ["ChatDigest", "Conversation", "Held", "MessageParser", "ToolCalls", "after_prompt", "tool_calls"]
+__all__ = [
+    "ChatDigest",
+    "Conversation",
+    "HeldChat",
+    "MessageParser",
+    "ToolCalls",
+    "after_prompt",
+    "tool_calls",
+]

@@ -42,8 +42,8 @@ def tool_calls(
     """One turn of an assistant, whose calls are valid and in the model's own format.
 
     `generate` declares the tools to the model, if its prompt is a chat, and `generation.parse` turns the turn
-    into a message. The options from `dialect` on are those of `json_schema`,
-    but arguments may come in any order unless `key_order` says otherwise.
+    into a message. The options from `dialect` on are those of `json_schema`, but arguments may come in any
+    order unless `key_order` says otherwise.
 
     Args:
         tools: Declarations, custom tools, Pydantic models or other record types, and functions with type

@@ -8,7 +8,7 @@ from jfsm._errors import Error
 from jfsm.automata.automaton import Text
 from jfsm.automata.core import specials
 from jfsm.automata.display.explaining import explain, is_match
-from jfsm.grammars import FoldedAutomaton, Grammar
+from jfsm.grammars import FoldedAutomaton, Grammar, pushdown_of
 from jfsm.grammars.machine.running import CarefulRunner, Runner
 from jfsm.schema import Documents
 from jfsm.tokens import Vocabulary, named_ids, text_with_names
@@ -46,7 +46,9 @@ class ToolCalls(FoldedAutomaton):
             loosened(spec.format), spec.tokens or (), spec.schemas, spec.custom, spec.rules
         )
         super().__init__(grammar)
-        self.tools, self._spec = spec.declarations, spec
+        pushdown = pushdown_of(grammar)
+        assert pushdown
+        self.tools, self._spec, self._turns = spec.declarations, spec, pushdown
         self._variants: dict[tuple[Format, tuple[str, ...] | None], ToolCalls] = {}
         self._runners: dict[str, Runner] = {}
 
@@ -108,9 +110,8 @@ class MessageParser:
     def __init__(self, calls: ToolCalls, vocabulary: Vocabulary) -> None:
         ids = named_ids(vocabulary)
         self._calls, self._vocabulary = calls._for_tokens(ids.__contains__), vocabulary
-        pushdown = self._calls._grammar._pushdown
         # A tag that has bytes is text wherever the automaton does not name it.
-        named, tags = set(map(specials.name_of, pushdown.specials)), self._calls._spec.tokens or ()
+        named, tags = set(map(specials.name_of, self._calls._turns.specials)), self._calls._spec.tokens or ()
         self._marks = Marks(
             tuple(tag for tag in tags if tag in ids and (tag in named or not vocabulary.tokens[ids[tag]]))
         )
@@ -155,7 +156,6 @@ class MessageParser:
         fitted = after_prompt(self._calls, self._vocabulary, prompt) if prompt else self._calls
         symbols = self._marks.symbols(text)
         for calls in fitted, self._calls:
-            pushdown = calls._grammar._pushdown
-            if is_match(Runner(pushdown), symbols):
+            if is_match(Runner(calls._turns), symbols):
                 return calls
-        raise Error(explain(CarefulRunner(pushdown), symbols).removesuffix("."))
+        raise Error(explain(CarefulRunner(calls._turns), symbols).removesuffix("."))

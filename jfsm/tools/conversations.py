@@ -43,7 +43,7 @@ class ChatDigest(NamedTuple):
     tools: int = 0
 
 
-class Held(NamedTuple):
+class HeldChat(NamedTuple):
     """One row of a context."""
 
     tokens: list[int]
@@ -78,7 +78,7 @@ class Conversation:
             return ChatDigest()
         return ChatDigest(len(self._messages), _digest(self._messages), self._tools_digest)
 
-    def encode(self, held: Held | None = None) -> list[int]:
+    def encode(self, held: HeldChat | None = None) -> list[int]:
         """With `held`, only the ids that follow it."""
         if held is not None and (rest := self._after(held)) is not None:
             return rest
@@ -122,7 +122,7 @@ class Conversation:
         rewrite = functools.partial(rewritten, probed=self._probed, format=self._format)
         return write_chat(self._vocabulary, messages, options, rewrite)
 
-    def _after(self, held: Held) -> list[int] | None:
+    def _after(self, held: HeldChat) -> list[int] | None:
         """The ids of the messages that the context lacks, or None if it does not hold the earlier ones.
 
         A template writes only whole chats. So the last message that the context holds is swapped for one
@@ -162,7 +162,7 @@ class Conversation:
             self._vocabulary, held.tokens, closing[rest.re.groups], rest[rest.re.groups], bool(held.sampled)
         )
 
-    def _is_turn(self, message: Message, held: Held) -> bool:
+    def _is_turn(self, message: Message, held: HeldChat) -> bool:
         """Whether the message says what the model wrote. It may leave the thinking out."""
         ids, (thought, content) = held.tokens[-held.sampled :], thought_and_text(message)
         if not isinstance(content, str):

@@ -18,9 +18,7 @@ from jfsm.tools.formats import CUSTOM_KEY
 
 ToolLike: TypeAlias = Mapping[str, Any] | type | Callable[..., object]
 
-_CHOICES = re.compile(
-    r"\s*\(choices:\s*(.*?)\)\s*$", re.IGNORECASE
-)  # at the end of a parameter's description
+_CHOICES = re.compile(r"(?i)\s*\(choices:\s*(.*?)\)\s*$")  # at the end of a parameter's description
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _MAX_INLINED = 3  # levels of definitions, since each may multiply a declaration's length
 
@@ -69,9 +67,8 @@ def _custom(name: str, description: str | None, format: Any) -> Tool:
     elif isinstance(format, Mapping) and format.get("type") == "text":
         about = "The tool's input, as free text."
     elif isinstance(format, Mapping) and format.get("type") == "grammar":
-        grammar = format.get(
-            "grammar", format
-        )  # OpenAI's Chat Completions nest it, and its Responses do not.
+        # OpenAI's Chat Completions nest the grammar, and its Responses do not.
+        grammar = format.get("grammar", format)
         syntax, definition = (
             grammar.get(key) if isinstance(grammar, Mapping) else None for key in ("syntax", "definition")
         )
@@ -147,9 +144,8 @@ def _from_python(given: Any) -> Tool:
         summary if described or returns else description or text,
         {"type": "object", "properties": {}} | readable,
     )
-    with contextlib.suppress(
-        Exception
-    ):  # It takes only a function that is fully documented, with simple types.
+    # `get_json_schema` takes only a function that is fully documented, with simple types.
+    with contextlib.suppress(Exception):
         declaration["function"]["return"] = chat_template_utils.get_json_schema(given)["function"]["return"]
     return Tool(name, schema, declaration)
 

@@ -53,9 +53,7 @@ class Format(NamedTuple):
     text: Literal["before", "around", "instead"] = "before"  # where it stands, beside the calls
     text_gap: str = ""  # the white space between text and calls
     answer_start: str = ""  # of a turn without calls
-    preamble: tuple[str, str] | None = (
-        None  # If text before calls is a message of its own: its start and end.
-    )
+    preamble: tuple[str, str] | None = None  # around text before calls, where that is a message of its own
     thinking: Thinking | None = None
     gap: str = ""  # the white space after the thinking
     calls_ending: str = ""  # what may stand between the turn and end-of-text, in whole or in part

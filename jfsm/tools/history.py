@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jfsm.tokens import ESCAPE
 from jfsm.tools import parts
 from jfsm.tools.declarations import read_tools
 from jfsm.tools.formats import CUSTOM_KEY, Format
@@ -15,6 +16,7 @@ from jfsm.tools.probing import Probed
 from jfsm.tools.templates import THINKING_FIELDS, Message, Template, chunks
 from jfsm.tools.writing import write_calls
 
+_RESULT_TAGS = "<tool_response>", "</tool_response>"
 _EXAMPLE = {"id": "abcdef123", "function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
 
 
@@ -171,7 +173,7 @@ def _result(message: Message, template: Template) -> Message:
         and all(isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in content)
     )
     kind = dict if isinstance(content, Mapping) else list if isinstance(content, list | tuple) else int
-    if isinstance(content, str) or is_parts or kind in template.result_types:
+    if isinstance(content, str) or is_parts or (template.shows_results and kind in template.result_types):
         return message
     return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
 
@@ -181,13 +183,21 @@ def _results_from_user(chat: list[Message]) -> list[Message]:
     result: list[Message] = []
     for is_tool, group in itertools.groupby(chat, lambda message: message.get("role") == "tool"):
         if is_tool:
-            first, *others = (message["content"] for message in group)
-            for other in others:
-                first = _joined(first, "\n", other)
-            result.append({"role": "user", "content": first})
+            result.append({"role": "user", "content": "\n".join(_tagged(each["content"]) for each in group)})
         else:
             result += group
     return result
+
+
+def _tagged(content: Any) -> str:
+    """A result in the tags of Hermes and Qwen. Without them, a model takes it for the user's next request."""
+    start, end = _RESULT_TAGS
+    text = "".join(part.get("text", "") for part in _parts(content))
+    if text.startswith(start) and text.endswith(end):
+        text = text[len(start) : -len(end)].strip("\n")
+    for tag in _RESULT_TAGS:
+        text = text.replace(tag, tag[0] + ESCAPE + tag[1:])
+    return f"{start}\n{text}\n{end}"
 
 
 def _declared(tools: Any, format: Format) -> str:

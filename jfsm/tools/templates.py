@@ -120,7 +120,12 @@ class Template:
 
     @functools.cached_property
     def shows_results(self) -> bool:
-        return RESULT in self.tried(self.exchange(), opens_turn=True)
+        """So that the model can tell them from what a user says."""
+        *chat, result = self.exchange()
+        text, as_user = (
+            self.tried([*chat, result | {"role": role}], opens_turn=True) for role in ("tool", "user")
+        )
+        return RESULT in text and text != as_user
 
     @functools.cached_property
     def result_types(self) -> set[type]:

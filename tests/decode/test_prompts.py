@@ -146,7 +146,7 @@ def test_a_tokenizers_output_traced_or_single():
         ([1, 2], None, {"tools": []}, "holds no chat"),
         ([USER], None, ["tools"], "must be a dict"),
         ([USER], None, {"truncation": True}, "cannot set 'truncation'"),
-        ([USER], None, {"tools": [3]}, "Tool 0: A tool is a declaration"),
+        ([USER], None, {"tools": [3]}, "refused these messages: Tools"),
         ([USER], None, {"chat_template": "rag"}, "'rag' is no template's name"),
         (after("A"), None, {"add_generation_prompt": True, "continue_final_message": True}, "not compatible"),
     ],

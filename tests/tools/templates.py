@@ -53,6 +53,8 @@ TEMPLATES = {
     "a space before the tag": template(each(" <use>" + NAMED + "}</use>")),
     "a name and JSON": template(each("[CALL]{{ name }}[WITH]" + JSON)),
     "a list with ids": template("[CALLS][" + each(NAMED + ', "id": "{{ c.id }}"}', ", ") + "]"),
+    "numbered calls": template(each("<use>{{ name }}:{{ loop.index }}<with>" + JSON + "</use>")),
+    "arguments as JSON text": template(each("<use>{{ name + ':' + args }}</use>")),
     "tagged arguments": template(
         each(
             "<use>\n<tool={{ name }}>\n"

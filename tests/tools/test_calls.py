@@ -344,3 +344,10 @@ def test_bounds_and_depth_hold_for_values_without_quotes():
     with pytest.warns(UserWarning, match="cannot begin with"):
         short = calls_of(either, "qwen3-coder", max_length=3)
     assert [short.accepts(call(value)) for value in ("abc", "[1, 2]", "abcd")] == [True, True, False]
+
+
+def test_a_value_without_quotes_is_the_one_that_the_template_would_write_so():
+    calls = calls_of({"type": ["string", "number"]}, "qwen3-coder")
+    for text, value in ("5", 5), ("1.5", 1.5), ("1.50", "1.50"), ("05", "05"):
+        call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+        assert calls_in(recited(call, calls).parse(calls)) == [("f", {"a": value})]

@@ -14,11 +14,7 @@ from tests.tools.templates import JSON, TAGGED, TEMPLATES, THINKING, each, membe
 @pytest.mark.parametrize("kind", coverage.KINDS)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_what_a_template_writes_is_allowed_and_parses_back_and_wrong_calls_are_masked(name, kind):
-    faults = list(coverage.faults(TEMPLATES[name], kind))
-    if name == "every value in quotes":  # It cannot write a quote.
-        assert len(faults) == 1
-        assert faults.pop().startswith("""masked: '[get_weather(city="A "b""")
-    assert not faults
+    assert not list(coverage.faults(TEMPLATES[name], kind))
 
 
 PIECES = ['"', "'", "\n", "\\", " ", "a", "é", "1", ",", ")", "}", "<", "true", "None", "[1]", "\t"]
@@ -131,17 +127,15 @@ def test_a_special_token_that_does_not_look_like_a_tag_is_still_one():
     ("source", "reason"),
     [
         (None, "there is none"),
-        (template(""), "leaves out a message's `tool_calls`"),
-        (template(each("<use>{{ name + args }}")), "fails on a probe with TypeError"),
+        (template(""), "does not write a message's `tool_calls`"),
+        (template(each("<use>{{ name + 1 }}")), "fails on a probe with TypeError"),
         (template(each("<use>" + JSON + "{{ name }}</use>")), "in that order"),
-        (template(each("<{{ name }}>" + JSON + "</{{ name }}>")), "a name twice"),
+        (template(each("<{{ name }}>" + JSON + "</{{ name }}>")), "a name again"),
         (template(each("<use>{{ name }}:{{ args|tojson(indent=2) }}</use>")), "writes the list"),
         (
             template(each("<use>{{ name }} " + members("<v {{ k }}>{{ v|e }}</v>") + "</use>")),
             "writes the string",
         ),
-        (template(each("<use>{{ name }}:{{ loop.index }}" + JSON)), "numbers its calls"),
-        (template(each("<use>{{ name }}:{{ args }}</use>")), "only as a string"),
         (template(each("{{ name }}" + JSON)), "nothing marks the start"),
     ],
 )

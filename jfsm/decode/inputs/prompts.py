@@ -17,7 +17,7 @@ from jfsm.decode.model import AdaptedModel
 from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.context import Context
 from jfsm.tokens import Vocabulary, encode_following, encode_prompts, start_id
-from jfsm.tools import ChatDigest, Conversation, Held
+from jfsm.tools import ChatDigest, Conversation, HeldChat
 
 _FORMS = "a string, chat messages, token ids, a tokenizer's output, or a list of one of those"
 # What else a tokenizer may give. None of it changes what a causal model reads.
@@ -184,11 +184,11 @@ def _encode(
     return rows, digests
 
 
-def _held(context: Context, row: int) -> Held:
+def _held(context: Context, row: int) -> HeldChat:
     if is_traced(fields := (context.tokens, context.lengths, context._chat)):
         raise UnsupportedError("Chat messages cannot follow a traced context. Give text or ids.")
     tokens, length, chat = (np.asarray(field)[row % len(field)].tolist() for field in fields)
-    return Held(tokens[:length], ChatDigest(*chat[:3]), *chat[3:])
+    return HeldChat(tokens[:length], ChatDigest(*chat[:3]), *chat[3:])
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:

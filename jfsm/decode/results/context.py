@@ -44,7 +44,9 @@ class Context:
     # How many of the last tokens the cache lacks: one, whose logits an empty prompt needs, and after
     # `prefill` a second, since healing may take one back.
     _unread: Int[Array, "rows"]
-    _chat: Int[Array, "rows 6"]  # what lets a chat go on: the fields of `jfsm.tools.Held` after its tokens
+    _chat: Int[
+        Array, "rows 6"
+    ]  # what lets a chat go on: the fields of `jfsm.tools.HeldChat` after its tokens
     _cache: PyTree  # None for a model without cursors
     _weights: UInt32[Array, "rows arrays"]  # a checksum of each of the model's arrays
     _model: Hashable = dataclasses.field(metadata={"static": True})  # its structure and shapes

@@ -2,8 +2,8 @@
 
 A *scan* says how far a terminal has been read: it is a situation of the lexer, and the terminal. The threads
 of a state are in groups, one for each scan. SQL has tens of thousands of states, but only hundreds of sets of
-scans. So the characters are told apart once for each such set, in a `Plan` that only says which group goes
-where.
+scans. So the characters are told apart once for each such set, in a `ScanPlan` that only says which group
+goes where.
 """
 
 import itertools
@@ -23,7 +23,7 @@ _Outcome = tuple[Scan, int, int]  # of a character: a scan, the place of its gro
 _Moves = list[tuple[int, tuple[_Outcome, ...]]]  # by masks
 
 
-class Plan(NamedTuple):
+class ScanPlan(NamedTuple):
     """It refers to groups by their places in a list.
 
     The list has two groups for each label of each source, in order: the threads while they read it, and
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     work: int  # of following it once
 
 
-class Scanner(dict[tuple[Source, ...], Plan]):
+class Scanner(dict[tuple[Source, ...], ScanPlan]):
     """Makes each plan when it is first looked up."""
 
     def __init__(self, reader: Reader, words: Words, budget: Budget) -> None:
@@ -43,7 +43,7 @@ class Scanner(dict[tuple[Source, ...], Plan]):
         self.scans = Numbering[tuple[Scan, ...]]()
         self._known: dict[tuple[Source, int], _Moves] = {}
 
-    def __missing__(self, sources: tuple[Source, ...]) -> Plan:
+    def __missing__(self, sources: tuple[Source, ...]) -> ScanPlan:
         moves: _Moves = []
         size = 0
         for source in sources:
@@ -65,7 +65,7 @@ class Scanner(dict[tuple[Source, ...], Plan]):
             following = self.scans[tuple(groups)], tuple(places)
             masks[following] = masks.get(following, 0) | mask
         work = size // 2 + 4 * len(masks) + sum(len(places) for _, places in masks)
-        plan = self[sources] = Plan(unions.key, [(mask, *key) for key, mask in masks.items()], work)
+        plan = self[sources] = ScanPlan(unions.key, [(mask, *key) for key, mask in masks.items()], work)
         return plan
 
     def _moves(self, scan: Scan, labels: tuple[Label, ...], first: int) -> _Moves:

@@ -32,12 +32,12 @@ _SEAM: Label = 0  # It takes no character.
 _BETWEEN_GRAMMARS: Scan = (START, NO_TERMINAL)
 
 
-class _Edges(NamedTuple):
+class _GroupEdges(NamedTuple):
     """What a group may do between two terminals."""
 
     accepts: bool
     labels: tuple[Label, ...]
-    targets: list[Group]  # two for each label, as a `Plan` takes them
+    targets: list[Group]  # two for each label, as a `ScanPlan` takes them
     past_seams: Group
 
 
@@ -58,7 +58,7 @@ class _PushdownConstruction:
         self._stackless: set[int] = set()
         self._left: set[int] = set()
         self._steps: dict[int, tuple[bool, dict[Label, list[int]]]] = {}
-        self._edges: dict[Group, _Edges] = {}
+        self._edges: dict[Group, _GroupEdges] = {}
         self._arrivals: dict[Group, Group] = {}
         self._graph = Graph(self._reader.alphabet, [], [], {}, {}, [])
         self._subsets: list[Subset] = []
@@ -123,7 +123,7 @@ class _PushdownConstruction:
                 self._link(state, target)
         self._budget.spend(25 + work)
 
-    def _step(self, group: Group) -> _Edges:
+    def _step(self, group: Group) -> _GroupEdges:
         steps = [self._steps.get(thread) or self._step_alone(thread) for thread in group]
         accepts, targets = steps[0] if len(steps) == 1 else (False, {})
         for own_accepts, own in steps if len(steps) > 1 else ():
@@ -132,7 +132,7 @@ class _PushdownConstruction:
             for label, threads in own.items():
                 targets.setdefault(label, []).extend(threads)
         labels = tuple(sorted(targets.keys() - {_SEAM}))
-        edges = self._edges[group] = _Edges(accepts, labels, [], frozenset(targets.get(_SEAM, ())))
+        edges = self._edges[group] = _GroupEdges(accepts, labels, [], frozenset(targets.get(_SEAM, ())))
         for label in labels:
             target = frozenset(targets[label])
             edges.targets.extend((target, self._arrivals.get(target) or self._arrive(target)))
