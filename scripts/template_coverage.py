@@ -268,7 +268,7 @@ class Subject:
             )
             sampled = self.tokenizer.encode(turn.rstrip(), add_special_tokens=False)
             # With one more token, the context is no start of what the template writes.
-            rest = later.encode(HeldChat([*first.encode(), 0, *sampled], first.digest, len(sampled), 0, 0))
+            rest = later.encode(HeldChat([*first.encode(), 0, *sampled], first.digest(), len(sampled), 0, 0))
             # An earlier turn may be written with an id, and end with another tag than the last or with none.
             before = decode(later.encode()).removesuffix(decode(rest))
             ending = decode([id_ for id_ in sampled[-3:] if id_ not in self.vocabulary.eos_ids])

@@ -1,3 +1,4 @@
+import functools
 import io
 import os
 import pathlib
@@ -10,6 +11,8 @@ import pytest
 
 import jfsm
 from jfsm import cli
+from scripts.template_coverage import calls_in
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.hub
 DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
@@ -111,3 +114,37 @@ def test_an_empty_prompt_begins_from_the_start_token(smollm):
         jfsm.generate(smollm, None, p, max_tokens=3) for p in ("", [smollm.tokenizer.bos_token_id])
     )
     assert empty.tokens.tolist() == start.tokens.tolist()
+
+
+@functools.cache
+def smollm3():
+    return jfsm.load("HuggingFaceTB/SmolLM3-3B")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not os.environ.get("JFSM_LARGE_MODELS"), reason="It needs 18 GB and a quarter of an hour."
+)
+@pytest.mark.parametrize("keep_context", [False, True])
+@pytest.mark.parametrize("thinking", [False, True])
+def test_the_manuals_agent_finishes_its_task_on_smollm3(thinking, keep_context):
+    setup, loop, *_ = blocks(MODELS.parent / "docs" / "tools.md", "python")
+    assert len(loop.strip().splitlines()) <= 15
+    generate, turns = jfsm.generate, []
+
+    def turn(*arguments, **options):
+        options |= {"keep_context": keep_context, "context": turns[-1].context if turns else None}
+        turns.append(generate(*arguments, **options, chat_options={"enable_thinking": thinking}))
+        return turns[-1]
+
+    with mock.patch.multiple(jfsm, load=mock.Mock(return_value=smollm3()), generate=turn):
+        exec(setup + "format = params" + loop, scope := {})
+    messages = [message for message in scope["chat"] if message["role"] == "assistant"]
+    print(messages)
+    assert list(map(calls_in, messages)) == [
+        [("find_city", {"name": "Ada"})],
+        [("get_weather", {"city": "Oslo"})],
+        [],
+    ]
+    assert "rain" in messages[-1]["content"]
+    assert all(("reasoning_content" in message) == thinking for message in messages)

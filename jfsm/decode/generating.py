@@ -221,7 +221,7 @@ def prefill(params: Model, prompt: Prompt, *, max_len: int, **options: Unpack[Pr
         [True, True]
     """
     model, max_len, cache = adapt(params), read_count("max_len", max_len), None
-    prompts, _, chats = read_prompts(model, prompt, options)
+    prompts, _, chats, _ = read_prompts(model, prompt, options)
     if max_len > (most := model.kind.context_length or max_len):
         raise LimitError(f"max_len={max_len} is past the model's context_length of {most}.")
     if (width := prompts.tokens.shape[1]) > max_len:

@@ -20,7 +20,7 @@ from jfsm.tokens.spellings import Spellings, spellings, token_sizes
 from jfsm.tokens.suffixes import Suffixes, suffixes
 from jfsm.tokens.text.chats import check_chat, is_continued, rest_after_turn, rest_of_chat, write_chat
 from jfsm.tokens.text.continuations import encode_continuations, encode_following
-from jfsm.tokens.text.control_tokens import escape_chat
+from jfsm.tokens.text.control_tokens import as_data, escape_chat
 from jfsm.tokens.text.encoding import (
     check_encodable,
     encode,
@@ -68,6 +68,7 @@ __all__ = [
     "TokenFSM",
     "Vocabulary",
     "VocabularyLike",
+    "as_data",
     "check_chat",
     "check_encodable",
     "compile",

@@ -152,8 +152,6 @@ def _read_format(format: Any, chat_options: Any) -> tuple[Format, tuple[str, ...
         raise Error(
             f"No format is named {format!r}. Give `params`, a tokenizer or one of {', '.join(FORMATS)}."
         )
-    if chat_options:
-        raise Error("`chat_options` are for a chat template, and a format that is given by name reads none.")
     return FORMATS[format], None
 
 

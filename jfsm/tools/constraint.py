@@ -1,6 +1,5 @@
 """`ToolCalls`: the constraint of a turn, fitted to a vocabulary and a prompt, and its rows as messages."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from jfsm.schema import Documents
 from jfsm.tokens import Vocabulary, named_ids, text_with_names
 from jfsm.tools.formats import CUSTOM_KEY, THINKING, Format
 from jfsm.tools.messages import TurnReader
+from jfsm.tools.parts import short_id
 from jfsm.tools.tags import Marks, tags_of
 from jfsm.tools.templates import Message, chunks
 from jfsm.tools.turn import TurnRules, loosened, turn_grammar
@@ -142,7 +142,7 @@ class MessageParser:
         message.setdefault("content", content)
         for index, call in enumerate(turn.calls):
             if format.id:  # The prompt is a part of it, so that the same call in a later turn gets another.
-                call.setdefault("id", hashlib.sha256(ascii((prompt, text, index)).encode()).hexdigest()[:9])
+                call.setdefault("id", short_id((prompt, text, index)))
             if (name := call["function"]["name"]) in spec.custom:
                 call.update(
                     type="custom",

@@ -25,10 +25,17 @@ from jfsm.tools import parts
 from jfsm.tools.constraint import ToolCalls
 from jfsm.tools.declarations import read_tools
 from jfsm.tools.formats import FORMATS, Arguments, Format
-from jfsm.tools.history import needs_rewriting, normalised, rewritten, thought_and_text
+from jfsm.tools.history import (
+    RESULT_TAGS,
+    needs_rewriting,
+    normalised,
+    rewritten,
+    takes_one_call,
+    thought_and_text,
+)
 from jfsm.tools.messages import Turn, TurnReader
 from jfsm.tools.probing import Probed, probed
-from jfsm.tools.tags import Marks
+from jfsm.tools.tags import Marks, tags_of
 from jfsm.tools.templates import KEY, Message
 from jfsm.tools.turn import loosened
 from jfsm.tools.values import any_arguments
@@ -63,7 +70,7 @@ class Conversation:
         if self._calls is not None:
             declared = {"tools": self._calls.tools} if self._calls.tools else {}
             options = {**declared, **self._calls._spec.chat_options, **options}
-        self._options, self._source = options, check_chat(vocabulary, messages, options)
+        self.options, self._source = options, check_chat(vocabulary, messages, options)
         try:
             self._messages = list(map(normalised, messages))
         except (KeyError, TypeError, ValueError):
@@ -72,11 +79,15 @@ class Conversation:
                 "{'type': 'function', 'function': {'name': 'add', 'arguments': {'a': 1}}}."
             ) from None
 
-    @functools.cached_property
-    def digest(self) -> ChatDigest:
-        if is_continued(self._messages, self._options):
+    def digest(self, held: HeldChat | None = None) -> ChatDigest:
+        """The tools that a context has read stay declared in a turn that names none."""
+        if is_continued(self._messages, self.options):
             return ChatDigest()
-        return ChatDigest(len(self._messages), _digest(self._messages), self._tools_digest)
+        tools = self._tools_digest or (held.chat.tools if held else 0)
+        return ChatDigest(len(self._messages), self._digest_of(self._messages), tools)
+
+    def _digest_of(self, messages: list[Message]) -> int:
+        return _digest([self.options.get("chat_template"), messages])
 
     def encode(self, held: HeldChat | None = None) -> list[int]:
         """With `held`, only the ids that follow it."""
@@ -97,7 +108,7 @@ class Conversation:
 
     @functools.cached_property
     def _tools_digest(self) -> int:
-        tools = self._options.get("tools") or ()
+        tools = self.options.get("tools") or ()
         return (
             _digest([each if isinstance(each, Mapping) else [*read_tools([each])] for each in tools])
             if tools
@@ -106,7 +117,7 @@ class Conversation:
 
     @functools.cached_property
     def _probed(self) -> Probed:
-        return probed(self._vocabulary, {**self._options, "chat_template": self._source})
+        return probed(self._vocabulary, {**self.options, "chat_template": self._source})
 
     @functools.cached_property
     def _format(self) -> Format:
@@ -116,11 +127,12 @@ class Conversation:
         return self._calls._for_tokens(named_ids(self._vocabulary).__contains__)._spec.format
 
     def _write(self, messages: list[Message], **more: Any) -> str:
-        options = {**self._options, **more}
+        options = {**self.options, **more}
         if not needs_rewriting(messages, options):
             return write_chat(self._vocabulary, messages, options)
         rewrite = functools.partial(rewritten, probed=self._probed, format=self._format)
-        return write_chat(self._vocabulary, messages, options, rewrite)
+        tags = (*tags_of(self._format), *RESULT_TAGS)
+        return write_chat(self._vocabulary, messages, options, rewrite, tags)
 
     def _after(self, held: HeldChat) -> list[int] | None:
         """The ids of the messages that the context lacks, or None if it does not hold the earlier ones.
@@ -130,32 +142,29 @@ class Conversation:
         """
         messages, known = self._messages, held.chat.length
         last = known - (not held.sampled)
-        if not known or last >= len(messages) or _digest(messages[:known]) != held.chat.messages:
+        if not known or last >= len(messages) or self._digest_of(messages[:known]) != held.chat.messages:
             return None
         if self._tools_digest not in (0, held.chat.tools) or (
             held.sampled and not self._is_turn(messages[last], held)
         ):
             return None
+        if last + 1 == len(messages) and is_continued(messages, self.options):
+            return [] if held.sampled and held.tokens[-1] not in self._vocabulary.eos_ids else None
         mark = 10**14 + secrets.randbelow(10**14)
         stand_in, tail = {**messages[last], "content": str(mark)}, ""
         if calls := messages[last].get("tool_calls"):
             if (format := self._probed.format if self._probed.writes_calls else self._format) is None:
                 return None
+            if calls[1:] and takes_one_call(self._probed):  # Results then stand between the calls.
+                return None
             marked = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {KEY: mark}}}
             stand_in, form = {"role": "assistant", "tool_calls": [*calls[:-1], marked]}, format.forms[0]
             tail = re.escape(form.arguments.end) if form.arguments else r"\s*\}.*?"
             tail += parts.pattern_of(form.call_end + form.end)
-        chat, closed = (
-            [*messages[:last], stand_in],
-            {"add_generation_prompt": False, "continue_final_message": False},
-        )
-        texts = (
-            self._write(chat, **closed),
-            self._write(
-                chat + messages[last + 1 :], **closed if last + 1 == len(messages) and held.sampled else {}
-            ),
-        )
-        closing, rest = (re.search(f"(?s){mark}{tail}(.*)", text) for text in texts)
+        chat = [*messages[:last], stand_in]
+        closed = self._write(chat, add_generation_prompt=False, continue_final_message=False)
+        whole = self._write(chat + messages[last + 1 :])
+        closing, rest = (re.search(f"(?s){mark}{tail}(.*)", text) for text in (closed, whole))
         if not (closing and rest):
             return None
         return rest_after_turn(

@@ -1,8 +1,10 @@
 """Tools as users give them: declarations, types and functions."""
 
 import contextlib
+import functools
 import inspect
 import json
+import operator
 import re
 import types
 import typing
@@ -11,6 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jfsm._errors import Error, UnsupportedError, raised_by
 from jfsm.automata import Automaton, special_names
+from jfsm.automata.algorithms.determinize import determinize
+from jfsm.automata.core.budget import Budget
+from jfsm.automata.frontends import rust_pattern
 from jfsm.grammars import Grammar, pushdown_of
 from jfsm.schema import SchemaLike, from_lark, schema_text
 from jfsm.schema.read.envelopes import unwrapped
@@ -18,7 +23,8 @@ from jfsm.tools.formats import CUSTOM_KEY
 
 ToolLike: TypeAlias = Mapping[str, Any] | type | Callable[..., object]
 
-_CHOICES = re.compile(r"(?i)\s*\(choices:\s*(.*?)\)\s*$")  # at the end of a parameter's description
+_SECTION = re.compile(r"(?m)^(?:Args|Returns|Raises):\n(?:(?:[ \t].*)?(?:\n|\Z))*")  # of a docstring
+_CHOICES = re.compile(r"(?i)\s*\(choices:\s*(\[.*\])\)\s*$")  # at the end of a parameter's description
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _MAX_INLINED = 3  # levels of definitions, since each may multiply a declaration's length
 
@@ -75,10 +81,10 @@ def _custom(name: str, description: str | None, format: Any) -> Tool:
         if syntax not in ("lark", "regex") or not isinstance(definition, str):
             raise UnsupportedError('Its grammar needs a `definition`, and a `syntax` of "lark" or "regex".')
         # OpenAI reads both as llguidance does, in which a pattern has Rust's syntax.
-        pattern = re.sub(
-            r"(?s)\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), definition
-        )
-        language = from_lark(definition if syntax == "lark" else f"start: /{pattern}/", dialect="llguidance")
+        if syntax == "lark":
+            language = from_lark(definition, dialect="llguidance")
+        else:
+            language = Automaton(determinize(rust_pattern.parse(definition, "", budget := Budget()), budget))
         kind = "Lark grammar" if syntax == "lark" else "regex"
         about = f"The tool's input. It must match this {kind}:\n{definition}"
     else:
@@ -122,7 +128,9 @@ def _from_python(given: Any) -> Tool:
     from transformers.utils import chat_template_utils  # It takes a second to import.
 
     text = inspect.cleandoc(given.__doc__ or "") if isinstance(given, type) else inspect.getdoc(given) or ""
-    summary, described, returns = chat_template_utils.parse_google_format_docstring(text)
+    _, described, returns = chat_template_utils.parse_google_format_docstring(
+        "\n".join(["", *_SECTION.findall(text)])
+    )
     schema = given if isinstance(given, type) else _parameters(given, described)
     readable = json.loads(schema_text(schema))
     definitions = readable.pop("$defs", {})
@@ -131,7 +139,7 @@ def _from_python(given: Any) -> Tool:
         readable["$defs"] = definitions
     for key, parameter in readable.get("properties", {}).items():
         if key in described and isinstance(parameter, dict):
-            parameter.setdefault("description", _CHOICES.sub("", described[key]))
+            parameter.setdefault("description", _with_choices(described[key])[0])
     description = readable.pop("description", None)
     if not isinstance(given, type):
         readable = {
@@ -141,7 +149,7 @@ def _from_python(given: Any) -> Tool:
         }
     declaration = _declaration(
         name,
-        summary if described or returns else description or text,
+        _SECTION.sub("", text).strip() if described or returns else description or text,
         {"type": "object", "properties": {}} | readable,
     )
     # `get_json_schema` takes only a function that is fully documented, with simple types.
@@ -204,20 +212,32 @@ def _parameters(function: Callable[..., object], described: Mapping[str, str]) -
         hint, is_required = hints[name], parameter.default is parameter.empty
         if type(parameter.default).__name__ == "FieldInfo":  # Pydantic's `Field(...)`
             hint, is_required = typing.Annotated[hint, parameter.default], parameter.default.is_required()
-        if choices := _CHOICES.search(described.get(name, "")):
-            hint = _among(hint, choices[1], name)
+        if choices := _with_choices(described.get(name, ""))[1]:
+            hint = _among(hint, choices)
         fields[name] = hint if is_required else typing.NotRequired[hint]
     return typing.cast(Any, typing.TypedDict)(function.__name__, fields)
 
 
-def _among(hint: Any, choices: str, name: str) -> Any:
-    try:
-        listed = [each.strip() if isinstance(each, str) else each for each in json.loads(choices)]
-    except (TypeError, ValueError):
-        raise Error(
-            f"The choices in the description of `{name}` must be a JSON list, not {choices}."
-        ) from None
-    return typing.cast(Any, typing.Literal)[*listed, *[None] * (type(None) in typing.get_args(hint))]
+def _with_choices(description: str) -> tuple[str, list[Any]]:
+    """Takes off an ending such as `(choices: ["a", "b"])`. Choices that are not JSON are only prose."""
+    if found := _CHOICES.search(description):
+        with contextlib.suppress(ValueError):
+            listed = [each.strip() if isinstance(each, str) else each for each in json.loads(found[1])]
+            return description[: found.start()], listed
+    return description, []
+
+
+def _among(hint: Any, choices: list[Any]) -> Any:
+    """The choices of a collection are those of its items."""
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return functools.reduce(operator.or_, [_among(each, choices) for each in inner])
+    if origin is typing.Annotated or (origin and origin is not typing.Literal and len(inner) == 1):
+        return origin[_among(inner[0], choices), *inner[1:]]
+    if hint is list:
+        return _among(list[Any], choices)
+    is_scalar = origin is None and hint not in (type(None), dict, set, tuple)
+    return typing.cast(Any, typing.Literal)[*choices] if is_scalar else hint
 
 
 def _declaration(name: str, description: str | None, schema: Any) -> dict[str, Any]:

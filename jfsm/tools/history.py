@@ -1,14 +1,13 @@
 """Rewrites a chat's tools, calls, results and thinking in the form that its template reads."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jfsm.tokens import ESCAPE
+from jfsm.tokens import as_data
 from jfsm.tools import parts
 from jfsm.tools.declarations import read_tools
 from jfsm.tools.formats import CUSTOM_KEY, Format
@@ -16,7 +15,8 @@ from jfsm.tools.probing import Probed
 from jfsm.tools.templates import THINKING_FIELDS, Message, Template, chunks
 from jfsm.tools.writing import write_calls
 
-_RESULT_TAGS = "<tool_response>", "</tool_response>"
+# Those of Hermes and Qwen. Without them, a model takes a result in a user's message for the next request.
+RESULT_TAGS = "<tool_response>", "</tool_response>"
 _EXAMPLE = {"id": "abcdef123", "function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
 
 
@@ -24,7 +24,22 @@ def normalised(message: Mapping[str, Any]) -> Message:
     """With its calls in the form that `parse` gives to a function's, whichever API they came from."""
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
     calls = message.get("tool_calls")
+    if message.get("role") == "tool":
+        rest["content"] = _plain(message.get("content"))
     return rest | ({"tool_calls": list(map(_normal_call, calls))} if calls else {})
+
+
+def _plain(result: Any) -> Any:
+    """A tool may return anything, and templates write only JSON's types."""
+    try:
+        data = json.loads(json.dumps(result, default=as_data))
+    except (TypeError, ValueError):  # It has a key that JSON lacks, or a cycle.
+        return str(result)
+    is_text = isinstance(data, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        for part in data
+    )
+    return "".join(part["text"] for part in data) if is_text and data else data
 
 
 def _normal_call(given: Any) -> Message:
@@ -71,7 +86,7 @@ def rewritten(
         options.setdefault("continue_final_message", False)
     chat: list[Message] = []
     count = 0  # of the calls so far
-    for message in _with_ids(messages, probed, format):
+    for message in _with_ids(_by_calls(messages, takes_one_call(probed)), probed, format):
         if message.get("role") == "assistant":
             message, count = _turn(message, probed, format, count), count + len(message.get("tool_calls", ()))
         chat.append(_result(message, template) if message.get("role") == "tool" else message)
@@ -86,13 +101,32 @@ def rewritten(
     return chat, options
 
 
-def _with_ids(messages: Sequence[Message], probed: Probed, format: Format) -> Iterable[Message]:
+def takes_one_call(probed: Probed) -> bool:
+    return probed.writes_calls and not probed.template.shows_two_calls
+
+
+def _by_calls(messages: Sequence[Message], one_a_turn: bool) -> Iterator[Message]:
+    """Puts results in the order of their calls, since many templates write no ids."""
+    starts = [index for index, message in enumerate(messages) if message.get("role") != "tool" or not index]
+    for start, end in itertools.pairwise([*starts, len(messages)]):
+        turn, *results = messages[start:end]
+        calls = turn.get("tool_calls", [])
+        places = {call.get("id"): place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(each.get("tool_call_id") in places for each in results):
+            results.sort(key=lambda each: places[each.get("tool_call_id")])
+        while one_a_turn and calls[1:] and results:
+            yield from (turn | {"tool_calls": calls[:1]}, results.pop(0))
+            turn = {"role": turn["role"], "content": "", "tool_calls": (calls := calls[1:])}
+        yield from (turn, *results)
+
+
+def _with_ids(messages: Iterable[Message], probed: Probed, format: Format) -> Iterable[Message]:
     """Each call gets an id that the template takes. Results without one answer the calls in order."""
     pattern = (probed.format if probed.writes_calls and probed.format else format).id
     if not (pattern or probed.template.needs_ids):
         yield from messages
         return
-    waiting: list[tuple[Any, str]] = []  # the given id and the new one
+    waiting: list[tuple[Any, Message]] = []  # the given id, and the call with its new one
     counter = itertools.count()
     for message in messages:
         if "tool_calls" in message:
@@ -102,15 +136,13 @@ def _with_ids(messages: Sequence[Message], probed: Probed, format: Format) -> It
                 calls.append(
                     call | {"id": _id_of(call, pattern, number, index if probed.writes_calls else number)}
                 )
-            waiting = [
-                (old.get("id"), new["id"]) for old, new in zip(message["tool_calls"], calls, strict=True)
-            ]
+            waiting = [(old.get("id"), new) for old, new in zip(message["tool_calls"], calls, strict=True)]
             message = message | {"tool_calls": calls}
         elif message.get("role") == "tool":
             given = message.get("tool_call_id")
             if pair := next((pair for pair in waiting if given in (None, pair[0]) or pair[0] is None), None):
                 waiting.remove(pair)
-                message = message | {"tool_call_id": pair[1]}
+                message = {"name": pair[1]["function"]["name"]} | message | {"tool_call_id": pair[1]["id"]}
         yield message
 
 
@@ -122,9 +154,7 @@ def _id_of(call: Message, pattern: str, place: int, number: int) -> str:
         or (pattern == parts.SHORT_ID and re.fullmatch(parts.pattern_of(pattern), given))
     ):
         return given
-    return parts.written(
-        pattern or parts.ID, name, hashlib.sha256(f"{place} {given}".encode()).hexdigest()[:9], number
-    )
+    return parts.written(pattern or parts.ID, name, parts.short_id((place, given)), number)
 
 
 def _turn(message: Message, probed: Probed, format: Format, first_number: int) -> Message:
@@ -132,7 +162,8 @@ def _turn(message: Message, probed: Probed, format: Format, first_number: int) -
     thought, text = thought_and_text(message)
     if not (calls or thought):
         return {name: "" for name in THINKING_FIELDS if name in template.blank} | message
-    if calls and not probed.writes_calls:
+    has_text = text or (thought and format.thinking and not template.thinking_field)
+    if calls and (not probed.writes_calls or (has_text and not template.shows_calls_beside_text)):
         text, message = (
             _joined(text, format.text_gap, write_calls(calls, format.forms[0], first_number)),
             dict(message),
@@ -165,17 +196,11 @@ def _turn(message: Message, probed: Probed, format: Format, first_number: int) -
 
 
 def _result(message: Message, template: Template) -> Message:
-    """A tool may return any data. Some templates would fail on that, and some would write nothing."""
-    content = message.get("content", "")
-    is_parts = (
-        isinstance(content, list)
-        and content
-        and all(isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in content)
-    )
-    kind = dict if isinstance(content, Mapping) else list if isinstance(content, list | tuple) else int
-    if isinstance(content, str) or is_parts or (template.shows_results and kind in template.result_types):
+    """Some templates would fail on data that is not a string, and some would write nothing."""
+    content = message["content"]
+    if isinstance(content, str) or (template.shows_results and type(content) in template.result_types):
         return message
-    return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    return message | {"content": json.dumps(content, ensure_ascii=False)}
 
 
 def _results_from_user(chat: list[Message]) -> list[Message]:
@@ -183,21 +208,11 @@ def _results_from_user(chat: list[Message]) -> list[Message]:
     result: list[Message] = []
     for is_tool, group in itertools.groupby(chat, lambda message: message.get("role") == "tool"):
         if is_tool:
-            result.append({"role": "user", "content": "\n".join(_tagged(each["content"]) for each in group)})
+            lines = (line for each in group for line in (RESULT_TAGS[0], each["content"], RESULT_TAGS[1]))
+            result.append({"role": "user", "content": "\n".join(lines)})
         else:
             result += group
     return result
-
-
-def _tagged(content: Any) -> str:
-    """A result in the tags of Hermes and Qwen. Without them, a model takes it for the user's next request."""
-    start, end = _RESULT_TAGS
-    text = "".join(part.get("text", "") for part in _parts(content))
-    if text.startswith(start) and text.endswith(end):
-        text = text[len(start) : -len(end)].strip("\n")
-    for tag in _RESULT_TAGS:
-        text = text.replace(tag, tag[0] + ESCAPE + tag[1:])
-    return f"{start}\n{text}\n{end}"
 
 
 def _declared(tools: Any, format: Format) -> str:

@@ -9,7 +9,7 @@ from jfsm.grammars.machine.running import Runner
 from jfsm.tools import parts
 from jfsm.tools.formats import CUSTOM_KEY, CallForm, Format
 from jfsm.tools.tags import Marks
-from jfsm.tools.turn import after_calls, opening_of
+from jfsm.tools.turn import after_calls, opening_of, second_end
 from jfsm.tools.values import any_arguments, read_arguments
 from jfsm.tools.writing import around_input
 
@@ -48,6 +48,7 @@ class TurnReader:
             is_open = thinking.prompt == "opens" or (thinking.prompt == "varies" and thinking.end in text)
             if is_open or text.startswith(thinking.start):
                 thought, _, text = text.removeprefix(thinking.start).partition(thinking.end)
+                text = text[_match(second_end(format), text, 0).end() :]
         text = text[_match(format.gap, text, 0).end() :]
         for content, at in self._texts_before_calls(text):
             for form, ending in zip(format.forms, self._calls_endings, strict=True):

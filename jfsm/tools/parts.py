@@ -5,6 +5,7 @@ the text that jfsm writes, the pattern that reads a turn, and the automaton that
 """
 
 import functools
+import hashlib
 import re
 
 from jfsm.automata import regex, to_dfa
@@ -40,6 +41,11 @@ def written(part: str, name: str = "", id_: str = "", number: int = 0) -> str:
     while _OPEN in part:
         part = _INNERMOST_CHOICE.sub(r"\1", part)
     return part.translate(str.maketrans({ID: id_, SHORT_ID: id_, NUMBER: str(number), NAME: name}))
+
+
+def short_id(data: object) -> str:
+    """An id for a call that has none, which every template takes."""
+    return hashlib.sha256(ascii(data).encode()).hexdigest()[:9]
 
 
 def pattern_of(part: str, name: str = "") -> str:

@@ -115,6 +115,14 @@ class Template:
         )
 
     @functools.cached_property
+    def shows_two_calls(self) -> bool:
+        return NAMES[1] in self.tried(self.exchange(2)[:2]).partition(QUESTION)[2]
+
+    @functools.cached_property
+    def shows_calls_beside_text(self) -> bool:
+        return NAMES[0] in self.tried(self.exchange(content=TEXT)[:2]).partition(QUESTION)[2]
+
+    @functools.cached_property
     def shows_system(self) -> bool:
         return TEXT in self.tried([{"role": "system", "content": TEXT}, _ASKED], opens_turn=True)
 
@@ -129,8 +137,8 @@ class Template:
 
     @functools.cached_property
     def result_types(self) -> set[type]:
-        """Which of a dict, a list and a number it writes as a tool's result."""
-        samples = {KEY: VALUE}, [VALUE], VALUE
+        """Which of a dict, a list, an integer and a float it writes as a tool's result."""
+        samples = {KEY: VALUE}, [{"type": "text", KEY: VALUE}], VALUE, VALUE + 0.5
         return {
             type(each)
             for each in samples

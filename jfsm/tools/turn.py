@@ -104,6 +104,11 @@ def opening_of(format: Format) -> str:
     return next((tag for tag in atoms(start, format.more_tags)[:1] if len(tag) > 1), start)
 
 
+def second_end(format: Format) -> str:
+    """SmolLM3 may close its thinking twice before it answers. If that is masked, it gives no answer."""
+    return parts.optional("\n" + format.thinking.end) if format.thinking and format.gap else ""
+
+
 def after_calls(format: Format, form: CallForm, may_repeat: bool = True) -> str:
     """A model that ends each call with a line break also writes one after its last."""
     between = parts.written(form.between or "") * (may_repeat and not form.end)
@@ -148,7 +153,7 @@ def _frame(format: Format, tokens: tuple[str, ...], rules: TurnRules) -> DFA:
         turns.append(calls + say(after_calls(format, form, most != 1)))
     turn = say(format.gap) + functools.reduce(operator.or_, turns)
     if thinking and rules.thinking and thinking.prompt != "closes":
-        thought = text + say(thinking.end)
+        thought = text + say(thinking.end + second_end(format))
         start = say(parts.optional(thinking.start) if thinking.prompt == "varies" else thinking.start)
         turn = (thought if thinking.prompt == "opens" else (start + thought).optional()) + turn
     return to_dfa(turn)

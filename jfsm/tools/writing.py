@@ -6,6 +6,7 @@ from typing import Any
 
 from jfsm.tools.formats import CUSTOM_KEY, Arguments, CallForm
 from jfsm.tools.parts import optional, written
+from jfsm.tools.templates import TEXT
 
 
 def write_calls(calls: Sequence[Mapping[str, Any]], form: CallForm, first_number: int = 0) -> str:
@@ -24,7 +25,7 @@ def write_calls(calls: Sequence[Mapping[str, Any]], form: CallForm, first_number
 
 def around_input(form: CallForm) -> tuple[str, str]:
     """The parts that stand before and after a custom tool's input, among its arguments."""
-    before, _, after = _arguments({CUSTOM_KEY: "Jq7text"}, form).partition("Jq7text")
+    before, _, after = _arguments({CUSTOM_KEY: TEXT}, form).partition(TEXT)
     return before if form.arguments else before.replace(": ", ":" + optional(" ")), after
 
 

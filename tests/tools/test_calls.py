@@ -300,7 +300,7 @@ def untyped(a): ...
         ([ping], {"key_order": "sorted"}, "key_order must be"),
         ([ping], {"format": "qwen"}, "No format is named 'qwen'.*qwen3"),
         ([ping], {"format": None}, "`format`: Expected"),
-        ([ping], {"chat_options": {"a": 1}}, "by name reads none"),
+        ([ping], {"chat_options": ["a"]}, "must be a dict"),
         (ping, {}, "must be a list"),
         ([ping, {"type": "object"}], {}, "Tool 1: A declaration needs a `name`"),
         ([untyped], {}, "`a` of untyped needs a type annotation"),

@@ -36,7 +36,7 @@ def custom(syntax=None, definition=None):
     ("tool", "good", "bad"),
     [
         (custom(), 'say "a\\b"\n', None),
-        (custom("regex", r"[a-z]+/\d{2}"), "ab/12", "ab/1"),
+        (custom("regex", "(?x)[a-z]+/ # A name.\n \\d{2}"), "ab/12", "ab/1"),
         (custom("lark", 'start: ("+" /(.*)/ LF)+\nLF: /\\n/'), '+a "b"\n+\n', "+a\n-b\n"),
         (custom("lark", NESTED), '(("\\)\n())', '(("\\)\n()'),
         ({"type": "custom", "custom": {"name": "run", "format": jfsm.regex("a+")}}, "aa", "ab"),

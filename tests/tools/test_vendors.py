@@ -45,6 +45,11 @@ TURNS = [
     ("mistral-v3", f"So.[TOOL_CALLS] [{LISTED}]", {"content": "So."}),
     ("mistral-v11", f"[TOOL_CALLS]get[CALL_ID]abcdef120[ARGS]{ARGUMENTS}", {}),
     ("mistral", f"[THINK]Hm.[/THINK][TOOL_CALLS]get[ARGS]{ARGUMENTS}", {"reasoning_content": "Hm."}),
+    (
+        "qwen3",
+        f'<think>Hm.</think>\n</think>\n<tool_call>{{"name": "get", "arguments": {ARGUMENTS}}}</tool_call>',
+        {"reasoning_content": "Hm."},
+    ),
     ("hermes", '<tool_call>{"name":"get","arguments":{"id":"Osl"}}</tool_call>', {}),
     ("hermes", '<tool_call>\n{"name": "get", "arguments": {"id": "\\u004fsl"}}\n</tool_call>\n', {}),
 ]

@@ -1,7 +1,7 @@
 """A call's prompts, joined to the context that they follow, and the context that a call leaves."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +40,7 @@ class Given(NamedTuple):
     max_tokens: Any  # None until it is known
     stops: StopLists
     chats: Int[np.ndarray, "prompts 3"]  # each one's `ChatDigest`
+    chat_options: Sequence[Mapping[str, Any]]  # of the prompts as they were given. `take` leaves them.
     context_lengths: Int[Array | np.ndarray, "prompts"] | None = None
     past: Past | None = None
     taken: Any = None  # the tokens that healing took from `prompts`, if any
@@ -67,13 +68,13 @@ def read_given(
 ) -> Given:
     """A call that only `scores` takes no more than the tokens of its context."""
     context = read_context(model, options["context"], not scores) if "context" in options else None
-    prompts, single, chats = read_prompts(model, prompt, options, context, may_be_empty, fsm)
+    prompts, single, chats, chat_options = read_prompts(model, prompt, options, context, may_be_empty, fsm)
     (count, width), own = prompts.tokens.shape, prompts.mask.sum(axis=1, dtype=np.int32)
     max_tokens = _read_max_tokens(options["max_tokens"], count) if "max_tokens" in options else None
     others = [value for name, value in options.items() if name != "chat_options"]
     traced, bound = is_under_jit() or is_traced((model, prompts, fsm, others)), model.kind.context_length
     stops = read_stops(options.get("stop_at"), count)
-    given = Given(prompts, single, width, traced, None, bound, own, max_tokens, stops, chats)
+    given = Given(prompts, single, width, traced, None, bound, own, max_tokens, stops, chats, chat_options)
     if context is None:
         return given
     max_len = None if context._grows else context.tokens.shape[1]

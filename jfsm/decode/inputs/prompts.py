@@ -1,6 +1,6 @@
 """Prompts in all their forms, as left-padded rows of ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ class PromptRows(NamedTuple):
     prompts: Prompts
     single: bool  # whether it was one prompt, whose results have no batch axis
     chats: Int[np.ndarray, "prompts 3"]  # each one's `ChatDigest`
+    chat_options: Sequence[Mapping[str, Any]] = ()  # each one's, with those that its constraint added
 
 
 def read_prompts(
@@ -59,8 +60,9 @@ def read_prompts(
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
         single = _is_text(prompt)
-        encoded, chats = _encode([prompt] if single else prompt, vocabulary, chat_options, context, fsm)
-        return PromptRows(_pad(encoded, known), single, np.array(chats, np.int32))
+        texts = [prompt] if single else prompt
+        encoded, chats, used = zip(*_encode(texts, vocabulary, chat_options, context, fsm), strict=True)
+        return PromptRows(_pad(list(encoded), known), single, np.array(chats, np.int32), used)
     if is_traced((prompt, mask)):
         if _is_list(prompt) and len({jnp.asarray(row).shape for row in prompt}) > 1:
             raise Error("Traced rows of ids must have one width. Pad them, and give a `prompt_mask`.")
@@ -163,25 +165,21 @@ def _encode(
     chat_options: list[Mapping[str, Any]],
     context: Context | None,
     fsm: Any,
-) -> tuple[list[list[int]], list[ChatDigest]]:
+) -> Iterator[tuple[list[int], ChatDigest, Mapping[str, Any]]]:
     if not all(map(_is_text, texts)):
         raise Error(f"`prompt` mixes text with something else. It must be {_FORMS}.")
     strings = [str(text) for text in texts if isinstance(text, str)]
     encode = encode_prompts if context is None else encode_following
     encoded = iter(encode(vocabulary, strings) if strings else ())
-
-    rows, digests = [], []
     for row, text in enumerate(texts):
         if isinstance(text, str):
-            rows.append(next(encoded))
-            digests.append(ChatDigest())
+            yield next(encoded), ChatDigest(), chat_options[row]
             continue
         # A list of constraints that has the wrong length is refused later.
         constraint = fsm[row % len(fsm)] if isinstance(fsm, list | tuple) and fsm else fsm
         chat = Conversation(vocabulary, list(text), chat_options[row], constraint)
-        rows.append(chat.encode(None if context is None else _held(context, row)))
-        digests.append(chat.digest)
-    return rows, digests
+        held = None if context is None else _held(context, row)
+        yield chat.encode(held), chat.digest(held), chat.options
 
 
 def _held(context: Context, row: int) -> HeldChat:

@@ -35,10 +35,7 @@ def sampled_with(call: Call) -> SampledWith:
     options, given = call.options, call.given
     processors, think_until = tuple(options.get("processors", ())), options.get("think_until")
     size = sum(array_bytes(processors)) * call.size * call.copies
-    chats = options.get("chat_options")
-    texts = [
-        (repr(own or None), own or None) for own in (chats if isinstance(chats, list | tuple) else [chats])
-    ]
+    texts = [(repr(own or None), own or None) for own in given.chat_options or [{}]]
     distinct = dict(texts)
     places = {text: place for place, text in enumerate(distinct)}
     sampler = call.request.sampler if "key" in options else Sampler()

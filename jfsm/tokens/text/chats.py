@@ -62,14 +62,18 @@ def check_chat(vocabulary: Vocabulary, messages: Chat, options: Mapping[str, Any
 
 
 def write_chat(
-    vocabulary: Vocabulary, messages: Chat, options: Mapping[str, Any], rewrite: Rewrite | None = None
+    vocabulary: Vocabulary,
+    messages: Chat,
+    options: Mapping[str, Any],
+    rewrite: Rewrite | None = None,
+    tags: tuple[str, ...] = (),
 ) -> str:
     """The text, for `encode_escaped`. It opens an assistant's turn, unless `is_continued`.
 
-    `rewrite` sees the messages once they are escaped, so the tags that it writes into them become tokens.
+    `rewrite` sees the messages once they are escaped, so the `tags` that it writes into them become tokens.
     """
     with _template_errors():
-        escaped = escape_chat(vocabulary, messages, options)
+        escaped = escape_chat(vocabulary, messages, options, tags)
         return _write(tokenizer_of(vocabulary), *(rewrite(*escaped) if rewrite else escaped))
 
 

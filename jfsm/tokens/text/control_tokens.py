@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from jfsm.tokens.pieces import backend_of
@@ -24,16 +24,20 @@ _BARRED_TAG = re.compile(r"<[|｜].+[|｜]>")  # Templates also build these from
 
 
 def escape_chat(
-    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
+    vocabulary: Vocabulary,
+    messages: Sequence[Mapping[str, Any]],
+    options: Mapping[str, Any],
+    tags: tuple[str, ...] = (),
 ) -> tuple[list[Mapping[str, Any]], Mapping[str, Any]]:
     """The messages and the template's options, whose text `encode_escaped` is to encode.
 
     A system message is left as it is. An assistant's keeps its markers, such as `<think>`, but not the tokens
     between turns, which a model may have copied from a user as text. Any other has all names escaped.
+    `tags` count as markers although the template does not write them.
     """
     tokenizer = require_tokenizer(vocabulary)
     template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-    controls, separators = _escapers(vocabulary, encoder_digest(vocabulary), template)
+    controls, separators = _escapers(vocabulary, encoder_digest(vocabulary), template, tags)
 
     def escaped(message: Mapping[str, Any]) -> Mapping[str, Any]:
         if message.get("role") in _MODEL_ROLES:
@@ -75,7 +79,7 @@ class _Escaper:
             if all(map(operator.is_, escaped, value)):
                 return value
             return escaped if isinstance(value, list) else tuple(escaped)
-        shown = _as_data(value)
+        shown = as_data(value)
         escaped = self.escape(shown)
         return value if escaped is shown else escaped
 
@@ -95,21 +99,27 @@ class _Escaper:
         return ESCAPE.join(text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
 
 
-def _as_data(value: Any) -> Any:
+def as_data(value: Any) -> Any:
     """What a template can see of an object."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(type(value), "tolist") or isinstance(value, Set):
+        return list(value) if isinstance(value, Set) else value.tolist()
     return value.model_dump() if hasattr(type(value), "model_dump") else str(value)
 
 
 @functools.lru_cache(maxsize=8)
-def _escapers(vocabulary: Vocabulary, digest: str, template: str) -> tuple[_Escaper, _Escaper]:
+def _escapers(
+    vocabulary: Vocabulary, digest: str, template: str, tags: tuple[str, ...]
+) -> tuple[_Escaper, _Escaper]:
     """One for all control tokens, and one for those between turns. `digest` is only part of the key."""
     tokenizer = require_tokenizer(vocabulary)
     added = backend_of(tokenizer).get_added_tokens_decoder()
     special = {id_ for id_ in added if id_ >= len(vocabulary) or vocabulary.tokens[id_] is None}
     controls = {
-        id_: token for id_, token in added.items() if id_ in special or _is_markup(token.content, template)
+        id_: token
+        for id_, token in added.items()
+        if id_ in special or _is_markup(token.content, template + " ".join(tags))
     }
     between = _between_turns(tokenizer, template)
     separators = {
