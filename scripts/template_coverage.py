@@ -271,7 +271,9 @@ class Subject:
             rest = later.encode(HeldChat([*first.encode(), 0, *sampled], first.digest(), len(sampled), 0, 0))
             # An earlier turn may be written with an id, and end with another tag than the last or with none.
             before = decode(later.encode()).removesuffix(decode(rest))
-            ending = decode([id_ for id_ in sampled[-3:] if id_ not in self.vocabulary.eos_ids])
+            ending = decode([id_ for id_ in sampled[-3:] if id_ not in self.vocabulary.eos_ids]).lstrip(
+                "\ufffd"
+            )
             if "80417" not in decode(rest) or not re.search(
                 f"{re.escape(ending)}\\s?({TAG.pattern})?$", before
             ):

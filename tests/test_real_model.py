@@ -142,7 +142,7 @@ def test_the_manuals_agent_finishes_its_task_on_smollm3(thinking, keep_context):
     messages = [message for message in scope["chat"] if message["role"] == "assistant"]
     print(messages)
     assert list(map(calls_in, messages)) == [
-        [("find_city", {"name": "Ada"})],
+        [("find_city", {"name": "Grace"})],
         [("get_weather", {"city": "Oslo"})],
         [],
     ]

@@ -135,6 +135,7 @@ class _Probe:
         head, after_answer = _split(self._turn([], content=TEXT), TEXT)
         thinking, gap, start = self._opening()
         answer_start = self._past_thinking(head, thinking)
+        gap = gap or " " * (answer_start == " ")  # as under SentencePiece, where a turn begins with a space
         answer_start = answer_start.lstrip() if start == start.lstrip() else answer_start.lstrip("\n")
         if not (start + answer_start).strip():
             raise _Unknown("nothing marks the start of a call")

@@ -51,6 +51,7 @@ TEMPLATES = {
         answer="{{ m.content }}<eos>",
     ),
     "a space before the tag": template(each(" <use>" + NAMED + "}</use>")),
+    "a space before an answer": template(TAGGED, answer=" {{ m.content }}<eos>"),
     "a name and JSON": template(each("[CALL]{{ name }}[WITH]" + JSON)),
     "a list with ids": template("[CALLS][" + each(NAMED + ', "id": "{{ c.id }}"}', ", ") + "]"),
     "numbered calls": template(each("<use>{{ name }}:{{ loop.index }}<with>" + JSON + "</use>")),
