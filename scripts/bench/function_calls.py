@@ -103,6 +103,7 @@ QUESTIONS: list[tuple[Any, str, list[list[Any]], dict[str, Any]]] = [
     (translate, 'Use the tool: in {language}, how do I say "{text}"?', [LANGUAGES[::-1], TEXTS], {}),
     (translate, 'Get me a French translation of "{text}"', [TEXTS], {"language": "French"}),
     (get_weather, "Forecast for {city} for a week, in Celsius?", [CITIES], {"days": 7}),
+    (search_files, "Search {folder} for the text {pattern}", [FOLDERS, PATTERNS[::-1]], {}),
 ]
 DEFAULTS = {"unit": "celsius", "days": 1, "percent": 100, "limit": None}
 
