@@ -118,8 +118,8 @@ class MessageParser:
         self.marks = {ids[tag]: mark for tag, mark in self._marks.of.items()}
         self._readers: dict[Format, TurnReader] = {}
 
-    def __call__(self, text: str, thought: str, prompt: Sequence[int]) -> Message:
-        """`thought` is that of `think_until`."""
+    def __call__(self, text: str, thought: str, prompt: Sequence[int], has_ended: bool) -> Message:
+        """`thought` is that of `think_until`. A row that `has_ended` was cut by no budget or stop string."""
         spec, marks = self._calls._spec, self._marks
         if thinking := spec.format.thinking:
             # Special tokens have no bytes, so those that `think_until` has passed may seem to begin the text.
@@ -134,6 +134,8 @@ class MessageParser:
             self._readers[format] = TurnReader(loosened(format), marks, spec.schemas, self._calls._runner)
         may_think = bool(spec.rules.thinking and format.thinking and format.thinking.prompt != "closes")
         turn = self._readers[format].read(text, may_think)
+        if has_ended:
+            turn = turn.as_finished()
 
         message: Message = {"role": "assistant"}
         thought, content = (turn.thought or thought).strip("\n"), turn.content

@@ -199,7 +199,8 @@ class Conversation:
                 reader = TurnReader(loosened(fitted), Marks(()), names, lambda _: any_arguments())
                 for text in texts:
                     with contextlib.suppress(ValueError):
-                        yield format, reader.read(text, may_think=True)
+                        turn = reader.read(text, may_think=True)
+                        yield from ((format, turn), (format, turn.as_finished()))
 
 
 def _are_calls(given: list[Message], read: list[Message], form: Arguments | None) -> bool:

@@ -18,6 +18,11 @@ class Turn(NamedTuple):
     thought: str
     content: str
     calls: list[dict[str, Any]]
+    is_thinking: bool = False  # The text ends before its thought does.
+
+    def as_finished(self) -> "Turn":
+        """If the model itself ends its turn inside a thought, that thought is its answer."""
+        return Turn("", self.thought.strip("\n"), []) if self.is_thinking else self
 
 
 class TurnReader:
@@ -47,7 +52,9 @@ class TurnReader:
         if thinking and may_think:
             is_open = thinking.prompt == "opens" or (thinking.prompt == "varies" and thinking.end in text)
             if is_open or text.startswith(thinking.start):
-                thought, _, text = text.removeprefix(thinking.start).partition(thinking.end)
+                thought, is_closed, text = text.removeprefix(thinking.start).partition(thinking.end)
+                if not is_closed:
+                    return Turn(thought, "", [], is_thinking=True)
                 text = text[_match(second_end(format), text, 0).end() :]
         text = text[_match(format.gap, text, 0).end() :]
         for content, at in self._texts_before_calls(text):

@@ -20,7 +20,7 @@ from jfsm.grammars.values.states import Overlap
 from jfsm.grammars.values.writer import Hole
 from jfsm.schema import Documents
 from jfsm.tools import parts
-from jfsm.tools.formats import CallForm, Format
+from jfsm.tools.formats import THINKING, CallForm, Format
 from jfsm.tools.notations import notation_of, quoting_of
 from jfsm.tools.tags import Marks, atoms, tags_in
 from jfsm.tools.writing import around_input
@@ -156,4 +156,7 @@ def _frame(format: Format, tokens: tuple[str, ...], rules: TurnRules) -> DFA:
         thought = text + say(thinking.end + second_end(format))
         start = say(parts.optional(thinking.start) if thinking.prompt == "varies" else thinking.start)
         turn = (thought if thinking.prompt == "opens" else (start + thought).optional()) + turn
+        # SmolLM3 may open a thought, answer in it and end. If that end is masked, it rambles on.
+        if thinking.prompt != "opens" and thinking.end == THINKING[0].end and not rules.must_call:
+            turn |= say(thinking.start) + text
     return to_dfa(turn)

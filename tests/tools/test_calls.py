@@ -45,7 +45,7 @@ def recited(text, calls, tags="special", **options):
     pieces = [text] if isinstance(text, str) else text
     ids = [id_ for piece in pieces for id_ in tokenizer_with(tags).encode(piece).ids]
     model = toys.reciting(vocabulary_with(tags), ids + [256] * (199 - len(ids)))
-    return jfsm.generate(model, calls, [0], max_tokens=200, **options)
+    return jfsm.generate(model, calls, [0], **{"max_tokens": 200} | options)
 
 
 def ping(host: str, count: int = 1):
@@ -202,6 +202,26 @@ def test_think_until_may_do_the_thinking(thought, tags):
     calls = jfsm.tool_calls([now], "qwen3", choice="required", thinking=False)
     message = recited(f"<think>{thought}</think>\n\n{NOW}", calls, tags, think_until="</think>").parse(calls)
     assert (message.get("reasoning_content", ""), calls_in(message)) == (thought, [("now", {})])
+
+
+@pytest.mark.parametrize("tags", ["special", "added", "spelled"])
+def test_a_model_may_answer_and_end_inside_its_thought(tags):
+    calls = jfsm.tool_calls([now], "qwen3")
+    out = recited("<think>\nIt rains.", calls, tags)
+    assert out.finish_reason == jfsm.Finish.END
+    assert out.parse(calls) == {"role": "assistant", "content": "It rains."}
+
+
+@pytest.mark.parametrize("cut", [{"stop_at": "!"}, {"max_tokens": 6, "close_in_budget": True}])
+def test_a_thought_that_is_cut_short_is_no_answer(cut):
+    calls = jfsm.tool_calls([now], "qwen3")
+    message = recited("<think>Well! It rains.", calls, **cut).parse(calls)
+    assert message == {"role": "assistant", "reasoning_content": "Well!", "content": ""}
+
+
+def test_a_thought_must_be_closed_before_a_required_call_and_in_harmony():
+    assert not jfsm.tool_calls([now], "qwen3", choice="required").accepts("<think>Hm.")
+    assert not jfsm.tool_calls([now], "gpt-oss").accepts("<|channel|>analysis<|message|>Hm.")
 
 
 def test_harmony_may_name_the_recipient_after_the_channel():

@@ -225,6 +225,14 @@ def test_a_chat_after_a_context_goes_on_from_the_sampled_tokens():
     )
 
 
+def test_a_chat_goes_on_after_an_answer_inside_a_thought():
+    params, options = model_for(DROPPING), {"keep_context": True, "max_tokens": 20}
+    first = jfsm.generate(params, jfsm.regex("<think>\nRain"), [coverage.QUESTION], **options)
+    chat = [coverage.QUESTION, {"role": "assistant", "content": "Rain"}, coverage.QUESTION]
+    second = jfsm.generate(params, jfsm.regex("a"), chat, context=first.context, **options)
+    assert held(second.context)[: len(held(first.context))] == held(first.context)
+
+
 def test_score_declares_the_tools_that_a_generation_was_told():
     params, out, _, _ = first_turn()
     calls = jfsm.tool_calls([weather], params, choice="weather", thinking=False)

@@ -211,14 +211,15 @@ class Generation:
         """
         if not isinstance(errors, str) or errors not in ("raise", "none"):
             raise Error(f"`errors` of `parse` must be 'raise' or 'none', not {errors!r}.")
+        finish_reason, closed = jax.device_get((self.finish_reason, self._closed))
         parser: Callable[..., Any]
         if isinstance(schema, ToolCalls):
             parser = MessageParser(schema, self._vocabulary)
             parts = [self._spell(thinking=False, marks=parser.marks), self.thinking, self._prompts()]
+            parts.append(finish_reason == Finish.END)
         else:
             parser, parts = parser_for(schema), [self.text]
         texts = [np.asarray(part, object) for part in parts]
-        finish_reason, closed = jax.device_get((self.finish_reason, self._closed))
         parsed = np.empty(texts[0].shape, object)
         for row in np.ndindex(parsed.shape):
             try:
