@@ -147,4 +147,5 @@ def test_the_manuals_agent_finishes_its_task_on_smollm3(thinking, keep_context):
         [],
     ]
     assert "rain" in messages[-1]["content"]
-    assert all(("reasoning_content" in message) == thinking for message in messages)
+    # The last turn may give its answer inside its thought, which then is the content.
+    assert all(("reasoning_content" in message) == thinking for message in messages[:-1])
