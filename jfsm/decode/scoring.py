@@ -1,8 +1,7 @@
 """`score` and `rank_choices`: the probabilities of known completions."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +9,28 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jfsm._errors import Error
-from jfsm._meshes import gathered
 from jfsm._programs import program
-from jfsm.decode.engine.replay import Completions, score_rows
-from jfsm.decode.engine.request import Request
+from jfsm.decode.engine.replay import score_rows
 from jfsm.decode.inputs.call import read_request
-from jfsm.decode.inputs.completions import fit_completions, read_generation, read_strings
-from jfsm.decode.inputs.constraints import Guide, fitted_to_prompts, read_guide
-from jfsm.decode.inputs.contexts import USUAL_TOKENS, read_given
-from jfsm.decode.inputs.healing import chosen_tokens, for_strings, healed, tokens_to_heal
-from jfsm.decode.inputs.options import Constraints, Options, Prompt, RankingOptions, ScoreOptions, public
-from jfsm.decode.inputs.remembered import as_sampled, had_context, stored_options, stored_sampler
+from jfsm.decode.inputs.completions import fit_completions, read_strings
+from jfsm.decode.inputs.constraints import Guide
+from jfsm.decode.inputs.contexts import read_given
+from jfsm.decode.inputs.healing import chosen_tokens, for_strings, healed
+from jfsm.decode.inputs.options import (
+    Constraints,
+    Mask,
+    Prompt,
+    RankingOptions,
+    ScoreOptions,
+    Written,
+    public,
+)
+from jfsm.decode.inputs.replaying import read_scoring
 from jfsm.decode.inputs.sharing import scoring_levels
-from jfsm.decode.model import AdaptedModel, Model, adapt
+from jfsm.decode.model import Model, adapt
 from jfsm.decode.results.generation import Generation
 from jfsm.decode.results.scores import Ranking, Scores
-from jfsm.decode.results.unpad import result_shape, unpad
+from jfsm.decode.results.unpad import unpad
 from jfsm.tokens import start_of_texts
 
 
@@ -34,19 +39,24 @@ def score(
     params: Model,
     fsm: Constraints,
     prompt: Prompt,
-    generation: Generation | str | Sequence[str] | Sequence[Sequence[str]],
+    generation: Generation | Written,
+    *,
+    completion_mask: Mask | None = None,
     **options: Unpack[ScoreOptions],
 ) -> Scores:
     """Scores completions in one forward pass, under the masks of `generate`. Differentiable in `params`.
 
     The other arguments are those of `generate`. A `Generation` is scored with the options that it was sampled
-    with, and an option given here replaces the stored one. For strings, the temperature is 1 by default.
+    with, and an option given here replaces the stored one. Strings and ids remember no options, and their
+    temperature is 1 by default.
 
     Args:
-        generation: A `Generation`, or strings: one for each prompt, or a list for each. A string takes the
-            tokenizer's own tokenisation, and one more position, which pays for ending. If its prompt is
-            healed, it is tokenised together with the prompt's last token.
-        max_tokens: By default that of a `Generation`. For strings it is 256, or the longest's length.
+        generation: A `Generation`, strings or token ids: one completion for each prompt, or a list for each.
+            A string takes the tokenizer's own tokenisation, and one more position, which pays for ending. If
+            its prompt is healed, it is tokenised together with the prompt's last token. Ids are read as they
+            stand, ragged or padded on the right, up to their first end-of-text id.
+        completion_mask: Which of the ids are real, if they are padded with another id than end-of-text.
+        max_tokens: By default that of a `Generation`. Otherwise it is 256, or the longest's length.
         context: Its tokens are read again, so that the gradient reaches them, and any weights will do.
 
     Example:
@@ -54,59 +64,14 @@ def score(
         >>> jnp.isfinite(scores.logprobs.sum(axis=-1)).tolist()
         [True, False]
     """
-    model, is_sampled = adapt(params), isinstance(generation, Generation)
-    read = _read_sampled if is_sampled else _read_texts
-    request, completions, shape, width = read(model, fsm, prompt, generation, dict(options))
+    model = adapt(params)
+    request, completions, shape, width = read_scoring(
+        model, fsm, prompt, generation, options, completion_mask
+    )
     levels = scoring_levels(model, request, *completions.tokens.shape)
     stepwise, top = model.forward is None and not levels, options.get("top_logprobs") or 0
-    scores = score_rows(
-        model, request, completions, levels, stepwise=stepwise, top=top, were_sampled=is_sampled
-    )
+    scores = score_rows(model, request, completions, levels, stepwise=stepwise, top=top)
     return _shaped(scores, shape=shape, length=width)
-
-
-class _Scoring(NamedTuple):
-    request: Request
-    completions: Completions
-    shape: tuple[int, ...]  # of the results, before the tokens' axis
-    width: int
-
-
-def _read_sampled(
-    model: AdaptedModel, fsm: Constraints, prompt: Any, generation: Any, asked: Options
-) -> _Scoring:
-    if generation.prompt_tokens is not None and prompt is generation.prompt_tokens:
-        # They are padded, and each of a prompt's samples has a copy.
-        first = np.s_[:, 0] if generation.lengths.ndim == 2 else ...
-        prompt, asked = prompt[first], {**asked, "prompt_mask": generation.prompt_mask[first]}
-    generation = jax.tree.map(gathered, dataclasses.replace(generation, context=None))
-    options, rows_agree = stored_options(generation, prompt, asked)
-    given = read_given(model, prompt, options, fsm, scores=True, may_be_empty=had_context(generation))
-    completions, copies = read_generation(generation, given, model.vocabulary)
-    given = as_sampled(
-        model, prompt, given._replace(prompts=given.prompts.requiring(rows_agree)), generation, options
-    )
-    given, completions = fit_completions(model, given, completions)
-    count, fsm = len(given.unread), fitted_to_prompts(fsm, given, model.vocabulary)
-    request = read_request(model, read_guide(fsm, count, model, options), given, options, may_sample=True)
-    request = request._replace(sampler=stored_sampler(request.sampler, generation, options))
-    return _Scoring(
-        request, completions, result_shape(count, given.single, copies), generation.tokens.shape[-1]
-    )
-
-
-def _read_texts(model: AdaptedModel, fsm: Constraints, prompt: Any, texts: Any, options: Options) -> _Scoring:
-    given, vocabulary = read_given(model, prompt, options, fsm, scores=True), model.vocabulary
-    count, fsm = len(given.unread), fitted_to_prompts(fsm, given, vocabulary)
-    guide, usual = read_guide(fsm, count, model, options), np.full(count, USUAL_TOKENS, np.int32)
-    given = given if "max_tokens" in options else given._replace(max_tokens=usual)
-    taken = for_strings(given, tokens_to_heal(given, guide, options), options.get("heal"), vocabulary)
-    completions, copies = read_strings(texts, given, taken, vocabulary)
-    width = completions.tokens.shape[1]
-    given = given if "max_tokens" in options else given._replace(max_tokens=usual.clip(width))
-    given, completions = fit_completions(model, healed(given, taken), completions)
-    request = read_request(model, guide, given, options, may_sample=True)
-    return _Scoring(request, completions, result_shape(count, given.single, copies), width)
 
 
 _shaped = program()(unpad)

@@ -162,7 +162,7 @@ def test_whole_options_are_ranked():
     [
         (lambda params: jfsm.score(params, None, ["a", "b"], ["x"]), "shape"),
         (lambda params: jfsm.score(params, None, ["a", "b"], [["x"], ["y", "z"]]), "equally long"),
-        (lambda params: jfsm.score(params, None, "a", [1, 2]), "Generation"),
+        (lambda params: jfsm.score(params, None, "a", ["x", [1, 2]]), "all strings or all token ids"),
         (
             lambda params: jfsm.score(
                 params, None, "a", jfsm.generate(random_bound(vocabulary_of("a")), None, [0], max_tokens=1)
@@ -209,9 +209,3 @@ def test_a_special_tokens_name_stands_for_it(heal):
     assert scores.lengths.tolist() == [len(ids) + 1, len(ids) + 2]
     assert (scores.logprobs.sum(axis=1) > -0.1).all()
     assert jfsm.rank_choices(params, ["hi<mark>yes", "hi"], "cc", heal=heal).probs[0] > 0.99
-
-
-def test_traced_ids_are_refused_in_place_of_a_generation():
-    params = random_bound(vocabulary_of("a"))
-    with pytest.raises(jfsm.Error, match="`generation` must be a Generation"):
-        jax.jit(lambda ids: jfsm.score(params, None, ids, ids))(np.zeros((1, 2), np.int32))

@@ -6,12 +6,14 @@ import os
 import warnings
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jfsm._errors import UnsupportedError
 from jfsm._tracing import arrays_for, is_traced
+from jfsm.decode.engine.measuring import Completions
 from jfsm.decode.inputs.constraints import Guide
 from jfsm.decode.inputs.contexts import Given
 from jfsm.decode.inputs.options import Options
@@ -22,6 +24,7 @@ from jfsm.tokens import (
     Start,
     Vocabulary,
     is_among,
+    spellings,
     token_sizes,
     would_join,
 )
@@ -64,6 +67,25 @@ def for_strings(given: Given, taken: Taken, heal: bool | None, vocabulary: Vocab
     if heal is not None or given.prompts.on_host:
         return taken
     return _only(taken, is_among(jnp.asarray(taken), spaces(vocabulary)))
+
+
+def for_ids(completions: Completions, taken: Taken, heal: bool | None, vocabulary: Vocabulary) -> Taken:
+    """Ids may come from a sampler that does not heal. So by default they must begin by spelling the token."""
+    if heal is not None or unless_none(taken) is None:
+        return taken
+    first, is_written = completions.tokens[:, 0], completions.lengths > 0
+    xp, spelled, owed = (
+        arrays_for((first, taken)),
+        spellings(vocabulary),
+        taken.repeat(len(first) // len(taken)),
+    )
+    spelled = jax.tree.map(xp.asarray, spelled)
+    sizes = xp.minimum(spelled.size[first], spelled.size[owed])
+    differs = (spelled.window(first) != spelled.window(owed)) & (
+        np.arange(spelled.longest)[None] < sizes[:, None]
+    )
+    spells = ((sizes > 0) & ~differs.any(axis=1)) | ~is_written
+    return _only(taken, spells.reshape(len(taken), -1).all(axis=1))
 
 
 def spaces(vocabulary: Vocabulary) -> tuple[int, ...]:

@@ -27,6 +27,9 @@ Chat: TypeAlias = Sequence[Mapping[str, object]]
 Ids: TypeAlias = Sequence[int] | Int[ArrayLike, "*batch width"]
 Encoded: TypeAlias = Mapping[str, Any]  # a tokenizer's output: "input_ids", and maybe "attention_mask"
 Prompt: TypeAlias = str | Chat | Ids | Encoded | Sequence[str | Chat] | Sequence[Ids] | Sequence[Encoded]
+# One completion for each prompt, or a list for each.
+Written: TypeAlias = str | Ids | Sequence[str | Ids] | Sequence[Sequence[str | Ids]]
+Mask: TypeAlias = Bool[ArrayLike, "*batch width"] | Ids | Sequence[Ids] | Sequence[Sequence[Ids]]
 Keys: TypeAlias = Key[Array, "*batch"] | UInt32[ArrayLike, "*batch words"]
 # One value for all the prompts, or one for each.
 Floats: TypeAlias = float | Sequence[float] | Float[ArrayLike, "*batch"]

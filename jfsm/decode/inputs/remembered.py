@@ -108,12 +108,10 @@ def stored_options(
     return {name: value for name, value in shared.items() if value is not None} | dict(given), agree
 
 
-def stored_sampler(sampler: Sampler, generation: Generation, options: Options) -> Sampler:
+def stored_sampler(generation: Generation, options: Options) -> dict[str, Any]:
     """Each row keeps its own temperature and filters, unless the call gives others."""
     each = _stored(generation).each
-    return sampler._replace(
-        **{x: on_host(each[x]).reshape(-1) for x in Sampler._fields if x in each and x not in options}
-    )
+    return {x: on_host(each[x]).reshape(-1) for x in Sampler._fields if x in each and x not in options}
 
 
 def had_context(generation: Generation) -> bool:

@@ -15,6 +15,7 @@ class Scores:
         logprobs: Under the distribution that `generate` samples. -inf for a token that it cannot give.
         model_logprobs: Under the raw model.
         allowed_mass: The probability that the raw model put on the allowed tokens.
+        entropy: Of the distribution that `logprobs` are under, in nats.
         lengths: The tokens in each row. For a string, the last one is its ending.
         top_tokens: With `top_logprobs=k`, as in a `Generation`.
         top_logprobs: Likewise.
@@ -23,6 +24,7 @@ class Scores:
     logprobs: Float[Array, "*batch width"]
     model_logprobs: Float[Array, "*batch width"]
     allowed_mass: Float[Array, "*batch width"]
+    entropy: Float[Array, "*batch width"]
     lengths: Int[Array, "*batch"]
     top_tokens: Int[Array, "*batch width k"] | None = None
     top_logprobs: Float[Array, "*batch width k"] | None = None

@@ -1,0 +1,229 @@
+"""The step over known tokens: the pick is given, and its probability is what is asked."""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jfsm._trees import for_rows, where_rows
+from jfsm.decode.engine.request import Request
+from jfsm.decode.engine.sampling import likeliest_few, log_weights
+from jfsm.decode.engine.step import Candidates, Cursor, Rules, mask_logits
+from jfsm.decode.model import read_logits
+from jfsm.decode.results.generation import RUNNING
+from jfsm.decode.results.scores import Scores
+
+ANY_END = -1  # stands for all the end-of-text ids together
+
+# A chunk has enough rows for an efficient product with the head, but is a small share of all the logits.
+_CHUNK_ROWS, _MIN_CHUNKS = 512, 16
+
+
+@jax.tree_util.register_static
+class Origin(enum.Enum):
+    """What the caller gave as completions."""
+
+    STRINGS = enum.auto()
+    # Sampled tokens passed the filters once, so they pass now, however the logits have moved.
+    GENERATION = enum.auto()
+    # These were sampled too. An end-of-text id that a row did not need is padding.
+    IDS = enum.auto()
+
+
+class Completions(NamedTuple):
+    """The rows of one prompt lie together."""
+
+    tokens: Int[Array | np.ndarray, "batch width"]
+    lengths: Int[Array | np.ndarray, "batch"]
+    origin: Origin = Origin.STRINGS
+
+
+class _Given(NamedTuple):
+    token: Int[Array, "*places"]
+    real: Bool[Array, "*places"]  # False past a row's end
+
+
+class _Figures(NamedTuple):
+    logprobs: Float[Array, "*places"]
+    model_logprobs: Float[Array, "*places"]
+    allowed_mass: Float[Array, "*places"]
+    entropy: Float[Array, "*places"]
+    top_tokens: Int[Array, "*places top"] | None
+    top_logprobs: Float[Array, "*places top"] | None
+
+
+# Gives the logits for a chunk of the completions' places, from its first place and a state of its own.
+Logits: TypeAlias = Callable[[PyTree, Int[Array, ""]], tuple[Array, PyTree]]
+
+
+def measure_hidden(
+    request: Request,
+    completions: Completions,
+    hidden: Float[Array, "batch _time features"],
+    head: Callable[[Array], Array],
+    top: int = 0,
+) -> Scores:
+    """The last places of `hidden` come before the completions' tokens. The head runs a chunk at a time."""
+    (rows, width), offset = completions.tokens.shape, hidden.shape[1] - completions.tokens.shape[1]
+    # Up to half as many rows as features, a chunk's logits are small beside the head that it has to read.
+    chunk_rows = min(_CHUNK_ROWS, max(rows * width // _MIN_CHUNKS, hidden.shape[2] // 2))
+    chunk = math.ceil(width / math.ceil(width / max(chunk_rows // rows, 1)))
+
+    def logits_at(_: None, first: Int[Array, ""]) -> tuple[Array, None]:
+        return head(lax.dynamic_slice_in_dim(hidden, offset + first, chunk, axis=1)), None
+
+    return measure(request, completions, logits_at, None, chunk, top)
+
+
+def measure(
+    request: Request, completions: Completions, logits_at: Logits, state: PyTree, chunk: int, top: int = 0
+) -> Scores:
+    request = lax.stop_gradient(request).for_batch()
+    rules, (rows, width) = request.rules, completions.tokens.shape
+    given, in_range = _given(rules, completions)
+    start, failed = rules.start(request.prompts, rows // len(request.unread))
+    firsts = np.minimum(np.arange(0, width, chunk), width - chunk)  # The last may overlap the one before.
+
+    def measure_chunk(carry: tuple[Cursor, PyTree], span: Int[Array, "2"]) -> tuple[tuple, tuple]:
+        """It stops where the next chunk begins."""
+        token, real = (lax.dynamic_slice_in_dim(array, span[0], chunk, axis=1) for array in given)
+        cursor, cursors = _walk(
+            rules, carry[0], _Given(token, real & (jnp.arange(chunk)[None] < span[1] - span[0]))
+        )
+        flat, own = jax.tree.map(lambda x: x.reshape(rows * chunk, *x.shape[2:]), (cursors, (token, real)))
+        logits, state = logits_at(carry[1], span[0])
+        figures = _figures(request, top, completions.origin, flat, logits.reshape(rows * chunk, -1), *own)
+        return (cursor, state), (figures, rules.finish(flat, jnp.zeros(rows * chunk, bool)) != RUNNING)
+
+    def skip_chunk(carry: tuple[Cursor, PyTree], span: Int[Array, "2"]) -> tuple[tuple, tuple]:
+        return carry, jax.tree.map(jnp.zeros_like, jax.eval_shape(measure_chunk, carry, span)[1])
+
+    @jax.checkpoint
+    def unless_all_ended(carry: tuple[Cursor, PyTree], span: Int[Array, "2"]) -> tuple[tuple, tuple]:
+        return lax.cond(span[0] < jnp.max(completions.lengths), measure_chunk, skip_chunk, carry, span)
+
+    _, chunks = lax.scan(unless_all_ended, (start, state), np.column_stack([firsts, [*firsts[1:], width]]))
+    which = firsts.searchsorted(np.arange(width), "right") - 1
+    places = which, slice(None), np.arange(width) - firsts[which]
+    figures, had_finished = jax.tree.map(
+        lambda x: x.reshape(-1, rows, chunk, *x.shape[2:])[places].swapaxes(0, 1), chunks
+    )
+    real = given.real
+    if completions.origin is Origin.IDS:
+        is_last = jnp.arange(1, width + 1)[None] == completions.lengths[:, None]
+        real &= ~(is_last & had_finished & in_range & rules.is_eos()[given.token] & ~failed[:, None])
+
+    def settled(figure: Array | None, impossible: float, past_end: float) -> Array | None:
+        if figure is None:
+            return None
+        is_bad, is_real = (
+            jnp.expand_dims(x, range(2, figure.ndim)) for x in (failed[:, None] | ~in_range, real)
+        )
+        return jnp.where(is_real, jnp.where(is_bad, impossible, figure), past_end)
+
+    fields: Any = map(settled, figures, (-np.inf, -np.inf, 0, 0, -1, -np.inf), (0, 0, 0, 0, rules.filler, 0))
+    lengths = real.sum(axis=1, dtype=jnp.int32)
+    return Scores(lengths=lengths, **dict(zip(_Figures._fields, fields, strict=True)))
+
+
+def cursors_along(request: Request, completions: Completions) -> Cursor:
+    """Where each row stands before each of its tokens. The leaves begin with `[batch, width]`."""
+    rules = request.for_batch().rules
+    start, _ = rules.start(request.prompts, len(completions.tokens) // len(request.unread))
+    return _walk(rules, start, _given(rules, completions)[0])[1]
+
+
+def sampled_log_weights(
+    request: Request, cursor: Cursor, logits: Float[Array, "n logits"], token: Int[Array, "n"]
+) -> Float[Array, "n vocab"]:
+    """The distribution that `generate` draws from, up to a constant. No filter drops a row's `token`."""
+    return _log_weights(request, request.for_batch().rules.candidates(cursor, logits), token)
+
+
+def _given(rules: Rules, completions: Completions) -> tuple[_Given, Bool[Array, "batch width"]]:
+    """Also which of the tokens are in the vocabulary."""
+    tokens = jnp.asarray(completions.tokens)
+    real = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None] < completions.lengths[:, None]
+    in_range = (tokens >= ANY_END) & (tokens < len(rules.vocabulary))
+    return _Given(jnp.where(real & in_range, tokens, 0), real), in_range
+
+
+def _walk(rules: Rules, start: Cursor, given: _Given) -> tuple[Cursor, Cursor]:
+    """The cursor after some places of each row, and the cursors before each of those."""
+
+    def advance(cursor: Cursor, own: _Given) -> tuple[Cursor, Cursor]:
+        token = jnp.where(own.token == ANY_END, rules.filler, own.token)
+        return rules.advance(cursor, token, own.real), cursor
+
+    end, cursors = lax.scan(advance, start, _Given(given.token.T, given.real.T))
+    return end, jax.tree.map(lambda x: x.swapaxes(0, 1), cursors)
+
+
+def _log_weights(
+    request: Request, candidates: Candidates, spared: Int[Array, "n"] | None
+) -> Float[Array, "n vocab"]:
+    masked = candidates.masked
+    if request.sampler.temperature is None:
+        return masked
+    peak = lax.stop_gradient(masked.max(axis=1))
+    peak = jnp.where(peak == -jnp.inf, 0.0, peak)
+    return log_weights(masked, peak, for_rows(request.sampler, len(masked)), spared)
+
+
+def _figures(
+    request: Request,
+    top: int,
+    origin: Origin,
+    cursor: Cursor,
+    logits: Float[Array, "n logits"],
+    token: Int[Array, "n"],
+    real: Bool[Array, "n"],
+) -> _Figures:
+    """The figures of `Scores` for one token in each row."""
+    rules = request.rules
+    logits = read_logits(logits, len(token), rules.vocabulary)
+    # Past its end a row's logits may be anything, and a NaN there would reach the gradient.
+    candidates = rules.candidates(cursor, where_rows(real, logits, jnp.zeros_like(logits)))
+    raw, known = candidates.raw, candidates.raw[:, : len(rules.vocabulary)]
+    weights = _log_weights(request, candidates, None if origin is Origin.STRINGS else token)
+    ends = token == ANY_END
+
+    def of_token(values: Float[Array, "n vocab"]) -> Float[Array, "n"]:
+        endings = _log_sum(values[:, np.array(rules.vocabulary.eos_ids, int)])
+        return jnp.where(ends, endings, values[jnp.arange(len(token)), token])
+
+    total, raw_total = _log_sum(weights), _log_sum(raw)
+    logprob, model_logprob = _log_ratio(of_token(weights), total), _log_ratio(of_token(known), raw_total)
+    # A row that has ended, or has no way to say so, pays nothing for ending. It can take no more tokens.
+    status = rules.status(cursor)
+    closed = status.stopped | status.ended
+    free = ends & (closed | (not rules.vocabulary.eos_ids))
+    logprob = jnp.where(~ends & (closed | (cursor.length >= rules.limit(len(token)))), -jnp.inf, logprob)
+    logprob = jnp.where(free, jnp.where(closed | status.matched, 0.0, -jnp.inf), logprob)
+    mass = jnp.exp(_log_ratio(_log_sum(mask_logits(known, candidates.allowed)), raw_total))
+    entropy = jnp.where(closed, 0.0, _entropy(weights, total))
+    return _Figures(
+        logprob, jnp.where(free, 0.0, model_logprob), mass, entropy, *likeliest_few(weights, total, top)
+    )
+
+
+def _entropy(weights: Float[Array, "n vocab"], total: Float[Array, "n"]) -> Float[Array, "n"]:
+    """An impossible token counts as a log-probability of 0, which adds nothing and keeps out NaN."""
+    logprobs = jnp.where(weights == -jnp.inf, 0.0, weights - total[:, None])
+    return -(jnp.exp(logprobs) * logprobs).sum(axis=1)
+
+
+def _log_sum(values: Float[Array, "n k"]) -> Float[Array, "n"]:
+    """`logsumexp`, with a gradient of 0 instead of NaN where all the values are -inf."""
+    empty = (values == -jnp.inf).all(axis=1)
+    return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(jnp.where(empty[:, None], 0.0, values), axis=1))
+
+
+def _log_ratio(part: Float[Array, "n"], whole: Float[Array, "n"]) -> Float[Array, "n"]:
+    return jnp.where(part == -jnp.inf, -jnp.inf, part - whole)
