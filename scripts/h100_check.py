@@ -1,7 +1,8 @@
 """Compiles `generate` and `score` at real shapes for H100s, and reports what the compiler made of them.
 
 It needs the `cuda` extra, but no GPU. Nothing is run. It exits with 1 if a step is not one CUDA graph, lacks
-the attention kernel, has a branch or an inner loop, or copies or gathers the cache or a weight.
+the attention kernel, has a branch or an inner loop, or copies or gathers the cache or a weight, or if
+training does not fit the share of one card that JAX takes by default.
 """
 
 import os
@@ -18,7 +19,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from flax import nnx
 from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 import jfsm
 from bench import h100, subjects
@@ -27,6 +31,7 @@ from bench.thunks import launches
 from jfsm.models.decoder import Decoder
 from jfsm.models.families import read_config
 from jfsm.models.modules import plain
+from jfsm.models.origin import Origin
 from jfsm.models.weights import weight_shapes
 
 SAMPLERS = {
@@ -138,9 +143,10 @@ def model(options: argparse.Namespace, layers: int, mesh: Mesh | None = None) ->
         "max_position_embeddings": 1 << 15,
         "vocab_size": options.vocabulary,
     }
-    config = read_config(SHAPES[options.shape] | changes)
+    fields = SHAPES[options.shape] | changes
+    config = read_config(fields)
     weights = weight_shapes(config, jnp.bfloat16, mesh, quantized=options.int8)
-    return Decoder(config, weights, subjects.made_up(config.vocab_size))
+    return Decoder(config, weights, subjects.made_up(config.vocab_size), Origin(options.shape, fields))
 
 
 def changed(options: argparse.Namespace, **changes: Any) -> argparse.Namespace:
@@ -255,8 +261,70 @@ def meshes(options: argparse.Namespace) -> list[str]:
     return faults
 
 
+def training(options: argparse.Namespace) -> list[str]:
+    """With all of the model's layers, since what a gradient keeps of each is what fills the card."""
+    params, key = model(options, SHAPES[options.shape]["num_hidden_layers"]), jax.random.key(0)
+    graph, adapters, _ = nnx.split(jfsm.lora.add(params, key=key), nnx.LoRAParam, ...)
+    table, optimizer = jfsm.compile(CONSTRAINTS[options.constraint](), params), optax.adam(1e-5)
+
+    def policy(adapters: nnx.State, params: Decoder) -> Decoder:
+        """The frozen weights are an argument only once, or the compiler would count them twice."""
+        return nnx.merge(graph, adapters, nnx.state(params))
+
+    def grpo(
+        adapters: nnx.State,
+        params: Decoder,
+        state: optax.OptState,
+        table: Any,
+        prompts: Int[Array, "prompts time"],
+        key: PRNGKeyArray,
+    ) -> tuple[nnx.State, optax.OptState]:
+        rollouts = jfsm.generate(
+            policy(adapters, params), table, prompts, key=key, num_samples=8, max_tokens=options.max_tokens
+        )
+        reference = jfsm.score(params, table, prompts, rollouts).logprobs
+        rewards = rollouts.matched - rollouts.lengths / options.max_tokens
+        advantages = jax.nn.standardize(rewards, axis=1)[..., None]
+        written = jnp.arange(options.max_tokens)[None, None] < rollouts.lengths[..., None]
+
+        def loss(adapters: nnx.State) -> Float[Array, ""]:
+            logprobs = jfsm.score(policy(adapters, params), table, prompts, rollouts).logprobs
+            ratio, gap = jnp.exp(logprobs - rollouts.logprobs), reference - logprobs
+            gain = jnp.minimum(ratio * advantages, ratio.clip(0.8, 1.2) * advantages)
+            return (0.04 * (jnp.exp(gap) - gap - 1) - gain).mean(where=written)
+
+        updates, state = optimizer.update(jax.grad(loss)(adapters), state)
+        return optax.apply_updates(adapters, updates), state
+
+    def of_rows(adapters: nnx.State, params: Decoder, tokens: Int[Array, "rows time"]) -> Float[Array, ""]:
+        return jnp.square(policy(adapters, params).forward_hidden(tokens, tokens > 0)).mean()
+
+    state, prompts = jax.eval_shape(optimizer.init, adapters), jnp.zeros((4, 2048), jnp.int32)
+    programs = {
+        f"A GRPO step, 8 samples of {options.max_tokens} tokens after each of 4 prompts of 2,048": (
+            grpo,
+            (state, table, prompts, key),
+        ),
+        "The gradient of `forward_hidden` on 8 rows of 4,096 tokens": (
+            jax.grad(of_rows),
+            (jnp.zeros((8, 4096), jnp.int32),),
+        ),
+    }
+    print(f"LoRA of rank 8 on every matrix of all {len(params.layers)} layers.")
+    print(f"By default, JAX takes {h100.MEMORY:.1f} GB of the card.")
+    faults = []
+    for name, (function, others) in programs.items():
+        found = h100.compiled(h100.lower(function, adapters, params, *others))
+        print(
+            f"{name}: {found.memory:.2f} GB\n  {found.arguments:.2f} of arguments + {found.results:.2f} of "
+            f"results + {found.temporaries:.2f} of temporaries - {found.aliased:.2f} aliased"
+        )
+        faults += [f"{name} does not fit"] * (found.memory > h100.MEMORY)
+    return faults
+
+
 def main() -> int:
-    sections = {each.__name__: each for each in (steps, samples, experts, meshes, long_prompts)}
+    sections = {each.__name__: each for each in (steps, samples, experts, meshes, long_prompts, training)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)} (all)")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64])

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jfsm.decode.inputs import tuning
 
+MEMORY = 0.75 * 78 * 2**30 / 1e9  # GB. Of the card's usable 78 GiB, JAX takes this share by default.
 _CARD = """
 gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -35,7 +36,13 @@ class Compiled(NamedTuple):
     thunks: str
     temporaries: float  # GB on each card
     results: float
+    arguments: float
+    aliased: float  # results that take the place of arguments
     log: str
+
+    @property
+    def memory(self) -> float:
+        return self.arguments + self.results + self.temporaries - self.aliased
 
 
 @functools.cache
@@ -83,5 +90,6 @@ def compiled(lowered: jax.stages.Lowered, flags: dict[str, str] | None = None) -
         warnings = log.read()
         (thunks,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
         memory = program.memory_analysis()
-        sizes = memory.temp_size_in_bytes / 1e9, memory.output_size_in_bytes / 1e9
+        kinds = "temp", "output", "argument", "alias"
+        sizes = (getattr(memory, f"{kind}_size_in_bytes") / 1e9 for kind in kinds)
         return Compiled(program.as_text(), thunks.read_text(), *sizes, warnings)

@@ -1,6 +1,7 @@
 """One layer of a decoder: attention or a recurrence, then an MLP, each added to the residual stream."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,9 @@ from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, recur
 from jfsm.models.layers.rotation import Rotation, rotate
 from jfsm.models.sharding import gathers_weights, hint, whole_heads, with_split_gradients
 from jfsm.models.weights import Layer, operand_dtype
+
+_MOST_KEPT_BYTES = 8 << 30  # of a pass's activations, on each device
+_KEPT_STREAMS = 4  # Beside the MLP's hidden values, a layer keeps about so many float32 copies of the stream.
 
 
 class LayerInputs(NamedTuple):
@@ -49,11 +53,20 @@ def apply_layer(
     """
     run = functools.partial(_apply_layer, config, block, tentative=tentative)
     layer = with_split_gradients(layer)
-    if not gathers_weights(x):
-        return run(layer, x, given)
-    # A gradient gathers the weights again, or every device would end up with the whole model. The barrier
-    # makes it finish the weights' gradient in its turn, where XLA would put that off and keep its inputs.
-    return jax.checkpoint(run)(*lax.optimization_barrier((layer, x)), given)
+    if gathers_weights(x):
+        # A gradient gathers the weights again, or every device would end up with the whole model. The barrier
+        # makes it finish the weights' gradient in its turn, where XLA would put that off and keep its inputs.
+        return jax.checkpoint(run)(*lax.optimization_barrier((layer, x)), given)
+    return (jax.checkpoint(run) if _is_too_much_to_keep(config, x) else run)(layer, x, given)
+
+
+def _is_too_much_to_keep(config: Config, x: Float[Array, "batch time width"]) -> bool:
+    """Whether a gradient is to keep only each layer's inputs, at the cost of running the layer again."""
+    per_token = sum(hidden_bytes(config, block) + 4 * _KEPT_STREAMS * config.width for block in config.layers)
+    mesh = jax.sharding.get_abstract_mesh()
+    # In a caller's `shard_map`, the rows are already those of one device.
+    devices = math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    return len(x) * x.shape[1] * per_token > _MOST_KEPT_BYTES * devices
 
 
 def _apply_layer(
