@@ -1,7 +1,7 @@
-"""`score` and `rank_choices`: the probabilities of known completions."""
+"""`score`, `score_turns` and `rank_choices`: the probabilities of known completions."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jfsm._errors import Error
 from jfsm._programs import program
+from jfsm.decode.engine.episodes import Episodes, score_episodes
 from jfsm.decode.engine.replay import score_rows
 from jfsm.decode.inputs.call import read_request
 from jfsm.decode.inputs.completions import fit_completions, read_strings
@@ -18,20 +19,25 @@ from jfsm.decode.inputs.contexts import read_given
 from jfsm.decode.inputs.healing import chosen_tokens, for_strings, healed
 from jfsm.decode.inputs.options import (
     Constraints,
+    Integers,
     Mask,
     Prompt,
     RankingOptions,
     ScoreOptions,
+    TurnOptions,
     Written,
     public,
 )
+from jfsm.decode.inputs.packing import pack
 from jfsm.decode.inputs.replaying import read_scoring
 from jfsm.decode.inputs.sharing import scoring_levels
 from jfsm.decode.model import Model, adapt
 from jfsm.decode.results.generation import Generation
-from jfsm.decode.results.scores import Ranking, Scores
+from jfsm.decode.results.scores import Ranking, Scores, TurnScores
 from jfsm.decode.results.unpad import unpad
-from jfsm.tokens import start_of_texts
+from jfsm.tokens import have_same_tokens, start_of_texts
+
+Turn: TypeAlias = tuple[Constraints, Prompt | None, Generation]
 
 
 @public()
@@ -75,6 +81,67 @@ def score(
 
 
 _shaped = program()(unpad)
+
+
+@public(refuses="each turn is scored with the options that it was sampled with.")
+def score_turns(
+    params: Model,
+    turns: Sequence[Turn] | Sequence[Sequence[Turn]] | Episodes,
+    *,
+    num_turns: Integers | Sequence[Integers] | None = None,
+    **options: Unpack[TurnOptions],
+) -> TurnScores:
+    """Scores whole conversations, each turn under its own constraint and options. Differentiable in `params`.
+
+    Turns that extend the tokens before them share one pass. A turn whose history was rewritten, as by a
+    template that drops earlier thinking, is read in a pass of its own. An option that is given here replaces
+    that of every turn.
+
+    Args:
+        params: The model.
+        turns: One episode, as a list of `(fsm, prompt, generation)`, or a list of episodes, or what
+            `pack_turns` has made of either. A prompt of None stands for the generation's own. If the
+            generations are batches, each row is an episode.
+        num_turns: For each row of such batches, how many of the turns count.
+
+    Example:
+        >>> year, age = jfsm.regex("[0-9]{4}"), jfsm.regex("[0-9]{2}")
+        >>> first = jfsm.generate(params, year, "Born in", keep_context=True)
+        >>> second = jfsm.generate(params, age, ", died aged", context=first.context)
+        >>> scores = jfsm.score_turns(params, [(year, "Born in", first), (age, ", died aged", second)])
+        >>> bool(scores.mask.sum() == first.lengths + second.lengths)
+        True
+    """
+    model = adapt(params)
+    if not isinstance(turns, Episodes):
+        return score_episodes(model, pack(model, turns, num_turns, options))
+    if options or num_turns is not None:
+        raise Error(f"These episodes are packed. Give `{min(options, default='num_turns')}` to `pack_turns`.")
+    if not have_same_tokens(turns._vocabulary, model.vocabulary) or turns._members != model.kind.members:
+        raise Error("These episodes were packed for another kind of model. Give `pack_turns` this one.")
+    return score_episodes(model, turns)
+
+
+@public(refuses="each turn is scored with the options that it was sampled with.")
+def pack_turns(
+    params: Model,
+    turns: Sequence[Turn] | Sequence[Sequence[Turn]],
+    *,
+    num_turns: Integers | Sequence[Integers] | None = None,
+    **options: Unpack[TurnOptions],
+) -> Episodes:
+    """Reads the arguments of `score_turns` into arrays, which a jitted training step can take.
+
+    Their shapes are rounded up, so batches whose turns differ in number and length share a few programs. The
+    weights of `params` are not used.
+
+    Example:
+        >>> year = jfsm.regex("[0-9]{4}")
+        >>> episodes = jfsm.pack_turns(params, [[(year, "Born in", jfsm.generate(params, year, "Born in"))]])
+        >>> jax.jit(jfsm.score_turns)(params, episodes).logprobs.shape == episodes.mask.shape
+        True
+    """
+    return pack(adapt(params), turns, num_turns, options)
 
 
 @public()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Integer, Shaped
 
 from jfsm._errors import Error
-from jfsm._tracing import is_traced
+from jfsm._tracing import arrays_for, is_traced, on_host
 from jfsm.tokens import file_format
 from jfsm.tokens.frames import Frames, Room, Stack, empty_stack
 from jfsm.tokens.host_table import DEAD, ENDED, NO_ITEM, START, HostTable
@@ -271,6 +271,22 @@ def with_equal_states(tables: Sequence[TokenFSM]) -> list[TokenFSM]:
 def stacked_rows(table: TokenFSM) -> int | None:
     """How many rows have a constraint of their own, or None if one serves any batch."""
     return table._rows
+
+
+def stack_identity(table: TokenFSM) -> Hashable:
+    """The same for tables that were picked from one stack, for as long as they live."""
+    return tuple(map(id, jax.tree.leaves(table._layout)))
+
+
+def joined_rows(tables: Sequence[TokenFSM], counts: Sequence[int]) -> TokenFSM:
+    """So many rows of each of these tables, which have one `stack_identity`."""
+    if tables[0]._start is None:
+        return tables[0]
+    starts = on_host([table._start for table in tables])
+    xp = arrays_for(starts)
+    return dataclasses.replace(
+        tables[0], _start=jnp.asarray(xp.concatenate([*map(xp.broadcast_to, starts, counts)]))
+    )
 
 
 def fewest_tokens(table: TokenFSM) -> Int[np.ndarray, "*rows"]:

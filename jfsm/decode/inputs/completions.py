@@ -83,7 +83,7 @@ def _padded(rows: Any, name: str) -> tuple[Shaped[Any, "*batch width"], Bool[np.
         if len({array.shape[:-1] for array, _ in parts}) > 1:
             raise Error(f"`{name}` must have the same number of completions for each prompt.")
         width = max(array.shape[-1] for array, _ in parts)
-        arrays, given = zip(*([_widened(x, width) for x in part] for part in parts), strict=True)
+        arrays, given = zip(*([widened(x, width) for x in part] for part in parts), strict=True)
         return arrays_for(arrays).stack(arrays), np.stack(given)
     array = arrays_for(rows).asarray(list(rows) if _is_list(rows) else rows)
     if not array.ndim or not (array.dtype.kind in "biuf" and math.prod(array.shape[:-1])):
@@ -97,7 +97,7 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
 
 
-def _widened(rows: Shaped[Any, "*batch given"], width: int) -> Shaped[Any, "*batch width"]:
+def widened(rows: Shaped[Any, "*batch given"], width: int) -> Shaped[Any, "*batch width"]:
     return arrays_for(rows).pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, width - rows.shape[-1])])
 
 
@@ -175,7 +175,7 @@ def fit_completions(model: AdaptedModel, given: Given, completions: Completions)
             return given._replace(prompts=prompts.requiring(fits)), completions
     prompts, width = fit_shapes(model, prompts, tokens.shape[1], _MIN_WIDTH)
     if isinstance(tokens, np.ndarray):
-        tokens = _widened(tokens, width)
+        tokens = widened(tokens, width)
     return given._replace(prompts=prompts), completions._replace(tokens=tokens)
 
 

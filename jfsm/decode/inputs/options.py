@@ -68,6 +68,14 @@ class ScoreOptions(ParticleOptions, total=False):
     top_logprobs: int | None
 
 
+class TurnOptions(TypedDict, total=False):
+    temperature: Float[ArrayLike, ""] | None
+    top_k: Int[ArrayLike, ""] | None
+    top_p: Float[ArrayLike, ""] | None
+    min_p: Float[ArrayLike, ""] | None
+    processors: Sequence[Processor] | None
+
+
 class GenerateOptions(ScoreOptions, total=False):
     key: Keys | None
     num_samples: int | None

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jfsm._errors import Error, LimitError
 from jfsm._programs import program
@@ -116,6 +116,11 @@ def stored_sampler(generation: Generation, options: Options) -> dict[str, Any]:
 
 def had_context(generation: Generation) -> bool:
     return _stored(generation).each["context_lengths"] is not None
+
+
+def chat_digests(generation: Generation) -> Int[Array | np.ndarray, "*batch"]:
+    """Of the messages that each row was sampled after, or 0 if its prompt was no chat."""
+    return _stored(generation).each["chat"]
 
 
 def _stored(generation: Generation) -> SampledWith:

@@ -1,9 +1,9 @@
-"""What `score` and `rank_choices` return."""
+"""What `score`, `score_turns` and `rank_choices` return."""
 
 import dataclasses
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +28,35 @@ class Scores:
     lengths: Int[Array, "*batch"]
     top_tokens: Int[Array, "*batch width k"] | None = None
     top_logprobs: Float[Array, "*batch width k"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TurnScores:
+    """Figures for each token of some conversations, as a pytree. All are 0 where `mask` is False.
+
+    Attributes:
+        tokens: Each conversation as the model read it, padded on the right. Where a turn's prompt does not
+            begin with the tokens before it, the whole of that prompt follows them.
+        mask: Which of the tokens the model wrote.
+        turn: The index of the turn in which it wrote each, and -1 for the others.
+        lengths: The tokens in each row.
+        logprobs: As in `Scores`, under the constraint and the options of the token's own turn.
+        model_logprobs: Likewise.
+        allowed_mass: Likewise.
+        entropy: Likewise.
+        sampled_logprobs: The turns' `Generation.logprobs`, for an importance ratio.
+    """
+
+    tokens: Int[Array, "*batch width"]
+    mask: Bool[Array, "*batch width"]
+    turn: Int[Array, "*batch width"]
+    lengths: Int[Array, "*batch"]
+    logprobs: Float[Array, "*batch width"]
+    model_logprobs: Float[Array, "*batch width"]
+    allowed_mass: Float[Array, "*batch width"]
+    entropy: Float[Array, "*batch width"]
+    sampled_logprobs: Float[Array, "*batch width"]
 
 
 @jax.tree_util.register_dataclass
