@@ -15,8 +15,9 @@ TOPICS = {
     "Constraints": "regex literal choice substring special until from_interegular json_schema schema_text "
     "from_gbnf from_lark tool_calls Automaton Grammar",
     "Tables": "compile stack from_token_sequences TokenFSM Vocabulary",
-    "Decoding": "generate stream generate_batches prefill score rank_choices beam_search smc",
-    "Results": "Generation Finish Stream Context Scores Ranking",
+    "Decoding": "generate stream generate_batches prefill score score_turns pack_turns rank_choices "
+    " beam_search smc",
+    "Results": "Generation Finish Stream Context Scores TurnScores Episodes Ranking",
     "Processors": " ".join(f"processors.{name}" for name in jfsm.processors.__all__),
     "Models": "load save bind check_model Model",
     "Adapters": " ".join(f"lora.{name}" for name in jfsm.lora.__all__),
