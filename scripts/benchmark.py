@@ -47,6 +47,7 @@ SECTIONS = [
     "boundaries",
     "optional_fields",
     "function_calls",
+    "rollouts",
     *NEEDS,
 ]
 

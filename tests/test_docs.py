@@ -87,7 +87,7 @@ def _reader(request, monkeypatch, tmp_path):
     [
         case(page, downloads="jfsm.load(" in code)
         for page in PAGES
-        if (code := "".join(blocks(page, "python")))
+        if (code := "".join(blocks(page, "python"))) and page.stem != "tunix"  # tests/tunix runs that one.
     ],
 )
 @pytest.mark.slow

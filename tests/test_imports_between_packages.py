@@ -21,6 +21,7 @@ BELOW = {
     "models": {"tokens", "processors"},
     "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
     "_harness": {"decode"},
+    "tunix": {"tokens", "models", "decode"},
 }
 DECODE_STAGES = [
     "model",
@@ -31,7 +32,8 @@ DECODE_STAGES = [
     "search",
     "inputs",
 ]  # each imports only earlier ones
-# Those of NamedTuple, and of the parsers of patterns and of Lark grammars, which have no public form.
+# Those of NamedTuple, of the parsers of patterns and of Lark grammars, and of tunix's engine, which have no
+# public form.
 NOT_OURS = {
     "_asdict",
     "_fields",
@@ -42,6 +44,10 @@ NOT_OURS = {
     "_constants",
     "_combine_flags",
     "_parse_grammar",
+    "_anchor_policy_state",
+    "_default_memory_kind",
+    "_get_mesh_and_logical_axis_rules_cm",
+    "_weight_placement",
 }
 
 SOURCES = {
