@@ -1,8 +1,8 @@
 """Runs a pass of a tunix model with its products in the order that suits a CPU. The results are the same.
 
 As tunix writes them, XLA's CPU kernels transpose all the keys, values and attention scores in every layer,
-and repack a tied head in every step. Here the cache is kept transposed, and the traced pass is replayed with
-each product that takes a transposed array turned round.
+and some weights in every step. Here the cache is kept transposed, and the traced pass is replayed with the
+operands of those products in another order.
 """
 
 from collections.abc import Callable, Sequence
@@ -82,17 +82,16 @@ def _apply(equation: Any, inputs: list[Any]) -> Any:
 def _turned(params: dict[str, Any], left: Any, right: Any) -> Array | None:
     """None if the product is best as it stands."""
     summed, batch = params["dimension_numbers"]
+    precision = params["precision"], params["preferred_element_type"]
     if batch[0] and isinstance(left, _Transposed) and not isinstance(right, _Transposed):
         # With the cache on the right, the slots stay the scores' last axis.
-        product = lax.dot_general(
-            right,
-            _plain(left),
-            (summed[::-1], batch[::-1]),
-            params["precision"],
-            params["preferred_element_type"],
-        )
+        product = lax.dot_general(right, _plain(left), (summed[::-1], batch[::-1]), *precision)
         first, last = len(batch[0]), right.ndim - len(summed[1])
         return product.transpose(*range(first), *range(last, product.ndim), *range(first, last))
+    if not batch[0] and list(summed[1]) != sorted(summed[1]):
+        # Summed in any other order than its own, a weight is transposed first.
+        in_order: Any = tuple(zip(*sorted(zip(*summed, strict=True), key=lambda pair: pair[1]), strict=True))
+        return lax.dot_general(_plain(left), _plain(right), (in_order, batch), *precision)
     is_head = (
         isinstance(right, _Transposed) and right.order == (1, 0) and summed == ((2,), (0,)) and not batch[0]
     )
