@@ -78,7 +78,7 @@ def page() -> str:
         "# API reference",
         "Made from the docstrings by `scripts/api_reference.py`. The examples start with `jax`, `jnp`,\n"
         "`np` and `jfsm` imported, and with `params` from `jfsm.load`.\n"
-        "`JfsmLM` has [its own page](lm-eval.md).",
+        "[`JfsmLM`](lm-eval.md) and [`jfsm.tunix`](tunix.md) have their own pages.",
         "\n".join(
             f"- {topic}: " + ", ".join(f"[`{n}`](#jfsm{n.lower().replace('.', '')})" for n in names.split())
             for topic, names in TOPICS.items()

@@ -31,6 +31,7 @@ SECTIONS = [
     "experts",
     "searches",
     "evals",
+    "scoring",
     "harness",
     "compiling",
     "sampling",

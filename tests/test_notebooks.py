@@ -3,11 +3,16 @@
 import pathlib
 from typing import NamedTuple
 
+import jax
 import nbclient
 import nbformat
 import pytest
 
+import jfsm
+from jfsm.models.loading import random_model
+
 NOTEBOOKS = pathlib.Path(__file__).parent.parent / "notebooks"
+TINY_CHAT_MODEL = "tiny-chat-model"  # The test saves it: random weights, with SmolLM2's tokenizer.
 
 
 class Case(NamedTuple):
@@ -62,6 +67,17 @@ CASES = {
             "np.any(reloaded.layers[0].up.lora.up_proj.b[...])",
         ],
     ),
+    "train_agent": Case(
+        {"MODEL": TINY_CHAT_MODEL, "STEPS": 2, "QUESTIONS": 1, "GROUP": 4, "TURNS": 2},
+        [
+            "max(history['drift']) < 1e-4",
+            "episodes.turn.max() == 1",
+            "'«[' in text",
+            "any(np.any(layer.up.lora.up_proj.b[...]) for layer in nnx.merge(graph, adapter, frozen).layers)",
+        ],
+        hub=True,
+        optimise=False,
+    ),
 }
 
 
@@ -75,8 +91,13 @@ def read(name):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.hub] if case.hub else []) for name, case in CASES.items()]
 )
-def test_a_notebook_runs_and_its_claims_hold(name, tmp_path):
+def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, request):
     notebook, case = read(name), CASES[name]
+    if TINY_CHAT_MODEL in case.parameters.values():
+        vocabulary = request.getfixturevalue("smollm").vocabulary
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        fields = {"model_type": "llama", "vocab_size": len(vocabulary), **sizes}
+        jfsm.save(random_model(fields, vocabulary, jax.random.key(0)), tmp_path / TINY_CHAT_MODEL)
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     for parameter, value in case.parameters.items():
         cell.source += f"\nassert {parameter!r} in globals()\n{parameter} = {value!r}"

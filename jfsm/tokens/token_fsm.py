@@ -273,6 +273,11 @@ def stacked_rows(table: TokenFSM) -> int | None:
     return table._rows
 
 
+def is_from_stack(table: TokenFSM) -> bool:
+    """Whether it is a stack, or was picked from one."""
+    return table._start is not None
+
+
 def stack_identity(table: TokenFSM) -> Hashable:
     """The same for tables that were picked from one stack, for as long as they live."""
     return tuple(map(id, jax.tree.leaves(table._layout)))

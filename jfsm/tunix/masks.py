@@ -17,7 +17,7 @@ from jfsm._sizes import round_up
 from jfsm.decode import Model
 from jfsm.decode.engine.measuring import (
     Completions,
-    Origin,
+    GivenAs,
     cursors_along,
     measure_hidden,
     sampled_log_weights,
@@ -50,7 +50,7 @@ def read_masks(
     request = read_call(model, fsm, prompts, {**options, "key": jax.random.key(0)}, resumes=False).request
     request = request._replace(prompts=request.prompts.trimmed().widened(round_up(width)), keys=None)
     lengths = (completions != PAD_ID).sum(axis=1, dtype=np.int32)
-    return Masks(request, Completions(completions.clip(0).astype(np.int32), lengths, Origin.GENERATION))
+    return Masks(request, Completions(completions.clip(0).astype(np.int32), lengths, GivenAs.GENERATION))
 
 
 @program(large=True)

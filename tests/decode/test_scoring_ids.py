@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
+import transformers
 
 import jfsm
 from tests.decode.toys import TEXT, TOKENIZER, Wrapped, constant, tiny_llama, vocabulary_of
@@ -40,7 +41,13 @@ def test_ids_in_every_form_score_as_their_generation(out):
 
     expected, padded = jfsm.score(params, table, PROMPTS, out), np.where(mask, out.tokens, -100)
     np.testing.assert_allclose(expected.logprobs, out.logprobs, atol=1e-4)
-    for scores in score(out.tokens), score(ragged), score(padded, mask), jax.jit(score)(padded, mask):
+    for scores in (
+        score(out.tokens),
+        score(ragged),
+        score(padded, mask),
+        jax.jit(score)(padded, mask),
+        score(out.tokens, mask | True),
+    ):
         for name in FIELDS:
             np.testing.assert_allclose(getattr(scores, name), getattr(expected, name), atol=1e-4)
 
@@ -62,6 +69,13 @@ def test_ids_are_healed_only_where_they_spell_the_prompts_end(wrap):
     # Healed, the first token is " ", " a" or " b". Otherwise it is "a" or "b".
     expected = [[1 / 3, 1], [1 / 3, 1 / 2], [1 / 2, 1]]
     np.testing.assert_allclose(np.exp(score(np.array([[2, 6], [1, 5], [4, 6]]))), expected, atol=1e-6)
+
+
+def test_ids_of_a_type_that_cannot_hold_the_vocabularys_size():
+    params, rows = constant(TEXT, np.zeros(len(TEXT))), [np.array([255], np.uint64), [7]]
+    score = functools.partial(jfsm.score, params, None, [0])
+    for scores in score(rows), jax.jit(score)(np.array([[255], [7]], np.uint8)):
+        np.testing.assert_allclose(scores.logprobs, np.full((2, 1), -np.log(len(TEXT))), atol=1e-5)
 
 
 def test_entropy_is_that_of_the_sampled_distribution():
@@ -125,6 +139,11 @@ def test_the_entropys_gradient_is_that_of_a_plain_softmax():
         ([[1], "b"], None, "rows of numbers"),
         ([1, 2], None, "one completion for each prompt"),
         ([[[1]], [[2], [3]]], None, "same number of completions"),
+        (
+            transformers.BatchEncoding({"input_ids": [[1], [2]], "attention_mask": [[1], [1]]}),
+            None,
+            "'input_ids'",
+        ),
         (["a", "b"], [[1], [1]], "goes with completions that are token ids"),
     ],
 )

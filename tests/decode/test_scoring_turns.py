@@ -173,6 +173,18 @@ def test_batches_of_other_sizes_share_a_program(in_step):
     assert shapes([3, 3, 3, 3, 3, 3, 3, 3, 3]) == shapes([3, 3, 3, 2, 1, 2, 1, 2, 3])
 
 
+def test_tables_share_a_request_and_the_order_of_episodes_is_nothing_to_the_program(episodes):
+    params, (plain, penalised) = chat_model(), (episodes[2][1], episodes[2][0])
+    compiled = [
+        (jfsm.compile(fsm, params), *turn[1:]) for fsm, turn in [(DIGITS, plain), (THOUGHT, episodes[0][2])]
+    ]
+    batch = [[compiled[0]], [compiled[1]], [penalised]]
+    packed = jfsm.pack_turns(params, batch)
+    assert len(packed._turns) == 2
+    assert jax.tree.structure(packed) == jax.tree.structure(jfsm.pack_turns(params, batch[::-1]))
+    assert_as_sampled(jfsm.score_turns(params, packed), 1, [episodes[0][2][2]])
+
+
 def test_an_option_replaces_that_of_every_turn_and_any_model_will_do():
     params = random_bound(TEXT, positions=12)
     first = jfsm.generate(params, None, [1, 2], key=KEY, max_tokens=3, temperature=0.3)
@@ -200,6 +212,7 @@ def test_bad_input(episodes, in_step):
         (params, [episodes[0], []], {}, "Episode 1 must be"),
         (params, [(chat, fsm, out)], {}, "Turn 0: `prompt` must be"),
         (params, [episodes[1], [(fsm, episodes[0][1][1], out)]], {}, r"Turn 0 of episode 1: .*list\(chat\)"),
+        (params, [(fsm, sequence(out), out)], {}, "Turn 0: Its prompt is not the one"),
         (params, [(fsm, None, lost)], {}, "lost its `prompt_tokens`"),
         (params, [([fsm, fsm], chat, out), (fsm, chat, out)], {}, "2 constraints for 1 prompts"),
         (params, episodes, {"num_turns": [1, 2, 1]}, "`num_turns` is 2 for episode 1"),

@@ -26,7 +26,7 @@ _CHUNK_ROWS, _MIN_CHUNKS = 512, 16
 
 
 @jax.tree_util.register_static
-class Origin(enum.Enum):
+class GivenAs(enum.Enum):
     """What the caller gave as completions."""
 
     STRINGS = enum.auto()
@@ -41,7 +41,7 @@ class Completions(NamedTuple):
 
     tokens: Int[Array | np.ndarray, "batch width"]
     lengths: Int[Array | np.ndarray, "batch"]
-    origin: Origin = Origin.STRINGS
+    given_as: GivenAs = GivenAs.STRINGS
 
 
 class _Given(NamedTuple):
@@ -98,7 +98,7 @@ def measure(
         )
         flat, own = jax.tree.map(lambda x: x.reshape(rows * chunk, *x.shape[2:]), (cursors, (token, real)))
         logits, state = logits_at(carry[1], span[0])
-        figures = _figures(request, top, completions.origin, flat, logits.reshape(rows * chunk, -1), *own)
+        figures = _figures(request, top, completions.given_as, flat, logits.reshape(rows * chunk, -1), *own)
         return (cursor, state), (figures, rules.finish(flat, jnp.zeros(rows * chunk, bool)) != RUNNING)
 
     def skip_chunk(carry: tuple[Cursor, PyTree], span: Int[Array, "2"]) -> tuple[tuple, tuple]:
@@ -115,7 +115,7 @@ def measure(
         lambda x: x.reshape(-1, rows, chunk, *x.shape[2:])[places].swapaxes(0, 1), chunks
     )
     real = given.real
-    if completions.origin is Origin.IDS:
+    if completions.given_as is GivenAs.IDS:
         is_last = jnp.arange(1, width + 1)[None] == completions.lengths[:, None]
         real &= ~(is_last & had_finished & in_range & rules.is_eos()[given.token] & ~failed[:, None])
 
@@ -179,7 +179,7 @@ def _log_weights(
 def _figures(
     request: Request,
     top: int,
-    origin: Origin,
+    given_as: GivenAs,
     cursor: Cursor,
     logits: Float[Array, "n logits"],
     token: Int[Array, "n"],
@@ -191,7 +191,7 @@ def _figures(
     # Past its end a row's logits may be anything, and a NaN there would reach the gradient.
     candidates = rules.candidates(cursor, where_rows(real, logits, jnp.zeros_like(logits)))
     raw, known = candidates.raw, candidates.raw[:, : len(rules.vocabulary)]
-    weights = _log_weights(request, candidates, None if origin is Origin.STRINGS else token)
+    weights = _log_weights(request, candidates, None if given_as is GivenAs.STRINGS else token)
     ends = token == ANY_END
 
     def of_token(values: Float[Array, "n vocab"]) -> Float[Array, "n"]:

@@ -2,9 +2,8 @@
 
 import itertools
 import math
-import numbers
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jfsm._errors import Error
 from jfsm._meshes import gathered
 from jfsm._tracing import arrays_for, is_traced, on_host
 from jfsm._values import as_list
-from jfsm.decode.engine.measuring import ANY_END, Completions, Origin
+from jfsm.decode.engine.measuring import ANY_END, Completions, GivenAs
 from jfsm.decode.inputs.contexts import Given
 from jfsm.decode.inputs.healing import Taken, last_tokens, spaces
 from jfsm.decode.inputs.tuning import fit_shapes
@@ -37,14 +36,14 @@ def read_generation(
         raise Error("This Generation holds ids of another vocabulary. Score its `.text` instead.")
     shape = generation.lengths.shape
     tokens, lengths = generation.tokens.reshape(math.prod(shape), -1), generation.lengths.reshape(-1)
-    return Completions(tokens, lengths, Origin.GENERATION), _copies(shape, given)
+    return Completions(tokens, lengths, GivenAs.GENERATION), _copies(shape, given)
 
 
 def is_ids(written: Any) -> bool:
     """Whether these completions are numbers or arrays of them, in any nest of lists."""
     if _is_list(written := as_list(written)):
         return all(map(is_ids, written[:1]))
-    return isinstance(written, numbers.Number | jax.Array) or np.asarray(written).dtype.kind in "biuf"
+    return isinstance(written, jax.Array) or np.asarray(written).dtype.kind in "biuf"
 
 
 def read_ids(ids: Any, mask: Any, given: Given, vocabulary: Vocabulary) -> tuple[Completions, int | None]:
@@ -54,11 +53,11 @@ def read_ids(ids: Any, mask: Any, given: Given, vocabulary: Vocabulary) -> tuple
         raise Error(f"The ids in `generation` must be integers, not {tokens.dtype}.")
     shape, width, copies = tokens.shape[:-1], tokens.shape[-1], _copies(tokens.shape[:-1], given)
     xp, places = arrays_for((tokens, mask)), np.broadcast_to(np.arange(width), tokens.shape)
-    if mask is None:
-        ends = xp.isin(tokens, np.array(vocabulary.eos_ids, int))
-        kept = real & (ends.cumsum(axis=-1) - ends == 0)
-    elif (kept := _padded(mask, "completion_mask")[0]).shape != tokens.shape:
+    kept = real if mask is None else _padded(mask, "completion_mask")[0]
+    if kept.shape != tokens.shape:
         raise Error(f"`completion_mask` has shape {kept.shape}, but the ids have shape {tokens.shape}.")
+    ends = xp.isin(tokens, np.array(vocabulary.eos_ids, int)) & real & (kept != 0)
+    kept = xp.where(ends.cumsum(axis=-1) > ends, 0, kept)
     lengths = xp.where(kept != 0, places + 1, 0).max(axis=-1).astype(np.int32)
     inside = places < lengths[..., None]
     has_gap, outside = inside & ((kept != 1) | ~real), inside & ((tokens < 0) | (tokens >= len(vocabulary)))
@@ -72,7 +71,7 @@ def read_ids(ids: Any, mask: Any, given: Given, vocabulary: Vocabulary) -> tuple
             f"{len(vocabulary) - 1}. Mark padding with `completion_mask`."
         )
     tokens = xp.where(has_gap | outside, len(vocabulary), xp.where(inside, tokens, 0).astype(np.int32))
-    return Completions(tokens.reshape(math.prod(shape), width), lengths.reshape(-1), Origin.IDS), copies
+    return Completions(tokens.reshape(math.prod(shape), width), lengths.reshape(-1), GivenAs.IDS), copies
 
 
 def _padded(rows: Any, name: str) -> tuple[Shaped[Any, "*batch width"], Bool[np.ndarray, "*batch width"]]:
@@ -90,6 +89,8 @@ def _padded(rows: Any, name: str) -> tuple[Shaped[Any, "*batch width"], Bool[np.
         raise Error(f"`{name}` must hold rows of numbers, not {reprlib.repr(rows)}.")
     if not array.size:
         return np.zeros((*array.shape[:-1], 1), np.uint8), np.zeros((*array.shape[:-1], 1), bool)
+    if array.dtype.kind in "iu":  # A narrow type may not hold the vocabulary's size.
+        array = array.astype(jnp.result_type(int) if is_traced(array) else np.int64)
     return array, np.ones(array.shape, bool)
 
 
@@ -105,6 +106,11 @@ def read_strings(
     strings: Any, given: Given, taken: Taken, vocabulary: Vocabulary
 ) -> tuple[Completions, int | None]:
     """As `read_generation`. Each is tokenised together with the token that is `taken` from its prompt."""
+    if isinstance(strings, Mapping):
+        raise Error(
+            "`generation` cannot be a tokenizer's output. Give its 'input_ids', and its 'attention_mask' as "
+            "`completion_mask`."
+        )
     texts = np.array(() if is_traced(strings) else strings, object)
     if not texts.size or not all(isinstance(text, str) for text in texts.flat):
         raise Error(

@@ -15,8 +15,8 @@ from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.inputs.options import Options
 from jfsm.decode.inputs.sharing import scoring_levels
-from jfsm.decode.inputs.transcripts import Layout
-from jfsm.decode.inputs.turns import Turn, concatenated, joined_prompts, read_turns
+from jfsm.decode.inputs.transcripts import TurnLayout
+from jfsm.decode.inputs.turns import TurnRows, concatenated, joined_prompts, read_turns
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.prompts import Prompts
 
@@ -34,7 +34,7 @@ def pack(model: AdaptedModel, turns: Any, num_turns: Any, options: Options) -> E
     )
     counts, order = np.bincount(episode), np.lexsort((number, episode))
     present = number < _read_num_turns(num_turns, counts, shape)[episode]
-    layout = Layout(
+    layout = TurnLayout(
         prompts.take(order), jax.tree.map(lambda x: x[order], completions), present[order], counts
     )
     requests = [_request(model, group) for group in groups]
@@ -89,7 +89,7 @@ def _read_num_turns(
     return given
 
 
-def _request(model: AdaptedModel, group: Turn) -> Request:
+def _request(model: AdaptedModel, group: TurnRows) -> Request:
     """With a prompt for each row, and rows to spare."""
     count = len(group.prompt)
     rows = np.arange(round_up(count, per_doubling=4 if count <= BLOCK_ROWS else 1)).clip(max=count - 1)
@@ -99,7 +99,7 @@ def _request(model: AdaptedModel, group: Turn) -> Request:
 
 
 def _passes(
-    model: AdaptedModel, layout: Layout, request: Request
+    model: AdaptedModel, layout: TurnLayout, request: Request
 ) -> tuple[Passes | None, Places, tuple[Level, ...]]:
     """With the levels that hold what the passes have in common, if that is enough to be worth it."""
     if model.can_fork(0) and not layout.is_traced:
@@ -112,7 +112,7 @@ def _passes(
     return passes if model.forward else None, places, ()
 
 
-def _rounded(model: AdaptedModel, group: Turn, request: Request, places: Places, present: Any) -> Turns:
+def _rounded(model: AdaptedModel, group: TurnRows, request: Request, places: Places, present: Any) -> Turns:
     completions, count = group.sampled.completions, len(request.unread)
     tokens, lengths = completions.tokens, on_host(completions.lengths * present)
     if not is_traced(lengths):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from jfsm._errors import Error, LimitError
 from jfsm._programs import program
@@ -118,9 +118,14 @@ def had_context(generation: Generation) -> bool:
     return _stored(generation).each["context_lengths"] is not None
 
 
-def chat_digests(generation: Generation) -> Int[Array | np.ndarray, "*batch"]:
-    """Of the messages that each row was sampled after, or 0 if its prompt was no chat."""
-    return _stored(generation).each["chat"]
+def is_sampled_after(generation: Generation, prompts: Prompts) -> Bool[Array | np.ndarray, "prompts"]:
+    """Whether each prompt is the one that its rows read. False if the generation has lost its prompts."""
+    count, tokens, mask = len(prompts.tokens), generation.prompt_tokens, generation.prompt_mask
+    if tokens is None or mask is None:
+        return np.zeros(count, bool)
+    own = (arrays_for(x).asarray(x).reshape(count, -1, x.shape[-1])[:, 0] for x in (tokens, mask))
+    sampled = Prompts._make((*own, prompts.invalid))
+    return _ends_with(sampled, prompts) & (sampled.mask.sum(axis=1) == prompts.mask.sum(axis=1))
 
 
 def _stored(generation: Generation) -> SampledWith:
@@ -149,7 +154,7 @@ def as_sampled(
         )
     prompts, lengths = given.prompts, stored.each["context_lengths"]
     every = by_prompt(generation._taken)
-    taken, is_sampled = every[:, 0], np.False_
+    taken = every[:, 0]
     if generation.prompt_tokens is not None:  # The caller may have dropped them, to join generations.
         tokens, mask = (by_prompt(leaf)[:, 0] for leaf in (generation.prompt_tokens, generation.prompt_mask))
         sampled = Prompts(tokens, mask, prompts.invalid)
@@ -157,10 +162,10 @@ def as_sampled(
             follows = _follows_context(model, prompt, options, sampled, taken, by_prompt(lengths)[:, 0])
             chats = by_prompt(stored.each["chat"])[:, 0]
             prompts = sampled.where(follows | ((chats != 0) & (chats == given.chats[:, 1])), prompts)
-        is_sampled = _ends_with(sampled, prompts) & (mask.sum(axis=1) == prompts.mask.sum(axis=1))
     elif lengths is not None and "context" not in options:
         raise Error("This Generation followed a context, and has lost its `prompt_tokens`. Pass `context=`.")
-    prompts, stays = prompts.requiring(prompts.mask[:, -1]), is_sampled | (prompts.tokens[:, -1] != taken)
+    stays = is_sampled_after(generation, prompts) | (prompts.tokens[:, -1] != taken)
+    prompts = prompts.requiring(prompts.mask[:, -1])
 
     agree = (every == taken[:, None]).all(axis=1)
     if not (is_traced(agree) or agree.all()):

@@ -26,7 +26,7 @@ class Transcripts(NamedTuple):
     column: Int[Array | np.ndarray, "episodes width"]  # in that turn's completion
 
 
-class Layout:
+class TurnLayout:
     """Of turns sorted by episode, and then by time. Those that are not `present` come last in each."""
 
     def __init__(

@@ -17,18 +17,18 @@ from jfsm.decode.engine.sampling import NO_FILTERS
 from jfsm.decode.inputs.completions import widened
 from jfsm.decode.inputs.constraints import check_count
 from jfsm.decode.inputs.options import Constraints, Options
-from jfsm.decode.inputs.remembered import chat_digests
+from jfsm.decode.inputs.remembered import is_sampled_after
 from jfsm.decode.inputs.replaying import Sampled, read_sampled
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.generation import Generation
 from jfsm.matchers import NO_TOKEN, StopLists
-from jfsm.tokens import TokenFSM, joined_rows, stack, stack_identity, stacked_rows
+from jfsm.tokens import TokenFSM, has_items, is_from_stack, joined_rows, stack, stack_identity, stacked_rows
 
 _SHARED = "close_in_budget", "include_stop", "think_until", "think_tokens", "processors"
 
 
-class Turn(NamedTuple):
+class TurnRows(NamedTuple):
     """One call of `generate`, or several that were joined. Each row belongs to an episode."""
 
     sampled: Sampled
@@ -38,11 +38,19 @@ class Turn(NamedTuple):
     number: Int[np.ndarray, "rows"]  # within the episode
 
 
-def read_turns(model: AdaptedModel, given: Any, options: Options) -> tuple[list[Turn], tuple[int, ...]]:
+class _TurnKind(NamedTuple):
+    """Turns of one kind differ only in what a request has for each of its prompts."""
+
+    options: str
+    structure: Hashable  # of the options
+    table: Hashable
+
+
+def read_turns(model: AdaptedModel, given: Any, options: Options) -> tuple[list[TurnRows], tuple[int, ...]]:
     """Turns that are joined as far as they can be, and the shape of the batch of episodes."""
     is_nested = _is_list(given) and len(given) > 0 and all(_is_list(x) and not _is_turn(x) for x in given)
     episodes = given if is_nested and any(_is_turn(x) for own in given for x in own) else [given]
-    groups: dict[Hashable, list[Turn]] = {}
+    groups: dict[_TurnKind, list[TurnRows]] = {}
     shapes = []
     for index, episode in enumerate(episodes):
         if not (_is_list(episode) and episode and all(map(_is_turn, episode))):
@@ -60,10 +68,11 @@ def read_turns(model: AdaptedModel, given: Any, options: Options) -> tuple[list[
                         "Give `num_turns` for rows that ended early, or a list of turns for each episode."
                     )
             prompt = np.arange(rows) // (rows // len(sampled.given.unread))
-            own = Turn(sampled, prompt, logprobs, index * rows + np.arange(rows), np.full(rows, number))
+            own = TurnRows(sampled, prompt, logprobs, index * rows + np.arange(rows), np.full(rows, number))
             groups.setdefault(_kind(sampled), []).append(own)
     shape = (len(episodes),) * (episodes is given) + shapes[0]
-    return [_joined(model, group) for group in groups.values()], shape
+    # They are sorted, so that the same episodes in another order run the same program.
+    return [_joined(model, groups[kind]) for kind in sorted(groups, key=lambda kind: kind.options)], shape
 
 
 def _is_list(value: Any) -> bool:
@@ -85,29 +94,34 @@ def _read_turn(
     given, count = sampled.given, len(sampled.given.unread)
     if rows := len(fsm) if _is_list(fsm) else isinstance(fsm, TokenFSM) and stacked_rows(fsm):  # type: ignore[arg-type]
         check_count(rows, count)
-    # An agent's loop appends to its chat, so a turn that kept the list would be scored after its own answer.
-    now, then = given.chats[:, 1], chat_digests(generation).reshape(count, -1)[:, 0]
-    is_same = (now == then) | (now == 0) | (then == 0)
+    # An agent's loop appends to its chat or its ids. A turn that kept the list would follow its own answer.
+    is_same = is_sampled_after(generation, given.prompts) | (generation.prompt_tokens is None)
     if not (is_traced(is_same) or is_same.all()):
         raise Error(
-            "Its chat is not the one that its Generation was sampled after. If the list has grown since, "
-            "keep a copy, `list(chat)`, or give None as the prompt."
+            "Its prompt is not the one that its Generation was sampled after. If it is a list that has grown "
+            "since, keep a copy, as in `list(chat)`. Or give None, which stands for the Generation's own."
         )
     sampled = sampled._replace(given=given._replace(prompts=given.prompts.requiring(is_same)))
     tokens = sampled.completions.tokens
     return sampled, widened(generation.logprobs.reshape(len(tokens), -1), tokens.shape[1])
 
 
-def _kind(sampled: Sampled) -> Hashable:
-    """Turns of one kind differ only in what a request has for each of its prompts."""
+def _kind(sampled: Sampled) -> _TurnKind:
     leaves, structure = jax.tree.flatten([sampled.options.get(name) for name in _SHARED])
     if is_traced(leaves) or (_is_list(sampled.fsm) and is_traced(sampled.fsm)):
-        return object()
-    values = tuple((np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves)
-    return structure, values, stack_identity(sampled.fsm) if isinstance(sampled.fsm, TokenFSM) else None
+        return _TurnKind("", structure, object())
+    options = repr([(np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves])
+    return _TurnKind(options, structure, _table_of(sampled.fsm))
 
 
-def _joined(model: AdaptedModel, turns: Sequence[Turn]) -> Turn:
+def _table_of(fsm: Constraints) -> Hashable:
+    """None for constraints that are to be stacked with others. A catalogue may be too large for that."""
+    if not isinstance(fsm, TokenFSM) or not (is_from_stack(fsm) or has_items(fsm) or is_traced(fsm)):
+        return None
+    return stack_identity(fsm)
+
+
+def _joined(model: AdaptedModel, turns: Sequence[TurnRows]) -> TurnRows:
     if len(turns) == 1:
         return turns[0]
     each = [turn.sampled for turn in turns]
@@ -136,11 +150,11 @@ def _joined(model: AdaptedModel, turns: Sequence[Turn]) -> Turn:
     completions: Completions = concatenated([own.completions for own in each])
     firsts = np.cumsum(counts) - counts
     rows = [(turn.prompt + first, *turn[2:]) for turn, first in zip(turns, firsts, strict=True)]
-    return Turn(Sampled(fsm, given, each[0].options, sampler, completions, ()), *concatenated(rows))
+    return TurnRows(Sampled(fsm, given, each[0].options, sampler, completions, ()), *concatenated(rows))
 
 
 def _joined_constraints(model: AdaptedModel, each: list[Any], counts: list[int]) -> Constraints:
-    if isinstance(each[0], TokenFSM):
+    if _table_of(each[0]) is not None:
         return joined_rows(each, counts)
     rows = [x for own, n in zip(each, counts, strict=True) for x in (own if _is_list(own) else [own] * n)]
     distinct = {id(own): own for own in rows}
