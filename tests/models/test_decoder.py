@@ -223,6 +223,25 @@ def test_long_rows_in_chunks_give_the_same_logits_and_gradients(model, monkeypat
         np.testing.assert_allclose(found, expected, atol=5e-5)
 
 
+def kept_for_each_row(model, rows, width):
+    """The bytes that a gradient keeps of the forward pass, without the weights."""
+
+    def backward(model, ids):
+        return jax.vjp(lambda own: own.forward_hidden(ids, ids > 0), model)[1]
+
+    def kept(rows):
+        residuals = jax.eval_shape(backward, model, jax.ShapeDtypeStruct((rows, width), jnp.int32))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(residuals))
+
+    return (kept(2 * rows) - kept(rows)) / rows
+
+
+def test_what_a_gradient_keeps_grows_no_faster_than_the_rows_length(references):
+    model = load(references / "llama")
+    assert kept_for_each_row(model, 64, 512) < 2.1 * kept_for_each_row(model, 64, 256)
+
+
+@pytest.mark.slow
 def test_a_large_pass_keeps_less_for_the_same_gradient(references, monkeypatch):
     def loss(model):
         """Of samples that share a prompt, so the gradient also passes through a cache."""
@@ -230,24 +249,14 @@ def test_a_large_pass_keeps_less_for_the_same_gradient(references, monkeypatch):
         samples = model.fork(prompts, np.zeros(3, int), 14)
         return jnp.sin(model.hidden_to_logits(model.extend(TOKENS, samples, [(prompts, None)])[0])).mean()
 
-    def kept_for_each_row(model, rows):
-        def kept(rows):
-            tokens = jax.ShapeDtypeStruct((rows, 14), jnp.int32)
-            backward = jax.eval_shape(
-                lambda model, ids: jax.vjp(lambda x: x.forward_hidden(ids, ids > 0), model)[1], model, tokens
-            )
-            return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(backward))
-
-        return (kept(2 * rows) - kept(rows)) / rows  # without the weights
-
     model = load(references / "llama")
-    in_a_small_pass = kept_for_each_row(model, 8)
+    in_a_small_pass = kept_for_each_row(model, 8, 14)
     expected = jax.jit(jax.grad(loss))(model)
 
     monkeypatch.setattr("jfsm.models.layers.layer._MOST_KEPT_BYTES", 0)
     recomputing = copy.copy(model)
     recomputing._config = dataclasses.replace(model._config, family="recomputing")
-    assert kept_for_each_row(recomputing, 8) < in_a_small_pass / 3
+    assert kept_for_each_row(recomputing, 8, 14) < in_a_small_pass / 3
     found = jax.jit(jax.grad(loss))(recomputing)
     for ours, wanted in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         np.testing.assert_allclose(ours, wanted, atol=1e-4 * np.abs(wanted).max())

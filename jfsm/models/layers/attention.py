@@ -22,6 +22,7 @@ from jfsm.models.partial_attention import FLOOR, Attended, Span, joined
 from jfsm.models.sharding import whole_heads
 
 _SHORTEST = 64
+_KEPT_SCORE_BYTES = 1 << 24  # A gradient keeps them for every layer, and they are cheap to work out again.
 
 _Attend: TypeAlias = Callable[[Array, KeysValues, Sequence[Span]], Attended]
 
@@ -78,7 +79,7 @@ def attend_causally(
 
     def plain() -> Array:
         attend = functools.partial(from_chunk, functools.partial(_attend, scale=attention.scale, cap=cap))
-        return in_chunks(attend, queries, bytes_per_token=4 * queries.size // queries.shape[-1])
+        return in_chunks(attend, queries, 4 * queries.size // queries.shape[-1], _KEPT_SCORE_BYTES)
 
     def kernel() -> Array:
         if window is None:
@@ -130,7 +131,7 @@ def attend_from(
             return _on_front(lambda front: attend(chunk, front, spans), seen, filled, time, negligible_bytes)
 
         size = 4 * math.prod(queries.shape[:3]) * sum(part.slots for part in parts)
-        return in_chunks(functools.partial(from_chunk, attend, to_own), queries, size)
+        return in_chunks(functools.partial(from_chunk, attend, to_own), queries, size, _KEPT_SCORE_BYTES)
 
     def takes(part: KeysValues) -> bool:
         return part is waiting or flash.takes(queries, part.keys, is_causal=False)

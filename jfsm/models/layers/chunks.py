@@ -15,16 +15,18 @@ def in_chunks(
     function: Callable[[Array, Int[Array, ""] | int], Array],
     x: Float[Array, "*leading time width"],
     bytes_per_token: int,
+    kept_bytes: int = _BYTES,
 ) -> Float[Array, "*leading time width"]:
     """Applies `function(chunk, index of its first token)`, whose temporaries take `bytes_per_token`.
 
-    A gradient works each chunk's temporaries out again.
+    A gradient works the temporaries out again, unless they take no more than `kept_bytes` on a device.
     """
     *leading, time, width = x.shape
-    most = _BYTES * max(jax.sharding.get_abstract_mesh().size, 1)
-    count = -(-time // max(most // bytes_per_token, _FEWEST_TOKENS))
+    devices = max(jax.sharding.get_abstract_mesh().size, 1)
+    count = -(-time // max(_BYTES * devices // bytes_per_token, _FEWEST_TOKENS))
     if count == 1:
-        return function(x, 0)
+        is_kept = time == 1 or bytes_per_token * time <= kept_bytes * devices
+        return function(x, 0) if is_kept else jax.checkpoint(function, static_argnums=1)(x, 0)
     size = -(-time // count)
     padded = jnp.pad(x, [*[(0, 0)] * len(leading), (0, count * size - time), (0, 0)])
     chunks = jnp.moveaxis(padded.reshape(*leading, count, size, width), -3, 0)
