@@ -51,7 +51,9 @@ def samples(params: Any, rng: np.random.Generator, rounds: int) -> Comparison:
         jax.jit(jax.grad(lambda *call: jfsm.score(*call, heal=False).logprobs.sum())), params, table
     )
     sides = {
-        "16 separate rows": timer(lambda: [gradient(prompts, part) for part in ids.reshape(4, 4, -1)]),
+        "16 separate rows": lambda: sum(
+            timer(functools.partial(gradient, prompts, part))() for part in ids.reshape(4, 4, -1)
+        ),
         "one prompt": timer(lambda: gradient(prompts[0], ids)),
     }
     return compare("The gradient of 16 completions of 64 tokens, after 1,024", "ms", sides, rounds)
