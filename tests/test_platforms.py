@@ -8,7 +8,7 @@ import pytest
 
 import jfsm
 from jfsm import _trees
-from jfsm.decode.engine import cutoff, sampling, survey
+from jfsm.decode.engine import cutoff, logit_stats, sampling
 from jfsm.tokens.layouts import class_map
 
 MODELS = Path(__file__).parents[1] / "models"
@@ -63,7 +63,9 @@ def test_one_pass_surveys_rows_as_several_do():
     allowed = random.random((8, 3000)) < 0.5
     allowed[:, 7], allowed[6], allowed[7] = True, False, np.arange(3000) == 2999
     logits = np.where(allowed, raw[:, :3000], -np.inf)
-    found, expected = (jax.jit(form)(logits, raw) for form in (survey._in_one_pass, survey._peak_first))
+    found, expected = (
+        jax.jit(form)(logits, raw) for form in (logit_stats._in_one_pass, logit_stats._peak_first)
+    )
     assert np.isfinite(expected.total).tolist() == [True, True, False, False, True, False, False, True]
     np.testing.assert_array_equal(found.token, logits.argmax(1))
     np.testing.assert_allclose(found[1:], expected[1:], rtol=1e-5)

@@ -7,7 +7,7 @@ from jfsm.matchers.marker import Marker, marker_matcher
 from jfsm.matchers.matcher import NO_TOKEN, Matcher, Status
 from jfsm.matchers.stops import StopLists, stop_beginnings, stop_matchers
 from jfsm.matchers.table import Table
-from jfsm.matchers.then import Then, bridged, bridged_for_all
+from jfsm.matchers.then import Then, with_crossings, with_shared_crossings
 
 __all__ = [
     "NO_TOKEN",
@@ -22,10 +22,10 @@ __all__ = [
     "Table",
     "Then",
     "Together",
-    "bridged",
-    "bridged_for_all",
     "marker_matcher",
     "past_healing",
     "stop_beginnings",
     "stop_matchers",
+    "with_crossings",
+    "with_shared_crossings",
 ]

@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from jfsm._trees import for_rows
-from jfsm.matchers.matcher import EVERY_TOKEN, NO_TOKEN, Matcher, Rests, Status, Tokens
+from jfsm.matchers.matcher import EVERY_TOKEN, NO_TOKEN, Matcher, Remainders, Status, Tokens
 from jfsm.matchers.then import Then
 from jfsm.tokens import UNREACHABLE, Spellings, Suffixes
 
 
-class _Owed(NamedTuple):
+class _HealingState(NamedTuple):
     """The suffix of the token that a row has yet to spell."""
 
     place: Int[Array, "batch"]  # It means nothing unless some bytes are left.
@@ -20,7 +20,7 @@ class _Owed(NamedTuple):
 
 
 class Healing(NamedTuple):
-    """Matches the bytes of one token, in any tokens. It is an `Opening`, so the last may run on.
+    """Matches the bytes of one token, in any tokens. It is an `LeadingMatcher`, so the last may run on.
 
     Each prompt has slots for the tokens that can run past its own.
     """
@@ -32,21 +32,23 @@ class Healing(NamedTuple):
     spellings: Spellings
     suffixes: Suffixes
 
-    def init(self, prompts: int) -> _Owed:
+    def init(self, prompts: int) -> _HealingState:
         size = jnp.where(self.taken == NO_TOKEN, 0, self.spellings.size[self.taken])
-        return _Owed(self.spellings.start[self.taken], size)
+        return _HealingState(self.spellings.start[self.taken], size)
 
-    def allowed(self, state: _Owed, tokens_left: Int[Array, "batch"] | None) -> Bool[Array, "batch vocab"]:
+    def allowed(
+        self, state: _HealingState, tokens_left: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"]:
         after = self._distance(self._after(state, EVERY_TOKEN))
         fits = after < (UNREACHABLE if tokens_left is None else tokens_left[:, None])
         return fits & ~jnp.repeat(self.must_cross, len(fits) // len(self.taken))[:, None]
 
-    def advance(self, state: _Owed, tokens: Int[Array, "batch"]) -> _Owed:
+    def advance(self, state: _HealingState, tokens: Int[Array, "batch"]) -> _HealingState:
         place, left = self._after(state, tokens[:, None])
         left = jnp.where(self.slot(state, tokens[:, None]) > 0, 0, left)
-        return _Owed(place[:, 0], left[:, 0])
+        return _HealingState(place[:, 0], left[:, 0])
 
-    def status(self, state: _Owed) -> Status:
+    def status(self, state: _HealingState) -> Status:
         taken, size = for_rows((self.taken, self.init(len(self.taken)).left), len(state.left))
         return Status(self._distance(state), tag=state.left, taken=taken, text_start=size)
 
@@ -57,18 +59,18 @@ class Healing(NamedTuple):
     def may_be_crossed(self) -> bool:
         return True
 
-    def slot(self, state: _Owed, tokens: Tokens) -> Int[Array, "batch n"]:
+    def slot(self, state: _HealingState, tokens: Tokens) -> Int[Array, "batch n"]:
         low, high = self.suffixes.longer[state.place].T[:, :, None]
         rank, left = self.suffixes.rank[tokens], state.left[:, None]
         return jnp.where((left > 0) & (low <= rank) & (rank < high), self._slot(tokens, left, rank - low), 0)
 
-    def rests(self, prompts: int) -> Rests:
+    def remainders(self, prompts: int) -> Remainders:
         suffixes, whole, owed = self.suffixes, self.init(prompts), self.suffixes.slot_size[None]
         longer = suffixes.longer[(whole.place + whole.left)[:, None] - owed]
         rank = longer[..., 0] + jnp.arange(owed.size, dtype=jnp.int32)[None] - suffixes.first_slot[owed]
         token = suffixes.by_rank[rank]
         is_used = (owed > 0) & (owed <= whole.left[:, None]) & (rank < longer[..., 1])
-        return Rests(
+        return Remainders(
             self.spellings.start[token] + owed, jnp.where(is_used, self.spellings.size[token] - owed, 0)
         )
 
@@ -78,14 +80,14 @@ class Healing(NamedTuple):
         """`index` is a token's among those that begin with the `left` bytes that are owed."""
         return self.suffixes.first_slot[left] + index
 
-    def _after(self, state: _Owed, tokens: Tokens) -> _Owed:
+    def _after(self, state: _HealingState, tokens: Tokens) -> _HealingState:
         """After tokens that do not run on."""
-        family, size = self.suffixes.family[tokens], self.spellings.size[tokens]
+        extensions, size = self.suffixes.extensions[tokens], self.spellings.size[tokens]
         prefix = self.suffixes.prefix[state.place][:, None]
-        fits = (family[..., 0] <= prefix) & (prefix < family[..., 1]) & (state.left[:, None] > 0)
-        return _Owed(state.place[:, None] + size, jnp.where(fits, state.left[:, None] - size, -1))
+        fits = (extensions[..., 0] <= prefix) & (prefix < extensions[..., 1]) & (state.left[:, None] > 0)
+        return _HealingState(state.place[:, None] + size, jnp.where(fits, state.left[:, None] - size, -1))
 
-    def _distance(self, state: _Owed) -> Int[Array, "..."]:
+    def _distance(self, state: _HealingState) -> Int[Array, "..."]:
         pieces = jnp.where(state.left > 0, self.suffixes.pieces[state.place], 0)
         return jnp.where(state.left < 0, UNREACHABLE, pieces)
 
@@ -96,10 +98,10 @@ class SharedHealing(Healing):
     There are about nine times as many as `Healing` has for one prompt.
     """
 
-    def rests(self, prompts: int) -> Rests:
+    def remainders(self, prompts: int) -> Remainders:
         place = jnp.arange(len(self.suffixes.size), dtype=jnp.int32)
         is_used = (place > 0) & (self.taken != NO_TOKEN).any()
-        return Rests(place[None], jnp.where(is_used, self.suffixes.size, 0)[None])
+        return Remainders(place[None], jnp.where(is_used, self.suffixes.size, 0)[None])
 
     def _slot(
         self, tokens: Tokens, left: Int[Array, "batch 1"], index: Int[Array, "batch n"]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int
 from jfsm._errors import LimitError, UnsatisfiableError
 from jfsm._sizes import round_up
 from jfsm.automata import DEAD, START
-from jfsm.matchers.matcher import EVERY_TOKEN, Count, Rests, Status, Tokens
+from jfsm.matchers.matcher import EVERY_TOKEN, Count, Remainders, Status, Tokens
 from jfsm.matchers.search import (
     BYTES,
     Symbols,
@@ -39,7 +39,7 @@ _MAX_BYTES = 1024
 _MIN_LAYERS, _MIN_SLOTS, _MIN_STATES = 4, 256, 128  # so that markers share a program
 
 
-class _Thought(NamedTuple):
+class _MarkerState(NamedTuple):
     search: State
     length: Count
     size: Int[Array, "batch"]  # bytes, up to the marker's end
@@ -50,7 +50,7 @@ class _Crossings(NamedTuple):
 
     layer: Int[Array, "states"]
     slot: Int[Array, "layers vocab"]
-    rests: Rests
+    remainders: Remainders
     end: Int[Array | np.ndarray, ""]  # the state after the whole marker
 
 
@@ -66,26 +66,30 @@ class Marker(NamedTuple):
     crossings: _Crossings | None
     spellings: Spellings
     size: Int[Array, ""] | np.int32  # the bytes that it takes up in the text
-    due: Int[Array, ""] | np.int32  # it is forced after this many tokens
+    think_tokens: Int[Array, ""] | np.int32  # it is forced after this many tokens
 
-    def init(self, prompts: int) -> _Thought:
+    def init(self, prompts: int) -> _MarkerState:
         zeros = jnp.zeros(prompts, jnp.int32)
-        return _Thought(State(zeros + START + (self.due <= 0)), Count(zeros), zeros)
+        return _MarkerState(State(zeros + START + (self.think_tokens <= 0)), Count(zeros), zeros)
 
-    def allowed(self, state: _Thought, tokens_left: Int[Array, "batch"] | None) -> Bool[Array, "batch vocab"]:
-        within = jnp.where(state.length.tokens >= self.due, self.table.distance(state.search), UNREACHABLE)
+    def allowed(
+        self, state: _MarkerState, tokens_left: Int[Array, "batch"] | None
+    ) -> Bool[Array, "batch vocab"]:
+        within = jnp.where(
+            state.length.tokens >= self.think_tokens, self.table.distance(state.search), UNREACHABLE
+        )
         within = within if tokens_left is None else jnp.minimum(within, tokens_left)
         return self.table.allowed(State(self._position(state)), tokens_left=within)
 
-    def advance(self, state: _Thought, tokens: Int[Array, "batch"]) -> _Thought:
+    def advance(self, state: _MarkerState, tokens: Int[Array, "batch"]) -> _MarkerState:
         search, size = self.table.advance(state.search, tokens), state.size + self.spellings.size[tokens]
         if self.crossings is not None:
             slot = self.slot(state, tokens[:, None])[:, 0]
             search = State(jnp.where(slot > 0, self.crossings.end, search.position))
-            size -= self.crossings.rests.size[0, slot]
-        return _Thought(search, Count(state.length.tokens + 1), size)
+            size -= self.crossings.remainders.size[0, slot]
+        return _MarkerState(search, Count(state.length.tokens + 1), size)
 
-    def status(self, state: _Thought) -> Status:
+    def status(self, state: _MarkerState) -> Status:
         distance = self.table.distance(state.search)
         return Status(
             distance=distance,
@@ -101,7 +105,7 @@ class Marker(NamedTuple):
     def may_be_crossed(self) -> bool:
         return self.crossings is not None
 
-    def slot(self, state: _Thought, tokens: Tokens) -> Int[Array, "batch n"]:
+    def slot(self, state: _MarkerState, tokens: Tokens) -> Int[Array, "batch n"]:
         assert self.crossings is not None
         layer = self.crossings.layer[self._position(state)]
         return (
@@ -110,16 +114,16 @@ class Marker(NamedTuple):
             else self.crossings.slot[layer[:, None], tokens]
         )
 
-    def rests(self, prompts: int) -> Rests:
+    def remainders(self, prompts: int) -> Remainders:
         assert self.crossings is not None
-        return self.crossings.rests
+        return self.crossings.remainders
 
-    def _position(self, state: _Thought) -> Int[Array, "batch"]:
-        return state.search.position | (state.length.tokens >= self.due)
+    def _position(self, state: _MarkerState) -> Int[Array, "batch"]:
+        return state.search.position | (state.length.tokens >= self.think_tokens)
 
 
 def marker_matcher(
-    marker: bytes | int, due: Int[Array, ""] | np.int32, may_be_crossed: bool, vocabulary: Vocabulary
+    marker: bytes | int, think_tokens: Int[Array, ""] | np.int32, may_be_crossed: bool, vocabulary: Vocabulary
 ) -> Marker:
     """For a token's id, or for a text, in which a special token's name stands for that token."""
     if isinstance(marker, int):
@@ -130,7 +134,7 @@ def marker_matcher(
         [symbols] = as_symbols([marker], vocabulary)
         table, size = _for_text(symbols, marker, vocabulary), sum(symbol < BYTES for symbol in symbols)
         crossings = _crossings(symbols, vocabulary) if may_be_crossed and symbols[-1] < BYTES else None
-    return Marker(table, crossings, spellings(vocabulary), np.int32(size), due)
+    return Marker(table, crossings, spellings(vocabulary), np.int32(size), think_tokens)
 
 
 @functools.lru_cache(maxsize=8)
@@ -145,8 +149,8 @@ def _crossings(marker: Symbols, vocabulary: Vocabulary) -> _Crossings | None:
     layer = np.zeros(START + 2 * len(marker) + 2, int)
     for seen in np.flatnonzero(past.any(axis=1)):
         free = past[seen, token_class].astype(np.int32)
-        for twin, cuts in enumerate([free, free * (size - free == len(marker) - seen)]):
-            layer[START + 2 * seen + twin] = layers.setdefault(cuts.tobytes(), len(layers))
+        for is_strict, cuts in enumerate([free, free * (size - free == len(marker) - seen)]):
+            layer[START + 2 * seen + is_strict] = layers.setdefault(cuts.tobytes(), len(layers))
     cuts = np.frombuffer(b"".join(layers), np.int32).reshape(len(layers), -1)
     places, first, slot = np.unique(np.where(cuts, size.cumsum() - cuts, 0), True, True)
 
@@ -154,10 +158,10 @@ def _crossings(marker: Symbols, vocabulary: Vocabulary) -> _Crossings | None:
         spare = round_up(len(array), least) - len(array)
         return np.pad(array, [(0, spare), *[(0, 0)] * (array.ndim - 1)]).astype(np.int32)
 
-    rests = Rests(*(padded(array, _MIN_SLOTS)[None] for array in (places, cuts.flat[first])))
+    remainders = Remainders(*(padded(array, _MIN_SLOTS)[None] for array in (places, cuts.flat[first])))
     slots, end = padded(slot.reshape(cuts.shape), _MIN_LAYERS), np.array(START + 2 * len(marker), np.int32)
     with jax.ensure_compile_time_eval():
-        return jax.device_put(_Crossings(padded(layer, _MIN_STATES), slots, rests, end))
+        return jax.device_put(_Crossings(padded(layer, _MIN_STATES), slots, remainders, end))
 
 
 @functools.lru_cache(maxsize=8)

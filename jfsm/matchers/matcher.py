@@ -82,14 +82,14 @@ class Count(NamedTuple):
     tokens: Int[Array, "batch"]
 
 
-class Rests(NamedTuple):
+class Remainders(NamedTuple):
     """What is left of some tokens past a match: where it lies in `Spellings`, and its bytes."""
 
     place: Int[Array, "*slots"]
     size: Int[Array, "*slots"]
 
 
-class Opening(Matcher, Protocol):
+class LeadingMatcher(Matcher, Protocol):
     """A matcher that can come before another. Each token that runs past its match has a slot.
 
     `allowed` leaves those tokens out, since only the next matcher can judge them, and `advance` takes them.
@@ -105,5 +105,5 @@ class Opening(Matcher, Protocol):
     def slot(self, state: PyTree, tokens: Tokens) -> Int[Array, "batch n"]:
         """0 for a token that does not run past the match."""
 
-    def rests(self, prompts: int) -> Rests:
+    def remainders(self, prompts: int) -> Remainders:
         """Of shape [prompts or 1, slots]. Slot 0, and any other that is not used, has no bytes."""

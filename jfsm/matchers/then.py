@@ -1,4 +1,10 @@
-"""One matcher after another, where a token may hold the end of the first and the start of the second."""
+"""Runs one matcher after another, such as the free text of `think_until` and then the answer.
+
+One token can hold both the end of the first matcher's text and the start of the second's, as " Paris" does
+after the marker "Answer: ". Such a token *crosses*, and the part past the first match, "Paris", is its
+*remainder*. Before the loop, `with_crossings` gives every remainder to the second matcher and stores the
+state that it leads to. A step then only looks that state up, so any matcher can come second.
+"""
 
 import functools
 from typing import NamedTuple
@@ -10,29 +16,30 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
 from jfsm._trees import repeat_rows, where_rows
-from jfsm.matchers.matcher import EVERY_TOKEN, Count, Matcher, Opening, Rests, Status
+from jfsm.matchers.matcher import EVERY_TOKEN, Count, LeadingMatcher, Matcher, Remainders, Status
 from jfsm.tokens import UNREACHABLE, Spellings, Stack, Suffixes, Vocabulary, spellings, suffixes
 
-_ENTRY_LEVELS = 8  # There is a state for each of some 100,000 tokens, so their stacks are short.
+# A state is stored for each of some 100,000 tokens, so their stacks are cut to this many levels.
+_ENTRY_LEVELS = 8
 
 
-class _Entries(NamedTuple):
-    """Where the second matcher stands after the rest of each token that crosses into it."""
+class _EntryStates(NamedTuple):
+    """The second matcher's state after the remainder of each crossing token, and its distance to a match."""
 
-    state: PyTree  # with leading axes of prompts, or one for all of them, and slots
+    state: PyTree  # The leaves begin with [prompts or 1, slots].
     distance: Int[Array, "prompts slots"]
 
 
 class Then(NamedTuple):
-    """`first` has a row up to its first match, and `second` has it from the next byte on.
+    """Follows `first` up to its first match, and `second` from the next byte on.
 
-    Tokens cross from one to the other only once `bridged` has filled in the `entries`. Distances do not count
-    on a crossing, so they may be one token too long, but never too short.
+    Crossing tokens are allowed only after `with_crossings` has filled in `entries`. The distance to a match
+    assumes that no token crosses, so it may be one token too long, but it is never too short.
     """
 
-    first: Opening
+    first: LeadingMatcher
     second: Matcher
-    entries: _Entries | None = None
+    entries: _EntryStates | None = None
 
     def init(self, prompts: int) -> PyTree:
         return self.first.init(prompts), self.second.init(prompts)
@@ -93,6 +100,7 @@ class Then(NamedTuple):
         return jnp.asarray(~self.first.status(state[0]).matched)
 
     def _prompt(self, rows: int) -> Int[Array, "rows"]:
+        """Returns, for each row, the index of its prompt in `entries`."""
         assert self.entries is not None
         prompts = len(self.entries.distance)
         return jnp.arange(prompts, dtype=jnp.int32).repeat(rows // prompts)
@@ -110,16 +118,19 @@ def _padded(leaf: Array, shape: tuple[int, ...]) -> Array:
     )
 
 
-def bridged(matcher: Matcher, prompts: int, vocabulary: Vocabulary) -> Matcher:
-    """Works the crossings out for a batch, so that a step only looks them up."""
+def with_crossings(matcher: Matcher, prompts: int, vocabulary: Vocabulary) -> Matcher:
+    """Fills in the `entries` of every `Then` in the matcher, for a batch of this many prompts."""
     if not isinstance(matcher, Then):
         return matcher
-    second = bridged(matcher.second, prompts, vocabulary)
+    second = with_crossings(matcher.second, prompts, vocabulary)
     return _with_entries(matcher._replace(second=second), prompts, vocabulary)
 
 
-def bridged_for_all(then: Then, vocabulary: Vocabulary) -> Then:
-    """Works them out once, for any number of prompts that share their slots and their second matcher."""
+def with_shared_crossings(then: Then, vocabulary: Vocabulary) -> Then:
+    """Fills in one set of `entries` for any number of prompts.
+
+    The prompts must have the same slots in the first matcher, and the same second matcher.
+    """
     return _with_entries(then, 1, vocabulary)
 
 
@@ -130,19 +141,21 @@ def _with_entries(then: Then, prompts: int, vocabulary: Vocabulary) -> Then:
 
 
 @functools.partial(jax.jit, static_argnames="prompts")
-def _enter(then: Then, spellings: Spellings, suffixes: Suffixes, prompts: int) -> _Entries:
-    """Gives the second matcher every rest, spelled in whole tokens."""
-    rests, second = then.first.rests(prompts), then.second
-    slots = rests.size.shape[1]
-    place, size = (jnp.broadcast_to(array, (prompts, slots)).ravel() for array in rests)
+def _enter(then: Then, spellings: Spellings, suffixes: Suffixes, prompts: int) -> _EntryStates:
+    """Spells each remainder in whole tokens, and advances the second matcher by those tokens."""
+    remainders, second = then.first.remainders(prompts), then.second
+    slots = remainders.size.shape[1]
+    place, size = (jnp.broadcast_to(array, (prompts, slots)).ravel() for array in remainders)
     start = jax.tree.map(_shortened, second.init(prompts), is_leaf=lambda node: isinstance(node, Stack))
     start = repeat_rows(start, slots)
 
-    def read_piece(carry: tuple[PyTree, Rests]) -> tuple[PyTree, Rests]:
+    def read_piece(carry: tuple[PyTree, Remainders]) -> tuple[PyTree, Remainders]:
         state, (place, size) = carry
         piece = suffixes.piece[place]
         taken = jnp.where(size > 0, spellings.size[piece], 0)
-        return where_rows(size > 0, second.advance(state, piece), state), Rests(place + taken, size - taken)
+        return where_rows(size > 0, second.advance(state, piece), state), Remainders(
+            place + taken, size - taken
+        )
 
     def counted_once(before: PyTree, after: PyTree) -> PyTree:
         return Count(before.tokens + (size > 0)) if isinstance(before, Count) else after
@@ -150,8 +163,8 @@ def _enter(then: Then, spellings: Spellings, suffixes: Suffixes, prompts: int) -
     state, crosses = start, size > 0
     if jax.tree.leaves(second):  # A matcher without arrays reads no text.
         crosses &= suffixes.pieces[place] != UNREACHABLE
-        carry = start, Rests(place, jnp.where(crosses, size, 0))
+        carry = start, Remainders(place, jnp.where(crosses, size, 0))
         state, _ = lax.while_loop(lambda carry: carry[1].size.any(), read_piece, carry)
         state = jax.tree.map(counted_once, start, state, is_leaf=lambda node: isinstance(node, Count))
-    entries = _Entries(state, jnp.where(crosses, second.status(state).distance, UNREACHABLE))
+    entries = _EntryStates(state, jnp.where(crosses, second.status(state).distance, UNREACHABLE))
     return jax.tree.map(lambda leaf: leaf.reshape(prompts, slots, *leaf.shape[1:]), entries)

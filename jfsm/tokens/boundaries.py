@@ -48,11 +48,11 @@ def start_of_texts(rows: Iterable[Iterable[str]]) -> Start:
 def start_of_table(table: TokenFSM, vocabulary: Vocabulary) -> Start:
     """On the host, unless the table is traced."""
     if is_traced(table):
-        return _start(table, _edges(vocabulary).first_byte)
+        return _start(table, _token_ends(vocabulary).first_byte)
     if Start not in table._memo:
         # Evaluating at compile time makes a program of each constant, so an eager call does not.
         with jax.ensure_compile_time_eval() if is_under_jit() else contextlib.nullcontext():
-            table._memo[Start] = jax.device_get(_start(table, _edges(vocabulary).first_byte))
+            table._memo[Start] = jax.device_get(_start(table, _token_ends(vocabulary).first_byte))
     return table._memo[Start]
 
 
@@ -63,10 +63,8 @@ def would_join(
 
     Free text may begin with anything, so there only a token that ends in a space counts.
     """
-    xp, edges = arrays_for((tokens, start)), _edges(vocabulary)
-    next_bytes, ends_in_space = (
-        xp.asarray(array)[tokens] for array in (edges.next_bytes, edges.ends_in_space)
-    )
+    xp, ends = arrays_for((tokens, start)), _token_ends(vocabulary)
+    next_bytes, ends_in_space = (xp.asarray(array)[tokens] for array in (ends.next_bytes, ends.ends_in_space))
     joined, every = (
         xp.bitwise_count(sets).sum(axis=1) for sets in (next_bytes & start.first_bytes, start.first_bytes)
     )
@@ -77,11 +75,11 @@ def joins_every_byte(
     tokens: Int[Array | np.ndarray, "rows"], start: Start, vocabulary: Vocabulary
 ) -> Bool[Array | np.ndarray, "rows"]:
     """Whether each of these makes a token with every one of its row's first bytes, as " " does with "A"."""
-    pairs = arrays_for((tokens, start)).asarray(_edges(vocabulary).paired_bytes)[tokens]
+    pairs = arrays_for((tokens, start)).asarray(_token_ends(vocabulary).paired_bytes)[tokens]
     return (pairs & start.first_bytes == start.first_bytes).all(axis=1) & start.first_bytes.any(axis=1)
 
 
-class _Edges(NamedTuple):
+class _TokenEnds(NamedTuple):
     first_byte: Int[np.ndarray, "vocab"]  # -1 for a token without bytes
     ends_in_space: Bool[np.ndarray, "vocab"]
     next_bytes: UInt32[np.ndarray, "vocab 8"]  # those that follow the token at the start of a longer one
@@ -89,7 +87,7 @@ class _Edges(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)
-def _edges(vocabulary: Vocabulary) -> _Edges:
+def _token_ends(vocabulary: Vocabulary) -> _TokenEnds:
     trie = vocabulary._trie
 
     def following(nodes: Int[np.ndarray, "nodes"]) -> UInt32[np.ndarray, "vocab 8"]:
@@ -98,7 +96,7 @@ def _edges(vocabulary: Vocabulary) -> _Edges:
         np.bitwise_or.at(sets, trie.parent[nodes], _as_sets(trie.symbol[nodes].astype(np.int32)))
         return sets[trie.end_node]
 
-    return _Edges(
+    return _TokenEnds(
         first_byte=np.array([token[0] if token else -1 for token in vocabulary.tokens], np.int32),
         ends_in_space=trie.symbol[trie.end_node] == ord(" "),
         next_bytes=following(np.arange(1, len(trie.parent))),

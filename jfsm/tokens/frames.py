@@ -23,12 +23,12 @@ from jfsm.tokens.host_table import DEAD, UNREACHABLE
 from jfsm.tokens.items import ItemRules, Items
 from jfsm.tokens.layouts import Layout
 from jfsm.tokens.layouts.layout import padded, rows_at, side_by_side
-from jfsm.tokens.registers import Held, Registers, fold
+from jfsm.tokens.registers import Registers, RegisterValues, fold
 
 Carry = TypeVar("Carry")
 
 # Floors for the shapes, so that ordinary grammars and schemas share a compiled program.
-_MIN_FRAMES, _MIN_RETURNS, _MIN_RESTS, _MIN_COLUMNS, _MIN_POPS, _MIN_PUSHES = 512, 64, 512, 512, 4, 2
+_MIN_FRAMES, _MIN_RETURNS, _MIN_REMAINDERS, _MIN_COLUMNS, _MIN_POPS, _MIN_PUSHES = 512, 64, 512, 512, 4, 2
 _LEVELS_AT_ONCE = 16
 _MAX_UNROLLED = 8  # XLA takes three times as long to compile twice as many.
 _EXIT, _REST, _FRAME, _INNER, _TOKENS = range(5)  # the columns of `by_state`
@@ -73,7 +73,7 @@ class _Place(NamedTuple):
     depth: Int[Array, "batch #n"]
     returns: Int[Array, "batch #n exits"]
     after_exits: Int[Array, "batch #n exits"]
-    held: Held | None
+    held: RegisterValues | None
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +85,7 @@ class Frames:
     by_state: Int[Array, "states 4+2*exits"]
     # As on the stack, with the state of each return in place of its distance.
     by_frame: Int[Array, "frames width"]
-    resumes: Int[Array, "returns rests"]
+    resumes: Int[Array, "returns remainders"]
     sizes: Int[Array, "6"]  # `bounds`, and the frames, returns and rests without padding
     registers: Registers | None
     items: ItemRules | None
@@ -97,20 +97,25 @@ class Frames:
     @classmethod
     def from_host(cls, host: HostFrames, states: int, classes: int) -> "Frames":
         """Gives NumPy leaves."""
-        (levels, pops, pushes), (returns, rests) = host.bounds.tolist(), host.resumes.shape
+        (levels, pops, pushes), (returns, remainders) = host.bounds.tolist(), host.resumes.shape
         registers = Registers.from_host(host.registers, states) if host.registers else None
         by_frame = [host.returns, host.resumes[host.returns, 0]]
         by_frame += registers.of_frames(host.registers) if registers and host.registers else []
-        shape = round_up(returns, _MIN_RETURNS, per_doubling=4), round_up(rests, _MIN_RESTS, per_doubling=4)
+        shape = (
+            round_up(returns, _MIN_RETURNS, per_doubling=4),
+            round_up(remainders, _MIN_REMAINDERS, per_doubling=4),
+        )
         resumes: Any = np.zeros(shape, np.int32)
-        resumes[:returns, :rests] = host.resumes
+        resumes[:returns, :remainders] = host.resumes
         return cls(
             by_state=side_by_side(
                 [host.exit, host.rest, host.frame, host.inner, host.exit_tokens, host.exit_levels], states
             ),
             by_frame=side_by_side(by_frame, round_up(len(host.returns), _MIN_FRAMES)),
             resumes=resumes,
-            sizes=padded(np.array([levels, pops, pushes, len(host.returns), returns, rests]), 6, np.int32),
+            sizes=padded(
+                np.array([levels, pops, pushes, len(host.returns), returns, remainders]), 6, np.int32
+            ),
             registers=registers,
             items=ItemRules.from_host(host.items, states) if host.items else None,
             levels=(levels // _LEVELS_AT_ONCE + 1) * _LEVELS_AT_ONCE,
@@ -121,7 +126,7 @@ class Frames:
 
     def to_host(self, states: int) -> HostFrames:
         own, exits = jax.device_get(self), self._exits
-        frames, returns, rests = own.sizes[3:].tolist()
+        frames, returns, remainders = own.sizes[3:].tolist()
         by_state, by_frame = own.by_state[:states], own.by_frame[:frames]
         return HostFrames(
             frame=by_state[:, _FRAME],
@@ -129,7 +134,7 @@ class Frames:
             exit=by_state[:, _EXIT],
             rest=by_state[:, _REST],
             returns=by_frame[:, :exits],
-            resumes=own.resumes[:returns, :rests],
+            resumes=own.resumes[:returns, :remainders],
             exit_tokens=by_state[:, _TOKENS:-exits],
             exit_levels=by_state[:, -exits:],
             bounds=own.sizes[:3],
@@ -243,7 +248,7 @@ class Frames:
     ) -> _Place:
         exits = self._exits
         held = (
-            Held(top[..., 2 * exits], top[..., 2 * exits + 1], top[..., 2 * exits + 2 :])
+            RegisterValues(top[..., 2 * exits], top[..., 2 * exits + 1], top[..., 2 * exits + 2 :])
             if self.registers
             else None
         )

@@ -79,7 +79,7 @@ class HostFrames:
     exit: Int[np.ndarray, "states"]  # `NO_EXIT` unless it is a pop
     rest: Int[np.ndarray, "states"]
     returns: Int[np.ndarray, "frames exits"]
-    resumes: Int[np.ndarray, "returns rests"]  # Row 0 is dead, and rest 0 is empty.
+    resumes: Int[np.ndarray, "returns remainders"]  # Row 0 is dead, and rest 0 is empty.
     exit_tokens: Int[np.ndarray, "states exits"]  # the fewest, with every pop at a token's end, or `FAR`
     exit_levels: Int[np.ndarray, "states exits"]  # the free levels that the stack needs for that
     bounds: Int[np.ndarray, "3"]  # the stack's levels, and the most pops and pushes of one token

@@ -20,7 +20,7 @@ _SPEND, _CREDIT, _NEED, _FLIP, _CANDIDATES, _PLAN, _THEN, _KEY_TOKENS, _KEY_LEVE
 _MIN_WORDS, _STATES_PER_SET, _MOST_UNROLLED = 2, 2, 4
 
 
-class Held(NamedTuple):
+class RegisterValues(NamedTuple):
     """The registers of one frame."""
 
     budget: Int[Array, "*rows"]
@@ -73,20 +73,22 @@ class Registers:
         own = rows_at(self.by_state, states)
         return own[..., _KEY_TOKENS], own[..., _KEY_LEVELS]
 
-    def lets_pop(self, states: Int[Array, "*rows"], held: Held) -> Bool[Array, "*rows"]:
+    def lets_pop(self, states: Int[Array, "*rows"], held: RegisterValues) -> Bool[Array, "*rows"]:
         own = rows_at(self.by_state, states)
         return self._allows(own, held) & (own[..., _CREDIT] == held.owed)
 
-    def updated(self, states: Int[Array, "*rows"], held: Held) -> tuple[Bool[Array, "*rows"], Held]:
+    def updated(
+        self, states: Int[Array, "*rows"], held: RegisterValues
+    ) -> tuple[Bool[Array, "*rows"], RegisterValues]:
         """Whether each state's effect is allowed, and the registers after it."""
         own = rows_at(self.by_state, states)
         keys = held.keys ^ rows_at(self.key_sets, own[..., _FLIP])
-        return self._allows(own, held), Held(
+        return self._allows(own, held), RegisterValues(
             held.budget - own[..., _SPEND], held.owed - own[..., _CREDIT], keys
         )
 
     def ways(
-        self, states: Int[Array, "*rows"], held: Held, is_in_key: bool
+        self, states: Int[Array, "*rows"], held: RegisterValues, is_in_key: bool
     ) -> list[tuple[Int[Array, "*rows"], Int[Array, "*#rows"]]]:
         """The states whose distances count, each with what the frame then owes: these, and their plans."""
         own, owed = rows_at(self.by_state, states), held.owed
@@ -101,7 +103,7 @@ class Registers:
         )
         return [(states, owed), (plan, owed - rows_at(self.by_state, plan)[..., _CREDIT])]
 
-    def _allows(self, own: Int[Array, "*rows 9"], held: Held) -> Bool[Array, "*rows"]:
+    def _allows(self, own: Int[Array, "*rows 9"], held: RegisterValues) -> Bool[Array, "*rows"]:
         lacking = rows_at(self.key_sets, own[..., _NEED]) & ~held.keys
         return (own[..., _SPEND] <= held.budget) & (fold(jnp.bitwise_or, lacking) == 0)
 

@@ -30,7 +30,7 @@ class Suffixes(NamedTuple):
     longer: Int[Array, "places 2"]  # the range of ranks of the tokens that begin with the suffix and go on
     rank: Int[Array, "vocab"]
     by_rank: Int[Array, "vocab"]
-    family: Int[Array, "vocab 2"]  # the range of ranks of the tokens that begin with this one
+    extensions: Int[Array, "vocab 2"]  # the range of ranks of the tokens that begin with this one
     # There is room in these slots for the `longer` of one suffix of each size.
     first_slot: Int[Array, "sizes"]
     slot_size: Int[Array, "slots"]
@@ -51,7 +51,7 @@ def suffixes(vocabulary: Vocabulary) -> Suffixes:
         prefix[place[is_token]] = first[node[is_token]]
         matches.append((place[is_token], by_rank[first[node[is_token]]], whole[is_token]))
 
-    family = np.column_stack([first[trie.end_node], np.where(size > 0, end[trie.end_node], 0)])
+    extensions = np.column_stack([first[trie.end_node], np.where(size > 0, end[trie.end_node], 0)])
     room = np.array([1, *((end - after)[level].max() for level in trie.levels)])  # Slot 0 stays empty.
     piece, pieces = _shortest_spellings(matches, size, len(data) + 1)
     first_slot, slot_size = room.cumsum() - room, np.arange(len(room)).repeat(room)
@@ -63,7 +63,7 @@ def suffixes(vocabulary: Vocabulary) -> Suffixes:
         longer,
         by_rank.argsort(),
         by_rank,
-        family,
+        extensions,
         first_slot,
         slot_size,
     )

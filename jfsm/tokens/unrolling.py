@@ -28,7 +28,7 @@ def without_stack(
     numbers: dict[bytes, int] = {}
 
     def numbered(states: Any) -> list[int]:
-        states = _tidied(jax.device_get(states))
+        states = _canonical(jax.device_get(states))
         rows = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(states)])
         result = []
         for index, row in enumerate(rows):
@@ -78,7 +78,7 @@ def without_stack(
     )
 
 
-def _tidied(states: Any) -> Any:
+def _canonical(states: Any) -> Any:
     """With zeros in what means nothing, so that equal stacks have equal arrays."""
     stack = states.stack
     is_used = np.arange(stack.frames.shape[1]) <= stack.depth[:, None]

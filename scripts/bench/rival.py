@@ -18,8 +18,8 @@ from llguidance import LLExecutor, LLMatcher
 import jfsm
 from bench import peers, subjects
 from bench.timing import Comparison, Timer, compare, rate
+from jfsm.decode.engine.logit_stats import likeliest
 from jfsm.decode.engine.sampling import Sampler, sample
-from jfsm.decode.engine.survey import likeliest
 
 BATCH, TOKENS = 64, 64
 CACHE = 128  # slots, a length that the attention kernel takes

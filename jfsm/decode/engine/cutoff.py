@@ -22,10 +22,10 @@ class _Rounds(NamedTuple):
 
 
 # Weights below this add up to less than any share below 1 leaves out, so their search can start here.
-_FAINTEST = int(np.float32(2.0**-47).view(np.uint32))
-_OF_RANKS, _OF_WEIGHTS = _Rounds(0, 16, 8), _Rounds(_FAINTEST, 17, 7)
+_LEAST_WEIGHT = int(np.float32(2.0**-47).view(np.uint32))
+_OF_RANKS, _OF_WEIGHTS = _Rounds(0, 16, 8), _Rounds(_LEAST_WEIGHT, 17, 7)
 # With few rows, a round's two launches cost more than its comparisons.
-_OF_FEW_WEIGHTS, _FEW_ROWS = _Rounds(_FAINTEST, 28, 6), 8
+_OF_FEW_WEIGHTS, _FEW_ROWS = _Rounds(_LEAST_WEIGHT, 28, 6), 8
 
 
 def cutoff(

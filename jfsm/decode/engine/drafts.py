@@ -15,11 +15,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import where_rows
+from jfsm.decode.engine.acceptance import AcceptanceRates, ScoredProposals, token_of
 from jfsm.decode.engine.guesser import NO_GUESS, RECENT, Node, Outcome, Proposals, Question
 from jfsm.decode.engine.request import Drafting, Request
 from jfsm.decode.engine.rows import Batch, Rows, text_of
 from jfsm.decode.engine.step import Cursor, Rules
-from jfsm.decode.engine.trust import Bets, Trust, token_of
 from jfsm.decode.results.generation import RUNNING
 from jfsm.matchers import past_healing
 from jfsm.tokens import token_sizes
@@ -35,7 +35,7 @@ class Draft(NamedTuple):
     cursor: Cursor  # after each
     choices: Int[Array, "batch *depths"]  # as in a `Node`, before the guess
     longest: Int[Array, "batch *depths"]
-    bets: Bets
+    scored: ScoredProposals
 
     def pays(self, running: Bool[Array, "batch"], cost: float) -> Bool[Array, ""]:
         """Whether checking it is expected to give more tokens than plain passes of the same cost."""
@@ -45,7 +45,7 @@ class Draft(NamedTuple):
 class Learnt(NamedTuple):
     """What lasts through a whole call. Its size is fixed."""
 
-    trust: Trust
+    rates: AcceptanceRates
     memories: tuple[PyTree, ...]  # of each guesser
 
 
@@ -68,7 +68,9 @@ def new_drafter(request: Request, batch: Batch, drafting: Drafting, learnt: Lear
     """No row has entered it yet."""
     if learnt is None:
         kinds = 2 * sum(guesser.kinds for guesser in request.guessers)
-        learnt = Learnt(Trust.new(kinds), tuple(guesser.new_memory() for guesser in request.guessers))
+        learnt = Learnt(
+            AcceptanceRates.new(kinds), tuple(guesser.new_memory() for guesser in request.guessers)
+        )
     own = tuple(guesser.new_rows(request, batch.rows) for guesser in request.guessers)
     recent, reach = jnp.zeros((len(batch.token), RECENT), jnp.int32), jnp.zeros(len(batch.token), jnp.float32)
     chain = _Chain(jnp.int32(0), batch.rows.cursor, recent, reach, own)
@@ -77,7 +79,9 @@ def new_drafter(request: Request, batch: Batch, drafting: Drafting, learnt: Lear
     return Drafter(learnt, own, recent, draft)
 
 
-def entered(request: Request, rows: Rows, drafter: Drafter, enters: Bool[Array, "batch"] | None) -> Drafter:
+def with_new_rows(
+    request: Request, rows: Rows, drafter: Drafter, enters: Bool[Array, "batch"] | None
+) -> Drafter:
     """Once the guessers have read the rows that enter, or with None, all."""
     own = (
         each.enter(x, request, rows, enters) for each, x in zip(request.guessers, drafter.own, strict=True)
@@ -121,14 +125,14 @@ def _deepened(
         put = lambda whole, new: lax.dynamic_update_index_in_dim(whole, new, pair[0].depth, 1)  # noqa: E731
         return after, jax.tree.map(put, pair[1], level)
 
-    def has_hope(pair: tuple[_Chain, Draft]) -> Bool[Array, ""]:
+    def is_worth_deepening(pair: tuple[_Chain, Draft]) -> Bool[Array, ""]:
         return (pair[0].depth < drafting.tokens) & (pair[0].reach.max() > (drafting.least_reach or 0))
 
-    unasked = old.bets._replace(merits=jnp.full_like(old.bets.merits, NO_GUESS))
-    start = chain, old._replace(reach=jnp.zeros_like(old.reach), choices=0 * old.choices, bets=unasked)
+    unasked = old.scored._replace(sort_keys=jnp.full_like(old.scored.sort_keys, NO_GUESS))
+    start = chain, old._replace(reach=jnp.zeros_like(old.reach), choices=0 * old.choices, scored=unasked)
     if drafting.least_reach is None:
         return lax.fori_loop(0, drafting.tokens, lambda _, pair: deeper(pair), start)
-    return lax.while_loop(has_hope, deeper, start)
+    return lax.while_loop(is_worth_deepening, deeper, start)
 
 
 def _guess(request: Request, batch: Batch, learnt: Learnt, chain: _Chain) -> tuple[_Chain, Draft]:
@@ -148,16 +152,16 @@ def _guess(request: Request, batch: Batch, learnt: Learnt, chain: _Chain) -> tup
         own.append(after)
         first_kind += guesser.kinds
     proposals = _masked(jax.tree.map(lambda *each: jnp.hstack(each), *found), question, chain.reach > 0)
-    bets = learnt.trust.bets(proposals, [each.tokens.shape[1] for each in found])
+    scored = learnt.rates.scored(proposals, [each.tokens.shape[1] for each in found])
 
-    merit = bets.merits.max(axis=1)
-    token = jnp.maximum(token_of(merit), 0)
+    sort_key = scored.sort_keys.max(axis=1)
+    token = jnp.maximum(token_of(sort_key), 0)
     cursor = rules.advance(cursor, token, jnp.ones(len(token), bool))
     # A token that ends its row needs no checking, since nothing is picked after it.
     goes_on = rules.finish(cursor, jnp.zeros(len(token), bool)) == RUNNING
-    reach = jnp.where(goes_on, chain.reach * learnt.trust.chance(merit, 0), 0.0)
+    reach = jnp.where(goes_on, chain.reach * learnt.rates.chance(sort_key, 0), 0.0)
     recent = jnp.column_stack([chain.recent[:, 1:], token])
-    level = Draft(token, reach, cursor, node.choices, node.longest, bets)
+    level = Draft(token, reach, cursor, node.choices, node.longest, scored)
     return _Chain(chain.depth + 1, cursor, recent, reach, tuple(own)), level
 
 
@@ -169,8 +173,8 @@ def _counted(
     if allowed is None:
         return jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32)
     # One number holds a token's size and its id, since a reduction that tracks an index is slow.
-    merit = (sizes.clip(max=63) + 1) * len(sizes) - 1 - np.arange(len(sizes), dtype=np.int32)
-    both = allowed.astype(jnp.int32), jnp.where(allowed, merit[None], 0)
+    sort_key = (sizes.clip(max=63) + 1) * len(sizes) - 1 - np.arange(len(sizes), dtype=np.int32)
+    both = allowed.astype(jnp.int32), jnp.where(allowed, sort_key[None], 0)
 
     def at_once() -> tuple[Array, Array]:
         return lax.reduce(both, (np.int32(0),) * 2, lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), [1])
@@ -194,13 +198,13 @@ def _masked(proposals: Proposals, question: Question, is_asked: Bool[Array, "bat
 
 
 @jax.named_scope("learn")
-def taught(request: Request, drafter: Drafter, outcome: Outcome) -> Drafter:
+def after_pass(request: Request, drafter: Drafter, outcome: Outcome) -> Drafter:
     """After a pass. The picks that were written come first, and lie along the chain."""
-    (trust, memories), guessers = drafter.learnt, request.guessers
+    (rates, memories), guessers = drafter.learnt, request.guessers
     counts = outcome.is_written.sum(axis=1, dtype=jnp.int32)
-    trust = trust.judged(drafter.draft.bets, outcome.picks[:, :-1], outcome.is_written[:, :-1])
+    rates = rates.updated(drafter.draft.scored, outcome.picks[:, :-1], outcome.is_written[:, :-1])
     memories = tuple(each.learn(x, outcome) for each, x in zip(guessers, memories, strict=True))
     own = tuple(each.follow(x, outcome.picks, counts) for each, x in zip(guessers, drafter.own, strict=True))
     places = counts[:, None] + np.arange(RECENT)[None]
     recent = jnp.take_along_axis(jnp.hstack([drafter.recent, outcome.picks]), places, axis=1)
-    return Drafter(Learnt(trust, memories), own, recent, drafter.draft)
+    return Drafter(Learnt(rates, memories), own, recent, drafter.draft)

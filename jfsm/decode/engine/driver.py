@@ -19,7 +19,7 @@ from jfsm._progress import report
 from jfsm._tracing import is_traced, is_under_jit, on_host
 from jfsm._trees import Tree, repeat_rows
 from jfsm.decode.engine.passes import read_and_guess
-from jfsm.decode.engine.reading import Level, cache_after, read, read_levels, sparing
+from jfsm.decode.engine.reading import Level, cache_after, leaving_out_last, read, read_levels
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Generation
@@ -146,7 +146,7 @@ def read_ahead(model: AdaptedModel, level: Level) -> PyTree:
 
 
 def _read_ahead(model: AdaptedModel, level: Level) -> PyTree:
-    return read_levels(model, [level], (), sparing(1))[1][0].cache
+    return read_levels(model, [level], (), leaving_out_last(1))[1][0].cache
 
 
 def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, Progress], Any]:
@@ -157,8 +157,8 @@ def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, 
             model, request._replace(learnt=None), sizes, plan.levels, request.learnt
         )
     else:
-        spared = on_host(ends_at_once(request)) if sizes.keep_cache and plan.reads_prompts else 0
-        start, pasts = read_levels(model, plan.levels, request.pasts, sparing(spared))
+        left_out = on_host(ends_at_once(request)) if sizes.keep_cache and plan.reads_prompts else 0
+        start, pasts = read_levels(model, plan.levels, request.pasts, leaving_out_last(left_out))
     if plan.reads_prompts:
         pasts = tuple(past.repeated(sizes.copies) for past in pasts)
         is_ready = sizes.copies == 1 and not pasts[-1].is_shared

@@ -16,7 +16,7 @@ from jfsm.decode.engine.sampling import sample_keys
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import Generation
 
-_PATIENCE = 8  # tokens. Rows that have gone this far past the others are likely to go on for long.
+_LEAD = 8  # tokens. Rows that have gone this far past the others are likely to go on for long.
 
 
 @jax.tree_util.register_static
@@ -56,4 +56,4 @@ class Sampling:
 
 def _are_ahead(batch: Batch) -> Bool[Array, "batch"]:
     lengths = batch.rows.cursor.length
-    return batch.running | (lengths + _PATIENCE > lengths.max())
+    return batch.running | (lengths + _LEAD > lengths.max())

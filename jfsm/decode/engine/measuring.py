@@ -49,7 +49,7 @@ class _Given(NamedTuple):
     real: Bool[Array, "*places"]  # False past a row's end
 
 
-class _Figures(NamedTuple):
+class _TokenScores(NamedTuple):
     logprobs: Float[Array, "*places"]
     model_logprobs: Float[Array, "*places"]
     allowed_mass: Float[Array, "*places"]
@@ -98,7 +98,9 @@ def measure(
         )
         flat, own = jax.tree.map(lambda x: x.reshape(rows * chunk, *x.shape[2:]), (cursors, (token, real)))
         logits, state = logits_at(carry[1], span[0])
-        figures = _figures(request, top, completions.given_as, flat, logits.reshape(rows * chunk, -1), *own)
+        figures = _token_scores(
+            request, top, completions.given_as, flat, logits.reshape(rows * chunk, -1), *own
+        )
         return (cursor, state), (figures, rules.finish(flat, jnp.zeros(rows * chunk, bool)) != RUNNING)
 
     def skip_chunk(carry: tuple[Cursor, PyTree], span: Int[Array, "2"]) -> tuple[tuple, tuple]:
@@ -129,7 +131,7 @@ def measure(
 
     fields: Any = map(settled, figures, (-np.inf, -np.inf, 0, 0, -1, -np.inf), (0, 0, 0, 0, rules.filler, 0))
     lengths = real.sum(axis=1, dtype=jnp.int32)
-    return Scores(lengths=lengths, **dict(zip(_Figures._fields, fields, strict=True)))
+    return Scores(lengths=lengths, **dict(zip(_TokenScores._fields, fields, strict=True)))
 
 
 def cursors_along(request: Request, completions: Completions) -> Cursor:
@@ -176,7 +178,7 @@ def _log_weights(
     return log_weights(masked, peak, for_rows(request.sampler, len(masked)), spared)
 
 
-def _figures(
+def _token_scores(
     request: Request,
     top: int,
     given_as: GivenAs,
@@ -184,7 +186,7 @@ def _figures(
     logits: Float[Array, "n logits"],
     token: Int[Array, "n"],
     real: Bool[Array, "n"],
-) -> _Figures:
+) -> _TokenScores:
     """The figures of `Scores` for one token in each row."""
     rules = request.rules
     logits = read_logits(logits, len(token), rules.vocabulary)
@@ -208,7 +210,7 @@ def _figures(
     logprob = jnp.where(free, jnp.where(closed | status.matched, 0.0, -jnp.inf), logprob)
     mass = jnp.exp(_log_ratio(_log_sum(mask_logits(known, candidates.allowed)), raw_total))
     entropy = jnp.where(closed, 0.0, _entropy(weights, total))
-    return _Figures(
+    return _TokenScores(
         logprob, jnp.where(free, 0.0, model_logprob), mass, entropy, *likeliest_few(weights, total, top)
     )
 

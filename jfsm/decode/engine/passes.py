@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._programs import program
 from jfsm._tracing import on_host
-from jfsm.decode.engine.drafts import Drafter, Learnt, entered, new_drafter, next_draft, taught
+from jfsm.decode.engine.drafts import Drafter, Learnt, after_pass, new_drafter, next_draft, with_new_rows
 from jfsm.decode.engine.guesser import NO_GUESS
 from jfsm.decode.engine.picks import write_many, write_one
-from jfsm.decode.engine.reading import Ending, Level, Past, prefixes_of, read_levels
+from jfsm.decode.engine.reading import LastChunk, Level, Past, prefixes_of, read_levels
 from jfsm.decode.engine.request import Drafting, Request, Sizes
 from jfsm.decode.engine.rows import Batch, blank_batch
 from jfsm.decode.engine.trees import GuessTree, chain_of, outcome_of, tree_of
@@ -39,7 +39,7 @@ def first_batch(request: Request, sizes: Sizes, keys: Any, logits: Float[Array, 
 
 def first_drafter(request: Request, batch: Batch, drafting: Drafting, learnt: Learnt | None) -> Drafter:
     """With all the rows in it, and no draft yet."""
-    return entered(request, batch.rows, new_drafter(request, batch, drafting, learnt), None)
+    return with_new_rows(request, batch.rows, new_drafter(request, batch, drafting, learnt), None)
 
 
 def read_and_guess(
@@ -53,8 +53,8 @@ def read_and_guess(
     def pick(logits: Float[Array, "batch nodes logits"]) -> tuple[tuple[Batch, Drafter], Int[Array, "batch"]]:
         return _after_prompts(logits, bare, batch, drafter)
 
-    ending = Ending(on_host(drafter.draft.tokens), pick)
-    (batch, drafter), pasts = read_levels(model, levels, request.pasts, ending)
+    last_chunk = LastChunk(on_host(drafter.draft.tokens), pick)
+    (batch, drafter), pasts = read_levels(model, levels, request.pasts, last_chunk)
     return Carry(jnp.int32(1), None, batch, _next_draft(batch, bare, sizes, drafter)), pasts
 
 
@@ -79,7 +79,7 @@ def _after_prompts(
     """Also how many of the tokens that were read the cache must lack: wrong guesses, and the last."""
     chain = chain_of(batch, drafter.draft)
     token, rows, picks = write_many(request, batch.rows, batch.uniforms, logits, chain)
-    drafter = taught(request, drafter, outcome_of(request.rules, chain, drafter, picks, rows))
+    drafter = after_pass(request, drafter, outcome_of(request.rules, chain, drafter, picks, rows))
     return (Batch(token, rows, batch.uniforms), drafter), logits.shape[1] - rows.cursor.length
 
 
@@ -117,10 +117,10 @@ def next_pass(model: AdaptedModel, request: Request, sizes: Sizes, carry: Carry)
     else:
         pays = drafter.draft.pays(batch.running, cost)
         done = _once_if(~pays, without, _once_if(pays, with_guesses, done))
-    wiser = taught(
+    updated = after_pass(
         request, drafter, outcome_of(request.rules, done.tree, drafter, done.picks, done.batch.rows)
     )
-    return Carry(step + 1, done.cache, done.batch, next_draft(request, done.batch, wiser, sizes.drafting))
+    return Carry(step + 1, done.cache, done.batch, next_draft(request, done.batch, updated, sizes.drafting))
 
 
 def _plain_pass(

@@ -10,11 +10,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jfsm._trees import snapshot
 from jfsm.decode.engine.guesser import NO_GUESS
+from jfsm.decode.engine.logit_stats import logit_stats
 from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.rows import Record, Rows, append
 from jfsm.decode.engine.sampling import pick
 from jfsm.decode.engine.step import Cursor
-from jfsm.decode.engine.survey import survey
 from jfsm.decode.engine.trees import GuessTree, flat
 from jfsm.decode.results.generation import RUNNING
 
@@ -75,7 +75,7 @@ def _pick(
     candidates = request.rules.candidates(cursor, logits)
     top = 0 if rows.history.top_tokens is None else rows.history.top_tokens.shape[-1]
     masked, raw = candidates.masked, candidates.raw
-    found = survey(masked, raw)
+    found = logit_stats(masked, raw)
     draw = pick(masked, found, request.sampler, uniforms, top)
     model_logprob = raw[jnp.arange(len(raw)), draw.token] - found.raw_total
     record = Record(draw.token, draw.logprob, model_logprob, draw.top_tokens, draw.top_logprobs)

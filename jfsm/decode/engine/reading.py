@@ -58,20 +58,20 @@ class Level:
     mask: Any = None  # for `prefill`
 
 
-class Ending(NamedTuple):
+class LastChunk(NamedTuple):
     """What the last pass over some texts does."""
 
     guesses: Int[Array | np.ndarray, "texts guesses"] | None  # It reads these after them.
     # From the logits after each text and each guess: a result, and how many last tokens the cache is to lack.
-    settle: Callable[[Float[Array, "texts *nodes logits"]], tuple[Any, Any]]
+    finish: Callable[[Float[Array, "texts *nodes logits"]], tuple[Any, Any]]
 
 
-def sparing(count: Any) -> Ending:
+def leaving_out_last(count: Any) -> LastChunk:
     """Gives the logits after the texts, and leaves their last `count` tokens out of the cache."""
-    return Ending(None, lambda logits: (logits, count))
+    return LastChunk(None, lambda logits: (logits, count))
 
 
-_WHOLE = sparing(0)
+_WHOLE = leaving_out_last(0)
 
 
 def prefixes_of(pasts: Sequence[Past]) -> tuple[Prefix, ...]:
@@ -90,7 +90,7 @@ def members_of(
 
 
 def read_levels(
-    model: AdaptedModel, levels: Sequence[Level], pasts: Sequence[Past], ending: Ending = _WHOLE
+    model: AdaptedModel, levels: Sequence[Level], pasts: Sequence[Past], last_chunk: LastChunk = _WHOLE
 ) -> tuple[Any, tuple[Past, ...]]:
     """The result of the last level's ending, which by default is its logits, and the new pasts."""
     result = None
@@ -98,7 +98,7 @@ def read_levels(
         if level.chunk:
             before = [past.take(level.first) for past in pasts]
             cache = cache_after(model, before, len(level.first), level.max_len)
-            last = ending if level is levels[-1] else _WHOLE
+            last = last_chunk if level is levels[-1] else _WHOLE
             result, cache = read(model, level.tokens, level.unread, cache, before, level.chunk, last)
         else:
             result, cache = _prefill(model, level.tokens, level.mask, max_len=level.max_len)
@@ -118,16 +118,16 @@ def read(
     cache: PyTree,
     pasts: Sequence[Past],
     chunk: int,
-    ending: Ending = _WHOLE,
+    last_chunk: LastChunk = _WHOLE,
 ) -> tuple[Any, PyTree]:
     """Reads each row's last `unread` tokens in chunks, so that the cost follows the longest, not the padding.
 
     Every row ends in the last chunk, so only that one's logits count. It must have room for the guesses too.
     """
-    guesses = 0 if ending.guesses is None else ending.guesses.shape[1]
+    guesses = 0 if last_chunk.guesses is None else last_chunk.guesses.shape[1]
     if guesses:
         tokens, unread = (
-            arrays_for((tokens, ending.guesses)).hstack([tokens, ending.guesses]),
+            arrays_for((tokens, last_chunk.guesses)).hstack([tokens, last_chunk.guesses]),
             unread + guesses,
         )
     width, prefixes = tokens.shape[1], prefixes_of(pasts)
@@ -139,8 +139,8 @@ def read(
         places = width - later - counts[:, None] + np.arange(size)[None]
         ids = xp.take_along_axis(tokens, places.clip(0, width - 1), axis=1)
         logits, extended = _extend(model, cache, prefixes, ids, counts, guesses=guesses)
-        result, spared = ending.settle(logits) if is_traced(later) or not later else (logits, 0)
-        kept = counts - on_host(spared) * (later == 0)
+        result, left_out = last_chunk.finish(logits) if is_traced(later) or not later else (logits, 0)
+        kept = counts - on_host(left_out) * (later == 0)
         return result, _commit(model, extended, kept.astype(np.int32))[0]
 
     if chunk >= width:

@@ -14,10 +14,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import where_rows
-from jfsm.decode.engine.drafts import Drafter, Learnt, entered, new_drafter, next_draft
+from jfsm.decode.engine.drafts import Drafter, Learnt, new_drafter, next_draft, with_new_rows
 from jfsm.decode.engine.driver import Progress, Until, ends_at_once, repeat_while
 from jfsm.decode.engine.passes import Carry, first_batch, next_pass, read_and_guess
-from jfsm.decode.engine.reading import Level, Past, members_of, read_levels, sparing
+from jfsm.decode.engine.reading import Level, Past, leaving_out_last, members_of, read_levels
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Batch, as_generation
 from jfsm.decode.engine.sampling import sample_keys
@@ -169,7 +169,7 @@ class Refilling:
         keys = own.keys if sizes.samples is None else sample_keys(own.keys, sample)
         batch = where_rows(enters, _first_rows(own, sizes, keys, pool.start, staged), queue.batch)
         if (drafter := queue.drafter) is not None and learnt is not None:
-            drafter = entered(own, batch.rows, drafter._replace(learnt=learnt), enters)
+            drafter = with_new_rows(own, batch.rows, drafter._replace(learnt=learnt), enters)
             drafter = next_draft(own, batch, drafter, sizes.drafting, enters)
         queue = queue._replace(
             step=queue.step + enters.any(),
@@ -193,8 +193,8 @@ class Refilling:
         if sizes.drafting.in_prefill:
             carry, pasts = read_and_guess(model, own.for_batch(), sizes, [level], learnt)
             return carry.batch, pasts[-1].cache, carry.drafter and carry.drafter.learnt
-        spared = ends_at_once(own) if sizes.keep_cache else 0
-        logits, pasts = read_levels(model, [level], own.pasts, sparing(spared))
+        left_out = ends_at_once(own) if sizes.keep_cache else 0
+        logits, pasts = read_levels(model, [level], own.pasts, leaving_out_last(left_out))
         return logits, pasts[-1].cache, learnt
 
 

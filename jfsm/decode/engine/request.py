@@ -13,7 +13,7 @@ from jfsm.decode.engine.sampling import Sampler
 from jfsm.decode.engine.step import Rules
 from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.generation import Generation
-from jfsm.matchers import bridged
+from jfsm.matchers import with_crossings
 
 
 class Request(NamedTuple):
@@ -38,7 +38,7 @@ class Request(NamedTuple):
 
     def for_batch(self) -> "Request":
         """Does the work before the loop that takes too much memory for more than a batch."""
-        matcher = bridged(self.rules.matcher, len(self.unread), self.rules.vocabulary)
+        matcher = with_crossings(self.rules.matcher, len(self.unread), self.rules.vocabulary)
         return self._replace(rules=dataclasses.replace(self.rules, matcher=matcher))
 
 

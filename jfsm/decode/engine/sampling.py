@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int, UInt32
 from jfsm._programs import program
 from jfsm._trees import for_rows
 from jfsm.decode.engine.cutoff import cutoff
-from jfsm.decode.engine.survey import BLOCK, Survey, in_blocks, in_whole_blocks, survey
+from jfsm.decode.engine.logit_stats import BLOCK, LogitStats, in_blocks, in_whole_blocks, logit_stats
 
 THREEFRY = "threefry2x32"  # Under `vmap`, the other kinds of key use the first one for all.
 
@@ -67,7 +67,7 @@ def draw_uniforms(
 
 def pick(
     logits: Float[Array, "batch vocab"],
-    found: Survey,
+    found: LogitStats,
     sampler: Sampler,
     uniforms: Float[Array, "batch 2"],
     top: int,
@@ -93,7 +93,7 @@ def pick(
 
 
 def sample(logits: Float[Array, "batch vocab"], sampler: Sampler, uniforms: Float[Array, "batch 2"]) -> Draw:
-    return pick(logits, survey(logits), sampler, uniforms, 0)
+    return pick(logits, logit_stats(logits), sampler, uniforms, 0)
 
 
 def log_weights(
@@ -171,8 +171,8 @@ def inverse_cdf(
     index = jnp.arange(weights.shape[1], dtype=jnp.int32)[None]
     # A parallel cumsum is not monotonic in float32, so a weight of 0 can get a sliver, and the target can
     # round up to the total. If none passes it, the last that is possible wins.
-    merit = jnp.where(ends > uniform[:, None] * ends[:, -1:], weights.shape[1], index)
-    return lax.argmax(jnp.where(weights > 0, merit, -1), 1, jnp.int32), ends[:, -1]
+    sort_key = jnp.where(ends > uniform[:, None] * ends[:, -1:], weights.shape[1], index)
+    return lax.argmax(jnp.where(weights > 0, sort_key, -1), 1, jnp.int32), ends[:, -1]
 
 
 def _masked_sums(weights: Float[Array, "batch n"]) -> Float[Array, "batch n"]:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsm._trees import for_rows, repeat_rows, where_rows
-from jfsm.decode.engine.survey import likeliest
+from jfsm.decode.engine.logit_stats import likeliest
 from jfsm.decode.model import read_logits
 from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.generation import RUNNING, Finish
@@ -112,8 +112,8 @@ class Rules:
         """Whether the budget has masked the token that would be likeliest without it."""
         if not self.close_in_budget:
             return jnp.zeros_like(cursor.length, bool)
-        wish, _ = likeliest(mask_logits(candidates.processed, self._allowed(cursor, None)))
-        return candidates.masked[jnp.arange(len(wish)), wish] == -jnp.inf
+        preferred, _ = likeliest(mask_logits(candidates.processed, self._allowed(cursor, None)))
+        return candidates.masked[jnp.arange(len(preferred)), preferred] == -jnp.inf
 
     def is_eos(self) -> Bool[Array, "vocab"]:
         return is_among(jnp.arange(len(self.vocabulary), dtype=jnp.int32), self.vocabulary.eos_ids)

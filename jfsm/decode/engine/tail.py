@@ -42,7 +42,7 @@ class Tail:
         chosen = jnp.argsort(~whole.batch.running, stable=True)[: self.few].astype(jnp.int32)
         own, batch = _request_of(request, sizes, chosen), jax.tree.map(lambda leaf: leaf[chosen], whole.batch)
         drafter = first_drafter(own, batch, self.drafting, None)
-        drafter = drafter._replace(learnt=_having_read(own, drafter.learnt, whole.batch.rows))
+        drafter = drafter._replace(learnt=_learn_from_rows(own, drafter.learnt, whole.batch.rows))
         drafter = next_draft(own, batch, drafter, self.drafting)
 
         def copied(past: Past) -> Past | None:
@@ -90,7 +90,7 @@ def _request_of(request: Request, sizes: Sizes, rows: Int[Array, "few"]) -> Requ
     return request._replace(pasts=()).take(rows // sizes.copies)
 
 
-def _having_read(request: Request, learnt: Learnt, rows: Rows) -> Learnt:
+def _learn_from_rows(request: Request, learnt: Learnt, rows: Rows) -> Learnt:
     """The wide passes did not guess, so the guessers now read what all the rows wrote, without its states."""
     tokens = rows.history.token
     length = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32)[None], tokens.shape)

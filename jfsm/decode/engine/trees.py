@@ -41,16 +41,16 @@ def chain_of(batch: Batch, draft: Draft) -> GuessTree:
 
 def tree_of(rules: Rules, batch: Batch, drafter: Drafter) -> GuessTree:
     """With as many guesses as the chain has, but those that are likeliest to be reached."""
-    draft, bets = drafter.draft, drafter.draft.bets
-    (rows, count, width), ranks = bets.merits.shape, bets.ranks
+    draft, scored = drafter.draft, drafter.draft.scored
+    (rows, count, width), ranks = scored.sort_keys.shape, scored.ranks
     before = jnp.column_stack([batch.running.astype(jnp.float32), draft.reach[:, :-1]])[..., None]
     # A leaf must not be taken without the chain's guess at its depth, unless that one ends the row.
     best = draft.reach[..., None]
     reach = jnp.minimum(
-        before * drafter.learnt.trust.chance(bets.merits, ranks), jnp.where(best > 0, best, 1)
+        before * drafter.learnt.rates.chance(scored.sort_keys, ranks), jnp.where(best > 0, best, 1)
     )
     reach = jnp.hstack([draft.reach, jnp.where(ranks > 0, reach, 0).reshape(rows, -1)])
-    tokens = jnp.hstack([draft.tokens, bets.tokens.reshape(rows, -1)])
+    tokens = jnp.hstack([draft.tokens, scored.tokens.reshape(rows, -1)])
     reach, chosen = lax.top_k(reach, count)
     # The chain comes first, in order, and unused nodes last.
     chosen = jnp.sort(jnp.where(reach > 0, chosen, tokens.shape[1]), axis=1)

@@ -22,7 +22,7 @@ from jfsm.decode.model import AdaptedModel
 _GRADES = 8  # of its own probability
 
 
-class _Reader(NamedTuple):
+class _DraftCache(NamedTuple):
     cache: PyTree
     unread: Int[Array, "batch width"]  # what each row has just written, and during a draft, its guesses
     counts: Int[Array, "batch"]  # of those that were written
@@ -38,14 +38,14 @@ class DraftModel(Guesser):
 
     kinds = _GRADES
 
-    def new_rows(self, request: Request, rows: Rows) -> _Reader:
+    def new_rows(self, request: Request, rows: Rows) -> _DraftCache:
         count = len(rows.finish)
         unread = jnp.zeros((count, self.width), jnp.int32)
-        return _Reader(self.model.new_cache(count, self.max_len), unread, unread[:, 0])
+        return _DraftCache(self.model.new_cache(count, self.max_len), unread, unread[:, 0])
 
     def enter(
-        self, own: _Reader, request: Request, rows: Rows, enters: Bool[Array, "batch"] | None
-    ) -> _Reader:
+        self, own: _DraftCache, request: Request, rows: Rows, enters: Bool[Array, "batch"] | None
+    ) -> _DraftCache:
         """Each row has picked one token. If all enter at once, a prompt is read once for its samples."""
         tokens = jnp.asarray(request.prompts.tokens)
         lengths = jnp.sum(request.prompts.mask, axis=1, dtype=jnp.int32)
@@ -65,13 +65,15 @@ class DraftModel(Guesser):
         counts = jnp.ones_like(own.counts) if enters is None else enters.astype(jnp.int32)
         return self.follow(own._replace(cache=cache), last, counts)
 
-    def follow(self, own: _Reader, tokens: Int[Array, "batch n"], counts: Int[Array, "batch"]) -> _Reader:
+    def follow(
+        self, own: _DraftCache, tokens: Int[Array, "batch n"], counts: Int[Array, "batch"]
+    ) -> _DraftCache:
         unread = jnp.pad(jnp.maximum(tokens, 0), ((0, 0), (0, self.width - tokens.shape[1])))
-        return _Reader(own.cache, unread, counts)
+        return _DraftCache(own.cache, unread, counts)
 
     def propose(
-        self, memory: None, own: _Reader, request: Request, question: Question
-    ) -> tuple[Proposals, _Reader]:
+        self, memory: None, own: _DraftCache, request: Request, question: Question
+    ) -> tuple[Proposals, _DraftCache]:
         is_latest = np.arange(self.width, dtype=np.int32)[None] == question.depth - 1
         tokens = jnp.where(is_latest, question.node.recent[:, -1:], own.unread)
         hidden, extended = self.model.extend(tokens, own.cache, ())
@@ -82,5 +84,5 @@ class DraftModel(Guesser):
         chance = jnp.where(is_sound, jnp.exp(draw.logprob), 0.0)
         kind = jnp.minimum((chance * _GRADES).astype(jnp.int32), _GRADES - 1)
         proposal = Proposals(jnp.where(is_sound, draw.token, NO_GUESS), kind, (1 + chance) / 2)
-        own = _Reader(self.model.commit(extended, own.counts), tokens, jnp.zeros_like(own.counts))
+        own = _DraftCache(self.model.commit(extended, own.counts), tokens, jnp.zeros_like(own.counts))
         return jax.tree.map(lambda leaf: leaf[:, None], proposal), own

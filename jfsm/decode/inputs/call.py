@@ -208,7 +208,7 @@ def read_request(
     valid += [_SAMPLER[name].holds(value) for name, value in values.items()]
     keys = on_host(_split(_read_key(options["key"], count), count=count)) if "key" in options else None
     chain = read_processors(options.get("processors", ()))
-    valid += [chain.check(vocabulary), guide.marker is None or NATURAL.holds(guide.marker.due)]
+    valid += [chain.check(vocabulary), guide.marker is None or NATURAL.holds(guide.marker.think_tokens)]
     is_healed = chain.parts and given.taken is not None and unless_none(given.taken) is not None
     rules = Rules(
         build_matcher(guide, given, options),

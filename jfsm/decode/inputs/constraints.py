@@ -23,9 +23,9 @@ from jfsm.matchers import (
     Table,
     Then,
     Together,
-    bridged_for_all,
     marker_matcher,
     stop_matchers,
+    with_shared_crossings,
 )
 from jfsm.tokens import (
     FREE_START,
@@ -131,7 +131,9 @@ def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
         len(tables) < 2 and len(stops.lists) == 1 and all(stacked_rows(table) is None for table in tables)
     )
     if marker is not None:
-        matcher = bridged_for_all(Then(marker, matcher), vocabulary) if is_shared else Then(marker, matcher)
+        matcher = (
+            with_shared_crossings(Then(marker, matcher), vocabulary) if is_shared else Then(marker, matcher)
+        )
     if taken is None:
         return matcher
     cuts = suffixes(vocabulary)
@@ -140,7 +142,7 @@ def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
         # The slots depend only on whether any row heals, so one row stands for all, and one program serves.
         healing = SharedHealing(*fields)
         one = healing._replace(taken=taken.max(keepdims=True), must_cross=healing.must_cross[:1])
-        return bridged_for_all(Then(one, matcher), vocabulary)._replace(first=healing)
+        return with_shared_crossings(Then(one, matcher), vocabulary)._replace(first=healing)
     return Then(Healing(*fields), matcher)
 
 
@@ -193,8 +195,8 @@ def _read_marker(
         )
     elif not 0 <= (marker := int(think_until)) < len(vocabulary):
         raise Error(f"`think_until`={think_until} is out of range: ids are 0 to {len(vocabulary) - 1}.")
-    due = NATURAL.read("think_tokens", UNREACHABLE if think_tokens is None else think_tokens)
-    return marker_matcher(marker, due, may_be_crossed, vocabulary)
+    most = NATURAL.read("think_tokens", UNREACHABLE if think_tokens is None else think_tokens)
+    return marker_matcher(marker, most, may_be_crossed, vocabulary)
 
 
 def _check_budget(

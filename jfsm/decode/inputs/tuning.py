@@ -27,7 +27,7 @@ class _Device(NamedTuple):
 
 _CPU = _Device(16, (3, 15), 3, 10, 128, 2.5e10, (128, 512, 1024, 2048), 1)
 _ACCELERATOR = _Device(64, (1, 7), 4, 256, 2048, 1e14, (512, 1024, 2048), 128)
-_HOPELESS = 0.05  # A chain ends where its chance falls to this.
+_LEAST_REACH = 0.05  # A chain ends where its chance falls to this.
 _GROWTH = 0.4  # Up to 16 tokens, a CPU's pass takes about their number to this power.
 _SHORT_ROOM = 16  # tokens. No row can run on for long in so few.
 _WEIGHTS_PER_TOKEN = 512  # With fewer for each token of the vocabulary, picking outweighs the model.
@@ -107,8 +107,8 @@ def drafting(
     if asked:
         return Drafting(guesses, None, is_tree, 0.0)
     if draft_model is not None:
-        return Drafting(guesses, None, is_tree, min(_HOPELESS + 2 * draft_model.size / model.size, 0.5))
-    return Drafting(guesses, (guesses + 1) ** _GROWTH, is_tree, _HOPELESS)
+        return Drafting(guesses, None, is_tree, min(_LEAST_REACH + 2 * draft_model.size / model.size, 0.5))
+    return Drafting(guesses, (guesses + 1) ** _GROWTH, is_tree, _LEAST_REACH)
 
 
 def tail(model: AdaptedModel, rows: int, room: int) -> tuple[int, Drafting]:

@@ -14,12 +14,12 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jfsm.decode.engine.driver import Progress, Until, repeat_while
+from jfsm.decode.engine.logit_stats import likeliest
 from jfsm.decode.engine.reading import prefixes_of
 from jfsm.decode.engine.request import Request, Sizes
 from jfsm.decode.engine.rows import Record, append, first_rows, with_scores
 from jfsm.decode.engine.sampling import largest
 from jfsm.decode.engine.step import Cursor, Rules
-from jfsm.decode.engine.survey import likeliest
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.search.beam_rows import Beams, Texts, best_distinct, joined
@@ -121,9 +121,9 @@ def _select(search: _Search, carry: _BeamState, logits: Float[Array, "rows logit
     pool = best_distinct(joined([carry.pool, finished, unfinished]), carry.pool.score.shape[1], rules)
 
     # Scores only fall, so a beam that cannot pass the pool's worst at any length is done.
-    hope = jnp.maximum(*(search.penalised(grown, length).score for length in (step + 2, limit + 1)))
+    best_possible = jnp.maximum(*(search.penalised(grown, length).score for length in (step + 2, limit + 1)))
     carry = carry._replace(step=step + 1, pool=pool, failed=failed)
-    return _keep(rules, carry, grown.only(~failed & (hope > pool.score[:, -1:])), parent)
+    return _keep(rules, carry, grown.only(~failed & (best_possible > pool.score[:, -1:])), parent)
 
 
 def _read_choices(

@@ -43,7 +43,7 @@ def _byte_piece(piece: Piece) -> BytePiece:
 class ByteMachine:
     """State `s` of the pushdown is `START + s`, and the copies come last, each piece's together.
 
-    `meant` gives the state that an `Enter` or the end of a copy stands for. No edge leads to those.
+    `resolved` gives the state that an `Enter` or the end of a copy stands for. No edge leads to those.
     """
 
     def __init__(self, pushdown: Pushdown) -> None:
@@ -74,8 +74,8 @@ class ByteMachine:
                 aliases[START + state] = self.copy_shifts[action.copy] + START + action.state
             else:
                 self.actions[START + state] = action
-        self.meant = np.arange(states)
-        self.meant[list(aliases)] = [aliases.get(target, target) for target in aliases.values()]
+        self.resolved = np.arange(states)
+        self.resolved[list(aliases)] = [aliases.get(target, target) for target in aliases.values()]
         self.is_action = np.zeros(states, bool)
         self.is_action[list(self.actions)] = True
         self.dfa = self._joined(own)
@@ -87,7 +87,7 @@ class ByteMachine:
 
     def state_of(self, own: int) -> int:
         """For a state as an action names it."""
-        return DEAD if own == NO_STATE else self.meant.item(START + own)
+        return DEAD if own == NO_STATE else self.resolved.item(START + own)
 
     @functools.cached_property
     def counts(self) -> Int[np.ndarray, "states"]:
@@ -163,7 +163,7 @@ class ByteMachine:
         for dfa, shifts in parts:
             for name, (source, target) in dfa.specials.items():
                 specials.setdefault(name, []).append(
-                    np.stack([source + shifts, self.meant[target + shifts]]).reshape(2, -1)
+                    np.stack([source + shifts, self.resolved[target + shifts]]).reshape(2, -1)
                 )
         accepting = np.zeros(self.states, bool)
         accepting[: own.states] = own.accepting
@@ -171,7 +171,9 @@ class ByteMachine:
             source=np.concatenate([dfa.source + shifts for dfa, shifts in parts], axis=None),
             low=np.concatenate([low for dfa, shifts in parts for low in [dfa.low] * len(shifts)]),
             high=np.concatenate([high for dfa, shifts in parts for high in [dfa.high] * len(shifts)]),
-            target=self.meant.take(np.concatenate([dfa.target + shifts for dfa, shifts in parts], axis=None)),
+            target=self.resolved.take(
+                np.concatenate([dfa.target + shifts for dfa, shifts in parts], axis=None)
+            ),
             accepting=accepting,
             specials={name: np.hstack(pairs) for name, pairs in specials.items()},
         )

@@ -43,7 +43,7 @@ class Steps(Protocol):
     ) -> Int[np.ndarray, "n states"]:
         """Where each class of bytes leads from all the states, which are sorted."""
 
-    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+    def flags_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
         """A bit too many only costs time."""
 
 
@@ -52,7 +52,7 @@ class ByteTable(NamedTuple):
 
     byte_class: bytes
     step: Int[np.ndarray, "byte_classes states"]
-    quirks: UInt64[np.ndarray, "states"]
+    flags: UInt64[np.ndarray, "states"]
 
     @property
     def byte_classes(self) -> int:
@@ -74,8 +74,8 @@ class ByteTable(NamedTuple):
             return self.step[byte, states[0] : states[-1] + 1]
         return self.step[byte].take(states, axis=1)
 
-    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
-        return self.quirks.take(states)
+    def flags_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+        return self.flags.take(states)
 
 
 class CountingTable(NamedTuple):
@@ -104,8 +104,8 @@ class CountingTable(NamedTuple):
     ) -> Int[np.ndarray, "n states"]:
         return self._counted(self.table.after_each(byte, states), 0)
 
-    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
-        return self.table.quirks_of(states % len(self.counts)) | np.uint64(STOP - 1)
+    def flags_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+        return self.table.flags_of(states % len(self.counts)) | np.uint64(STOP - 1)
 
     def _counted(self, targets: np.ndarray, before: np.ndarray | int) -> np.ndarray:
         return np.where(
@@ -115,7 +115,7 @@ class CountingTable(NamedTuple):
 
 def byte_table(dfa: ByteDFA) -> ByteTable:
     byte_class, step = byte_steps(dfa)
-    return ByteTable(byte_class, step, _quirks(byte_class, step))
+    return ByteTable(byte_class, step, _flags(byte_class, step))
 
 
 def byte_steps(dfa: ByteDFA) -> tuple[bytes, Int[np.ndarray, "byte_classes states"]]:
@@ -139,7 +139,7 @@ def byte_steps(dfa: ByteDFA) -> tuple[bytes, Int[np.ndarray, "byte_classes state
     return byte_class.astype(np.uint8).tobytes(), step[:-1]
 
 
-def _quirks(byte_class: bytes, step: Int[np.ndarray, "byte_classes states"]) -> UInt64[np.ndarray, "states"]:
+def _flags(byte_class: bytes, step: Int[np.ndarray, "byte_classes states"]) -> UInt64[np.ndarray, "states"]:
     differs = step[list(LETTERS.translate(byte_class))] != step[byte_class[USUAL_LETTER]]
     # As `packbits`, which is slow along this axis.
     bits = 1 << np.arange(8, dtype=np.uint8)

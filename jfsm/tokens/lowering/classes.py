@@ -183,11 +183,11 @@ class _Maps:
         # At `map * byte_classes + byte`: that map followed by that byte.
         self._successors = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
         self._successors[: self._byte_classes] = 0
-        self._known_quirks = np.zeros(1, np.uint64)
+        self._known_flags = np.zeros(1, np.uint64)
         # By byte: the quirk without which it acts as the usual letter. Any live map has one of the low bits.
-        self._quirk = np.full(self._byte_classes, 0xFF, np.uint64)
+        self._flag = np.full(self._byte_classes, 0xFF, np.uint64)
         letters = list(LETTERS.translate(steps.byte_class))
-        self._quirk[letters] = LETTER_BITS
+        self._flag[letters] = LETTER_BITS
         self._has_few_letters = len(set(letters)) <= _FEW_LETTERS
 
     def of_bytes(
@@ -206,7 +206,7 @@ class _Maps:
         return np.array(ids, np.intp).take(index)
 
     def kinds_that_move(self, maps: Int[np.ndarray, "nodes"]) -> UInt8[np.ndarray, "nodes"]:
-        return self._quirks().astype(np.uint8).take(maps)
+        return self._flags().astype(np.uint8).take(maps)
 
     def note_stops(self, nodes: Int[np.ndarray, "nodes"] | slice, maps: Int[np.ndarray, "nodes"]) -> None:
         if self._stops is not None:
@@ -234,16 +234,16 @@ class _Maps:
         parts, counts = self._packed(maps)
         return np.frombuffer(b"".join(parts), self._steps.dtype).reshape(-1, 2), counts
 
-    def _quirks(self) -> UInt64[np.ndarray, "maps"]:
+    def _flags(self) -> UInt64[np.ndarray, "maps"]:
         """Of all of each map's targets together."""
-        if len(self._known_quirks) < len(self.moves):
-            parts, counts = self._packed(range(len(self._known_quirks), len(self.moves)))
-            quirks = [self._known_quirks]
+        if len(self._known_flags) < len(self.moves):
+            parts, counts = self._packed(range(len(self._known_flags), len(self.moves)))
+            flags = [self._known_flags]
             for chunk, ends in _chunks(counts):
                 targets = np.frombuffer(b"".join(parts[chunk]), self._steps.dtype)[1::2]
-                quirks.append(np.bitwise_or.reduceat(self._steps.quirks_of(targets), ends - counts[chunk]))
-            self._known_quirks = np.concatenate(quirks)
-        return self._known_quirks
+                flags.append(np.bitwise_or.reduceat(self._steps.flags_of(targets), ends - counts[chunk]))
+            self._known_flags = np.concatenate(flags)
+        return self._known_flags
 
     def _packed(self, maps: Iterable[int]) -> tuple[list[bytes], Int[np.ndarray, "maps"]]:
         parts = list(map(self.moves.__getitem__, maps))
@@ -268,9 +268,9 @@ class _Maps:
 
     def _compute_unless_usual(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
         maps, byte = np.divmod(keys, self._byte_classes)
-        is_quirk = self._quirks().take(maps) & self._quirk.take(byte)
+        is_unusual = self._flags().take(maps) & self._flag.take(byte)
         usual = keys - byte + self._steps.byte_class[USUAL_LETTER]
-        return self._looked_up(np.where(is_quirk, keys, usual), self._compute)
+        return self._looked_up(np.where(is_unusual, keys, usual), self._compute)
 
     def _compute(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
         maps, byte = np.divmod(keys, self._byte_classes)

@@ -29,7 +29,7 @@ from jfsm.tokens.lowering.outcomes import Outcomes
 _NO_KEY, _UNSURE = -1, -2
 # A weight gains this much of each distance that it comes from. So any gain in those reaches the states around
 # the object, and they ask for the levels of the stack that it takes.
-_TRACE = 1e-9
+_EPSILON = 1e-9
 
 # With their weights.
 Edges = tuple[Int[np.ndarray, "edges"], Int[np.ndarray, "edges"], Float[np.ndarray, "edges"]]
@@ -76,7 +76,7 @@ class Distances(NamedTuple):
     owed: Int[np.ndarray, "frames"]
 
 
-class Measurer:
+class DistanceSolver:
     def __init__(
         self, machine: ByteMachine, outcomes: Outcomes, returned: Int[np.ndarray, "frames exits"], words: int
     ) -> None:
@@ -155,7 +155,7 @@ class Measurer:
                     [piece.items.length[inside], np.full(len(before), piece.items.length[START])]
                 )
                 for end in np.flatnonzero(piece.dfa.accepting).tolist():
-                    record = machine.actions[machine.meant[end + shift]]
+                    record = machine.actions[machine.resolved[end + shift]]
                     assert isinstance(record, EndItem)
                     action = machine.actions.get(then := machine.state_of(record.then))
                     if action is None or isinstance(action, Exit):  # A comma that is counted is never needed.
@@ -205,9 +205,9 @@ class Measurer:
         frames, nodes, exits = self._outcomes.frames.key, self.states + 1, len(self._exits)
         lacking = {number: frame.missing for number, frame in enumerate(frames) if frame}
         missing = [(n, start, key) for n, start in self._key_starts.items() for key in bits_of(lacking[n])]
-        debtor, key_start, key = np.array(missing, np.intp).reshape(-1, 3).T
-        debt, frame = self.plans.of(key_start, key), self.frame.take(push)
-        owes = (np.bincount(debtor, minlength=len(frames)).take(frame) > (paid != DEAD))[:, None]
+        owing_frame, key_start, key = np.array(missing, np.intp).reshape(-1, 3).T
+        owed_plan, frame = self.plans.of(key_start, key), self.frame.take(push)
+        owes = (np.bincount(owing_frame, minlength=len(frames)).take(frame) > (paid != DEAD))[:, None]
 
         calls = (self._returned.take(frame, axis=0) * nodes + self.push.take(push)[:, None]).ravel()
         names = np.concatenate([calls, *(head * nodes + tail for tail, head, _ in edges)])
@@ -224,8 +224,8 @@ class Measurer:
             levels[:, : found.shape[1]][found < tokens[:, : found.shape[1]]] = level
             tokens[:, : found.shape[1]] = found
             ways = tokens[:, (0, -1)].clip(max=FAR)
-            weight = np.floor(ways.max(axis=1)) + _TRACE * ways.sum(axis=1) * (ways.max(axis=1) < FAR)
-            owed = np.bincount(debtor, weight.take(debt), len(frames))
+            weight = np.floor(ways.max(axis=1)) + _EPSILON * ways.sum(axis=1) * (ways.max(axis=1) < FAR)
+            owed = np.bincount(owing_frame, weight.take(owed_plan), len(frames))
             by_keys = tokens[state, -1] + owed.take(frame) - weight.take(paid) * (paid != DEAD)
             cost = np.where(owes, np.where(by_keys < FAR / 2, by_keys, np.inf)[:, None], tokens[state, :-1])
             data = fixed.copy()

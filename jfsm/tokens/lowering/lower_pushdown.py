@@ -14,7 +14,7 @@ from jfsm.grammars.machine.pushdown import Push
 from jfsm.tokens.host_frames import FAR, HEAD, NO_EXIT, HostFrames, HostItems, HostRegisters
 from jfsm.tokens.host_table import UNREACHABLE, HostTable, index_dtype
 from jfsm.tokens.lowering.byte_machine import ByteMachine
-from jfsm.tokens.lowering.distances import Distances, Measurer, bits_of, key_words
+from jfsm.tokens.lowering.distances import Distances, DistanceSolver, bits_of, key_words
 from jfsm.tokens.lowering.items import check_spellable, node_hashes
 from jfsm.tokens.lowering.lower import flat_table, joined_moves, lower, unspellable
 from jfsm.tokens.lowering.outcomes import Outcomes
@@ -38,18 +38,18 @@ def lower_pushdown(pushdown: Pushdown, vocabulary: Vocabulary) -> HostTable:
     if not calls:
         return flat_table(machine.dfa, part, moves, vocabulary)
 
-    resumes = np.zeros((len(places), walked.rests), np.intp)
+    resumes = np.zeros((len(places), walked.remainders), np.intp)
     resumes[:, 0] = places
     resumes[places.searchsorted(walked.resumes[0]), walked.resumes[1]] = walked.resumes[2]
     returns = np.array([returned[frame.call] if frame else [DEAD] * exits for frame in outcomes.frames.key])
     words = -(-max(1, *((call.keys | call.required).bit_length() for call in calls.values())) // 32)
-    measurer = Measurer(machine, outcomes, returns, words)
+    solver = DistanceSolver(machine, outcomes, returns, words)
     source, move_class, target = joined_moves(moves)
-    distances = measurer.measure(source, target)
+    distances = solver.measure(source, target)
     if distances.tokens[START, 0] == FAR:
         raise unspellable(machine.dfa, vocabulary)
 
-    table = _Table(machine, outcomes, measurer, distances, [target, resumes])
+    table = _Table(machine, outcomes, solver, distances, [target, resumes])
     frames = table.frames(places.searchsorted(returns), resumes, walked.most_pops)
     if pushdown.copies or machine.candidates or machine.has_counters or outcomes.updates:
         frames = dataclasses.replace(frames, registers=table.registers(words))
@@ -77,21 +77,21 @@ class _Table:
         self,
         machine: ByteMachine,
         outcomes: Outcomes,
-        measurer: Measurer,
+        solver: DistanceSolver,
         distances: Distances,
         targets: list[Int[np.ndarray, "..."]],
     ) -> None:
-        self._machine, self._outcomes, self._measurer, self._distances = (
+        self._machine, self._outcomes, self._solver, self._distances = (
             machine,
             outcomes,
-            measurer,
+            solver,
             distances,
         )
-        plans, then, tokens = measurer.plans, measurer.then, distances.tokens
-        self._frame, self._inner, self._exit, self._rest = np.zeros((4, measurer.states), np.int32)
-        self._frame[measurer.push], self._inner[measurer.push] = measurer.frame, measurer.inner
+        plans, then, tokens = solver.plans, solver.then, distances.tokens
+        self._frame, self._inner, self._exit, self._remainder = np.zeros((4, solver.states), np.int32)
+        self._frame[solver.push], self._inner[solver.push] = solver.frame, solver.inner
         self._exit[:], pops = NO_EXIT, list(outcomes.pops.values())
-        self._exit[pops], self._rest[pops] = np.array(list(outcomes.pops)).T
+        self._exit[pops], self._remainder[pops] = np.array(list(outcomes.pops)).T
         tokens[pops], tokens[ENDED, 0] = FAR, 0
         is_live = (tokens.min(axis=1) < FAR) | (self._exit != NO_EXIT)
         is_live[plans.state.compress(is_live[plans.first :])] = True
@@ -102,7 +102,7 @@ class _Table:
         self.kept = is_kept.nonzero()[0]
         # A state with an effect has all else from the one that it goes on to.
         self._then = then.take(self.kept)
-        self.new = np.zeros(measurer.states, index_dtype(len(self.kept)))
+        self.new = np.zeros(solver.states, index_dtype(len(self.kept)))
         self.new[self.kept] = np.arange(len(self.kept))
         self._tokens, self._levels = (
             tokens.take(self._then, axis=0),
@@ -115,7 +115,7 @@ class _Table:
     def frames(
         self,
         returns: Int[np.ndarray, "frames exits"],
-        resumes: Int[np.ndarray, "returns rests"],
+        resumes: Int[np.ndarray, "returns remainders"],
         most_pops: int,
     ) -> HostFrames:
         # A string with a bound has a frame too, which is no level of nesting.
@@ -128,7 +128,7 @@ class _Table:
             frame=self._frame.take(self.kept),
             inner=self.new.take(self._inner.take(self.kept)),
             exit=self._exit.take(self._then),
-            rest=self._rest.take(self._then),
+            rest=self._remainder.take(self._then),
             returns=returns,
             resumes=self.new.take(resumes),
             exit_tokens=self._tokens[:, :-1],
@@ -137,14 +137,14 @@ class _Table:
         )
 
     def registers(self, words: int) -> HostRegisters:
-        machine, measurer, plans, weight = (
+        machine, solver, plans, weight = (
             self._machine,
-            self._measurer,
-            self._measurer.plans,
+            self._solver,
+            self._solver.plans,
             self._distances.weight,
         )
         effects, frames = [effect for effect, _ in self._outcomes.updates], self._outcomes.frames.key
-        spend, credit, need, flip, candidates, plan = np.zeros((6, measurer.states), np.int32)
+        spend, credit, need, flip, candidates, plan = np.zeros((6, solver.states), np.int32)
         sets = {0: 0}
         rows = [
             (
@@ -154,9 +154,7 @@ class _Table:
             )
             for each in effects
         ]
-        spend[measurer.update], need[measurer.update], flip[measurer.update] = (
-            np.array(rows, int).reshape(-1, 3).T
-        )
+        spend[solver.update], need[solver.update], flip[solver.update] = np.array(rows, int).reshape(-1, 3).T
 
         calls = (
             action for action in machine.actions.values() if isinstance(action, Push) and action.required
@@ -164,7 +162,7 @@ class _Table:
         required = {call.key_start: call.required for call in calls}
         paying = [
             (state, machine.state_of(effect.key_start), key)
-            for state, effect in zip(measurer.update.tolist(), effects, strict=True)
+            for state, effect in zip(solver.update.tolist(), effects, strict=True)
             if effect.key_start in required
             for key in bits_of(effect.takes & required[effect.key_start])
         ]
@@ -203,8 +201,8 @@ class _Table:
             if piece.items:
                 is_met = self.new.take(np.arange(piece.dfa.states) + shifts[:, None]).any(axis=0)
                 check_spellable(piece.dfa, piece.items.capacity, is_met, vocabulary)
-        program, tail = np.zeros((2, self._measurer.states), np.int32)
-        program[self._measurer.update] = [
+        program, tail = np.zeros((2, self._solver.states), np.int32)
+        program[self._solver.update] = [
             programs.setdefault(each.steps, len(programs)) for each, _ in self._outcomes.updates
         ]
         tail[: machine.states] = np.where(machine.is_item & (machine.tail == 0), HEAD, machine.tail)
@@ -222,10 +220,10 @@ class _Table:
 
     def _used(self, targets: list[Int[np.ndarray, "..."]]) -> tuple[Bool[np.ndarray, "states"], int]:
         """The targets and the states that they stand for, and the most pushes in a row among them."""
-        is_used = np.zeros(self._measurer.states, bool)
+        is_used = np.zeros(self._solver.states, bool)
         for array in targets:
             is_used[array] = True
-        is_used[self._measurer.then.compress(is_used)] = True
+        is_used[self._solver.then.compress(is_used)] = True
         level, pushes = self._inner.compress(is_used), 0
         while len(level := level.compress(level)):
             is_used[level], level, pushes = True, self._inner.take(level), pushes + 1

@@ -38,7 +38,7 @@ class Pushed(NamedTuple):
     items: tuple[int, ...] = ()  # their numbers
 
 
-class Trail(NamedTuple):
+class StackChange(NamedTuple):
     """What the bytes so far have done."""
 
     effect: Effect = Effect()
@@ -53,31 +53,31 @@ class Outcomes:
     def __init__(self, machine: ByteMachine) -> None:
         self._machine, self.states = machine, machine.states
         self._need: list[int] | None = machine.need.tolist() if machine.has_counters else None
-        self.trail = Numbering(Trail())
+        self.change = Numbering(StackChange())
         self.frames = Numbering[Pushed | None](None)  # Frame 0 is the bottom of every stack.
         self.pushes: dict[tuple[int, int], int] = {}  # by frame and inner state
         self.pops: dict[tuple[int, int], int] = {}  # by exit and rest
         self.updates: dict[tuple[Effect, int], int] = {}  # by effect and the state that it goes on to
-        self._acted: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._after_actions: dict[tuple[int, ...], tuple[int, ...]] = {}
 
-    def acted(self, *place: int) -> tuple[int, ...]:
+    def take_actions(self, *place: int) -> tuple[int, ...]:
         """Takes the actions from a state on. Like its result, `place` is the arguments of `outcome`."""
-        if place not in self._acted:
-            self._acted[place] = self._act(*place)[: len(place)]
-        return self._acted[place]
+        if place not in self._after_actions:
+            self._after_actions[place] = self._act(*place)[: len(place)]
+        return self._after_actions[place]
 
-    def outcome(self, state: int, trail: int, spent: int, factor: int = 1, term: int = 0) -> int:
+    def outcome(self, state: int, change: int, spent: int, factor: int = 1, term: int = 0) -> int:
         """The table's state for a token that ends here.
 
         Args:
             state: A plain one.
-            trail: The number of a `Trail`.
+            trail: The number of a `StackChange`.
             spent: What has been taken from the top frame's counter since then.
             factor: With `term`, what the bytes since the last `EndItem` do to an item's number. If it is
                 negative, the device first hashes the whole token.
             term: See `factor`.
         """
-        effect, frames, _ = self.trail.key[trail]
+        effect, frames, _ = self.change.key[change]
         if self._need:
             effect, frames = _paid(effect, frames, spent + self._need[state])
             if frames and frames[-1].budget < 0:
@@ -89,13 +89,13 @@ class Outcomes:
             state = self._state(self.pushes, (self.frames[frame._replace(items=())], state))
         return self.after(effect, state)
 
-    def popped(self, trail: int, rest: int) -> int:
-        effect, _, exit_ = self.trail.key[trail]
+    def popped(self, change: int, remainder: int) -> int:
+        effect, _, exit_ = self.change.key[change]
         assert exit_ is not None
-        return self.after(effect, self.pop(exit_, rest))
+        return self.after(effect, self.pop(exit_, remainder))
 
-    def pop(self, exit_: int, rest: int) -> int:
-        return self._state(self.pops, (exit_, rest))
+    def pop(self, exit_: int, remainder: int) -> int:
+        return self._state(self.pops, (exit_, remainder))
 
     def after(self, effect: Effect, state: int) -> int:
         return state if effect == _NO_EFFECT else self._state(self.updates, (effect, state))
@@ -105,8 +105,8 @@ class Outcomes:
             self.states += 1
         return state
 
-    def _act(self, state: int, trail: int, spent: int, factor: int = 1, term: int = 0) -> tuple[int, ...]:
-        (effect, frames, _), machine, need = self.trail.key[trail], self._machine, self._need
+    def _act(self, state: int, change: int, spent: int, factor: int = 1, term: int = 0) -> tuple[int, ...]:
+        (effect, frames, _), machine, need = self.change.key[change], self._machine, self._need
         while (action := machine.actions.get(state)) is not None:
             top = frames[-1] if frames else None
             if need and isinstance(action, Push | Exit):
@@ -117,7 +117,7 @@ class Outcomes:
                 frames = (*frames, Pushed(state, action.budget, action.keys, action.required))
             elif isinstance(action, Exit):
                 if top is None:
-                    return POPPED, self.trail[Trail(effect, (), action.number)], 0, 1, 0
+                    return POPPED, self.change[StackChange(effect, (), action.number)], 0, 1, 0
                 returns, frames = machine.actions[top.call].returns, frames[:-1]  # type: ignore[union-attr]
                 state = DEAD if top.missing else machine.state_of(returns[action.number])
                 spent = -need[state] if need else 0
@@ -142,7 +142,7 @@ class Outcomes:
                     effect = _with_key(effect, action)
             state = machine.state_of(action.then)  # type: ignore[union-attr]
         else:
-            return state, self.trail[Trail(effect, frames)], spent, factor, term
+            return state, self.change[StackChange(effect, frames)], spent, factor, term
         return DEAD, 0, 0, 1, 0
 
 

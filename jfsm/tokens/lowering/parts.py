@@ -14,7 +14,7 @@ from jfsm.tokens.lowering.classes import TokenMoves, ranges
 from jfsm.tokens.lowering.graphs import distinct_columns, scrambled
 from jfsm.tokens.lowering.outcomes import Outcomes
 from jfsm.tokens.lowering.regions import Region, joint_classes, own_regions, regions_of_piece
-from jfsm.tokens.lowering.rests import Forest, byte_shares, forest_of
+from jfsm.tokens.lowering.remainders import Forest, byte_shares, forest_of
 from jfsm.tokens.lowering.special_edges import SpecialEdges, special_edges
 from jfsm.tokens.lowering.walk import Walk, Walked
 from jfsm.tokens.vocabulary import Vocabulary
@@ -23,7 +23,7 @@ _WIDE = 0.025  # A state from which this share of the tokens stay alive for thre
 _MOST_NARROW_TOKENS = 2_000_000  # past which all states do, as for a programming language
 _MOST_SHARED_MOVES = 1 << 19  # that the regions of a part may have for the sake of the narrow states' classes
 _MOST_IN_A_PART = 16  # regions, whose classes may multiply
-_JSON_CLOSERS = b'"]}'
+_JSON_CLOSING_BYTES = b'"]}'
 
 
 class Copies(NamedTuple):
@@ -41,33 +41,33 @@ def parts_of(
     machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "places"], vocabulary: Vocabulary
 ) -> SortedMoves:
     """`places` are the states that frames return to."""
-    forest = forest_of(vocabulary, _closers(machine))
+    forest = forest_of(vocabulary, _closing_bytes(machine))
     walk, placed = Walk(machine, outcomes, forest, vocabulary), _regions(machine, outcomes, vocabulary)
     is_narrow = np.arange(machine.states) >= START
     sizes, members = [np.ones(machine.states, np.intp)], [np.arange(machine.states)]
     for region, shifts in placed:
         is_narrow[region.origins + shifts] = False
-        (group, node, stop, trail, cost), groups, copies = region.stops, len(region.group_size), len(shifts)
+        (group, node, stop, change, cost), groups, copies = region.stops, len(region.group_size), len(shifts)
         origin = region.group_members.take((region.group_size.cumsum() - 1).take(group))
         first_groups = sum(map(len, sizes)) + groups * np.arange(copies)[:, None]
-        stops = machine.meant.take(stop + shifts).ravel()
+        stops = machine.resolved.take(stop + shifts).ravel()
         walk.start_at_stops(
             (group + first_groups).ravel(),
             (origin + shifts).ravel(),
             np.tile(node, copies),
             stops,
-            np.tile([trail, cost], copies),
+            np.tile([change, cost], copies),
         )
         sizes.append(np.tile(region.group_size, copies))
         members.append((region.group_members + shifts).ravel())
-    walk.start_at(is_narrow.nonzero()[0], are_rests=False)
-    walk.start_at(places, are_rests=True)
+    walk.start_at(is_narrow.nonzero()[0], are_remainders=False)
+    walk.start_at(places, are_remainders=True)
     named = special_edges(machine.dfa, vocabulary)
     for tokens, (source, target) in named.groups:
         walk.take_named(tokens, source, target)
     walked = walk.finish(named)
 
-    sorter = _Sorter(
+    builder = _ClassBuilder(
         machine, outcomes, forest, vocabulary, np.concatenate(sizes), np.concatenate(members), named
     )
     shared = _shared_parts(placed, walked.moves[1], len(vocabulary))
@@ -76,15 +76,16 @@ def parts_of(
         for region, shifts in together if number else ():
             part[region.origins + shifts] = number
     if len(shared) == 1:
-        return SortedMoves(part, [sorter.sorted(shared[0], walked.moves)], walked)
-    part_of_move = part.take(sorter.members.take(sorter.first_member.take(walked.moves[0])))
+        return SortedMoves(part, [builder.sorted(shared[0], walked.moves)], walked)
+    part_of_move = part.take(builder.members.take(builder.first_member.take(walked.moves[0])))
     moves = [
-        sorter.sorted(each, walked.moves.compress(part_of_move == n, axis=1)) for n, each in enumerate(shared)
+        builder.sorted(each, walked.moves.compress(part_of_move == n, axis=1))
+        for n, each in enumerate(shared)
     ]
     return SortedMoves(part, moves, walked)
 
 
-def _closers(machine: ByteMachine) -> bytes:
+def _closing_bytes(machine: ByteMachine) -> bytes:
     """The bytes that may pop. JSON's stand together, so that its schemas share one forest."""
     may_pop = np.zeros(machine.states, bool)
     for state, action in machine.actions.items():
@@ -93,7 +94,9 @@ def _closers(machine: ByteMachine) -> bytes:
         may_pop[state] = isinstance(action, Exit)
     edges = may_pop.take(machine.dfa.target).nonzero()[0]
     spans = set(zip(machine.dfa.low.take(edges).tolist(), machine.dfa.high.take(edges).tolist(), strict=True))
-    return bytes(sorted({*_JSON_CLOSERS, *(byte for low, high in spans for byte in range(low, high + 1))}))
+    return bytes(
+        sorted({*_JSON_CLOSING_BYTES, *(byte for low, high in spans for byte in range(low, high + 1))})
+    )
 
 
 def _regions(machine: ByteMachine, outcomes: Outcomes, vocabulary: Vocabulary) -> list[Copies]:
@@ -150,7 +153,7 @@ def _shared_parts(
     return [light, *heavy]
 
 
-class _Sorter:
+class _ClassBuilder:
     def __init__(
         self,
         machine: ByteMachine,
@@ -168,7 +171,7 @@ class _Sorter:
             named.reserved,
         )
         self._size, self.members, self.first_member = group_size, members, group_size.cumsum() - group_size
-        self._twins = forest.twins.compress(~named.tells_apart(forest.twins), axis=1)
+        self._duplicates = forest.duplicates.compress(~named.tells_apart(forest.duplicates), axis=1)
         self._held = 0
 
     def sorted(self, together: list[Copies], walked: Int[np.ndarray, "3 moves"]) -> TokenMoves:
@@ -185,7 +188,7 @@ class _Sorter:
         example = np.concatenate([joint.example, touched.take(first)])
         token_class = joint.token_class.astype(index_dtype(len(example)))
         token_class[touched] = len(joint.example) + number
-        token_class[self._twins[0]] = token_class[self._twins[1]]
+        token_class[self._duplicates[0]] = token_class[self._duplicates[1]]
         # A class that has lost its tokens only costs a column, unless a named one has taken its moves away.
         if self._named or len(example) > len(token_class):
             is_used = np.bincount(token_class, minlength=len(example)) > 0

@@ -1,4 +1,4 @@
-"""A byte table that goes on through pushes, so that a walk by classes need not stop at every bracket."""
+"""A byte table that continues through pushes, so that the walk by classes need not stop at every bracket."""
 
 import numpy as np
 from jaxtyping import Int, UInt64
@@ -12,9 +12,11 @@ from jfsm.tokens.lowering.outcomes import Outcomes
 
 
 class PushingTable:
-    """Gains a state for each state of the machine and each `Trail` of frames that a token has pushed there.
+    """A byte table whose states also remember the frames that the current token has pushed.
 
-    Those frames have no registers. Any other action is a stop, as is the pop of a frame that it did not push.
+    It adds a state for each pair of a machine state and a `StackChange` that the walk meets. Only frames
+    without registers are followed. The walk stops at any other action, and at the pop of a frame that the
+    token did not push.
     """
 
     dtype = np.dtype(np.int32)
@@ -31,49 +33,51 @@ class PushingTable:
         self._is_passed[
             [state for state, each in machine.actions.items() if type(each) is Push and not each.keys]
         ] = True
-        self.meaning: Int[np.ndarray, "2 room"] = np.zeros((2, machine.states), np.int32)  # a state, a trail
+        # For each of this table's states: the machine's state, and the number of the `StackChange`.
+        self.meaning: Int[np.ndarray, "2 room"] = np.zeros((2, machine.states), np.int32)
         self.meaning[0] = np.arange(machine.states)
         self._numbers: dict[tuple[int, int], int] = {}
-        self._known: dict[int, int] = {}  # what `_entered` gave, by `trail * the machine's states + state`
+        # The results of `_entered`, by `change * the machine's states + state`.
+        self._known: dict[int, int] = {}
 
-    def quirks_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
-        return self._table.quirks_of(self.meaning[0].take(states))
+    def flags_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
+        return self._table.flags_of(self.meaning[0].take(states))
 
     def after(
         self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
     ) -> Int[np.ndarray, "moves"]:
-        state, trail = self.meaning.take(states, axis=1)
-        return self._past_actions(self._table.after(byte, counts, state), trail)
+        state, change = self.meaning.take(states, axis=1)
+        return self._past_actions(self._table.after(byte, counts, state), change)
 
     def after_each(
         self, byte: Int[np.ndarray, "n"], states: Int[np.ndarray, "states"]
     ) -> Int[np.ndarray, "n states"]:
-        """From states of the machine."""
+        """As in `Steps`, but `states` must be states of the machine."""
         targets = self._table.after_each(byte, states)
         return self._past_actions(targets.ravel(), np.zeros(targets.size, np.int32)).reshape(targets.shape)
 
     def _past_actions(
-        self, targets: Int[np.ndarray, "moves"], trail: Int[np.ndarray, "moves"]
+        self, targets: Int[np.ndarray, "moves"], change: Int[np.ndarray, "moves"]
     ) -> Int[np.ndarray, "moves"]:
-        """From the machine's states to this table's. Most moves have no frames and push none."""
-        at = (self._is_passed.take(targets) | (trail != 0) & (targets != DEAD)).nonzero()[0]
+        """Turns targets in the machine into states of this table. Most moves push nothing, and need no work."""
+        at = (self._is_passed.take(targets) | (change != 0) & (targets != DEAD)).nonzero()[0]
         targets, known, size = targets.astype(self.dtype), self._known, len(self._is_passed)
         if len(at):
-            keys, index = np.unique(trail.take(at) * np.int64(size) + targets.take(at), return_inverse=True)
+            keys, index = np.unique(change.take(at) * np.int64(size) + targets.take(at), return_inverse=True)
             listed = keys.tolist()
             known |= {key: self._entered(key % size, key // size) for key in listed if key not in known}
             targets[at] = np.fromiter(map(known.__getitem__, listed), self.dtype, len(listed)).take(index)
         return targets
 
-    def _entered(self, state: int, trail: int) -> int:
+    def _entered(self, state: int, change: int) -> int:
         if state in self._actions and (self._is_passed[state] or type(self._actions[state]) is Exit):
-            state, trail, _ = self._outcomes.acted(state, trail, 0)
-        if state == DEAD or not trail:
+            state, change, _ = self._outcomes.take_actions(state, change, 0)
+        if state == DEAD or not change:
             return state
-        if (number := self._numbers.setdefault((state, trail), self.states)) == self.states:
+        if (number := self._numbers.setdefault((state, change), self.states)) == self.states:
             self.states += 1
             if self.states > self.meaning.shape[1]:
                 _limits.check("max_states", self.states, "The number of states in this table")
                 self.meaning = np.hstack([self.meaning, np.zeros_like(self.meaning)])
-            self.meaning[:, number] = state, trail
+            self.meaning[:, number] = state, change
         return number

@@ -108,7 +108,7 @@ def own_regions(
     in_table = np.arange(steps.states, dtype=np.int32)
     pushed = machine.states + np.flatnonzero(~is_stop.take(steps.meaning[0, machine.states : steps.states]))
     in_table[pushed] = [
-        outcomes.outcome(state, trail, 0) for state, trail in steps.meaning.T[pushed].tolist()
+        outcomes.outcome(state, change, 0) for state, change in steps.meaning.T[pushed].tolist()
     ]
     for region in found:
         region.target[:], region.stops[2:4] = (
@@ -122,7 +122,7 @@ def _stopping(dfa: ByteDFA, is_stop: Bool[np.ndarray, "states"]) -> tuple[ByteDF
     kept = ~is_stop[dfa.source]
     dfa = ByteDFA(dfa.source[kept], dfa.low[kept], dfa.high[kept], dfa.target[kept], dfa.accepting)
     table = byte_table(dfa)
-    table.quirks[is_stop] |= np.uint64(STOP)
+    table.flags[is_stop] |= np.uint64(STOP)
     return dfa, table
 
 

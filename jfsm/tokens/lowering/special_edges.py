@@ -20,16 +20,16 @@ class SpecialEdges(NamedTuple):
     group_of: Int[np.ndarray, "vocab"]  # a number that only tokens which are treated alike share
     reserved: list[int]  # the tokens that are symbols and never text, so they lose the moves of their bytes
 
-    def tells_apart(self, twins: Int[np.ndarray, "2 twins"]) -> Bool[np.ndarray, "twins"]:
+    def tells_apart(self, duplicates: Int[np.ndarray, "2 duplicates"]) -> Bool[np.ndarray, "duplicates"]:
         """For pairs of tokens with the same bytes."""
-        return self.group_of[twins[0]] != self.group_of[twins[1]]
+        return self.group_of[duplicates[0]] != self.group_of[duplicates[1]]
 
     def text_moves(
-        self, moves: Int[np.ndarray, "3 _"], twins: Int[np.ndarray, "2 twins"]
+        self, moves: Int[np.ndarray, "3 _"], duplicates: Int[np.ndarray, "2 duplicates"]
     ) -> Int[np.ndarray, "3 _"]:
         """Of a walk's (source, token, target) moves. Of two twins, it follows only the first."""
         found = [moves]
-        for later, first in twins[:, self.tells_apart(twins)].T:
+        for later, first in duplicates[:, self.tells_apart(duplicates)].T:
             found.append(moves[:, moves[1] == first])
             found[-1][1] = later
         moves = np.hstack(found)

@@ -20,11 +20,11 @@ from jfsm.tokens.lowering.classes import ranges
 from jfsm.tokens.lowering.graphs import distinct_columns
 from jfsm.tokens.lowering.items import BITS, NAMED, inverse, node_hashes
 from jfsm.tokens.lowering.outcomes import POPPED, Outcomes
-from jfsm.tokens.lowering.rests import NO_TEXT, Forest
+from jfsm.tokens.lowering.remainders import NO_TEXT, Forest
 from jfsm.tokens.lowering.special_edges import SpecialEdges
 from jfsm.tokens.vocabulary import Vocabulary
 
-GROUP, NODE, STATE, TRAIL, SPENT, FACTOR, TERM = range(7)
+GROUP, NODE, STATE, CHANGE, SPENT, FACTOR, TERM = range(7)
 # Past this many, the tokens that end the head of an item share their classes, and the device tests each.
 _MOST_WHOLE_TOKENS = 1024
 
@@ -32,7 +32,7 @@ _MOST_WHOLE_TOKENS = 1024
 class Walked(NamedTuple):
     moves: Int[np.ndarray, "3 moves"]  # a group, a token and a state of the table
     resumes: Int[np.ndarray, "3 resumes"]  # a place, a rest and a state of the table
-    rests: int  # They are numbered anew, without those that lead nowhere.
+    remainders: int  # They are numbered anew, without those that lead nowhere.
     most_pops: int
     has_whole_tokens: bool
 
@@ -50,12 +50,12 @@ class Walk:
         self._named: list[Int[np.ndarray, "3 _"]] = []
         self._first_edge = machine.dfa.source.searchsorted(np.arange(machine.states + 1))
 
-    def start_at(self, states: Int[np.ndarray, "origins"], *, are_rests: bool) -> None:
+    def start_at(self, states: Int[np.ndarray, "origins"], *, are_remainders: bool) -> None:
         dfa, first = self._machine.dfa, self._first_edge
         edge = ranges(first.take(states), first.take(states + 1) - first.take(states))
         widths = dfa.high.take(edge) - (low := dfa.low.take(edge)) + 1
         byte, edge = ranges(low.astype(np.intp), widths), edge.repeat(widths)
-        node = self._forest.root_child[int(are_rests)].take(byte)
+        node = self._forest.root_child[int(are_remainders)].take(byte)
         edge, node = edge.compress(node), node.compress(node)
         self._frontier.append(
             self._stepped(self._columns(dfa.source.take(edge)), node, dfa.target.take(edge))
@@ -67,12 +67,12 @@ class Walk:
         origin: Int[np.ndarray, "stops"],
         node: Int[np.ndarray, "stops"],
         stop: Int[np.ndarray, "stops"],
-        trail_and_cost: Int[np.ndarray, "2 stops"],
+        change_and_cost: Int[np.ndarray, "2 stops"],
     ) -> None:
         """`origin` is any member of the group."""
         columns, machine = self._columns(origin), self._machine
         columns[GROUP], columns[NODE], columns[STATE] = group, node, stop
-        columns[TRAIL : SPENT + 1] += trail_and_cost
+        columns[CHANGE : SPENT + 1] += change_and_cost
         # The byte that follows an item is not a part of it.
         if machine.has_items and machine.is_item[origin].any():
             head = np.where(machine.is_item[stop], node, self._vocabulary._trie.parent[node])
@@ -92,10 +92,10 @@ class Walk:
             self._columns(source), np.zeros_like(source), target, np.full(len(source), NAMED)
         )
         for group, _, *place in columns.T.tolist():
-            state, trail, *more = outcomes.acted(*place)
+            state, change, *more = outcomes.take_actions(*place)
             if state != DEAD:
                 final = (
-                    outcomes.popped(trail, 0) if state == POPPED else outcomes.outcome(state, trail, *more)
+                    outcomes.popped(change, 0) if state == POPPED else outcomes.outcome(state, change, *more)
                 )
                 self._named.append(np.stack(np.broadcast_arrays(group, tokens, final)))
 
@@ -105,20 +105,20 @@ class Walk:
         ended = columns.take(at := ((text != NO_TEXT) & (state > POPPED)).nonzero()[0], axis=1)
         has_whole_tokens = self._machine.has_items and self._mark_whole_tokens(ended)
         text, target = text.take(at), ended[STATE].copy()
-        has_effect = ended[TRAIL] | ended[SPENT] != 0
+        has_effect = ended[CHANGE] | ended[SPENT] != 0
         if self._machine.has_counters or self._machine.has_items:
             has_effect |= (self._machine.need.take(target) > 0) | self._machine.is_item.take(target)
         at = has_effect.nonzero()[0]
         target[at] = _each_distinct(ended[STATE:].take(at, axis=1), self._outcomes.outcome)
         popped = columns.take((state == POPPED).nonzero()[0], axis=1)
 
-        pops = self._pops_in_rests(text.compress(target != DEAD), popped[NODE])
-        rest_number = (pops >= 0).cumsum() - 1
-        cuts = np.array(forest.cuts).compress(pops.take(forest.cuts.rest) >= 0, axis=1)
+        pops = self._pops_in_remainders(text.compress(target != DEAD), popped[NODE])
+        remainder_number = (pops >= 0).cumsum() - 1
+        cuts = np.array(forest.cuts).compress(pops.take(forest.cuts.remainder) >= 0, axis=1)
         first = cuts[0].searchsorted(popped[NODE])
         counts = cuts[0].searchsorted(popped[NODE], "right") - first
-        _, popped_text, rest = cuts.take(ranges(first, counts), axis=1)
-        keys = np.stack([popped[TRAIL].repeat(counts), rest_number.take(rest)])
+        _, popped_text, remainder = cuts.take(ranges(first, counts), axis=1)
+        keys = np.stack([popped[CHANGE].repeat(counts), remainder_number.take(remainder)])
         moves = np.stack(
             [
                 np.concatenate([ended[GROUP], popped[GROUP].repeat(counts)]),
@@ -126,13 +126,13 @@ class Walk:
                 np.concatenate([target, _each_distinct(keys, self._outcomes.popped)]),
             ]
         )
-        is_live, is_rest = moves[2] != DEAD, moves[1] >= size
-        resumes = moves.compress(is_live & is_rest, axis=1)
-        resumes[1] = rest_number.take(resumes[1] - size)
-        moves = moves.compress(is_live & ~is_rest, axis=1)
+        is_live, is_remainder = moves[2] != DEAD, moves[1] >= size
+        resumes = moves.compress(is_live & is_remainder, axis=1)
+        resumes[1] = remainder_number.take(resumes[1] - size)
+        moves = moves.compress(is_live & ~is_remainder, axis=1)
         if self._machine.dfa.specials:
-            moves = np.hstack([named.text_moves(moves, forest.twins), *self._named])
-        return Walked(moves, resumes, int(rest_number[-1]) + 1, 1 + int(pops.max()), has_whole_tokens)
+            moves = np.hstack([named.text_moves(moves, forest.duplicates), *self._named])
+        return Walked(moves, resumes, int(remainder_number[-1]) + 1, 1 + int(pops.max()), has_whole_tokens)
 
     def _run(self) -> Int[np.ndarray, "rows n"]:
         """Every column that the frontier ever has, with its actions taken."""
@@ -145,7 +145,9 @@ class Walk:
             if len(acting := machine.is_action.take(frontier[STATE]).nonzero()[0]):
                 places = frontier[STATE:].take(acting, axis=1)
                 first, number = distinct_columns(places)
-                results = np.array([self._outcomes.acted(*place) for place in places.T[first].tolist()])
+                results = np.array(
+                    [self._outcomes.take_actions(*place) for place in places.T[first].tolist()]
+                )
                 frontier[STATE:, acting] = results.T.take(number, axis=1)
                 counts *= frontier[STATE] > POPPED
             found.append(frontier)
@@ -197,7 +199,7 @@ class Walk:
         Such a step becomes the hash of the whole token, and then a step that depends only on its bytes in the
         tail.
         """
-        in_heads = np.isin(ended[GROUP], self._head_groups) & (ended[TRAIL] == 0)
+        in_heads = np.isin(ended[GROUP], self._head_groups) & (ended[CHANGE] == 0)
         at = (in_heads & (self._machine.tail[ended[STATE]] > 0)).nonzero()[0]
         if len(at) <= _MOST_WHOLE_TOKENS:
             return False
@@ -206,19 +208,21 @@ class Walk:
         ended[FACTOR, at], ended[TERM, at] = -factor, ended[TERM, at] - whole[1] * factor & BITS
         return True
 
-    def _pops_in_rests(
+    def _pops_in_remainders(
         self, ended: Int[np.ndarray, "n"], popped: Int[np.ndarray, "m"]
-    ) -> Int[np.ndarray, "rests"]:
+    ) -> Int[np.ndarray, "remainders"]:
         """The most frames that each rest pops, or -1 if it leads nowhere, by the texts and nodes met."""
         forest, size = self._forest, len(self._vocabulary)
-        pops = np.full(forest.rests, -1)
+        pops = np.full(forest.remainders, -1)
         pops[0] = pops[ended.compress(ended >= size) - size] = 0
-        is_popped = np.zeros(len(forest.byte) - forest.rest_root, bool)
-        is_popped[popped.compress(popped > forest.rest_root) - forest.rest_root] = True
-        node, text, rest = np.array(forest.cuts)[:, forest.cuts.node.searchsorted(forest.rest_root) :]
-        at = is_popped.take(node - forest.rest_root).nonzero()[0]
-        text, rest = text.take(at) - size, rest.take(at)
-        while len(deeper := ((after := pops.take(rest)) >= pops.take(text).clip(0)).nonzero()[0]):
+        is_popped = np.zeros(len(forest.byte) - forest.remainder_root, bool)
+        is_popped[popped.compress(popped > forest.remainder_root) - forest.remainder_root] = True
+        node, text, remainder = np.array(forest.cuts)[
+            :, forest.cuts.node.searchsorted(forest.remainder_root) :
+        ]
+        at = is_popped.take(node - forest.remainder_root).nonzero()[0]
+        text, remainder = text.take(at) - size, remainder.take(at)
+        while len(deeper := ((after := pops.take(remainder)) >= pops.take(text).clip(0)).nonzero()[0]):
             np.maximum.at(pops, text.take(deeper), after.take(deeper) + 1)
         return pops
 

@@ -51,7 +51,7 @@ def _keys(node: Node) -> list[_PlaceKey]:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Recall(Guesser):
+class NgramCache(Guesser):
     kinds = _KEYS * (_MOST_VOTES + 1)
 
     def new_memory(self) -> UInt32[Array, "slots"]:

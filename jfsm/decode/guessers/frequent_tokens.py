@@ -22,7 +22,7 @@ class _Counts(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Common(Guesser):
+class FrequentTokens(Guesser):
     kinds = _COMMONEST
 
     def new_memory(self) -> _Counts:

@@ -13,14 +13,16 @@ from jaxtyping import Float, Int
 BLOCK = 256
 
 
-class Survey(NamedTuple):
+class LogitStats(NamedTuple):
     token: Int[Array, "batch"]  # the first of the likeliest
     peak: Float[Array, "batch"]  # its logit
     total: Float[Array, "batch"]  # the log-sum-exp of the logits less the peak, or NaN unless that is finite
     raw_total: Float[Array, "batch"] | Any  # the log-sum-exp of the raw logits, or None without them
 
 
-def survey(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None = None) -> Survey:
+def logit_stats(
+    logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None = None
+) -> LogitStats:
     # A GPU pays for each kernel that it launches.
     return lax.platform_dependent(logits, raw, cuda=_in_one_pass, default=_peak_first)
 
@@ -44,10 +46,10 @@ def _widened(logits: Float[Array, "batch vocab"], by: int) -> Float[Array, "batc
     return jnp.pad(logits, ((0, 0), (0, by)), constant_values=-jnp.inf)
 
 
-def _peak_first(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None) -> Survey:
+def _peak_first(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None) -> LogitStats:
     token, peak = likeliest(logits)
     total = jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
-    return Survey(token, peak, total, None if raw is None else jax.nn.logsumexp(raw, axis=1))
+    return LogitStats(token, peak, total, None if raw is None else jax.nn.logsumexp(raw, axis=1))
 
 
 def _likeliest_at_once(
@@ -66,33 +68,35 @@ def _likeliest_by_blocks(
     return token.astype(jnp.int32), peaks.max(axis=1)
 
 
-class _Mass(NamedTuple):
+class _ExpSum(NamedTuple):
     """A sum of exponentials, as a multiple of the greatest."""
 
     peak: Array | np.float32
-    times: Array | np.float32
+    scale: Array | np.float32
 
     def plus(self, other: "_Mass") -> "_Mass":
         ratio = jnp.where(self.peak == other.peak, 1.0, jnp.exp(-jnp.abs(self.peak - other.peak)))
-        times = jnp.where(
-            self.peak > other.peak, self.times + ratio * other.times, other.times + ratio * self.times
+        scale = jnp.where(
+            self.peak > other.peak, self.scale + ratio * other.scale, other.scale + ratio * self.scale
         )
-        return _Mass(jnp.maximum(self.peak, other.peak), times)
+        return _ExpSum(jnp.maximum(self.peak, other.peak), scale)
 
 
-def _in_one_pass(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None) -> Survey:
+def _in_one_pass(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None) -> LogitStats:
     """One reduction, whose sums are scaled again whenever they meet a higher peak."""
 
-    def join(one: tuple[Array, list[_Mass]], other: tuple[Array, list[_Mass]]) -> tuple[Array, list[_Mass]]:
-        (token, masses), (rival, others) = one, other
-        peak, other_peak = masses[0].peak, others[0].peak
-        wins = (peak > other_peak) | jnp.isnan(peak) | ((peak == other_peak) & (token < rival))
-        return jnp.where(wins, token, rival), list(map(_Mass.plus, masses, others))
+    def join(
+        one: tuple[Array, list[_ExpSum]], other: tuple[Array, list[_ExpSum]]
+    ) -> tuple[Array, list[_ExpSum]]:
+        (token, sums), (other_token, others) = one, other
+        peak, other_peak = sums[0].peak, others[0].peak
+        wins = (peak > other_peak) | jnp.isnan(peak) | ((peak == other_peak) & (token < other_token))
+        return jnp.where(wins, token, other_token), list(map(_ExpSum.plus, sums, others))
 
     given = [logits] if raw is None else [_widened(logits, raw.shape[1] - logits.shape[1]), raw]
     tokens = lax.broadcasted_iota(jnp.int32, given[0].shape, 1)
-    masses = [_Mass(each, jnp.ones_like(each)) for each in given]
-    nothing = np.int32(logits.shape[1] - 1), [_Mass(np.float32(-np.inf), np.float32(0))] * len(given)
-    token, ((peak, times), *of_raw) = lax.reduce((tokens, masses), nothing, join, [1])
-    total = jnp.where(jnp.isfinite(peak), jnp.log(times), jnp.nan)
-    return Survey(token, peak, total, of_raw[0].peak + jnp.log(of_raw[0].times) if of_raw else None)
+    sums = [_ExpSum(each, jnp.ones_like(each)) for each in given]
+    nothing = np.int32(logits.shape[1] - 1), [_ExpSum(np.float32(-np.inf), np.float32(0))] * len(given)
+    token, ((peak, scale), *of_raw) = lax.reduce((tokens, sums), nothing, join, [1])
+    total = jnp.where(jnp.isfinite(peak), jnp.log(scale), jnp.nan)
+    return LogitStats(token, peak, total, of_raw[0].peak + jnp.log(of_raw[0].scale) if of_raw else None)

@@ -18,7 +18,7 @@ class Cuts(NamedTuple):
 
     node: Int[np.ndarray, "cuts"]  # of the part before the cut
     text: Int[np.ndarray, "cuts"]
-    rest: Int[np.ndarray, "cuts"]
+    remainder: Int[np.ndarray, "cuts"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,28 +28,30 @@ class Forest:
     A *text* is a token, or the rest of its number past the vocabulary's size. Rest 0 is empty.
     """
 
-    rests: int
-    rest_root: int
+    remainders: int
+    remainder_root: int
     byte: Int[np.ndarray, "nodes"]
     first_child: Int[np.ndarray, "nodes"]
     children: Int[np.ndarray, "nodes"]
     text: Int[np.ndarray, "nodes"]  # that ends there, or `NO_TEXT`. Of equal tokens, it is the first.
     root_child: Int[np.ndarray, "2 256"]  # 0 if there is none
     cuts: Cuts
-    twins: Int[np.ndarray, "2 twins"]  # each token that has the bytes of an earlier one, and that one
+    duplicates: Int[
+        np.ndarray, "2 duplicates"
+    ]  # each token that has the bytes of an earlier one, and that one
 
 
 @functools.lru_cache(maxsize=8)
-def forest_of(vocabulary: Vocabulary, closers: bytes) -> Forest:
-    """Only the bytes in `closers` may pop."""
+def forest_of(vocabulary: Vocabulary, closing_bytes: bytes) -> Forest:
+    """Only the bytes in `closing_bytes` may pop."""
     trie, tokens = vocabulary._trie, vocabulary.tokens
-    is_closer = np.zeros(256, bool)
-    is_closer[list(closers)] = True
+    is_closing = np.zeros(256, bool)
+    is_closing[list(closing_bytes)] = True
     text = np.full(len(trie.parent), NO_TEXT)
     text[trie.end_node[::-1]] = np.arange(len(tokens))[::-1]
     text[0] = NO_TEXT
     first = text[trie.end_node]
-    twins = np.flatnonzero((first != np.arange(len(tokens))) & (first != NO_TEXT))
+    duplicates = np.flatnonzero((first != np.arange(len(tokens))) & (first != NO_TEXT))
 
     numbers = {b"": 0}
 
@@ -58,40 +60,46 @@ def forest_of(vocabulary: Vocabulary, closers: bytes) -> Forest:
         found, node, size = [np.zeros((3, 0), np.intp)], np.flatnonzero(ends != NO_TEXT), 0
         own = ends[node]
         while len(node := node[own_kept := node > 0]):
-            at = np.flatnonzero(is_closer[byte[node]])
+            at = np.flatnonzero(is_closing[byte[node]])
             own = own[own_kept]
-            rests = ((texts[each] or b"")[-size:] if size else b"" for each in own[at].tolist())
+            remainders = ((texts[each] or b"")[-size:] if size else b"" for each in own[at].tolist())
             found.append(
                 np.stack(
-                    [node[at], own[at], np.array([numbers.setdefault(r, len(numbers)) for r in rests], int)]
+                    [
+                        node[at],
+                        own[at],
+                        np.array([numbers.setdefault(r, len(numbers)) for r in remainders], int),
+                    ]
                 )
             )
             node, size = parent[node], size + 1
         return np.hstack(found)
 
     of_tokens = cuts(trie.parent, trie.symbol, text, list(tokens))
-    rests, root = trie_of_tokens(list(numbers)), len(trie.parent)
-    rest_text = np.full(len(rests.parent), NO_TEXT)
-    rest_text[rests.end_node] = np.arange(len(numbers))
-    of_rests = cuts(rests.parent, rests.symbol, rest_text, list(numbers)) + np.array(
+    remainders, root = trie_of_tokens(list(numbers)), len(trie.parent)
+    remainder_text = np.full(len(remainders.parent), NO_TEXT)
+    remainder_text[remainders.end_node] = np.arange(len(numbers))
+    of_remainders = cuts(remainders.parent, remainders.symbol, remainder_text, list(numbers)) + np.array(
         [[root], [len(tokens)], [0]]
     )
-    all_cuts = np.hstack([of_tokens, of_rests])
-    children = np.bincount(rests.parent[1:], minlength=len(rests.parent))
+    all_cuts = np.hstack([of_tokens, of_remainders])
+    children = np.bincount(remainders.parent[1:], minlength=len(remainders.parent))
     root_child = np.zeros((2, 256), np.intp)
-    for row, own, shift in zip(root_child, (trie, rests), (0, root), strict=True):
+    for row, own, shift in zip(root_child, (trie, remainders), (0, root), strict=True):
         nodes = 1 + np.flatnonzero(own.parent[1:] == 0)
         row[own.symbol[nodes]] = nodes + shift
     return Forest(
-        rests=len(numbers),
-        rest_root=root,
-        byte=np.concatenate([trie.symbol, rests.symbol]),
+        remainders=len(numbers),
+        remainder_root=root,
+        byte=np.concatenate([trie.symbol, remainders.symbol]),
         first_child=np.concatenate([trie.subtrees.first_child, root + 1 + children.cumsum() - children]),
         children=np.concatenate([trie.subtrees.children, children]),
-        text=np.concatenate([text, np.where(rest_text == NO_TEXT, NO_TEXT, len(tokens) + rest_text)]),
+        text=np.concatenate(
+            [text, np.where(remainder_text == NO_TEXT, NO_TEXT, len(tokens) + remainder_text)]
+        ),
         root_child=root_child,
         cuts=Cuts(*all_cuts[:, all_cuts[0].argsort()]),
-        twins=np.stack([twins, first[twins]]),
+        duplicates=np.stack([duplicates, first[duplicates]]),
     )
 
 

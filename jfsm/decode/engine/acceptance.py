@@ -14,74 +14,83 @@ from jfsm.decode.engine.guesser import NO_GUESS, TOKEN_BITS, Proposals
 _RANKS, _GRADES = 4, 8  # among the tokens proposed for one place, and of their scores
 _FULL_SCORE = (1 << 31 - TOKEN_BITS) - 1
 _PRIOR_TRIES = 3.0  # A prior weighs as much as this many tries.
-_KEPT = np.float32(0.995)  # of a record, at each try, so that it follows a run whose rows change
+_DECAY = np.float32(0.995)  # of a record, at each try, so that it follows a run whose rows change
 
 
-class Bets(NamedTuple):
+class ScoredProposals(NamedTuple):
     """The proposals for one place, scored. One number holds a score above its token, so `max` finds both."""
 
-    merits: Int[Array, "*places proposals"]  # or `NO_GUESS`
+    sort_keys: Int[Array, "*places proposals"]  # or `NO_GUESS`
     kinds: Int[Array, "*places proposals"]
 
     @property
     def tokens(self) -> Int[Array, "*places proposals"]:
-        return token_of(self.merits)
+        return token_of(self.sort_keys)
 
     @property
     def ranks(self) -> Int[Array, "*places proposals"]:
         """Among the different tokens, or -1 for any but the first proposal of a token."""
-        own, others, each = self.merits[..., None], self.merits[..., None, :], np.arange(self.kinds.shape[-1])
+        own, others, each = (
+            self.sort_keys[..., None],
+            self.sort_keys[..., None, :],
+            np.arange(self.kinds.shape[-1]),
+        )
         is_earlier = np.expand_dims(each[None] < each[:, None], tuple(range(own.ndim - 2)))
-        is_first = (self.merits != NO_GUESS) & ~((own == others) & is_earlier).any(axis=-1)
+        is_first = (self.sort_keys != NO_GUESS) & ~((own == others) & is_earlier).any(axis=-1)
         return jnp.where(is_first, ((others > own) & is_first[..., None, :]).sum(-1, dtype=jnp.int32), -1)
 
 
-def token_of(merits: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-    return jnp.where(merits == NO_GUESS, NO_GUESS, merits % (1 << TOKEN_BITS))
+def token_of(sort_keys: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+    return jnp.where(sort_keys == NO_GUESS, NO_GUESS, sort_keys % (1 << TOKEN_BITS))
 
 
-class Trust(NamedTuple):
+class AcceptanceRates(NamedTuple):
     """A record for each kind of proposal, and then for each rank and grade of a token's score."""
 
     hits_and_tries: Float[Array, "kinds 2"]
 
     @classmethod
-    def new(cls, kinds: int) -> "Trust":
+    def new(cls, kinds: int) -> "AcceptanceRates":
         return cls(jnp.zeros((kinds + _RANKS * _GRADES, 2), jnp.float32))
 
-    def bets(self, proposals: Proposals, counts: Sequence[int]) -> Bets:
+    def scored(self, proposals: Proposals, counts: Sequence[int]) -> ScoredProposals:
         """Each guesser made `counts` of the proposals, and backs a token with its best. Guessers add up."""
         tokens, kinds, priors = proposals
         # The barrier keeps XLA from working each proposal out again for every other.
-        tokens, doubts = lax.optimization_barrier((tokens, 1 - self._chance(kinds, priors)))
+        tokens, miss_chances = lax.optimization_barrier((tokens, 1 - self._chance(kinds, priors)))
         each = iter(
-            [jnp.where(tokens == tokens[:, n, None], doubts[:, n, None], 1.0) for n in range(sum(counts))]
+            [
+                jnp.where(tokens == tokens[:, n, None], miss_chances[:, n, None], 1.0)
+                for n in range(sum(counts))
+            ]
         )
         by_guesser = [functools.reduce(jnp.minimum, [next(each) for _ in range(count)]) for count in counts]
         score = (_FULL_SCORE * (1 - functools.reduce(jnp.multiply, by_guesser))).astype(jnp.int32)
-        return Bets(jnp.where(tokens == NO_GUESS, NO_GUESS, score << TOKEN_BITS | tokens), kinds)
+        return ScoredProposals(jnp.where(tokens == NO_GUESS, NO_GUESS, score << TOKEN_BITS | tokens), kinds)
 
     def chance(
-        self, merits: Int[Array, "*shape"], ranks: Int[Array, "*shape"] | int
+        self, sort_keys: Int[Array, "*shape"], ranks: Int[Array, "*shape"] | int
     ) -> Float[Array, "*shape"]:
         """Guessers are not independent, so their sum is too high until it has a record of its own."""
         chance = self._chance(
-            self._graded(merits, ranks), _score(merits) / jnp.maximum(ranks + 1, 1).astype(jnp.float32)
+            self._graded(sort_keys, ranks), _score(sort_keys) / jnp.maximum(ranks + 1, 1).astype(jnp.float32)
         )
-        return jnp.where((merits != NO_GUESS) & (ranks >= 0), chance, 0.0)
+        return jnp.where((sort_keys != NO_GUESS) & (ranks >= 0), chance, 0.0)
 
-    def judged(self, bets: Bets, picks: Int[Array, "*places"], counts: Bool[Array, "*places"]) -> "Trust":
-        ranks, is_hit = bets.ranks, bets.tokens == picks[..., None]
-        kinds = jnp.stack([bets.kinds, self._graded(bets.merits, ranks)])
-        is_tried = jnp.stack([counts[..., None] & x for x in (bets.merits != NO_GUESS, ranks >= 0)])
+    def updated(
+        self, scored: ScoredProposals, picks: Int[Array, "*places"], counts: Bool[Array, "*places"]
+    ) -> "AcceptanceRates":
+        ranks, is_hit = scored.ranks, scored.tokens == picks[..., None]
+        kinds = jnp.stack([scored.kinds, self._graded(scored.sort_keys, ranks)])
+        is_tried = jnp.stack([counts[..., None] & x for x in (scored.sort_keys != NO_GUESS, ranks >= 0)])
         outcomes = jnp.stack([is_tried & is_hit[None], is_tried], axis=-1).astype(jnp.float32)
         new = jnp.zeros_like(self.hits_and_tries).at[kinds].add(outcomes)
-        return Trust(_KEPT ** new[:, 1:] * self.hits_and_tries + new)
+        return AcceptanceRates(_DECAY ** new[:, 1:] * self.hits_and_tries + new)
 
     def _graded(
-        self, merits: Int[Array, "*shape"], ranks: Int[Array, "*shape"] | int
+        self, sort_keys: Int[Array, "*shape"], ranks: Int[Array, "*shape"] | int
     ) -> Int[Array, "*shape"]:
-        grade = jnp.clip((_score(merits) * _GRADES).astype(jnp.int32), 0, _GRADES - 1)
+        grade = jnp.clip((_score(sort_keys) * _GRADES).astype(jnp.int32), 0, _GRADES - 1)
         return len(self.hits_and_tries) - (jnp.clip(ranks, 0, _RANKS - 1) + 1) * _GRADES + grade
 
     def _chance(self, kinds: Int[Array, "*shape"], priors: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -89,5 +98,5 @@ class Trust(NamedTuple):
         return (hits + _PRIOR_TRIES * priors) / (tries + _PRIOR_TRIES)
 
 
-def _score(merits: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return (merits >> TOKEN_BITS).astype(jnp.float32) / _FULL_SCORE
+def _score(sort_keys: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return (sort_keys >> TOKEN_BITS).astype(jnp.float32) / _FULL_SCORE

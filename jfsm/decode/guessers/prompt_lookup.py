@@ -27,8 +27,8 @@ _WORD = 4  # A match of this many bytes counts even if it lacks the start of its
 _BUCKETS = 3
 _DEPTHS = 16  # of a draft, at which it keeps its place in the prompt
 _GRADES = (1, 2, 4, 8, 15)  # of a match's bytes
-_STANDINGS = np.array([1, 1 / 2, 1 / 4], np.float32)  # the one longest match, a tie, and a shorter one
-_COPIES = len(_STANDINGS) * 4 * (len(_GRADES) + 1)  # kinds
+_RANK_WEIGHTS = np.array([1, 1 / 2, 1 / 4], np.float32)  # the one longest match, a tie, and a shorter one
+_COPIES = len(_RANK_WEIGHTS) * 4 * (len(_GRADES) + 1)  # kinds
 _SPACE, _IS_NAME, _TOKEN_SHIFT = ord(" "), 256, 9
 
 
@@ -42,7 +42,7 @@ class _Text(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Copying(Guesser):
+class PromptLookup(Guesser):
     """An entry is a byte of a token, whether it may begin a name, and a copy's first token from there."""
 
     entries: Int[Array, "places"]
@@ -82,23 +82,23 @@ class Copying(Guesser):
         if question.allowed is not None:
             is_open &= jnp.take_along_axis(question.allowed, tokens, axis=1, mode="clip")
         oldest = own.size[:, None] - room
-        lateness = (jnp.arange(room, dtype=jnp.int32)[None] - oldest) % room
+        recency = (jnp.arange(room, dtype=jnp.int32)[None] - oldest) % room
 
         # A short match that lacks the start of the last word counts as one byte. The latest place wins a tie.
         match = jnp.where(has_start | (match >= _WORD), match, jnp.minimum(match, 1))
         is_name = (ring & _IS_NAME > 0) & (before[:, _MATCH - 1 : -1] == _SPACE) & (match == 1)
-        is_name &= (oldest + lateness >= own.copied[:, -1:]) & (oldest + lateness < own.prompt_size[:, None])
+        is_name &= (oldest + recency >= own.copied[:, -1:]) & (oldest + recency < own.prompt_size[:, None])
         # A merit holds its place, since a reduction that tracks one is slow. The best place in each bucket of
         # tokens gives several different proposals from one reduction.
-        merit = jnp.where(is_name, room - lateness, match * room + lateness)
+        sort_key = jnp.where(is_name, room - recency, match * room + recency)
         bucket = jnp.where(is_open & (match > 0), tokens % _BUCKETS + jnp.where(is_name, _BUCKETS, 0), -1)
         is_in = bucket[:, None] == jnp.arange(2 * _BUCKETS, dtype=jnp.int32)[None, :, None]
         # Without the barrier, XLA makes a reduction for each half.
-        best = lax.optimization_barrier(jnp.where(is_in, merit[:, None], 0).max(axis=2))
+        best = lax.optimization_barrier(jnp.where(is_in, sort_key[:, None], 0).max(axis=2))
         copies, names = jnp.split(best, 2, axis=1)
 
-        def entries(places: Int[Array, "batch buckets"], merits: Int[Array, "batch buckets"]) -> Array:
-            return jnp.where(merits > 0, jnp.take_along_axis(ring, places % room, axis=1, mode="clip"), -1)
+        def entries(places: Int[Array, "batch buckets"], sort_keys: Int[Array, "batch buckets"]) -> Array:
+            return jnp.where(sort_keys > 0, jnp.take_along_axis(ring, places % room, axis=1, mode="clip"), -1)
 
         place = oldest + _most(copies) % room
         is_further = (
@@ -148,15 +148,13 @@ def _copies(
     boundary = jnp.where(is_in_word, 0, jnp.where(entries & 255 == _SPACE, 2 + (following & _IS_NAME > 0), 1))
     is_longest = matches == _most(matches)
     ties = sum(jnp.split(is_longest.astype(jnp.int32), _BUCKETS, axis=1))
-    standing = jnp.where(is_longest, jnp.minimum(ties - 1, 1), 2)
+    rank = jnp.where(is_longest, jnp.minimum(ties - 1, 1), 2)
     grade = sum((matches > least).astype(jnp.int32) for least in _GRADES)
     evidence = matches.astype(jnp.float32)
     priors = (
-        jnp.asarray(_STANDINGS)[standing]
-        * evidence
-        / (evidence + jnp.where(is_in_word & (matches > 1), 1, 8))
+        jnp.asarray(_RANK_WEIGHTS)[rank] * evidence / (evidence + jnp.where(is_in_word & (matches > 1), 1, 8))
     )
-    return Proposals(_tokens(entries), (standing * 4 + boundary) * (len(_GRADES) + 1) + grade, priors)
+    return Proposals(_tokens(entries), (rank * 4 + boundary) * (len(_GRADES) + 1) + grade, priors)
 
 
 def _names(entries: Int[Array, "batch buckets"], is_next: Bool[Array, "batch buckets"]) -> Proposals:
@@ -179,7 +177,7 @@ def _is_letter(byte: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
 
 
 @functools.lru_cache(maxsize=4)
-def copying(vocabulary: Vocabulary) -> Copying:
+def prompt_lookup(vocabulary: Vocabulary) -> PromptLookup:
     whole = spellings(vocabulary)
     data, start, size, piece = jax.device_get(
         (whole.data, whole.start, whole.size, suffixes(vocabulary).piece)
@@ -191,4 +189,4 @@ def copying(vocabulary: Vocabulary) -> Copying:
     is_name = np.isin(data, list(b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"))
     entries = tokens << _TOKEN_SHIFT | is_name * _IS_NAME | plain
     with jax.ensure_compile_time_eval():
-        return Copying(*jax.device_put((entries.astype(np.int32), start, size.clip(max=_MATCH))))
+        return PromptLookup(*jax.device_put((entries.astype(np.int32), start, size.clip(max=_MATCH))))
