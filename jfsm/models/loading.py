@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import reprlib
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jfsm._errors import Error
 from jfsm._values import read_flag
+from jfsm.models.checkpoints.dequantizing import read_quantization
 from jfsm.models.checkpoints.files import ADAPTER_CONFIG, weight_files
 from jfsm.models.checkpoints.source import Source
 from jfsm.models.checkpoints.tensors import open_tensors, read_weights
@@ -40,6 +42,16 @@ def load(
 ) -> Decoder:
     """Loads a language model and its tokenizer from Hugging Face safetensors.
 
+    A checkpoint that is already quantized is dequantized as it loads, one tensor at a time. Its weights then
+    take the memory of `dtype`, or one byte each with `quantize="int8"`. Activations are not rounded, so the
+    logits are those of `transformers` with `dequantize=True`. These values of `quant_method` are read:
+
+    - `fp8` (as DeepSeek, Qwen and Mistral publish it), `mxfp8`, `fbgemm_fp8`, and `compressed-tensors` with
+      8-bit float weights. There may be a scale for each block, each row or each tensor.
+    - `mxfp4`, as gpt-oss stores its experts.
+
+    Any other, such as AWQ, GPTQ or bitsandbytes, is refused by name.
+
     Args:
         name_or_folder: A folder as `save_pretrained` writes it, or a model's name on the Hub.
         dtype: float32, bfloat16 or float16. By default float32 on CPU, and the checkpoint's elsewhere.
@@ -50,7 +62,7 @@ def load(
         subfolder: Where in the repository or folder the checkpoint's files are.
         token: For a private or gated model. By default, the one that you logged in with; False sends none.
         ignore_adapter: Reads the weights alone from a checkpoint that also holds an adapter. By default such
-            a one is refused, since its weights may or may not include the adapter.
+            a checkpoint is refused, since its weights may or may not include the adapter.
 
     Returns:
         `params` for `generate`: a Flax NNX module, and a pytree whose leaves are the weights.
@@ -68,10 +80,10 @@ def load(
     weights_dtype = None if dtype is None else _checked_dtype(dtype)
     source = Source(name_or_folder, revision, subfolder, token)
     fields = source.read_json("config.json") or {}
-    config = read_config(fields)
+    config, stored_as = read_config(fields), read_quantization(fields)
     generation_config = source.read_json("generation_config.json")
     given = {"config.json": text_fields(fields), "generation_config.json": generation_config or {}}
-    named_ends = {filename: _eos_ids(filename, settings) for filename, settings in given.items()}
+    eos_ids_by_file = {filename: _eos_ids(filename, settings) for filename, settings in given.items()}
     if not read_flag("ignore_adapter", ignore_adapter) and source.find(ADAPTER_CONFIG):
         raise Error(
             f"{source.name} also holds an adapter, and nothing says whether its weights include it. To "
@@ -84,11 +96,11 @@ def load(
         fields["tie_word_embeddings"] = not has_head and text_fields(fields).get("tie_word_embeddings", True)
         config = read_config(fields)
     tokenizer = read_tokenizer(source, fields)
-    vocabulary = _vocabulary(tokenizer, named_ends)
+    vocabulary = _vocabulary(tokenizer, eos_ids_by_file)
     suppressed = suppressed_ids(
         read_settings(fields, generation_config), min(len(vocabulary), config.vocab_size)
     )
-    weights = read_weights(config, files, weights_dtype, mesh, quantize is not None)
+    weights = read_weights(config, files, stored_as, weights_dtype, mesh, quantize is not None)
     return Decoder(
         config, weights, vocabulary, Origin(source.checkpoint, fields, generation_config, suppressed)
     )
@@ -125,21 +137,24 @@ def _eos_ids(filename: str, settings: Mapping[str, Any]) -> list[int]:
     given = settings.get("eos_token_id")
     ids = [] if given is None else given if isinstance(given, list) else [given]
     if any(type(id_) is not int for id_ in ids):
-        raise Error(f"In {filename}, eos_token_id must be a token's id or a list of them, not {given!r}.")
+        raise Error(
+            f"In {filename}, eos_token_id must be a token's id or a list of them, not {reprlib.repr(given)}."
+        )
     return ids
 
 
-def _vocabulary(tokenizer: Any, named_ends: Mapping[str, list[int]]) -> Vocabulary:
+def _vocabulary(tokenizer: Any, eos_ids_by_file: Mapping[str, list[int]]) -> Vocabulary:
+    """Adds the end-of-text ids that each config file names, and warns of those that are no token."""
     try:
-        return Vocabulary.from_tokenizer(tokenizer, eos_ids=itertools.chain(*named_ends.values()))
+        return Vocabulary.from_tokenizer(tokenizer, eos_ids=itertools.chain(*eos_ids_by_file.values()))
     except Error:
         size = len(Vocabulary.from_tokenizer(tokenizer))
-    for filename, ids in named_ends.items():
+    for filename, ids in eos_ids_by_file.items():
         if outside := [id_ for id_ in ids if not 0 <= id_ < size]:
             warnings.warn(
                 f"In {filename}, eos_token_id has {outside[0]}, but the tokenizer's ids are 0 to {size - 1}. "
                 "No such token can be written, so it is left out.",
                 stacklevel=3,
             )
-    inside = (id_ for ids in named_ends.values() for id_ in ids if 0 <= id_ < size)
+    inside = (id_ for ids in eos_ids_by_file.values() for id_ in ids if 0 <= id_ < size)
     return Vocabulary.from_tokenizer(tokenizer, eos_ids=inside)

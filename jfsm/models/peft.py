@@ -13,7 +13,8 @@ from jfsm._errors import Error, UnsupportedError
 from jfsm.models.adapters import Adapter, Module, is_named, modules, with_adapters
 from jfsm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_TENSORS, INDEX, WHOLE
 from jfsm.models.checkpoints.source import Source
-from jfsm.models.checkpoints.tensors import Tensor, check_tensors, open_tensors, some, unread_tensors
+from jfsm.models.checkpoints.stored import Tensor
+from jfsm.models.checkpoints.tensors import check_tensors, open_tensors, some, unread_tensors
 from jfsm.models.checkpoints.writing import Shard, to_host, write_folder, write_json, write_tensors
 from jfsm.models.config import Config
 from jfsm.models.decoder import Decoder, loaded

@@ -14,6 +14,7 @@ import numpy as np
 from jfsm._errors import Error, UnsupportedError
 from jfsm._values import read_count
 from jfsm.models.adapters import merged
+from jfsm.models.checkpoints.dequantizing import read_quantization
 from jfsm.models.checkpoints.files import ADAPTER_CONFIG, INDEX, WHOLE, replaced_weights, shard_name
 from jfsm.models.checkpoints.recipes import Recipe, recipes
 from jfsm.models.checkpoints.source import Source
@@ -70,7 +71,7 @@ def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: in
 
     def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[str]]:
         target = Path(folder).expanduser()
-        dropped = ("auto_map", "torch_dtype", "transformers_weights", "_name_or_path")
+        dropped = ("auto_map", "torch_dtype", "transformers_weights", "_name_or_path", "quantization_config")
         fields = {name: value for name, value in text_fields(origin.config).items() if name not in dropped}
         fields |= {"architectures": [family.architecture], "dtype": weights["embedding"]["weight"].dtype.name}
         write_json(staging / "config.json", fields)
@@ -127,11 +128,16 @@ def _may_overwrite(folder: Path, config: Config, tokenizer: Any, has_generation_
         fields = source.read_json("config.json") or {}
         if read_config(fields) != config:
             return False
+        is_quantized = read_quantization(fields) is not None
     except Error:
         return False
     if fields["model_type"] != config.family:
         raise Error(
             f"{folder} holds something else: a multimodal model, of which only the text would be left."
+        )
+    if is_quantized:
+        raise Error(
+            f"{folder} holds a quantized checkpoint, and these weights are not. Save to another folder."
         )
     if source.find(ADAPTER_CONFIG):
         raise Error(

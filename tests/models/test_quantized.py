@@ -71,7 +71,7 @@ def test_a_gradient_through_8_bit_weights_is_right_and_stores_no_product_for_eac
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_rows_of_any_size_are_within_a_step(monkeypatch, dtype):
-    monkeypatch.setattr(tensors, "_BLOCK_ENTRIES", 100)
+    monkeypatch.setattr(tensors, "BLOCK_ENTRIES", 100)
     matrix = np.random.default_rng(0).normal(size=(7, 40)) * np.array([0, 1e-2, 1, 1e3, 1, 1, 1])[:, None]
     matrix[4:6, 3] = np.nan, np.inf
     rounded, scales = tensors.to_int8(matrix.astype(np.float32), np.dtype(dtype))

@@ -1,6 +1,5 @@
 """From the tensors of Hugging Face safetensors files to a decoder's weights."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -9,22 +8,20 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from jax.sharding import Mesh
 from jaxtyping import Int8, Shaped
 
 from jfsm._errors import Error, UnsupportedError
+from jfsm.models.checkpoints.dequantizing import Quantization, dequantized
 from jfsm.models.checkpoints.recipes import Recipe, recipes
+from jfsm.models.checkpoints.stored import BLOCK_ENTRIES, FLOATS, StoredTensor, Tensor, stored_tensors
 from jfsm.models.config import Config
 from jfsm.models.families import FAMILIES
 from jfsm.models.weights import Part, Weights, is_part, weight_shapes
 
-_DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
-_BLOCK_ENTRIES = 1 << 21  # Only so many are read, or rounded in float32, at once.
-_ALIGNMENT = 64
 _LARGEST_INT8 = 127
 
-# Checkpoints come with and without these.
+# Checkpoints have these prefixes or lack them, so names are compared without them.
 _PREFIX = r"^(pretrained_model\.|transformer\.|gpt_neox\.|model\.|language_model\.)+"
 # Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
 _DERIVED = r".*\.\d+\.(attn|attention)\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq"
@@ -36,43 +33,22 @@ _UNREAD = "|".join(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Tensor:
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self, dtype: np.dtype) -> np.ndarray:
-        # A CPU device takes over an aligned array, where it would copy any other.
-        size = math.prod(self.shape) * dtype.itemsize
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        array = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(self.shape)
-        for rows, block in self._blocks():
-            array[rows] = block
-        return array
-
-    def equals(self, other: "Tensor") -> bool:
-        pairs = zip(self._blocks(), other._blocks(), strict=True)
-        return self.shape == other.shape and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
-
-    def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        step = max(1, _BLOCK_ENTRIES // math.prod(self.shape[1:]))
-        for first in range(0, self.shape[0], step):
-            rows = slice(first, min(first + step, self.shape[0]))
-            # What has been read of a mapped file stays in the process's memory until the file is closed.
-            with safetensors.safe_open(self.path, framework="numpy") as file:
-                yield rows, file.get_slice(self.name)[rows]
-
-
 def read_weights(
-    config: Config, files: Iterable[Path], dtype: np.dtype | None, mesh: Mesh | None, quantized: bool
+    config: Config,
+    files: Iterable[Path],
+    stored_as: Quantization | None,
+    dtype: np.dtype | None,
+    mesh: Mesh | None,
+    quantized: bool,
 ) -> Weights:
     """Checks every name and shape, then moves the weights to their devices one at a time.
 
-    With no `dtype`, they keep that of the checkpoint's embedding.
+    With no `dtype`, they take that of the checkpoint's embedding, or bfloat16 if that is stored in FP8.
+    `quantized` asks for int8 weights, however the checkpoint is `stored_as`.
     """
     tensors, names = open_tensors(files, config), FAMILIES[config.family].names
+    if stored_as is not None:
+        tensors = dequantized(tensors, stored_as)
     parts = recipes(config, tensors)
     shapes = {name: shape for recipe in jax.tree.leaves(parts) for name, shape in recipe.shapes.items()}
     embedding, head_name = f"{names['embedding']}.weight", f"{names['head']}.weight"
@@ -88,7 +64,8 @@ def read_weights(
             f"config.json ties the head to the embedding, but the checkpoint's {head_name} differs "
             'from it. To use both, set "tie_word_embeddings": false.'
         )
-    chosen = np.dtype(_DTYPES[tensors[embedding].dtype]) if dtype is None else dtype
+    usual = _exact_dtype(tensors[embedding]) if isinstance(tensors[embedding], StoredTensor) else jnp.bfloat16
+    chosen = np.dtype(usual if dtype is None else dtype)
 
     def make(recipe: Recipe, dtype: np.dtype) -> np.ndarray:
         return recipe.fuse(lambda name: tensors[name].read(dtype))
@@ -96,7 +73,7 @@ def read_weights(
     def read_part(own: dict[str, Recipe], likes: Part) -> Part:
         arrays = {}
         if "scale" in likes:  # from the stored values, so that they are rounded only once
-            stored = jnp.result_type(*(_DTYPES[tensors[name].dtype] for name in own["weight"].shapes))
+            stored = jnp.result_type(*(_exact_dtype(tensors[name]) for name in own["weight"].shapes))
             rows = make(own["weight"], stored).reshape(-1, likes["weight"].shape[-1])
             arrays["weight"], arrays["scale"] = to_int8(rows, chosen)
         arrays |= {name: make(recipe, chosen) for name, recipe in own.items() if name not in arrays}
@@ -106,12 +83,17 @@ def read_weights(
     return jax.tree.map(read_part, parts, likes, is_leaf=is_part)
 
 
+def _exact_dtype(tensor: Tensor) -> np.dtype:
+    """No model runs in float64, so float32 stands in for it."""
+    return np.dtype(FLOATS["F32" if tensor.dtype == "F64" else tensor.dtype])
+
+
 def to_int8(
     matrix: Shaped[np.ndarray, "outputs inputs"], dtype: np.dtype
 ) -> tuple[Int8[np.ndarray, "outputs inputs"], Shaped[np.ndarray, "outputs"]]:
-    """Whole numbers, and a scale in `dtype` for each row. A row with a NaN or infinity gets such a scale."""
+    """int8 values, and a scale in `dtype` for each row. A row's NaN or infinity goes into its scale."""
     rounded, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), dtype)
-    step = math.ceil(_BLOCK_ENTRIES / matrix.shape[1])
+    step = math.ceil(BLOCK_ENTRIES / matrix.shape[1])
     for rows in (slice(first, first + step) for first in range(0, len(matrix), step)):
         block = matrix[rows].astype(np.float32)
         scales[rows] = np.abs(block).max(axis=1) / _LARGEST_INT8
@@ -131,7 +113,7 @@ def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Arra
 
 
 def open_tensors(files: Iterable[Path], config: Config, prefix: str = "") -> dict[str, Tensor]:
-    """Those that play a part in reading text, by their names within the text model."""
+    """The tensors of the text model, by their names without a prefix such as "model."."""
     tensors: dict[str, Tensor] = {}
     skipped = f"{_DERIVED}|{_unread(config)}"
     for name, tensor in _stored(files, prefix):
@@ -150,7 +132,7 @@ def unread_tensors(files: Iterable[Path], config: Config, prefix: str = "") -> s
 
 
 def _unread(config: Config) -> str:
-    # A layer that reads another's keys may be saved with weights for its own.
+    # A layer that reuses an earlier layer's keys and values may still be saved with weights for its own.
     borrowers = [
         n for n, block in enumerate(config.layers) if getattr(block.mixer, "source", None) is not None
     ]
@@ -159,13 +141,8 @@ def _unread(config: Config) -> str:
 
 def _stored(files: Iterable[Path], prefix: str) -> Iterator[tuple[str, Tensor]]:
     for path in files:
-        try:
-            file = safetensors.safe_open(path, framework="numpy")
-        except (safetensors.SafetensorError, OSError) as error:
-            raise Error(f"{path} is truncated, or is not a safetensors file: {error}") from error
-        for stored_name in file.offset_keys():
-            name, header = re.sub(_PREFIX, "", stored_name.removeprefix(prefix)), file.get_slice(stored_name)
-            yield name, Tensor(path, stored_name, tuple(header.get_shape()), header.get_dtype())
+        for tensor in stored_tensors(path):
+            yield re.sub(_PREFIX, "", tensor.name.removeprefix(prefix)), tensor
 
 
 def check_tensors(
@@ -174,6 +151,12 @@ def check_tensors(
     what: str = "The checkpoint",
     fits: str = "config.json",
 ) -> None:
+    for tensor in tensors.values():
+        if tensor.dtype not in FLOATS:
+            raise UnsupportedError(
+                f"{tensor.name} is stored as {tensor.dtype}. jfsm reads floats, and FP8 or MXFP4 weights "
+                "if config.json has their quantization_config."
+            )
     faults = []
     if missing := shapes.keys() - tensors.keys():
         faults.append(f"Missing tensors: {some(missing)}.")
@@ -182,11 +165,6 @@ def check_tensors(
     if faults:
         raise Error(f"{what} does not fit {fits}. {' '.join(faults)}")
     for name, tensor in tensors.items():
-        if tensor.dtype not in _DTYPES:
-            raise UnsupportedError(
-                f"{tensor.name} is stored as {tensor.dtype}. Quantised checkpoints are not supported. "
-                'Load the original one, with quantize="int8".'
-            )
         if tensor.shape != shapes[name]:
             raise Error(
                 f"{what} does not fit {fits}. {tensor.name} has the shape {tensor.shape}, "
@@ -195,5 +173,6 @@ def check_tensors(
 
 
 def some(names: Collection[str]) -> str:
+    """The first few names, for a message."""
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
     return ", ".join(sorted(names)[:4]) + more
