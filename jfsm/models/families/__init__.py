@@ -28,7 +28,6 @@ _NEUTRAL: dict[str, Any] = {
     "partial_rotary_factor": 1,
     "per_layer_config": {},
     "pruned_heads": {},
-    "quantization_config": None,
     "rope_interleaved": False,
     "use_bidirectional_attention": False,
     "use_mrope": False,
@@ -79,7 +78,6 @@ def module_prefix(fields: Fields) -> str:
 def _check_neutral(fields: Fields, own: tuple[str, ...] = ()) -> None:
     for name, neutral in _NEUTRAL.items():
         if name not in own and fields.get(name) not in (None, neutral):
-            advice = ['Load the original model, with quantize="int8".'] * (name == "quantization_config")
-            raise unsupported(name, fields[name], *advice)
+            raise unsupported(name, fields[name])
     if not str(nested(fields, "auto_map").get("AutoModelForCausalLM", _ADOPTED)).endswith(_ADOPTED):
         raise unsupported("auto_map", fields["auto_map"], "The model brings its own code.")

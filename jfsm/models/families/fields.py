@@ -1,5 +1,6 @@
 """The fields of a `config.json`, each read as one type or refused by name."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -74,4 +75,5 @@ def refuse_ignored(fields: Fields, name: str) -> None:
 
 
 def unsupported(name: str, value: object, hint: str = "") -> UnsupportedError:
-    return UnsupportedError(f"{name}={value!r} in config.json is not supported. {hint}".rstrip())
+    shown = textwrap.shorten(repr(value), 200, placeholder=" ...")  # A config may list thousands of modules.
+    return UnsupportedError(f"{name}={shown} in config.json is not supported. {hint}".rstrip())
