@@ -1,8 +1,8 @@
-"""Languages that take a stack: `Grammar`, its constructors, and its form as a deterministic automaton.
+"""Context-free constraints: `Grammar`, its constructors, and its deterministic pushdown automaton.
 
-`frontends` read what users write, `rules` reduce it to the parts that need the stack, and `machine` makes one
-automaton of those. `values` adds JSON values to such an automaton, with a counter and a set of keys in a
-frame.
+`frontends` parses GBNF and Lark, `rules` inlines every rule that needs no stack, and `machine` determinises
+the rest. `values` builds the same kind of automaton for JSON values, with a counter and a set of keys in each
+stack frame.
 """
 
 from jfsm.grammars.grammar import FoldedAutomaton, Grammar, around_values, new_hole, of_value, pushdown_of

@@ -22,9 +22,10 @@ def around_quoted(
     holes: Mapping[int, Hole],
     budget: Budget,
 ) -> tuple[Grammar, list[str]]:
-    """As `around_values`. `outline` is given a node for each grammar, with the escapes but not the quotes.
+    """Like `around_values`, for an outline that also holds grammars inside quoted strings.
 
-    The grammars must hold no special token.
+    `outline` is called with one node for each grammar. The node matches the grammar's texts with their
+    escapes, but without the quotes. The grammars must hold no special token.
     """
     networks = [
         _escaped(as_network(grammar._pushdown, budget), quoting, budget) for grammar, quoting in quoted

@@ -20,7 +20,7 @@ from jfsm.grammars.rules.syntax import children
 
 
 def lost_text(terminal: Node, is_ignored: bool, budget: Budget) -> str | None:
-    """A text that only such an alternative matches, if there is one."""
+    """A text that only an unreachable alternative of the terminal matches, or None if none is found."""
     if not _has_alternatives(terminal):
         return None
     with contextlib.suppress(LimitError):  # `lark` may read a terminal whose whole language is too large.
@@ -40,18 +40,18 @@ def _has_alternatives(node: Node) -> bool:
 
 
 def _taken(terminal: Node, budget: Budget) -> DFA:
-    """The texts of which `re.match` takes the whole."""
+    """The DFA of the texts that `re.match` consumes in full."""
     lexer = Lexer({0: terminal}, frozenset(), (), budget)
 
-    def step(situation: int) -> tuple[bool, list[tuple[int, int]]]:
-        ended = lexer.ended(situation)
-        return ended is not None and lexer.may_stop(ended), lexer.moves(situation)
+    def step(state: int) -> tuple[bool, list[tuple[int, int]]]:
+        ended = lexer.ended(state)
+        return ended is not None and lexer.may_stop(ended), lexer.moves(state)
 
     return explore(lexer.begun(START, 0), step, lexer.alphabet, budget)
 
 
 def _by_alternative(node: Node) -> Iterator[tuple[Node, Node]]:
-    """For each alternative at any depth: a tree with all the texts that use it, and the tree without it."""
+    """For each alternative at any depth, yields a tree of the texts that use it, and one without it."""
     parts = children(node)
     for index, part in enumerate(parts):
         before, after = parts[:index], parts[index + 1 :]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from jfsm import _limits
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import CharSet
-from jfsm.grammars.machine.reader import Place, Reader
+from jfsm.grammars.machine.reader import Reader, RulePosition
 from jfsm.grammars.rules.network import Network
 
-Call = tuple[int, Place]  # where in the text a rule began, and at which place
-Item = tuple[Place, Call]
+Call = tuple[int, RulePosition]  # the index in the text at which a rule began, and the rule's start
+Item = tuple[RulePosition, Call]
 
 
 class Column(NamedTuple):
@@ -19,7 +19,7 @@ class Column(NamedTuple):
 
 
 class Earley:
-    """A `Recogniser` of one text, since it keeps the callers of the rules that began at each position."""
+    """A `Recogniser` for a single text. It cannot be reused, since it records the callers at each index."""
 
     def __init__(self, network: Network) -> None:
         with _limits.limits(max_work=1 << 62):  # The work depends on the text, and builds nothing.
@@ -28,7 +28,7 @@ class Earley:
         self._callers: dict[Call, list[Item]] = {}
 
     def start(self) -> Column | None:
-        start = Place(self._network.root, 0)
+        start = RulePosition(self._network.root, 0)
         return self._completed([(start, (0, start))] if self._network.rules[start.rule].dfa.states else [], 0)
 
     def after(self, column: Column, point: int) -> Column | None:
@@ -43,7 +43,7 @@ class Earley:
         return any(
             place.rule == self._network.root
             and reader.options(place).ends
-            and reader.may_stop(place.situation)
+            and reader.may_stop(place.lexer_state)
             for place, _ in column.items
         )
 
@@ -52,17 +52,20 @@ class Earley:
         return (self._reader.alphabet.charset(mask) for mask, _ in moves)
 
     def _completed(self, items: list[Item], position: int) -> Column | None:
+        """Closes the items under Earley's prediction and completion steps. None if there are no items."""
         order = list(dict.fromkeys(items))
         seen = set(order)
         for place, call in order:
             options = self._reader.options(place)
-            found = [(seam, call) for seam in options.seams]
+            found = [(boundary, call) for boundary in options.boundaries]
             for start, state in options.calls:
-                self._callers.setdefault((position, start), []).append((Place(place.rule, state), call))
+                self._callers.setdefault((position, start), []).append(
+                    (RulePosition(place.rule, state), call)
+                )
                 found.append((start, (position, start)))
-            if options.ends:  # No rule that is called is empty, so all its callers are known.
+            if options.ends:  # No called rule matches the empty text, so all its callers are known by now.
                 callers = self._callers.get(call, ())
-                found += [(to._replace(situation=place.situation), own) for to, own in callers]
+                found += [(to._replace(lexer_state=place.lexer_state), own) for to, own in callers]
             for item in found:
                 if item not in seen:
                     seen.add(item)

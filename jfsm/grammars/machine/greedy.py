@@ -1,13 +1,13 @@
-"""Splits a text into lexemes as llguidance does.
+"""Splits a text into lexemes as llguidance does: by longest match, with no backtracking.
 
-Only the lexemes that the grammar allows next are tried. They go on while any of them can take the next
-character, and never step back. A lazy one ends at its first match, and stops all the others. Ignored text is
-one more lexeme, which wins a tie.
+Only the lexemes that the grammar allows next are tried. The lexer continues while any of them can take the
+next character. A lazy lexeme ends at its first match, and stops all the others. Ignored text is one more
+lexeme, which wins a tie. So `/[a-z]+/ "s"` matches nothing, because the first lexeme always takes the "s".
 
-That depends on all the readings at once, so it is applied to the deterministic automaton. The grammar is
-first built with *marks*, such as `BEGIN` before each lexeme. A state there has an edge for a character if
-some lexeme goes on with it, and one for `BEGIN` if some lexeme may end. So the lexer takes the first if it
-can, and else the second and then the character.
+This rule depends on all the parses at once, so it is applied after determinisation. The grammar is first
+built with *marks*, which are extra symbols such as `BEGIN` before each lexeme. In that automaton, a state has
+an edge for a character if some lexeme continues with it, and an edge for `BEGIN` if some lexeme may end. The
+lexer takes the character's edge if there is one. Otherwise it takes `BEGIN`, and then the character.
 """
 
 import functools
@@ -32,17 +32,21 @@ BEGIN, LAZY_END = mark("begin"), mark("lazy end")
 
 
 class Ignored(NamedTuple):
-    """What a grammar ignores. A grammar that is nested in it, such as `%json`, has its own."""
+    """The `%ignore` of one grammar. A nested grammar, such as a `%json` schema, has its own."""
 
     text: DFA
     is_once: bool  # whether it may not come twice in a row
 
 
 class Lexing(NamedTuple):
-    """With several `ignored`, optional marks tell which applies. The lexer sees them, and never takes them.
+    """What a grammar and its nested grammars ignore.
 
-    `mark(n)` follows the `BEGIN` of a lexeme whose grammar has `ignored[n]`. `mark(nesting)` follows a
-    lexeme, with the numbers for its own grammar and then for those around it.
+    If there are several `ignored`, optional marks tell which one applies. The lexer tests for their edges,
+    but never follows them:
+
+    - `mark(n)` comes after the `BEGIN` of a lexeme whose grammar has `ignored[n]`.
+    - `mark(nesting)` comes after a lexeme. `nesting` holds the `n` of the lexeme's own grammar, and then
+      those of the grammars around it.
     """
 
     ignored: Sequence[Ignored]
@@ -50,29 +54,30 @@ class Lexing(NamedTuple):
     ignores_at_start: bool
 
 
-class _Marked(NamedTuple):
-    """A place in the automaton with marks."""
+class _MarkedState(NamedTuple):
+    """A state of the automaton with marks."""
 
     state: int
-    pushes: tuple[int, ...] = ()  # those on the way that the lexer has not yet made
+    pushes: tuple[int, ...] = ()  # the push states that led here, and whose pushes the lexer has put off
 
 
-class _Scan(NamedTuple):
+class _GreedyState(NamedTuple):
     """A state of the lexer."""
 
-    lexeme: _Marked | None
-    # While the lexeme may also be ignored text: its number and state, and the place to go back to.
-    ignoring: tuple[int, int, _Marked] | None = None
+    lexeme: _MarkedState | None
+    # While the text may also be ignored text: the index into `ignored`, the state of that DFA, and the state
+    # to resume in if the text is ignored.
+    ignoring: tuple[int, int, _MarkedState] | None = None
     may_ignore: bool = True
 
 
 class _Call(NamedTuple):
     push: int
-    then: _Scan
+    then: _GreedyState
 
 
 def lexed(marked: Pushdown, lexing: Lexing, budget: Budget) -> Pushdown:
-    """The automaton of the texts, for that of their lexemes with marks."""
+    """Turns the automaton with marks into the automaton of the texts that llguidance accepts."""
     return reduced(_without_dead_ends(_GreedyLexer(marked, lexing, budget).graph(), budget), budget)
 
 
@@ -90,17 +95,17 @@ class _GreedyLexer:
         )
         self._rows.append([])  # `NO_STATE` is the last
         self._accepting = [*marked.dfa.accepting.tolist(), False]
-        self._numbers = Numbering[tuple[type, _Scan | _Call | Exit]]()
+        self._numbers = Numbering[tuple[type, _GreedyState | _Call | Exit]]()
         self._beginnings = functools.cache(self._moves_from_boundary)
 
     def graph(self) -> Graph:
         graph = Graph(self._alphabet, [], [], {}, {}, [])
-        self._number(_Scan(_Marked(0), None, self._lexing.ignores_at_start))
+        self._number(_GreedyState(_MarkedState(0), None, self._lexing.ignores_at_start))
         while (number := len(graph.rows)) < len(self._numbers.key):
             _, state = self._numbers.key[number]
             graph.rows.append(row := dict[int, int]())
             graph.accepting.append(False)
-            if isinstance(state, _Scan):
+            if isinstance(state, _GreedyState):
                 boundary, may_ignore = self._boundary(state)
                 graph.accepting[number] = bool(boundary and self._accepting[boundary.state])
                 going_on = list(self._moves(state.lexeme, state.ignoring))
@@ -117,28 +122,31 @@ class _GreedyLexer:
             self._budget.check_states(len(self._numbers.key))
         return graph
 
-    def _number(self, state: _Scan | _Call | Exit) -> int:
+    def _number(self, state: _GreedyState | _Call | Exit) -> int:
         return self._numbers[type(state), state]
 
-    def _boundary(self, scan: _Scan) -> tuple[_Marked | None, bool]:
-        """Where the grammar is if the lexeme ends here, and whether ignored text may follow."""
+    def _boundary(self, scan: _GreedyState) -> tuple[_MarkedState | None, bool]:
+        """The grammar's state if the lexeme ends here, and whether ignored text may follow."""
         if scan.ignoring:
             number, state, before = scan.ignoring
             if (ignored := self._lexing.ignored[number]).text.accepting[state]:
                 return before, not ignored.is_once
         return scan.lexeme, scan.may_ignore
 
-    def _moves_from_boundary(self, boundary: _Marked, may_ignore: bool) -> list[tuple[int, int]]:
+    def _moves_from_boundary(self, boundary: _MarkedState, may_ignore: bool) -> list[tuple[int, int]]:
         if (target := self._edge(boundary.state, BEGIN)) is None:
             return []
         begun = self._arrived(boundary, target)
-        assert isinstance(begun, _Marked), "No box ends in `BEGIN`."
+        assert isinstance(begun, _MarkedState), "No box ends in `BEGIN`."
         number = self._ignored_between(boundary.state, begun.state) if may_ignore else None
         has_text = number is not None and self._ignored_rows[number]
         return list(self._moves(begun, (number or 0, 0, boundary) if has_text else None))
 
     def _ignored_between(self, boundary: int, begun: int) -> int | None:
-        """That of the innermost grammar that has the last lexeme in it, and may have the next."""
+        """The index of the `%ignore` that applies between two lexemes, or None.
+
+        It belongs to the innermost grammar that contains the last lexeme and may contain the next one.
+        """
         if len(self._lexing.ignored) == 1:
             return 0
         nesting = next(
@@ -147,9 +155,9 @@ class _GreedyLexer:
         return next((number for number in nesting if self._edge(begun, mark(number)) is not None), None)
 
     def _moves(
-        self, lexeme: _Marked | None, ignoring: tuple[int, int, _Marked] | None
+        self, lexeme: _MarkedState | None, ignoring: tuple[int, int, _MarkedState] | None
     ) -> Iterator[tuple[int, int]]:
-        """The characters with which either goes on, as masks, each with the number of the next state."""
+        """The masks with which the lexeme or the ignored text continues, each with the next state."""
         row = self._rows[lexeme.state] if lexeme else []
         moves = [(mask & self._text, (target,)) for mask, target in row if mask & self._text]
         if ignoring:
@@ -157,7 +165,7 @@ class _GreedyLexer:
         for mask, targets in self._alphabet.split(moves).items():
             after = self._arrived(lexeme, max(targets)) if lexeme and max(targets) >= 0 else None
             ignored = (ignoring[0], ~min(targets), ignoring[2]) if ignoring and min(targets) < 0 else None
-            if isinstance(after, _Marked) and (ended := self._lazily_ended(after)) is not None:
+            if isinstance(after, _MarkedState) and (ended := self._lazily_ended(after)) is not None:
                 after, ignored = ended, None
             if isinstance(after, Exit) and ignored:
                 raise UnsupportedError(
@@ -172,14 +180,14 @@ class _GreedyLexer:
         self._budget.spend(10 * len(action.returns))
         for number, state in enumerate(action.returns):
             if state != NO_STATE:
-                if isinstance(ended := self._lazily_ended(_Marked(state)), Exit):
+                if isinstance(ended := self._lazily_ended(_MarkedState(state)), Exit):
                     raise UnsupportedError(
                         "A `lazy` lexeme that closes one recursion where another lexeme closes a deeper one "
                         "is not supported."
                     )
-                yield self._number(Exit(number)), self._number(_Scan(ended or _Marked(state)))
+                yield self._number(Exit(number)), self._number(_GreedyState(ended or _MarkedState(state)))
 
-    def _lazily_ended(self, at: _Marked) -> _Marked | Exit | None:
+    def _lazily_ended(self, at: _MarkedState) -> _MarkedState | Exit | None:
         target = self._edge(at.state, LAZY_END)
         return None if target is None else self._arrived(at, target)
 
@@ -187,30 +195,40 @@ class _GreedyLexer:
         wanted = self._alphabet.masks[label]
         return next((target for mask, target in self._rows[state] if mask & wanted), None)
 
-    def _arrived(self, source: _Marked, target: int) -> _Marked | Exit:
-        """After the action that `target` may stand for."""
+    def _arrived(self, source: _MarkedState, target: int) -> _MarkedState | Exit:
+        """Follows an edge to `target`. A push there is put off, and a pop cancels the latest such push."""
         action, pushes = self._marked.actions.get(target), source.pushes
         if isinstance(action, Push):
-            return _Marked(action.then, (*pushes, target))
+            return _MarkedState(action.then, (*pushes, target))
         if isinstance(action, Exit) and pushes:
             call = self._marked.actions[pushes[-1]]
             assert isinstance(call, Push)
-            return _Marked(call.returns[action.number], pushes[:-1])
-        return action if isinstance(action, Exit) else _Marked(target, pushes)
+            return _MarkedState(call.returns[action.number], pushes[:-1])
+        return action if isinstance(action, Exit) else _MarkedState(target, pushes)
 
 
-def _pushing(lexeme: _Marked | None, ignoring: tuple[int, int, _Marked] | None) -> _Scan | _Call:
-    """A push waits until it is sure: `(` opens no bracket if it turns out to begin the comment `(*`."""
+def _pushing(
+    lexeme: _MarkedState | None, ignoring: tuple[int, int, _MarkedState] | None
+) -> _GreedyState | _Call:
+    """Makes the oldest pending push, if the lexeme and the ignored text agree on it.
+
+    Until then the push must wait: `(` opens no bracket if it turns out to begin the comment `(*`.
+    """
     places = [each for each in (lexeme, ignoring and ignoring[2]) if each]
     firsts = {each.pushes[:1] for each in places}
     if len(firsts) > 1 or firsts == {()}:
-        return _Scan(lexeme, ignoring)
+        return _GreedyState(lexeme, ignoring)
     inside = [each._replace(pushes=each.pushes[1:]) for each in places]
-    return _Call(places[0].pushes[0], _Scan(lexeme and inside[0], ignoring and (*ignoring[:2], inside[-1])))
+    return _Call(
+        places[0].pushes[0], _GreedyState(lexeme and inside[0], ignoring and (*ignoring[:2], inside[-1]))
+    )
 
 
 def _without_dead_ends(graph: Graph, budget: Budget) -> Graph:
-    """The lexer leaves some: in `NAME NAME`, the first name never lets the second begin."""
+    """Removes the edges to states that cannot reach a match.
+
+    Longest match creates such states: in `NAME NAME`, the first name never lets the second begin.
+    """
     bit = {exit_: 2 << number for number, exit_ in enumerate(graph.exits)}  # 1 stands for a match
     reach = [bit.get(state, int(accepts)) for state, accepts in enumerate(graph.accepting)]
     sources: list[list[int]] = [[] for _ in reach]

@@ -1,4 +1,11 @@
-"""Deterministic automata with a stack, whose frames may each hold a counter and a set of keys."""
+"""Deterministic pushdown automata, in which each stack frame may hold a counter and a set of keys.
+
+An automaton is stored as a DFA in which some states stand for actions on the stack. For `"(" root* ")"`, the
+edge for `(` leads to a `Push` state and the edge for `)` to an `Exit` state, which pops. JSON also uses the
+frame's counter, for bounds such as `maxLength`, and its set of keys, so that no key of an object comes twice.
+
+The `repr` of the actions goes into `Pushdown.fingerprint`, so renaming one of their fields changes it.
+"""
 
 import dataclasses
 import functools
@@ -13,15 +20,17 @@ NO_STATE = -1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Piece:
-    """A DFA that many automata hold a copy of, such as that of a JSON string.
+    """A small DFA that many automata share, such as the DFA of a JSON string.
 
-    What the tokens of a vocabulary do inside it is worked out only once. Its accepting states have no edges.
+    What each token of a vocabulary does inside a piece is worked out only once. A piece's accepting states
+    have no edges.
     """
 
     dfa: DFA
-    counts: tuple[int, ...] = ()  # if any: what entering each state takes from the top frame's counter
-    # Not 0 for an item of an array whose items must differ: no such array has more items than this. The last
-    # character of the piece then follows the item, as a comma does, and is not a part of it.
+    # For a counted string: how much entering each state subtracts from the top frame's counter.
+    counts: tuple[int, ...] = ()
+    # If the piece is an item of an array with `uniqueItems`: the most items that such an array can hold, and
+    # else 0. Such a piece also reads the character after the item, such as the comma.
     capacity: int = 0
 
     @functools.cached_property
@@ -33,42 +42,42 @@ class Piece:
 
 
 class Copy(NamedTuple):
-    """A piece in one place."""
+    """One use of a piece in an automaton."""
 
     piece: Piece
-    exits: dict[int, int]  # for each accepting state of the piece, the state that it stands for
+    exits: dict[int, int]  # For each accepting state of the piece, the automaton's state to continue in.
 
 
 class Push(NamedTuple):
-    """Pushes a frame."""
+    """Pushes a frame, and continues in the state `then`."""
 
     then: int
-    returns: tuple[int, ...]  # where each exit leads once the frame is popped, or `NO_STATE`
-    budget: int = 0  # what its counter starts at. A text that takes the counter below 0 is rejected.
+    returns: tuple[int, ...]  # by exit number: the state to return to after the pop, or `NO_STATE`
+    budget: int = 0  # The counter's initial value. A text that takes the counter below 0 is rejected.
     keys: int = 0  # the keys that may come first, as bits
-    required: int = 0  # the keys that must come before it is popped
-    key_start: int = NO_STATE  # if there are any: the state in which every key can begin
+    required: int = 0  # the keys that must be written before the frame is popped, as bits
+    key_start: int = NO_STATE  # If keys are required: the state from which any of the keys can begin.
 
 
 class Exit(NamedTuple):
-    """Pops a frame, and goes on to that frame's return of this number."""
+    """Pops the top frame, and continues in the state `returns[number]` of the `Push` that made it."""
 
     number: int
 
 
 class Update(NamedTuple):
-    """Changes the top frame."""
+    """Changes the top frame's counter or its set of keys, and continues in the state `then`."""
 
     then: int
-    spends: int = 0  # from the counter
+    spends: int = 0  # how much to subtract from the counter
     key: int = 0  # the bit of a key that has been written. It must be in the frame's set, and leaves it.
     opens: int = 0  # the keys that then join the set
     is_sure: bool = False  # whether the set holds the key whenever this state is reached
-    key_start: int = NO_STATE  # that of the frame, if the key is one of its `required`
+    key_start: int = NO_STATE  # the frame's `key_start`, if `key` is one of its required keys
 
 
 class EndItem(NamedTuple):
-    """Ends an item, which must differ from the earlier ones of its array."""
+    """Ends an item of an array with `uniqueItems`. The text is rejected if the item is a repeat."""
 
     then: int
     is_last: bool
@@ -76,7 +85,7 @@ class EndItem(NamedTuple):
 
 
 class Enter(NamedTuple):
-    """Stands for a state of a copy."""
+    """Continues inside a piece: in the state `state` of `Pushdown.copies[copy]`."""
 
     copy: int
     state: int
@@ -89,15 +98,15 @@ Action: TypeAlias = Push | Exit | Update | EndItem | Enter
 class Pushdown:
     """A DFA in which some states stand for an action, which is taken as soon as the state is reached.
 
-    The other states are *plain*, and only they have edges. A frame returns to a plain state, and those that
-    accept are met only with an empty stack.
+    The other states are *plain*, and only they have edges. A pop always returns to a plain state. Accepting
+    states are reached only with an empty stack.
     """
 
     dfa: DFA
     actions: Mapping[int, Action] = dataclasses.field(default_factory=dict)
     copies: tuple[Copy, ...] = ()
-    # For each state inside a key, or between a comma and a key: the keys that it can still become, as bits,
-    # and the `key_start` of its frame.
+    # For each state inside a key, or between a comma and a key: the keys that can still be completed from
+    # there, as bits, and the `key_start` of the object's frame.
     candidates: Mapping[int, tuple[int, int]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -106,7 +115,7 @@ class Pushdown:
 
     @functools.cached_property
     def dfas(self) -> list[DFA]:
-        """Its own, and those of its pieces."""
+        """The automaton's own DFA, followed by the DFAs of its pieces."""
         return [self.dfa, *dict.fromkeys(copy.piece.dfa for copy in self.copies)]
 
     @functools.cached_property
@@ -115,5 +124,5 @@ class Pushdown:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal ones accept the same texts, but not the other way round."""
+        """A hash of the structure. Equal hashes mean equal languages, but the converse does not hold."""
         return hashlib.sha256(f"{self.dfa.fingerprint} {self.actions} {self.copies}".encode()).hexdigest()

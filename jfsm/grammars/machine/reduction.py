@@ -1,4 +1,4 @@
-"""Makes the automaton of a grammar small."""
+"""Minimises the pushdown automaton of a grammar, by merging equivalent states and compatible exits."""
 
 from typing import NamedTuple
 
@@ -12,18 +12,19 @@ from jfsm.grammars.machine.pushdown import NO_STATE, Action, Exit, Push, Pushdow
 
 
 class Graph(NamedTuple):
-    """A `Pushdown` in the making, with its states in any order after the start."""
+    """A `Pushdown` under construction. State 0 is the start, and the others are in any order."""
 
     alphabet: Alphabet
     rows: list[Row]
     accepting: list[bool]
-    entries: dict[int, int]  # by call
-    returns: dict[int, dict[int, int]]  # by call, for each exit that its entry can reach
-    exits: list[int]
+    entries: dict[int, int]  # for each push state, the state that follows the push
+    # For each push state: the state to return to, for each exit that its entry can reach.
+    returns: dict[int, dict[int, int]]
+    exits: list[int]  # the states that pop
 
 
 def reduced(graph: Graph, budget: Budget) -> Pushdown:
-    """With equivalent states merged, and with few exits, since each frame on the device has room for all."""
+    """Merges equivalent states, and then exits, since every frame on the device has a slot for each exit."""
     graph = _merged(graph, budget)
     if len(graph.exits) > 1:
         graph = _merged(_with_shared_exits(graph, budget), budget)
@@ -45,7 +46,10 @@ def reduced(graph: Graph, budget: Budget) -> Pushdown:
 
 
 def _merged(graph: Graph, budget: Budget) -> Graph:
-    """Minimises it as a DFA in which entering, and each exit, is one more character. Sorts the states."""
+    """Minimises the graph as a DFA, treating a push and each exit as extra characters.
+
+    In the result, the plain states come first, then the push states, and then the exits.
+    """
     enter = 1 << graph.alphabet.size
     bits = {exit_: enter << index for index, exit_ in enumerate(graph.exits, 1)}
     rows, accepting = list(graph.rows), list(graph.accepting)
@@ -58,7 +62,7 @@ def _merged(graph: Graph, budget: Budget) -> Graph:
                 row[target] = row.get(target, 0) | bits[exit_]
     budget.spend(5 * len(rows) + 3 * sum(map(len, rows)))
     block = equivalent_states(rows, accepting)
-    order, seen = [0] * (block[0] >= 0), {block[0], -1}  # one state of each block
+    order, seen = [0] * (block[0] >= 0), {block[0], -1}  # `order` gets one state of each block
     for state in order:
         for target in rows[state]:
             if block[target] not in seen:
@@ -79,7 +83,7 @@ def _merged(graph: Graph, budget: Budget) -> Graph:
 
 
 def _with_shared_exits(graph: Graph, budget: Budget) -> Graph:
-    """Exits become one if no frame tells them apart, as when they belong to different boxes."""
+    """Merges exits for which no push has different return states, such as the exits of different boxes."""
     by_exit: dict[int, dict[int, int]] = {exit_: {} for exit_ in graph.exits}
     for call, returns in graph.returns.items():
         for exit_, target in returns.items():

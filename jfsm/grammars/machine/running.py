@@ -9,8 +9,8 @@ from jfsm.automata.core.dfa import DFA
 from jfsm.automata.display.describe import single_character
 from jfsm.grammars.machine.pushdown import NO_STATE, EndItem, Enter, Exit, Push, Pushdown, Update
 
-OWN = -1  # in place of a copy's number, for the automaton's own states
-_MOST_SEARCHED = 5000  # configurations
+OWN = -1  # the value of `Configuration.copy` in the automaton's own states, outside any piece
+_MOST_SEARCHED = 5000  # the most configurations that `some_texts` visits
 
 
 class OpenFrame(NamedTuple):
@@ -21,17 +21,20 @@ class OpenFrame(NamedTuple):
 
 
 class Configuration(NamedTuple):
-    """All that the rest of a text depends on."""
+    """The whole state of a run: the current state, the stack, and the items of a `uniqueItems` array."""
 
     copy: int
     state: int
     top: OpenFrame | None = None
-    items: frozenset[tuple[int, ...]] = frozenset()  # the earlier ones of an array whose items must differ
-    item: tuple[int, ...] = ()
+    items: frozenset[tuple[int, ...]] = frozenset()  # the array's finished items, as code points
+    item: tuple[int, ...] = ()  # the item that is being read
 
 
 class Runner:
-    """A `Recogniser`. It may reject a text some characters after the last one that could lead to a match."""
+    """A `Recogniser` for a `Pushdown`.
+
+    It may reject a text a few characters late. For example, it notices a repeated key only at the key's end.
+    """
 
     def __init__(self, pushdown: Pushdown) -> None:
         self._pushdown = pushdown
@@ -59,7 +62,10 @@ class Runner:
         return [(dfa.charsets[label], target) for label, target in dfa.edges(at.state)]
 
     def moved(self, at: Configuration, state: int, point: int) -> Configuration | None:
-        """After the character `point`, whose edge leads to `state`."""
+        """Follows the edge for the character `point` to `state`, and takes the actions that it meets.
+
+        Returns None if an action rejects the text.
+        """
         (copy, _, top, items, item), copies = at, self._pushdown.copies
         if copy != OWN:
             piece, exits = copies[copy]
@@ -96,10 +102,10 @@ class CarefulRunner(Runner):
 
     def after(self, at: Configuration, point: int) -> Configuration | None:
         following = super().after(at, point)
-        return following if following and self._can_go_on(following) else None
+        return following if following and self._can_continue(following) else None
 
-    def _can_go_on(self, start: Configuration) -> bool:
-        """Whether it can get to the end of its piece, or to the next change of its frame."""
+    def _can_continue(self, start: Configuration) -> bool:
+        """Whether some text leads to the end of the current piece, a change of the top frame, or a match."""
         if start.copy != OWN and not (start.item or self._pushdown.copies[start.copy].piece.counts):
             return True
         order, seen = [start], set()
@@ -108,7 +114,7 @@ class CarefulRunner(Runner):
                 return True
             for chars, target in self.edges(at):
                 if at.item and not single_character(chars):
-                    return True  # Few of those can be repeats.
+                    return True  # With a choice of characters, some item is almost surely new.
                 if (target, at.item) not in seen and (following := self.moved(at, target, min(chars)[0])):
                     seen.add((target, at.item))
                     order.append(following)
@@ -116,7 +122,11 @@ class CarefulRunner(Runner):
 
 
 def some_texts(pushdown: Pushdown) -> Iterator[str]:
-    """A few that it accepts, from a brief search that takes each edge once for each number of keys left."""
+    """Yields a few texts that the automaton accepts.
+
+    The search is breadth first and brief. It takes each edge once for each number of keys left in the top
+    frame.
+    """
     runner = Runner(pushdown)
     order = [(start, "") for start in [runner.start()] if start]
     seen = set()

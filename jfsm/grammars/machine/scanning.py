@@ -1,9 +1,12 @@
-"""What the next character does to the terminals that some threads are reading, whichever rules they are in.
+"""The lexer's part of a step of the subset construction, cached apart from the parser's part.
 
-A *scan* says how far a terminal has been read: it is a situation of the lexer, and the terminal. The threads
-of a state are in groups, one for each scan. SQL has tens of thousands of states, but only hundreds of sets of
-scans. So the characters are told apart once for each such set, in a `ScanPlan` that only says which group
-goes where.
+A *scan* is a lexer state together with the terminal that is being read, or `NO_TERMINAL` between terminals.
+`subsets.py` puts the threads of a state into groups, one for each scan.
+
+What a character does to those groups depends only on their scans and on the terminals that may come next, and
+not on the rules that the threads are in. SQL has tens of thousands of states, but only hundreds of such
+combinations. So the alphabet is partitioned once for each combination, and the result is kept as a
+`ScanPlan`, which says things such as "on a digit, groups 0 and 2 continue, and group 3 ends its terminal".
 """
 
 import itertools
@@ -16,27 +19,30 @@ from jfsm.grammars.machine.words import Words
 
 NO_TERMINAL = -1
 
-Scan = tuple[int, int]
-Label = int  # of an edge in a rule: a mask of characters, or ~terminal
-Source = tuple[Scan, tuple[Label, ...]]  # with the label that is being read, or else those that may come
-_Outcome = tuple[Scan, int, int]  # of a character: a scan, the place of its group, and the terminal that ends
-_Moves = list[tuple[int, tuple[_Outcome, ...]]]  # by masks
+Scan = tuple[int, int]  # a lexer state, and the terminal that is being read
+Label = int  # the label of an edge in a rule: a mask of characters, or ~terminal
+# A scan, with the label that it is reading, or between terminals, with all the labels that may come next.
+Source = tuple[Scan, tuple[Label, ...]]
+# The result of reading a character: the next scan, the index of its group, and the terminal that has ended.
+_Outcome = tuple[Scan, int, int]
+_Moves = list[tuple[int, tuple[_Outcome, ...]]]  # masks of characters, each with its outcomes
 
 
 class ScanPlan(NamedTuple):
-    """It refers to groups by their places in a list.
+    """The transitions of a state, in terms of indices into a list of groups that the caller builds.
 
-    The list has two groups for each label of each source, in order: the threads while they read it, and
-    those after it. The `unions` follow.
+    That list has two groups for each label of each source, in order: the threads while they read the label,
+    and the threads once they have read it. After those, the caller appends one group for each of `unions`.
     """
 
-    unions: list[tuple[int, ...]]
-    moves: list[tuple[int, int, tuple[int, ...]]]  # a mask, the number of the next scans, and their groups
-    work: int  # of following it once
+    unions: list[tuple[int, ...]]  # the indices of groups that reach the same scan, and so are merged
+    # For each mask of characters: the number of the next scans in `Scanner.scans`, and each scan's group.
+    moves: list[tuple[int, int, tuple[int, ...]]]
+    work: int  # what one use of the plan costs the budget
 
 
 class Scanner(dict[tuple[Source, ...], ScanPlan]):
-    """Makes each plan when it is first looked up."""
+    """A cache of plans, which builds each plan when it is first looked up."""
 
     def __init__(self, reader: Reader, words: Words, budget: Budget) -> None:
         self._reader, self._words, self._budget = reader, words, budget
@@ -58,30 +64,30 @@ class Scanner(dict[tuple[Source, ...], ScanPlan]):
             # Text that has just been read as a keyword is not also a name.
             is_keyword = any(ended in self._words.reserved for _, _, ended in outcomes)
             groups: dict[Scan, tuple[int, ...]] = {}
-            for scan, place, ended in outcomes:
+            for scan, index, ended in outcomes:
                 if not (is_keyword and ended in self._words.names):
-                    groups[scan] = (*groups.get(scan, ()), place)
-            places = [own[0] if len(own) == 1 else size + unions[own] for own in groups.values()]
-            following = self.scans[tuple(groups)], tuple(places)
+                    groups[scan] = (*groups.get(scan, ()), index)
+            indices = [own[0] if len(own) == 1 else size + unions[own] for own in groups.values()]
+            following = self.scans[tuple(groups)], tuple(indices)
             masks[following] = masks.get(following, 0) | mask
-        work = size // 2 + 4 * len(masks) + sum(len(places) for _, places in masks)
+        work = size // 2 + 4 * len(masks) + sum(len(indices) for _, indices in masks)
         plan = self[sources] = ScanPlan(unions.key, [(mask, *key) for key, mask in masks.items()], work)
         return plan
 
     def _moves(self, scan: Scan, labels: tuple[Label, ...], first: int) -> _Moves:
-        """The `_Outcome`s of a source whose groups begin at the place `first`, by disjoint masks."""
-        (situation, terminal), reader = scan, self._reader
+        """The outcomes of one source, by disjoint masks. Its groups begin at the index `first`."""
+        (lexer_state, terminal), reader = scan, self._reader
         moves: _Moves = []
-        for place, label in zip(itertools.count(first, 2), labels, strict=False):
+        for index, label in zip(itertools.count(first, 2), labels, strict=False):
             if label >= 0:
-                steps = reader.characters(situation, label)
+                steps = reader.characters(lexer_state, label)
             else:
                 is_begun = terminal != NO_TERMINAL
-                steps = reader.terminal_moves(situation if is_begun else reader.begun(situation, ~label))
+                steps = reader.terminal_moves(lexer_state if is_begun else reader.begun(lexer_state, ~label))
             for mask, after in steps:
                 if reader.is_reading(after):
-                    moves.append((mask, (((after, ~label), place, NO_TERMINAL),)))
+                    moves.append((mask, (((after, ~label), index, NO_TERMINAL),)))
                 else:
-                    moves.append((mask, (((after, NO_TERMINAL), place + 1, max(~label, NO_TERMINAL)),)))
+                    moves.append((mask, (((after, NO_TERMINAL), index + 1, max(~label, NO_TERMINAL)),)))
         self._budget.spend(10 + 8 * len(moves))
         return list(reader.alphabet.split(moves).items())

@@ -1,4 +1,7 @@
-"""The short stacks that threads keep for themselves, as numbers, so that a deep one costs no more to use."""
+"""The private stacks of the threads in `subsets.py`, as interned linked lists.
+
+A stack is a number, so a deep one costs no more to hash or compare than a shallow one.
+"""
 
 from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.numbering import Numbering
@@ -7,7 +10,7 @@ EMPTY_STACK = 0
 
 
 class Stacks:
-    """An entry is a rule and the state to return to in it."""
+    """Numbers the stacks. Each entry of a stack is a rule and the state to return to in that rule."""
 
     def __init__(self, budget: Budget) -> None:
         self._numbers = Numbering((EMPTY_STACK, -1, -1))
@@ -22,7 +25,7 @@ class Stacks:
         return number
 
     def joined(self, lower: int, upper: int) -> int:
-        """The entries of `upper` on top of those of `lower`."""
+        """The stack that has the entries of `upper` on top of those of `lower`."""
         waiting = []
         while upper != EMPTY_STACK and (lower, upper) not in self._joined:
             waiting.append(upper)

@@ -1,6 +1,7 @@
-"""Writes out what the frames of a `Pushdown` hold, with a state for each count and each set of keys.
+"""Expands the counters and key sets of a `Pushdown` into states: one for each count and each set of keys.
 
-Set operations need that, and so does a join in which a value may be mistaken for other text.
+Set operations such as `&` need this. So does a join with `|` or `+` in which the first character of a JSON
+value could also begin other text.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,13 +15,13 @@ from jfsm.grammars.machine.running import OWN, Configuration, OpenFrame, Runner
 from jfsm.grammars.rules import symbols
 from jfsm.grammars.rules.network import Network, Rule
 
-_LEFT = NO_STATE - 1  # in place of a state, once a box is left by the exit that its rule stands for
+_RETURNED = NO_STATE - 1  # replaces the state once a box has been left by the exit that its rule stands for
 
 Move = tuple[int, Configuration]  # a mask of symbols, and where they lead
 
 
 def unrolled(pushdown: Pushdown, budget: Budget) -> DFA:
-    """The minimal DFA. The stack must have a bounded depth."""
+    """The minimal DFA of a pushdown automaton whose stack has a bounded depth."""
     if not pushdown.dfa.states:
         return EMPTY
     walk = _Unrolling(pushdown, [], budget)
@@ -34,7 +35,7 @@ def unrolled(pushdown: Pushdown, budget: Budget) -> DFA:
 
 
 def as_network(pushdown: Pushdown, budget: Budget) -> Network:
-    """With a box for each way to enter a frame and leave it."""
+    """Turns a pushdown automaton back into rules, with one box for each pair of a push and an exit."""
     numbers: dict[tuple[CharSet, Push], int] = {}
     boxes: dict[tuple[CharSet, int], list[tuple[int, int]]] = {}  # by edge: the rules, and where each returns
     for row in pushdown.dfa.rows():
@@ -43,7 +44,7 @@ def as_network(pushdown: Pushdown, budget: Budget) -> Network:
                 own = boxes[chars, target] = []
                 for exit_, place in enumerate(call.returns):
                     only = call._replace(
-                        returns=tuple(_LEFT if n == exit_ else NO_STATE for n in range(len(call.returns)))
+                        returns=tuple(_RETURNED if n == exit_ else NO_STATE for n in range(len(call.returns)))
                     )
                     own += (
                         []
@@ -53,7 +54,7 @@ def as_network(pushdown: Pushdown, budget: Budget) -> Network:
     walk = _Unrolling(pushdown, [symbols.label(number) for number in numbers.values()], budget)
 
     def moves(at: Configuration) -> Iterator[Move]:
-        for chars, target in () if at.state == _LEFT else walk.runner.edges(at):
+        for chars, target in () if at.state == _RETURNED else walk.runner.edges(at):
             if at.copy == OWN and (chars, target) in boxes:
                 for number, place in boxes[chars, target]:
                     yield walk.alphabet.masks[symbols.label(number)], at._replace(state=place)
@@ -64,7 +65,7 @@ def as_network(pushdown: Pushdown, budget: Budget) -> Network:
         def step(at: Configuration | None) -> tuple[bool, Iterator[Move]]:
             if at is None:
                 return not is_box and bool(pushdown.dfa.accepting[0]), first()
-            return at.state == _LEFT or (not is_box and walk.runner.accepts(at)), moves(at)
+            return at.state == _RETURNED or (not is_box and walk.runner.accepts(at)), moves(at)
 
         return Rule("value", explore(None, step, walk.alphabet, budget), is_box)
 

@@ -1,7 +1,8 @@
-"""Rules out the odd ways to split a text into terminals, for a grammar that is too ambiguous with them.
+"""Lexing rules that make a very ambiguous grammar small enough: longest match, and reserved keywords.
 
-Lark's Earley parser may read `ORDERBY` as two keywords and `FROM` as a name, and in SQL the combinations of
-such readings run to millions. Without them a grammar reads as a programming language's lexer would have it.
+Lark's Earley parser may read `ORDERBY` as two keywords and `FROM` as a name. In SQL, the combinations of such
+parses run to millions. When a grammar is too large with them, these rules make it lex as a programming
+language would.
 """
 
 import string
@@ -13,25 +14,30 @@ from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.tree import Chars, Node, Repeat
 from jfsm.grammars.rules.network import Network
 
-WORD = -1  # a terminal that no rule has, for a run of letters and digits
+WORD = -1  # an extra terminal, used by no rule, that matches a run of letters and digits
 WORD_PATTERN: Node = Repeat(Chars(charset.of(string.ascii_letters + string.digits + "_")), 1)
 
-_NONSENSE = ("zqxj", "Zqxj", "ZQXJ")  # A terminal that takes one of these is for names.
+_NONSENSE = ("zqxj", "Zqxj", "ZQXJ")  # A terminal that matches one of these is taken to be an identifier.
 
 
 class Words(NamedTuple):
-    """Sets of terminals. With none, every split is read."""
+    """The terminals that the rules apply to.
 
-    whole: frozenset[int] = frozenset()  # No terminal stops short of one of these that begins where it does.
-    names: frozenset[int] = frozenset()
-    reserved: frozenset[int] = frozenset()  # Text that can be read as one of these is not read as a name.
+    With the empty defaults, every way to split a text is allowed.
+    """
+
+    # No terminal may end in the middle of a match of one of these that began at the same position.
+    unsplittable: frozenset[int] = frozenset()
+    names: frozenset[int] = frozenset()  # identifiers
+    # Keywords. Text that matches one of these is not also read as a name.
+    reserved: frozenset[int] = frozenset()
 
 
 def plain_words(network: Network, budget: Budget) -> Words:
-    """For a flat network. Words and ignored text are whole.
+    """Chooses the `Words` for a flattened network. Words and ignored text are unsplittable.
 
-    A keyword is reserved if a name could stand in its place and a word could follow it. So `rank` stays a
-    name where the keyword always has a bracket after it.
+    A keyword is reserved if a name could stand in its place and a word could follow it. So `rank` stays
+    usable as a name if the keyword `rank` always has a bracket after it.
     """
     dfas = {
         symbol: determinize(tree, budget) for symbol, tree in network.terminals.items() if tree is not None
@@ -44,7 +50,7 @@ def plain_words(network: Network, budget: Budget) -> Words:
     }
 
     def following(rule: int, state: int) -> list[tuple[int, int, int]]:
-        """The next terminals, each with the rule and the state that it leads to."""
+        """The terminals that may come next, each with the rule and the state that it leads to."""
         found = []
         for symbol, target in network.rules[rule].rows[state].symbols:
             is_box = symbol in network.rules and network.rules[symbol].dfa.states
@@ -59,5 +65,5 @@ def plain_words(network: Network, budget: Budget) -> Words:
             for symbol, *after in options if any(option[0] in names for option in options) else ():
                 if symbol not in reserved and any(option[0] in words for option in following(*after)):
                     reserved.add(symbol)
-    whole = {WORD, *(network.ignored & dfas.keys())}
-    return Words(frozenset(whole), frozenset(names), frozenset(reserved & words - names))
+    unsplittable = {WORD, *(network.ignored & dfas.keys())}
+    return Words(frozenset(unsplittable), frozenset(names), frozenset(reserved & words - names))

@@ -1,8 +1,12 @@
-"""Finds the brackets around a grammar's recursion, and makes each pair a rule of its own: a box.
+"""Finds the brackets around a grammar's recursion, and makes each bracketed part a rule of its own: a box.
 
-A box is entered by a push and left by a pop. Any choice of boxes gives the same language, as long as each
-begins and ends with text of its own. A good choice leaves no other nesting, and makes the readings of an
-ambiguous text push and pop at the same characters.
+For example, `term ::= [0-9]+ | "(" sum ")"` becomes `term ::= [0-9]+ | box` and `box ::= "(" sum ")"`. The
+automaton pushes a frame when it enters a box, and pops it when it leaves. Keywords such as `begin` and `end`
+serve as brackets where there are no real ones.
+
+Any choice of boxes gives the same language, as long as each box begins and ends with text of its own. A good
+choice leaves no self-embedding recursion outside boxes, and makes all the parses of an ambiguous text push
+and pop at the same characters.
 """
 
 import collections
@@ -15,25 +19,26 @@ from jfsm.grammars.rules.syntax import Symbol, Syntax, children, sample, symbols
 
 _OPENERS, _CLOSERS = "([{", ")]}"
 
-Span = tuple[int, int]  # the first and the last of some items in a row
+Span = tuple[int, int]  # the indices of the first and the last item of a part of a sequence
 
 
 def extract_boxes(syntax: Syntax, samples: dict[int, str], budget: Budget) -> set[int]:
-    """Adds rules to `syntax` and their `samples`, and returns those that are boxes."""
+    """Rewrites `syntax` in place, adds the new rules to `samples`, and returns the numbers of the boxes."""
     finder = _Finder(syntax, samples)
     if not finder.nesting:
         return set()
     for rule in sorted(finder.nesting):
         syntax.rules[rule] = finder.extracted(syntax.rules[rule], syntax.names[rule])
     uses = syntax.uses()
-    boxes = finder.bracketed | finder.worded
+    boxes = finder.bracketed | finder.keyword_delimited
     recursive = {
-        rule for group in symbols.groups(uses) if symbols.is_recursive(group, uses) for rule in group
+        rule for group in symbols.components(uses) if symbols.is_recursive(group, uses) for rule in group
     }
     used_by = symbols.reversed_uses(uses)
     below, above = ({rule: own for rule, own in way.items() if rule not in boxes} for way in (uses, used_by))
-    # Words make poorer brackets, since they may also be names. So they serve only where nothing else does.
-    for box in sorted(finder.worded):
+    # Keywords make poorer brackets, since they may also be names. So a box between keywords is kept only if
+    # it lies on a cycle that no other box breaks.
+    for box in sorted(finder.keyword_delimited):
         # A search in either direction finds a cycle through the box, so the shorter one decides.
         searches = symbols.breadth_first(uses[box], below), symbols.breadth_first(used_by[box], above)
         for used, user in zip(*searches, strict=False) if box in recursive else ():
@@ -44,19 +49,19 @@ def extract_boxes(syntax: Syntax, samples: dict[int, str], budget: Budget) -> se
             boxes.remove(box)
             below[box], above[box] = uses[box], used_by[box]
     boxes &= symbols.users(boxes & recursive, uses)
-    _unite_alternatives(syntax, samples, boxes)
+    _merge_alternatives(syntax, samples, boxes)
     return boxes
 
 
-def _unite_alternatives(syntax: Syntax, samples: dict[int, str], boxes: set[int]) -> None:
-    """Makes one box of those that are alternatives of each other, and stand nowhere else.
+def _merge_alternatives(syntax: Syntax, samples: dict[int, str], boxes: set[int]) -> None:
+    """Merges boxes that are alternatives of each other, and are used nowhere else, into one box.
 
     With `e ::= "(add " e ")" | "(sub " e ")" | ...`, each of n boxes would otherwise call all n.
     """
     counts = collections.Counter(symbol for body in syntax.rules.values() for symbol in symbols_in(body))
 
     def box_of(node: Node) -> Symbol | None:
-        """Looks through a rule that only names a box, too."""
+        """The box that `node` refers to, directly or through one alias, if nothing else uses it."""
         for _ in range(2):
             while isinstance(node, Concat) and len(node.items) == 1:
                 node = node.items[0]
@@ -67,8 +72,8 @@ def _unite_alternatives(syntax: Syntax, samples: dict[int, str], boxes: set[int]
             node = syntax.rules[node.number]
         return None
 
-    def united(node: Node, name: str) -> Node:
-        node = with_children(node, lambda child: united(child, name))
+    def merged(node: Node, name: str) -> Node:
+        node = with_children(node, lambda child: merged(child, name))
         if not isinstance(node, Either):
             return node
         found = {option: box.number for option in node.options if (box := box_of(option))}
@@ -82,17 +87,19 @@ def _unite_alternatives(syntax: Syntax, samples: dict[int, str], boxes: set[int]
 
     # A box was made after those inside it, and must be final before it is put in another.
     for rule in sorted(syntax.rules, key=lambda rule: (rule not in boxes, rule)):
-        syntax.rules[rule] = united(syntax.rules[rule], syntax.names[rule])
+        syntax.rules[rule] = merged(syntax.rules[rule], syntax.names[rule])
 
 
 class _Finder:
+    """Cuts boxes out of rule bodies. `nesting` holds the rules that are, or use, self-embedding rules."""
+
     def __init__(self, syntax: Syntax, samples: dict[int, str]) -> None:
         self._syntax, self._samples = syntax, samples
         uses = syntax.uses()
-        nested = [group[0] for group in symbols.groups(uses) if _nests(group, syntax)]
+        nested = [group[0] for group in symbols.components(uses) if _is_self_embedding(group, syntax)]
         self.nesting = symbols.users(nested, uses)
         self.bracketed: set[int] = set()
-        self.worded: set[int] = set()
+        self.keyword_delimited: set[int] = set()
 
     def extracted(self, node: Node, name: str) -> Node:
         if not self._is_nesting(node):
@@ -100,13 +107,18 @@ class _Finder:
         if not isinstance(node, Concat):
             return with_children(node, lambda child: self.extracted(child, name))
         items = list(_items(node))
-        for find, kind in ((_between_brackets, self.bracketed), (self._between_words, self.worded)):
+        for find, kind in (
+            (_between_brackets, self.bracketed),
+            (self._between_keywords, self.keyword_delimited),
+        ):
             texts = [None if self._is_nesting(item) else sample(item, self._samples) or "" for item in items]
             for first, last in reversed(find(items, texts)):
                 inside = self.extracted(Concat(tuple(items[first + 1 : last])), name)
                 body = Concat((items[first], inside, items[last]))
                 # `"f(" e ")"` and `"g(" e ")"` share a box, or each would get a copy of all that is in `e`.
-                box = self._syntax.symbol(name, key=_spelling(body) if kind is self.bracketed else object())
+                box = self._syntax.symbol(
+                    name, key=_structure_key(body) if kind is self.bracketed else object()
+                )
                 self._syntax.rules[box.number] = body
                 if (text := sample(body, self._samples)) is not None:
                     self._samples[box.number] = text
@@ -118,32 +130,39 @@ class _Finder:
     def _is_nesting(self, node: Node) -> bool:
         return not self.nesting.isdisjoint(symbols_in(node))
 
-    def _between_words(self, items: Sequence[Node], texts: Sequence[str | None]) -> list[Span]:
-        """From the text before the first nesting item to that after the last, as in `begin ... end`."""
-        solid = [index for index, text in enumerate(texts) if text]
-        inner = [index for index in range(solid[0], solid[-1]) if texts[index] is None] if solid else []
+    def _between_keywords(self, items: Sequence[Node], texts: Sequence[str | None]) -> list[Span]:
+        """The span from the text before the first nesting item to the text after the last one."""
+        with_text = [index for index, text in enumerate(texts) if text]
+        inner = (
+            [index for index in range(with_text[0], with_text[-1]) if texts[index] is None]
+            if with_text
+            else []
+        )
         if not inner:
             return []
-        # Where a literal ends is known at once, which is not so for a rule such as one for spaces.
-        after = [index for index in solid if index > inner[-1]]
+        # A literal is the better closer, because its end is known at once. That of a rule for spaces is not.
+        after = [index for index in with_text if index > inner[-1]]
         last = next((index for index in after if isinstance(items[index], str)), after[0])
-        return [(max(index for index in solid if index < inner[0]), last)]
+        return [(max(index for index in with_text if index < inner[0]), last)]
 
 
-def _spelling(node: Node) -> Hashable:
-    """Equal for trees that are written alike."""
+def _structure_key(node: Node) -> Hashable:
+    """A key that is equal for trees with the same structure. Nodes themselves compare by identity."""
     match node:
         case Chars():
             return node.chars
         case Repeat():
-            return Repeat, _spelling(node.item), node.least, node.most
+            return Repeat, _structure_key(node.item), node.least, node.most
         case Concat() | Either():
-            return isinstance(node, Either), tuple(map(_spelling, children(node)))
+            return isinstance(node, Either), tuple(map(_structure_key, children(node)))
     return node
 
 
 def _between_brackets(items: Sequence[Node], texts: Sequence[str | None]) -> list[Span]:
-    """The outermost pairs of brackets with a nesting item in them, which is one whose text is None."""
+    """The outermost pairs of brackets that enclose a nesting item.
+
+    Such an item's entry in `texts` is None.
+    """
     spans: list[Span] = []
     opened = []
     for index, text in enumerate(texts):
@@ -158,7 +177,7 @@ def _between_brackets(items: Sequence[Node], texts: Sequence[str | None]) -> lis
 
 
 def _items(node: Node) -> Iterator[Node]:
-    """Those of nested sequences in one row, with each bracket of a literal on its own."""
+    """Flattens nested sequences, and splits literals so that each bracket is an item of its own."""
     if isinstance(node, Concat):
         for item in node.items:
             yield from _items(item)
@@ -173,23 +192,25 @@ def _items(node: Node) -> Iterator[Node]:
         yield node
 
 
-def _nests(group: list[int], syntax: Syntax) -> bool:
-    """Whether the group's recursion is neither all at the left nor all at the right."""
+def _is_self_embedding(group: list[int], syntax: Syntax) -> bool:
+    """Whether a component's recursion is neither all left recursion nor all right recursion."""
     members = set(group)
-    places = [place for rule in group for place in _places(syntax.rules[rule], members, True, True)]
+    places = [place for rule in group for place in _use_positions(syntax.rules[rule], members, True, True)]
     return not all(first for first, _ in places) and not all(last for _, last in places)
 
 
-def _places(node: Node, members: set[int], first: bool, last: bool) -> Iterator[tuple[bool, bool]]:
-    """For each use of a member, whether it comes first in its rule, and whether last."""
+def _use_positions(node: Node, members: set[int], first: bool, last: bool) -> Iterator[tuple[bool, bool]]:
+    """For each use of one of `members`, yields whether it is first in its rule, and whether it is last."""
     match node:
         case Symbol() if node.number in members:
             yield first, last
         case Either():
             for option in node.options:
-                yield from _places(option, members, first, last)
+                yield from _use_positions(option, members, first, last)
         case Concat():
             for index, item in enumerate(node.items):
-                yield from _places(item, members, first and not index, last and index == len(node.items) - 1)
+                yield from _use_positions(
+                    item, members, first and not index, last and index == len(node.items) - 1
+                )
         case Repeat():
-            yield from _places(node.item, members, first and node.most == 1, last and node.most == 1)
+            yield from _use_positions(node.item, members, first and node.most == 1, last and node.most == 1)

@@ -1,7 +1,8 @@
-"""Writes every rule that is not a box into its users.
+"""Inlines every rule that is not a box into the rules that use it.
 
-Recursion at the left or the right of a rule becomes a loop. Any other is unrolled to some depth. That is
-often exact too, as for `sum ::= sum "+" sum | digit`, which is proved by comparing it with a superset.
+Left and right recursion become loops. Any other recursion is unrolled to a given depth, which may lose texts.
+Often it loses none, as for `sum ::= sum "+" sum | digit`. That is proved by comparing the result with a
+regular superset of the rule's language.
 """
 
 from collections.abc import Callable, Hashable
@@ -14,15 +15,15 @@ from jfsm.grammars.rules import symbols
 from jfsm.grammars.rules.network import Network, Rule, blaming
 
 Rules = dict[int, Rule]
-Return = tuple[int, int, int]  # the rule that was called, and the rule and the state to go on from
+Return = tuple[int, int, int]  # a pending call: the callee, and the rule and the state to return to
 
 
 def flatten(network: Network, depth: int, budget: Budget) -> tuple[Network, list[str]]:
-    """The root and the boxes alone, and the names of the rules that lost texts for nesting past `depth`."""
+    """Returns a network of only the root and the boxes, and the rules that lost texts to `depth`, by name."""
     rules = network.rules
     inner = {number for number, rule in rules.items() if not rule.is_box and number != network.root}
     uses = {number: rule.uses & inner for number, rule in rules.items()}
-    groups = symbols.groups(uses)
+    groups = symbols.components(uses)
     needed = {used for group in groups for used in set().union(*map(uses.__getitem__, group)) - set(group)}
     flat: Rules = {}
     bounded: list[str] = []
@@ -38,7 +39,7 @@ def flatten(network: Network, depth: int, budget: Budget) -> tuple[Network, list
                         dfa, cut = recursion.unrolled(number, depth)
                     flat[number] = Rule(rule.name, dfa, rule.is_box)
                     bounded += cut
-    flat = _without(inner, flat, budget)
+    flat = _inline_all(inner, flat, budget)
     used = symbols.reached([network.root], {number: rule.uses for number, rule in flat.items()})
     return Network(
         network.root,
@@ -48,22 +49,25 @@ def flatten(network: Network, depth: int, budget: Budget) -> tuple[Network, list
     ), bounded
 
 
-def _without(inner: set[int], rules: Rules, budget: Budget) -> Rules:
-    """Writes the `inner` rules into their users, which come after them in `rules`.
+def _inline_all(inner: set[int], rules: Rules, budget: Budget) -> Rules:
+    """Inlines the `inner` rules. In `rules`, every rule must come after the inner rules that it uses.
 
-    A rule gets a minimal DFA first only if it will be copied. If the text always goes on in one place after
-    it, it is written straight into that place. So the rules of a chain are each written once.
+    An inner rule is determinised on its own only if it has several continuations, and so will be copied. One
+    with a single continuation goes straight into its user's NFA, so each rule of a long chain is built only
+    once.
     """
-    places: dict[int, set[Hashable]] = {number: set() for number in inner}
+    continuations: dict[int, set[Hashable]] = {number: set() for number in inner}
     built = rules.keys() - inner
     for number, rule in reversed(rules.items()):
-        if number in built or len(places[number]) > 1:
+        if number in built or len(continuations[number]) > 1:
             built.add(number)
-            places[number] = {number}
+            continuations[number] = {number}
         for row in rule.rows if rule.uses & inner else ():
             for symbol, target in row.symbols:
                 if symbol in inner:
-                    places[symbol] |= places[number] if rule.rows[target].is_end else {(number, target)}
+                    continuations[symbol] |= (
+                        continuations[number] if rule.rows[target].is_end else {(number, target)}
+                    )
     rules = dict(rules)
     for number, rule in rules.items():
         if number in built and rule.uses & inner:
@@ -90,7 +94,10 @@ def _inlined(rule: Rule, rules: Rules, replaced: set[int], budget: Budget) -> DF
 
 
 def _copy(nfa: NFA, rule: Rule, then: int, replaced: set[int], enter: Callable[[int, int], int]) -> int:
-    """Adds a rule's states. A `replaced` symbol leads to `enter(symbol, the state after it)` instead."""
+    """Copies a rule's DFA into the NFA so that it continues in `then`, and returns the copy's start.
+
+    An edge for a `replaced` symbol becomes an epsilon edge to `enter(symbol, the edge's target)`.
+    """
     if not (own := rule.uses & replaced):
         return nfa.add(rule.dfa, then)
     first, rows = len(nfa.moves), rule.rows
@@ -107,18 +114,21 @@ def _copy(nfa: NFA, rule: Rule, then: int, replaced: set[int], enter: Callable[[
 
 
 class _Recursion:
-    """Rules that recurse into each other. Other symbols are like characters here."""
+    """A set of mutually recursive rules. Symbols outside the set are treated as characters."""
 
     def __init__(self, rules: Rules, budget: Budget) -> None:
         self._rules = {number: rule for number, rule in rules.items() if rule.dfa.states}
         self._members, self._budget = set(rules), budget
         firsts = {n: [symbol for symbol, _ in rule.rows[0].symbols] for n, rule in self._rules.items()}
-        left = [group for group in symbols.groups(firsts) if symbols.is_recursive(group, firsts)]
+        left = [group for group in symbols.components(firsts) if symbols.is_recursive(group, firsts)]
         self._left_group = {number: group for group in left for number in group}
         self._looped: Rules = {}
 
     def unrolled(self, goal: int, depth: int) -> tuple[DFA, list[str]]:
-        """At most `depth` calls of each rule may wait to return. Also names the rules that this cuts."""
+        """The DFA of `goal` with at most `depth` pending calls of each rule. Tail calls do not count.
+
+        Also returns the names of the rules that lose texts to that limit.
+        """
         nfa, cut = NFA(self._budget, determinize), dict[str, None]()
         states: dict[tuple[tuple[Return, ...], int, int], int] = {}
         order: list[tuple[tuple[Return, ...], int, int]] = []
@@ -150,13 +160,13 @@ class _Recursion:
                         nfa.epsilons[source].append(state((*stack, (symbol, number, target)), symbol, 0))
                         continue
                     cut[self._rules.get(symbol, rule).name] = None
-                if after.accepts:  # What may follow the call is nothing, or is given up.
+                if after.accepts:  # Make a tail call. Whatever else could follow the call is given up.
                     nfa.epsilons[source].append(state(stack, symbol, 0))
         dfa = determinize_nfa(nfa, start)
         return dfa, list(cut) if cut and dfa.fingerprint != self._superset(goal).fingerprint else []
 
     def _superset(self, goal: int) -> DFA:
-        """A rule may return to any place that it is called from."""
+        """A regular superset of `goal`, in which a rule may return to any of its call sites."""
         nfa = NFA(self._budget, determinize)
         starts, ends = ({number: nfa.state() for number in sorted(self._members)} for _ in range(2))
 
@@ -169,7 +179,11 @@ class _Recursion:
         return determinize_nfa(nfa, enter(goal, ACCEPT))
 
     def _without_left_recursion(self, goal: int) -> Rule:
-        """Begins any rule of the goal's group, and when that ends, goes on in one that begins with it."""
+        """The rule `goal` after the left-corner transform.
+
+        The new rule begins as any rule of the left-recursive component may. When that rule ends, it continues
+        inside a rule that begins with it. So `a ::= a "x" | "y"` becomes `a ::= "y" "x"*`.
+        """
         if goal not in self._left_group:
             return self._rules[goal]
         if goal not in self._looped:

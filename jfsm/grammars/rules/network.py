@@ -1,4 +1,4 @@
-"""A grammar as a DFA for each rule, whose edges may be other rules."""
+"""A grammar as a recursive transition network: one DFA for each rule, whose edges may name other rules."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,9 @@ from jfsm.grammars.rules import symbols
 from jfsm.grammars.rules.boxes import extract_boxes
 from jfsm.grammars.rules.syntax import Symbol, Syntax, with_children
 
-# A finished rule is copied into each rule above it. In a longer chain than this, `flatten` does better.
-_MOST_FINISHED_LEVELS = 16
+# `from_syntax` copies a non-recursive rule into every rule above it, which is quadratic in a long chain.
+# Rules above this many levels are left for `flatten` to inline.
+_MOST_INLINED_LEVELS = 16
 
 
 class StateEdges(NamedTuple):
@@ -62,26 +63,27 @@ class Rule:
 
 
 class Network(NamedTuple):
-    """No rule uses the root, and no other rule holds the empty text."""
+    """The rules of a grammar. No rule uses the root, and only the root may match the empty text."""
 
     root: int
     rules: dict[int, Rule]
-    # None is a seam between two grammars. It takes no text, and no terminal looks across it.
+    # The pattern of each terminal. None marks the boundary between two joined grammars: it reads no text, and
+    # no terminal can look across it.
     terminals: dict[int, Node | None]
     ignored: frozenset[int] = frozenset()  # the terminals that may stand between any others
 
 
 @collector_paused()
 def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network, list[str]]:
-    """With what the caller is to be warned of."""
+    """Builds the network of the rules that `start` uses, and returns it with any warnings for the user."""
     used = symbols.reached([start.number], syntax.uses())
     syntax.rules = {rule: body for rule, body in syntax.rules.items() if rule in used}
     samples = syntax.samples(budget)
-    notices = _endless(syntax, samples, start)
+    notices = _report_unproductive(syntax, samples, start)
     boxes = extract_boxes(syntax, samples, budget)
     uses = syntax.uses()
     uses = {rule: uses[rule] for rule in symbols.breadth_first([start.number], uses) if rule in uses}
-    finished: dict[int, DFA] = {}  # the rules without recursion, which stand in their users as they are
+    inlined: dict[int, DFA] = {}  # non-recursive rules, whose DFAs are put straight into their users
     levels: dict[int, int] = {}
     rules: dict[int, Rule] = {}
 
@@ -90,9 +92,9 @@ def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network,
             return with_children(node, resolved)
         if node.number not in samples:
             return NOTHING
-        return finished.get(node.number) or (node if samples[node.number] else Repeat(node, 0, 1))
+        return inlined.get(node.number) or (node if samples[node.number] else Repeat(node, 0, 1))
 
-    for group in symbols.groups(uses):
+    for group in symbols.components(uses):
         for rule in filter(samples.__contains__, group):
             tree, name = resolved(syntax.rules[rule]), syntax.names[rule]
             levels[rule] = 1 + max((levels.get(used, 0) for used in uses[rule]), default=0)
@@ -102,16 +104,16 @@ def from_syntax(syntax: Syntax, start: Symbol, budget: Budget) -> tuple[Network,
                     and rule not in boxes
                     and rules.keys().isdisjoint(uses[rule])
                     and rule not in uses[rule]
-                    and levels[rule] <= _MOST_FINISHED_LEVELS
+                    and levels[rule] <= _MOST_INLINED_LEVELS
                 ):
                     body = syntax.rules[rule]
-                    alias = finished.get(body.number) if isinstance(body, Symbol) else None
-                    finished[rule] = alias or determinize(tree, budget)
+                    alias = inlined.get(body.number) if isinstance(body, Symbol) else None
+                    inlined[rule] = alias or determinize(tree, budget)
                 else:
                     dfa = determinize(tree if samples[rule] else Without(tree, ""), budget)
                     rules[rule] = Rule(name, dfa, rule in boxes)
     root, tree = len(syntax.names), resolved(start)
-    rules[root] = Rule(syntax.names[start.number], finished.get(start.number) or determinize(tree, budget))
+    rules[root] = Rule(syntax.names[start.number], inlined.get(start.number) or determinize(tree, budget))
     terminals = {number: pattern for number, pattern in syntax.terminals.items() if number in used}
     return Network(root, rules, dict(terminals), frozenset(syntax.ignored)), notices
 
@@ -121,10 +123,13 @@ def of_dfa(dfa: DFA) -> Network:
 
 
 def joined(networks: Sequence[Network], join: Callable[..., Node], budget: Budget) -> Network:
-    """`join` makes the new root's tree from a node for each network."""
-    seam, root, size = 0, 1, 2
+    """Combines networks under a new root.
+
+    `join` gets a node for each network, and returns the root's tree.
+    """
+    boundary, root, size = 0, 1, 2
     rules: dict[int, Rule] = {}
-    terminals: dict[int, Node | None] = {seam: None}
+    terminals: dict[int, Node | None] = {boundary: None}
     parts: list[Node] = []
     ignored: set[int] = set()
     for network in networks:
@@ -132,7 +137,7 @@ def joined(networks: Sequence[Network], join: Callable[..., Node], budget: Budge
             rules[size + number] = dataclasses.replace(rule, dfa=symbols.shifted(rule.dfa, size))
         terminals |= {size + number: pattern for number, pattern in network.terminals.items()}
         ignored |= {size + number for number in network.ignored}
-        part, edge = rules.pop(size + network.root).dfa, Chars(symbols.label(seam))
+        part, edge = rules.pop(size + network.root).dfa, Chars(symbols.label(boundary))
         parts.append(Concat((edge, part, edge)) if any(network.terminals.values()) else part)
         size += 1 + max(network.rules.keys() | network.terminals.keys())
     name = next(filter(None, (network.rules[network.root].name for network in networks)), "root")
@@ -150,9 +155,10 @@ def blaming(name: str) -> Iterator[None]:
         raise
 
 
-def _endless(syntax: Syntax, samples: dict[int, str], start: Symbol) -> list[str]:
+def _report_unproductive(syntax: Syntax, samples: dict[int, str], start: Symbol) -> list[str]:
+    """Returns a warning about rules that derive no text, or raises if the start is one of them."""
     uses = {rule: used for rule, used in syntax.uses().items() if rule not in samples}
-    groups = [group for group in symbols.groups(uses) if symbols.is_recursive(group, uses)]
+    groups = [group for group in symbols.components(uses) if symbols.is_recursive(group, uses)]
     names = ", ".join(f"`{syntax.names[rule]}`" for group in groups[:5] for rule in group[:5])
     cause = f"{names} can never end: every alternative recurses"
     if start.number not in samples:

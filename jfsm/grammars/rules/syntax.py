@@ -31,7 +31,7 @@ class Syntax:
         self._symbols: dict[Hashable, Symbol] = {}
 
     def symbol(self, name: str, key: Hashable = None) -> Symbol:
-        """The symbol with this key, or else this name. It is numbered when it is first asked for."""
+        """The symbol for `key`, which defaults to `name`. A new key gets the next number."""
         key = name if key is None else key
         if key not in self._symbols:
             self._symbols[key] = Symbol(symbols.label(len(self.names)), len(self.names))
@@ -42,15 +42,16 @@ class Syntax:
         return {rule: set(symbols_in(body)) for rule, body in self.rules.items()}
 
     def samples(self, budget: Budget) -> dict[int, str]:
-        """The start of a shortest text of each symbol. A rule that can never end has none."""
+        """A prefix of a shortest text of each symbol. A rule that derives no text is left out."""
         found = {number: sample(pattern, {}) or "x" for number, pattern in self.terminals.items()}
         uses = self.uses()
-        for group in symbols.groups(uses):
+        for group in symbols.components(uses):
             used_by: dict[int, list[int]] = {rule: [] for rule in group}
             for rule in group:
                 for used in uses[rule] & used_by.keys():
                     used_by[used].append(rule)
-            # In turn, so that a rule with many alternatives is not tried again after each of them.
+            # A first-in, first-out queue, so that a rule is not tried again after each of its many
+            # alternatives.
             waiting = collections.OrderedDict.fromkeys(reversed(group))
             while waiting:
                 rule, _ = waiting.popitem(last=False)
@@ -68,7 +69,7 @@ def unknown_start(start: str, rules: Iterable[str]) -> Error:
 
 
 def sample(node: Node, samples: dict[int, str]) -> str | None:
-    """The start of a shortest text, with "x" for a choice of characters, or None if there is none."""
+    """A prefix of a shortest text of `node`, with "x" for a character class. None if it has no text."""
     match node:
         case str():
             return node[:_SAMPLE_SIZE]

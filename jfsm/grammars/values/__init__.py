@@ -1,5 +1,6 @@
-"""Structured values, such as the JSON under a schema, as a `Pushdown`.
+"""Builds the `Pushdown` of structured values, such as the JSON documents of a schema.
 
-`forms` say which values are allowed, and a `notation` says how they are written. `writer` makes the
-automaton, with `arrays` and `objects`. Its `states` hold copies of shared `pieces` for strings and numbers.
+`forms` describes which values are allowed, and `notation` describes how they are written. `writer` builds the
+automaton from the two, with `arrays` and `objects` for the containers. `states` collects the result, and
+`pieces` supplies the shared DFAs of strings and numbers.
 """

@@ -1,8 +1,12 @@
 """What the writers of arrays and of objects share.
 
-In a union, several forms may fit the text so far. Each is followed by a *thread*, and a state of the
-automaton is a set of threads. The frame's counter and keys hold what all the threads agree on. What they do
-not agree on, such as two different bounds, is unrolled into states.
+Several alternatives of a union may fit the text so far, as two object schemas do after `{`. As in the subset
+construction, each is followed by a *thread*, and a state of the automaton is a set of threads. The frame's
+counter and keys hold what all the threads agree on. What they disagree on, such as two different `maxItems`,
+is unrolled into states.
+
+The writers use continuations: a `Then` is given the threads that survive a value, and returns the state in
+which they continue.
 """
 
 from collections.abc import Callable, Hashable
@@ -15,31 +19,34 @@ from jfsm.grammars.values.notation import Notation
 from jfsm.grammars.values.states import States
 
 Threads = frozenset[Any]
-Options = dict[Value, Threads]  # the values that may come, each with the threads that go on after it
-Then = Callable[[Threads], int]  # gives the state in which some threads go on
+Options = dict[Value, Threads]  # the values that may come next, each with the threads that survive it
+Then = Callable[[Threads], int]
 
 
 class Values(Protocol):
-    """Writes the entries of a container."""
+    """The writer of values, as a container sees it. The container calls it back for its entries."""
 
     states: States
     budget: Budget
     notices: dict[str, None]
-    orders: dict[Any, str]  # the forms whose keys get a stricter order than they ask for
+    orders: dict[Any, str]  # the object forms that had to be given a stricter `key_order`, with that order
 
     def value(self, options: Options, notation: Notation, then: Then, followers: str) -> int:
-        """The state before any of the values. One of `followers` comes after it."""
+        """Returns the start state for any of `options`. The value is followed by one of the `followers`."""
 
 
 class Container(Protocol):
-    """Writes a union of forms. The same text follows those that are in one group."""
+    """Writes a union of forms. Forms with the same group number are followed by the same text."""
 
     @property
     def frame(self) -> Push | None:
-        """How its frame starts, if it needs a counter or keys. It is complete once `start` has run."""
+        """The push that it needs for a counter or a set of keys, or None.
+
+        It is final once `start` has run.
+        """
 
     def start(self, then: Then) -> int:
-        """The state before the opening bracket. `then` takes the numbers of the forms that have ended."""
+        """Returns the state before the opening bracket. `then` gets the indices of the forms that matched."""
 
 
 def add_option(options: dict[Any, Threads], key: Hashable, threads: Threads) -> None:

@@ -1,4 +1,9 @@
-"""Sets of JSON values, as a graph that may have cycles. Values and forms compare by identity."""
+"""Describes sets of JSON values, as a graph that has a cycle wherever a schema recurses.
+
+A `Value` is a union of scalars and of *forms*. A form describes a set of arrays or of objects, and refers to
+further values for its entries. For example, `list[int] | None` is a `Value` with the word "null" and one
+`ArrayForm`, whose items are a `Value` with one DFA of numbers. Values and forms compare by identity.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -8,25 +13,28 @@ from jfsm.automata.core.dfa import DFA
 
 class Strings(NamedTuple):
     language: DFA  # of the decoded strings
-    most: int | None = None  # characters
+    most: int | None = None  # the most characters
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """The union of all its fields."""
+    """A set of JSON values: the union of what all its fields allow. It is false if it is empty."""
 
-    words: tuple[str, ...] = ()  # of "true", "false" and "null"
+    words: tuple[str, ...] = ()  # any of "true", "false" and "null"
     numerals: tuple[str, ...] = ()  # listed numbers, as JSON spells them
     numbers: tuple[DFA, ...] = ()
     texts: tuple[str, ...] = ()  # listed strings
     strings: tuple[Strings, ...] = ()
     arrays: tuple["ArrayForm", ...] = ()
     objects: tuple["ObjectForm", ...] = ()
-    is_free: bool = False  # whether it is any JSON at all
+    is_free: bool = False  # whether it allows every JSON value
 
     @property
     def kinds(self) -> set[str]:
-        """Two values that share none of these share no first character."""
+        """The kinds that it allows: "number", "string", "array", "object", and each of its `words`.
+
+        Values of different kinds never begin with the same character.
+        """
         found = {
             "number": self.numerals or self.numbers,
             "string": self.texts or self.strings,
@@ -36,7 +44,7 @@ class Value:
         return {*self.words, *(kind for kind, parts in found.items() if parts)}
 
     def only(self, kinds: set[str]) -> "Value":
-        """Its values of these `kinds`."""
+        """The subset of its values that are of these `kinds`."""
         fields = {
             "number": "numerals numbers",
             "string": "texts strings",
@@ -64,11 +72,11 @@ class Form:
 
     indent: int = 0  # the spaces before its entries, if each has a line of its own
     is_recursive: bool = False  # true of at least one form on every cycle
-    most: int | None = None  # entries
+    most: int | None = None  # the most entries
 
 
 class Position(NamedTuple):
-    """A place between the items of an array."""
+    """A state of an automaton over the items of an array. Position 0 is before the first item."""
 
     may_end: bool
     items: tuple[tuple[Value, int], ...]  # what may come next, each with the number of the position after it
@@ -76,13 +84,13 @@ class Position(NamedTuple):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ArrayForm(Form):
-    """With `most`, an array that may end at some position may also end at all that follow it."""
+    """A set of arrays. If `most` is set and an array may end at a position, it may end at all later ones."""
 
     positions: list[Position]
-    # Not 0 if the items must differ, and then at least `most`. They are all from one value, which holds no
-    # array or object, and has one spelling of each number.
+    # With `uniqueItems`: how many items a row can remember, which is at least `most`. Otherwise 0. All the
+    # items then come from one `Value`, which has no arrays or objects, and one spelling of each number.
     capacity: int = 0
-    pointer: str = ""  # to the schema that asks for that
+    pointer: str = ""  # the JSON pointer of the schema that has `uniqueItems`
 
 
 class Member(NamedTuple):
@@ -96,14 +104,16 @@ class Undeclared(NamedTuple):
 
     keys: DFA
     value: Value
-    meets: int = 0  # the conditions that such a member meets, as bits
+    meets: int = 0  # which of the object's `conditions` such a member meets, as bits
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ObjectForm(Form):
     members: list[Member]
     undeclared: list[Undeclared]
-    names: dict[str, None]  # the keys of `members`, and those that must not come
+    names: dict[str, None]  # the keys of `members`, and the keys that are forbidden
     order: str  # "any", "required" or "declared", as in `json_schema`
-    least: int = 0  # Undeclared members may all have the same key, so together they count as one.
-    conditions: int = 0  # as bits. Each must be met by an undeclared member.
+    # The fewest members. Undeclared members may all have the same key, so together they count as one.
+    least: int = 0
+    # Conditions that some undeclared member must meet, as bits. They come from negated schemas.
+    conditions: int = 0

@@ -15,12 +15,13 @@ class Quoting(NamedTuple):
     closer: str
     escapes: tuple[tuple[str, str], ...] = ()  # a character, and what is written in its place
     reserved: str = ""  # the characters that cannot be written
-    # Without escapes: the end of `closer`, if that is several characters. No string holds this text.
+    # For a closer of several characters and no escapes: the end of the closer, which no string may contain.
     banned: str = ""
-    any_escape: bool = False  # For JSON: whether a character that may be any at all may also be `\u00e9`.
+    # For JSON: whether escapes such as `\u00e9` are allowed too, where the string may have any character.
+    any_escape: bool = False
 
     def spelled(self, text: str) -> str | None:
-        """With its closer. None if it cannot be written."""
+        """The text with its escapes and the closer, but no opener. None if it cannot be written."""
         if (
             self.escapes == JSON_STRING.escapes
         ):  # which also escapes lone surrogates, since UTF-8 cannot spell them
@@ -60,14 +61,18 @@ class Brackets(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Notation:
-    """In all its texts, a surrogate stands for the special token that `symbols` gives it."""
+    """The syntax of values.
+
+    In its strings, a lone surrogate stands for a special token, given by `symbols`.
+    """
 
     array: Brackets
     object: Brackets
-    strings: tuple[Quoting, ...] = (JSON_STRING,)  # If they have no opener, their closer ends every value.
-    # To JSON's.
+    # The ways to quote a string. If there is no opener, the closer ends every value, and not only strings.
+    strings: tuple[Quoting, ...] = (JSON_STRING,)
+    # How each keyword is spelled, and its JSON equivalent, such as ("True", "true").
     words: tuple[tuple[str, str], ...] = tuple((word, word) for word in ("true", "false", "null"))
-    inside: "Notation | None" = None  # that of the entries of its arrays and objects, if it is another
+    inside: "Notation | None" = None  # the notation inside arrays and objects, if it differs
     symbols: tuple[tuple[str, int], ...] = ()
     labels: tuple[tuple[str, str], ...] = ()  # if any: the text before a value, for each of `Value.kinds`
 
@@ -78,6 +83,6 @@ class Notation:
 
 @functools.cache
 def json_notation(spaces: tuple[str, ...]) -> Notation:
-    """Any one of `spaces` follows each colon and comma."""
+    """JSON, with any one of `spaces` after each colon and comma."""
     comma, colon = (tuple(mark + space for space in spaces) for mark in ",:")
     return Notation(Brackets("[]", "[", comma, "]"), Brackets("{}", "{", comma, "}", (JSON_STRING,), colon))

@@ -1,4 +1,4 @@
-"""Writes a union of objects."""
+"""Builds the states for a union of objects."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -15,34 +15,39 @@ from jfsm.grammars.values.notation import Notation, Quoting
 from jfsm.grammars.values.pieces import End, string_piece
 from jfsm.grammars.values.states import Literal
 
-# How many keys the states of one union may spell, unless its keys are in declared order.
+# A limit on the keys that are spelled out over all the states of one union: a fixed number, plus some for
+# each declared key. It does not apply if all the keys are in declared order.
 _MOST_KEYS, _MOST_KEYS_PER_NAME = 2000, 16
 
 
 class TooManyOrders(Exception):
-    """The orders in which the keys of some forms may come would take too many states."""
+    """These forms' key orders would take too many states. `filled` tries again with a stricter order."""
 
     def __init__(self, forms: Sequence[ObjectForm]) -> None:
         self.forms = forms
 
 
 class _Thread(NamedTuple):
+    """How far the text has got through one form of the union."""
+
     form: int
-    written: int  # as bits: the members that the state keeps track of, and then one for any undeclared member
-    distinct: int  # members, as far as `least` needs them counted
-    size: int  # members, if `most` needs them counted in the state
-    unmet: int  # conditions
+    # The members written so far that the state tracks, as bits. One more bit stands for any undeclared
+    # member.
+    written: int
+    distinct: int  # how many different members have been written, counted up to `least`
+    size: int  # how many members have been written, if `most` is enforced by states and not by the counter
+    unmet: int  # the form's `conditions` that no member has met yet
 
 
-class _Plan:
-    """Which members of one form may come next."""
+class _MemberOrder:
+    """Decides which members of one form may come next, and whether the object may end."""
 
     def __init__(self, form: ObjectForm, order: str, is_alone: bool) -> None:
         self.form, self.order, members = form, order, form.members
         self.required = [index for index, member in enumerate(members) if member.is_required]
         self.optional = [index for index, member in enumerate(members) if not member.is_required]
         self.has_counter = is_alone and form.most is not None and not form.conditions
-        # If the frame's keys tell which required members are missing, one state serves before every key.
+        # If the frame tracks the missing required keys, a single state can come before every key.
         has_choice = self.optional or form.undeclared or (order == "any" and len(self.required) > 1)
         is_plain = is_alone and form.most is None and not form.least and not form.conditions
         self.leaves_required_to_frame = bool(
@@ -55,7 +60,10 @@ class _Plan:
         return not self._tracked & ~thread.written and thread.distinct == self.form.least and not thread.unmet
 
     def declared(self, thread: _Thread) -> Iterator[tuple[int, _Thread, bool]]:
-        """Each member that may come, the thread after it, and whether it is sure to be no repeat."""
+        """Yields the index of each declared member that may come next, and the thread after it.
+
+        The third value is true if the state alone shows that the member has not been written before.
+        """
         missing = self._tracked & ~thread.written
         first_missing = (missing & -missing).bit_length() - 1
         if self.order == "declared":
@@ -84,7 +92,7 @@ class _Plan:
         distinct = min(distinct + (not before & bit), least)
         if self.order == "declared":
             written = 2 * bit - 1
-        else:  # An object that lacks members must know which it can still add.
+        else:  # Until it has `least` members, the state must know which ones it can still add.
             written = before | bit if distinct < least else (before | bit) & self._tracked
         if most is not None and not self.has_counter:
             size += 1
@@ -94,14 +102,20 @@ class _Plan:
 
 
 class ObjectWriter:
-    """A key that might otherwise come twice has a bit in the frame, which is set while the key may come."""
+    """The `Container` for objects.
+
+    Each key that the states alone cannot keep from repeating has a bit in the frame. The bit is set while the
+    key may still come.
+    """
 
     def __init__(
         self, values: Values, forms: Sequence[ObjectForm], groups: list[int], notation: Notation
     ) -> None:
         self._values, self._states, self._notation = values, values.states, notation
         self._brackets = notation.object.indented(forms[0].indent)
-        self._plans = [_Plan(form, values.orders.get(form, form.order), len(forms) == 1) for form in forms]
+        self._plans = [
+            _MemberOrder(form, values.orders.get(form, form.order), len(forms) == 1) for form in forms
+        ]
         first, names = self._plans[0], {name: None for form in forms for name in form.names}
         self._required = [
             forms[0].members[index].key for index in first.required
@@ -119,8 +133,12 @@ class ObjectWriter:
         self._spare_keys = (
             None if is_ordered else _MOST_KEYS + _MOST_KEYS_PER_NAME * sum(len(f.names) for f in forms)
         )
-        self._groups, self._endings, self._alike = groups, Numbering[object](), dict[object, _Thread]()
-        self._ending_of = functools.cache(self._endings_of)
+        self._groups, self._suffixes, self._representatives = (
+            groups,
+            Numbering[object](),
+            dict[object, _Thread](),
+        )
+        self._suffixes_for = functools.cache(self._suffix_numbers)
         self._keys: dict[Threads, list[Literal]] = {}
         self._known: dict[object, int] = {}
 
@@ -137,7 +155,7 @@ class ObjectWriter:
         self._then = then
         threads = frozenset(_Thread(n, 0, 0, 0, plan.form.conditions) for n, plan in enumerate(self._plans))
         empty = "" if self._required else self._brackets.empty
-        return self._states.before(
+        return self._states.trie(
             self._punctuation(threads, empty, (self._brackets.first,)), None, self._key_start
         )
 
@@ -160,12 +178,16 @@ class ObjectWriter:
         return self._known[threads]
 
     def _punctuate(self, state: int, threads: Threads) -> None:
-        self._states.spell(
+        self._states.add_trie(
             state, self._punctuation(threads, self._brackets.last, self._brackets.next), None, self._key_start
         )
 
     def _before_key(self, threads: Threads) -> list[Literal]:
-        """For each way to quote a key: the opening quote, the state after it, and the keys that have bits."""
+        """Builds the states that read the next key.
+
+        Returns a literal for each way to quote a key: the opening quote, the state after it, and the bits of
+        the keys that may follow.
+        """
         declared: dict[str, Options] = {}
         undeclared: dict[DFA, Options] = {}
         sure: set[str] = set()
@@ -194,30 +216,35 @@ class ObjectWriter:
             inside = (self._undeclared_key(undeclared, quoting), 0) if undeclared else None
             keys = functools.reduce(int.__or__, [bit for _, _, bit in literals], 0)
             if self._required and not found:
-                self._states.spell(state := self._key_start, literals, inside, state)
+                self._states.add_trie(state := self._key_start, literals, inside, state)
                 self._states.candidates[state] = keys, state
             elif inside and not literals:
-                state = self._states.inside(*inside) if quoting.opener else self._states.before((), inside)
+                state = self._states.inside(*inside) if quoting.opener else self._states.trie((), inside)
             else:
-                state = self._states.before(literals, inside, self._key_start)
+                state = self._states.trie(literals, inside, self._key_start)
             found.append((quoting.opener, state, keys))
         return found
 
     def _merged(self, thread: _Thread) -> Threads:
-        """In declared order, threads are one if all that is left of their forms is alike."""
+        """In declared order, maps the threads whose forms have the same remaining members to one thread."""
         if len(self._plans) > 1 and self._plans[thread.form].order == "declared":
-            ending = self._ending_of(thread.form)[thread.written.bit_length()]
-            thread = self._alike.setdefault((ending, *thread[2:]), thread)
+            ending = self._suffixes_for(thread.form)[thread.written.bit_length()]
+            thread = self._representatives.setdefault((ending, *thread[2:]), thread)
         return frozenset({thread})
 
-    def _endings_of(self, number: int) -> list[int]:
-        """A number for what a form allows from each member on, and after an undeclared one."""
+    def _suffix_numbers(self, number: int) -> list[int]:
+        """Numbers each suffix of a form's members, so that equal suffixes of different forms are equal.
+
+        The last entry is for the position after an undeclared member.
+        """
         form = self._plans[number].form
         names = frozenset(form.names if form.undeclared else ())
-        endings = [self._endings[self._groups[number], tuple(form.undeclared), names, form.least, form.most]]
+        suffixes = [
+            self._suffixes[self._groups[number], tuple(form.undeclared), names, form.least, form.most]
+        ]
         for member in (None, *reversed(form.members)):
-            endings.append(self._endings[member, endings[-1]])
-        return endings[::-1]
+            suffixes.append(self._suffixes[member, suffixes[-1]])
+        return suffixes[::-1]
 
     def _charge(self, keys: int, work: int) -> None:
         self._values.budget.spend(20 * keys + 5 * work)
@@ -235,14 +262,14 @@ class ObjectWriter:
                 raise UnsupportedError(f"A key holds {character!r}, which this format cannot write there.")
 
     def _after_key(self, key: str | None, options: Options, is_sure: bool) -> tuple[int, int]:
-        """The state after a key's closing quote, and the key's bit unless it is sure to be set."""
+        """Returns the state after a key's closing quote, and the bit to test in the frame, or else 0."""
         states, first = self._states, self._plans[0]
         if not options:
             return states.dead, 0
         if (known := frozenset(options.items())) not in self._known:
             inside, followers = self._notation.inside or self._notation, self._brackets.followers
             value = self._values.value(options, inside, self._after_member, followers)
-            self._known[known] = states.before(tuple((colon, value, 0) for colon in self._brackets.colon))
+            self._known[known] = states.trie(tuple((colon, value, 0) for colon in self._brackets.colon))
         state, bit = self._known[known], 0 if key is None else self._bits.get(key, 0)
         spends = first.has_counter and all(first.form.members[index].key != key for index in first.required)
         if not bit and not spends:
@@ -262,5 +289,5 @@ class ObjectWriter:
                     add_option(options, value, threads)
             return self._after_key(None, options, False)[0]
 
-        spelled = string_piece(tuple(undeclared), quoting, self._notation.symbols, False, self._values.budget)
-        return self._states.copy(spelled, after)
+        tagged = string_piece(tuple(undeclared), quoting, self._notation.symbols, False, self._values.budget)
+        return self._states.copy(tagged, after)

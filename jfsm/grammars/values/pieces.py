@@ -1,7 +1,7 @@
-"""The pieces that spell strings and numbers. They are cached, since schemas use the same ones over and over.
+"""Builds the pieces (shared DFAs) that read strings and numbers. They are cached, since schemas reuse them.
 
-A piece may stand for several languages at once, as in a union. Each of its ends then says which of them the
-text is in.
+In a union, one piece reads several languages at once. Each of its accepting states is then tagged with an
+`End`, which says which of the languages the text is in, as a lexer's DFA says which token it has found.
 """
 
 import dataclasses
@@ -46,12 +46,14 @@ _ANY_ESCAPE = {
 
 
 class End(NamedTuple):
-    languages: frozenset[int]  # the numbers of those that hold the text
-    closer: str
+    """The tag of an accepting state of a piece."""
+
+    languages: frozenset[int]  # the indices of the languages that contain the text
+    closer: str  # the closing quote, or the character after a number
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Spelled:
+class TaggedPiece:
     piece: Piece
     ends: dict[int, End]  # by accepting state
 
@@ -62,20 +64,26 @@ class Spelled:
 
 def string_piece(
     languages: tuple[DFA, ...], quoting: Quoting, marks: Symbols, is_counted: bool, budget: Budget
-) -> Spelled:
-    """From after the opener to after the closer. If it `is_counted`, each decoded character costs 1."""
+) -> TaggedPiece:
+    """The piece for a quoted string, from after its opening quote to after its closing one.
+
+    If `is_counted`, each decoded character subtracts 1 from the frame's counter.
+    """
     return cached(_string_piece, languages, quoting, marks, is_counted, budget=budget)
 
 
-def number_piece(languages: tuple[DFA, ...], followers: str, marks: Symbols, budget: Budget) -> Spelled:
-    """Nothing closes a number, so the piece goes on to the character that follows it."""
-    return cached(_followed, languages, followers, marks, budget=budget)
+def number_piece(languages: tuple[DFA, ...], followers: str, marks: Symbols, budget: Budget) -> TaggedPiece:
+    """The piece for a number. A number has no closer, so the piece also reads one of the `followers`."""
+    return cached(_with_follower, languages, followers, marks, budget=budget)
 
 
 def item_piece(
     value: Value, quoting: Quoting, notation: Notation, followers: str, capacity: int, budget: Budget
-) -> tuple[Spelled, int]:
-    """An item that must differ from the others, in one spelling, and how many there are, up to `capacity`."""
+) -> tuple[TaggedPiece, int]:
+    """The piece for an item of a `uniqueItems` array, in which each value has just one spelling.
+
+    Also returns how many different items there are, or `capacity` if there are more.
+    """
     words = {word: spelled for spelled, word in reversed(notation.words)}
     bare = (*(words[word] for word in value.words), *value.numerals)
     languages = tuple(unrolled_length(each, budget) for each in value.strings)
@@ -85,7 +93,7 @@ def item_piece(
 
 
 def unrolled_length(strings: Strings, budget: Budget) -> DFA:
-    """The language with its bound in its states."""
+    """The DFA of the strings, with their `maxLength` enforced by states and not by a counter."""
     language, most = strings
     return language if most is None else within_length(language, 0, most, budget)
 
@@ -121,19 +129,22 @@ def _item_piece(
     followers: str,
     capacity: int,
     budget: Budget,
-) -> tuple[Spelled, int]:
+) -> tuple[TaggedPiece, int]:
     options: list[Node] = [from_strings(bare, budget), *numbers]
     for language in (from_strings(filter(algebra.ALL_TEXT.accepts, texts), budget), *languages):
         string = _string_piece((language,), quoting, marks, False, budget).piece.dfa
         options.append(Concat((*(Chars(label_of(each, marks)) for each in quoting.opener), string)))
     items = determinize(Either(tuple(options)), budget)
-    spelled = _followed((items,), followers, marks, budget)
+    tagged = _with_follower((items,), followers, marks, budget)
     counts = sizes.count_texts(sizes.edges_of(items), items.accepting.tolist(), capacity)
-    return Spelled(Piece(spelled.piece.dfa, capacity=capacity), spelled.ends), counts[0] if counts else 0
+    return TaggedPiece(Piece(tagged.piece.dfa, capacity=capacity), tagged.ends), counts[0] if counts else 0
 
 
-class _Languages:
-    """Several languages as one DFA, with the characters on its edges as masks."""
+class _Product:
+    """Several languages as one DFA, with masks on its edges.
+
+    `matches` gives each state's accepted languages.
+    """
 
     def __init__(self, languages: tuple[DFA, ...], characters: str, marks: Symbols, budget: Budget) -> None:
         if len(languages) == 1:
@@ -163,8 +174,11 @@ class _Languages:
 
     def piece(
         self, start: Hashable, moves: Callable[[Any], Moves], count: Callable[[Any], int] | None
-    ) -> Spelled:
-        """Explores the states from `start` to each `End`. Merging equivalent ones would lose their counts."""
+    ) -> TaggedPiece:
+        """Builds a piece by exploring `moves` from `start` to each `End`.
+
+        The result is not minimised, because equivalent states may have different counts.
+        """
         order, numbers, labels = [start], {start: 0}, dict[int, int]()
         offsets, label, target = [0], [], []
         for state in order:
@@ -180,11 +194,11 @@ class _Languages:
         accepting = [number in ends for number in range(len(order))]
         dfa = packed_dfa(map(self.alphabet.charset, labels), offsets, label, target, accepting)
         counts = () if count is None else tuple(0 if type(state) is End else count(state) for state in order)
-        return Spelled(Piece(dfa, counts), ends)
+        return TaggedPiece(Piece(dfa, counts), ends)
 
 
-def _followed(languages: tuple[DFA, ...], followers: str, marks: Symbols, budget: Budget) -> Spelled:
-    read = _Languages(languages, followers, marks, budget)
+def _with_follower(languages: tuple[DFA, ...], followers: str, marks: Symbols, budget: Budget) -> TaggedPiece:
+    read = _Product(languages, followers, marks, budget)
 
     def moves(state: int) -> Moves:
         ends = [(read.bit[each], End(read.matches[state], each)) for each in followers if read.matches[state]]
@@ -195,10 +209,10 @@ def _followed(languages: tuple[DFA, ...], followers: str, marks: Symbols, budget
 
 def _string_piece(
     languages: tuple[DFA, ...], quoting: Quoting, marks: Symbols, is_counted: bool, budget: Budget
-) -> Spelled:
+) -> TaggedPiece:
     escapes = dict(quoting.escapes)
     letters = "".join([*escapes, *escapes.values(), f"{_HEX}/" * quoting.any_escape])
-    read = _Languages(languages, letters + quoting.closer + quoting.reserved, marks, budget)
+    read = _Product(languages, letters + quoting.closer + quoting.reserved, marks, budget)
     if quoting.banned:
         moves = functools.partial(_unescaped_moves, read, quoting, is_counted)
         return read.piece((0, "", 0), moves, (lambda state: state[2]) if is_counted else None)
@@ -206,10 +220,13 @@ def _string_piece(
     return read.piece(0, moves, (lambda state: int(type(state) is int)) if is_counted else None)
 
 
-def _escaped_moves(read: _Languages, quoting: Quoting) -> Callable[[Any], Moves]:
-    """A state is one of the languages', or inside an escape: (letters read, the edges still possible).
+def _escaped_moves(read: _Product, quoting: Quoting) -> Callable[[Any], Moves]:
+    """The transition function for a string with escapes. A state has one of three forms:
 
-    Inside an escape that may be of any character, it is (a state of `_ANY_ESCAPE`, the edge's target).
+    - Between characters, it is a state of `read`.
+    - Inside a listed escape, it is (the number of letters read, the edges of `read` that are still possible).
+    - Inside a JSON escape that may stand for any character, it is (a state of `_ANY_ESCAPE`, the state of
+      `read` after the character).
     """
     bit, escapes = read.bit, dict(quoting.escapes)
     escaped = sum(bit[character] for character in escapes)
@@ -217,16 +234,16 @@ def _escaped_moves(read: _Languages, quoting: Quoting) -> Callable[[Any], Moves]
 
     @functools.cache
     def next_letters(done: int, candidates: int) -> tuple[int, dict[int, int]]:
-        """The letters that end the escape of a candidate, and the candidates left after each other letter."""
-        ending, going_on = 0, dict[int, int]()
+        """After `done` letters: the letters that finish an escape, and the candidates left by each other."""
+        ending, continuing = 0, dict[int, int]()
         for character, letters in escapes.items():
             if candidates & bit[character]:
                 letter = bit[letters[done]]
                 if len(letters) == done + 1:
                     ending |= letter
                 else:
-                    going_on[letter] = going_on.get(letter, 0) | bit[character]
-        return ending, going_on
+                    continuing[letter] = continuing.get(letter, 0) | bit[character]
+        return ending, continuing
 
     def moves(state: Any) -> Iterator[tuple[int, Hashable]]:
         if type(state) is int:
@@ -243,9 +260,9 @@ def _escaped_moves(read: _Languages, quoting: Quoting) -> Callable[[Any], Moves]
             return
         (done, edges), longer = state, dict[int, list[tuple[int, int]]]()
         for candidates, target in edges:
-            ending, going_on = next_letters(done, candidates)
+            ending, continuing = next_letters(done, candidates)
             yield ending, target
-            for letter, left in going_on.items():
+            for letter, left in continuing.items():
                 longer.setdefault(letter, []).append((left, target))
         yield from ((letter, (done + 1, tuple(left))) for letter, left in longer.items())
 
@@ -253,11 +270,13 @@ def _escaped_moves(read: _Languages, quoting: Quoting) -> Callable[[Any], Moves]
 
 
 def _unescaped_moves(
-    read: _Languages, quoting: Quoting, is_counted: bool, at: tuple[int, str, int]
+    read: _Product, quoting: Quoting, is_counted: bool, at: tuple[int, str, int]
 ) -> Iterator[tuple[int, Hashable]]:
-    """Characters that may be the start of the closer are held back, and join the string if they are not.
+    """The transition function for a string that has no escapes, and a closer of several characters.
 
-    A state is one of the languages', the text held back, and how many characters have just joined.
+    Characters that may be the start of the closer are held back. With the closer `</value>`, the text `</v`
+    joins the string only when a character other than `a` follows it. A state is (a state of `read`, the text
+    held back, how many characters have just joined the string).
     """
     (state, held, _), (closer, banned) = at, (quoting.closer, quoting.banned)
     if (flushed := read.after(state, held)) is not None:
@@ -272,9 +291,9 @@ def _unescaped_moves(
             joined = next(
                 n for n in range(len(text) + 1) if closer.startswith(text[n:]) or banned.startswith(text[n:])
             )
-            going_on, held_next = read.after(state, text[:joined]), text[joined:]
-            if going_on is not None and (
-                (read.matches[going_on] and closer.startswith(held_next))
-                or read.after(going_on, held_next) is not None
+            continuing, held_next = read.after(state, text[:joined]), text[joined:]
+            if continuing is not None and (
+                (read.matches[continuing] and closer.startswith(held_next))
+                or read.after(continuing, held_next) is not None
             ):
-                yield read.bit[character], (going_on, held_next, is_counted * joined)
+                yield read.bit[character], (continuing, held_next, is_counted * joined)

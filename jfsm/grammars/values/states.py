@@ -1,7 +1,7 @@
-"""The states of a `Pushdown` in the making.
+"""A builder for the states of a `Pushdown`.
 
-A state gets its number first and its edges later, from a queue of tasks. So a loop needs no special care,
-and a schema of any depth needs no recursion.
+A state gets its number first, and its edges later from a queue of tasks. So cycles need no special care, and
+a deeply nested schema does not exhaust Python's stack.
 """
 
 import collections
@@ -17,35 +17,42 @@ from jfsm.automata.core.budget import Budget
 from jfsm.automata.core.charset import CharSet
 from jfsm.automata.core.dfa import packed_dfa
 from jfsm.grammars.machine.pushdown import NO_STATE, Action, Copy, EndItem, Enter, Push, Pushdown, Update
-from jfsm.grammars.values.pieces import End, Spelled, Symbols, label_of
+from jfsm.grammars.values.pieces import End, Symbols, TaggedPiece, label_of
 
 _STATE_WORK = 10
 
-Literal = tuple[str, int, int]  # a text, the state after it, and the keys that it is a part of, as bits
+# A text, the state after it, and the bits of the object keys that it may be a part of.
+Literal = tuple[str, int, int]
 Inside = tuple[int, int]  # the number of a copy, and a state of its piece
 
 
 class Overlap(Exception):
-    """One character does not tell a value from the text around it, or one of its parts from another."""
+    """The next character does not determine how to continue, so the automaton would be nondeterministic.
+
+    For example, a value and the text around it may both begin with `{`.
+    """
 
 
 class _FutureEdge(NamedTuple):
-    """Stands for the target of an edge that may not have been made yet."""
+    """A placeholder for the target of an edge that may not exist yet. `finished` resolves it."""
 
     source: int
     character: str
 
 
 class States:
+    """The states so far. The first `count` are reserved for the outline's own states."""
+
     def __init__(self, count: int, marks: Symbols, budget: Budget) -> None:
         self._rows: list[dict[str, int]] = [{} for _ in range(count)]
-        self.sets: dict[int, list[tuple[CharSet, int]]] = {}  # the edges that a state has beside its row
+        # Edges for sets of characters. Those for single characters are in `_rows`.
+        self.sets: dict[int, list[tuple[CharSet, int]]] = {}
         self.actions: dict[int, Action] = {}
         self.candidates: dict[int, tuple[int, int]] = {}
         self._marks, self._budget = marks, budget
-        self._copies: list[tuple[Spelled, dict[int, int]]] = []
+        self._copies: list[tuple[TaggedPiece, dict[int, int]]] = []
         self._included: dict[int, list[int]] = {}
-        self._otherwise: dict[int, list[Inside]] = {}
+        self._fallbacks: dict[int, list[Inside]] = {}
         self._edges: dict[int, _FutureEdge] = {}
         self._known: dict[Any, int] = {}
         self._tasks: collections.deque[tuple[Callable[..., None], tuple[Any, ...]]] = collections.deque()
@@ -63,9 +70,9 @@ class States:
 
     def run_tasks(self) -> None:
         while self._tasks:
-            before, (task, arguments) = len(self._rows), self._tasks.popleft()
+            trie, (task, arguments) = len(self._rows), self._tasks.popleft()
             task(*arguments)
-            self._budget.spend(_STATE_WORK * (2 + len(self._rows) - before))
+            self._budget.spend(_STATE_WORK * (2 + len(self._rows) - trie))
             self._budget.check_states(len(self._rows))
 
     def of_action(self, action: Action) -> int:
@@ -75,30 +82,35 @@ class States:
         return self._known[key]
 
     def target_of(self, source: int, character: str) -> int:
-        """Stands for where a character leads from a state, whenever that gets its edges."""
+        """A placeholder for the state that `character` leads to from `source`, once that has its edges."""
         self._edges[state := self.new()] = _FutureEdge(source, character)
         return state
 
     def include(self, state: int, other: int) -> None:
-        """Gives a state all the edges of another too."""
+        """Makes `state` have all the edges of `other` too, as an epsilon edge would."""
         self._included.setdefault(state, []).append(other)
 
-    def copy(self, spelled: Spelled, after: Callable[[End], int]) -> int:
-        self._copies.append((spelled, {state: after(end) for state, end in spelled.ends.items()}))
+    def copy(self, tagged: TaggedPiece, after: Callable[[End], int]) -> int:
+        """Adds a use of a piece, and returns its number. `after` gives the state that follows each end."""
+        self._copies.append((tagged, {state: after(end) for state, end in tagged.ends.items()}))
         return len(self._copies) - 1
 
     def inside(self, copy: int, state: int) -> int:
         exits = self._copies[copy][1]
         return exits[state] if state in exits else self.of_action(Enter(copy, state))
 
-    def otherwise(self, state: int, inside: Inside) -> None:
-        """The characters for which a state has no edge of its own go on as from a state of a copy."""
-        self._otherwise.setdefault(state, []).append(inside)
+    def add_fallback(self, state: int, inside: Inside) -> None:
+        """Sends the characters for which `state` has no edge into a piece, at the state `inside`."""
+        self._fallbacks.setdefault(state, []).append(inside)
 
-    def before(
+    def trie(
         self, literals: tuple[Literal, ...], inside: Inside | None = None, key_start: int = NO_STATE
     ) -> int:
-        """A state from which each text leads to its state, and any other goes on from `inside`."""
+        """Returns the root of a trie, in which each literal's text leads to that literal's state.
+
+        Any other text continues in a piece, from `inside`. That is how an object reads a declared key or else
+        an undeclared one.
+        """
         if len(literals) == 1 and not literals[0][0]:
             return literals[0][1]
         if (known := self._known.get(key := (literals, inside))) is not None:
@@ -114,33 +126,31 @@ class States:
             state = self.new()
             if keys := functools.reduce(int.__or__, [keys for _, _, keys in literals], 0):
                 self.candidates[state] = keys, key_start
-            self.later(self.spell, state, literals, inside, key_start)
+            self.later(self.add_trie, state, literals, inside, key_start)
         self._known[key] = state
         return state
 
-    def spell(
+    def add_trie(
         self, state: int, literals: Iterable[Literal], inside: Inside | None = None, key_start: int = NO_STATE
     ) -> None:
-        """As `before`, for a state that exists."""
-        rests: dict[str, list[Literal]] = {}
+        """Like `trie`, with an existing state as the root."""
+        by_first_character: dict[str, list[Literal]] = {}
         for text, target, keys in literals:
             if text:
-                rests.setdefault(text[0], []).append((text[1:], target, keys))
+                by_first_character.setdefault(text[0], []).append((text[1:], target, keys))
             else:
                 self.include(state, target)
         if inside:
-            self.otherwise(state, inside)
+            self.add_fallback(state, inside)
         row = self._rows[state]
-        for character, group in rests.items():
+        for character, group in by_first_character.items():
             self._budget.spend(2 * len(group))
-            row[character] = self.before(
-                tuple(group), inside and self._followed(inside, character), key_start
-            )
+            row[character] = self.trie(tuple(group), inside and self._followed(inside, character), key_start)
 
     def finished(self, accepting: Iterable[int]) -> Pushdown:
         for state in list(self._included):
             self._merge(state)
-        for state, insides in self._otherwise.items():
+        for state, insides in self._fallbacks.items():
             for copy, inner in insides:
                 edges = _without(self._copies[copy][0], inner, "".join(self._rows[state]))
                 self.sets.setdefault(state, []).extend(
@@ -149,9 +159,9 @@ class States:
         rows: list[Any] = self._rows
         for state, edges in self.sets.items():
             rows[state] = rows[state] | dict(edges)
-        meant = np.arange(len(rows))
+        resolved = np.arange(len(rows))
         for state in self._edges:
-            meant[state] = self._meant(state)
+            resolved[state] = self._resolved(state)
         texts = list(itertools.chain.from_iterable(rows))
         labels = {text: label for label, text in enumerate(dict.fromkeys(texts))}
         accepts = np.zeros(len(rows), bool)
@@ -160,17 +170,19 @@ class States:
             [label_of(text, self._marks) if type(text) is str else text for text in labels],
             [0, *itertools.accumulate(map(len, rows))],
             list(map(labels.__getitem__, texts)),
-            meant.take(np.fromiter(itertools.chain.from_iterable(map(dict.values, rows)), int, len(texts))),
+            resolved.take(
+                np.fromiter(itertools.chain.from_iterable(map(dict.values, rows)), int, len(texts))
+            ),
             accepts,
         )
         actions = {
-            state: action._replace(then=self._meant(action.then))
+            state: action._replace(then=self._resolved(action.then))
             if isinstance(action, Push | EndItem | Update)
             else action
             for state, action in self.actions.items()
         }
         copies = [
-            Copy(each.piece, {end: self._meant(to) for end, to in exits.items()})
+            Copy(each.piece, {end: self._resolved(to) for end, to in exits.items()})
             for each, exits in self._copies
         ]
         return Pushdown(dfa, actions, tuple(copies), self.candidates)
@@ -180,7 +192,7 @@ class States:
         target = _target(self._copies[copy][0], state, label_of(character, self._marks))
         return None if target is None else (copy, target)
 
-    def _meant(self, state: int) -> int:
+    def _resolved(self, state: int) -> int:
         while state in self._edges:
             source, character = self._edges[state]
             state = self._rows[source].get(character, self.dead)
@@ -193,13 +205,13 @@ class States:
             if other in self.actions or not row.keys().isdisjoint(self._rows[state]):
                 raise Overlap
             for chars, _ in self.sets.get(state, ()):
-                if other in self._otherwise or any(
+                if other in self._fallbacks or any(
                     _holds(chars, label_of(each, self._marks)) for each in row
                 ):
                     raise Overlap
             self._rows[state].update(row)
-            for inside in self._otherwise.get(other, ()):
-                self.otherwise(state, inside)
+            for inside in self._fallbacks.get(other, ()):
+                self.add_fallback(state, inside)
 
 
 def _holds(chars: CharSet, single: CharSet) -> bool:
@@ -208,13 +220,16 @@ def _holds(chars: CharSet, single: CharSet) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _target(spelled: Spelled, state: int, single: CharSet) -> int | None:
-    return next((target for chars, target in spelled.rows[state] if _holds(chars, single)), None)
+def _target(tagged: TaggedPiece, state: int, single: CharSet) -> int | None:
+    return next((target for chars, target in tagged.rows[state] if _holds(chars, single)), None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _without(spelled: Spelled, state: int, characters: str) -> list[tuple[CharSet, int]]:
-    """The edges of a piece's state for all other characters. A special token in a key only ever closes it."""
+def _without(tagged: TaggedPiece, state: int, characters: str) -> list[tuple[CharSet, int]]:
+    """The edges of a piece's state, without those for `characters`.
+
+    If `characters` has a special token, all special tokens are dropped: in a key, one can only be the closer.
+    """
     taken, has_special = charset.of(characters), any("\ud800" <= each <= "\udfff" for each in characters)
     edges = [
         (
@@ -222,6 +237,6 @@ def _without(spelled: Spelled, state: int, characters: str) -> list[tuple[CharSe
             | frozenset(r for r in chars if r[0] > charset.LAST and not has_special),
             to,
         )
-        for chars, to in spelled.rows[state]
+        for chars, to in tagged.rows[state]
     ]
     return [(chars, target) for chars, target in edges if chars]

@@ -1,4 +1,8 @@
-"""Makes a `Pushdown` of some text around values, such as a tool's name and its arguments."""
+"""Builds the `Pushdown` of an *outline*: a text with *holes*, each of which stands for a structured value.
+
+For a tool call, the outline is something like `{"name": "add", "arguments": HOLE}`. For a schema alone, it is
+just the hole. In the outline's automaton, a hole is an edge with a symbol of its own.
+"""
 
 import collections
 import contextlib
@@ -24,9 +28,11 @@ from jfsm.grammars.values.notation import Brackets, Notation, Quoting
 from jfsm.grammars.values.objects import ObjectWriter, TooManyOrders
 from jfsm.grammars.values.states import Overlap, States
 
-# A table without a stack has a quicker step. So up to this many states, a form is written again at each use.
+# A table without a stack has a faster step. So a container that needs no frame is written out again at each
+# use, until the automaton has this many states.
 _MOST_STATES_TO_REPEAT = 2000
-# Of a string without quotes that has a number or a container beside it. Past that, numbers share its bound.
+# The greatest `maxLength` that is unrolled into states, for an unquoted string in a union with numbers or
+# containers. Above it, the numbers share the string's counter, and containers are refused.
 _MOST_UNROLLED_LENGTH = 512
 _FIELDS = ("words", "numerals", "numbers", "texts", "strings", "arrays", "objects")
 _STRICTER = {"any": "required", "required": "declared"}
@@ -34,18 +40,22 @@ _ANY_STRING, _NO_REGISTERS = Strings(ALL_TEXT), Push(NO_STATE, ())
 
 
 class Hole(NamedTuple):
-    """A place for a string, an array or an object. Unlike a number, those end by a character of their own."""
+    """The value that fills a hole: strings, arrays or objects.
+
+    A number cannot fill a hole, since it has no closing character to mark its end.
+    """
 
     value: Value
     notation: Notation
     is_recursive: bool
-    name: str = ""  # to begin its errors with
+    name: str = ""  # a prefix for error messages, such as a tool's name
 
 
 def filled(outline: Pushdown, holes: Mapping[int, Hole], budget: Budget) -> tuple[Pushdown, list[str]]:
-    """Puts a value in the place of each edge whose symbol is in `holes`. Also says what it had to leave out.
+    """Replaces each edge whose symbol is in `holes` with the automaton of that hole's value.
 
-    Raises `Overlap` if the first character of a value does not tell it from the outline's other edges.
+    Also returns a sentence for each kind of valid text that was left out. Raises `Overlap` if a value's first
+    character could also begin another edge of the outline.
     """
     orders: dict[Any, str] = {}
     with collector_paused():
@@ -69,12 +79,15 @@ def _reordered(pair: tuple[ObjectForm, str]) -> str:
 
 @dataclasses.dataclass
 class _Box:
-    """A value that is written once, and entered by a push. Each set of groups that may end it is an exit."""
+    """A value whose states are built once, and entered by a push from each place that uses it.
+
+    It has one exit for each set of groups (see `_group_numbers`) that a text can match.
+    """
 
     start: int = NO_STATE
     frame: Push = _NO_REGISTERS
     exits: dict[Threads, int] = dataclasses.field(default_factory=dict)
-    # The calls, and what follows.
+    # For each use: its push states, and its continuation.
     callers: list[tuple[dict[int, Push], Then]] = dataclasses.field(default_factory=list)
 
 
@@ -92,16 +105,19 @@ class _Writer:
     def pushdown(self) -> Pushdown:
         dfa, states, known = self._outline.dfa, self.states, dict[Any, int]()
         states.actions.update(self._outline.actions)
-        among = [
-            [symbol for symbol in specials.among(chars) if symbol in self._holes] for chars in dfa.charsets
+        hole_symbols = [
+            [symbol for symbol in specials.hole_symbols(chars) if symbol in self._holes]
+            for chars in dfa.charsets
         ]
-        rests = [chars - specials.of(own) for chars, own in zip(dfa.charsets, among, strict=True)]
+        other_chars = [
+            chars - specials.of(own) for chars, own in zip(dfa.charsets, hole_symbols, strict=True)
+        ]
         for state in range(dfa.states):
             edges = list(dfa.edges(state))
-            if sets := [(rests[label], target) for label, target in edges if rests[label]]:
+            if sets := [(other_chars[label], target) for label, target in edges if other_chars[label]]:
                 states.sets[state] = sets
             if holes := tuple(
-                (self._holes[symbol], target) for label, target in edges for symbol in among[label]
+                (self._holes[symbol], target) for label, target in edges for symbol in hole_symbols[label]
             ):
                 if holes not in known:
                     known[holes] = self._fill(holes)
@@ -145,9 +161,10 @@ class _Writer:
                 value.only(kinds): threads for value, threads in options.items() if kinds & value.kinds
             }:
                 literals.append((label, self.value(parts, notation.unlabelled, then, followers), 0))
-        self.states.spell(state, literals)
+        self.states.add_trie(state, literals)
 
     def _write(self, state: int, options: Options, notation: Notation, then: Then, followers: str) -> None:
+        """Gives `state` the edges that begin any of `options`."""
         states, parts = self.states, [dict[Any, Threads]() for _ in _FIELDS]
         covered = frozenset().union(*(threads for value, threads in options.items() if value.is_free))
         for value, threads in options.items():
@@ -175,18 +192,18 @@ class _Writer:
             then = functools.partial(self._closed, quoting.closer, then)
         else:
             if numbers:
-                languages = _united(_with_listed(numbers, numerals, self.budget), self.budget)
-                spelled = pieces.number_piece(tuple(languages), followers, notation.symbols, self.budget)
+                languages = _merged_by_threads(_with_listed(numbers, numerals, self.budget), self.budget)
+                tagged = pieces.number_piece(tuple(languages), followers, notation.symbols, self.budget)
                 after = _by_number(languages, then)
-                copy = states.copy(spelled, lambda end: states.target_of(after(end.languages), end.closer))
-                states.otherwise(state, (copy, 0))
+                copy = states.copy(tagged, lambda end: states.target_of(after(end.languages), end.closer))
+                states.add_fallback(state, (copy, 0))
             literals = [
                 (text, then(threads), 0) for text, threads in (bare if numbers else bare | numerals).items()
             ]
             for quoting in notation.strings if texts or strings else ():
                 literals.append((quoting.opener, inside := states.new(), 0))
                 self._string(inside, texts, strings, quoting, notation, then, may_push=True)
-            states.spell(state, literals)
+            states.add_trie(state, literals)
         if arrays:
             self._container(state, ArrayWriter, arrays, notation, notation.array, then)
         if objects:
@@ -195,7 +212,10 @@ class _Writer:
     def _beside_brackets(
         self, texts: dict[str, Threads], strings: dict[Strings, Threads], brackets: str
     ) -> int:
-        """Drops the listed strings that would be taken for containers, and gives the greatest bound."""
+        """For unquoted strings: drops the listed ones that begin as a container does, with a warning.
+
+        Returns the greatest `maxLength` of the other strings.
+        """
         hidden = [text for text in texts if text.startswith(tuple(brackets))]
         if hidden or any(
             each.language.after(0, bracket) is not None for each in strings for bracket in brackets
@@ -214,7 +234,7 @@ class _Writer:
         return most
 
     def _closed(self, closer: str, then: Then, threads: Threads) -> int:
-        return self.states.before(((closer, then(threads), 0),))
+        return self.states.trie(((closer, then(threads), 0),))
 
     def _string(
         self,
@@ -226,11 +246,16 @@ class _Writer:
         then: Then,
         may_push: bool,
     ) -> None:
-        """From after the opening quote. Unless it `may_push`, the state must stay open for more edges."""
+        """Writes a union of strings, starting at `state`, which follows the opening quote.
+
+        If `may_push` is false, `state` must not become an action, because the caller will give it more edges.
+        """
         states, budget = self.states, self.budget
         if not strings:
             spellings = ((quoting.spelled(text), threads) for text, threads in texts.items())
-            states.spell(state, [(text, then(threads), 0) for text, threads in spellings if text is not None])
+            states.add_trie(
+                state, [(text, then(threads), 0) for text, threads in spellings if text is not None]
+            )
             return
         if covered := strings.get(_ANY_STRING):
             strings = {
@@ -241,7 +266,8 @@ class _Writer:
             {}, {text: own for text, own in texts.items() if ALL_TEXT.accepts(text)}, budget
         )
         strings = strings | {Strings(language): threads for language, threads in listed.items()}
-        # The counter holds the greatest bound, if every string keeps to it. Any other bound is unrolled.
+        # The frame's counter enforces the greatest `maxLength`, if no alternative allows a longer string. Any
+        # other bound is unrolled into states.
         most = max(each.most or 0 for each in strings) if may_push else 0
         if most and any(
             pieces.longest_text(each.language, budget) > most for each in strings if each.most is None
@@ -254,23 +280,23 @@ class _Writer:
                 each.language if most and each.most == most else pieces.unrolled_length(each, budget),
                 threads,
             )
-        languages = _united(languages, budget)
-        spelled = pieces.string_piece(tuple(languages), quoting, notation.symbols, bool(most), budget)
+        languages = _merged_by_threads(languages, budget)
+        tagged = pieces.string_piece(tuple(languages), quoting, notation.symbols, bool(most), budget)
         if most:
             box = self._box(
-                (spelled, *_numbered(languages)[0]),
-                lambda ends: (self._enter(spelled, ends), None),
+                (tagged, *_group_numbers(languages)[0]),
+                lambda ends: (self._enter(tagged, ends), None),
                 languages,
             )
             self._call(box, [state], [box.start], languages, then, budget=most)
         elif may_push:
-            states.actions[state] = states.actions[self._enter(spelled, _by_number(languages, then))]
+            states.actions[state] = states.actions[self._enter(tagged, _by_number(languages, then))]
         else:
             after = _by_number(languages, then)
-            states.otherwise(state, (states.copy(spelled, lambda end: after(end.languages)), 0))
+            states.add_fallback(state, (states.copy(tagged, lambda end: after(end.languages)), 0))
 
-    def _enter(self, spelled: pieces.Spelled, then: Then) -> int:
-        return self.states.inside(self.states.copy(spelled, lambda end: then(end.languages)), 0)
+    def _enter(self, tagged: pieces.TaggedPiece, then: Then) -> int:
+        return self.states.inside(self.states.copy(tagged, lambda end: then(end.languages)), 0)
 
     def _container(
         self,
@@ -281,7 +307,12 @@ class _Writer:
         brackets: Brackets,
         then: Then,
     ) -> None:
-        key = notation, *forms, *(groups := _numbered(forms)[0])
+        """Writes a union of arrays or of objects.
+
+        It becomes a box if it needs a frame, if it recurses, or if it is used again in a large automaton.
+        Otherwise it is written in place.
+        """
+        key = notation, *forms, *(groups := _group_numbers(forms)[0])
         self._uses[key] += 1
         if key not in self._boxes:
             writer = kind(self, list(forms), groups, notation)
@@ -293,14 +324,17 @@ class _Writer:
         openers = list(dict.fromkeys(brackets.empty[0] + brackets.first[0]))
         calls = [self.states.new() for _ in openers]
         self._call(box, calls, [self.states.target_of(box.start, opener) for opener in openers], forms, then)
-        self.states.spell(state, [(opener, call, 0) for opener, call in zip(openers, calls, strict=True)])
+        self.states.add_trie(state, [(opener, call, 0) for opener, call in zip(openers, calls, strict=True)])
 
     def _box(
         self, key: Any, write: Callable[[Then], tuple[int, Push | None]], parts: dict[Any, Threads]
     ) -> _Box:
-        """Parts with the same threads leave by the same exit, so a union mostly has only one."""
+        """The box for `key`, which `write` builds on first use.
+
+        Parts with the same threads leave by the same exit, so most unions have only one.
+        """
         if key not in self._boxes:
-            box, groups = _Box(), _numbered(parts)[0]
+            box, groups = _Box(), _group_numbers(parts)[0]
 
             def exit_for(numbers: Threads) -> int:
                 if (ending := frozenset(groups[number] for number in numbers)) not in box.exits:
@@ -322,7 +356,7 @@ class _Writer:
         then: Then,
         budget: int = 0,
     ) -> None:
-        after = _by_number(dict(enumerate(_numbered(parts)[1])), then)
+        after = _by_number(dict(enumerate(_group_numbers(parts)[1])), then)
         frame = box.frame._replace(budget=budget or box.frame.budget)
         actions = {call: frame._replace(then=entry) for call, entry in zip(calls, entries, strict=True)}
         box.callers.append((actions, after))
@@ -330,20 +364,20 @@ class _Writer:
             after(ending)
 
 
-def _numbered(parts: dict[Any, Threads]) -> tuple[list[int], list[Threads]]:
-    """A number for each part, which those with the same threads share, and the threads of each number."""
+def _group_numbers(parts: dict[Any, Threads]) -> tuple[list[int], list[Threads]]:
+    """Groups parts that have the same threads. Returns each part's group and each group's threads."""
     numbers: dict[Threads, int] = {}
     return [numbers.setdefault(threads, len(numbers)) for threads in parts.values()], list(numbers)
 
 
 def _by_number(parts: dict[Any, Threads], then: Then) -> Then:
-    """As `then`, for the numbers of the parts that hold a text."""
+    """Adapts `then` to take the indices of the parts that matched, in place of their threads."""
     threads = list(parts.values())
     return lambda numbers: then(frozenset().union(*(threads[number] for number in numbers)))
 
 
-def _united(languages: dict[DFA, Threads], budget: Budget) -> dict[DFA, Threads]:
-    """A piece need not tell languages apart that have the same threads."""
+def _merged_by_threads(languages: dict[DFA, Threads], budget: Budget) -> dict[DFA, Threads]:
+    """Replaces languages that have the same threads by their union, since nothing needs to tell them apart."""
     unions: dict[Threads, DFA] = {}
     for language, threads in languages.items():
         unions[threads] = (
