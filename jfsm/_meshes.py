@@ -37,7 +37,7 @@ def auto_axes(tree: Tree) -> Iterator[Tree]:
 
 
 def placed(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
-    """While tracing: takes a result from `auto_axes` back to the caller's mesh."""
+    """Moves a result that was traced under `auto_axes` back to the caller's mesh, with this sharding."""
     if mesh.auto_axes or mesh.explicit_axes:
         with jax.sharding.use_abstract_mesh(_as_auto(mesh)):
             array = lax.with_sharding_constraint(array, spec)
@@ -48,14 +48,17 @@ def placed(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Arr
 
 
 def replicated(tree: Tree, mesh: AbstractMesh) -> Tree:
-    """While tracing: results that every device holds whole, so that every process can read them."""
+    """Gives every device a whole copy of traced results, so that every process can read them."""
     return jax.tree.map(lambda leaf: placed(leaf, mesh, PartitionSpec()), tree)
 
 
 def on_mesh(
     program: Callable[Arguments, Tree], place: Callable[[Any, AbstractMesh], Any] = replicated
 ) -> Callable[Arguments, Tree]:
-    """Runs a function on its arguments' mesh, where `place` puts its results. It goes under `jax.jit`."""
+    """Wraps a function to run on its arguments' mesh. Apply it inside `jax.jit`.
+
+    `place` chooses the sharding of the results.
+    """
 
     @functools.wraps(program)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
@@ -68,7 +71,7 @@ def on_mesh(
 
 
 def gathered(value: Tree) -> Tree:
-    """A small input, whole on every device if it is a sharded array. The host can then read it too."""
+    """Replicates a small input if it is a sharded array, so that the host can read it too."""
     if isinstance(value, jax.core.Tracer):
         is_sharded = any(jax.typeof(value).sharding.spec)
     else:

@@ -18,7 +18,7 @@ from jfsm._tracing import is_traced
 
 
 def _slot(key: Hashable) -> list[Callable[..., Any]]:
-    """Holds one jitted function, which takes its program with it when the slot is dropped."""
+    """Makes the cache entry for one jitted function. When the entry is evicted, JAX frees its program."""
     return []
 
 
@@ -27,7 +27,7 @@ _SLOTS = {True: functools.lru_cache(maxsize=32)(_slot), False: functools.lru_cac
 
 
 def in_place(results: Tree, mesh: AbstractMesh) -> Tree:
-    """For results that are too large for every device to hold."""
+    """A `place` that leaves results sharded as they are, for those that are too large to replicate."""
     return results
 
 
@@ -45,8 +45,9 @@ def program(
     def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
         def jitted(static: dict[str, Any]) -> Callable[..., Any]:
             def anchored(*args: Any) -> tuple[Any, Any]:
-                # A program runs where the arguments that it uses lie, so it uses the first, such as a weight.
-                # `keep_unused` would do that too, but JAX then never frees the program.
+                # JAX runs a program on the devices of the arguments that it uses. Returning an empty slice of
+                # the first argument, such as a weight, makes that one count as used. `keep_unused` would do
+                # so too, but JAX then never frees the program.
                 return function(*args, **static), [jnp.ravel(x)[:0] for x in jax.tree.leaves(args)[:1]]
 
             anchored.__name__ = function.__name__

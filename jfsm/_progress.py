@@ -29,7 +29,7 @@ def building() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """No build or call inside shows a bar, however slow."""
+    """Turns off the progress bars of every build and call inside the block."""
     token = _started.set(math.inf)
     try:
         yield
@@ -38,7 +38,7 @@ def quietly() -> Iterator[None]:
 
 
 def track(items: Iterable[Item], stage: str) -> Iterator[Item]:
-    """Yields the items of one stage."""
+    """Yields the items of one stage of a build, and starts a progress bar if the build is slow."""
     now = time.monotonic()
     # A slow build may have thousands of brief stages, which must not each flash a bar.
     deadline = max((_started.get() or now) + _PATIENCE, now + _PATIENCE / 10)
@@ -63,7 +63,10 @@ _activity: contextvars.ContextVar[_Activity | None] = contextvars.ContextVar("jf
 
 @contextlib.contextmanager
 def showing() -> Iterator[None]:
-    """Shows what the code inside reports. A thread draws the bar, since this one may be waiting for XLA."""
+    """Shows a bar for the calls of `report` and `compiling` inside the block, once it has proved slow.
+
+    Another thread draws the bar, since the calling thread may be waiting for XLA.
+    """
     if _activity.get() is not None or _started.get() == math.inf:
         yield
         return

@@ -12,15 +12,19 @@ def is_traced(tree: Any) -> bool:
 
 
 def is_under_jit() -> bool:
-    """A jitted function may give jfsm only values that it has closed over, but its results are traced."""
+    """Whether the caller is being traced by `jit`.
+
+    The arguments cannot tell: a jitted function may pass only concrete values that it has closed over, and
+    the results are still traced.
+    """
     return is_traced(jax.device_put(False))
 
 
 def on_host(tree: Any) -> Any:
-    """As NumPy arrays, unless anything in it is traced."""
+    """Returns the tree with NumPy leaves, or unchanged if any leaf is traced."""
     return tree if is_traced(tree) else jax.device_get(tree)
 
 
 def arrays_for(tree: Any) -> Any:
-    """`jax.numpy` if anything in the tree is traced. Otherwise `numpy`, which compiles nothing."""
+    """Returns `jax.numpy` if any leaf is traced, and otherwise `numpy`, which compiles nothing."""
     return jnp if is_traced(tree) else np

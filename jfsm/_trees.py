@@ -13,7 +13,7 @@ _FIT_A_WORD = (jnp.bool_, jnp.int32, jnp.float32)
 
 
 def where_rows(condition: Bool[Array, "batch"], chosen: Tree, others: Tree) -> Tree:
-    """The rows of `chosen` where the condition holds. The dtypes are those of `others`."""
+    """Takes the rows of `chosen` where the condition holds, and else those of `others`, in its dtypes."""
 
     def select(new: Array, old: Array) -> Array:
         return jnp.where(jnp.expand_dims(condition, range(1, old.ndim)), new.astype(old.dtype), old)
@@ -22,24 +22,24 @@ def where_rows(condition: Bool[Array, "batch"], chosen: Tree, others: Tree) -> T
 
 
 def pick_rows(tree: Tree, shape: tuple[int, ...], index: Int[Array, "*picked"]) -> Tree:
-    """By their places among all the rows, which have the leading axes `shape`."""
+    """Flattens the leading axes `shape` of every leaf into one axis of rows, and takes those at `index`."""
     return jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :])[index], tree)
 
 
 def for_rows(tree: Tree, rows: int) -> Tree:
-    """Repeats each prompt's value for its rows, which lie together. A scalar serves them all as it is."""
+    """Repeats each prompt's value once for each of its rows, which are adjacent. Scalars stay scalars."""
     return jax.tree.map(lambda leaf: repeat_rows(leaf, rows // len(leaf)) if leaf.ndim else leaf, tree)
 
 
 def repeat_rows(tree: Tree, copies: int) -> Tree:
-    """Each row `copies` times over, with its copies beside it."""
+    """Repeats each row in place, so that two copies of the rows [a, b] are [a, a, b, b]."""
     return tree if copies == 1 else jax.tree.map(lambda leaf: jnp.repeat(leaf, copies, axis=0), tree)
 
 
 def snapshot(tree: Tree) -> Tree:
-    """The same values. On a GPU, one kernel copies all the leaves that hold a number for each row.
+    """Returns the same values. On a GPU, it copies all the leaves of one number a row in a single kernel.
 
-    A loop can then write over the old ones in place. Otherwise XLA copies each with a kernel of its own.
+    A loop can then overwrite the old arrays in place. Without this, XLA launches a kernel to copy each leaf.
     """
     return lax.platform_dependent(tree, cuda=_through_one_array, default=lambda same: same)
 

@@ -25,9 +25,10 @@ class Range(NamedTuple):
     dtype: type[np.int32] | type[np.float32] = np.float32
 
     def read(self, name: str, value: Any, prompts: int | None = None) -> Any:
-        """A scalar of `dtype`, or if `prompts` is given, perhaps one for each.
+        """Checks an argument, and returns it as a scalar of `dtype`.
 
-        The range of a traced value is left for the caller to test, with `holds`.
+        If `prompts` is given, an array of that many values is accepted too. A traced value cannot be checked
+        against the range here, so the caller must test it with `holds`.
         """
         each = "" if prompts is None else ", or one of those for each prompt"
         wrong = Error(f"`{name}` must be {self.description}{each}, not {reprlib.repr(value)}.")
@@ -63,7 +64,7 @@ def read_count(name: str, value: Any, most: int = _MAX_COUNT, least: int = 1) ->
 
 
 def as_list(value: Any) -> Any:
-    """A list for a sequence of another library, such as a pandas Series. Anything else stays as it is."""
+    """Turns another library's sequence, such as a pandas Series, into a list. Other values pass through."""
     is_known = isinstance(value, str | bytes | tuple | list | Mapping | np.ndarray | jax.Array)
     is_sequence = (
         hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "ndim", 1) == 1

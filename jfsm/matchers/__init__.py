@@ -1,4 +1,8 @@
-"""What a row may write next, and when it ends: tables, stop strings, markers, and ways to join them."""
+"""Matchers decide which tokens a row may write next, and when the row ends.
+
+`matcher.py` has the protocol. The other modules implement it for token tables, end-of-text ids, stop strings,
+token healing and the marker of `think_until`, or combine several matchers into one.
+"""
 
 from jfsm.matchers.combinators import EachPrompt, Together
 from jfsm.matchers.end_of_text import EndOfText

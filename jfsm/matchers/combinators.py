@@ -1,4 +1,4 @@
-"""Matchers that run side by side."""
+"""Combines matchers that run side by side: all of them on every row, or one for each prompt."""
 
 import functools
 from collections.abc import Callable
@@ -13,9 +13,10 @@ from jfsm.matchers.matcher import Matcher, Status
 
 
 class Together(NamedTuple):
-    """All the parts see every token, and all must allow it.
+    """Gives every token to all the parts, and allows a token only if all of them do.
 
-    The distance is the greatest of theirs, which is exact while only one of them masks.
+    Each field of the status is the greatest among the parts. The distance is therefore exact only while at
+    most one part masks tokens.
     """
 
     parts: tuple[Matcher, ...]
@@ -46,10 +47,15 @@ class Together(NamedTuple):
 
 
 class EachPrompt(NamedTuple):
-    """A matcher for each prompt, all of one kind: for traced tables, which the host cannot stack."""
+    """Runs a separate matcher for each prompt. All the matchers must be of one kind.
+
+    A list of tables is normally stacked into one on the host. This class serves traced tables, which the host
+    cannot read.
+    """
 
     parts: tuple[Matcher, ...]
-    picks: Int[Array | np.ndarray, "prompts"] | None = None  # each prompt's part, if they are not in order
+    # The index of each prompt's part, or None if prompt i has part i.
+    picks: Int[Array | np.ndarray, "prompts"] | None = None
 
     def init(self, prompts: int) -> PyTree:
         return self._each(lambda part: part.init(1 if self.picks is None else prompts))
@@ -71,7 +77,7 @@ class EachPrompt(NamedTuple):
 
     def _each(self, method: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         """Calls every part on its own rows of the arguments, and joins the results."""
-        if self.picks is not None:  # No part's rows are known, so each is given them all.
+        if self.picks is not None:  # The picks may be traced, so every part runs on all the rows.
             everywhere = [method(part, *arguments) for part in self.parts]
             return jax.tree.map(self._picked, *everywhere)
         leaves, structure = jax.tree.flatten(arguments)
@@ -83,6 +89,7 @@ class EachPrompt(NamedTuple):
         return jax.tree.map(lambda *rows: jnp.concatenate(rows), *results)
 
     def _picked(self, *results: Array) -> Array:
+        """Takes each row's value from the result of that row's own part."""
         assert self.picks is not None
         rows = len(results[0])
         return jnp.stack(results)[jnp.repeat(self.picks, rows // len(self.picks)), jnp.arange(rows)]

@@ -1,4 +1,4 @@
-"""The matcher that free text and every answer have in common."""
+"""Ends a row at an end-of-text token. Every call has this matcher, with or without a constraint."""
 
 import dataclasses
 

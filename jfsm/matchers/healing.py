@@ -1,4 +1,9 @@
-"""Token healing: a row begins by spelling the bytes of a token that was taken from its prompt."""
+"""Token healing: lets the first generated token span the end of the prompt.
+
+The prompt "Answer: " ends in the token " ", but the model has seen " Paris" far more often than " " followed
+by "Paris". So jfsm takes the last token off the prompt, and this matcher makes the row begin with that
+token's bytes. The model can then write " Paris", and the constraint sees "Paris".
+"""
 
 from typing import NamedTuple, Self
 
@@ -13,19 +18,20 @@ from jfsm.tokens import UNREACHABLE, Spellings, Suffixes
 
 
 class _HealingState(NamedTuple):
-    """The suffix of the token that a row has yet to spell."""
+    """The suffix of the taken token that a row has still to write."""
 
-    place: Int[Array, "batch"]  # It means nothing unless some bytes are left.
-    left: Int[Array, "batch"]  # bytes, or -1 after a token that spelled something else
+    place: Int[Array, "batch"]  # Where the suffix starts in `Spellings`. It is valid only if `left` > 0.
+    left: Int[Array, "batch"]  # Its size in bytes, or -1 after a token that does not match it.
 
 
 class Healing(NamedTuple):
-    """Matches the bytes of one token, in any tokens. It is an `LeadingMatcher`, so the last may run on.
+    """Matches the bytes of the token that was taken from each prompt, in any tokenisation.
 
-    Each prompt has slots for the tokens that can run past its own.
+    It is a `LeadingMatcher`, so the last token may go on past those bytes. Each prompt has its own slots, for
+    the tokens that can run past its taken token.
     """
 
-    taken: Int[Array | np.ndarray, "prompts"]  # or `NO_TOKEN`
+    taken: Int[Array | np.ndarray, "prompts"]  # `NO_TOKEN` for a prompt that is not healed
     must_cross: Bool[
         Array | np.ndarray, "prompts"
     ]  # The first token must run on past the one that was taken.
@@ -77,11 +83,14 @@ class Healing(NamedTuple):
     def _slot(
         self, tokens: Tokens, left: Int[Array, "batch 1"], index: Int[Array, "batch n"]
     ) -> Int[Array, "batch n"]:
-        """`index` is a token's among those that begin with the `left` bytes that are owed."""
+        """Returns a crossing token's slot.
+
+        `index` is the token's position among those that begin with the `left` bytes still to be written.
+        """
         return self.suffixes.first_slot[left] + index
 
     def _after(self, state: _HealingState, tokens: Tokens) -> _HealingState:
-        """After tokens that do not run on."""
+        """Returns the state after each token. A token that runs past the taken one counts as a mismatch."""
         extensions, size = self.suffixes.extensions[tokens], self.spellings.size[tokens]
         prefix = self.suffixes.prefix[state.place][:, None]
         fits = (extensions[..., 0] <= prefix) & (prefix < extensions[..., 1]) & (state.left[:, None] > 0)
@@ -93,9 +102,10 @@ class Healing(NamedTuple):
 
 
 class SharedHealing(Healing):
-    """All the prompts share a slot for each way to cut any token in two, which is its place in `Spellings`.
+    """`Healing` with one set of slots for all the prompts, which takes less memory in a large batch.
 
-    There are about nine times as many as `Healing` has for one prompt.
+    There is a slot for every way to cut any token in two, numbered by the cut's place in `Spellings`. That is
+    about nine times as many slots as `Healing` has for one prompt.
     """
 
     def remainders(self, prompts: int) -> Remainders:
@@ -110,7 +120,10 @@ class SharedHealing(Healing):
 
 
 def past_healing(matcher: Matcher, state: PyTree) -> tuple[Matcher, PyTree]:
-    """The matcher that follows the prompt's end, and its state. Nearly every row gets there in one token."""
+    """Returns the matcher that comes after healing, and its state, or both as they are without healing.
+
+    Nearly every row is past healing after its first token.
+    """
     if isinstance(matcher, Then) and isinstance(matcher.first, Healing):
         return matcher.second, state[1]
     return matcher, state

@@ -1,4 +1,8 @@
-"""The free text before an answer, as a small table that ends at its marker."""
+"""Matches the free text of `think_until`, up to and including its marker, such as "</think>".
+
+The search for the marker is a small token table. When the row has used up `think_tokens`, the table allows
+only the tokens that finish the marker.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -36,17 +40,21 @@ from jfsm.tokens import (
 )
 
 _MAX_BYTES = 1024
-_MIN_LAYERS, _MIN_SLOTS, _MIN_STATES = 4, 256, 128  # so that markers share a program
+_MIN_LAYERS, _MIN_SLOTS, _MIN_STATES = 4, 256, 128  # floors, so that markers share a program
 
 
 class _MarkerState(NamedTuple):
     search: State
     length: Count
-    size: Int[Array, "batch"]  # bytes, up to the marker's end
+    size: Int[Array, "batch"]  # the bytes written so far, without any past the marker's end
 
 
 class _Crossings(NamedTuple):
-    """The tokens that run past the marker. States in which they are the same share a layer."""
+    """The tokens that run past the marker's end, such as ">The" after "</think".
+
+    `slot[layer[state], token]` is a token's slot, or 0 if it does not cross. States that have the same
+    crossing tokens share a layer.
+    """
 
     layer: Int[Array, "states"]
     slot: Int[Array, "layers vocab"]
@@ -55,18 +63,18 @@ class _Crossings(NamedTuple):
 
 
 class Marker(NamedTuple):
-    """Matches any text that ends at the first marker, none of which is part of a result's `.text`.
+    """Matches any text that ends at the first marker. None of that text is part of a result's `.text`.
 
-    State `START + 2 * n` has seen the marker's first n symbols, and lets the row write on freely. The state
-    after it is its strict twin, which allows only the rest of the marker. Both have the twin's distance, so a
-    row can always be forced from where it stands.
+    The table has two states for each n, where the text so far ends in the marker's first n symbols. The free
+    state, `START + 2 * n`, allows any token. The strict state, one higher, allows only the rest of the
+    marker. Both have the strict state's distance, so the marker can be forced from wherever a row stands.
     """
 
     table: TokenFSM
     crossings: _Crossings | None
     spellings: Spellings
-    size: Int[Array, ""] | np.int32  # the bytes that it takes up in the text
-    think_tokens: Int[Array, ""] | np.int32  # it is forced after this many tokens
+    size: Int[Array, ""] | np.int32  # the marker's bytes in the text. A special token has none.
+    think_tokens: Int[Array, ""] | np.int32  # the marker is forced after this many tokens
 
     def init(self, prompts: int) -> _MarkerState:
         zeros = jnp.zeros(prompts, jnp.int32)
@@ -119,13 +127,14 @@ class Marker(NamedTuple):
         return self.crossings.remainders
 
     def _position(self, state: _MarkerState) -> Int[Array, "batch"]:
+        """Returns each row's state in the table, which is the strict one once `think_tokens` are used up."""
         return state.search.position | (state.length.tokens >= self.think_tokens)
 
 
 def marker_matcher(
     marker: bytes | int, think_tokens: Int[Array, ""] | np.int32, may_be_crossed: bool, vocabulary: Vocabulary
 ) -> Marker:
-    """For a token's id, or for a text, in which a special token's name stands for that token."""
+    """Builds a `Marker` from a token's id or a text. In a text, a special token's name means that token."""
     if isinstance(marker, int):
         (table, size), crossings = _for_token(marker, vocabulary), None
     elif len(marker) > _MAX_BYTES:
@@ -143,8 +152,8 @@ def _crossings(marker: Symbols, vocabulary: Vocabulary) -> _Crossings | None:
     past, size = np.maximum(~next_node[: len(marker)], 0), token_sizes(vocabulary)
     if not past.any():
         return None
-    # Tokens of a class end alike, so the bytes past the marker are the class's. A strict state also asks
-    # that those before them are just the marker's rest.
+    # All the tokens of a class have the same number of bytes past the marker. In a strict state, the bytes
+    # before those must also be exactly the rest of the marker.
     layers = {bytes(4 * len(size)): 0}
     layer = np.zeros(START + 2 * len(marker) + 2, int)
     for seen in np.flatnonzero(past.any(axis=1)):

@@ -1,4 +1,4 @@
-"""The protocol that every constraint on a row follows."""
+"""The `Matcher` protocol, by which the engine follows every constraint on a row."""
 
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -20,29 +20,30 @@ Counts: TypeAlias = Int[Array, "batch"] | Any
 
 
 class Status(NamedTuple):
-    """What a state means for its row. Each default is the least value, that of free text under way.
+    """What a matcher's state says about its row.
 
-    XLA drops the fields that a program does not read.
+    Each default is the field's least value, and describes free text that has not ended. A matcher sets only
+    the fields that it knows. XLA drops the fields that a program does not read.
     """
 
     distance: Counts = np.int32(0)  # the fewest tokens to a match, or `UNREACHABLE`
     exhausted: Flags = np.False_  # only end-of-text could follow
-    ended: Flags = np.False_  # by an end-of-text id
-    stopped: Flags = np.False_  # by a stop string
+    ended: Flags = np.False_  # the row has written an end-of-text id
+    stopped: Flags = np.False_  # the row has written a stop string
     constrained: Flags = np.False_
     item: Counts = np.int32(NO_ITEM)
     tag: Counts = np.int32(0)  # differs between rows that have the same text but not the same future
     taken: Counts = np.int32(NO_TOKEN)  # the prompt's last token, if the row begins by spelling it again
     text_start: Counts = np.int32(0)  # the bytes that come before `.text`
-    marker_bytes: Counts = np.int32(0)  # those of the marker at their end
-    cut_bytes: Counts = np.int32(0)  # those to leave out at the end of `.text`
+    marker_bytes: Counts = np.int32(0)  # how many of those, at their end, are the marker of `think_until`
+    cut_bytes: Counts = np.int32(0)  # the bytes to leave out at the end of `.text`
 
     @property
     def matched(self) -> Flags:
         return self.distance == 0
 
     def for_rows(self, batch_size: int) -> "Status":
-        """With a value for each row in every field."""
+        """Broadcasts every field to one value for each row."""
         return Status(*(jnp.broadcast_to(field, (batch_size,)) for field in self))
 
 
@@ -77,22 +78,27 @@ class Matcher(Protocol):
 
 
 class Count(NamedTuple):
-    """A part of a state that counts tokens. A token that a matcher is given in pieces counts once."""
+    """A count of tokens inside a matcher's state.
+
+    `Then` gives a matcher the remainder of a crossing token as several tokens. It finds counts by this type,
+    and raises each of them by only one.
+    """
 
     tokens: Int[Array, "batch"]
 
 
 class Remainders(NamedTuple):
-    """What is left of some tokens past a match: where it lies in `Spellings`, and its bytes."""
+    """The parts of some tokens that lie past a match: each one's place in `Spellings`, and its size."""
 
     place: Int[Array, "*slots"]
     size: Int[Array, "*slots"]
 
 
 class LeadingMatcher(Matcher, Protocol):
-    """A matcher that can come before another. Each token that runs past its match has a slot.
+    """A matcher that can be the first part of a `Then`.
 
-    `allowed` leaves those tokens out, since only the next matcher can judge them, and `advance` takes them.
+    Some tokens complete its match and go on past it. It numbers those crossing tokens with *slots*. `allowed`
+    leaves them out, since only the next matcher can judge their remainders, but `advance` accepts them.
     """
 
     def allowed(
@@ -103,7 +109,10 @@ class LeadingMatcher(Matcher, Protocol):
     def may_be_crossed(self) -> bool: ...
 
     def slot(self, state: PyTree, tokens: Tokens) -> Int[Array, "batch n"]:
-        """0 for a token that does not run past the match."""
+        """Returns each token's slot, or 0 for a token that does not run past the match."""
 
     def remainders(self, prompts: int) -> Remainders:
-        """Of shape [prompts or 1, slots]. Slot 0, and any other that is not used, has no bytes."""
+        """Returns each slot's remainder, in the shape [prompts or 1, slots].
+
+        Slot 0 and the unused slots have a size of 0.
+        """

@@ -1,4 +1,4 @@
-"""The search for some strings in a text, as an Aho-Corasick automaton."""
+"""Builds the Aho-Corasick automata that search a row's text for stop strings and markers."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ Symbols: TypeAlias = bytes | tuple[int, ...]  # bytes, and `BYTES + id` for each
 
 
 def as_symbols(texts: Sequence[bytes], vocabulary: Vocabulary) -> Sequence[Symbols]:
-    """The texts, with each special token's name read as that token."""
+    """Returns the texts, with each special token's name replaced by that token's symbol."""
     whole = b"".join(texts)
     ids = {name: id_ for name, id_ in special_ids(vocabulary).items() if name in whole} if whole else {}
     if not ids:
@@ -34,9 +34,10 @@ def special_tokens_in(strings: Sequence[Symbols]) -> list[int]:
 def search_automaton(
     *lists: Sequence[Symbols],
 ) -> tuple[Int[np.ndarray, "nodes symbols"], Int[np.ndarray, "nodes"]]:
-    """Each node's successors, and the bytes of the longest string that ends there, or -1.
+    """Returns each node's successors, and the size in bytes of the longest string that ends there, or -1.
 
-    The search for list n starts at node n. The columns are the bytes, and then the lists' special tokens.
+    Each list of strings has a search of its own, and that of list n starts at node n. The columns are the 256
+    bytes, and then the special tokens that the strings hold.
     """
     strings = list(itertools.chain(*lists))
     columns = {BYTES + id_: column for column, id_ in enumerate(special_tokens_in(strings), BYTES)}
@@ -67,9 +68,11 @@ def search_automaton(
 def search_by_tokens(
     lists: Sequence[Sequence[Symbols]], counts_string: bool, vocabulary: Vocabulary
 ) -> tuple[Int[np.ndarray, "vocab"], Int[np.ndarray, "nodes classes"]]:
-    """Each token's class, and the node that it leads to.
+    """Returns each token's class, and the node that each class leads to from each node.
 
-    Where it completes a string, that is the complement of the bytes past the string, or from its start.
+    Where a token completes a string, the entry is `~n` in place of a node. `n` counts the token's bytes past
+    the string, and with `counts_string` also the string's own. For the string "." and the token ".ab", `n` is
+    2, or 3 with `counts_string`.
     """
     next_node, found = search_automaton(*lists)
     # Past a string the automaton only counts bytes: state `counting + n` has counted n.
@@ -87,7 +90,7 @@ def search_by_tokens(
 
 
 def as_edges(next_state: Int[np.ndarray, "live_states 256"]) -> ByteDFA:
-    """The automaton whose states, from `START` on, have these rows."""
+    """Turns a dense table of next states into a `ByteDFA`. Row 0 of the table is the state `START`."""
     row, low = np.nonzero(np.diff(next_state, axis=1, prepend=-1))
     high = (np.roll(low, -1) - 1) % 256
     return ByteDFA(START + row, low, high, next_state[row, low], np.zeros(START + len(next_state), bool))

@@ -1,4 +1,8 @@
-"""Stop strings. A few are a table over tokens, and many are searched for byte by byte."""
+"""Matchers for stop strings.
+
+A short list becomes a table over tokens, so a step is one lookup. A long list would make that table too
+large, so it gets a table over bytes, and a step reads the token byte by byte.
+"""
 
 import functools
 import itertools
@@ -23,7 +27,8 @@ from jfsm.matchers.search import (
 from jfsm.tokens import Spellings, Vocabulary, spellings
 
 _MIN_ENTRIES = 1 << 16
-_MAX_TABLE_BYTES = 512  # of all the strings. A table over tokens grows with about the square of this.
+# The bound on all the strings' bytes together. A table over tokens grows with about the square of this.
+_MAX_TABLE_BYTES = 512
 _UNROLL = 16
 
 
@@ -35,10 +40,11 @@ class StopLists(NamedTuple):
 
 
 class Stops(NamedTuple):
-    """Allows everything, and stops a row at the first token that completes a stop string.
+    """Allows every token, and stops a row at the first token that completes a stop string.
 
-    A state is the offset of its row in `entries`, and each list of strings has one to start at. A negative
-    one has stopped: its complement is the number of bytes to cut from the text's end.
+    A state is the offset of its row in `entries`, so the next state is `entries[state + column[token]]`. Each
+    list of strings has its own start state. A negative state has stopped, and `~state` is the number of bytes
+    to cut from the end of the text.
     """
 
     entries: Int[Array, "entries"]
@@ -65,7 +71,11 @@ class Stops(NamedTuple):
 
 
 class ByteStops(Stops):
-    """Its columns are the bytes, then the special tokens that it looks for, then one that changes nothing."""
+    """`Stops` with a table over bytes.
+
+    The columns are the 256 bytes, then the special tokens that it searches for, and then one column that
+    leaves the state as it is.
+    """
 
     def advance(self, state: Int[Array, "batch"], tokens: Int[Array, "batch"]) -> Int[Array, "batch"]:
         def read(state: Array, byte_and_real: tuple[Array, Array]) -> tuple[Array, None]:
@@ -78,7 +88,7 @@ class ByteStops(Stops):
 
 
 def stop_matchers(stops: StopLists, include_stop: bool, vocabulary: Vocabulary) -> list[Matcher]:
-    """A special token's name stands for that token, and for its spelling as text too."""
+    """Builds the matchers. A special token's name matches both that token and the name spelled as text."""
     search = _by_tokens if sum(map(len, itertools.chain(*stops.lists))) <= _MAX_TABLE_BYTES else _by_bytes
     searches = [search(stops.lists, include_stop, vocabulary)]
     if any(named := tuple(_with_special_tokens(each, vocabulary) for each in stops.lists)):
@@ -88,13 +98,17 @@ def stop_matchers(stops: StopLists, include_stop: bool, vocabulary: Vocabulary) 
 
 
 def stop_beginnings(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> set[bytes]:
-    """A text that ends in a prefix of one of these may yet be cut there. Special tokens have no bytes."""
+    """Returns each stop string without its last symbol, and without special tokens, which have no bytes.
+
+    If a text ends in a prefix of one of these, a stop string may still cut it there, so a stream holds that
+    part back.
+    """
     unfinished = (stop[:-1] for stop in (*stops, *_with_special_tokens(stops, vocabulary)))
     return {bytes(symbol for symbol in stop if symbol < BYTES) for stop in unfinished}
 
 
 def _with_special_tokens(stops: tuple[bytes, ...], vocabulary: Vocabulary) -> tuple[Symbols, ...]:
-    """The stop strings that name one."""
+    """Returns the stop strings that name a special token, as symbols."""
     ends = {(BYTES + id_,) for id_ in vocabulary.eos_ids}  # They end a row anyway, as `Finish.END`.
     return tuple(stop for stop in as_symbols(stops, vocabulary) if max(stop) >= BYTES and stop not in ends)
 

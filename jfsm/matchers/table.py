@@ -1,4 +1,4 @@
-"""A token table as a matcher."""
+"""Adapts a `TokenFSM` to the `Matcher` protocol."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Table(NamedTuple):
 
     def advance(self, state: State, tokens: Int[Array, "batch"]) -> State:
         following = self.fsm.advance(state, tokens)
-        # A row that ends stays on its match, which knows its item.
+        # After end-of-text a row stays in its accepting state, since that state says which item it spelled.
         return where_rows(following.position == ENDED, state, following)
 
     def status(self, state: State) -> Status:

@@ -1,4 +1,9 @@
-"""Ranks proposals by how those of their kind have fared in this call."""
+"""Scores the guessers' proposals by how often the model has accepted similar ones in this call.
+
+Each proposal has a *kind*, such as "copied from the prompt after a match of 8 bytes". The call counts the
+hits and tries of every kind. A proposal's chance is its kind's hit rate, smoothed towards the prior that its
+guesser gave.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -11,14 +16,21 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jfsm.decode.engine.guesser import NO_GUESS, TOKEN_BITS, Proposals
 
-_RANKS, _GRADES = 4, 8  # among the tokens proposed for one place, and of their scores
+# Tokens are also counted by their rank among those proposed for one position, and by their score, cut into
+# grades.
+_RANKS, _GRADES = 4, 8
 _FULL_SCORE = (1 << 31 - TOKEN_BITS) - 1
 _PRIOR_TRIES = 3.0  # A prior weighs as much as this many tries.
-_DECAY = np.float32(0.995)  # of a record, at each try, so that it follows a run whose rows change
+# Each try scales the earlier counts by this, so that the rates follow a run whose rows change.
+_DECAY = np.float32(0.995)
 
 
 class ScoredProposals(NamedTuple):
-    """The proposals for one place, scored. One number holds a score above its token, so `max` finds both."""
+    """The proposals for one position, each with a score.
+
+    A sort key holds the score in its high bits and the token in its low bits, so `max` finds the best score
+    and its token at once.
+    """
 
     sort_keys: Int[Array, "*places proposals"]  # or `NO_GUESS`
     kinds: Int[Array, "*places proposals"]
@@ -29,7 +41,7 @@ class ScoredProposals(NamedTuple):
 
     @property
     def ranks(self) -> Int[Array, "*places proposals"]:
-        """Among the different tokens, or -1 for any but the first proposal of a token."""
+        """Each proposal's rank by score among the distinct tokens, or -1 if it is empty or a repeat."""
         own, others, each = (
             self.sort_keys[..., None],
             self.sort_keys[..., None, :],
@@ -45,7 +57,7 @@ def token_of(sort_keys: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
 
 
 class AcceptanceRates(NamedTuple):
-    """A record for each kind of proposal, and then for each rank and grade of a token's score."""
+    """Hits and tries: a row for each kind of proposal, and then one for each pair of rank and grade."""
 
     hits_and_tries: Float[Array, "kinds 2"]
 
@@ -54,7 +66,12 @@ class AcceptanceRates(NamedTuple):
         return cls(jnp.zeros((kinds + _RANKS * _GRADES, 2), jnp.float32))
 
     def scored(self, proposals: Proposals, counts: Sequence[int]) -> ScoredProposals:
-        """Each guesser made `counts` of the proposals, and backs a token with its best. Guessers add up."""
+        """Gives each proposed token one score, from all the guessers that proposed it.
+
+        The proposals are in order of guesser, and `counts` says how many each made. A guesser's chance for a
+        token is that of its best proposal of it. The guessers are then combined as if they were independent:
+        chances of 0.5 and 0.5 give a score of 0.75.
+        """
         tokens, kinds, priors = proposals
         # The barrier keeps XLA from working each proposal out again for every other.
         tokens, miss_chances = lax.optimization_barrier((tokens, 1 - self._chance(kinds, priors)))
@@ -71,7 +88,11 @@ class AcceptanceRates(NamedTuple):
     def chance(
         self, sort_keys: Int[Array, "*shape"], ranks: Int[Array, "*shape"] | int
     ) -> Float[Array, "*shape"]:
-        """Guessers are not independent, so their sum is too high until it has a record of its own."""
+        """Estimates the chance that the model picks each token.
+
+        Guessers are not independent, so the combined score is too high. It serves only as the prior for the
+        hit rate of the tokens with the same rank and grade.
+        """
         chance = self._chance(
             self._graded(sort_keys, ranks), _score(sort_keys) / jnp.maximum(ranks + 1, 1).astype(jnp.float32)
         )
@@ -80,6 +101,7 @@ class AcceptanceRates(NamedTuple):
     def updated(
         self, scored: ScoredProposals, picks: Int[Array, "*places"], counts: Bool[Array, "*places"]
     ) -> "AcceptanceRates":
+        """Adds a try for each proposal at the positions in `counts`, and a hit if it equals the pick."""
         ranks, is_hit = scored.ranks, scored.tokens == picks[..., None]
         kinds = jnp.stack([scored.kinds, self._graded(scored.sort_keys, ranks)])
         is_tried = jnp.stack([counts[..., None] & x for x in (scored.sort_keys != NO_GUESS, ranks >= 0)])

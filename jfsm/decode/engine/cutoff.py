@@ -1,4 +1,8 @@
-"""Where top-k and top-p cut a row, found without sorting it."""
+"""Finds the threshold of top-k or top-p in each row, without sorting the row.
+
+A float32 has 32 bits, so a search over those bits finds the exact threshold in a fixed number of rounds. Each
+round sums what a candidate threshold would keep. A CPU tries one bit in a round, and a GPU many candidates.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -14,14 +18,14 @@ _GPU_BLOCK, _GPU_ROWS = 4096, 16
 
 
 class _Rounds(NamedTuple):
-    """A search of `ways ** depth` integers, from the `lowest` up."""
+    """A search over `ways ** depth` integers from `lowest` up: `depth` rounds, each of `ways` parts."""
 
     lowest: int
     ways: int
     depth: int
 
 
-# Weights below this add up to less than any share below 1 leaves out, so their search can start here.
+# Weights below this are too small in total for any `top_p` below 1 to keep them, so the search starts here.
 _LEAST_WEIGHT = int(np.float32(2.0**-47).view(np.uint32))
 _OF_RANKS, _OF_WEIGHTS = _Rounds(0, 16, 8), _Rounds(_LEAST_WEIGHT, 17, 7)
 # With few rows, a round's two launches cost more than its comparisons.
@@ -35,10 +39,13 @@ def cutoff(
     *,
     count: bool,
 ) -> Float[Array, "batch 1"]:
-    """The highest value such that those at or above it have the `needed` share, or with `count`, number.
+    """Returns each row's highest threshold such that the values at or above it are enough.
 
-    A share is below 1, and of weights whose greatest is 1. If there are too few values to count, the result
-    is one that no value is below, such as NaN. A CPU gives that at once unless the result `is_wanted`.
+    With `count`, enough means `needed` values, as for top-k. If the row has too few, no value compares below
+    the result, which may be NaN. Without `count`, enough means the share `needed` of the row's sum, as for
+    top-p. That share must be below 1, and the values must be weights whose greatest is 1.
+
+    Unless `is_wanted`, a CPU skips the search and returns NaN.
     """
     # A GPU pays for each kernel that it launches, and a CPU for each comparison.
     wide, narrow = (functools.partial(search, count=count) for search in (_in_wide_rounds, _bit_by_bit))
@@ -65,7 +72,10 @@ def _bit_by_bit(
 def _in_wide_rounds(
     values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
 ) -> Float[Array, "batch"]:
-    """Each round tries evenly spaced ranks in one pass. Blocks let a lone row fill the card."""
+    """Tries several evenly spaced thresholds in each pass over the values.
+
+    Rows are cut into blocks, so that even a single row keeps the whole GPU busy.
+    """
     # With too few blocks for the card, XLA stores what each rank keeps, and only then sums it.
     block = _GPU_BLOCK if len(values) >= _GPU_ROWS else _GPU_BLOCK // _GPU_ROWS
     padding = max(-values.shape[1] % block, 2 * block - values.shape[1])  # `_highest` needs two blocks.
@@ -90,10 +100,14 @@ def _highest(
     needed: Float[Array, "#batch"],
     count: bool,
 ) -> UInt32[Array, "batch"]:
-    """The highest rank that suffices, from what each keeps of each block, and then for a share, the whole.
+    """Returns the highest of one round's candidate ranks that keeps enough.
 
-    XLA would give a choice that follows a reduction a kernel of its own. So every join of two parts makes the
-    choice afresh, and the last, which has the whole row's sums, stands.
+    `sums` has, for each candidate, what it keeps of each block. For top-p, one more array has the blocks'
+    totals.
+
+    XLA would launch another kernel for a choice that follows a reduction. So the reduction itself makes the
+    choice whenever it joins two parts. The last join has the sums of the whole row, and its choice is the
+    result.
     """
 
     def join(one: tuple[Array, ...], other: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -119,13 +133,13 @@ def _suffices(kept: Float[Array, "*batch"], enough: Float[Array, "*#batch"]) -> 
 
 
 def _sums(arrays: Sequence[Array]) -> Sequence[Array]:
-    """Along their last axis, as one reduction, so that what they share is read once."""
+    """Sums each array over its last axis, in one reduction, so that their common inputs are read once."""
     zeros = tuple(jnp.float32(0) for _ in arrays)
     return lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(jnp.add, a, b)), [arrays[0].ndim - 1])
 
 
 def _rank_of(values: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """Each one's place when all float32s are put in order."""
+    """Maps floats to unsigned integers in the same order: each one's rank among all float32 values."""
     bits, sign = lax.bitcast_convert_type(values, jnp.uint32), jnp.uint32(_SIGN)
     return jnp.where(bits >= sign, ~bits, bits ^ sign)
 

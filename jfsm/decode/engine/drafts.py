@@ -1,7 +1,8 @@
-"""Asks the guessers for each row's next tokens, and tells them what the model picked.
+"""Speculative decoding: builds each row's draft from the guessers, and tells them what the model picked.
 
-A draft is a chain: each guess follows the best one before it, under the mask that the row would have there.
-Beside each, it keeps the other proposals, which `trees.py` may check too.
+A draft is a chain of guessed tokens. At each depth every guesser proposes tokens, those that the constraint
+forbids are dropped, and the best of the others extends the chain. The runners-up are kept too, and `trees.py`
+may have the model check them in the same pass.
 """
 
 import dataclasses
@@ -24,32 +25,37 @@ from jfsm.decode.results.generation import RUNNING
 from jfsm.matchers import past_healing
 from jfsm.tokens import token_sizes
 
-_NARROW = 64  # tokens. To be allowed by so narrow a mask speaks for a proposal.
+# A mask is narrow if it allows at most this many tokens. A proposal that passes one is more likely to be
+# right.
+_NARROW = 64
 
 
 class Draft(NamedTuple):
-    """The guesses at one depth, or with an axis of depths, at all."""
+    """Each row's guess at one depth, or with an axis of depths, the whole chain."""
 
     tokens: Int[Array, "batch *depths"]
-    reach: Float[Array, "batch *depths"]  # the chance that the chain is right up to each, or 0 past its end
-    cursor: Cursor  # after each
+    # The chance that the chain is right up to and including each guess, or 0 past its end.
+    reach: Float[Array, "batch *depths"]
+    cursor: Cursor  # after each guess
     choices: Int[Array, "batch *depths"]  # as in a `Node`, before the guess
     longest: Int[Array, "batch *depths"]
     scored: ScoredProposals
 
     def pays(self, running: Bool[Array, "batch"], cost: float) -> Bool[Array, ""]:
-        """Whether checking it is expected to give more tokens than plain passes of the same cost."""
+        """Whether checking this draft should give more tokens than plain passes of the same cost."""
         return jnp.where(running, 1 + self.reach.sum(axis=1) - cost, 0).sum() > 0
 
 
 class Learnt(NamedTuple):
-    """What lasts through a whole call. Its size is fixed."""
+    """What drafting has learnt from all the rows of a call so far. Its size is fixed."""
 
     rates: AcceptanceRates
     memories: tuple[PyTree, ...]  # of each guesser
 
 
 class Drafter(NamedTuple):
+    """The state of drafting in a loop: what was learnt, each guesser's rows, and the next draft."""
+
     learnt: Learnt
     own: tuple[PyTree, ...]  # of each guesser
     recent: Int[Array, "batch recent"]
@@ -65,7 +71,7 @@ class _Chain(NamedTuple):
 
 
 def new_drafter(request: Request, batch: Batch, drafting: Drafting, learnt: Learnt | None) -> Drafter:
-    """No row has entered it yet."""
+    """Makes a drafter that has read no rows yet. `with_new_rows` reads them."""
     if learnt is None:
         kinds = 2 * sum(guesser.kinds for guesser in request.guessers)
         learnt = Learnt(
@@ -82,7 +88,7 @@ def new_drafter(request: Request, batch: Batch, drafting: Drafting, learnt: Lear
 def with_new_rows(
     request: Request, rows: Rows, drafter: Drafter, enters: Bool[Array, "batch"] | None
 ) -> Drafter:
-    """Once the guessers have read the rows that enter, or with None, all."""
+    """Has the guessers read the rows that enter the batch, or all the rows if `enters` is None."""
     own = (
         each.enter(x, request, rows, enters) for each, x in zip(request.guessers, drafter.own, strict=True)
     )
@@ -99,7 +105,7 @@ def next_draft(
     drafting: Drafting,
     only: Bool[Array, "batch"] | None = None,
 ) -> Drafter:
-    """With a new draft for every row, or `only` for some."""
+    """Makes a new draft for every row, or for the rows in `only`."""
     wanted = batch.running if only is None else batch.running & only
     chain = _Chain(jnp.int32(0), batch.rows.cursor, drafter.recent, wanted.astype(jnp.float32), drafter.own)
     chain, draft = _deepened(
@@ -113,6 +119,7 @@ def next_draft(
 def _deepened(
     guess: Callable[[_Chain], tuple[_Chain, Draft]], chain: _Chain, old: Draft, drafting: Drafting
 ) -> tuple[_Chain, Draft]:
+    """Calls `guess` for each depth of the draft, and stacks the results."""
     if drafting.unroll:
         levels = []
         for _ in range(drafting.tokens):
@@ -136,6 +143,7 @@ def _deepened(
 
 
 def _guess(request: Request, batch: Batch, learnt: Learnt, chain: _Chain) -> tuple[_Chain, Draft]:
+    """Extends each row's chain by one token, the best that any guesser proposes."""
     rules, cursor, each_row = request.rules, chain.cursor, jnp.arange(len(chain.reach))
     # Guesses leave the mask of healing out, which makes a smaller program. A wrong one costs only time.
     matcher, state = past_healing(rules.matcher, cursor.matcher)
@@ -168,7 +176,7 @@ def _guess(request: Request, batch: Batch, learnt: Learnt, chain: _Chain) -> tup
 def _counted(
     rules: Rules, allowed: Bool[Array, "batch vocab"] | None, rows: int
 ) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
-    """A `Node`'s `choices` and `longest`."""
+    """Returns how many tokens each mask allows, and the longest of them, as a `Node` holds these."""
     sizes = token_sizes(rules.vocabulary)
     if allowed is None:
         return jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32)
@@ -187,7 +195,10 @@ def _counted(
 
 
 def _masked(proposals: Proposals, question: Question, is_asked: Bool[Array, "batch"]) -> Proposals:
-    """Those that are allowed. Under a narrow mask each kind has a record of its own."""
+    """Drops the proposals that the mask forbids.
+
+    It also splits each kind in two, so that proposals under a narrow mask have their own acceptance rate.
+    """
     (tokens, kinds, priors), choices = proposals, question.node.choices[:, None]
     is_kept, is_narrow = is_asked[:, None], (choices > 0) & (choices <= _NARROW)
     if question.allowed is not None:
@@ -199,7 +210,10 @@ def _masked(proposals: Proposals, question: Question, is_asked: Bool[Array, "bat
 
 @jax.named_scope("learn")
 def after_pass(request: Request, drafter: Drafter, outcome: Outcome) -> Drafter:
-    """After a pass. The picks that were written come first, and lie along the chain."""
+    """Updates the acceptance rates and the guessers with what the model picked in a pass.
+
+    The picks that were written come first in the outcome, in the order of the chain.
+    """
     (rates, memories), guessers = drafter.learnt, request.guessers
     counts = outcome.is_written.sum(axis=1, dtype=jnp.int32)
     rates = rates.updated(drafter.draft.scored, outcome.picks[:, :-1], outcome.is_written[:, :-1])

@@ -31,11 +31,13 @@ class Progress(NamedTuple):
     is_active: Bool[Array, ""]
     step: Int[Array, ""]  # passes of the model so far
     longest: Int[Array, ""]  # the most tokens that a running row has written
-    finished: Int[Array, ""] | None = None  # rows, if some wait for others
-    hands_over: Bool[Array, ""] | None = None  # to the plan's tail, if it has one
+    finished: Int[Array, ""] | None = None  # how many rows have finished, if rows wait for slots
+    hands_over: Bool[Array, ""] | None = None  # whether the plan's `tail` is to take over, if it has one
 
 
 class Until(NamedTuple):
+    """The number of passes at which a loop pauses, so that the host can look at its rows."""
+
     step: Int[Array, ""] | np.int32
 
     def allows(self, progress: Progress) -> Bool[Array, ""]:
@@ -52,13 +54,14 @@ def repeat_while(goes_on: Callable[[Tree], Array], body: Callable[[Tree], Tree],
 
 
 class Loop(Protocol):
-    """A way to pick tokens, as a pytree. Its state is a NamedTuple with the rows' `cache` as a field.
+    """A decoding strategy, such as sampling or beam search, as a pytree.
 
-    With `keep_cache`, the state's `kept` is the cache of all the rows at the end.
+    Its state is a NamedTuple with a field `cache`, for the model's cache of the running rows. With
+    `keep_cache`, the state also has `kept`, which at the end is the cache of all the rows.
     """
 
     def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, start: Any, /) -> Any:
-        """The state after the first pick: from the logits after each row's prompt, or from another state."""
+        """Returns the first state, from the logits after each row's prompt or from another loop's state."""
 
     def run(
         self, model: AdaptedModel, request: Request, sizes: Sizes, state: Any, until: Until, /
@@ -72,17 +75,18 @@ class Loop(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A request, and how to run it. No result depends on the how, but for rounding."""
+    """A request, and the choices of how to run it. Those choices change results only by rounding."""
 
     request: Request
     loop: Loop
     sizes: Sizes
-    levels: tuple[Level, ...]  # The last is the prompts, unless the loop reads those itself.
-    rows: int = dataclasses.field(metadata={"static": True})  # that run at once
+    levels: tuple[Level, ...]  # The last level is the prompts themselves, unless the loop reads those.
+    rows: int = dataclasses.field(metadata={"static": True})  # how many run at once
     max_len: int = dataclasses.field(metadata={"static": True})  # of their cache
-    chunk: int = dataclasses.field(default=0, metadata={"static": True})  # for `request.written`
+    # The tokens of `request.written` that one pass reads.
+    chunk: int = dataclasses.field(default=0, metadata={"static": True})
     reads_prompts: bool = dataclasses.field(default=True, metadata={"static": True})
-    tail: Loop | None = None  # for the last few rows
+    tail: Loop | None = None  # the loop that takes over the last few rows
 
 
 class Snapshot(NamedTuple):
@@ -91,7 +95,7 @@ class Snapshot(NamedTuple):
     is_last: bool = False
     cache: PyTree = None  # with `keep_cache`, at the end
     max_len: int = 0
-    learnt: PyTree = None  # by the guessers, at the end
+    learnt: PyTree = None  # what the guessers have learnt, at the end
 
 
 def _results_everywhere(results: tuple[Any, Any], mesh: Any) -> tuple[Any, Any]:
@@ -115,7 +119,10 @@ def _whole_run(model: AdaptedModel, plan: Plan) -> tuple[Generation, tuple[PyTre
 
 
 def run_eagerly(model: AdaptedModel, plan: Plan, passes: int) -> Iterator[Snapshot]:
-    """The rows after every few passes. The next passes are always under way, so the device does not wait."""
+    """Yields the rows after every few passes.
+
+    The next passes are dispatched before each yield, so the device does not wait for the caller.
+    """
     request, (rows, progress), state = _start(model, plan)
     request = request._replace(prompts=jax.device_put(request.prompts))  # once, since they may be many
     loop, sizes = plan.loop, plan.sizes
@@ -135,11 +142,12 @@ def run_eagerly(model: AdaptedModel, plan: Plan, passes: int) -> Iterator[Snapsh
 
 
 def _left_by(sizes: Sizes, state: Any) -> tuple[PyTree, PyTree]:
+    """Returns what outlives a run: the cache that is to be kept, and what the guessers learnt."""
     return state.kept if sizes.keep_cache else None, state.drafter.learnt if sizes.drafting.tokens else None
 
 
 def read_ahead(model: AdaptedModel, level: Level) -> PyTree:
-    """The cache of a context, which lacks each row's last token."""
+    """Reads prompts into the cache of a `Context`, which leaves out each row's last token."""
     if is_under_jit() or is_traced((model, level)):
         return program(large=True, place=in_place)(_read_ahead)(lax.stop_gradient(model), level)
     return _read_ahead(model, level)
@@ -150,6 +158,7 @@ def _read_ahead(model: AdaptedModel, level: Level) -> PyTree:
 
 
 def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, Progress], Any]:
+    """Reads the prompts, and begins the loop. Returns the request, the results so far, and the state."""
     request, sizes, cache = plan.request, plan.sizes, None
     request = request.for_batch() if plan.reads_prompts else request
     if plan.reads_prompts and sizes.drafting.in_prefill:
@@ -174,7 +183,10 @@ def _start(model: AdaptedModel, plan: Plan) -> tuple[Request, tuple[Generation, 
 
 @program()
 def ends_at_once(request: Request) -> Int[Array, "prompts"]:
-    """1 for the rows that write nothing. A kept cache must lack their prompt's last token."""
+    """Returns 1 for each prompt whose rows finish before their first token, and 0 for the others.
+
+    A kept cache leaves out each row's last token. For these rows, that is the last token of the prompt.
+    """
     return (request.rules.finish(*request.rules.start(request.prompts, 1)) != RUNNING).astype(np.int32)
 
 

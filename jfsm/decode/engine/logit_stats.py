@@ -1,4 +1,4 @@
-"""What every pick needs to know of a whole row of logits."""
+"""The reductions over a row of logits that every pick needs: argmax, maximum and log-sum-exp."""
 
 from typing import Any, NamedTuple
 
@@ -8,27 +8,27 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-# A token is found in two levels, first its block and then its place there, because reductions over
-# plain values vectorise and those that track an index do not.
+# A token is found in two stages, first its block and then its position in the block. On a CPU, reductions
+# over plain values are vectorised, and those that track an index are not.
 BLOCK = 256
 
 
 class LogitStats(NamedTuple):
-    token: Int[Array, "batch"]  # the first of the likeliest
+    token: Int[Array, "batch"]  # the argmax, or the first of several
     peak: Float[Array, "batch"]  # its logit
-    total: Float[Array, "batch"]  # the log-sum-exp of the logits less the peak, or NaN unless that is finite
+    total: Float[Array, "batch"]  # `logsumexp(logits - peak)`, or NaN if the peak is not finite
     raw_total: Float[Array, "batch"] | Any  # the log-sum-exp of the raw logits, or None without them
 
 
 def logit_stats(
     logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None = None
 ) -> LogitStats:
-    # A GPU pays for each kernel that it launches.
+    # A GPU pays for each kernel that it launches, so there one reduction does all the work.
     return lax.platform_dependent(logits, raw, cuda=_in_one_pass, default=_peak_first)
 
 
 def likeliest(logits: Float[Array, "batch vocab"]) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    """The first such token of each row, and its logit."""
+    """Returns each row's argmax, which is the first in a tie, and its logit."""
     # An accelerator tracks an index cheaply, and pays for cutting rows into blocks.
     at_once = dict.fromkeys(("cuda", "tpu"), _likeliest_at_once)
     return lax.platform_dependent(logits, **at_once, default=_likeliest_by_blocks)
@@ -69,7 +69,7 @@ def _likeliest_by_blocks(
 
 
 class _ExpSum(NamedTuple):
-    """A sum of exponentials, as a multiple of the greatest."""
+    """A sum of exponentials, held as `scale * exp(peak)` so that it cannot overflow."""
 
     peak: Array | np.float32
     scale: Array | np.float32
@@ -83,7 +83,7 @@ class _ExpSum(NamedTuple):
 
 
 def _in_one_pass(logits: Float[Array, "batch vocab"], raw: Float[Array, "batch logits"] | None) -> LogitStats:
-    """One reduction, whose sums are scaled again whenever they meet a higher peak."""
+    """Finds everything in one reduction, as online softmax does: sums are rescaled at each new peak."""
 
     def join(
         one: tuple[Array, list[_ExpSum]], other: tuple[Array, list[_ExpSum]]

@@ -16,15 +16,19 @@ from jfsm.decode.engine.sampling import sample_keys
 from jfsm.decode.model import AdaptedModel
 from jfsm.decode.results.generation import Generation
 
-_LEAD = 8  # tokens. Rows that have gone this far past the others are likely to go on for long.
+_LEAD = 8  # A row that has run this many tokens past the finished ones is likely to go on for long.
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """A `Loop`. The first token comes from the prompt's logits, so no pass follows the last one."""
+    """The `Loop` of `generate`, which samples or picks greedily until every row has finished.
 
-    few: int = 0  # It hands over to the plan's tail once no more rows than these run on alone.
+    The first token is picked from the prompt's logits, so the model never has to read a row's last token.
+    """
+
+    # The plan's `tail` takes over once at most this many rows are far ahead of the finished ones.
+    few: int = 0
 
     def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, start: Array | Carry) -> Carry:
         if isinstance(start, Carry):  # The prompts were read with guesses.
@@ -55,5 +59,6 @@ class Sampling:
 
 
 def _are_ahead(batch: Batch) -> Bool[Array, "batch"]:
+    """Whether each row is running, or finished fewer than `_LEAD` tokens short of the longest row."""
     lengths = batch.rows.cursor.length
     return batch.running | (lengths + _LEAD > lengths.max())

@@ -1,4 +1,7 @@
-"""The step over known tokens: the pick is given, and its probability is what is asked."""
+"""Computes the log-probabilities of given tokens, under the processors and masks that sampling applies.
+
+The logits of all the positions at once would be too large, so the work goes a chunk of positions at a time.
+"""
 
 import enum
 import math
@@ -30,14 +33,15 @@ class GivenAs(enum.Enum):
     """What the caller gave as completions."""
 
     STRINGS = enum.auto()
-    # Sampled tokens passed the filters once, so they pass now, however the logits have moved.
+    # These tokens passed top-k, top-p and min-p when they were sampled. So the filters keep them now, even if
+    # the logits have changed.
     GENERATION = enum.auto()
-    # These were sampled too. An end-of-text id that a row did not need is padding.
+    # The filters keep these too. A last end-of-text id, after a row had finished, counts as padding.
     IDS = enum.auto()
 
 
 class Completions(NamedTuple):
-    """The rows of one prompt lie together."""
+    """The rows of tokens to score, padded on the right. The rows of one prompt are adjacent."""
 
     tokens: Int[Array | np.ndarray, "batch width"]
     lengths: Int[Array | np.ndarray, "batch"]
@@ -58,7 +62,7 @@ class _TokenScores(NamedTuple):
     top_logprobs: Float[Array, "*places top"] | None
 
 
-# Gives the logits for a chunk of the completions' places, from its first place and a state of its own.
+# A function from its own state and the first position of a chunk to that chunk's logits and its next state.
 Logits: TypeAlias = Callable[[PyTree, Int[Array, ""]], tuple[Array, PyTree]]
 
 
@@ -69,7 +73,10 @@ def measure_hidden(
     head: Callable[[Array], Array],
     top: int = 0,
 ) -> Scores:
-    """The last places of `hidden` come before the completions' tokens. The head runs a chunk at a time."""
+    """Scores completions from hidden states, and applies the output head a chunk at a time.
+
+    If the completions are `width` tokens wide, the last `width` positions of `hidden` predict them.
+    """
     (rows, width), offset = completions.tokens.shape, hidden.shape[1] - completions.tokens.shape[1]
     # Up to half as many rows as features, a chunk's logits are small beside the head that it has to read.
     chunk_rows = min(_CHUNK_ROWS, max(rows * width // _MIN_CHUNKS, hidden.shape[2] // 2))
@@ -91,7 +98,7 @@ def measure(
     firsts = np.minimum(np.arange(0, width, chunk), width - chunk)  # The last may overlap the one before.
 
     def measure_chunk(carry: tuple[Cursor, PyTree], span: Int[Array, "2"]) -> tuple[tuple, tuple]:
-        """It stops where the next chunk begins."""
+        """Scores one chunk. The cursor advances only to the start of the next, which may overlap it."""
         token, real = (lax.dynamic_slice_in_dim(array, span[0], chunk, axis=1) for array in given)
         cursor, cursors = _walk(
             rules, carry[0], _Given(token, real & (jnp.arange(chunk)[None] < span[1] - span[0]))
@@ -135,7 +142,7 @@ def measure(
 
 
 def cursors_along(request: Request, completions: Completions) -> Cursor:
-    """Where each row stands before each of its tokens. The leaves begin with `[batch, width]`."""
+    """Returns each row's cursor before each of its tokens. The leaves begin with `[batch, width]`."""
     rules = request.for_batch().rules
     start, _ = rules.start(request.prompts, len(completions.tokens) // len(request.unread))
     return _walk(rules, start, _given(rules, completions)[0])[1]
@@ -144,12 +151,15 @@ def cursors_along(request: Request, completions: Completions) -> Cursor:
 def sampled_log_weights(
     request: Request, cursor: Cursor, logits: Float[Array, "n logits"], token: Int[Array, "n"]
 ) -> Float[Array, "n vocab"]:
-    """The distribution that `generate` draws from, up to a constant. No filter drops a row's `token`."""
+    """Returns the log-probabilities that `generate` samples from, up to a constant for each row.
+
+    Top-k, top-p and min-p always keep the row's `token`.
+    """
     return _log_weights(request, request.for_batch().rules.candidates(cursor, logits), token)
 
 
 def _given(rules: Rules, completions: Completions) -> tuple[_Given, Bool[Array, "batch width"]]:
-    """Also which of the tokens are in the vocabulary."""
+    """Returns the tokens with 0 in place of padding and bad ids, and which of the ids were in range."""
     tokens = jnp.asarray(completions.tokens)
     real = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None] < completions.lengths[:, None]
     in_range = (tokens >= ANY_END) & (tokens < len(rules.vocabulary))
@@ -157,7 +167,7 @@ def _given(rules: Rules, completions: Completions) -> tuple[_Given, Bool[Array, 
 
 
 def _walk(rules: Rules, start: Cursor, given: _Given) -> tuple[Cursor, Cursor]:
-    """The cursor after some places of each row, and the cursors before each of those."""
+    """Advances the cursor by the given tokens. Returns the last cursor, and the one before each token."""
 
     def advance(cursor: Cursor, own: _Given) -> tuple[Cursor, Cursor]:
         token = jnp.where(own.token == ANY_END, rules.filler, own.token)
@@ -187,7 +197,7 @@ def _token_scores(
     token: Int[Array, "n"],
     real: Bool[Array, "n"],
 ) -> _TokenScores:
-    """The figures of `Scores` for one token in each row."""
+    """Computes the fields of `Scores` for one token in each row."""
     rules = request.rules
     logits = read_logits(logits, len(token), rules.vocabulary)
     # Past its end a row's logits may be anything, and a NaN there would reach the gradient.
@@ -202,7 +212,8 @@ def _token_scores(
 
     total, raw_total = _log_sum(weights), _log_sum(raw)
     logprob, model_logprob = _log_ratio(of_token(weights), total), _log_ratio(of_token(known), raw_total)
-    # A row that has ended, or has no way to say so, pays nothing for ending. It can take no more tokens.
+    # Ending costs nothing if the row has already ended, or if the vocabulary has no end-of-text id. Any other
+    # token is impossible after the row's end.
     status = rules.status(cursor)
     closed = status.stopped | status.ended
     free = ends & (closed | (not rules.vocabulary.eos_ids))

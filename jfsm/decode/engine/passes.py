@@ -1,4 +1,8 @@
-"""One pass of the model over a batch, and its first, which is the end of the prompts."""
+"""One iteration of the sampling loop: a forward pass of the model, and the tokens that it adds.
+
+A plain pass adds one token to each running row. A pass with a draft also checks the guesses, and adds those
+that are right. The pass that reads the end of the prompts can check a draft too.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,20 +36,20 @@ class Carry(NamedTuple):
 
 
 def first_batch(request: Request, sizes: Sizes, keys: Any, logits: Float[Array, "batch logits"]) -> Batch:
-    """With a row for each of the logits, which has picked its first token."""
+    """Makes a batch with a row for each row of logits, and picks each row's first token."""
     _, rows, uniforms = blank_batch(request, sizes, keys, len(logits))
     return Batch(*write_one(request, rows, uniforms, logits), uniforms)
 
 
 def first_drafter(request: Request, batch: Batch, drafting: Drafting, learnt: Learnt | None) -> Drafter:
-    """With all the rows in it, and no draft yet."""
+    """Makes a drafter that has read all the rows of the batch, but has no draft yet."""
     return with_new_rows(request, batch.rows, new_drafter(request, batch, drafting, learnt), None)
 
 
 def read_and_guess(
     model: AdaptedModel, request: Request, sizes: Sizes, levels: Sequence[Level], learnt: Learnt | None
 ) -> tuple[Carry, tuple[Past, ...]]:
-    """Reads prompts that have one row each, with a chain of guesses after them."""
+    """Reads the prompts, and checks a first draft in the same pass. Each prompt must have one row."""
     bare = request._replace(pasts=())
     batch, drafter = _before_prompts(model.weights[:1], bare, sizes, learnt)
     drafter = _next_draft(batch, bare, sizes, drafter)
@@ -76,7 +80,11 @@ def _next_draft(batch: Batch, request: Request, sizes: Sizes, drafter: Drafter) 
 def _after_prompts(
     logits: Float[Array, "batch nodes logits"], request: Request, batch: Batch, drafter: Drafter
 ) -> tuple[tuple[Batch, Drafter], Int[Array, "batch"]]:
-    """Also how many of the tokens that were read the cache must lack: wrong guesses, and the last."""
+    """Writes the first tokens, and returns how many of the tokens just read to leave out of the cache.
+
+    The cache keeps only what comes before a row's last token. So it drops the wrong guesses, and for a row
+    that wrote nothing, the prompt's last token too.
+    """
     chain = chain_of(batch, drafter.draft)
     token, rows, picks = write_many(request, batch.rows, batch.uniforms, logits, chain)
     drafter = after_pass(request, drafter, outcome_of(request.rules, chain, drafter, picks, rows))
@@ -127,7 +135,7 @@ def _plain_pass(
     model: AdaptedModel, request: Request, sizes: Sizes, cache: PyTree, batch: Batch
 ) -> tuple[PyTree, Batch]:
     (token, before, uniforms), prefixes = batch, prefixes_of(request.pasts)
-    if sizes.keep_cache:  # `step` moves the cursors of finished rows too, which would spoil it.
+    if sizes.keep_cache:  # `step` would advance finished rows too, and so spoil their cache.
         hidden, extended = model.extend(token[:, None], cache, prefixes)
         token, rows = write_one(request, before, uniforms, model.logits(hidden)[:, 0])
         cache = model.commit(extended, rows.cursor.length - before.cursor.length)
@@ -138,5 +146,5 @@ def _plain_pass(
 
 
 def _once_if(holds: Bool[Array, ""], body: Callable[[_Checked], _Checked], state: _Checked) -> _Checked:
-    """A loop, since a branch would copy the cache."""
+    """Applies `body` if the condition holds. It is a loop, since `lax.cond` would copy the cache."""
     return lax.while_loop(lambda pair: pair[0], lambda pair: (~pair[0], body(pair[1])), (holds, state))[1]

@@ -1,7 +1,8 @@
-"""From the logits of one pass to the tokens that it adds to each row.
+"""Turns the logits of one pass into the tokens that the pass adds to each row.
 
-Each position picks with its own mask, processors and random numbers, as if the guesses before it had been
-written. Picks stand while they equal those guesses, so a row gets the tokens of plain decoding.
+With a draft, each position picks a token with its own mask, processors and random numbers, as if the guesses
+before it had been written. A row keeps its picks up to and including the first that differs from the guess.
+So it gets the same tokens as in plain decoding.
 """
 
 import jax
@@ -25,7 +26,7 @@ def write_one(
     uniforms: Float[Array, "batch capacity 2"],
     logits: Float[Array, "batch logits"],
 ) -> tuple[Int[Array, "batch"], Rows]:
-    """Gives every running row its next token, which is also returned."""
+    """Adds one token to every running row. Returns those tokens and the new rows."""
     rows, own = snapshot((rows, tuple(uniforms[jnp.arange(len(uniforms)), rows.cursor.length].T)))
     return _write_last(request, rows, *_pick(request, rows, rows.cursor, jnp.stack(own, axis=1), logits))
 
@@ -37,9 +38,10 @@ def write_many(
     logits: Float[Array, "batch width logits"],
     tree: GuessTree,
 ) -> tuple[Int[Array, "batch"], Rows, Int[Array, "batch width"]]:
-    """Gives every running row the guesses that prove right, and one more token, which is also returned.
+    """Adds to every running row the guesses that were right, and then one more token.
 
-    So is the pick at every node, or `NO_GUESS` where there is none.
+    Returns that last token, the new rows, and the pick at every node of the tree, which is `NO_GUESS` where
+    no token was possible.
     """
     rules, (batch, width, _), each_row = request.rules, logits.shape, jnp.arange(len(logits))
     rows, guesses = snapshot(rows), tree.tokens[:, 1:]
@@ -71,7 +73,7 @@ def _pick(
     uniforms: Float[Array, "n 2"],
     logits: Float[Array, "n logits"],
 ) -> tuple[Record, Bool[Array, "n"]]:
-    """A token at each cursor, and whether the budget forced it."""
+    """Picks a token at each cursor. Also returns whether `close_in_budget` masked the likeliest one."""
     candidates = request.rules.candidates(cursor, logits)
     top = 0 if rows.history.top_tokens is None else rows.history.top_tokens.shape[-1]
     masked, raw = candidates.masked, candidates.raw
@@ -88,7 +90,7 @@ def _write_last(
     rules, running = request.rules, rows.finish == RUNNING
     writes = running & jnp.isfinite(record.logprob)
     rows = rows._replace(forced=rows.forced | (writes & forced), steps=rows.steps + running)
-    # A row that fails gives the model its pick all the same, since to tell would cost a GPU a kernel.
+    # A row that fails still gives its pick to the model, since replacing it would cost a GPU one more kernel.
     token = jnp.where(running, record.token, rules.filler)
     return token, append(rules, rows, record, writes, running & ~writes)
 
@@ -96,7 +98,7 @@ def _write_last(
 def _with_first(
     history: Record, records: Record, start: Int[Array, "batch"], counts: Int[Array, "batch"]
 ) -> Record:
-    """The history with the first `counts` of each row's records, from its `start` on."""
+    """Writes the first `counts` of each row's records into its history, from position `start` on."""
     offsets = jnp.arange(history.token.shape[1], dtype=jnp.int32)[None] - start[:, None]
     here = (offsets >= 0) & (offsets < counts[:, None])
 

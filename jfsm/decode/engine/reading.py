@@ -1,8 +1,8 @@
-"""Reads prompts into caches, each token once, however many rows continue it.
+"""Prefill: reads the prompts into caches. Text that several rows share is read only once.
 
-The prompts of a call form a tree: a prefix of all, then documents, then whole prompts, then their samples.
-Each level is read into a cache of its own. The next level either forks from that cache and attends to it in
-place, or starts from a copy of it.
+The prompts of a call form a tree. For example, a system prompt is shared by all of them, each document by its
+questions, and each question by its samples. Each `Level` of the tree is read into a cache of its own. The
+next level either *forks* from that cache, which means that it attends to it in place, or starts from a copy.
 """
 
 import collections
@@ -25,19 +25,20 @@ from jfsm.decode.model import AdaptedModel, Prefix
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Past:
-    """A cache that holds the start of each prompt."""
+    """A cache that holds the start of each prompt. Rows fork from it if it `is_shared`, or else copy it."""
 
     cache: PyTree
-    row: Int[Array | np.ndarray, "prompts"]  # of the cache
+    row: Int[Array | np.ndarray, "prompts"]  # each prompt's row of the cache
     is_shared: bool = dataclasses.field(default=False, metadata={"static": True})
-    members: Int[Array | np.ndarray, "rows group"] | None = None  # if it is shared, as in a `Prefix`
+    # The prompts that continue each row of a shared cache, as in a `Prefix`.
+    members: Int[Array | np.ndarray, "rows group"] | None = None
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Past":
-        """With `members`, they must be all the prompts."""
+        """Keeps these prompts. If `members` is set, they must be all the prompts."""
         return dataclasses.replace(self, row=self.row[prompts])
 
     def repeated(self, copies: int) -> "Past":
-        """For the samples of each prompt."""
+        """Returns the past of a batch in which each prompt has `copies` adjacent rows."""
         members = self.members
         if members is not None:
             members = (members[..., None] * copies + np.arange(copies)[None, None]).reshape(len(members), -1)
@@ -47,27 +48,29 @@ class Past:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Level:
-    """Texts that are to be read side by side, and the `Past` that their cache will be."""
+    """One level of the tree of prompts: texts that are read as a batch, and the `Past` for their cache."""
 
     tokens: Int[Array | np.ndarray, "texts width"]
-    unread: Int[Array | np.ndarray, "texts"]  # at the end of each
-    first: Int[Array | np.ndarray, "texts"]  # a prompt that begins with each
+    unread: Int[Array | np.ndarray, "texts"]  # how many tokens at the end of each are not cached yet
+    first: Int[Array | np.ndarray, "texts"]  # for each text, one prompt that begins with it
     past: Past
     max_len: int = dataclasses.field(metadata={"static": True})
-    chunk: int = dataclasses.field(metadata={"static": True})  # the tokens of a text in a pass. 0: `prefill`.
+    # The tokens of each text that one pass reads. With 0, the model's `prefill` reads the texts whole.
+    chunk: int = dataclasses.field(metadata={"static": True})
     mask: Any = None  # for `prefill`
 
 
 class LastChunk(NamedTuple):
-    """What the last pass over some texts does."""
+    """What the pass over the last chunk of some texts does, beyond reading it."""
 
-    guesses: Int[Array | np.ndarray, "texts guesses"] | None  # It reads these after them.
-    # From the logits after each text and each guess: a result, and how many last tokens the cache is to lack.
+    guesses: Int[Array | np.ndarray, "texts guesses"] | None  # tokens to read after the texts
+    # Takes the logits after each text and each guess. Returns a result, and how many of the last tokens to
+    # leave out of the cache.
     finish: Callable[[Float[Array, "texts *nodes logits"]], tuple[Any, Any]]
 
 
 def leaving_out_last(count: Any) -> LastChunk:
-    """Gives the logits after the texts, and leaves their last `count` tokens out of the cache."""
+    """Makes a `LastChunk` that returns the logits, and leaves the last `count` tokens out of the cache."""
     return LastChunk(None, lambda logits: (logits, count))
 
 
@@ -81,7 +84,10 @@ def prefixes_of(pasts: Sequence[Past]) -> tuple[Prefix, ...]:
 def members_of(
     row: Int[Array | np.ndarray, "batch"], rows: int, group: int
 ) -> Int[Array | np.ndarray, "rows group"]:
-    """Which of the batch continue each row of a cache. An empty place is past the batch."""
+    """Inverts `row`: lists the rows of the batch that continue each row of a cache.
+
+    Lists are padded with the batch's size. For example, `row=[1, 0, 1]` gives `[[1, 3], [0, 2]]`.
+    """
     xp = arrays_for(row)
     order, each = xp.argsort(row, stable=True), np.arange(rows)[:, None]
     places = (row[None] < each).sum(axis=1, keepdims=True) + np.arange(group)[None]
@@ -92,7 +98,7 @@ def members_of(
 def read_levels(
     model: AdaptedModel, levels: Sequence[Level], pasts: Sequence[Past], last_chunk: LastChunk = _WHOLE
 ) -> tuple[Any, tuple[Past, ...]]:
-    """The result of the last level's ending, which by default is its logits, and the new pasts."""
+    """Reads the levels in order. Returns the result of `last_chunk`, by default logits, and the new pasts."""
     result = None
     for level in levels:
         if level.chunk:
@@ -107,7 +113,7 @@ def read_levels(
 
 
 def cache_after(model: AdaptedModel, pasts: Sequence[Past], rows: int, max_len: int) -> PyTree:
-    """The cache of rows that have read their pasts."""
+    """Makes the cache of rows that continue their pasts: a fork or a copy of the last, or an empty cache."""
     return _cache_after(model, pasts[-1] if pasts else None, rows=rows, max_len=max_len)
 
 
@@ -120,9 +126,10 @@ def read(
     chunk: int,
     last_chunk: LastChunk = _WHOLE,
 ) -> tuple[Any, PyTree]:
-    """Reads each row's last `unread` tokens in chunks, so that the cost follows the longest, not the padding.
+    """Reads each row's last `unread` tokens into the cache, a chunk at a time.
 
-    Every row ends in the last chunk, so only that one's logits count. It must have room for the guesses too.
+    The cost follows the longest row, and not the padded width. Every row ends in the last chunk, so only that
+    chunk's logits are used. The guesses of `last_chunk` must fit in it too.
     """
     guesses = 0 if last_chunk.guesses is None else last_chunk.guesses.shape[1]
     if guesses:
@@ -182,7 +189,10 @@ def _extend(
 
 @program(place=in_place, donates=1)
 def _commit(model: AdaptedModel, extended: PyTree, counts: Int[Array, "rows"]) -> tuple[PyTree, list[Array]]:
-    """Also hands back the arrays that the cache cannot reuse, since JAX would warn of their donation."""
+    """Commits the tokens that were read. Also returns the donated arrays that the cache cannot reuse.
+
+    JAX would warn of an unused donation if those were not among the results.
+    """
     cache, spare = model.commit(extended, counts), []
     wanted = collections.Counter((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(cache))
     for leaf in jax.tree.leaves(extended):

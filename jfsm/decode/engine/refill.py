@@ -1,7 +1,8 @@
-"""The sampling loop over more rows than run at once: a finished row's slot goes to the next.
+"""Continuous batching: samples more rows than run at once, and gives a finished row's slot to the next.
 
-Prompts are read a few at a time into a pool, since reading short ones one by one would be slow. A row starts
-from a copy of its prompt's cache, or from a fork of it. A prompt keeps its place while a fork of it runs.
+Prompts are read a few at a time into a *pool* of caches, since reading short ones one by one would be slow. A
+row starts from a copy of its prompt's cache, or from a fork of it. A prompt keeps its place in the pool for
+as long as any row that forked from it is running.
 """
 
 import dataclasses
@@ -26,41 +27,45 @@ from jfsm.decode.results.generation import Finish, Generation
 
 
 class _Pool(NamedTuple):
-    first: Int[Array, ""]  # of the prompts that were read last
-    place: Int[Array, ""]  # where that one lies
-    start: Float[Array, "staged logits"] | Batch  # their rows, if they were read with guesses
+    first: Int[Array, ""]  # the index of the first of the prompts that were read last
+    place: Int[Array, ""]  # that prompt's place in the pool
+    # Those prompts' logits, or their rows if they were read with guesses.
+    start: Float[Array, "staged logits"] | Batch
     cache: PyTree
 
 
 class Queue(NamedTuple):
+    """The state of `Refilling`. Its first four fields are those of a `Carry`."""
+
     step: Int[Array, ""]
     cache: PyTree
     batch: Batch
     drafter: Drafter | None
     occupant: Int[Array, "slots"]  # the row that each slot holds or last held, or one past all the rows
-    place: Int[Array, "slots"]  # of its prompt in the pool
+    place: Int[Array, "slots"]  # the place in the pool of each slot's prompt
     waiting: Int[Array, ""]  # the first row that has had no slot
     pool: _Pool
     written: Generation  # of all the rows. Those that wait hold zeros, so they are `RUNNING`.
-    kept: PyTree  # with `keep_cache`, that of all the rows
+    kept: PyTree  # with `keep_cache`, the cache of all the rows
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Refilling:
-    """A `Loop`."""
+    """The `Loop` of a call whose `batch_size` is below its number of rows."""
 
-    total: Int[Array, ""] | Any  # rows. Any later ones only fill a shape up.
+    total: Int[Array, ""] | Any  # the number of real rows. Any later ones are padding.
     slots: int = dataclasses.field(metadata={"static": True})
-    free: int = dataclasses.field(metadata={"static": True})  # how many must be free for rows to enter
+    free: int = dataclasses.field(metadata={"static": True})  # free slots needed for rows to enter
     max_len: int = dataclasses.field(metadata={"static": True})  # of their cache
     staged: int = dataclasses.field(metadata={"static": True})  # how many prompts are read at once
-    places: int = dataclasses.field(metadata={"static": True})  # in a pool that rows fork from, or 0
+    # The size of the pool if rows fork from it, or 0 if they copy their caches.
+    places: int = dataclasses.field(metadata={"static": True})
     pool_len: int = dataclasses.field(metadata={"static": True})
     chunk: int = dataclasses.field(metadata={"static": True})
 
     def begin(self, model: AdaptedModel, request: Request, sizes: Sizes, start: None) -> Queue:
-        """With every slot free, and nothing read."""
+        """Returns the state in which every slot is free, and no prompt has been read."""
         count, zeros = len(request.unread) * sizes.copies, jnp.zeros(self.slots, jnp.int32)
         own = request.take(zeros).for_batch()
 
@@ -136,7 +141,10 @@ class Refilling:
     def _admit(
         self, model: AdaptedModel, request: Request, sizes: Sizes, queue: Queue
     ) -> tuple[Queue, Request, Bool[Array, "slots"]]:
-        """Gives the rows that enter their cache and their first token. The request has each slot's prompt."""
+        """Moves waiting rows into free slots, and gives each its cache and its first token.
+
+        Returns the queue, a request with a prompt for each slot, and which slots got a new row.
+        """
         admits, is_free = self._admits(sizes, queue), ~queue.batch.running
 
         def refilled(both: tuple[_Pool, Learnt | None]) -> tuple[_Pool, Learnt | None]:
@@ -199,6 +207,6 @@ class Refilling:
 
 
 def _first_rows(request: Request, sizes: Sizes, keys: Any, start: Any, staged: Int[Array, "slots"]) -> Batch:
-    """Of these prompts in the pool, each with its first token or more."""
+    """Starts a row for each of these prompts of the pool. Each row has written at least its first token."""
     start = jax.tree.map(lambda leaf: leaf[staged], start)
     return start if isinstance(start, Batch) else first_batch(request, sizes, keys, start)

@@ -1,4 +1,4 @@
-"""Runs the model over known completions, in passes that a gradient can go back through."""
+"""Runs the model over known completions (teacher forcing), in passes that can be differentiated."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,11 @@ def score_rows(
     stepwise: bool,
     top: int = 0,
 ) -> Scores:
-    """`levels` hold all of the prompts but their last tokens, if those are to be read apart from the rest."""
+    """Scores the completions, in one pass, or with `stepwise` in a pass for each token.
+
+    If there are `levels`, they hold the prompts without their last tokens, and are read first, so that
+    completions can share them.
+    """
     if stepwise:
         return measure(request, completions, *_stepping(model, request.prompts, completions), 1, top)
     hidden = hidden_before(model, request.prompts, completions, levels)
@@ -35,7 +39,7 @@ def score_rows(
 def hidden_before(
     model: AdaptedModel, prompts: Prompts, completions: Completions, levels: tuple[Level, ...]
 ) -> Float[Array, "batch _time features"]:
-    """One pass over all the places. Its last ones are those that come before the completions' tokens."""
+    """Runs one pass over prompts and completions. The last hidden states predict the completions' tokens."""
     (rows, width), inputs = completions.tokens.shape, _inputs(model, completions)[:, :-1]
     prompt, mask, _ = for_rows(prompts, rows)
     if levels:
@@ -49,12 +53,12 @@ def hidden_before(
 
 
 def head_of(model: AdaptedModel, levels: tuple[Level, ...]) -> Callable[[Array], Array]:
-    """Makes logits of any part of what `hidden_before` gives."""
+    """Returns the function that turns any slice of the result of `hidden_before` into logits."""
     return model.logits if levels or model.forward is None else model.forward[1]
 
 
 def _inputs(model: AdaptedModel, completions: Completions) -> Int[Array, "batch width"]:
-    """The tokens that another follows, and 0 for the rest and for any that the model cannot read."""
+    """Returns the completions as model inputs: with 0 for last tokens, padding and unreadable ids."""
     tokens, readable = completions.tokens, model.kind.num_input_ids or len(model.vocabulary)
     is_followed = jnp.arange(1, tokens.shape[1] + 1)[None] < completions.lengths[:, None]
     return jnp.where(is_followed & (tokens >= 0) & (tokens < min(readable, len(model.vocabulary))), tokens, 0)
@@ -67,7 +71,11 @@ def _within_context(
     spare: Int[Array, "batch"],
     context: int | None,
 ) -> Array:
-    """If the batch is too wide for the model, each row moves right over the `spare` places at its end."""
+    """Runs `forward` on a batch that may be wider than the model's context, though each row fits.
+
+    Each row is shifted right over the `spare` padding at its end, the batch is cut to the context, and the
+    results are shifted back.
+    """
     if context is None or (width := tokens.shape[1]) <= context:
         return forward(tokens, mask)
     rows, first = jnp.arange(len(tokens))[:, None], (width - context - spare)[:, None]
@@ -77,7 +85,7 @@ def _within_context(
 
 
 def _stepping(model: AdaptedModel, prompts: Prompts, completions: Completions) -> tuple[Logits, PyTree]:
-    """Reads each prompt once, and then one place at a time."""
+    """Prefills each prompt once. Returns a `Logits` that steps a token at a time, and its first state."""
     (tokens, mask, _), (rows, width), inputs = prompts, completions.tokens.shape, _inputs(model, completions)
     logits, cache = model.params.prefill(tokens, mask, tokens.shape[1] + width)
     prompt = jnp.arange(len(tokens)).repeat(rows // len(tokens))

@@ -1,4 +1,4 @@
-"""What the compiled programs are given."""
+"""The arguments of the compiled programs: a traced `Request`, and the static `Sizes`."""
 
 import dataclasses
 from typing import NamedTuple
@@ -25,9 +25,9 @@ class Request(NamedTuple):
     keys: UInt32[Array | np.ndarray, "prompts 2"] | None
     unread: Int[Array | np.ndarray, "prompts"]  # the tokens at each prompt's end that `pasts` do not hold
     pasts: tuple[Past, ...] = ()
-    written: Generation | None = None  # what each prompt's one row goes on from
+    written: Generation | None = None  # the output so far of resumed rows, each of which is a prompt here
     guessers: tuple[Guesser, ...] = ()
-    learnt: PyTree = None  # by the guessers, in the call's earlier windows
+    learnt: PyTree = None  # what the guessers learnt in the call's earlier windows of prompts
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Request":
         """The request of these prompts alone."""
@@ -37,16 +37,24 @@ class Request(NamedTuple):
         return Request._make((*own, None, self.guessers, None))
 
     def for_batch(self) -> "Request":
-        """Does the work before the loop that takes too much memory for more than a batch."""
+        """Works out the matcher's crossing tokens, as `matchers/then.py` describes.
+
+        That takes memory for each prompt, so it is done only for the prompts that run at once.
+        """
         matcher = with_crossings(self.rules.matcher, len(self.unread), self.rules.vocabulary)
         return self._replace(rules=dataclasses.replace(self.rules, matcher=matcher))
 
 
 class Drafting(NamedTuple):
+    """The settings of speculative decoding. With no `tokens`, it is off."""
+
     tokens: int = 0  # the guesses that a pass checks
-    cost: float | None = None  # of such a pass, in plain ones. If set, passes that would not pay are plain.
-    is_tree: bool = False  # or else a chain
-    least_reach: float | None = None  # If set, a draft ends where no row's chain has a greater chance.
+    # The cost of a pass with guesses, counted in plain passes. If it is set, a draft is checked only when
+    # that is expected to pay.
+    cost: float | None = None
+    is_tree: bool = False  # whether a pass checks a tree of guesses, and not only a chain
+    # If set, a draft ends once no row's chain has a greater chance than this of being right.
+    least_reach: float | None = None
     unroll: bool = False  # so that an accelerator runs no loop inside the step
     in_prefill: bool = False  # whether the pass that ends the prompts checks guesses too
 

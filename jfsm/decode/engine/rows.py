@@ -1,4 +1,4 @@
-"""The rows of a result while they are being written. Each is written at its own length."""
+"""The rows of a result while the loop writes them. Each row has its own length."""
 
 import dataclasses
 from typing import Any, NamedTuple, cast
@@ -17,7 +17,7 @@ from jfsm.tokens import NO_ITEM
 
 
 class Record(NamedTuple):
-    """What is kept of a token: of one in each row, or with an axis of places, of all so far."""
+    """A token and its log-probabilities: one for each row, or with an axis of places, each row's history."""
 
     token: Int[Array, "batch *places"]
     logprob: Float[Array, "batch *places"]
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Every leaf has a leading axis of rows."""
+    """The rows that run together, with their random numbers. Every leaf has a leading axis of rows."""
 
     token: Int[Array, "batch"]  # the next that the model reads
     rows: Rows
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
 
 
 def blank_batch(request: Request, sizes: Sizes, keys: Any, count: int) -> Batch:
-    """Before any token is picked."""
+    """Makes a batch in which no row has picked a token yet."""
     uniforms = draw_uniforms(keys, count, sizes.capacity)
     return Batch(jnp.zeros(count, jnp.int32), first_rows(request, sizes, count), uniforms)
 
@@ -64,6 +64,7 @@ def text_of(request: Request, rows: Rows) -> Int[Array, "batch places"]:
 
 
 def first_rows(request: Request, sizes: Sizes, count: int) -> Rows:
+    """Makes the rows at the start of a loop: empty, or holding `request.written` if they are resumed."""
     rules, written = request.rules, request.written
     cursor, failed = rules.start(request.prompts, count // len(request.unread))
 
@@ -126,7 +127,7 @@ def as_generation(rules: Rules, rows: Rows) -> Generation:
 
 
 def with_scores(request: Request, sizes: Sizes, rows: Rows, scores: Float[Array, "rows"]) -> Generation:
-    """For beams and particles. A row whose score is -inf is an empty slot."""
+    """Makes the result of beams or particles. A row whose score is -inf becomes an empty, failed row."""
     filled, blank = scores > -jnp.inf, first_rows(request, sizes, len(scores))
     blank = blank._replace(finish=jnp.full_like(blank.finish, Finish.ERROR))
     results = as_generation(request.rules, where_rows(filled, rows, blank))

@@ -1,4 +1,8 @@
-"""From masked logits to a token, without sorting and with two random numbers a row."""
+"""Samples a token from masked logits, under a temperature, top-k, top-p and min-p.
+
+Nothing is sorted. Each row uses two uniform random numbers: one picks a block of the vocabulary by inverse
+CDF, and the other a token in that block.
+"""
 
 import functools
 from typing import NamedTuple
@@ -43,7 +47,7 @@ class Draw(NamedTuple):
 def sample_keys(
     keys: UInt32[Array, "batch 2"] | None, sample: Int[Array, "batch"]
 ) -> UInt32[Array, "batch 2"] | None:
-    """From the key of each row's prompt, and which of its samples the row is."""
+    """Derives each row's key from its prompt's key and the row's index among that prompt's samples."""
     if keys is None:
         return None
     return jax.random.key_data(
@@ -72,7 +76,7 @@ def pick(
     uniforms: Float[Array, "batch 2"],
     top: int,
 ) -> Draw:
-    """A token for each row, and its `top` likeliest. Forbidden tokens come with a logit of -inf."""
+    """Picks a token for each row, and reports its `top` likeliest. Forbidden tokens must have -inf."""
     if sampler.temperature is None:
         return Draw(found.token, -found.total, *likeliest_few(logits - found.peak[:, None], found.total, top))
     rows, sampling = jnp.arange(len(logits)), for_rows(sampler.temperature, len(logits)) > 0
@@ -153,7 +157,7 @@ def likeliest_few(
 def largest(
     values: Float[Array, "batch n"], count: int
 ) -> tuple[Float[Array, "batch top"], Int[Array, "batch top"]]:
-    """`lax.top_k`, ties included, which here sees only the blocks with the highest peaks."""
+    """Equals `lax.top_k`, also in ties, but searches only the blocks that have the highest maxima."""
     if 4 * count * BLOCK > values.shape[1]:
         best, index = lax.top_k(values, count)
         return best, index
@@ -166,7 +170,10 @@ def largest(
 def inverse_cdf(
     weights: Float[Array, "batch n"], uniform: Float[Array, "batch"]
 ) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    """Where the running sum passes `uniform` of the total, which is never at a weight of 0, and the total."""
+    """Returns the index at which the running sum passes `uniform` times the total, and the total.
+
+    An index whose weight is 0 is never returned.
+    """
     ends = lax.platform_dependent(weights, cuda=_masked_sums, default=functools.partial(jnp.cumsum, axis=1))
     index = jnp.arange(weights.shape[1], dtype=jnp.int32)[None]
     # A parallel cumsum is not monotonic in float32, so a weight of 0 can get a sliver, and the target can

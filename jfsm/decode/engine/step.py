@@ -1,6 +1,7 @@
-"""One step: process, mask, pick, advance.
+"""One step of decoding: process the logits, mask them, pick a token, and advance each row.
 
-Sampling, scoring and beams differ only in how they pick, so the rest of the step is here.
+Sampling, scoring and beam search differ only in how they pick. `Rules` does the other three parts for all of
+them.
 """
 
 import dataclasses
@@ -24,7 +25,10 @@ from jfsm.tokens import UNREACHABLE, Vocabulary, is_among
 
 
 class Cursor(NamedTuple):
-    """Where each row stands. Every leaf has a leading axis of rows, and none is shared between them."""
+    """Each row's position: the number of tokens written, and the states of its matcher and processors.
+
+    Every leaf has a leading axis of rows. Nothing is shared between rows, so they can be reordered freely.
+    """
 
     length: Int[Array, "batch"]
     matcher: PyTree
@@ -43,12 +47,17 @@ class Candidates(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """What shapes a row's choices. Values are traced, so that other ones run the same program."""
+    """Everything that decides which tokens a row may write and when it ends, apart from the sampler.
+
+    The values are traced, so that other values run the same program.
+    """
 
     matcher: Matcher
     processors: Chain | PastPrompt
     max_tokens: Int[Array | np.ndarray, "prompts"]
-    room: Int[Array, ""] | np.int32  # A row that fills it is cut too, and an eager call then goes on with it.
+    # The most tokens that this loop writes in a row. If that is below `max_tokens`, an eager call resumes the
+    # row in a larger loop.
+    room: Int[Array, ""] | np.int32
     close_in_budget: bool = dataclasses.field(metadata={"static": True})
     vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
     writable: Bool[Array | np.ndarray, "vocab"] | None = None  # None unless the model suppresses some tokens
@@ -78,7 +87,7 @@ class Rules:
         return lax.platform_dependent(allowed, cuda=lax.optimization_barrier, default=lambda same: same)
 
     def candidates(self, cursor: Cursor, logits: Float[Array, "batch given"]) -> Candidates:
-        """Processes, then masks."""
+        """Applies the processors to the logits, and then the mask."""
         raw = read_logits(logits, len(cursor.length), self.vocabulary)
         allowed, known = self.allowed(cursor), raw[:, : len(self.vocabulary)]
         step = Step(cursor.length, jnp.ones(known.shape, bool) if allowed is None else allowed, self.is_eos())
@@ -109,7 +118,7 @@ class Rules:
         return finish
 
     def is_forced(self, cursor: Cursor, candidates: Candidates) -> Bool[Array, "batch"]:
-        """Whether the budget has masked the token that would be likeliest without it."""
+        """Whether `close_in_budget` has masked the token that would otherwise be the likeliest."""
         if not self.close_in_budget:
             return jnp.zeros_like(cursor.length, bool)
         preferred, _ = likeliest(mask_logits(candidates.processed, self._allowed(cursor, None)))

@@ -1,4 +1,8 @@
-"""The end of a large batch: its last few rows go on in a small one, and guess in the width that is left."""
+"""Finishes the last few rows of a large batch in a small batch, with speculative decoding.
+
+A large batch has no spare compute for guesses. Once most of its rows have finished, the others move to a
+smaller batch, and the freed width of each pass checks drafts.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -22,18 +26,20 @@ from jfsm.decode.results.generation import Generation
 
 class Stragglers(NamedTuple):
     carry: Carry
-    chosen: Int[Array, "few"]  # their places among all the rows
+    chosen: Int[Array, "few"]  # their indices among all the rows
     prefixes: tuple[
         Past | None, ...
-    ]  # a copy for each of them, or None for one of few rows, which stays in place
-    rows: Rows  # all, as they were when these left
-    kept: PyTree  # with `keep_cache`, that of all the rows
+        # For each shared prefix, a copy for each straggler. None if the prefix has so few rows that it stays
+        # shared.
+    ]
+    rows: Rows  # all the rows, as they were when the stragglers left
+    kept: PyTree  # with `keep_cache`, the cache of all the rows
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Tail:
-    """A `Loop`, which begins from the state of `Sampling`."""
+    """The `Loop` that takes the last `few` rows over from `Sampling`."""
 
     few: int
     drafting: Drafting
@@ -91,7 +97,10 @@ def _request_of(request: Request, sizes: Sizes, rows: Int[Array, "few"]) -> Requ
 
 
 def _learn_from_rows(request: Request, learnt: Learnt, rows: Rows) -> Learnt:
-    """The wide passes did not guess, so the guessers now read what all the rows wrote, without its states."""
+    """Teaches the guessers what all the rows have written, since the large batch ran without guessers.
+
+    The constraint's state at each earlier token was not kept, so the guessers get only the tokens.
+    """
     tokens = rows.history.token
     length = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32)[None], tokens.shape)
     before = jnp.pad(tokens, ((0, 0), (RECENT, 0)))

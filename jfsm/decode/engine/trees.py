@@ -1,9 +1,11 @@
-"""Lays a draft out as the tokens of one pass, and reads off what the model picked after each.
+"""Lays a draft out as the tokens of one pass, and collects what the model picked after each of them.
 
-A pass reads a row's last token, then a chain of guesses, and then leaves: other guesses at some depths of the
-chain. Only the chain is ever written. If a leaf is right, the guessers learn the pick after it, and that is
-the next pass's first guess. So a tree gains as many tokens as one whose leaves are kept, and moves no cache
-entry.
+A pass reads a row's last token, then the chain of guesses, and then *leaves*, which are alternatives to some
+of the chain's guesses. For example, the chain may be " New", " York", with the leaf " Delhi" beside " York".
+
+Only the chain's entries of the cache are ever kept, so none has to move. If the leaf is right, the row writes
+it as its last pick. The guessers learn what the model picked after the leaf, and that is the next pass's
+first guess. So this gains as many tokens as a tree whose leaves are kept.
 """
 
 import operator
@@ -22,12 +24,12 @@ from jfsm.decode.engine.step import Cursor, Rules
 
 
 class GuessTree(NamedTuple):
-    """The first node is the row's last token."""
+    """The tokens that one pass reads. The first node is the row's last token, and the others are guesses."""
 
     tokens: Int[Array, "batch nodes"]
-    depths: Int[Array, "batch nodes"]  # A node follows this many of the first nodes.
+    depths: Int[Array, "batch nodes"]  # A node attends to this many of the first nodes, and to itself.
     is_used: Bool[Array, "batch nodes"]
-    cursor: Cursor  # after each
+    cursor: Cursor  # after each node
 
     @property
     def is_in_chain(self) -> Bool[Array, "batch nodes"]:
@@ -40,7 +42,7 @@ def chain_of(batch: Batch, draft: Draft) -> GuessTree:
 
 
 def tree_of(rules: Rules, batch: Batch, drafter: Drafter) -> GuessTree:
-    """With as many guesses as the chain has, but those that are likeliest to be reached."""
+    """Builds a tree with as many guesses as the chain, from the proposals that are likeliest to be right."""
     draft, scored = drafter.draft, drafter.draft.scored
     (rows, count, width), ranks = scored.sort_keys.shape, scored.ranks
     before = jnp.column_stack([batch.running.astype(jnp.float32), draft.reach[:, :-1]])[..., None]
@@ -65,7 +67,7 @@ def tree_of(rules: Rules, batch: Batch, drafter: Drafter) -> GuessTree:
 
 
 def flat(cursor: Cursor) -> Cursor:
-    """The nodes of one row lie together, as the rows of one prompt do."""
+    """Merges the axes of rows and nodes. A row's nodes are then adjacent, as a prompt's rows are."""
     return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:]), cursor)
 
 

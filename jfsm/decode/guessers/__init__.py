@@ -1,4 +1,4 @@
-"""The sources of guesses. Each file is one `Guesser`."""
+"""The sources of draft tokens for speculative decoding. Each module has one `Guesser`."""
 
 from jfsm.decode.engine.guesser import Guesser
 from jfsm.decode.guessers.draft_model import DraftModel
@@ -10,7 +10,7 @@ from jfsm.tokens import Vocabulary
 
 
 def guessers_for(vocabulary: Vocabulary) -> tuple[Guesser, ...]:
-    """Those that need no model of their own."""
+    """Returns the guessers that every drafting call uses, which are those that need no draft model."""
     return FixedText(), prompt_lookup(vocabulary), NgramCache(), FrequentTokens()
 
 

@@ -1,7 +1,7 @@
-"""Guesses what a smaller model picks, with the row's own processors, mask, sampler and random numbers.
+"""Guesses with a smaller model, under the row's own processors, mask, sampler and random numbers.
 
-Its cache holds only tokens that the row has written. The guesses so far are read again at each depth and
-never committed, which costs a pass little, and needs no way to take tokens back.
+The small model's cache holds only tokens that the row has really written. At each depth it reads the draft's
+guesses again, and never commits them. That adds little to a pass, and the cache needs no way to roll back.
 """
 
 import dataclasses
@@ -19,13 +19,13 @@ from jfsm.decode.engine.rows import Rows
 from jfsm.decode.engine.sampling import sample
 from jfsm.decode.model import AdaptedModel
 
-_GRADES = 8  # of its own probability
+_GRADES = 8  # a guess's kind is the draft model's probability for it, cut into this many grades
 
 
 class _DraftCache(NamedTuple):
     cache: PyTree
     unread: Int[Array, "batch width"]  # what each row has just written, and during a draft, its guesses
-    counts: Int[Array, "batch"]  # of those that were written
+    counts: Int[Array, "batch"]  # how many of those the row has really written
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +33,7 @@ class _DraftCache(NamedTuple):
 class DraftModel(Guesser):
     model: AdaptedModel
     max_len: int = dataclasses.field(metadata={"static": True})  # of its cache
-    chunk: int = dataclasses.field(metadata={"static": True})  # in which it reads prompts
+    chunk: int = dataclasses.field(metadata={"static": True})  # prompt tokens that it reads in a pass
     width: int = dataclasses.field(metadata={"static": True})  # the most tokens that a row writes in a pass
 
     kinds = _GRADES
@@ -46,7 +46,10 @@ class DraftModel(Guesser):
     def enter(
         self, own: _DraftCache, request: Request, rows: Rows, enters: Bool[Array, "batch"] | None
     ) -> _DraftCache:
-        """Each row has picked one token. If all enter at once, a prompt is read once for its samples."""
+        """Reads the prompts of the rows that enter, each of which has picked one token.
+
+        If all the rows enter at once, a prompt is read only once for all its samples.
+        """
         tokens = jnp.asarray(request.prompts.tokens)
         lengths = jnp.sum(request.prompts.mask, axis=1, dtype=jnp.int32)
         if request.written is not None:

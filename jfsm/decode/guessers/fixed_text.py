@@ -1,4 +1,7 @@
-"""Guesses the longest token that the mask allows, since that is how a tokenizer splits fixed text."""
+"""Guesses the text that the constraint fixes, such as the keys of a JSON object.
+
+It proposes the longest token that the mask allows, since that is usually how a tokenizer splits such text.
+"""
 
 import dataclasses
 
@@ -21,7 +24,8 @@ class FixedText(Guesser):
         self, memory: None, own: None, request: Request, question: Question
     ) -> tuple[Proposals, None]:
         choices, token = question.node.choices[:, None], question.node.longest[:, None]
-        # In fixed text every choice is a beginning of the longest, so they are no more than its bytes.
+        # In fixed text every allowed token is a prefix of the longest, so there are at most as many as that
+        # has bytes. A share near 1 is therefore a sign of fixed text.
         size = jnp.asarray(token_sizes(request.rules.vocabulary))[token]
         share = jnp.clip(size / jnp.maximum(choices, 1), 0, 1).astype(jnp.float32)
         kind = jnp.where(choices == 1, _GRADES - 1, (share * (_GRADES - 2)).astype(jnp.int32))

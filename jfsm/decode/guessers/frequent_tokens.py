@@ -1,4 +1,7 @@
-"""Guesses the tokens that the model has picked most often in this call. They fill a tree's spare leaves."""
+"""Guesses the tokens that the model has picked most often in this call.
+
+These guesses are weak, but they fill the leaves of a tree that no better guess takes.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -12,7 +15,8 @@ from jfsm.decode.engine.guesser import NO_GUESS, Guesser, Outcome, Proposals, Qu
 from jfsm.decode.engine.request import Request
 
 _COMMONEST = 5
-_BUCKETS = 1 << 12  # Common tokens have low ids, so few of them share one.
+# Tokens are counted by their id modulo this. Frequent ones have low ids, so they seldom collide.
+_BUCKETS = 1 << 12
 
 
 class _Counts(NamedTuple):

@@ -1,7 +1,8 @@
-"""Guesses what the model picked before in a like place, in any row of the call.
+"""Guesses the token that the model picked earlier in a similar context, in any row of the call.
 
-Its memory is a hash table from a place's keys to a token. It learns from every pick of a pass, also from
-those after a wrong guess, which no row writes. A collision costs only a wrong guess.
+The memory is a hash table from contexts to tokens. A position has several keys, such as its last two tokens,
+or its constraint's state and its last token. The table learns from every pick of a pass, including those
+after a wrong guess, which no row writes. A hash collision costs only a wrong guess.
 """
 
 import dataclasses
@@ -24,8 +25,10 @@ _CHECK_BITS, _MOST_VOTES = 30 - TOKEN_BITS, 3
 
 class _PlaceKey(NamedTuple):
     parts: tuple[Array, ...]
-    size: float  # how much it knows of a place, in tokens
-    keeps: Literal["all", "unwritten", "leaving"] = "all"  # A string's end is a pick that leaves its state.
+    size: float  # how specific the key is, counted in tokens of context. It sets the prior.
+    # Which picks the key stores: all, those that no row wrote, or those that leave the constraint's state, as
+    # the quote at the end of a string does.
+    keeps: Literal["all", "unwritten", "leaving"] = "all"
     is_known: Array | bool = True
 
 
@@ -35,12 +38,12 @@ def _keys(node: Node) -> list[_PlaceKey]:
     return [
         _PlaceKey(
             (row, node.length, second, last), 64, "unwritten"
-        ),  # after a leaf that has just proved right
+        ),  # the pick after a leaf of the last tree, for when that leaf was right
         _PlaceKey((node.state, *recent), 5),
         _PlaceKey((node.state, last), 2),
         _PlaceKey((node.state,), 1),
         _PlaceKey((node.state,), 2, "leaving"),
-        # Like masks recur in other states, and in other schemas.
+        # Similar masks recur in other states, and in other schemas.
         _PlaceKey(mask, 2, "all", node.choices > 0),
         _PlaceKey(mask, 1, "leaving", node.choices > 0),
         _PlaceKey((third, second, last), 3),
@@ -67,7 +70,12 @@ class NgramCache(Guesser):
         return Proposals(token, kinds, evidence / (evidence + 10)), None
 
     def learn(self, memory: UInt32[Array, "slots"], outcome: Outcome) -> UInt32[Array, "slots"]:
-        """A written pick votes for its token or against another. Any other fills only a key without votes."""
+        """Stores the picks of a pass.
+
+        A written pick adds a vote if the entry has the same token. Otherwise it takes a vote away, and
+        replaces the token once no vote is left. A pick that no row wrote is stored only in an entry without
+        votes.
+        """
         keys, pick, is_written = _keys(outcome.nodes), outcome.picks[..., None], outcome.is_written[..., None]
         slot, check = _hashed(keys)
         token, votes = _looked_up(memory, slot, check)
@@ -89,7 +97,7 @@ class NgramCache(Guesser):
 
 
 def _hashed(keys: list[_PlaceKey]) -> tuple[Int[Array, "*nodes keys"], UInt32[Array, "*nodes keys"]]:
-    """Each key's slot, and its check, which is never 0, as in an empty slot."""
+    """Returns each key's slot, and more bits of its hash as a check. Only an empty slot has the check 0."""
 
     def mixed(so_far: Any, value: Array) -> Array:
         product = (so_far + value.astype(jnp.uint32)) * np.uint32(0x9E3779B1)

@@ -1,8 +1,11 @@
-"""Guesses that a row copies from its prompt or its output: what followed its last bytes there comes again.
+"""Prompt lookup: guesses that a row is copying from its prompt or from its own output.
 
-It compares bytes, not tokens. A prompt has ` Lisbon` as one token, but after a quote the model writes `L`,
-`is` and `bon`. Where a value begins, no bytes match yet, so it also guesses the prompt's next names and
-numbers after the last that the row copied.
+It finds the row's last bytes earlier in the text, and proposes what followed them there. It compares bytes
+and not tokens, because a copy is often tokenised differently: a prompt has ` Lisbon` as one token, but after
+a quote the model writes `L`, `is` and `bon`.
+
+At the start of a value no bytes match yet. So it also proposes the *names* in the prompt, which are words
+that begin with a capital or a digit, from the last place that the row copied onwards.
 """
 
 import dataclasses
@@ -22,28 +25,38 @@ from jfsm.decode.engine.rows import Rows, text_of
 from jfsm.tokens import Vocabulary, spellings, suffixes
 
 _MATCH = 16  # It compares this many bytes, and keeps no more of a token.
-_BYTES_PER_TOKEN = 5  # of room. A row whose tokens are longer forgets the start of its prompt.
+# The buffer has this many bytes for each token. If a row's tokens are longer, its oldest bytes are
+# overwritten.
+_BYTES_PER_TOKEN = 5
 _WORD = 4  # A match of this many bytes counts even if it lacks the start of its word.
 _BUCKETS = 3
-_DEPTHS = 16  # of a draft, at which it keeps its place in the prompt
-_GRADES = (1, 2, 4, 8, 15)  # of a match's bytes
-_RANK_WEIGHTS = np.array([1, 1 / 2, 1 / 4], np.float32)  # the one longest match, a tie, and a shorter one
-_COPIES = len(_RANK_WEIGHTS) * 4 * (len(_GRADES) + 1)  # kinds
+_DEPTHS = 16  # the depths of a draft for which `_Text.copied` has a column
+_GRADES = (1, 2, 4, 8, 15)  # the sizes in bytes that divide matches into kinds
+# These scale the prior of the single longest match, of one that ties for longest, and of a shorter one.
+_RANK_WEIGHTS = np.array([1, 1 / 2, 1 / 4], np.float32)
+_COPIES = len(_RANK_WEIGHTS) * 4 * (len(_GRADES) + 1)  # the number of kinds of copies
 _SPACE, _IS_NAME, _TOKEN_SHIFT = ord(" "), 256, 9
 
 
 class _Text(NamedTuple):
-    ring: Int[Array, "batch room"]  # entries, or -1
-    size: Int[Array, "batch"]  # how many were ever added
+    """Each row's prompt and output, as a ring buffer with an entry for each byte."""
+
+    ring: Int[Array, "batch room"]  # entries as in `PromptLookup`, or -1 where there is none yet
+    size: Int[Array, "batch"]  # how many entries were ever added
     prompt_size: Int[Array, "batch"]
     last: Int[Array, "batch match"]  # the bytes before the next guess
-    copied: Int[Array, "batch depths"]  # the furthest place in the prompt that it has copied, at each
+    # At each depth of the draft, the furthest place in the prompt that the row has copied.
+    copied: Int[Array, "batch depths"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PromptLookup(Guesser):
-    """An entry is a byte of a token, whether it may begin a name, and a copy's first token from there."""
+    """Holds an entry for each byte of each token, in the order of `Spellings`.
+
+    From its low bits up, an entry has the byte, in a form that ignores case and quotes; a bit that says
+    whether it may begin a name; and the token with which a copy from that byte begins.
+    """
 
     entries: Int[Array, "places"]
     start: Int[Array, "vocab"]
@@ -88,8 +101,8 @@ class PromptLookup(Guesser):
         match = jnp.where(has_start | (match >= _WORD), match, jnp.minimum(match, 1))
         is_name = (ring & _IS_NAME > 0) & (before[:, _MATCH - 1 : -1] == _SPACE) & (match == 1)
         is_name &= (oldest + recency >= own.copied[:, -1:]) & (oldest + recency < own.prompt_size[:, None])
-        # A merit holds its place, since a reduction that tracks one is slow. The best place in each bucket of
-        # tokens gives several different proposals from one reduction.
+        # A sort key includes its position, since a reduction that tracks an index is slow. Tokens are split
+        # into buckets, and the best position in each gives several different proposals from one reduction.
         sort_key = jnp.where(is_name, room - recency, match * room + recency)
         bucket = jnp.where(is_open & (match > 0), tokens % _BUCKETS + jnp.where(is_name, _BUCKETS, 0), -1)
         is_in = bucket[:, None] == jnp.arange(2 * _BUCKETS, dtype=jnp.int32)[None, :, None]
@@ -127,6 +140,7 @@ class PromptLookup(Guesser):
         return jnp.where(question.depth == 0, written, at(joined, self.size[guess] + offsets))
 
     def _with(self, own: _Text, tokens: Int[Array, "batch n"], is_real: Bool[Array, "batch n"]) -> _Text:
+        """Appends the bytes of the real tokens to each row's buffer."""
         sizes, room = jnp.where(is_real, self.size[tokens], 0), own.ring.shape[1]
         ends = own.size[:, None] + sizes.cumsum(axis=1)
         offsets = np.arange(_MATCH, dtype=np.int32)[None, None]
@@ -143,7 +157,11 @@ def _copies(
     matches: Int[Array, "batch buckets"],
     last: Int[Array, "batch 1"],
 ) -> Proposals:
-    """A copy seldom stops inside a word, so there a short match says as much as a long one between words."""
+    """Makes the proposals that continue a match.
+
+    A copy seldom stops inside a word. So a short match inside a word gets as high a prior as a long one
+    between words.
+    """
     is_in_word = _is_letter(last) & _is_letter(entries & 255)
     boundary = jnp.where(is_in_word, 0, jnp.where(entries & 255 == _SPACE, 2 + (following & _IS_NAME > 0), 1))
     is_longest = matches == _most(matches)
@@ -163,7 +181,7 @@ def _names(entries: Int[Array, "batch buckets"], is_next: Bool[Array, "batch buc
 
 
 def _most(values: Int[Array, "batch buckets"]) -> Int[Array, "batch 1"]:
-    """Without a reduction, which would be a kernel of its own."""
+    """Takes the maximum over the buckets elementwise, since a reduction would be a kernel of its own."""
     return functools.reduce(jnp.maximum, jnp.split(values, _BUCKETS, axis=1))
 
 
@@ -172,7 +190,7 @@ def _tokens(entries: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
 
 
 def _is_letter(byte: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
-    """Or a digit. Scripts beyond ASCII may have no spaces, so they are not read as words."""
+    """Whether a byte is an ASCII letter or digit. Other scripts may lack spaces, so they form no words."""
     return ((byte >= ord("a")) & (byte <= ord("z"))) | ((byte >= ord("0")) & (byte <= ord("9")))
 
 

@@ -59,7 +59,7 @@ class PushingTable:
     def _past_actions(
         self, targets: Int[np.ndarray, "moves"], change: Int[np.ndarray, "moves"]
     ) -> Int[np.ndarray, "moves"]:
-        """Turns targets in the machine into states of this table. Most moves push nothing, and need no work."""
+        """Turns targets in the machine into states of this table. Most moves push nothing."""
         at = (self._is_passed.take(targets) | (change != 0) & (targets != DEAD)).nonzero()[0]
         targets, known, size = targets.astype(self.dtype), self._known, len(self._is_passed)
         if len(at):
