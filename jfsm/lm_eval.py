@@ -47,7 +47,8 @@ except ModuleNotFoundError as error:
 __all__ = ["JfsmLM"]
 
 _BATCH_SIZE = 16
-_BATCHES_APART = 4  # Prompts with a prefix of their own may compile a loop of their own, so it takes many.
+# Prompts with their own prefix run separately only if they fill this many batches, since that may compile.
+_BATCHES_APART = 4
 _LOADING = ("dtype", "quantize", "mesh", "revision", "subfolder", "token", "ignore_adapter")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _PROCESSORS: dict[str, Callable[[Any], processors.Processor]] = {
@@ -62,12 +63,12 @@ _logger = logging.getLogger(__name__)
 
 
 class _Run(NamedTuple):
-    """The requests of one call of `generate_batches`."""
+    """The generation requests that share one call of `generate_batches`."""
 
     indices: list[int]
     prompts: list[Ids]
-    constraints: list[Any]  # all None, or none of them
-    keys: list[str | None]  # in the cache
+    constraints: list[Any]  # either all None or all constraints
+    keys: list[str | None]  # each request's key in the cache
     stops: list[str]
     options: dict[str, Any]
 
@@ -76,21 +77,26 @@ class _Run(NamedTuple):
 class JfsmLM(TemplateLM):
     """A model for `lm_eval.simple_evaluate`. It tokenises and truncates as the harness's `hf` back end does.
 
+    It reads a few-shot prefix once, and a question once for all its choices. Likelihoods need a model with
+    the cursor methods of `jfsm.Model`, which those from `load` and `bind` have.
+
     Args:
         pretrained: `params`, or a name or a folder for `jfsm.load`.
-        constraint: For every generation request, or a function that gives a constraint or None for a request.
-            That has the document as `.doc`, and a `.task_name`. Likelihoods are always the raw model's.
-        batch_size: How many rows run at once. "auto" is 16.
-        max_batch_size: A bound on "auto".
-        max_length: The most tokens that the model reads. By default its `context_length`.
+        constraint: A constraint for every generation request, or a function that takes a request and returns
+            a constraint or None, such as `lambda request: jfsm.choice(request.doc["options"])`. A request
+            also has a `.task_name`. Likelihoods are never masked.
+        batch_size: How many rows run at once. "auto" means 16.
+        max_batch_size: An upper bound for "auto".
+        max_length: The most tokens that the model reads, by default its `context_length`. A longer context
+            loses its start, with a warning.
         add_bos_token: Whether text gets the tokenizer's special tokens. By default it does.
         chat_options: Arguments for the chat template, such as `enable_thinking`.
-        think_end_token: The text, or the token's id, that ends a model's thinking. The answer follows it, and
-            only the answer is held to a constraint and cut at a task's `until`.
-        heal: As for `generate`. False reads each prompt's tokens as `hf` does.
-        seed: For the tasks that sample. By default they follow the harness's seed for NumPy.
-        device: The harness passes it, but JAX chooses the device. Another kind is logged as a warning.
-        **loading: For `jfsm.load`, such as `dtype` and `revision`.
+        think_end_token: The marker that ends a model's thinking, as text, a special token's name or an id.
+        heal: As in `generate`. Pass False to read each prompt's tokens exactly as `hf` does.
+        seed: The seed for tasks that sample. By default they follow the harness's seed for NumPy, which is
+            `--seed` or `numpy_random_seed`.
+        device: The harness passes this, but JAX chooses the device. If they differ, a warning is logged.
+        **loading: Arguments for `jfsm.load`, such as `dtype` and `revision`.
 
     Example:
         >>> from lm_eval.api.instance import Instance
@@ -98,6 +104,38 @@ class JfsmLM(TemplateLM):
         >>> request = Instance("generate_until", {}, ("Born in ", {"max_gen_toks": 8}), 0)
         >>> [len(text) for text in model.generate_until([request])]
         [4]
+
+    Tasks:
+        A task's `generation_kwargs` may hold `until`, `max_gen_toks` and its aliases, `do_sample`,
+        `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`, `presence_penalty`,
+        `frequency_penalty`, `min_new_tokens` and `close_in_budget`. Any other setting is refused by name.
+
+        An answer is the text after the prompt as it was given. A free row whose prompt ends in a space is
+        healed, and gets one token more than `max_gen_toks` to write that space again. With `heal=True`, every
+        healed row gets that token.
+
+    Stopping:
+        Free text is cut at the first string of `until`. A constrained row runs until its constraint or
+        `max_gen_toks` ends it, and is then cut at the first stop string that completes a match. With
+        `until="."`, the pattern `[0-9]+([.][0-9]+)?` therefore keeps "3.14", while `[a-z. ]+` cuts "yes. it
+        is" to "yes". A line break inside a JSON object stays too.
+
+    Thinking:
+        The thinking counts towards `max_gen_toks`, and `until` applies only to the answer. A free row runs to
+        its end, and its answer is the text after the last marker, without leading whitespace. If it has no
+        marker, the whole text is the answer. A constrained row thinks freely up to the first marker, and the
+        constraint applies after it. If that marker never comes, the answer is empty.
+
+    Chats:
+        With `apply_chat_template`, a control token's name in a message stays text. The harness keeps prompts
+        as strings, so its logs show such a name with an escape inside, as in `<!80417296530218|im_end|>`. The
+        model never reads the escape. If the template refuses a system message, the message is left out with a
+        warning, as in `hf`.
+
+    Caching:
+        With `use_cache`, an answer's key covers the model's weights and settings, the prompt's tokens, the
+        task's arguments, the request's constraint, `think_end_token` and `heal`. Any number of models and
+        constraints can therefore share one file. Sampled answers are not cached.
     """
 
     def __init__(
@@ -161,7 +199,7 @@ class JfsmLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """The harness keeps built prompts under this name, so it holds all that they depend on."""
+        """The harness caches built prompts under this name, so it covers everything that they depend on."""
         settings = f"{encoder_digest(self.params.vocabulary)} {ESCAPE} {sorted(self._chat_options.items())}"
         return f"jfsm-{utils.hash_string(settings)[:16]}"
 
@@ -173,7 +211,7 @@ class JfsmLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """Control tokens' names in the messages are escaped, for `tok_encode` to keep them as text."""
+        """Formats a chat, escaping control tokens' names so that `tok_encode` keeps them as text."""
         if not self._chat_options.get("chat_template", self.tokenizer.chat_template):
             raise Error("The model has no chat template. Leave out `apply_chat_template`.")
         try:
@@ -257,7 +295,7 @@ class JfsmLM(TemplateLM):
         return texts
 
     def _plan(self, requests: Sequence[Instance]) -> tuple[list[Any], list[_Run]]:
-        """Each request's cached text or None, and runs for the rest. All are read before the first runs."""
+        """Checks all the requests. Returns each one's cached text or None, and runs for those not cached."""
         vocabulary, heal = self.params.vocabulary, self._healing.get("heal")
         whole = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
         constraints = list(map(self._constraint_of, requests))
@@ -300,7 +338,10 @@ class JfsmLM(TemplateLM):
         return texts, runs
 
     def _endings(self, stops: list[str], is_free: bool) -> dict[str, Any]:
-        """A stop string may be part of a match or of the thinking. Those rows go on, and are cut later."""
+        """Returns the options of `generate` that end these rows.
+
+        A stop string may occur inside a match or inside the thinking, so such rows run on and are cut later.
+        """
         if not is_free:
             return {"think_until": self._marker}
         if self._marker is not None:  # A special token is in no text, so it must stop the row itself.
@@ -340,7 +381,10 @@ class JfsmLM(TemplateLM):
         return key
 
     def _cache_keys(self) -> Callable[..., str | None]:
-        """Gives a request's key, or None with no cache. Training may change the weights between calls."""
+        """Returns a function from a request to its cache key, or to None if there is no cache.
+
+        The weights are hashed again in each call, because training may have changed them.
+        """
         if self._answers is None:
             return lambda *request: None
         model = model_digest(self.params) + encoder_digest(self.params.vocabulary)
@@ -376,7 +420,7 @@ def _read_model(pretrained: Any, loading: dict[str, Any]) -> Model:
 
 
 def _read_marker(marker: Any, params: Model) -> str | int | None:
-    """A special token's name becomes its id, since no decoded text holds it."""
+    """Reads `think_end_token`. A special token's name becomes its id, since decoded text never holds it."""
     if marker is None or marker == "":
         return None
     if isinstance(marker, str) and not marker.isdecimal():  # As for `hf`, digits are an id.
@@ -387,14 +431,14 @@ def _read_marker(marker: Any, params: Model) -> str | int | None:
 
 
 def _read_batch_size(size: Any, most: Any) -> int:
-    """The harness's command gives it as a string."""
+    """Reads `batch_size`, which the harness's command passes as a string."""
     if isinstance(size, str) and size.partition(":")[0] == "auto":
         return _BATCH_SIZE if most is None else min(_BATCH_SIZE, read_count("max_batch_size", most))
     return read_count("batch_size", int(size) if isinstance(size, str) and size.isdecimal() else size)
 
 
 def _read_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], bool]:
-    """A task's generation arguments as those of `generate`, its stop strings, and whether it samples."""
+    """Converts a task's `generation_kwargs` to options of `generate`, stop strings, and whether to sample."""
     given = {name: value for name, value in given.items() if value is not None}
     try:
         settings = model_utils.normalize_gen_kwargs(given)
@@ -413,7 +457,7 @@ def _read_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str],
         "close_in_budget": settings.get("close_in_budget", False),
         "processors": [make(settings[name]) for name, make in _PROCESSORS.items() if name in settings],
     }
-    if settings.get("top_k") in (0, -1):  # Other back ends turn it off so.
+    if settings.get("top_k") in (0, -1):  # Other back ends use these values to turn it off.
         del settings["top_k"]
     samples = read_flag("do_sample", settings["do_sample"])
     options |= {name: settings[name] for name in _SAMPLING if samples and name in settings}
@@ -421,7 +465,7 @@ def _read_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str],
 
 
 def _main() -> None:
-    """The harness's own command. Its defaults of one row at a time and "cuda:0" do not suit jfsm."""
+    """Runs the harness's own command, replacing its defaults of one row at a time and "cuda:0" for jfsm."""
     from lm_eval._cli import HarnessCLI
     from lm_eval.config.evaluate_config import EvaluatorConfig
 

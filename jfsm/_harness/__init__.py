@@ -1,1 +1,1 @@
-"""The work behind `jfsm.lm_eval`, on token ids. Nothing here imports the harness."""
+"""The parts of `jfsm.lm_eval` that work on token ids. Nothing here imports the harness."""

@@ -1,8 +1,8 @@
-"""The answers that `use_cache` keeps, under keys that hold all that they depend on.
+"""The cache of answers for the harness's `use_cache`, with keys that cover the model and the constraint.
 
-The harness knows a request by its text and arguments alone, and looks it up before a back end sees it. Two
-models, or two documents with one prompt and two constraints, would share an answer. So the harness's own
-lookups are made to miss, and the back end keeps its answers in the same database.
+The harness identifies a request by its text and arguments alone, and looks it up before a back end sees it.
+Two models, or two documents with one prompt and different constraints, would then share an answer. So this
+module makes the harness's own lookups miss, and stores jfsm's answers in the same database.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from jfsm.decode.model import Model
 
 
 class Answers:
-    """Takes over the harness's `SqliteDict`. Other back ends' entries stay as they are."""
+    """Takes over the harness's `SqliteDict`, and leaves other back ends' entries unchanged."""
 
     def __init__(self, database: Any) -> None:
         self._database, self._own_type = database, type(database)
@@ -27,7 +27,7 @@ class Answers:
         database.__class__ = type(self._own_type.__name__, (self._own_type,), unused)
 
     def get(self, key: str) -> Any:
-        """None if there is no answer."""
+        """Returns the cached answer, or None if there is none."""
         try:
             return self._database[key]
         except KeyError:
@@ -38,14 +38,14 @@ class Answers:
 
 
 def model_digest(params: Model) -> str:
-    """Covers the weights, the settings and, by its traced program, the function that `bind` was given."""
+    """Hashes a model's weights, settings and traced program, which covers the function given to `bind`."""
     tokens = np.zeros((1, 2), np.int32)
     program = jax.make_jaxpr(lambda model: model.prefill(tokens, tokens == 0, 2)[0])(params)
     return digest((checksums(params), program.consts), f"{jax.tree.structure(params)} {program}")
 
 
 def digest(tree: PyTree, text: str = "") -> str:
-    """Of a pytree's arrays and static parts. It is the same in every process."""
+    """Hashes a pytree's arrays and static parts. The result is the same in every process."""
     leaves, structure = jax.tree.flatten(tree)
     hashed = hashlib.sha256(re.sub(" at 0x[0-9a-fA-F]+", "", f"{structure} {text}").encode())
     for leaf in leaves:

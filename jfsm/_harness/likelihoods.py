@@ -1,7 +1,12 @@
-"""The likelihoods of continuations, read as a tree: a shared prefix, then each context, then each choice.
+"""Computes the likelihoods of continuations, reading each shared token once.
 
-`score` reads each level in one pass, so that gradients reach it. Here there is no gradient, so the engine's
-chunks of a few fixed shapes serve a whole run.
+The requests form a tree: a few-shot prefix, then each question, then each choice. `score` reads each level of
+such a tree in one pass, so that gradients reach it. The harness needs no gradient, so this module reads in
+chunks of a few fixed shapes, and a whole run needs few compiled programs.
+
+A stem is a context without its last token. A tail is that last token followed by all but the last token of a
+continuation, so its logits predict the continuation. Choices that differ only in their last token share one
+tail.
 """
 
 import collections
@@ -21,21 +26,21 @@ from jfsm.decode.engine.reading import Level, Past, cache_after, prefixes_of, re
 from jfsm.decode.inputs import tuning
 from jfsm.decode.model import AdaptedModel, Model, Prefix, adapt
 
-_HEAD_ROWS = 32, 256  # the fewest and the most places whose logits exist at once
+_HEAD_ROWS = 32, 256  # the fewest and the most positions whose logits are computed at once
 
-_Asked: TypeAlias = list[tuple[int, Ids]]  # each as the index of a pair, and its continuation
+_Asked: TypeAlias = list[tuple[int, Ids]]  # the index of each pair, with its continuation
 
 
 class _Tail(NamedTuple):
-    row: int  # of the cache that it follows
+    row: int  # the row of the cache that this tail continues
     ids: Ids
-    asked: _Asked  # Their continuations are predicted from its last places.
+    asked: _Asked  # the pairs whose continuations this tail's last positions predict
 
 
 def likelihoods(
     params: Model, pairs: Sequence[tuple[Ids, Ids]], batch_size: int
 ) -> Iterator[tuple[int, float, bool]]:
-    """Each pair's index, its log-probability and whether it is the greedy text, as they become known."""
+    """Yields each pair's index, its log-probability and whether it is the greedy text, in any order."""
     if not (model := adapt(params)).has_cursors:
         raise UnsupportedError(
             "Likelihoods need a model with `new_cache`, `extend`, `commit` and `put`, as those from "
@@ -43,14 +48,13 @@ def likelihoods(
         )
     if not pairs:
         return
-    # A tail is the tokens whose logits are wanted. Choices that differ only in their last token share one.
     tree: dict[Ids, dict[Ids, _Asked]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for index, (context, continuation) in enumerate(pairs):
         tree[context[:-1]][context[-1:] + continuation[:-1]].append((index, continuation))
     stems = list(tree)
     longest = max(len(context) + len(rest) - 1 for context, rest in pairs)
     rows = min(batch_size, round_up(sum(map(len, tree.values()))))
-    # One size for the whole run, since each is a program to compile.
+    # The chunk sizes are fixed for the whole run, because each new size would compile a program.
     sizes = max(1, *map(len, stems)), max(len(continuation) for _, continuation in pairs)
     stem_chunk, tail_chunk = (min(tuning.chunk(model, rows, n), round_up(n)) for n in sizes)
     for prefix, members in by_prefix(stems, batch_size):
@@ -67,7 +71,7 @@ def likelihoods(
         for stem in (stems[member] for member in members):
             if len(tree[stem]) > 1 and stem != prefix:
                 branching.append(stem)
-            else:  # It has nothing to share, so it is read with its tail.
+            else:  # Only one tail follows this stem, or it is the prefix, so both are read together.
                 direct += [_Tail(0, stem[len(prefix) :] + ids, asked) for ids, asked in tree[stem].items()]
         yield from _answers(model, root, direct, rows, max_len, max(stem_chunk, tail_chunk))
         for batch in _batches(branching, rows):

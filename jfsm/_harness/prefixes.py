@@ -1,4 +1,4 @@
-"""Finds the prompts that begin alike, as those of one task with the same examples do."""
+"""Groups prompts by their common prefix, such as the few-shot examples of one task."""
 
 import collections
 import itertools
@@ -7,18 +7,18 @@ from typing import TypeAlias
 
 Ids: TypeAlias = tuple[int, ...]
 
-_FURTHER = 16  # tokens that a group must share beyond its parent's, to be read apart from it
+_FURTHER = 16  # A group splits off only if it shares this many more tokens than its parent group.
 
 
 def by_prefix(prompts: Sequence[Ids], fewest: int) -> Iterator[tuple[Ids, list[int]]]:
-    """Each group's prefix, and its indices with the longest prompt first.
+    """Yields each group's common prefix and the indices of its prompts, longest prompt first.
 
-    Only `fewest` prompts or more split off as a group, since a group's last batch is seldom full.
+    A group splits off only if it has at least `fewest` prompts, because its last batch is seldom full.
     """
     waiting = [list(range(len(prompts)))] if prompts else []
     while waiting:
         members = waiting.pop()
-        # What the first and the last in sorted order share, all do.
+        # The common prefix of the first and the last prompt in sorted order is common to all of them.
         low, high = min(prompts[i] for i in members), max(prompts[i] for i in members)
         shared = sum(1 for _ in itertools.takewhile(lambda x: x[0] == x[1], zip(low, high, strict=False)))
         branches, rest = collections.defaultdict(list), []

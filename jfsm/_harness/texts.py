@@ -1,15 +1,16 @@
-"""A generated row as the answer that a task reads."""
+"""Converts a generated row to the answer that a task reads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 
 def free_text(tokenizer: Any, ids: list[int], healed_text: str | None, marker: str | int | None) -> str:
-    """A free row's text as `hf` decodes it, which may drop a first space.
+    """Decodes an unconstrained row as the `hf` back end does, which may drop a leading space.
 
     Args:
-        healed_text: `Generation.text` if the row was healed, since its ids then begin inside the prompt.
-        marker: If it is an id, only what follows its last use is the answer.
+        healed_text: The row's `Generation.text` if it was healed, because its ids then begin inside the
+            prompt.
+        marker: The end of the thinking. If it is an id, the answer is what follows its last occurrence.
     """
     if isinstance(marker, int) and marker in ids:
         answer = ids[len(ids) - ids[::-1].index(marker) :]
@@ -22,7 +23,7 @@ def before_stop(
 ) -> str:
     """Cuts a constrained text at the first stop string that completes a match of the `TokenFSM`.
 
-    Any other is inside the answer, as a line break is in JSON, or the "." in "3.14".
+    An earlier stop string is part of the answer, like a line break in JSON or the "." in "3.14".
     """
     state, done = table.init(1), 0
     for end in range(1, len(text) + 1):

@@ -1,4 +1,4 @@
-"""`check_model`: whether a user's `Model` gives the same logits by every route that jfsm takes."""
+"""`check_model`, which tests that a user's model gives the same logits however jfsm calls it."""
 
 import contextlib
 import dataclasses
@@ -30,19 +30,31 @@ Logits = Float[np.ndarray, "*rows vocab"]
 def check_model(
     params: Model, *, length: int = 16, tolerance: float | None = None, encoder_decoder: bool = False
 ) -> None:
-    """Raises an `Error` if the model is inconsistent, naming the property that fails and its likely cause.
+    """Tests a model for consistency, and raises an `Error` that names the first fault and its likely cause.
 
-    On random tokens and under `jit`, it compares cached steps with a fresh `prefill`, a padded row in a batch
-    with that row alone, the rows of `take` with their originals, and the optional members with steps.
+    A wrong position or attention mask raises no error in `generate`, and only makes the text worse. This
+    function runs the model on random tokens under `jit`, and checks these properties:
+
+    - `step` keeps the cache's shapes and dtypes, and no logit is NaN or +inf.
+    - The logits of `prefill` do not depend on `max_len`.
+    - Cached steps give the same logits as a fresh `prefill` of the same tokens.
+    - A row's logits do not depend on the other rows, on the amount of padding, or on the ids in the padding.
+    - Rows that `take` copies give the same logits as their originals.
+    - The cursor methods, `fork`, `forward` and its two halves, if present, agree with `prefill` and `step`.
+
+    It also warns if a wrapper or a subclass loses optional members of the model inside it. It compares a
+    model only with itself, so it cannot tell whether the weights were loaded correctly. A small fault can
+    hide under the wider tolerance for 16-bit weights, so check in float32 if the model fits.
 
     Args:
         params: Anything that follows the `Model` protocol.
-        length: The positions in a row, a quarter of them padding. To test a sliding window, give twice
-            its size. Never more than the model's `context_length`.
-        tolerance: The root mean square difference allowed between two rows of logits, as a share of their
-            standard deviation. By default 0.001, or 0.1 if any weight or cache has under 32 bits.
-        encoder_decoder: Whether the model reads a prompt otherwise than what it generates, as T5 or a
-            prefix language model does. Its steps are then not compared with a fresh `prefill`.
+        length: The number of positions in a test row, a quarter of which are padding. To test a sliding
+            window, give twice its size. It is capped at the model's `context_length`.
+        tolerance: The root mean square difference that is allowed between two rows of logits, as a share of
+            their standard deviation. The default is 0.001, or 0.1 if a weight or the cache has fewer than 32
+            bits.
+        encoder_decoder: Whether the model reads its prompt differently from its own output, as T5 or a prefix
+            language model does. Its steps are then not compared with a fresh `prefill`.
 
     Example:
         >>> jfsm.check_model(params, length=4)
@@ -80,7 +92,7 @@ def check_model(
 
 
 def _say_what_is_lost(params: Model) -> None:
-    """If it wraps or inherits from a model with more members than jfsm may use."""
+    """Warns if the model wraps or inherits from one whose optional members jfsm cannot use."""
     held = jax.tree.leaves(
         params, lambda node: node is not params and hasattr(node, "extend") and hasattr(node, "step")
     )
@@ -98,7 +110,7 @@ def _say_what_is_lost(params: Model) -> None:
 
 
 def _read_arguments(params: Model, length: int, tolerance: float | None) -> int:
-    """Gives the length to use."""
+    """Checks the arguments of `check_model`, and returns the length of the test rows."""
     length = min(read_count("length", length), adapt(params).kind.context_length or length)
     if length < _SHORTEST:
         raise Error(f"`length` and the model's `context_length` must be at least {_SHORTEST}, not {length}.")
@@ -149,7 +161,7 @@ def _check_cache(params: Model, alone: _Trial, tolerance: float) -> None:
 def _check_padding(
     params: Model, alone: _Trial, texts: Int[np.ndarray, "3 length"], padding: int, tolerance: float
 ) -> _Trial:
-    """The first text is the one that ran alone. Here it is padded, and is the middle row of a batch."""
+    """Runs the first text, which `alone` ran by itself, as the padded middle row of a batch."""
     width = padding + alone.width
     batch = _run(params, texts[[1, 0, 2]], [0, padding, width - 1], width)
     _compare(
@@ -188,7 +200,7 @@ def _check_take(params: Model, batch: _Trial, tolerance: float) -> None:
 
 
 def _check_cursors(params: Model, batch: _Trial, tolerance: float) -> None:
-    """Reads the prompts again, with more tokens that are taken back, and moves them to a larger cache."""
+    """Rereads the prompts with extra tokens, commits only the prompts, and moves them to a larger cache."""
     if any(_shape(leaf)[:1] != (len(batch.tokens),) for leaf in jax.tree.leaves(batch.cache)):
         raise Error("With `extend`, every leaf of the cache must have a leading axis of rows.")
     width, counts = batch.width, batch.mask[:, : batch.width].sum(axis=1, dtype=np.int32)

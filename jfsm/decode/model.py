@@ -1,4 +1,4 @@
-"""The `Model` protocol, and the adapter that gives the engine every member of it."""
+"""The `Model` protocol, and the adapter that fills in whichever optional members a model lacks."""
 
 import dataclasses
 import functools
@@ -17,33 +17,78 @@ from jfsm.tokens import Vocabulary
 
 @runtime_checkable
 class Model(Protocol):
-    """A causal language model: a pytree whose leaves are its weights.
+    """The protocol for a causal language model: a pytree whose leaves are the model's weights.
 
-    The cache is opaque to jfsm. It owns the positions and attention masks, and keeps its shapes from step
-    to step. A model may also have these members, and jfsm looks for no others:
+    A model needs only a static `vocabulary` and the methods `prefill` and `step`. jfsm never looks inside the
+    cache, which must keep track of positions and attention masks, and keep its shapes from step to step. Test
+    a new model with `check_model`.
 
-    - `context_length`: the most positions that it can take.
-    - `num_input_ids`: how many ids it can read, if the last tokens of the vocabulary have no embedding.
-    - `suppressed_ids`: tokens that it must never write.
-    - `needs_exact_shapes`: if true, the prompts' width and `max_tokens` are not rounded up.
-    - `take(cache, rows)`: the cache of those rows. By default, every leaf but a scalar is indexed on axis 0.
-    - `forward(tokens, mask) -> logits[B, T, V]`: without it, `score` scans `step`.
-    - `forward_hidden(tokens, mask) -> hidden[B, T, D]` and `hidden_to_logits(hidden)`: the two halves of
-      `forward`. With all three, `score` holds only a chunk of the logits at a time.
-    - `new_cache(batch_size, max_len)`, `extend(tokens, cache)`, `commit(extended, counts)` and
-      `put(cache, rows, source)`: a cursor for each row. With all four, jfsm drafts, refills rows, reads
-      prompts in chunks and keeps the cache of a context.
-    - `reorder(cache, rows, count, most)`, beside those four: `take`, for rows that differ from those they
-      replace only in their last `count` tokens. Beams and particles then leave the prompt's cache in place.
-    - `fork(cache, rows, max_len)`, beside those four: an empty cache that goes on from those rows. `step` and
-      `extend` then take `prefixes`, and a prompt is stored once for all its rows. `max_forked_length` bounds
-      the tokens of such a row.
-    - `takes_depths`, beside `fork`: if true, `extend` takes `depths[B, T]`, and a token follows only that
-      many of the first tokens. A pass can then check a tree of guesses.
+    A model may also have the optional members that are listed after the example. jfsm looks for no others. A
+    wrapper or a subclass that defines its own `prefill` or `step` does not inherit the cursor methods or
+    those that need them, because they would bypass its own code.
 
     Example:
         >>> isinstance(params, jfsm.Model)
         True
+
+    Settings:
+        These optional attributes describe the model.
+
+        - `context_length` is the most positions that the model can take.
+        - `num_input_ids` is how many ids it can read, if the vocabulary's last tokens have no embedding. A
+          prompt with a later id is refused.
+        - `suppressed_ids` is a tuple of ids that are masked in every call.
+        - `needs_exact_shapes`, if true, stops jfsm from rounding up the rows, the prompts' width and
+          `max_tokens`. Each new size then compiles again.
+
+    Copying:
+        `take(cache, rows)` returns the cache of those rows, for samples, beams and particles. Without it,
+        jfsm indexes every leaf that is not a scalar on axis 0.
+
+    Scoring:
+        `forward(tokens, mask)` returns `logits[B, T, V]` for left-padded rows. Without it, `score` calls
+        `step` for each token. A model with `forward` may also split it into `forward_hidden(tokens, mask)`,
+        which returns `hidden[B, T, D]`, and `hidden_to_logits(hidden)`, which accepts any run of positions.
+        `score` then holds only a chunk of the logits at a time.
+
+    Cursors:
+        These four cursor methods let each row of the cache stand at its own position. With all four, jfsm can
+        draft, refill rows, read prompts in chunks and keep the cache of a context. Every leaf of the cache
+        must then have a leading axis of rows. Padding takes no position, so `max_len` counts a row's real
+        tokens.
+
+        - `new_cache(batch_size, max_len)` returns an empty cache, in the form that `prefill` returns.
+        - `extend(tokens, cache)` reads `tokens[B, T]` at each row's own position. It returns the
+          `hidden[B, T, D]` that `hidden_to_logits` takes, or logits if the model has no such method, and any
+          pytree for `commit`. It also receives wrong guesses and filler, which may run past `max_len`. Those
+          must not change its results for earlier tokens, or what `commit` keeps.
+        - `commit(extended, counts)` returns the cache with only the first `counts[B]` of those tokens, from 0
+          to T.
+        - `put(cache, rows, source)` returns the cache with these rows replaced by all the rows of `source`,
+          which may have another `max_len`. The new rows always fit, and nothing of the old rows may remain.
+
+        A model with cursors may also have `reorder(cache, rows, count, most)`. It does the job of `take` for
+        rows that stand at the same position as those they replace, and differ from them only in their last
+        `count` tokens. `count` is traced, and `most` is a static bound on it. Beams and particles then leave
+        the prompt's cache in place.
+
+    Forks:
+        A model with cursors may have `fork(cache, rows, max_len)`, so that a prompt is stored once for all
+        its rows. It returns a cache that continues these rows of `cache`, with room for `max_len` more tokens
+        and no copy of their keys and values. `take`, `put`, `commit` and `reorder` must work on such a cache
+        too. `max_forked_length`, if present, bounds the tokens of a row that may be forked.
+
+        `step` and `extend` then receive `prefixes=`, a pair `(cache, members)` for each cache that the rows
+        were forked from, earliest first. `members[P, G]` lists the rows of the batch that continue each of
+        that cache's P rows, and `None` stands for P equal groups in order. An unused entry holds a number
+        past the end of the batch. The results of a row that is not listed are ignored.
+
+    Trees:
+        A model with `fork` may set `takes_depths = True`, so that one pass can check a tree of guesses and
+        not only a chain. `extend` then also receives `depths[B, T]`. Each token attends to the cache and to
+        the first `depths` of the T tokens, and takes the position after those. A token whose depth equals its
+        index must get the same result as without `depths`. The other tokens are never committed and serve
+        only as guesses, so their results need not be exact.
     """
 
     @property
@@ -52,11 +97,11 @@ class Model(Protocol):
     def prefill(
         self, tokens: Int[Array, "batch width"], mask: Bool[Array, "batch width"], max_len: int
     ) -> tuple[Float[Array, "batch logits"], PyTree]:
-        """Reads left-padded prompts. Gives the next token's logits and a cache of `max_len` positions."""
+        """Reads left-padded prompts. Returns the next token's logits and a cache of `max_len` positions."""
         ...
 
     def step(self, token: Int[Array, "batch"], cache: PyTree) -> tuple[Float[Array, "batch logits"], PyTree]:
-        """Reads one more token in each row. Gives the next token's logits and the updated cache."""
+        """Reads one more token in each row. Returns the next token's logits and the updated cache."""
         ...
 
 
@@ -84,9 +129,9 @@ class _Kind(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class AdaptedModel:
-    """The only model that the engine knows. It stands in for each member that the user's model lacks.
+    """A user's model with a fallback for each optional member. The engine uses models only through this.
 
-    A model without cursors extends by one token at a time, and its rows are replaced all at once.
+    A model without cursor methods extends by one token at a time, and its rows are replaced all at once.
     """
 
     weights: list[Any]  # flat, since an eager call gives them to many programs
@@ -141,7 +186,7 @@ class AdaptedModel:
         return self._owner.commit(extended, counts) if self.has_cursors else extended
 
     def logits(self, hidden: Array) -> Array:
-        """Of what `extend` gave."""
+        """Converts the first result of `extend` to logits."""
         return self._owner.hidden_to_logits(hidden) if "hidden_to_logits" in self.kind.members else hidden
 
     def new_cache(self, rows: int, max_len: int) -> PyTree:
@@ -159,7 +204,7 @@ class AdaptedModel:
         return jax.tree.map(lambda leaf: leaf[rows] if jnp.ndim(leaf) else leaf, cache)
 
     def resized(self, cache: PyTree, rows: int, max_len: int) -> PyTree:
-        """A cache without cursors has had its whole length from the start."""
+        """Copies a cache into one of `max_len` positions. Without cursors, a cache is always full size."""
         return self.put(self.new_cache(rows, max_len), jnp.arange(rows), cache) if self.has_cursors else cache
 
     def reorder(self, cache: PyTree, rows: Int[Array, "rows"], count: Int[Array, ""], most: int) -> PyTree:
@@ -174,7 +219,7 @@ class AdaptedModel:
         wanted: Bool[Array, "n"],
         source: Callable[[Array], PyTree],
     ) -> PyTree:
-        """Puts `source(i)` in `rows[i]` for each wanted i. They go one by one, since they are few."""
+        """Writes `source(i)` to `rows[i]` for each wanted i, one row at a time, since few are wanted."""
         order = jnp.argsort(~wanted)
 
         def put(index: Int[Array, ""], cache: PyTree) -> PyTree:
@@ -186,7 +231,7 @@ class AdaptedModel:
 
     @property
     def forward(self) -> tuple[Callable[[Array, Array], Array], Callable[[Array], Array]] | None:
-        """A pass over whole rows, and the head that makes logits of any part of what it gives."""
+        """A function for a pass over whole rows, and one that turns any slice of its result into logits."""
         if "forward_hidden" in self.kind.members:
             return self.params.forward_hidden, self.params.hidden_to_logits
         return (self.params.forward, lambda logits: logits) if "forward" in self.kind.members else None
@@ -197,7 +242,7 @@ class AdaptedModel:
 
 
 def adapt(params: Model, name: str = "params") -> AdaptedModel:
-    """The one place where jfsm asks what a model has."""
+    """Checks a user's model and wraps it. No other code looks for a model's optional members."""
     if missing := [each for each in ("vocabulary", "prefill", "step") if not hasattr(params, each)]:
         raise Error(
             f"`{name}` is a {type(params).__name__} without {', '.join(missing)}, so it is not a model. Use "
@@ -237,7 +282,7 @@ def adapt(params: Model, name: str = "params") -> AdaptedModel:
 
 
 def _members(params: Any) -> frozenset[str]:
-    """The optional methods, but for those that would bypass one that a wrapper or a subclass has replaced."""
+    """Finds the usable optional methods, leaving out any that would bypass a wrapper's or subclass's own."""
     found = {name for name in ("take", "forward") if hasattr(params, name)}
     if all(hasattr(params, name) for name in ("forward", "forward_hidden", "hidden_to_logits")):
         owner = _owner(params.forward_hidden, params)
@@ -247,7 +292,7 @@ def _members(params: Any) -> frozenset[str]:
     methods = params.prefill, *(getattr(owner, name) for name in cursors)
 
     def depth(*names: str) -> int:
-        """How far up its classes the first of these is defined."""
+        """Returns the position in the MRO of the first class that defines one of these names."""
         classes = type(owner).__mro__
         return next((n for n, each in enumerate(classes) if vars(each).keys() & set(names)), len(classes))
 

@@ -1,4 +1,4 @@
-"""`beam_search` and `smc`, whose rows take one another's places."""
+"""`beam_search` and `smc`: searches in which better rows replace worse ones as they go."""
 
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -38,23 +38,48 @@ def beam_search(
     length_penalty: Float[ArrayLike, ""] = 0.0,
     **options: Unpack[BeamOptions],
 ) -> Generation:
-    """The likeliest distinct texts under a constraint, best first, from one compiled loop.
+    """Searches for the likeliest distinct texts that satisfy a constraint, in one compiled loop.
 
-    The result has an axis of `num_beams` after the batch axis, and `.scores`: the model's own log-probability
-    of each text and its ending. An empty slot has a score of -inf.
-
-    The other arguments are those of `generate`. Its options that are not listed here are refused.
+    The arguments that are not listed below mean what they mean in `generate`. The options of `generate` that
+    are missing from this signature raise `UnsupportedError`. With one beam, the result is the greedy text.
 
     Args:
-        num_beams: How many texts are followed at once, and how many are returned.
-        length_penalty: Scores are divided by `length ** length_penalty`, where the length is in tokens and
-            counts the ending. Above 0, it favours longer texts.
+        num_beams: How many texts are followed at once, and how many are returned. It is at most 4,096.
+        length_penalty: A number from -8 to 8. Each score is divided by `length ** length_penalty`, where the
+            length is in tokens and counts the ending. The default of 0 favours short texts.
+
+    Returns:
+        A `Generation` with an axis of `num_beams` after the batch axis, best first.
 
     Example:
         >>> answer = jfsm.choice([" yes", " no"])
         >>> beams = jfsm.beam_search(params, answer, "Is it?", num_beams=4, max_tokens=8)
         >>> sorted(beams.text[:2])
         [' no', ' yes']
+
+    Scores:
+        `.scores` holds the unmasked model's log-probability of each text, plus that of end-of-text after it,
+        summed over its ids. A text that ends in a stop string pays nothing for ending. A slot with no result
+        has a score of -inf, an empty text, an `item` of -1 and `Finish.ERROR`. A logit of NaN or +inf empties
+        all the slots of its prompt.
+
+    Endings:
+        Under a constraint, every match that a beam passes through is a candidate result. In free text, an
+        ending must be as likely as one of the `2 * num_beams` best extensions. A text that `max_tokens` cut
+        short of a match is returned only if its prompt has no other result. A beam is dropped once it cannot
+        beat the worst result at any length, and the search ends with its last beam.
+
+    Duplicates:
+        Each text is returned once, with the best tokenisation that the search found. A beam whose text a
+        better beam has reached, in this step or the last four, keeps its slot only if one is spare. Texts are
+        compared by a 96-bit digest of their bytes and of the special tokens that the constraint asks for. Two
+        results can therefore have the same `.text` if they differ only in such a token, or in an unfinished
+        last character.
+
+    Speed:
+        On an accelerator, reordering the beams moves their cache for all of `max_tokens`, so set it near the
+        longest text that you expect. Without `max_tokens`, an eager search that reaches 256 tokens starts
+        again with more room.
     """
     width = read_count("num_beams", num_beams, _MAX_BEAMS)
     penalty = _LENGTH_PENALTY.read("length_penalty", length_penalty)
@@ -76,27 +101,51 @@ def smc(
     resample_below: Float[ArrayLike, ""] = 0.5,
     **options: Unpack[ParticleOptions],
 ) -> Generation:
-    """Weighted samples of the model's own distribution given the constraint, by sequential Monte Carlo.
+    """Draws weighted samples from the model's distribution given the constraint, by sequential Monte Carlo.
 
-    The result has an axis of `num_particles` after the batch axis. `.scores` are log-weights: their softmax
-    estimates that distribution, and their logsumexp the log-probability that the model would meet the
-    constraint and end, unaided. A particle that died has a score of -inf.
-
-    The other arguments are those of `generate`. Its options that are not listed here are refused.
+    It works eagerly and under `jit`, and reads each prompt once. The arguments that are not listed below mean
+    what they mean in `generate`. The options of `generate` that are missing from this signature, such as
+    `temperature` and `processors`, raise `UnsupportedError`.
 
     Args:
         num_particles: How many rows follow each prompt.
         key: One random key, or one for each prompt.
-        potential: A jittable function from the particles so far to the log of a factor on each one's weight.
-            Its value for a finished particle counts, and earlier ones only guide resampling.
-        resample_below: A prompt's particles are resampled when their effective number falls below this share
-            of them. 0 is never.
+        potential: A jittable function that takes the particles so far, as a `Generation`, and returns the log
+            of a factor for each particle's weight.
+        resample_below: A prompt's particles are resampled, by systematic resampling, when their effective
+            sample size falls below this share of their number. 0 turns resampling off.
+
+    Returns:
+        A `Generation` with an axis of `num_particles` after the batch axis.
 
     Example:
         >>> answer, key = jfsm.choice([" yes", " no"]), jax.random.key(0)
         >>> out = jfsm.smc(params, answer, "Is it?", num_particles=8, key=key, max_tokens=8)
         >>> set(out.text) <= {" yes", " no"}, bool(1 <= out.effective_sample_size <= 8.01)
         (True, True)
+
+    Weights:
+        `.scores` holds log-weights. Their softmax estimates the conditional distribution. Their logsumexp is
+        the log of an unbiased estimate of the probability that the unconstrained model writes a match and
+        ends.
+
+        - A weight includes the probability of end-of-text, summed over its ids, unless a stop string ended
+          the particle. For a healed prompt, it also includes the probability of writing the prompt's last
+          token again.
+        - `max_tokens` is part of the condition, so a particle that it cuts short of a match dies.
+          `close_in_budget=True` estimates the same distribution without wasting particles in that way.
+          Without `max_tokens`, an eager call that reaches 256 tokens starts again with more room.
+        - A dead particle has a score of -inf, an empty text and `Finish.ERROR`. A logit of NaN or +inf kills
+          all the particles of its prompt, and no others.
+        - Resampling evens the weights by copying particles, so a high `.effective_sample_size` can hide few
+          distinct texts. Count those too.
+
+    Potentials:
+        The potential is called after every token, and a particle that is still running has a `finish_reason`
+        of 0. Only its value for a finished particle changes the distribution, while earlier values guide
+        resampling. A value of -inf kills a particle for good, so return it only if no continuation could be
+        wanted. Compiled programs are cached by the function's identity, so define the function once. To pass
+        it arrays that change, wrap it in `jax.tree_util.Partial` or use any callable pytree.
     """
     width, share = read_count("num_particles", num_particles), _SHARE.read("resample_below", resample_below)
     if key is None:
@@ -116,7 +165,7 @@ def smc(
 
 
 def _search(call: Call, search: Callable[[int], Loop], is_valid: Any, width_name: str) -> Generation:
-    """Its rows depend on one another, so a search that fills its room starts again with more."""
+    """Runs a search. Its rows depend on one another, so if they run out of room it restarts with more."""
     given = call.given._replace(is_traced=call.given.is_traced or is_traced(search(1)))
     request = call.request._replace(prompts=call.request.prompts.requiring(is_valid))
     call, prompts, room = call._replace(given=given, request=request), np.arange(call.size), call.room

@@ -1,4 +1,4 @@
-"""Changes to the logits, made before the mask. Pass a list of them as `processors=`."""
+"""Processors change the logits before the mask is applied. Pass a list of them as `processors=`."""
 
 from jfsm.processors.bias import logit_bias, min_tokens
 from jfsm.processors.chain import Chain, chain

@@ -1,4 +1,4 @@
-"""Processors without state, which favour or bar some tokens."""
+"""Processors that favour or forbid some tokens, and need no state."""
 
 import numbers
 import reprlib
@@ -21,7 +21,7 @@ _MIN_ENTRIES = 64
 
 
 class _LogitBias(NamedTuple):
-    """Padded with zeros to a round size, so that other ids run the same program."""
+    """The arrays are padded with zeros to a round size, so that other biases reuse the compiled program."""
 
     ids: Int[Array | np.ndarray, "entries"]
     biases: Float[Array | np.ndarray, "entries"]
@@ -72,7 +72,10 @@ class _MinTokens(NamedTuple):
 
 
 def logit_bias(biases: Mapping[int, Float[ArrayLike, ""]]) -> Processor:
-    """Adds a number to the logit of each of these ids. -inf bars a token, and nothing unmasks one.
+    """Returns a processor that adds a number to the logit of each given token id.
+
+    A bias of -inf forbids the token. No bias can allow a token that the constraint forbids. Up to 64 ids
+    share one compiled program, and beyond that each power of two has its own.
 
     Example:
         >>> seven = jfsm.processors.logit_bias({params.vocabulary.tokens.index(b"7"): 100.0})
@@ -100,9 +103,10 @@ def logit_bias(biases: Mapping[int, Float[ArrayLike, ""]]) -> Processor:
 
 
 def min_tokens(count: Int[ArrayLike, ""]) -> Processor:
-    """Bars end-of-text until a row has `count` tokens, unless nothing else can follow.
+    """Returns a processor that forbids end-of-text until a row has `count` tokens, counting its thinking.
 
-    A stop string still ends a row.
+    It still allows end-of-text where no other token can follow, so list it after any processors that forbid
+    tokens. A stop string can still end the row earlier.
 
     Example:
         >>> options = {"max_tokens": 8, "processors": [jfsm.processors.min_tokens(8)]}

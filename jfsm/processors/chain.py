@@ -1,4 +1,4 @@
-"""A list of processors as one, which holds each of them to the protocol."""
+"""Combines a list of processors into one, and checks that each follows the protocol."""
 
 import numbers
 import reprlib
@@ -18,7 +18,7 @@ _METHODS = ("init", "process", "advance")
 
 
 class Chain(NamedTuple):
-    """What `chain` gives."""
+    """A processor that applies several others in order. `chain` returns one."""
 
     parts: tuple[Processor, ...]
 
@@ -31,7 +31,7 @@ class Chain(NamedTuple):
         return valid
 
     def take(self, prompts: Int[Array | np.ndarray, "prompts"]) -> "Chain":
-        return self  # Its values serve all the rows.
+        return self  # A processor's values are the same for all the prompts.
 
     def init(
         self, tokens: Int[Array, "prompts width"], mask: Bool[Array, "prompts width"], vocab_size: int
@@ -71,7 +71,7 @@ class Chain(NamedTuple):
 
 
 def chain(processors: Sequence[Processor]) -> Chain:
-    """One processor that applies these in order, as `processors=` does.
+    """Combines several processors into one that applies them in order, as a list in `processors=` does.
 
     Example:
         >>> from jfsm.processors import chain, min_tokens, repetition_penalty
@@ -102,7 +102,7 @@ def read_processors(processors: Sequence[Processor]) -> Chain:
 
 
 def _kind(leaf: ArrayLike) -> int:
-    """Booleans, integers and then floats: each holds the values of those before it."""
+    """Ranks a dtype as boolean (0), integer (1) or float (2). Each kind holds the values of lower ones."""
     return sum(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in (jnp.number, jnp.inexact))
 
 

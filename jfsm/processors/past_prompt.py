@@ -1,4 +1,4 @@
-"""Processors for a row that begins by spelling its prompt's last token again."""
+"""Hides token healing from the processors. A healed row begins by rewriting its prompt's last token."""
 
 from typing import NamedTuple
 
@@ -16,16 +16,16 @@ _LEAST = -1e30  # in place of -inf, whose logsumexp has no gradient
 
 class _PastPromptState(NamedTuple):
     owed: Int[Array, "batch"]  # bytes of the prompt that the row has yet to spell
-    spent: Int[Array, "batch"]  # tokens that lay wholly in the prompt
+    spent: Int[Array, "batch"]  # generated tokens that only repeated the prompt's end
     inner: PyTree
 
 
 class PastPrompt(NamedTuple):
-    """Shows `inner` the prompts as they were given, and keeps from it the tokens that lie wholly in them."""
+    """Shows `inner` the prompts as they were given, and hides the tokens that only repeat a prompt's end."""
 
     inner: Chain
-    taken: Int[Array | np.ndarray, "prompts"]  # negative where no token was
-    sizes: Int[Array, "vocab"]  # each token's bytes
+    taken: Int[Array | np.ndarray, "prompts"]  # the token that healing removed, or negative if none
+    sizes: Int[Array, "vocab"]  # the number of bytes in each token
 
     def init(
         self, tokens: Int[Array, "prompts width"], mask: Bool[Array, "prompts width"], vocab_size: int
@@ -44,8 +44,8 @@ class PastPrompt(NamedTuple):
         self, state: _PastPromptState, logits: Float[Array, "batch vocab"], step: Step
     ) -> Float[Array, "batch vocab"]:
         processed = self.inner.process(state.inner, logits, step._replace(length=step.length - state.spent))
-        # The tokens that the processors do not see keep their raw share of the probability. So a shift of all
-        # the logits changes nothing, and a strong bias for "Yes" still brings the space before it.
+        # Tokens that only repeat the prompt's end keep the probability that the model gave them. Otherwise
+        # a strong bias for "Yes" would suppress the space that must be written before it.
         shift = logsumexp(processed.clip(_LEAST), axis=1) - logsumexp(logits.clip(_LEAST), axis=1)
         return jnp.where(_fits(self.sizes[None], state.owed[:, None]), logits + shift[:, None], processed)
 

@@ -83,9 +83,13 @@ class _FrequencyPenalty(NamedTuple):
 
 
 def repetition_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
-    """Divides the positive logits of tokens that a row or its prompt holds, and multiplies the negative ones.
+    """Returns a processor that penalises every token that occurs in a row's prompt or output.
 
-    It is the penalty of `transformers`, except that a prompt's padding does not count. 1 changes nothing.
+    It divides the token's logit by `penalty` if the logit is positive, and multiplies it if it is negative,
+    so a penalty of 1 changes nothing. This is the penalty of `transformers`, except that a prompt's padding
+    does not count. Like all penalties, it also affects tokens that a format must repeat, such as quotes and
+    commas, wherever the constraint leaves a choice. Its state takes one byte for each row and token of the
+    vocabulary.
 
     Example:
         >>> vocabulary = jfsm.Vocabulary([b"a", b"b", None], eos_ids=2)
@@ -99,7 +103,10 @@ def repetition_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
 
 
 def presence_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
-    """Subtracts `penalty` from the logit of each token that a row has generated. The prompt does not count.
+    """Returns a processor that subtracts `penalty` from the logit of every token that a row has generated.
+
+    As in OpenAI's API, the prompt does not count. Its state takes one byte for each row and token of the
+    vocabulary.
 
     Example:
         >>> once = jfsm.processors.presence_penalty(1e4)
@@ -112,7 +119,9 @@ def presence_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
 
 
 def frequency_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
-    """Subtracts `penalty` from a token's logit for each time that a row has generated it.
+    """Returns a processor that subtracts `penalty` from a token's logit for each time a row generated it.
+
+    The prompt does not count. Its state takes four bytes for each row and token of the vocabulary.
 
     Example:
         >>> vocabulary = jfsm.Vocabulary([b"a", b"b", None], eos_ids=2)
@@ -126,5 +135,5 @@ def frequency_penalty(penalty: Float[ArrayLike, ""]) -> Processor:
 
 
 def _one_hot(tokens: Int[Array, "batch"], size: int) -> Bool[Array, "batch vocab"]:
-    """A comparison, since it fuses with the select that freezes finished rows, and a scatter would not."""
+    """Uses a comparison, which XLA fuses with the select that freezes finished rows, unlike a scatter."""
     return tokens[:, None] == jnp.arange(size, dtype=jnp.int32)[None]

@@ -1,4 +1,4 @@
-"""Constrained rollouts for tunix, and an engine that takes log-probabilities under the same masks."""
+"""Constrained rollouts for tunix, and an engine that computes log-probabilities under the same masks."""
 
 try:
     import tunix  # noqa: F401

@@ -1,8 +1,8 @@
-"""Runs a pass of a tunix model with its products in the order that suits a CPU. The results are the same.
+"""Speeds up a tunix model on a CPU by reordering the operands of its matrix products.
 
-As tunix writes them, XLA's CPU kernels transpose all the keys, values and attention scores in every layer,
-and some weights in every step. Here the cache is kept transposed, and the traced pass is replayed with the
-operands of those products in another order.
+With the products as tunix writes them, XLA's CPU kernels transpose all the keys, values and attention scores
+in every layer, and some weights in every step. This module keeps the cache transposed, traces the model's
+pass, and replays it with those operands swapped. The results are the same.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,15 +24,15 @@ class _Transposed(NamedTuple):
 
 
 def stored(layers: PyTree) -> PyTree:
-    """tunix's cache, in the form that `on_stored` takes."""
+    """Converts tunix's cache to the transposed form that `on_stored` takes."""
     return jax.tree.map_with_path(_heads_first, layers)
 
 
 def on_stored(read: Callable[[PyTree], tuple[Any, PyTree]], layers: PyTree) -> tuple[Any, PyTree]:
-    """Calls a function that takes tunix's cache, and gives a result and the new cache."""
+    """Calls `read` on a cache from `stored`. `read` takes tunix's form and returns a result and a cache."""
 
     def whole(layers: PyTree) -> tuple[Any, PyTree]:
-        result, layers = read(stored(layers))  # The order is its own inverse.
+        result, layers = read(stored(layers))  # `stored` is its own inverse.
         return result, stored(layers)
 
     if jax.default_backend() != "cpu":
@@ -80,16 +80,16 @@ def _apply(equation: Any, inputs: list[Any]) -> Any:
 
 
 def _turned(params: dict[str, Any], left: Any, right: Any) -> Array | None:
-    """None if the product is best as it stands."""
+    """Computes a product in a form that avoids a transpose, or returns None if it needs no change."""
     summed, batch = params["dimension_numbers"]
     precision = params["precision"], params["preferred_element_type"]
     if batch[0] and isinstance(left, _Transposed) and not isinstance(right, _Transposed):
-        # With the cache on the right, the slots stay the scores' last axis.
+        # With the cache as the right operand, its positions stay on the last axis of the scores.
         product = lax.dot_general(right, _plain(left), (summed[::-1], batch[::-1]), *precision)
         first, last = len(batch[0]), right.ndim - len(summed[1])
         return product.transpose(*range(first), *range(last, product.ndim), *range(first, last))
     if not batch[0] and list(summed[1]) != sorted(summed[1]):
-        # Summed in any other order than its own, a weight is transposed first.
+        # XLA transposes a weight unless its contracted axes are listed in their stored order.
         in_order: Any = tuple(zip(*sorted(zip(*summed, strict=True), key=lambda pair: pair[1]), strict=True))
         return lax.dot_general(_plain(left), _plain(right), (in_order, batch), *precision)
     is_head = (

@@ -1,4 +1,4 @@
-"""tunix's engine, taking every log-probability under the masks that its rows were sampled with."""
+"""A subclass of tunix's engine that computes every log-probability under the rollout's masks."""
 
 from typing import Any
 
@@ -19,10 +19,21 @@ from jfsm.tunix.trainer import MaskedTrainer
 
 
 class RLEngine(rl_cluster.RLEngine):
-    """Takes the arguments of tunix's `RLEngine`, and its place in any of tunix's learners.
+    """A replacement for tunix's `RLEngine` or `RLCluster` that trains under the constraint's masks.
 
-    The policy's, the old and the reference log-probabilities, and the entropy, are then those of the masked
-    distribution. `cluster_config.rollout_engine` must be `Rollout`, or a `functools.partial` of it.
+    It takes the same arguments. `cluster_config.rollout_engine` must be `Rollout`, or a `functools.partial`
+    of it. The policy's, the old and the reference log-probabilities, and the entropy, then follow each row's
+    constraint, healing, processors, temperature and filters. The tests run tunix's GRPO and PPO learners. A
+    loss of your own works if it goes through tunix's `compute_per_token_logps`.
+
+    - The temperature and the filters are those of the training config, even for rows from an evaluation.
+    - A filter such as `top_p` is computed from each model's own logits, and never drops the sampled token.
+    - A row's masks are looked up by its ids among the rows of the last two global steps. Any other row is an
+      error, and so are the rows of tunix's agentic learners, which join several turns.
+    - Two prompts in one step that give the same ids under different masks are an error. That can happen with
+      "Q:" and "Q: ".
+    - Sequence packing (`max_seq_tokens_per_device`) and several JAX processes are refused. One process may
+      use any mesh.
     """
 
     def __init__(self, *, cluster_config: ClusterConfig, **arguments: Any) -> None:
@@ -43,7 +54,7 @@ class RLEngine(rl_cluster.RLEngine):
         micro_batch_size: int | None = None,
         **layout: Any,
     ) -> Float[Array, "batch tokens"]:
-        """The reference's, under the masks. 0 past a row's end."""
+        """Returns the reference model's log-probabilities under the masks, with 0 past a row's end."""
         reference = self.inference_worker.get_model("reference")
         with self._get_mesh_and_logical_axis_rules_cm(Role.REFERENCE):
             return self._logprobs(
@@ -60,7 +71,7 @@ class RLEngine(rl_cluster.RLEngine):
         temperature: float | None = None,
         **layout: Any,
     ) -> Float[Array, "batch tokens"]:
-        """The actor's, under the masks, at the weights that the rollout holds. 0 past a row's end."""
+        """Returns the actor's masked log-probabilities at the rollout's weights, with 0 past a row's end."""
         if temperature not in (None, self._temperature):
             raise UnsupportedError(f"`temperature` must be the training config's, {self._temperature}.")
         graph, state = nnx.split(self.actor_trainer.model)
@@ -74,7 +85,11 @@ class RLEngine(rl_cluster.RLEngine):
         return self.get_rollout_config(Mode.TRAIN).temperature
 
     def _get_weight_placement(self, actor: nnx.Module) -> WeightPlacement:
-        """tunix takes any rollout but its own for a copy, and would write old weights over shared ones."""
+        """Reports when the rollout shares the actor's arrays.
+
+        tunix assumes that any rollout but its own holds a copy, and would overwrite shared weights with old
+        ones.
+        """
         place = self.r2m[Role.ROLLOUT], self.get_rollout_config(Mode.TRAIN).data_type
         return WeightPlacement.SHARED if weights.can_share(actor, *place) else WeightPlacement.SEPARATE
 

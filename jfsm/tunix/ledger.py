@@ -1,4 +1,4 @@
-"""What the latest rows were sampled under. tunix hands a learner their ids and nothing else."""
+"""Records the prompt and the constraint of each recent row, because tunix gives a learner only its ids."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -9,7 +9,8 @@ from jaxtyping import Int
 from jfsm._errors import Error, UnsupportedError
 from jfsm.decode.inputs.options import Constraint
 
-PAD_ID = -1  # Learners take every other id for a real token, and a model may sample its tokenizer's own pad.
+# A model may sample its tokenizer's pad token, which a learner would then mistake for padding.
+PAD_ID = -1
 
 Row: TypeAlias = Int[np.ndarray, "_length"]
 
@@ -24,23 +25,23 @@ class Conditions(NamedTuple):
 
 
 class Ledger:
-    """Keeps two steps, since a rollout on devices of its own may be ahead of the trainer."""
+    """The rows of the last two steps. A rollout on its own devices may be one step ahead of the trainer."""
 
     def __init__(self) -> None:
         self._step, self._calls = 0, 0
         self._constraints: dict[str, Constraint] = {}
-        # By a row's ids, and then by its `max_tokens`. None stands for ids that had different masks.
+        # Keyed by a row's ids and then its `max_tokens`. None marks ids sampled under different masks.
         self._rows: list[dict[tuple[bytes, bytes], dict[int, Conditions | None]]] = [{}, {}]
 
     def begin_call(self, step: int) -> int:
-        """Gives the number of earlier calls in this step."""
+        """Starts a call of the rollout, and returns the number of earlier calls in this step."""
         if step != self._step:
             self._step, self._calls, self._constraints, self._rows = step, 0, {}, [{}, self._rows[0]]
         self._calls += 1
         return self._calls - 1
 
     def constraint(self, text: str, choose: Callable[[str], Constraint]) -> Constraint:
-        """It is chosen once in a step, so that all of a prompt's rows have the same."""
+        """Returns a prompt's constraint. `choose` runs once in a step, so all the prompt's rows share it."""
         if text not in self._constraints:
             self._constraints[text] = choose(text)
         return self._constraints[text]
@@ -52,7 +53,7 @@ class Ledger:
             known[conditions.max_tokens] = None
 
     def find(self, prompts: Any, completions: Any) -> list[Conditions]:
-        """For rows that are padded with `PAD_ID`."""
+        """Returns what each row was sampled under. The rows must be padded with `PAD_ID`."""
         found = []
         for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             key = _key(prompt, completion)

@@ -1,6 +1,6 @@
-"""A model that gives the distribution which its rows were sampled from, in place of its raw logits.
+"""Wraps a model so that its logits are those of the masked distribution that its rows were sampled from.
 
-tunix's losses call the model and take a softmax themselves. With this one, any of them works under the masks.
+tunix's losses call the model and take the softmax themselves, so with this wrapper they all work unchanged.
 """
 
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ _FORBIDDEN = -1e9  # A loss may multiply it by a probability of 0, where -inf wo
 
 
 class Masks(NamedTuple):
-    """All that shaped the distribution of some rows, with a prompt for each."""
+    """Some sampled rows, and everything that shaped their distribution. The request has a prompt for each."""
 
     request: Request
     completions: Completions
@@ -46,7 +46,10 @@ def read_masks(
     width: int,
     completions: Int[np.ndarray, "batch tokens"],
 ) -> Masks:
-    """Reads the call as `generate` did, so the same prompts are healed. Their shape follows `width` alone."""
+    """Rebuilds the request that `generate` made for these rows, so that the same prompts are healed.
+
+    The prompts' shape depends only on `width`, so that training steps share one compiled program.
+    """
     request = read_call(model, fsm, prompts, {**options, "key": jax.random.key(0)}, resumes=False).request
     request = request._replace(prompts=request.prompts.trimmed().widened(round_up(width)), keys=None)
     lengths = (completions != PAD_ID).sum(axis=1, dtype=np.int32)
@@ -57,7 +60,7 @@ def read_masks(
 def masked_logprobs(
     model: Any, masks: Masks, prompts: Int[Array, "batch width"]
 ) -> Float[Array, "batch tokens"]:
-    """0 past a row's end."""
+    """Returns each completion token's log-probability under the masks, with 0 past a row's end."""
     tokens, lengths, _ = masks.completions
     written = jnp.where(jnp.arange(tokens.shape[1])[None] < lengths[:, None], tokens, PAD_ID)
     hidden = _hidden(model, jnp.hstack([prompts, written]))[:, :-1]
@@ -65,10 +68,13 @@ def masked_logprobs(
 
 
 class MaskedModel(nnx.Module):
-    """For one batch. It gives only the places that a loss reads: the last of the prompts, and those after it.
+    """A model under the masks of one batch.
+
+    It returns only the positions that a loss reads: the last one of the prompts, and those after it.
 
     Args:
-        temperature: What the loss will divide the logits by. They have had their temperature already.
+        temperature: The number that the loss will divide the logits by. The masked logits already include the
+            temperature, so they are multiplied by it to cancel that division.
     """
 
     def __init__(self, module: nnx.Module, masks: Masks, temperature: float) -> None:
@@ -84,11 +90,11 @@ class MaskedModel(nnx.Module):
         attention_mask: Any = None,
         skip_lm_head: bool = False,
     ) -> tuple[Float[Array, "batch places _features"], None]:
-        """The padding says all that `positions` and `attention_mask` would."""
+        """Ignores `positions` and `attention_mask`, because the padding gives the same information."""
         rows, width = self.rows.get_value()[0].completions.tokens.shape
         hidden = _hidden(self._policy(), input_tokens)[:, -width - 1 :]
         self.dtype = hidden.dtype  # for the head
-        # A loss may take the logits a chunk at a time, so each place carries its index as one more feature.
+        # A loss may take the logits a chunk at a time, so each position carries its index as a feature.
         places = jnp.broadcast_to(
             jnp.arange(width + 1.0, dtype=jnp.float32)[None, :, None], (rows, width + 1, 1)
         )

@@ -1,4 +1,4 @@
-"""tunix's language models behind the `Model` protocol. They run unchanged, on their own arrays."""
+"""Adapts tunix's language models to the `Model` protocol. They run unchanged, on their own arrays."""
 
 import dataclasses
 import inspect
@@ -20,26 +20,27 @@ from jfsm.tokens import Vocabulary, VocabularyLike
 from jfsm.tunix.cpu_products import on_stored, stored
 from jfsm.tunix.vocabulary import read_vocabulary
 
-# These take a token's place from `positions` and the mask alone. The others have windows or recurrent layers,
-# which go by the cache's slots.
+# These models locate a token by `positions` and the mask alone. The others have sliding windows or recurrent
+# layers, which depend on the token's slot in the cache.
 _FOLLOW_THE_MASK = (Llama3, Qwen2, Qwen3)
 
 
 class _Slots(NamedTuple):
-    """A cache. All its rows write at the same slot, as tunix's layers require."""
+    """The cache of a `TunixModel`. All its rows write at the same slot, as tunix's layers require."""
 
     layers: PyTree
-    visible: Bool[Array, "batch lanes slots"]  # to the next token of each sample
-    position: Int[Array, "batch"]  # of the next token
-    cursor: Int[Array, ""]  # its slot
+    visible: Bool[Array, "batch lanes slots"]  # the slots that each sample's next token attends to
+    position: Int[Array, "batch"]  # the position of the next token
+    cursor: Int[Array, ""]  # the slot of the next token
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class TunixModel:
-    """With several `lanes`, that many samples of a prompt lie side by side in one row of the cache.
+    """One of tunix's language models as a `Model`.
 
-    A step then reads the prompt's keys once for them all. Such a model serves only a `generate` whose
+    If `lanes` is above 1, that many samples of a prompt are interleaved in one row of the cache, so that a
+    step reads the prompt's keys once for all of them. Such a model works only in a call of `generate` whose
     `num_samples` is a multiple of `lanes`.
     """
 
@@ -54,7 +55,7 @@ class TunixModel:
     ) -> tuple[Float[Array, "batch logits"], _Slots]:
         module, (rows, width) = self._module(), tokens.shape
         slots, positions = width + self.lanes * (max_len - width), _positions(module, mask)
-        # With a cache, tunix stores all the attention scores, so they are kept to those of a chunk.
+        # With a cache, tunix stores all the attention scores, so the prompt is read in chunks.
         read, chunk = (width, _chunk(width)) if isinstance(module, _FOLLOW_THE_MASK) else (slots, width)
 
         def read_chunk(layers: PyTree, first: Int[Array, ""]) -> tuple[PyTree, Array]:
@@ -113,11 +114,13 @@ class TunixModel:
 
 
 def as_model(module: nnx.Module, vocabulary: VocabularyLike) -> Model:
-    """One of tunix's language models as `params`. It shares the arrays that the module has now.
+    """Wraps one of tunix's language models as `params`, for `generate`, `score` and the other functions.
+
+    The result shares the arrays that the module holds now, and does not follow later updates to the module.
 
     Args:
-        module: Such as tunix's `Qwen3`, with or without qwix's adapters.
-        vocabulary: A `Vocabulary`, or a tokenizer: Hugging Face's, SentencePiece's, or tunix's own.
+        module: A model such as tunix's `Qwen3`, with or without qwix's adapters.
+        vocabulary: A `Vocabulary`, or a tokenizer from Hugging Face, SentencePiece or tunix.
     """
     if missing := [name for name in ("config", "compute_final_logits") if not hasattr(module, name)]:
         raise UnsupportedError(
@@ -132,7 +135,7 @@ def as_model(module: nnx.Module, vocabulary: VocabularyLike) -> Model:
 
 
 def as_policy(module: Any, vocabulary: Vocabulary) -> Any:
-    """An actor or a reference as `params`, whether it is tunix's model or jfsm's."""
+    """Converts an actor or a reference to `params`, whether it is a tunix model or a jfsm one."""
     if not isinstance(module, Model):
         return as_model(module, vocabulary)
     if missing := [name for name in ("forward_hidden", "hidden_to_logits") if not hasattr(module, name)]:
@@ -145,9 +148,10 @@ def as_policy(module: Any, vocabulary: Vocabulary) -> Any:
 
 
 def for_groups(model: Model, samples: int, width: int, max_tokens: int) -> Model:
-    """The model for this many samples of each prompt.
+    """Chooses how many of a prompt's `samples` share one row of the cache.
 
-    A sample also attends, in vain, to its neighbours' slots. So those are kept fewer than the prompt's.
+    Attention also runs over the masked slots of the other samples in the row, so those slots must not
+    outnumber the prompt's.
     """
     if not (isinstance(model, TunixModel) and isinstance(model._module(), _FOLLOW_THE_MASK)):
         return model
@@ -156,7 +160,8 @@ def for_groups(model: Model, samples: int, width: int, max_tokens: int) -> Model
 
 
 def _positions(module: Any, mask: Bool[Array, "batch time"]) -> Int[Array, "batch time"]:
-    # Gemma 2's window compares positions with slots, so its positions count the padding. RoPE feels no shift.
+    # Gemma 2's window compares positions with slots, so its positions must count the padding. That shifts
+    # all of a row's positions equally, which does not affect RoPE.
     mask = mask | isinstance(module, Gemma)
     return (mask.cumsum(axis=1, dtype=jnp.int32) - 1).clip(0)
 
@@ -169,7 +174,7 @@ def _causal(
 
 
 def _chunk(width: int) -> int:
-    """It must divide the width, which `generate` has rounded unless the prompts are traced."""
+    """Chooses a chunk size that divides the width. `generate` rounds the width unless prompts are traced."""
     most = 64 if jax.default_backend() == "cpu" else 512
     return next((size for size in range(most, most // 4, -1) if width % size == 0), width)
 

@@ -27,15 +27,50 @@ from jfsm.tunix.vocabulary import ending_at, read_vocabulary
 
 
 class Rollout(BaseRollout):
-    """Give `ClusterConfig.rollout_engine` a `functools.partial` of it, and train with `jfsm.tunix.RLEngine`.
+    """A tunix rollout engine that samples under a constraint.
 
-    tunix passes the first four arguments.
+    Set `ClusterConfig.rollout_engine` to a `functools.partial` of this class, and train with
+    `jfsm.tunix.RLEngine`. tunix passes the first four arguments.
 
     Args:
-        fsm: A constraint for the whole run, or a function from a prompt's text to its constraint or None.
-        vocabulary: For a tokenizer that is neither Hugging Face's nor SentencePiece's.
+        fsm: A constraint for the whole run, or a function that takes a prompt's text and returns a constraint
+            or None. The function is called once for each prompt in a step. A prompt that is given as ids is
+            decoded for it.
+        vocabulary: A `jfsm.Vocabulary`, for a tokenizer that is neither Hugging Face's nor SentencePiece's.
         options: `close_in_budget`, `heal`, `min_p`, `processors`, `stop_at`, `think_tokens` and
-            `think_until`, as in `generate`.
+            `think_until`, as in `generate`, with one value for all the prompts. Without `close_in_budget`, a
+            row may be cut off before it matches.
+
+    Config:
+        These fields of tunix's `RolloutConfig` are honoured. Any other is refused by name, unless it has its
+        default value.
+
+        - `max_tokens_to_generate`, `max_prompt_length`, `temperature`, `top_k`, `top_p` and `return_logprobs`
+          mean what they mean in tunix. Decoding is greedy if `top_p` is None or the temperature is 0.
+        - Each call's random key comes from `seed`, the global step, and the number of earlier calls in that
+          step.
+        - `eos_tokens` replaces the tokenizer's end-of-text id, and must be the same for training and
+          evaluation.
+        - `data_type` makes the rollout keep a copy of the weights in that dtype. The importance ratio is then
+          1 only up to that dtype's rounding.
+        - `kv_cache_size` is ignored, because each call's cache has the size that its rows need.
+
+    Results:
+        They differ from those of tunix's own sampler in these ways.
+
+        - Padding is -1, because a model may sample its tokenizer's pad token.
+        - A completion keeps its end-of-text id, so that the model learns when to end.
+        - A healed prompt comes back without its last token, which the completion spells again. The ids
+          therefore always join into the sequence that was sampled. The text is what follows the prompt as it
+          was given, including any thinking and special tokens.
+        - The log-probabilities are those after the mask and the filters.
+        - A row whose logits are NaN raises an error.
+
+    Speed:
+        On the actor's mesh and in its dtype, the rollout reads the actor's own arrays. Otherwise each sync
+        copies them from device to device. New weights compile nothing, but a batch whose prompts or tables
+        round up to a new size does. The samples of a prompt read it once. With jfsm's models and tunix's
+        Llama 3, Qwen 2 and Qwen 3, they also share its cache. Only jfsm's models use speculative decoding.
     """
 
     def __init__(
@@ -76,7 +111,7 @@ class Rollout(BaseRollout):
         *,
         prompt_token_ids: Sequence[Sequence[int]] | None = None,
     ) -> RolloutOutput:
-        """One completion for each prompt. Equal prompts that lie together are read once."""
+        """Samples one completion for each prompt. Equal prompts that are adjacent are read once."""
         config, max_tokens = rollout_config, rollout_config.max_tokens_to_generate
         settings.check_config(config, self._config)
         texts = None if prompts is None else [str(each) for each in np.atleast_1d(np.array(prompts, object))]
@@ -111,16 +146,19 @@ class Rollout(BaseRollout):
     def get_per_token_logps(
         self, prompt_tokens: Int[ArrayLike, "batch width"], completion_tokens: Int[ArrayLike, "batch tokens"]
     ) -> Float[Array, "batch tokens"]:
-        """Of rows that it has sampled, under their masks and its present weights. 0 past a row's end."""
+        """Scores rows that this rollout sampled, under their masks and its current weights.
+
+        The result is 0 past a row's end.
+        """
         masks = self._masks(prompt_tokens, completion_tokens)
         return masked_logprobs(self._policy(self._module), masks, np.asarray(prompt_tokens))
 
     def update_params(self, params: nnx.State, filter_types: tuple[Any, ...] | None = None) -> None:
-        """Takes all the weights, or some, such as the adapters."""
+        """Replaces all the weights, or only those in `params`, such as the adapters."""
         weights.update(self._module, params)
 
     def pad_id(self) -> int:
-        # Every learner asks for this before its first update, wherever the rollout lies.
+        # Every learner calls this before its first update, so a wrong engine is caught in time.
         self._check_engine()
         return PAD_ID
 
@@ -146,7 +184,7 @@ class Rollout(BaseRollout):
         return as_policy(module, self._vocabulary)
 
     def _masks(self, prompt_tokens: Any, completion_tokens: Any) -> Masks:
-        """At the training config's temperature, which is also the one that tunix takes for every row."""
+        """Rebuilds these rows' masks at the training temperature, which tunix assumes for every row."""
         prompts, completions = np.asarray(prompt_tokens), np.asarray(completion_tokens)
         with self._lock:
             asked = self._ledger.find(prompts, completions)
@@ -157,7 +195,7 @@ class Rollout(BaseRollout):
 
     def _encode(self, text: str) -> list[int]:
         start = self._tokenizer.bos_id()
-        # tunix puts no id 0 in front, and SentencePiece has -1 for none.
+        # tunix adds no start token whose id is 0, and SentencePiece gives -1 if it has none.
         return self._tokenizer.dedup_bos_ids(
             [start] * ((start or 0) > 0) + list(self._tokenizer.encode(text))
         )
@@ -168,7 +206,7 @@ class Rollout(BaseRollout):
         return self._ledger.constraint(self._spelled(row) if text is None else text, self._fsm)
 
     def _spelled(self, ids: Sequence[int], skip: int = 0) -> str:
-        """Special tokens are written by their names. The first `skip` bytes are left out."""
+        """Decodes ids, with special tokens written by name. The first `skip` bytes are left out."""
         tokens = self._vocabulary.tokens
         parts = (tokens[id_] or self._tokenizer.decode([id_]).encode() for id_ in ids)
         return b"".join(parts)[skip:].decode(errors="replace")

@@ -1,4 +1,4 @@
-"""tunix's `RolloutConfig`, and the options of a `Rollout`, as options of `generate`."""
+"""Checks tunix's `RolloutConfig` and the options of a `Rollout`, and converts them for `generate`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ def read_own_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_config(config: RolloutConfig, first: RolloutConfig) -> None:
-    """`first` is the config that the rollout was made with."""
+    """Refuses fields that jfsm cannot honour, or that conflict with `first`, the rollout's first config."""
     others = (field.name for field in dataclasses.fields(config) if field.name not in _HONOURED)
     if changed := [name for name in others if getattr(config, name) != getattr(_DEFAULTS, name)]:
         raise UnsupportedError(
@@ -64,7 +64,7 @@ def check_config(config: RolloutConfig, first: RolloutConfig) -> None:
 
 
 def sampling_options(config: RolloutConfig) -> dict[str, Any]:
-    """Without `top_p`, tunix is greedy whatever the temperature."""
+    """Returns the sampling options for `generate`. Without `top_p`, tunix is greedy at any temperature."""
     if config.top_p is None or config.temperature == 0:
         return {"temperature": 0.0}
     filters = {"top_p": config.top_p} if config.top_p < 1 else {}

@@ -1,4 +1,4 @@
-"""tunix's trainer, with the masks of each batch put between the model and the loss."""
+"""A subclass of tunix's trainer that applies each batch's masks between the model and the loss."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from jfsm.tunix.masks import MaskedModel, Masks
 
 class _MaskedExample(NamedTuple):
     example: Any
-    # tunix splits each leaf's first axis among the devices, but a table is for all the rows. So every leaf
-    # has one more axis in front, of size 1.
+    # tunix shards the first axis of every leaf, but every device needs the whole table. So each leaf of the
+    # masks gets an extra leading axis of size 1.
     masks: Masks
 
     @property
@@ -22,7 +22,7 @@ class _MaskedExample(NamedTuple):
 
 
 class MaskedTrainer(Trainer):
-    masks_of: Callable[[Any, Any], Masks]  # from the ids of prompts and completions
+    masks_of: Callable[[Any, Any], Masks]  # takes the ids of the prompts and of the completions
     temperature: float
 
     def with_loss_fn(self, loss_fn: Callable[..., Any], has_aux: bool = False) -> "MaskedTrainer":

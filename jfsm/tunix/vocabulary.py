@@ -1,4 +1,4 @@
-"""The vocabulary of any tokenizer that tunix takes."""
+"""Builds a `Vocabulary` from any tokenizer that tunix accepts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,12 +23,12 @@ def read_vocabulary(source: Any) -> Vocabulary:
 
 
 def ending_at(vocabulary: Vocabulary, eos_ids: Sequence[int]) -> Vocabulary:
-    """With these end-of-text ids and no others. It keeps its tokenizer, which names the special tokens."""
+    """Replaces a vocabulary's end-of-text ids. The result keeps the tokenizer, which names special tokens."""
     if set(eos_ids) == set(vocabulary.eos_ids):
         return vocabulary
     if (tokenizer := tokenizer_of(vocabulary)) is None:
         return Vocabulary(vocabulary.tokens, eos_ids)
-    # A `transformers` tokenizer would add its own id, and the one inside it has none.
+    # A `transformers` tokenizer would add its own end-of-text id, but its backend tokenizer has none.
     adds_none = getattr(tokenizer, "eos_token_id", None) in (None, *eos_ids)
     return Vocabulary.from_tokenizer(tokenizer if adds_none else tokenizer.backend_tokenizer, eos_ids=eos_ids)
 

@@ -1,4 +1,4 @@
-"""Where a rollout's weights lie: in the actor itself, or in a copy on other devices or in another dtype."""
+"""Manages a rollout's weights: the actor's own arrays, or a copy on other devices or in another dtype."""
 
 import math
 from typing import Any, cast
@@ -25,7 +25,7 @@ def own_copy(actor: nnx.Module, mesh: Mesh | None, dtype: Any) -> nnx.Module:
 
 
 def update(module: nnx.Module, weights: nnx.State) -> None:
-    """Each array takes the dtype and the place of the one that it replaces, so no program compiles again."""
+    """Replaces weights. Each new array takes the old one's dtype and sharding, so nothing compiles again."""
     held = dict(nnx.to_flat_state(nnx.state(module)))
     old, structure = jax.tree.flatten(
         nnx.from_flat_state([(path, held[path]) for path, _ in nnx.to_flat_state(weights)])
@@ -39,13 +39,14 @@ def _moved(leaf: jax.Array, target: Sharding) -> jax.Array:
     own = leaf.sharding
     if not isinstance(target, NamedSharding) or own.shard_shape(leaf.shape) == target.shard_shape(leaf.shape):
         return leaf if own == target else jax.device_put(leaf, target)
-    # `device_put` would cut the new pieces on the host. So the array crosses whole, between two programs.
+    # `device_put` would reshard through the host. So one program gathers the array, it moves whole to the
+    # other devices, and a second program splits it there.
     whole = _laid_out(leaf, own.update(spec=PartitionSpec())) if isinstance(own, NamedSharding) else leaf
     return _laid_out(jax.device_put(whole, target.update(spec=PartitionSpec())), target)
 
 
 def _laid_out(leaf: jax.Array, sharding: NamedSharding) -> jax.Array:
-    with cast(Mesh, sharding.mesh):  # tunix may have entered another.
+    with cast(Mesh, sharding.mesh):  # tunix may have entered another mesh.
         return jax.jit(_same, out_shardings=sharding)(leaf)
 
 
@@ -62,7 +63,7 @@ def _dtype_for(leaf: jax.Array, dtype: Any) -> Any:
 
 
 def _sharding_on(mesh: Mesh, leaf: jax.Array) -> NamedSharding:
-    """It is split as it is now, along the axes that this mesh has and that divide it."""
+    """Keeps the array's current sharding along those axes that this mesh has and that divide it."""
 
     def kept(axes: Any, size: int) -> tuple[str, ...] | None:
         names = tuple(name for name in (axes if isinstance(axes, tuple) else [axes]) if name in mesh.shape)

@@ -1,4 +1,8 @@
-"""Scores whole conversations: the model reads each once, and each turn is measured under its own request."""
+"""Scores whole conversations. The model reads each one once, and each turn is scored with its own masks.
+
+The model's layers run over every token, but the output head and the masks run only over the tokens that the
+model wrote. `inputs/packing.py` builds the `Episodes` that this module takes.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,11 +24,15 @@ from jfsm.decode.prompts import Prompts
 from jfsm.decode.results.scores import Scores, TurnScores
 from jfsm.tokens import Vocabulary
 
-BLOCK_ROWS = 16  # Turns of a similar length are measured together, so that a long one pads only these.
+BLOCK_ROWS = 16  # Turns of similar length are scored in blocks, so a long one pads only its own block.
 
 
 class Passes(NamedTuple):
-    """The sequences that the model reads. Every leaf begins with `[rounds, rows]`: a round is one call."""
+    """The sequences that the model reads. Every leaf begins with `[rounds, rows]`.
+
+    A round is one forward pass over a batch. An episode needs a further round whenever its history was
+    rewritten.
+    """
 
     prompts: Prompts  # the start of each, which it may share with others
     rest: Completions
@@ -39,7 +47,7 @@ class Places(NamedTuple):
 
 
 class Turns(NamedTuple):
-    """Those that one request describes. It has a prompt for each."""
+    """Turns whose options are alike enough to share one `Request`, which has a prompt for each turn."""
 
     request: Request
     completions: Completions
@@ -49,14 +57,17 @@ class Turns(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Episodes:
-    """Conversations that are ready for `score_turns`, as a pytree of arrays. Made by `jfsm.pack_turns`.
+    """The result of `pack_turns`: conversations as a pytree of arrays, ready for `score_turns`.
+
+    The attributes are the same as those of the `TurnScores` that scoring will return, so you can use them to
+    prepare advantages or masks beforehand.
 
     Attributes:
-        tokens: As in `TurnScores`.
-        mask: Likewise.
-        turn: Likewise.
-        lengths: Likewise.
-        sampled_logprobs: Likewise.
+        tokens: Each conversation as the model will read it, padded on the right.
+        mask: Which of the tokens the model wrote.
+        turn: The index of the turn in which the model wrote each token, or -1.
+        lengths: How many tokens each row has.
+        sampled_logprobs: The log-probabilities that `generate` recorded.
     """
 
     tokens: Int[Array | np.ndarray, "*batch width"]
@@ -96,7 +107,7 @@ def score_episodes(model: AdaptedModel, episodes: Episodes) -> TurnScores:
 def _hidden_of_turns(
     model: AdaptedModel, passes: Passes, levels: tuple[Level, ...], turns: tuple[Turns, ...]
 ) -> list[Float[Array, "_turns _width features"]]:
-    """What the head needs before each token that the model wrote."""
+    """Returns the hidden state that predicts each token that the model wrote, grouped like `turns`."""
 
     def read(own: Passes) -> list[Array]:
         hidden, width = hidden_before(model, own.prompts, own.rest, levels), own.rest.tokens.shape[1]
@@ -111,8 +122,8 @@ def _hidden_of_turns(
     if rounds == 1:
         return read(first)
 
-    # Only the device knows how many rounds the episodes need. Unless the gradient read each one again, it
-    # would keep room for the activations of them all.
+    # Only the device knows how many rounds the episodes need. Without a checkpoint, the backward pass would
+    # reserve memory for the activations of every round, even those that are skipped.
     @jax.checkpoint
     def read_if_needed(own: Passes) -> list[Array]:
         return lax.cond(own.rest.lengths.any(), read, lambda _: nothing(), own)

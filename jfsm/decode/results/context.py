@@ -24,18 +24,59 @@ Index: TypeAlias = int | slice | Sequence[int] | Int[ArrayLike, "*rows"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Context:
-    """Rows of tokens with the model's cache of them, as a pytree. No call changes one, so it can be reused.
+    """Rows of tokens together with the model's cache of them, as a pytree.
 
-    Every leaf has a leading axis of rows.
+    `prefill` returns one, and so does `generate` with `keep_context=True`. Pass it as `context=` to continue
+    its rows. The call gives what a fresh call on all the tokens would, and processors see all of them as the
+    prompt. No call modifies a context, so it can be reused.
+
+    A context has one row that all the prompts follow, or one row for each prompt. `context[rows]` copies some
+    rows, and a list of contexts stands for their rows in order. After `num_samples`, a prompt's samples are
+    consecutive rows. A kept context holds everything that was sampled, including an end-of-text id, the
+    thinking, and what a stop string cut from `.text`.
+
+    `generate`, `stream`, `generate_batches`, `beam_search` and `smc` use the cache. `score` and
+    `rank_choices` read the tokens again, so that gradients reach them, and therefore accept a context from
+    other weights.
 
     Attributes:
-        tokens: Each row's ids, filled up with 0. Even a single prompt has the axis of rows.
-        lengths: How many each row has.
+        tokens: Each row's ids, padded on the right with 0. There is an axis of rows even for a single prompt.
+        lengths: How many tokens each row holds.
 
     Example:
         >>> context = jfsm.prefill(params, ["One, two,", "A, B,"], max_len=32)
         >>> context.tokens.shape, context[1].tokens.shape
         ((2, 32), (1, 32))
+
+    Prompts:
+        A string that follows a context gets no start token, and is tokenised separately, so split your text
+        before a space or at a special token. An empty prompt continues from the context's end. The end of a
+        `prefill` is healed as a prompt's would be. jfsm never takes back a sampled token, so it refuses
+        `heal=True` for an empty prompt after one.
+
+    Chats:
+        Pass the whole chat, with the answer and the new messages appended. jfsm reads only the new messages.
+        The model continues from the tokens that it sampled, even if the template would now write that turn
+        differently, as when it drops the thinking. If the earlier messages, the tools or the template differ,
+        the error shows where. The context's tools stay declared in a turn that has none. A chat cannot follow
+        a traced context.
+
+    Size:
+        The `max_len` that was given to `prefill` bounds a row's context, prompt and `max_tokens` together. If
+        the context has a row for each prompt, the contexts that are kept from it have the same shapes, so
+        turns can run in `lax.scan`. A context that was kept by a call without `context=` has no `max_len`,
+        and grows up to the model's `context_length`.
+
+    Errors:
+        jfsm checks a context before it uses the cache.
+
+        - A full context raises `LimitError`. Under `jit`, its row ends in `Finish.ERROR`.
+        - A context from a model with another vocabulary, checkpoint, shape or dtype raises `Error`.
+        - A context from other weights, as from before a training step, raises `Error`. Under `jit`, every row
+          ends in `Finish.ERROR`. The weights are compared by a 32-bit checksum of each array. Eager calls
+          compute these once for a model, but under `jit`, every call that takes or makes a context reads the
+          weights once more.
+        - A row that ended in `Finish.ERROR` ends that way again in every call that continues it.
     """
 
     tokens: Int[Array, "rows max_len"]
@@ -54,7 +95,7 @@ class Context:
     _grows: bool = dataclasses.field(metadata={"static": True})  # no `max_len` was asked for
 
     def __getitem__(self, rows: Index) -> "Context":
-        """A copy of these rows, in this order. A traced index that is out of range fails its row."""
+        """Copies these rows, in this order. A traced index that is out of range gives a failed row."""
         if not (index := read_index(rows, np.shape(self.lengths), "a context")).size:
             raise Error(f"The index {rows!r} picks no row of this context.")
         return self._take(index.reshape(-1))
@@ -69,7 +110,7 @@ class Context:
 
 
 def shared_out(context: Context, mesh: AbstractMesh) -> Context:
-    """While tracing: every device holds all of it but the cache, which stays where it lies."""
+    """Inside a program, replicates a context on the mesh, except for the cache, which keeps its sharding."""
     return dataclasses.replace(
         replicated(dataclasses.replace(context, _cache=None), mesh), _cache=context._cache
     )
@@ -82,7 +123,7 @@ def _picked(context: Context, index: Int[Array, "picked"]) -> Context:
 
 
 def read_index(rows: Any, shape: tuple[int, ...], owner: str) -> Int[Array | np.ndarray, "*picked"]:
-    """The places of these rows among all. -1 stands for a traced index that is out of range."""
+    """Converts an index to flat row numbers, with -1 for a traced index that is out of range."""
     places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     try:
         if is_traced(rows):

@@ -36,21 +36,23 @@ _NOT_SHOWN: dict[str, Any] = dict.fromkeys(["context", "prompt_tokens", "prompt_
 
 
 class Finish(enum.IntEnum):
-    """Why a row ended. When several hold, the one listed first is reported."""
+    """The reason why a row ended. If several reasons hold, the one with the lowest code is reported.
+
+    `ERROR` means that a logit was NaN or +inf, that no allowed token had a finite logit, or that a traced
+    input was invalid. `STOP` means that a stop string was completed. `END` means that the row sampled
+    end-of-text, or that nothing else could follow, in which case no end-of-text id is sampled or counted.
+    `LENGTH` means that the row reached `max_tokens`.
+    """
 
     ERROR = 1
-    """No allowed token had a finite logit, one was NaN or +inf, or a traced input was invalid."""
     STOP = 2
-    """A stop string was completed."""
     END = 3
-    """End-of-text was sampled, or nothing else could follow."""
     LENGTH = 4
-    """`max_tokens` was reached."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StaticOptions:
-    """Those that cannot be traced. A row has the index of its own stop strings and chat options."""
+    """The stored options that cannot be traced. Each row holds an index into the stop and chat options."""
 
     stop_lists: tuple[tuple[bytes, ...], ...]
     include_stop: bool
@@ -63,9 +65,9 @@ class StaticOptions:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampledWith:
-    """The options for `score` to use again. Every leaf has the rows' axes, so it is sliced with them."""
+    """The options that `score` reuses. Every leaf begins with the rows' axes, so it is sliced with them."""
 
-    each: dict[str, Any]  # those that each prompt has of its own
+    each: dict[str, Any]  # the options that may differ from prompt to prompt
     shared: dict[str, Any]  # The processors are None if a copy for each row would be too large.
     static: StaticOptions = dataclasses.field(metadata={"static": True})
 
@@ -73,26 +75,47 @@ class SampledWith:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Generation:
-    """Generated rows, as a pytree. A single prompt has no batch axis.
+    """The rows that `generate`, `beam_search` or `smc` produced, as a pytree.
+
+    Every field begins with the batch axis, unless there was a single prompt, followed by any axis of samples,
+    beams or particles. Printing a `Generation` shows its first 20 rows and why each ended. `generation[rows]`
+    selects rows by an integer, a slice or an array, as NumPy would index `lengths`.
+
+    A `Generation` also remembers its options, for `score`. `jax.tree.map` can therefore join two of them only
+    if their calls had the same kinds of options and the same stop strings, and their `tokens` have the same
+    width. If their prompts may differ in width, first drop them with
+    `dataclasses.replace(generation, prompt_tokens=None, prompt_mask=None)`.
 
     Attributes:
-        tokens: The sampled ids, filled up with an end-of-text id.
-        lengths: How many were sampled, a sampled end-of-text id included.
-        finish_reason: Codes of `Finish`.
-        matched: The tokens spell a full match, before any cut by `stop_at`. False while a row thinks.
-        forced: At some step, `close_in_budget` masked the token that the constraint alone made likeliest.
-        item: Under `from_token_sequences`, the index of the item that the row spells. Otherwise -1.
-        logprobs: Of each token under the distribution that it was drawn from. 0 past a row's length.
-        model_logprobs: Of each token under the raw model. 0 past a row's length.
-        scores: Each beam's score, or each particle's log-weight. -inf in an empty slot. None from `generate`.
-        top_tokens: With `top_logprobs=k`: the k likeliest at each place, best first, under the distribution
-            that was sampled. -1 where fewer were possible, and an end-of-text id past a row's length.
-        top_logprobs: Their log-probabilities: -inf where fewer were possible, and 0 past a row's length.
-        steps: The passes of the model that each row took part in, with the prefill as one.
-        prompt_tokens: What the model read before `tokens`, padded on the left: the context's tokens and the
-            prompt's, less the last if the row is `healed`. The two always join into the sampled sequence.
+        tokens: The generated ids, padded on the right with an end-of-text id. The last axis has the size of
+            `max_tokens`. Without that option, it is wider than 256 only if a row needed it.
+        lengths: How many tokens each row generated, counting a sampled end-of-text id.
+        finish_reason: Why each row ended, as a code of `Finish`.
+        matched: Whether the tokens spell a complete match, before `stop_at` cuts the text. It is false if the
+            row was still thinking, and otherwise true for free text.
+        forced: Whether, at some step, `close_in_budget` masked the likeliest token that the constraint
+            allowed.
+        item: For a table from `from_token_sequences`, the index of the item that the row spells. Otherwise
+            -1.
+        logprobs: Each token's log-probability under the distribution that it was drawn from, after the
+            processors, the mask and the sampling options. For greedy rows, the temperature is taken as 1. It
+            is 0 past a row's length.
+        model_logprobs: Each token's log-probability under the unmasked model. It is 0 past a row's length.
+        scores: Each beam's score, or each particle's log-weight, with -inf in an empty slot. It is None in
+            the result of `generate`.
+        top_tokens: With `top_logprobs=k`, the k likeliest tokens at each position, best first, under the same
+            distribution as `logprobs`. It holds -1 where fewer than k were possible, and an end-of-text id
+            past a row's length. Without that option, it is None.
+        top_logprobs: The log-probabilities of `top_tokens`, with -inf where fewer than k were possible, and 0
+            past a row's length.
+        steps: How many passes of the model each row took part in. Reading the prompt counts as one, and the
+            passes of a `draft_model` do not count.
+        prompt_tokens: The ids that the model read before `tokens`, padded on the left. They are the context's
+            and the prompt's, without the last one if the row was healed. Together with `tokens`, they always
+            form the sequence that was sampled.
         prompt_mask: Which of `prompt_tokens` are real.
-        context: With `keep_context=True`: each row's prompt and tokens, for a later call to go on from.
+        context: With `keep_context=True`, a `Context` that holds each row's prompt and output. Otherwise
+            None.
     """
 
     tokens: Int[Array, "*batch max_tokens"]
@@ -105,7 +128,7 @@ class Generation:
     model_logprobs: Float[Array, "*batch max_tokens"]
     _cut: Int[Array, "*batch"]  # bytes that a stop string removes from the end of the text
     _taken: Int[Array, "*batch"]  # the prompt's last token, if healing took it back
-    _closed: Bool[Array, "*batch"]  # a constraint's match under `close_in_budget`
+    _closed: Bool[Array, "*batch"]  # whether `close_in_budget` guaranteed that the row is a match
     _text_start: Int[Array, "*batch"]  # bytes before the text: the taken token's, the thinking and its marker
     _marker_size: Int[Array, "*batch"]  # bytes, or 0 if the marker never came
     _vocabulary: Vocabulary = dataclasses.field(metadata={"static": True})
@@ -119,9 +142,9 @@ class Generation:
     _sampled_with: SampledWith | None = None
 
     def __getitem__(self, rows: Index | tuple[Index, ...]) -> "Generation":
-        """These rows, by an integer, a slice or an array, as NumPy would index `.lengths`.
+        """Selects rows by an integer, a slice or an array, as NumPy would index `.lengths`.
 
-        A traced index that is out of range fails its row.
+        A traced index that is out of range gives a row that ends in `Finish.ERROR`.
 
         Example:
             >>> out = jfsm.generate(params, jfsm.regex("[0-9]{4}"), ["Born in ", "Died in "], max_tokens=8)
@@ -137,12 +160,16 @@ class Generation:
 
     @property
     def healed(self) -> Bool[Array | np.ndarray | np.generic, "*batch"]:
-        """Which rows begin their `tokens` by spelling the prompt's last token again."""
+        """Whether each row was healed, so that its `tokens` begin by spelling the prompt's last token."""
         return self._taken != NO_TOKEN
 
     @property
     def text(self) -> Any:
-        """The generated text: a string, or nested lists of them in the shape of the batch. Host only."""
+        """The generated text, as a string or as nested lists of strings in the shape of the batch.
+
+        It is the generated bytes decoded as UTF-8, with no spaces removed or tidied. It leaves out the
+        thinking, special tokens and an unfinished last character. It cannot be read under `jit`.
+        """
         return self._spell(thinking=False)
 
     @property
@@ -152,13 +179,13 @@ class Generation:
 
     @property
     def effective_sample_size(self) -> Float[Array, "*prompts"]:
-        """From `smc`: how many equal weights each prompt's `scores` are worth. 0 if all died."""
+        """For a result of `smc`, each prompt's effective number of particles, or 0 if they all died."""
         if self.scores is None:
             raise Error("Only weighted rows, as from `smc`, have an effective sample size.")
         return effective_size(self.scores)
 
     def _spell(self, thinking: bool, marks: Mapping[int, str] | None = None) -> Any:
-        """One part of each row as text, in which the tokens in `marks` are written as it says."""
+        """Decodes each row's thinking or its answer. A token in `marks` is written as the given string."""
         if is_traced(self):
             raise Error("Text is made on the host. Return the Generation from `jit` and read it there.")
         tokens, lengths, taken, start, marker, cut = jax.device_get(
@@ -182,7 +209,7 @@ class Generation:
         return texts.tolist()
 
     def _prompts(self) -> np.ndarray:
-        """A list of ids for each row. It is empty if the caller has dropped `prompt_tokens`."""
+        """Returns each row's prompt as a list of ids, which is empty if `prompt_tokens` was dropped."""
         tokens, mask = jax.device_get((self.prompt_tokens, self.prompt_mask))
         prompts = np.empty(np.shape(self.lengths), object)
         for row in np.ndindex(prompts.shape):
@@ -192,17 +219,21 @@ class Generation:
     def parse(
         self, schema: SchemaLike | Automaton | re.Pattern[str], errors: Literal["raise", "none"] = "raise"
     ) -> Any:
-        """The texts as objects, in the shape of the batch. Host only.
+        """Parses the texts into Python objects, nested in the shape of the batch. It cannot run under `jit`.
 
         Args:
-            schema: What `json_schema` takes, or a pattern, from `regex` or `re.compile`. A type gives its
-                instances, a schema gives plain data, and a pattern gives a dict of its named groups.
-                A constraint from `tool_calls` gives an assistant's message.
-            errors: With "none", a row that would raise gives None.
+            schema: What to parse the texts as. A Python type gives instances of that type. A JSON Schema
+                gives plain data, as from `json.loads`, which is not validated again. A pattern from `regex`
+                or `re.compile` gives a dict of its named groups, as `re.fullmatch` finds them, but a
+                combination of automata keeps no groups. A constraint from `tool_calls` gives an assistant
+                message.
+            errors: With "none", a row that cannot be parsed gives None instead of raising an error. A JSON
+                `null` also gives None.
 
         Raises:
-            Error: Naming the first row that ended in an error, was cut off by `max_tokens` or is not valid.
-                A row that was cut off is refused even if its text so far is a match, as "19" is of 1969.
+            Error: For the first row that ended in `Finish.ERROR`, is not valid, or was cut off by
+                `max_tokens`. A row that was cut off is refused even if its text so far is a match, as "19"
+                may be the start of 1969, unless `close_in_budget` closed it.
 
         Example:
             >>> out = jfsm.generate(params, jfsm.json_schema(bool), ["Is it?", "Was it?"], max_tokens=8)
@@ -297,7 +328,7 @@ def _row(place: tuple[int, ...], row: Generation) -> display.Row:
 
 
 def _holds_rows(generation: Generation) -> bool:
-    """JAX also builds this class around tracers, shapes, axes and whatever `jax.tree.map` gives."""
+    """Whether the fields are real arrays. JAX also fills this class with tracers, shapes and other leaves."""
     names = (field.name for field in dataclasses.fields(generation) if field.name != "_vocabulary")
     fields = {name: getattr(generation, name) for name in names}
     for name in ("scores", "top_tokens", "top_logprobs", "steps", *_NOT_SHOWN):

@@ -9,16 +9,20 @@ from jaxtyping import Array, Bool, Float, Int
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scores:
-    """Figures for each token of some completions, as a pytree. All are 0 past a row's length.
+    """The result of `score`: a pytree with values for each token, which are 0 past a row's length.
 
     Attributes:
-        logprobs: Under the distribution that `generate` samples. -inf for a token that it cannot give.
-        model_logprobs: Under the raw model.
-        allowed_mass: The probability that the raw model put on the allowed tokens.
-        entropy: Of the distribution that `logprobs` are under, in nats.
-        lengths: The tokens in each row. For a string, the last one is its ending.
-        top_tokens: With `top_logprobs=k`, as in a `Generation`.
-        top_logprobs: Likewise.
+        logprobs: Each token's log-probability under the distribution that `generate` samples from, after the
+            processors, the mask and the sampling options. It is -inf for a token that `generate` could not
+            have produced.
+        model_logprobs: Each token's log-probability under the unmasked model.
+        allowed_mass: The probability that the unmasked model gave to all the allowed tokens. A low value
+            means that the constraint overrules the model at that position.
+        entropy: The entropy, in nats, of the distribution behind `logprobs`. It is 0 where only one token is
+            allowed.
+        lengths: How many tokens each row has. For a string, the last position is its ending.
+        top_tokens: With `top_logprobs=k`, the k likeliest tokens at each position, as in a `Generation`.
+        top_logprobs: The log-probabilities of `top_tokens`.
     """
 
     logprobs: Float[Array, "*batch width"]
@@ -33,19 +37,21 @@ class Scores:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class TurnScores:
-    """Figures for each token of some conversations, as a pytree. All are 0 where `mask` is False.
+    """The result of `score_turns`: a pytree with values for each token of each conversation.
+
+    All the scores are 0 where `mask` is false.
 
     Attributes:
-        tokens: Each conversation as the model read it, padded on the right. Where a turn's prompt does not
-            begin with the tokens before it, the whole of that prompt follows them.
-        mask: Which of the tokens the model wrote.
-        turn: The index of the turn in which it wrote each, and -1 for the others.
-        lengths: The tokens in each row.
-        logprobs: As in `Scores`, under the constraint and the options of the token's own turn.
-        model_logprobs: Likewise.
-        allowed_mass: Likewise.
-        entropy: Likewise.
-        sampled_logprobs: The turns' `Generation.logprobs`, for an importance ratio.
+        tokens: Each conversation as the model read it, padded on the right. If a turn's prompt does not begin
+            with the tokens before it, that whole prompt is appended after them.
+        mask: Which of the tokens the model wrote. It is false for questions and tool results.
+        turn: The index of the turn in which the model wrote each token, or -1 if the model did not write it.
+        lengths: How many tokens each row has.
+        logprobs: Each token's log-probability under the constraint and the options of its own turn.
+        model_logprobs: Each token's log-probability under the unmasked model.
+        allowed_mass: The probability that the unmasked model gave to all the allowed tokens.
+        entropy: The entropy, in nats, of the distribution behind `logprobs`.
+        sampled_logprobs: The log-probabilities that `generate` recorded, for an importance ratio.
     """
 
     tokens: Int[Array, "*batch width"]
@@ -62,12 +68,15 @@ class TurnScores:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ranking:
-    """The options of each question, in the order given, as a pytree. A single prompt has no batch axis.
+    """The result of `rank_choices`, as a pytree. The options keep their order along the last axis.
+
+    The result of a single prompt has no batch axis.
 
     Attributes:
-        logprobs: Of the model writing each whole option and then ending. -inf past a question's options.
-        probs: The same as probabilities that add up to 1 over each question's options.
-        best: The index of the likeliest option, or -1 if none is possible, as for an invalid traced prompt.
+        logprobs: The unmasked model's log-probability of writing each whole option and then ending. A prompt
+            with fewer options than the others is padded with -inf.
+        probs: The options' probabilities, normalised to add up to 1 for each prompt.
+        best: The index of the likeliest option, or -1 if none is possible, as after an invalid traced prompt.
     """
 
     logprobs: Float[Array, "*batch options"]
