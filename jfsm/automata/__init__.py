@@ -1,7 +1,8 @@
-"""Regular languages: `Automaton`, its constructors, and its form over bytes.
+"""Regular languages: `Automaton`, its constructors, and its form over UTF-8 bytes.
 
-`frontends` read what users write, `algorithms` turn syntax trees into DFAs and combine those, and `display`
-shows them. All three build on `core`, and `automaton` and `building` join them.
+`frontends` parses patterns and other input, `algorithms` turns syntax trees into DFAs and combines them, and
+`display` describes and draws them. All three use the data types in `core`. `automaton.py` and `building.py`
+hold the public functions.
 """
 
 from jfsm.automata.automaton import (

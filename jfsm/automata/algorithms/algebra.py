@@ -49,7 +49,7 @@ class _Operand(dict[int, tuple[bool, int, dict[int, int]]]):
 
 
 def _product(left: DFA, right: DFA, accepts: Callable[[bool, bool], bool], budget: Budget) -> DFA:
-    """Runs both at once. `accepts` combines their verdicts, and rejects what both reject."""
+    """The product construction. `accepts` combines the two verdicts, and must be false if both are."""
     alphabet = Alphabet(left.charsets + right.charsets, budget)
     lefts, rights = _Operand(left, alphabet), _Operand(right, alphabet)
     left_suffices, right_suffices = accepts(True, False), accepts(False, True)

@@ -20,7 +20,7 @@ def determinize(tree: Node, budget: Budget) -> DFA:
 
 
 def determinize_nfa(nfa: NFA, start: int) -> DFA:
-    """For one without lookarounds."""
+    """The minimal DFA of an NFA that has no lookarounds."""
     budget, moves, epsilons = nfa.budget, nfa.moves, nfa.epsilons
     alphabet = Alphabet(nfa.charsets(), budget)
     masks = alphabet.masks

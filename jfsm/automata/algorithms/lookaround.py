@@ -1,12 +1,18 @@
 """The subset construction for NFAs with lookarounds. Anchors and word boundaries are lookarounds too.
 
-- A *thread* is an NFA state, with the conditions on the rest of the text that it has met on its way.
-- A *group* is a set of threads. It accepts the rest of the text if one does whose conditions all hold.
-- A *condition* says that group g accepts the rest of the text, or, written ~g, that it does not.
+A DFA cannot look ahead. So in `(?=ab)a.`, it passes the lookahead at once, and carries along the condition
+"the rest of the text begins with ab". After it has read "a", the condition is "the rest begins with b".
 
-A lookahead adds a condition on a new group, which runs its item and then takes anything. A lookbehind has a
-group that runs from the start of the text, taking anything and then its item. The lookbehinds' groups
-together are the *context*. Threads, groups and contexts are numbered as they appear.
+- A *thread* is an NFA state, with the conditions that it has collected on its way.
+- A *group* is a set of threads. It accepts the rest of the text if one of its threads does, and all of that
+  thread's conditions hold.
+- A *condition* is the number `g` of a group that must accept the rest of the text, or `~g` for one that must
+  not.
+
+A lookahead adds a condition on a new group, which matches the lookahead's item followed by any text. A
+lookbehind has a group that runs from the start of the text, and matches any text followed by the item. The
+groups of all the lookbehinds together are the *context*. Threads, groups and contexts are numbered as they
+appear.
 """
 
 from collections.abc import Callable, Hashable
@@ -134,7 +140,7 @@ class _SubsetConstruction:
         return ~group if look.negated else group
 
     def _closure(self, key: tuple[int, int]) -> tuple[list[Conditions], list[tuple[int, Conditions]]]:
-        """Follows epsilon edges. Gives the conditions under which `ACCEPT` is reached, and all that is."""
+        """A thread's epsilon closure: the conditions under which it accepts, and all the threads in it."""
         thread, context = key
         reached = [self.threads.key[thread]]
         seen = set(reached)
@@ -182,7 +188,7 @@ class _SubsetConstruction:
         return accepts, [(mask, after) for after, mask in masks.items() if mask]
 
     def _conditions_step(self, key: tuple[Conditions, int]) -> tuple[bool, list[tuple[int, Conditions]]]:
-        """Whether conditions hold if the text ends here, and what each character leaves of them."""
+        """Whether the conditions hold if the text ends here, and what they become after each character."""
         conditions, context = key
         true_at_end = True
         outcomes = {NO_CONDITIONS: self.all_chars}

@@ -61,7 +61,7 @@ def explore(
 
 
 def minimized(dfa: DFA, budget: Budget) -> DFA:
-    """The canonical form of a DFA that is not in it."""
+    """The minimal DFA in canonical form, for any DFA."""
     if not dfa.states:
         return EMPTY
     alphabet = Alphabet(dfa.charsets, budget)
@@ -74,7 +74,7 @@ def minimized(dfa: DFA, budget: Budget) -> DFA:
 
 
 def equivalent_states(rows: list[Row], accepting: list[bool]) -> list[int]:
-    """A number for each state, which equivalent ones share. It is -1 for a dead end."""
+    """The number of each state's equivalence class, or -1 if the state cannot reach a match."""
     incoming: list[Row] = [{} for _ in rows]
     for source, row in enumerate(rows):
         for target, mask in row.items():
@@ -85,7 +85,10 @@ def equivalent_states(rows: list[Row], accepting: list[bool]) -> list[int]:
 
 
 def redirected(row: Row, new: list[int]) -> Row:
-    """With each target's `new` number. Edges that then agree are joined, and those to -1 are dropped."""
+    """A row with each target `t` replaced by `new[t]`.
+
+    Edges to one state are merged, and those to -1 dropped.
+    """
     masks: Row = {}
     for target, mask in row.items():
         if (other := new[target]) >= 0:
@@ -94,9 +97,10 @@ def redirected(row: Row, new: list[int]) -> Row:
 
 
 def _first_partition(incoming: list[Row], accepting: list[bool]) -> tuple[list[int], list[set[int]]]:
-    """Searches back from the matches, and groups states by the block and the characters that find them.
+    """A first partition for Hopcroft's algorithm, from a search backwards from the accepting states.
 
-    That is already final for most states of literal texts. Dead ends are left in block -1.
+    Two states share a block if the search first finds them from the same block, by the same characters. For
+    literal texts, that is already almost the final partition. Dead states are left in block -1.
     """
     block_of = [0 if accepts else -1 for accepts in accepting]
     blocks = [{state for state, accepts in enumerate(accepting) if accepts}]

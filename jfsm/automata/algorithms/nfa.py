@@ -27,8 +27,9 @@ class NFA:
         self.moves: list[list[tuple[CharSet, int]]] = [[]]
         self.epsilons: list[list[int]] = [[]]  # edges that take no character
         self.lookarounds: dict[int, Look] = {}  # what must hold to take a state's epsilon edges
-        # A family is the same state in each optional copy of a repeat. Its higher states have more copies
-        # left, so they subsume the lower ones: they accept all that those do.
+        # A repeat such as `x{0,50}` has many optional copies of its item. A *family* is the set of
+        # corresponding states in those copies. Its states with higher numbers have more copies left, so they
+        # subsume the lower ones: they accept every text that those do.
         self._families: dict[int, list[int]] = {}
         self._family_names = itertools.count()
 

@@ -1,4 +1,4 @@
-"""How long the texts of an automaton get, and how many there are. Every state must reach a match."""
+"""Measures the longest text of a DFA, and counts its texts. The DFA must have no dead states."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def count_texts(edges: Edges, accepting: Sequence[bool], most: int) -> list[int]
 
 
 def _without_loops(edges: Edges) -> list[int]:
-    """The states that lead to no loop, each after its targets."""
+    """The states from which no cycle can be reached, in an order that puts each after its targets."""
     sources: list[list[int]] = [[] for _ in edges]
     for source, row in enumerate(edges):
         for _, target in row:

@@ -1,4 +1,4 @@
-"""Puts DFAs in the place of another's symbols, by copying arrays. The result need not be minimal."""
+"""Substitutes DFAs for symbols of another DFA, by copying arrays. The result need not be minimal."""
 
 import itertools
 from collections.abc import Mapping
@@ -13,29 +13,29 @@ from jfsm.automata.core.dfa import DFA, EMPTY
 
 
 class Ambiguous(Exception):
-    """One character does not tell where a piece ends."""
+    """A piece accepts the empty text or a prefix of another of its texts, so its end cannot be detected."""
 
 
-def spliced(frame: DFA, pieces: Mapping[int, DFA], budget: Budget) -> DFA:
-    """Each edge for a symbol in `pieces` becomes a copy of that piece, which must hold some text.
+def spliced(outer: DFA, pieces: Mapping[int, DFA], budget: Budget) -> DFA:
+    """Replaces each edge of `outer` whose symbol is in `pieces` with a copy of that piece.
 
-    No text of a piece may be empty or a prefix of another.
+    Each piece must accept some text. None of its texts may be empty or a prefix of another.
     """
-    if not frame.states:
+    if not outer.states:
         return EMPTY
     labels: dict[CharSet, int] = {}
-    holes = [[symbol for symbol in specials.among(chars) if symbol in pieces] for chars in frame.charsets]
-    rests = [chars - specials.of(own) for chars, own in zip(frame.charsets, holes, strict=True)]
+    holes = [[symbol for symbol in specials.among(chars) if symbol in pieces] for chars in outer.charsets]
+    other_chars = [chars - specials.of(own) for chars, own in zip(outer.charsets, holes, strict=True)]
 
     def relabelled(charsets: list[CharSet] | tuple[CharSet, ...]) -> np.ndarray:
         return np.array([labels.setdefault(chars, len(labels)) if chars else -1 for chars in charsets])
 
-    source, label = _sources(frame), relabelled(rests)[frame.label]
-    parts = [np.stack([source, label, frame.target])[:, label >= 0]]
-    states, copies, overlaps = frame.states, dict[tuple[int, int], np.ndarray](), False
-    for edge in np.flatnonzero(np.array(list(map(bool, holes)))[frame.label]).tolist():
-        state, then = int(source[edge]), int(frame.target[edge])
-        for symbol in holes[frame.label[edge]]:
+    source, label = _sources(outer), relabelled(other_chars)[outer.label]
+    parts = [np.stack([source, label, outer.target])[:, label >= 0]]
+    states, copies, overlaps = outer.states, dict[tuple[int, int], np.ndarray](), False
+    for edge in np.flatnonzero(np.array(list(map(bool, holes)))[outer.label]).tolist():
+        state, then = int(source[edge]), int(outer.target[edge])
+        for symbol in holes[outer.label[edge]]:
             piece = pieces[symbol]
             if (symbol, then) not in copies:
                 if piece.accepting[0] or np.diff(piece.offsets)[piece.accepting].any():
@@ -51,16 +51,16 @@ def spliced(frame: DFA, pieces: Mapping[int, DFA], budget: Budget) -> DFA:
             parts.append(np.vstack([np.full(first.shape[1], state), first]))
         ranges = sorted(
             pair
-            for own, _ in frame.edges(state)
-            for chars in (rests[own], *(chars for hole in holes[own] for chars in _first(pieces[hole])))
+            for own, _ in outer.edges(state)
+            for chars in (other_chars[own], *(chars for hole in holes[own] for chars in _first(pieces[hole])))
             for pair in chars
         )
         overlaps |= any(low <= high for (_, high), (low, _) in itertools.pairwise(ranges))
     edges = np.hstack(parts)
     source, label, target = edges[:, edges[0].argsort(kind="stable")].astype(np.int32)
     offsets = source.searchsorted(np.arange(states + 1)).astype(np.int32)
-    result = DFA(tuple(labels), offsets, label, target, np.pad(frame.accepting, (0, states - frame.states)))
-    # A piece that begins as another edge of its state does has left the result nondeterministic.
+    result = DFA(tuple(labels), offsets, label, target, np.pad(outer.accepting, (0, states - outer.states)))
+    # If a piece begins with a character of another edge of the same state, the result is nondeterministic.
     return determinize(result, budget) if overlaps else result
 
 

@@ -1,12 +1,14 @@
 """Expands a DFA over code points to one over UTF-8 bytes.
 
-The new states lie inside characters. Each is a pair:
+The new states lie in the middle of multi-byte characters. Each is identified by a pair:
 
-- its *kind* says which of the bytes still to come lead to its first target, which to its second, and so on;
-- its *binding* says what states those targets are.
+- Its *kind* is the structure of the bytes still to come: which sequences lead to its first target, which to
+  its second, and so on. An example is "any one continuation byte, to the first target".
+- Its *binding* says which states of the original DFA those targets are.
 
-Two states are equivalent only if both agree, so one state for each pair keeps the automaton minimal. Rows
-with the same characters share a template, whose *slots* NumPy then fills with each row's targets.
+Two new states are equivalent only if both parts agree, so one state for each pair keeps the automaton
+minimal. States whose edges have the same character sets share a *template* of byte edges. A template has a
+*slot* in place of each target, and NumPy fills in the slots for all those states at once.
 """
 
 import itertools
@@ -70,7 +72,10 @@ class _Template:
 
 
 def _by_byte(ranges: Sequence[tuple[int, int, int]], bits: int) -> Iterator[tuple[int, int, Ranges]]:
-    """Cuts off the last `bits` bits. Yields runs of what is left, each with the ranges of those bits."""
+    """Groups ranges of code points by their value without the low `bits` bits.
+
+    Yields the first and the last such value of each group, and the group's ranges of low bits.
+    """
     full = (1 << bits) - 1
     runs: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
     for low, high, slot in ranges:
@@ -88,7 +93,10 @@ def _expand(
     chosen: Int[np.ndarray, "choices"],
     budget: Budget,
 ) -> tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "columns rows"]]:
-    """Concatenates `tables[i]` for each i in `chosen`. Gives each row's place in it, and the columns."""
+    """Concatenates `tables[i]` for each `i` in `chosen`.
+
+    Returns each row's index in `chosen`, and the columns.
+    """
     sizes = np.array([len(table) for table in tables], np.int64)
     counts = sizes[chosen]
     budget.spend(2 * int(counts.sum()))
@@ -149,8 +157,10 @@ def _edges_with(symbol: int, dfa: DFA) -> Int[np.ndarray, "edges"]:
 def _non_ascii_edges(
     dfa: DFA, source: Int[np.ndarray, "edges"], non_ascii: list[tuple[tuple[int, int], ...]], budget: Budget
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
-    """The sources, lows, highs and targets for characters past ASCII, as one part for first bytes and one
-    for later bytes. States are named `kind * bindings + binding`, which leaves the original ones as they are.
+    """The sources, lows, highs and targets of the edges for non-ASCII characters.
+
+    The first part has the leading bytes, and the second the continuation bytes. A state is given as `kind *
+    bindings + binding`, so the original states keep their numbers.
     """
     first_label: dict[
         tuple[tuple[int, int], ...], int

@@ -16,7 +16,7 @@ _bar: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar("jfs
 
 @contextlib.contextmanager
 def showing_progress(stage: str) -> Iterator[None]:
-    """If the block turns out to be slow, a bar counts the work of every budget in it."""
+    """Shows a progress bar if the block turns out to be slow. It counts the work of all budgets in it."""
     ticks = track(itertools.count(), stage)
     token = _bar.set(ticks)
     try:
@@ -29,7 +29,7 @@ def showing_progress(stage: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A large build has a million objects, which Python's cycle collector would scan again and again."""
+    """Pauses the garbage collector, which would scan the million objects of a large build many times."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -43,7 +43,7 @@ class Budget:
     """The work spent on one build. A unit is about one Python operation, or up to 50 bytes kept."""
 
     def __init__(self, most: int | None = None) -> None:
-        """`most` is for a try that may be given up. It counts only if it is below `max_work`."""
+        """`most` is a lower limit than `max_work`, for an attempt that the caller is ready to abandon."""
         self._limits = _limits.current()
         self._most = self._limits.max_work if most is None else min(most, self._limits.max_work)
         self._next_check = min(_WORK_PER_TICK, self._most)

@@ -1,4 +1,4 @@
-"""Keeps the small automata that schemas ask for again and again."""
+"""A cache for the small automata that many schemas need, such as the DFA of a JSON number."""
 
 import functools
 import weakref
@@ -14,9 +14,10 @@ _charged: weakref.WeakKeyDictionary[Budget, set[Hashable]] = weakref.WeakKeyDict
 
 
 def cached(build: Callable[..., Built], *arguments: Hashable, budget: Budget) -> Built:
-    """`build(*arguments, budget)`, cached. A DFA among the arguments counts by its identity.
+    """Returns `build(*arguments, budget)`, from the cache if possible. DFA arguments compare by identity.
 
-    Each budget pays for the work once, cached or not, so what is refused does not depend on earlier builds.
+    Each budget is charged for the work once, even on a hit. So whether a schema exceeds a limit does not
+    depend on what was built before it.
     """
     built, work = _built(build, arguments, _limits.current())
     charged = _charged.setdefault(budget, set())

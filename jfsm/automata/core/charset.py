@@ -56,9 +56,10 @@ def difference(chars: CharSet, unwanted: CharSet) -> CharSet:
 
 
 class Alphabet:
-    """Cuts the code points wherever one of some sets starts or ends, and gives each piece a bit, in order.
+    """Splits the code points into intervals at the bounds of some sets, and gives each interval a bit.
 
-    Every union or intersection of those sets is then one operation on integers.
+    Each set is then an integer, its *mask*, and a union or an intersection is one operation on integers. For
+    the sets [a-f] and [d-z], the intervals are a-c, d-f and g-z, and the masks are 0b011 and 0b110.
     """
 
     def __init__(self, sets: Iterable[CharSet], budget: Budget) -> None:
@@ -77,11 +78,11 @@ class Alphabet:
 
     @property
     def size(self) -> int:
-        """No mask has a bit from this one up."""
+        """An upper bound on the bit length of every mask."""
         return len(self._cuts)
 
     def bit(self, point: int) -> int:
-        """The mask of the piece that holds a code point."""
+        """The mask of the interval that holds a code point."""
         return 1 << bisect.bisect(self._cuts, point) >> 1
 
     def charset(self, mask: int) -> CharSet:

@@ -28,7 +28,7 @@ class DFA:
     - States are numbered breadth first.
     - A state has one edge per target, in order of their lowest characters.
 
-    `spliced` and grammars make DFAs that are not. `minimized` puts them in it.
+    `spliced` and grammars make DFAs that are not canonical. `minimized` converts them.
     """
 
     charsets: tuple[CharSet, ...]  # in order of first use

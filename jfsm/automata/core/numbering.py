@@ -1,4 +1,4 @@
-"""Small numbers that stand for the parts of a state while an automaton is built."""
+"""Interning: small integers that stand for larger keys while an automaton is built."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -7,7 +7,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Numbering(dict[Key, int], Generic[Key]):
-    """Gives each key the next number when it is first looked up. `key` leads back from the numbers."""
+    """A dict that gives each new key the next number when it is looked up. `key[number]` is the inverse."""
 
     def __init__(self, *first: Key) -> None:
         super().__init__((key, number) for number, key in enumerate(first))

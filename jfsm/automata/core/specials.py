@@ -1,7 +1,7 @@
-"""Special tokens as symbols: numbers past the last code point, so that no set of characters holds one.
+"""Encodes special tokens as symbols past the last code point, so that no set of characters holds one.
 
-The number spells the token's name, so it is the same in every process. Numbers are even, so that the ranges
-of two never merge.
+A symbol is the token's name read as an integer, so it is the same in every process. Symbols are even, so that
+two of them never merge into one range.
 """
 
 import re
@@ -32,7 +32,7 @@ def among(chars: CharSet) -> list[int]:
 
 
 class TokenSet(NamedTuple):
-    """What a symbol stands for if its name is one that `spelled` writes, such as "any token but <[0-9]>"."""
+    """A set of tokens, encoded as one symbol whose name is a phrase such as "any token but <[0-9]>"."""
 
     members: tuple[str, ...]  # names such as `<think>`, and ids such as `<[5]>` or `<[0-9]>`
     negated: bool = False
@@ -46,13 +46,13 @@ class TokenSet(NamedTuple):
 
 
 def token_set(name: str) -> TokenSet | None:
-    """None for the name of one token."""
+    """Parses a name that `TokenSet.spelled` wrote. Returns None if it is the name of a single token."""
     if not (found := _SET.fullmatch(name)) or not (found[1] or found[3] or id_range(name)):
         return None
     return TokenSet(tuple(re.findall("<[^>]*>", found[4])), bool(found[1]), bool(found[3]), bool(found[2]))
 
 
 def id_range(member: str) -> range | None:
-    """None for a name."""
+    """The ids of a member such as `<[5]>` or `<[0-9]>`. Returns None for a name such as `<think>`."""
     found = re.fullmatch(r"<\[([0-9]+)(?:-([0-9]+))?\]>", member)
     return range(int(found[1]), int(found[2] or found[1]) + 1) if found else None

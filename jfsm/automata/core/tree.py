@@ -58,7 +58,7 @@ class Repeat:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Look:
-    """A lookaround. It takes no text, and holds where a match of `item` starts, or with `behind`, ends."""
+    """A lookaround, which reads no text. It holds where a match of `item` starts, or with `behind`, ends."""
 
     item: "Node"
     behind: bool = False

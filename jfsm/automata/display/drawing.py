@@ -100,7 +100,7 @@ def _joined_edges(dfa: DFA) -> list[_Edge]:
 
 
 def _ranks(edges: list[_Edge]) -> dict[int, int]:
-    """Each state's longest way from the start, leaving out the edges that close a cycle."""
+    """The length of the longest path from the start to each state, ignoring the edges that close a cycle."""
     seen, finished = set(), []
 
     def visit(state: int) -> None:

@@ -1,4 +1,4 @@
-"""Why a text is rejected, for anything that can read it a character at a time."""
+"""Explains why a text is rejected, for any recogniser that reads a character at a time."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -12,7 +12,10 @@ _CONTEXT = 30  # the characters of a text that are quoted
 
 
 class Recogniser(Protocol):
-    """Its states are of any kind. None stands for a text that is rejected."""
+    """Reads a text one symbol at a time.
+
+    A state may be any object, and None means that the text is rejected.
+    """
 
     def start(self) -> Any: ...
 
@@ -25,7 +28,7 @@ class Recogniser(Protocol):
 
 
 def longest_prefix(recogniser: Recogniser, text: Sequence[int]) -> tuple[Any, int]:
-    """The state after as much of the text as is not rejected, and how much that is."""
+    """The state after the longest prefix of the text that is not rejected, and that prefix's length."""
     state = recogniser.start()
     for index, point in enumerate(text):
         if state is None or (following := recogniser.after(state, point)) is None:

@@ -60,7 +60,7 @@ def parse(pattern: str, flags: int, budget: Budget) -> Node:
 
 
 def parse_for_search(pattern: str, flags: int, budget: Budget) -> Node:
-    """A tree that keeps its anchors. A last `$` is the very end, so that it invites no stray newline."""
+    """A tree for `re.search`, with its anchors. A final `$` means the very end, and allows no newline."""
     parsed = _parsed(pattern, flags, budget)
     items, flags = list(parsed), parsed.state.flags
     if items[-1:] == [(_parser.AT, _parser.AT_END)] and not flags & _MULTILINE:
@@ -69,13 +69,16 @@ def parse_for_search(pattern: str, flags: int, budget: Budget) -> Node:
 
 
 def parse_for_match(pattern: str, budget: Budget) -> Node:
-    """A tree that keeps its anchors just as they are."""
+    """A tree for `re.match`, in which every anchor means just what it does to `re`."""
     parsed = _parsed(pattern, 0, budget)
     return _PatternTranslator(pattern, parsed.state.flags, budget).sequence(parsed, parsed.state.flags)
 
 
 def without_properties(pattern: str, flags: int, budget: Budget) -> str:
-    """Spells out each `\\p{...}`, which `re` does not know. Raises `re.error` for any other fault."""
+    r"""Replaces each `\p{...}`, which `re` lacks, with its ranges.
+
+    Raises `re.error` for an invalid pattern.
+    """
     # Classes of the same length stand in for them, so that errors give positions in the pattern as written.
     plain = _ESCAPE.sub(lambda found: rf"\w{'_' * (len(found[0]) - 4)}\w" if found[1] else found[0], pattern)
     if plain == pattern:
@@ -95,7 +98,7 @@ def without_properties(pattern: str, flags: int, budget: Budget) -> str:
 
 
 def _ends_in_brackets(start: str, flags: int) -> bool:
-    """Only the parser knows which brackets stand in comments."""
+    """Whether `start` ends inside `[...]`. It asks the parser, since a comment may hold a bracket."""
     try:
         _parser.parse(start, flags)
     except re.error as error:
@@ -215,7 +218,8 @@ def _characters_of(kind: Any, argument: Any, flags: int, budget: Budget) -> Char
     if not flags & _IGNORECASE:
         return chars
 
-    # Case folding in `re` has quirks that change between versions, so it is asked about each cased character.
+    # Case folding in `re` has special cases that change between versions, so `re` itself is run on every
+    # cased character.
     cased_text, cased = cased_characters()
     if kind is not _parser.IN and chr(argument) not in cased_text:
         return chars

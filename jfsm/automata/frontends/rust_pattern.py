@@ -89,7 +89,10 @@ class _RustParser:
         return least, most
 
     def _item(self, character: str) -> Node | None:
-        """None for `(?i)` and the like, which set flags up to the end of their group."""
+        """Parses one item.
+
+        Returns None for inline flags such as `(?i)`, which last until their group ends.
+        """
         for name, syntax in _UNSUPPORTED.items():
             if found := self._take(syntax):
                 self._refuse(f"{name} `{found[0]}`")
@@ -200,7 +203,7 @@ class _RustParser:
         return chars
 
     def _signed(self, chars: CharSet, negated: bool) -> CharSet:
-        """The other cases join first, so `(?i)[[:^lower:]]` holds no letter."""
+        """Folds case before it negates, so that `(?i)[[:^lower:]]` matches no letter."""
         return charset.complement(self._folded(chars)) if negated else self._folded(chars)
 
     def _folded(self, chars: CharSet) -> CharSet:
@@ -210,7 +213,10 @@ class _RustParser:
         return charset.from_ranges(chars | {r for r in added if "u" in self._flags or r[1] <= 0x7F})
 
     def _without_anchors(self, node: Node, is_first: bool, is_last: bool) -> Node:
-        """They always hold at the two ends of a pattern, and llguidance takes them nowhere else."""
+        """Removes `^` and `$`.
+
+        They always hold at a pattern's ends, and llguidance allows them only there.
+        """
         if node is TEXT_START or node is TEXT_END:
             if not (is_first if node is TEXT_START else is_last):
                 self._refuse(f"anchor `{'^' if node is TEXT_START else '$'}` away from the ends")

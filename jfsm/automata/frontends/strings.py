@@ -12,12 +12,12 @@ from jfsm.automata.core.dfa import DFA, EMPTY, canonical_dfa
 
 
 def from_strings(strings: Iterable[str], budget: Budget) -> DFA:
-    """The strings must hold no surrogates. Time is linear in their length, so only states are limited."""
+    """The strings must hold no surrogates. The time is linear, so only the number of states is limited."""
     ordered = sorted(set(strings))
     if not ordered:
         return EMPTY
-    # A state is (accepts, character, target, character, target, ...). Once the strings have moved past its
-    # prefix it cannot change, and equal states are one state.
+    # A state is (accepts, character, target, character, target, ...). Once the sorted strings have moved past
+    # a state's prefix, the state cannot change, and it is merged with any equal state.
     finished: dict[tuple[Any, ...], int] = {}
     path: list[list[Any]] = [[False]]  # the unfinished states along the latest string
 

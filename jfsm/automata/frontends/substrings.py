@@ -1,4 +1,4 @@
-"""The minimal DFA of the runs of a text, in linear time, by way of the text's suffix automaton."""
+"""Builds the minimal DFA of a text's substrings in linear time, from the text's suffix automaton."""
 
 import regex
 
@@ -8,22 +8,26 @@ from jfsm.automata.core.dfa import DFA, canonical_dfa
 
 # Scripts that are written without spaces give no sign of where a word ends, so each character is one.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}"
-# A run may begin and end at these places. Each depends only on the two characters beside it.
+# A substring may begin and end at these boundaries. Each depends only on the two characters beside it.
 _WORD_EDGES = regex.compile(rf"(?V1)(?![\p{{M}}])(?:(?<![\w--[{_UNSPACED}]])|(?![\w--[{_UNSPACED}]]))")
-_EDGE = ""  # a symbol that stands at each such place
+_EDGE = ""  # an extra symbol that is inserted at each boundary
 
 _Edges = dict[str, int]
 _Row = tuple[bool, tuple[tuple[str, int], ...]]  # whether a state accepts, and each target's characters
 
 
 def from_runs(text: str, by_words: bool, budget: Budget) -> DFA:
-    """Every run of characters, or every run of whole words that has no white space at either end."""
+    """The DFA of the non-empty substrings of `text`.
+
+    With `by_words`, a substring must consist of whole words, and have no white space at either end.
+    """
     budget.check_states(len(text) + 1)
     words = filter(None, _WORD_EDGES.split(text)) if by_words else ()
     symbols = [_EDGE, *(symbol for word in words for symbol in (*word, _EDGE))] if by_words else list(text)
     edges, lengths, last = _suffix_automaton(symbols)
     start = edges[0][_EDGE] if by_words else 0
-    # Every edge leads to a longer state, so by falling length a state's targets are merged before it is.
+    # Every edge leads to a state of greater length. So in order of falling length, a state's targets have
+    # already been merged when the state is.
     rows: dict[_Row, int] = {}
     merged: dict[int, int] = {}
     for state in sorted(range(len(edges)), key=lengths.__getitem__, reverse=True):
@@ -42,10 +46,10 @@ def from_runs(text: str, by_words: bool, budget: Budget) -> DFA:
 
 
 def _suffix_automaton(symbols: list[str]) -> tuple[list[_Edges], list[int], list[str]]:
-    """Each state's edges, the length of its longest run, and the symbol that its runs end in.
+    """Returns each state's edges, the length of its longest substring, and its substrings' last symbol.
 
-    A state stands for the runs that end at the same places. Its link is the state of their longest suffix
-    that also ends elsewhere (Blumer and others, 1985).
+    A state stands for the substrings that end at the same set of positions. Its suffix link is the state of
+    their longest suffix that also ends elsewhere (Blumer and others, 1985).
     """
     edges: list[_Edges] = [{}]
     lengths, links, last, whole = [0], [-1], [_EDGE], 0
@@ -65,7 +69,8 @@ def _suffix_automaton(symbols: list[str]) -> tuple[list[_Edges], list[int], list
         if suffix < 0:
             continue
         links[whole] = known = edges[suffix][symbol]
-        if lengths[known] > lengths[suffix] + 1:  # Only its shorter runs end here too, so they split off.
+        # Only its shorter substrings also end here, so they move to a clone of the state.
+        if lengths[known] > lengths[suffix] + 1:
             shorter = new_state(dict(edges[known]), lengths[suffix] + 1, links[known], symbol)
             links[whole] = links[known] = shorter
             while suffix >= 0 and edges[suffix].get(symbol) == known:

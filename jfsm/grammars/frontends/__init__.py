@@ -1,1 +1,1 @@
-"""The syntaxes that grammars are written in. Each gives a `Syntax`."""
+"""Parsers for GBNF, Lark and llguidance's dialect of Lark. Each produces a `Syntax`."""

@@ -30,7 +30,7 @@ _ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 
 
 def read(text: str, budget: Budget) -> tuple[Syntax, list[str]]:
-    """With what the caller is to be warned of."""
+    """Parses a grammar, and returns it with any warnings for the user."""
     parser = _GbnfParser(text, budget)
     parser.grammar()
     return parser.syntax, parser.notices
@@ -100,7 +100,7 @@ class _GbnfParser(TextParser):
                 return items[0] if len(items) == 1 else Concat(tuple(items))
 
     def _repeated(self, item: Node, least: int, most: int | None) -> Node:
-        """`!</think>*` counts no tokens, so it is read as any text and any other special tokens."""
+        """Repeats an item. `!</think>*` counts no tokens, so it allows any text and other special tokens."""
         tokens = self._tokens.sets.get(item) if isinstance(item, Symbol) else None
         if tokens and tokens.negated and tokens.reserved and least <= 1 and most is None:
             item = self._tokens.symbol(tokens._replace(special_only=True))
@@ -146,7 +146,7 @@ class _GbnfParser(TextParser):
             return xgrammar_macros.expanded(name, given, named, self._tokens, self._budget)
 
     def _arguments(self, named: dict[str, Any] | None) -> list[Any]:
-        """Up to the closing parenthesis. Those with names go into `named`."""
+        """Parses up to the closing parenthesis. Returns the positional arguments, and fills in `named`."""
         given: list[Any] = []
         while not self._eat(")"):
             if named is not None and (name := self._take(_NAMED_ARGUMENT)):
@@ -210,7 +210,7 @@ class _GbnfParser(TextParser):
         return Chars(charset.complement(chars) if negated else chars)
 
     def _character(self, start: int) -> int:
-        """The next one of the literal or the class that began at `start`."""
+        """Parses the next character of the literal or the class that began at `start`."""
         if escape := self._take(_HEX):
             if (point := int(escape[0][2:], 16)) > LAST:
                 self._fail(f"{escape[0]} is past the last character of Unicode", escape.start())

@@ -12,7 +12,7 @@ from jfsm.automata.core.tree import Chars, Concat, Node, Repeat, Without
 
 
 def shortest_matches(pattern: Node, budget: Budget) -> DFA:
-    """Those of its texts that begin with no other."""
+    """The texts of `pattern` that have no shorter match as a prefix."""
     return determinize(Without(pattern, Concat((pattern, Repeat(Chars(ANY), 1)))), budget)
 
 

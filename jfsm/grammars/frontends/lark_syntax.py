@@ -1,7 +1,7 @@
-"""Reads Lark's grammar syntax with `lark`. Only this module touches its insides.
+"""Parses Lark's grammar syntax with the `lark` package. Only this module uses that package's internals.
 
-`Lark` itself writes each optional item out both ways, which doubles a rule every time. So the rules are taken
-as they are parsed, and only the terminals are left to `lark` to compile.
+The class `Lark` expands each optional item into two alternatives, which doubles the rule every time. So jfsm
+takes the rules as they are parsed, and lets `lark` compile only the terminals.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ _MAX_NAME = 2000  # A template that uses itself with ever longer arguments gets 
 
 
 class BadTerminal(Error):
-    """Lark does not take its pattern."""
+    """Lark rejects a terminal's pattern. The grammar may still be valid in llguidance's dialect."""
 
 
 def read(text: str, start: str, folders: Sequence[pathlib.Path], budget: Budget) -> tuple[Syntax, Symbol]:
-    """With a symbol for the whole text, in which ignored text may also come first."""
+    """Returns the grammar, and a start symbol that also allows ignored text at the beginning."""
     with _as_errors():
         _check_sizes(text, "the grammar", budget)
         grammar, _ = load_grammar.load_grammar(text, "the grammar", [_Importer(folders, budget)], False)
@@ -42,7 +42,7 @@ def read(text: str, start: str, folders: Sequence[pathlib.Path], budget: Budget)
 
 
 def check_unambiguous(syntax: Syntax) -> None:
-    """Asks for a dialect if a terminal was plainly not written for the way that Lark reads it."""
+    """Raises an error that asks for a `dialect` if Lark can never reach an alternative of a terminal."""
     budget = Budget(_WORK_TO_CHECK)
     for number, terminal in syntax.terminals.items():
         if (text := lost_text(terminal, number in syntax.ignored, budget)) is not None:
@@ -77,7 +77,7 @@ def _as_errors() -> Iterator[None]:
 
 
 class _Importer:
-    """Never raises `OSError`, after which `lark` would look in the working folder."""
+    """Loads the files of `%import`. It never raises `OSError`, which makes `lark` try the working folder."""
 
     def __init__(self, folders: Sequence[pathlib.Path], budget: Budget) -> None:
         self._folders, self._budget = folders, budget
@@ -145,7 +145,7 @@ class _LarkTranslator:
         return symbol
 
     def _value(self, tree: Any, arguments: dict[str, Any]) -> Symbol | str:
-        """A rule is left as its name, since it may be a template that is given to another."""
+        """Returns a terminal's symbol, but only a rule's name, since that may name a template."""
         (value,) = tree.children
         if not isinstance(value, Tree):
             name = str(value.name)
@@ -211,7 +211,7 @@ class _LarkTranslator:
 
 
 def _check_sizes(text: str, name: str, budget: Budget) -> None:
-    """`lark` writes each terminal out in those that use it, which may double it again and again."""
+    """Charges the budget for the terminals' sizes, before `lark` inlines them, which may be exponential."""
     definitions = load_grammar._parse_grammar(text, name).find_data("term")
     parts = {
         str(each.children[0]): [value.children[0] for value in each.find_data("value")]
@@ -219,7 +219,7 @@ def _check_sizes(text: str, name: str, budget: Budget) -> None:
     }
     uses = {name: [getattr(part, "name", "") for part in own] for name, own in parts.items()}
     sizes: dict[str, int] = {}
-    with contextlib.suppress(graphlib.CycleError):  # `lark` names that fault.
+    with contextlib.suppress(graphlib.CycleError):  # `lark` reports a cycle itself.
         for terminal in graphlib.TopologicalSorter(uses).static_order():
             sizes[terminal] = 1 + sum(sizes[used] for used in uses.get(terminal, ()))
             with raised_by(f"`{terminal}`"):

@@ -1,7 +1,7 @@
-"""Writes the values of a `%json` as rules and lexemes, so that they share a lexer with the text around them.
+"""Turns the schema of a `%json` into rules and lexemes, so that it shares a lexer with the text around it.
 
-`grammars/values` cannot serve here: it has only a few ways to space a value, and a value there may not begin
-as other text does.
+`grammars/values` cannot be used here. It supports only a few kinds of white space, and it requires that a
+value begin with a character that no other text in its place begins with.
 """
 
 import functools
@@ -22,7 +22,7 @@ from jfsm.grammars.values.forms import ArrayForm, ObjectForm, Value
 from jfsm.grammars.values.notation import CONTROLS, JSON_STRING
 from jfsm.grammars.values.pieces import unrolled_length
 
-SchemaReader = Callable[[Any], tuple[Value, list[str]]]  # gives the values, and what to warn of
+SchemaReader = Callable[[Any], tuple[Value, list[str]]]  # from a schema to its values, and any warnings
 
 _LETTERS = dict(zip('\b\f\n\r\t"\\', 'bfnrt"\\', strict=True))
 _INTEGER = "-?(0|[1-9][0-9]*)"
@@ -32,7 +32,7 @@ _ESCAPED = charset.of([*_HEX_ESCAPED, *_LETTERS])
 
 
 class Spelling(NamedTuple):
-    """The options of `x-guidance`, by its names."""
+    """The options in a schema's `x-guidance` key, under llguidance's names."""
 
     item_separator: str = ","
     key_separator: str = ":"
@@ -46,7 +46,7 @@ class Spelling(NamedTuple):
 
 
 def split_options(schema: Any) -> tuple[Any, Spelling]:
-    """The schema without its `x-guidance`, and that."""
+    """Splits a schema into the schema proper and its `x-guidance` options."""
     if not isinstance(schema, dict | bool):
         raise Error("`%json` takes a schema, which is an object or a boolean.")
     if isinstance(schema, bool) or "x-guidance" not in schema:
@@ -104,7 +104,7 @@ class JsonRules:
         return symbol
 
     def _array(self, form: ArrayForm) -> Node:
-        """Its positions are a chain, whose last one may repeat."""
+        """The rule for an array. Its positions must form a chain, of which the last may repeat."""
         if form.capacity:
             _refuse("`uniqueItems`")
         chain, at = list[tuple[Symbol, bool]](), 0
@@ -129,7 +129,7 @@ class JsonRules:
         return Concat((self._lexeme("["), *reversed(backwards), self._lexeme("]")))
 
     def _object(self, form: ObjectForm) -> Node:
-        """Its keys come in their declared order, and then any others."""
+        """The rule for an object, with the declared keys in order, and then any others."""
         entries = [
             (self._member('"' + str(JSON_STRING.spelled(key)), value), is_required)
             for key, value, is_required in form.members
@@ -157,7 +157,10 @@ class JsonRules:
         return Concat((self._lexeme(key), self._colon, self._symbol(value)))
 
     def _some_of(self, entries: Sequence[tuple[Node, bool]]) -> Node:
-        """At least one, and all that are required. By halves, so that n optional ones make no n² copies."""
+        """One or more of the entries in order, with commas, including all the required ones.
+
+        It splits the list in halves, so that n optional entries do not take n² copies.
+        """
         if len(entries) == 1:
             return entries[0][0]
         left, right = entries[: len(entries) // 2], entries[len(entries) // 2 :]

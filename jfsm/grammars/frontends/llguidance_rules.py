@@ -33,13 +33,13 @@ class MarkedRules(NamedTuple):
     syntax: Syntax
     start: Symbol
     lexing: Lexing
-    notices: list[str]  # what the caller is to be warned of
+    notices: list[str]  # warnings for the user
 
 
 class _Scope(NamedTuple):
     definitions: Definitions
-    nesting: tuple[int, ...]  # the numbers of what it ignores, and then of what the grammars around it do
-    parameter: int | None = None  # of the rule that is being written
+    nesting: tuple[int, ...]  # the number of this grammar's `%ignore`, and then those of the enclosing ones
+    parameter: int | None = None  # the value of the current rule's parameter
 
 
 def read(text: str, start: str, read_schema: SchemaReader, budget: Budget) -> MarkedRules:
@@ -54,7 +54,7 @@ class _LlguidanceTranslator:
         self._tokens = TokenRules(self._syntax)
         self._waiting: list[tuple[Symbol, str, _Scope]] = []
         self._terminals: dict[tuple[Definitions, str], DFA | None] = {}  # None while it is being built
-        self._leaves: dict[tuple[int, tuple[int, ...]], Node] = {}  # by where they stand, and their nesting
+        self._leaves: dict[tuple[int, tuple[int, ...]], Node] = {}  # by position in the text, and nesting
         self._ignored: dict[Hashable, tuple[int, Ignored]] = {}
         self._marks: dict[Hashable, Symbol] = {}
         self._ignores_at_start = False
@@ -84,7 +84,7 @@ class _LlguidanceTranslator:
         )
 
     def _nesting(self, ignored: Node, is_once: bool, around: tuple[int, ...]) -> tuple[int, ...]:
-        """Grammars that ignore the same text share a number."""
+        """The `nesting` of a grammar inside `around`. Grammars that ignore the same text share a number."""
         text = determinize(Without(ignored, ""), self._budget)
         key = text.fingerprint, is_once
         return self._ignored.setdefault(key, (len(self._ignored), Ignored(text, is_once)))[0], *around
@@ -101,7 +101,8 @@ class _LlguidanceTranslator:
         known = len(self._syntax.names)
         symbol = self._syntax.symbol(name, key=(name, inner))
         if symbol.number == known:
-            self._budget.spend(500)  # The later steps cost that, and a parameter may count up without end.
+            # Charge for the later stages now, since a parameter may produce rules without end.
+            self._budget.spend(500)
             self._waiting.append((symbol, name, inner))
         return symbol
 
@@ -152,7 +153,7 @@ class _LlguidanceTranslator:
             return JsonRules(self._syntax, lexeme, spelling, self._read_schema, self._budget).write(value)
 
     def _lexeme(self, pattern: Node, nesting: tuple[int, ...], is_lazy: bool = False) -> Node:
-        """The lexer never finds an empty lexeme, so one that may be empty is optional."""
+        """A lexeme with its marks. The lexer never matches empty text, so a nullable lexeme is optional."""
         text = pattern if isinstance(pattern, DFA) else determinize(pattern, self._budget)
         if is_optional := text.accepts(""):
             text = determinize(Without(text, ""), self._budget)
@@ -163,13 +164,13 @@ class _LlguidanceTranslator:
         return Repeat(marked, 0, 1) if is_optional else marked
 
     def _marked(self, body: Node, key: Hashable, nesting: tuple[int, ...]) -> Node:
-        """A rule of its own, so that a bracket and its `BEGIN` enter a box together."""
+        """Puts a lexeme and its `BEGIN` in one rule, so that a box that opens with it contains both."""
         symbol = self._syntax.symbol("lexeme", key=(key, nesting[0]))
         self._syntax.rules[symbol.number] = Concat((Chars(BEGIN), self._mark(nesting[0]), body))
         return Concat((symbol, self._mark(nesting)))
 
     def _mark(self, name: Hashable) -> Symbol:
-        """A rule, since it is not yet known whether the grammar needs such marks."""
+        """A rule for an optional mark. Its body comes later, once it is known whether marks are needed."""
         return self._marks.setdefault(name, self._syntax.symbol("mark", key=mark(name)))
 
     def _pattern(self, term: Term, definitions: Definitions) -> Node:

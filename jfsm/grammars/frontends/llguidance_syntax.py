@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}")
 _BITS = re.compile(r"\[ *([0-9]{1,2}) *: *([0-9]{1,2}) *\]")
 _PATH = re.compile(r"[\w.]+")
 _ITEM_END = re.compile(r"[\n|)\]}&]|->|%if|\Z")
-# Outside strings, patterns and comments, `lark` takes none of these.
+# Finds syntax that llguidance has and `lark` lacks. Strings, patterns and comments are skipped.
 _OWN_SYNTAX = re.compile(
     r"(?:#|//)[^\n]*"
     rf"|{_STRING.pattern}|{_PATTERN.pattern}"
@@ -40,18 +40,18 @@ _REFUSED_OPTIONS = {
     "temperature": "Give `temperature=` to `generate`.",
 }
 
-Function = Callable[[int], int]  # of a rule's parameter
+Function = Callable[[int], int]  # a function of a rule's parameter
 
 
 class Term(NamedTuple):
-    """A part of a definition."""
+    """A node in the parse tree of a definition. The comment on each kind says what its `value` holds."""
 
     kind: Literal[
         "either",
         "both",
         "sequence",
         "not",
-        "repeat",  # The value is the least and the most.
+        "repeat",  # the least and the most repeats
         "if",  # a `Function`
         "name",  # the name, and the `Function` that gives its argument or None
         "string",  # the text and its flags
@@ -62,7 +62,7 @@ class Term(NamedTuple):
         "%regex",  # the JSON
         "%lark",  # `Definitions`
     ]
-    at: int  # in the grammar's text
+    at: int  # its index in the grammar's text
     value: Any = None
     parts: tuple["Term", ...] = ()
 
@@ -76,7 +76,7 @@ class Definition(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Definitions:
-    """One grammar. Those that are nested in it have names of their own."""
+    """The definitions of one grammar. A nested grammar has its own namespace."""
 
     named: dict[str, Definition] = dataclasses.field(default_factory=dict)
     ignored: list[Term] = dataclasses.field(default_factory=list)
@@ -84,7 +84,10 @@ class Definitions:
 
 
 def has_own_syntax(text: str) -> bool:
-    """That includes a class such as `[[:alpha:]]` in a pattern, which Python takes for other characters."""
+    """Whether the text has syntax that only llguidance's dialect has.
+
+    That includes a class such as `[[:alpha:]]` in a pattern, which Python would read as different characters.
+    """
     return any(
         found["own"] or re.search(rf"\[[^]]*{ASCII_CLASS.pattern}", found[3] or "")
         for found in _OWN_SYNTAX.finditer(text)
@@ -95,7 +98,7 @@ def parse(text: str) -> Definitions:
     return _LlguidanceParser(text).definitions(closer="")
 
 
-# Those of `%import common`. Some differ from Lark's, which rely on lookbehinds and lazy repeats.
+# The terminals of `%import common`. Some differ from Lark's, which rely on lookbehinds and lazy repeats.
 _INT, _DECIMAL, _EXPONENT = "[0-9]+", r"[0-9]+\.[0-9]*|\.[0-9]+", "[eE][+-]?[0-9]+"
 _FLOAT = f"{_INT}{_EXPONENT}|({_DECIMAL})({_EXPONENT})?"
 _NUMBERS = {"INT": _INT, "FLOAT": _FLOAT, "NUMBER": f"{_INT}|{_FLOAT}"}
@@ -160,7 +163,7 @@ class _LlguidanceParser(TextParser):
             self._fail(f"`{name}` is defined again", at)
 
     def _imports(self) -> list[tuple[str, str]]:
-        """Each full name, and the name that it gets."""
+        """Parses an `%import`. Returns each full name with its local name."""
         path = self._needed(_PATH, "a name to import")[0]
         if not self._eat("("):
             return [(path, self._name() if self._eat("->") else path.rpartition(".")[2])]
@@ -337,7 +340,7 @@ class _LlguidanceParser(TextParser):
         return test
 
     def _test(self, name: str, at: int) -> Function:
-        """From inside its parentheses."""
+        """Parses the arguments of the condition `name`, between its parentheses."""
         if name in ("not", "and", "or"):
             first = self._condition()
             if name == "not":
@@ -360,7 +363,7 @@ class _LlguidanceParser(TextParser):
         return lambda own: compare(measure(own >> low & ones), bound)
 
     def _bits(self) -> tuple[int, int]:
-        """The lowest of a range of bits, and the greatest number that they hold."""
+        """Parses a range of bits. Returns its lowest bit, and the greatest number that fits in it."""
         if self._eat("_"):
             return 0, _ALL_BITS
         found = self._needed(_BITS, "`_` or bits such as [0:3]")

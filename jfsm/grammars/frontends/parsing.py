@@ -20,7 +20,7 @@ class TextParser:
         return found
 
     def _skip(self, space: re.Pattern[str]) -> str:
-        """Gives the character after the space, which is empty at the end."""
+        """Skips white space, and returns the next character, or "" at the end of the text."""
         self._take(space)
         return self._text[self._at : self._at + 1]
 

@@ -1,8 +1,8 @@
-"""The tokens that a grammar asks for by name, by id or by exclusion, as symbols.
+"""Turns the sets of tokens that a grammar gives by name, by id or by exclusion into symbols.
 
-A DFA takes different symbols for different inputs. So sets that overlap are cut into parts that do not:
-`<[1-9]>` beside `<[5]>` becomes `<[1-4]>`, `<[5]>` and `<[6-9]>`. Only a vocabulary can tell whether a name
-and an id are one token, so `compile` checks that.
+A DFA assumes that different symbols stand for different inputs. So sets that overlap are split into disjoint
+parts: `<[1-9]>` beside `<[5]>` becomes `<[1-4]>`, `<[5]>` and `<[6-9]>`. Only a vocabulary can tell whether a
+name and an id are the same token, so `compile` checks that.
 """
 
 import itertools
@@ -21,7 +21,7 @@ _IDS = re.compile(r"\s*([0-9]{1,10})\s*(?:-\s*([0-9]{1,10})\s*)?")
 
 
 def id_members(listed: str) -> tuple[str, ...]:
-    """For a list such as `5,10-20`."""
+    """Parses a list such as `5,10-20` into the members `<[5]>` and `<[10-20]>`."""
     found = [_IDS.fullmatch(part) for part in listed.split(",")]
     ends = [(int(each[1]), int(each[2] or each[1])) for each in found if each]
     if len(ends) < len(found) or any(last < first for first, last in ends):

@@ -54,8 +54,8 @@ class Reader:
         """Reads a character of a terminal. A mask comes twice if the terminal may both end and continue."""
         lexer, moves = self._lexer, []
         for mask, after in lexer.moves(lexer_state):
-            situations = [after if lexer.moves(after) else None, lexer.ended(after)]
-            moves += [(mask, each) for each in situations if each is not None]
+            next_states = [after if lexer.moves(after) else None, lexer.ended(after)]
+            moves += [(mask, each) for each in next_states if each is not None]
         self._budget.spend(8 * len(moves))
         return moves
 

@@ -365,7 +365,7 @@ class _Writer:
 
 
 def _group_numbers(parts: dict[Any, Threads]) -> tuple[list[int], list[Threads]]:
-    """Groups parts that have the same threads. Returns each part's group and each group's threads."""
+    """Groups the parts by their threads. Returns each part's group, and each group's threads."""
     numbers: dict[Threads, int] = {}
     return [numbers.setdefault(threads, len(numbers)) for threads in parts.values()], list(numbers)
 
@@ -377,7 +377,7 @@ def _by_number(parts: dict[Any, Threads], then: Then) -> Then:
 
 
 def _merged_by_threads(languages: dict[DFA, Threads], budget: Budget) -> dict[DFA, Threads]:
-    """Replaces languages that have the same threads by their union, since nothing needs to tell them apart."""
+    """Replaces languages that have the same threads by their union, as nothing has to tell them apart."""
     unions: dict[Threads, DFA] = {}
     for language, threads in languages.items():
         unions[threads] = (
