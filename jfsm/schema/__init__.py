@@ -1,7 +1,9 @@
-"""JSON Schema and Python types to automata, and generated texts back to objects.
+"""Turns JSON Schemas and Python types into automata, and generated texts back into objects.
 
-`build` runs the stages in order: `python` turns a type into a schema, `read` makes it a graph, `shapes`
-reduces that to sets of values, and `write` spells those. The last two take DFAs from `languages`.
+`build` runs the stages in order. `python` turns a type into a schema. `read` turns that into a graph of
+subschemas. `shapes` eliminates the references and the logical keywords, such as `anyOf` and `not`. `write`
+turns the result into a graph of values, from which `jfsm.grammars` builds the automaton. The last two stages
+get the DFAs of patterns, formats and numbers from `languages`.
 """
 
 from jfsm.schema.build import Documents, documents_of, json_schema, left_out, schema_text

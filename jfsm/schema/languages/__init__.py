@@ -1,1 +1,1 @@
-"""The DFAs of single values: patterns, formats, numbers and quoted strings."""
+"""Builds the DFAs of single values: those of `pattern`, of `format`, and of numbers."""

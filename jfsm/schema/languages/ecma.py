@@ -80,7 +80,7 @@ def _search_language(pattern: str, budget: Budget) -> DFA:
 
 
 def _without_anchor(node: Node, anchor: Look) -> Node | None:
-    """The rest of `node`, if every way through it has `anchor` outermost."""
+    """`node` without `anchor`, if every alternative begins with that `^` or ends with that `$`. Else None."""
     if node is anchor:
         return ""
     if isinstance(node, Either):
@@ -158,7 +158,10 @@ class _EcmaParser:
         self._flags, self._at = (self._flags | on) - off, found.end()
 
     def _repeated(self, item: Node) -> Node:
-        """Laziness changes which match is found, not whether one is."""
+        """Parses a quantifier, if there is one.
+
+        A lazy quantifier matches the same strings as a greedy one.
+        """
         self._skip_layout()
         found = self._take(_QUANTIFIER)
         if not found:

@@ -124,5 +124,5 @@ _CHECKS: dict[str, Callable[[str], object]] = {
 
 
 def is_valid(name: str, text: str) -> bool:
-    """Whether a string is valid in a format. Every string is, in one that no draft defines."""
+    """Whether a string is valid in a format. If no draft defines the format, every string is."""
     return name not in _CHECKS or bool(_CHECKS[name](text))

@@ -45,7 +45,8 @@ def _label(longest: int) -> str:
     return f"(?!{_ALNUM}[A-Za-z0-9-]--){_ALNUM}([A-Za-z0-9-]{{0,{longest - 2}}}{_ALNUM})?"
 
 
-# Counting labels and their lengths keeps a name within 253 characters in far fewer states than counting both.
+# A name has at most 253 characters. Bounding the number of labels and the length of each ensures that, in far
+# fewer states than counting the total as well.
 _HOSTNAME = rf"{_label(63)}(\.{_label(30)}){{0,6}}"
 _ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 _RESERVED_ENDING = "(?i:arpa|invalid|local|localhost|onion|test)"

@@ -1,4 +1,8 @@
-"""JSON numbers. Steps hold in exact decimals, and bounds also once a number is rounded to float64."""
+"""Builds the DFAs of JSON numbers with bounds and `multipleOf`.
+
+A *step* is a value of `multipleOf`, and is enforced in exact decimal arithmetic. Bounds hold both for the
+number as written and after it is rounded to a float64.
+"""
 
 import math
 import string
@@ -22,7 +26,8 @@ _ZERO, _ONE = Fraction(0), Fraction(1)
 _LARGEST = Fraction(repr(sys.float_info.max))
 _EXACT_INTEGERS = 2**53
 _MOST_LISTED = 20_001  # multiples that may be listed one by one
-_MOST_REMAINDERS = 2_500  # of a fractional step; each takes a state for every count of digits
+# The greatest numerator of a fractional step. Each remainder takes a state for each number of decimals.
+_MOST_REMAINDERS = 2_500
 
 
 class Endpoint(NamedTuple):
@@ -102,7 +107,10 @@ def _neighbour(value: Fraction, towards: float) -> Fraction:
 
 
 def _inclusive_upper(upper: Endpoint, fraction: bool) -> Fraction:
-    """The greatest value that is in bounds even once rounded, as Python rounds all but integers."""
+    """The greatest value that is within the bound even after Python rounds it to a float.
+
+    If `fraction` is false, the value is an integer, which Python does not round.
+    """
     value = upper.value
     if abs(value) > _LARGEST:
         return min(value - 1, _LARGEST) if fraction else Fraction(math.floor(value) - upper.exclusive)
@@ -190,7 +198,7 @@ def _must_be_listed(step: Fraction) -> bool:
 def _few_multiples(
     lower: Endpoint | None, upper: Endpoint | None, step: Fraction, budget: Budget
 ) -> Node | None:
-    """The sizes of the multiples in range, if a list of them takes fewer states than their remainders do."""
+    """The absolute values of the multiples in range, if a list takes fewer states than remainders do."""
     if not lower or not upper:
         return None
     first, last = math.ceil(lower.value / step), math.floor(upper.value / step)

@@ -61,7 +61,11 @@ def places(value: Fraction) -> int:
 
 
 def multiples(step: Fraction, budget: Budget) -> Node:
-    """Holds the plain texts of all multiples of `step`, which is a finite decimal, and of no other number."""
+    """The texts of the multiples of `step`, which is a finite decimal. The DFA tracks a remainder.
+
+    It accepts every multiple that is written without an exponent, and no other number. It may also accept
+    texts that are not JSON numbers, so callers intersect it with those.
+    """
     decimals = places(step)
     modulus, zeros = int(step * 10**decimals), 0
     while not decimals and modulus % 10 == 0:  # trailing zeros cost one state each, not ten times as many
@@ -96,9 +100,10 @@ def listed(values: Sequence[Fraction], budget: Budget) -> Node:
 
 
 def lossless(budget: Budget) -> DFA:
-    """Holds the plain texts, with either sign, that `json.loads` reads as the number that was written.
+    """The texts without an exponent that `json.loads` reads as exactly the number that was written.
 
-    They have no point, or at most 15 digits besides the zeros that lead, and those that end a fraction.
+    They may have a sign. They have no point, or else at most 15 digits, not counting leading zeros and the
+    zeros that end a fraction.
     """
 
     def moves(state: tuple[int, bool]) -> tuple[bool, Moves]:
@@ -153,7 +158,10 @@ def _compare(low: Fraction, high: Fraction | None, fraction: bool, width: int | 
         return (digit > other) - (digit < other)
 
     def whole(count: int, to_low: int, to_high: int, may_grow: bool) -> tuple[bool, Moves]:
-        """After `count` digits, which compare so with as many digits of each bound."""
+        """The state after `count` digits before the point.
+
+        `to_low` and `to_high` are -1, 0 or 1, as those digits compare with as many digits of each bound.
+        """
         found: Moves = []
         if may_grow and not (width and count == width):
             for digit in string.digits:
@@ -171,7 +179,10 @@ def _compare(low: Fraction, high: Fraction | None, fraction: bool, width: int | 
         return not on_low, found
 
     def decimals(place: int, on_low: bool, on_high: bool, begun: bool) -> tuple[bool, Moves]:
-        """After `place` decimals. A text is on a bound while it has all of that bound's digits so far."""
+        """The state after `place` decimals.
+
+        `on_low` and `on_high` say if the text equals that bound so far.
+        """
         found: Moves = []
         for digit in string.digits:
             to_low = order(digit, low_decimals, place) if on_low else 1

@@ -1,6 +1,6 @@
-"""Reads whatever may stand as a schema.
+"""Converts anything that `json_schema` accepts, such as a Python type, to a JSON Schema.
 
-The standard library's own types need no Pydantic. Any other type, at whatever depth, is handed to it.
+The standard library's own types need no Pydantic. Any other type, at whatever depth, is handed to Pydantic.
 """
 
 import collections.abc
@@ -92,7 +92,7 @@ def arguments_of(hint: Any) -> list[Any]:
 
 
 def kind_of(hint: Any) -> str:
-    """The case by which a type is turned into a schema, and by which its values are parsed."""
+    """Classifies a type, as "list" or "record" for example, for both building its schema and parsing it."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if hint is Any or hint is object:
         return "any"
@@ -162,7 +162,7 @@ def fields_of(record: Any) -> dict[str, tuple[Any, bool]]:
 
 
 def _unqualified(hint: Any, required: bool) -> tuple[Any, bool]:
-    """Takes off what describes the field and not its type, in whatever order it is nested."""
+    """Strips qualifiers such as `NotRequired` and `Final`. Returns the type, and whether it is required."""
     origin, arguments = typing.get_origin(hint), arguments_of(hint)
     if origin is typing.Annotated:
         inner, required = _unqualified(arguments[0], required)

@@ -1,1 +1,1 @@
-"""The text of a schema as a graph of checked subschemas."""
+"""Parses a schema into a graph of subschemas, checks their keywords, and finds the author's mistakes."""

@@ -13,7 +13,7 @@ _EVALUATING = frozenset(
     | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "dependencies"}
     | {"allOf", "anyOf", "oneOf", "if", "then", "else", "$ref", "$dynamicRef", "$recursiveRef"}
 )
-# Each takes members or items away from another keyword, and so may allow what that one forbade.
+# Each of these keywords exempts some members or items from another keyword, and so may allow more.
 _EXEMPTS_FROM = {
     "properties": "additionalProperties",
     "patternProperties": "additionalProperties",
@@ -28,7 +28,7 @@ class Dialect(NamedTuple):
 
     @property
     def is_literal(self) -> bool:
-        """Whether misspellings, OpenAPI's formats and the hints of a type are ignored, as by validators."""
+        """Whether to ignore misspellings, OpenAPI's formats and hints of a type, as validators do."""
         return self.name == "json-schema"
 
     def reads_openapi(self, draft: int) -> bool:
@@ -39,20 +39,20 @@ class Dialect(NamedTuple):
 
 
 def corrections(schema: dict[str, Any], draft: int, *, has_unevaluated: bool) -> dict[str, str]:
-    """The keyword for each plainly misspelt key, where to enforce it can only narrow the schema.
+    """Maps each clearly misspelt key to its keyword, if enforcing that keyword can only narrow the schema.
 
     Args:
         schema: One schema. Its subschemas are not looked at.
         draft: Its draft.
-        has_unevaluated: Whether the document has an `unevaluated` keyword, which asks less of a value
-            wherever another keyword evaluates more of it.
+        has_unevaluated: Whether the document has `unevaluatedProperties` or `unevaluatedItems`. A keyword
+            that evaluates more members or items then exempts them from those, and so may allow more.
     """
     if draft <= 7 and "$ref" in schema:
         return {}
     found: dict[str, str] = {}
     for key in keywords.unknown_keys(schema):
         guess = spelling.keyword_for(key, schema)
-        if not guess or not guess.is_plain or guess.meant in found.values():
+        if not guess or not guess.is_certain or guess.meant in found.values():
             continue
         widens = (
             (has_unevaluated and guess.meant in _EVALUATING)

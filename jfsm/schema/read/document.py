@@ -42,8 +42,9 @@ class SchemaNode:
         self.is_nullable = False  # whether null passes, whatever the keywords say
         self.corrected: dict[str, str] = {}  # the misspelt keys that are enforced, with their keywords
         self.openapi_format: str | None = None
-        # Without those two, which validators ignore. A value is made to fail a schema only as it is written,
-        # so that to enforce them under `not`, `oneOf` or `if` never allows more.
+        # This node without its corrections and its OpenAPI format, both of which validators ignore. When a
+        # value must fail a schema, it must fail this version. Otherwise a correction under `not`, `oneOf` or
+        # `if` could allow more values.
         self.as_written = self
         if isinstance(raw, dict):
             self._read(raw)
@@ -73,10 +74,10 @@ class SchemaNode:
             renamed = {corrected.get(key, key): value for key, value in raw.items()}
             read = keywords.assertions(renamed, keywords.UNDECLARED, lambda: self.pointer)
             found = {key: part for key, part in read.items() if key in found or key in corrected.values()}
-        # The values that a schema lists say more surely what it means than a format that no draft defines.
+        # `enum` and `const` take precedence over a format that no draft defines.
         name = found.get("format") if found.keys().isdisjoint(("enum", "const")) else None
         guess = spelling.format_for(name) if name and "pattern" not in found else None
-        if guess and guess.is_plain and self._may_correct("format"):
+        if guess and guess.is_certain and self._may_correct("format"):
             found, corrected = found | {"format": guess.meant}, corrected | {"format": guess.meant}
         if corrected or name in OPENAPI_FORMATS:
             self.as_written = copy.copy(self)
@@ -86,12 +87,18 @@ class SchemaNode:
 
     def _may_correct(self, keyword: str) -> bool:
         document = self.document
-        return not document.dialect.is_python_type and (self.pointer, keyword) not in document.doubts
+        return (
+            not document.dialect.is_python_type
+            and (self.pointer, keyword) not in document.rejected_corrections
+        )
 
-    def doubt(self, *names: str) -> None:
-        """Records that these keywords do not work out, if they are corrections, for the next reading."""
+    def reject_corrections(self, *names: str) -> None:
+        """Marks any of these keywords that are spelling corrections as mistaken.
+
+        `json_schema` then reads the document again without them.
+        """
         made = {"format" if key == "format" else meant for key, meant in self.corrected.items()}
-        self.document.new_doubts.update((self.pointer, name) for name in made.intersection(names))
+        self.document.newly_rejected.update((self.pointer, name) for name in made.intersection(names))
 
     def child(self, raw: Any) -> "SchemaNode":
         return self.document.node(raw, self.draft, self)
@@ -112,16 +119,16 @@ class SchemaNode:
 
     @property
     def pointer(self) -> str:
-        """Where the node is. A synthetic one stands where its parent does."""
+        """The node's JSON pointer. A synthetic node has that of its parent."""
         return self.document.pointers.get(id(self.raw)) or (self.parent.pointer if self.parent else "#")
 
     @property
     def position(self) -> int:
-        """Grows along the text."""
+        """A number that sorts nodes by where they stand in the schema's text."""
         return self.document.positions[self.pointer]
 
     def unsupported(self, keyword: str, reason: object) -> UnsupportedError:
-        self.doubt(keyword)
+        self.reject_corrections(keyword)
         return UnsupportedError(f"`{keyword}` at {self.pointer}/{keyword}: {str(reason).rstrip('.')}.")
 
     @functools.cached_property
@@ -195,22 +202,25 @@ class SchemaNode:
 
 
 Demand = tuple[SchemaNode, bool]  # a schema, and whether a value must pass it or fail it
-Demands = tuple[Demand, ...]  # all that is asked of one value
+Demands = tuple[Demand, ...]  # the conjunction of the demands on one value
 
 
 def with_demands(demands: Demands, *more: Demand) -> Demands:
-    """Leaves out repeats, and demands to pass a schema that asks for nothing."""
+    """Adds demands, leaving out duplicates, and demands to pass a schema that has no keywords."""
     added = [demand for demand in more if demand[0].keywords or not demand[1]]
     return tuple(dict.fromkeys((*demands, *added)))
 
 
 class Document:
-    """Parses its own copy of the schema, so that every place in it has an identity of its own."""
+    """A schema document. It parses its own copy, so that each subschema can be identified by `id()`."""
 
-    def __init__(self, text: str, dialect: Dialect, doubts: frozenset[Place] = frozenset()) -> None:
+    def __init__(
+        self, text: str, dialect: Dialect, rejected_corrections: frozenset[Place] = frozenset()
+    ) -> None:
         self._text, self.dialect = text, dialect
-        self.doubts = doubts  # the corrections that are not made, since they failed in an earlier reading
-        self.new_doubts: set[Place] = set()
+        # The spelling corrections not to make, because they failed when the document was read before.
+        self.rejected_corrections = rejected_corrections
+        self.newly_rejected: set[Place] = set()
         self._nodes: dict[int, SchemaNode] = {}
         self._synthetic: dict[Any, SchemaNode] = {}
         self._counts: dict[tuple[str, Any], int] = {}
@@ -225,7 +235,7 @@ class Document:
         return self._nodes[id(raw)]
 
     def nodes(self) -> list[SchemaNode]:
-        """Those that have been read so far."""
+        """The nodes that have been read so far. Subschemas are read on demand."""
         return list(self._nodes.values())
 
     def synthetic(self, raw: dict[str, Any], parent: SchemaNode) -> SchemaNode:

@@ -69,10 +69,13 @@ def unwrapped(value: Any, is_tool: bool = False) -> Any:
 
 
 def _is_schema(value: dict[str, Any]) -> bool:
-    """A schema may have a key such as `parameters` too, but an envelope has no keyword."""
+    """Tells a schema from an envelope.
+
+    A schema may have a key such as `parameters`, but also has keywords.
+    """
     if "$schema" in value or value.get("type") not in (None, *_ENVELOPE_TYPES):
         return True
-    # Nor has it schemas under other names, as `properties` has when it is given by itself.
+    # An envelope also has no schemas under other keys, unlike a `properties` map that is given by itself.
     others = [part for key, part in value.items() if key not in (*_HOLDERS, *_OUTPUTS)]
     has_members = any(isinstance(part, dict) and part.get("type") in keywords.TYPES for part in others)
     return has_members or any(keywords.asserts(key, part) for key, part in value.items())

@@ -13,8 +13,8 @@ TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
 # Keywords of jfsm's own, for the schemas that it makes from other forms.
 DECIMAL_STEP = "x-jfsm-decimal-step"  # as `multipleOf` in exact arithmetic, with no further decimals
-AUTOMATON = "x-jfsm-automaton"  # the number of one that stood in the place of this schema
-UNENFORCED = "x-jfsm-unenforced"  # sentences on the rules that were lost on the way
+AUTOMATON = "x-jfsm-automaton"  # the index of the `Automaton` that was given in place of this schema
+UNENFORCED = "x-jfsm-unenforced"  # warnings about the rules that the conversion could not express
 
 # In lower case, as function declarations spell them: Gemini's, Cohere's, and those made from Python or Java.
 _TYPE_NAMES = {name: name for name in (*TYPES, "any")} | {
@@ -131,7 +131,7 @@ def draft_of(schema: Any, inherited: int) -> int:
 
 
 def is_annotation(key: str) -> bool:
-    """A leading underscore is how people switch a keyword off, as JSON has no comments."""
+    """Whether a key is ignored on purpose. People disable a keyword with a leading underscore."""
     return key in _ANNOTATIONS or key.lower().startswith(("x-", "_"))
 
 

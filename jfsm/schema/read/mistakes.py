@@ -1,4 +1,4 @@
-"""Finds where a schema does not say what its author meant. Annotations and `x-` keys are let be."""
+"""Finds where a schema does not say what its author meant. Annotations and `x-` keys are not reported."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from jfsm.schema.read.document import Document, SchemaNode
 
 Mistake = tuple[str, str]  # a key, and what is wrong with it
 
-# The keywords that say nothing of values of other types.
+# Keywords that apply to one type only, and that type.
 _ONLY_FOR = {"properties": "object", "items": "array", "pattern": "string"} | {
     keyword: kind for kind, pair in spelling.BOUNDS.items() if kind != "integer" for keyword in pair
 }
@@ -33,7 +33,7 @@ def refuse_data(schema: dict[str, Any]) -> None:
         key
         for key in keywords.unknown_keys(schema)
         if key not in ("nullable", "discriminator")
-        and not ((guess := spelling.keyword_for(key, schema)) and guess.is_plain)
+        and not ((guess := spelling.keyword_for(key, schema)) and guess.is_certain)
     ]
     if keys := unknown + [key for key in _TEXTS if not isinstance(schema.get(key, ""), str)]:
         is_member = _looks_like_schema(schema[keys[0]])
@@ -46,8 +46,10 @@ def refuse_data(schema: dict[str, Any]) -> None:
 
 
 def mistakes(document: Document) -> list[str]:
-    """A sentence on each thing that is ignored."""
-    sentences = _sentences(document.nodes(), _unknown_keys, _openapi_keys, _idle_keywords, _misread_values)
+    """A sentence for each part of the schema that has no effect, or probably not the intended one."""
+    sentences = _sentences(
+        document.nodes(), _unknown_keys, _openapi_keys, _ineffective_keywords, _misread_values
+    )
     sentences += [f"At {node.pointer}, {rule}." for node in document.nodes() for rule in node.unenforced]
     root = document.root
     if isinstance(root.raw, dict) and not root.keywords and not sentences:
@@ -58,7 +60,7 @@ def mistakes(document: Document) -> list[str]:
 
 
 def misspellings(document: Document) -> list[str]:
-    """A sentence on each one that is enforced."""
+    """A sentence for each misspelt keyword or format that has been corrected and is enforced."""
     return _sentences([node for node in document.nodes() if node.corrected], _corrected_keys)
 
 
@@ -68,7 +70,7 @@ def invalid_values(document: Document) -> list[str]:
 
 
 def _sentences(nodes: list[SchemaNode], *checks: Callable[[SchemaNode], Iterator[Mistake]]) -> list[str]:
-    """In the order of the text."""
+    """Runs the checks on every node, and returns their findings in the order of the schema's text."""
     found = [
         (node, key, fault)
         for node in nodes
@@ -107,8 +109,10 @@ def _unknown_keys(node: SchemaNode) -> Iterator[Mistake]:
 
 
 def _looks_like_schema(value: Any) -> bool:
-    telling = ("type", "$ref", "properties", "items", "enum", "allOf", "anyOf", "oneOf")
-    if not isinstance(value, dict) or not any(keywords.asserts(key, value.get(key)) for key in telling):
+    typical_keywords = ("type", "$ref", "properties", "items", "enum", "allOf", "anyOf", "oneOf")
+    if not isinstance(value, dict) or not any(
+        keywords.asserts(key, value.get(key)) for key in typical_keywords
+    ):
         return False
     # A tool's own notes often have a `type` too, among keys that no schema has.
     return 2 * sum(key in keywords.NAMES or keywords.is_annotation(key) for key in value) > len(value)
@@ -141,7 +145,7 @@ def _target(node: SchemaNode) -> SchemaNode | None:
         return None
 
 
-def _idle_keywords(node: SchemaNode) -> Iterator[Mistake]:
+def _ineffective_keywords(node: SchemaNode) -> Iterator[Mistake]:
     found, kind = node.keywords, node.keywords.get("type")
     if node.draft <= 7 and (target := node.document.targets.get((node, "$ref"))):
         for key, value in node.raw.items():

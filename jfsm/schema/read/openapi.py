@@ -13,7 +13,7 @@ Schema = dict[str, Any]
 
 _UNIONS = ("oneOf", "anyOf")
 _NAMED_IN = ("schemas", "$defs", "definitions")
-_STRANGER = "Unlisted"  # a branch that admits this tag has none of its own
+_UNLISTED_TAG = "Unlisted"  # A branch that admits this made-up tag does not restrict its tag.
 
 
 class OpenAPI:
@@ -25,20 +25,25 @@ class OpenAPI:
             for value, pointer in places
             if isinstance(value, dict) and (pointer == "#" or pointer.split("/")[-2] in _NAMED_IN)
         }
-        self._heirs: dict[int, list[str]] = {}  # by a parent's identity, the schemas that extend it
-        self._parents: dict[int, Schema] = {}  # by the identity of the reference with which they do
-        for pointer, heir in self._named.items():
-            for part in _listed(heir, "allOf") if pointer != "#" else ():
+        # By the `id()` of a schema with a discriminator: the pointers of the schemas that extend it.
+        self._subtypes: dict[int, list[str]] = {}
+        # By the `id()` of the `$ref` in a subtype's `allOf`: the parent that it refers to.
+        self._parents: dict[int, Schema] = {}
+        for pointer, subtype in self._named.items():
+            for part in _listed(subtype, "allOf") if pointer != "#" else ():
                 parent = self._named.get(_reference(part), {})
                 branches = [_reference(option) for key in _UNIONS for option in _listed(parent, key)]
                 if tag_of(parent) and (pointer in branches or not branches):
-                    self._heirs.setdefault(id(parent), []).append(pointer)
+                    self._subtypes.setdefault(id(parent), []).append(pointer)
                     self._parents[id(part)] = parent
 
     def restated(self, schema: Schema) -> Schema:
-        """Leaves the subschemas as they are, so that they keep their places in the document."""
+        """The schema with its `discriminator` expressed in standard keywords.
+
+        Subschemas are not copied, so that they keep their JSON pointers.
+        """
         if parent := self._parents.get(id(schema)):
-            # An heir takes its parent's members, but not the choice among the heirs.
+            # A subtype inherits its parent's members, but not the parent's choice among the subtypes.
             members = {key: part for key, part in parent.items() if key not in ("discriminator", *_UNIONS)}
             return {"allOf": [members, {key: part for key, part in schema.items() if key != "$ref"}]}
         tag = tag_of(schema)
@@ -55,7 +60,7 @@ class OpenAPI:
         keyword = next((key for key in _UNIONS if _listed(schema, key)), "anyOf")
         options = _listed(schema, keyword) or [
             {"$ref": pointer}
-            for pointer in dict.fromkeys([*targets.values(), *self._heirs.get(id(schema), ())])
+            for pointer in dict.fromkeys([*targets.values(), *self._subtypes.get(id(schema), ())])
         ]
         branches, unenforced = [], []
         for option in options:
@@ -69,31 +74,34 @@ class OpenAPI:
                 name = pointer.rpartition("/")[2]
                 values = values or ([] if name in targets else [name])
                 # A branch may ask for other tags: "cat" for the schema `Cat`, or 1 where the mapping has "1".
-                if all(self._admits(option, tag, value) for value in values or [_STRANGER]):
+                if all(self._admits(option, tag, value) for value in values or [_UNLISTED_TAG]):
                     required["properties"] = {tag: {"enum": values}}
-            elif self._admits(option, tag, _STRANGER):
+            elif self._admits(option, tag, _UNLISTED_TAG):
                 unenforced.append(f"`discriminator` gives no {tag!r} to a branch that is not a `$ref`")
             branches.append(required if is_parent else {"allOf": [option, required]})
         pointers = [_reference(option) for option in options]
-        if strays := [value for value, target in targets.items() if target not in pointers]:
-            unenforced.append(f"`discriminator` maps {strays[0]!r} to a schema that is not in `{keyword}`")
+        if outside_union := [value for value, target in targets.items() if target not in pointers]:
+            unenforced.append(
+                f"`discriminator` maps {outside_union[0]!r} to a schema that is not in `{keyword}`"
+            )
         if not branches:
             return {**schema, UNENFORCED: ["`discriminator` has no branches to choose among"]}
         return {**schema, keyword: branches, UNENFORCED: unenforced}
 
     def _admits(self, branch: Any, tag: str, value: str) -> bool:
-        def has_room(part: Schema) -> bool:
+        def allows_tag(part: Schema) -> bool:
             member = part["properties"].get(tag) if isinstance(part.get("properties"), dict) else None
             return _can_have(part, tag) and self._holds(member, lambda rule: _allows(rule, value))
 
-        return self._holds(branch, has_room)
+        return self._holds(branch, allows_tag)
 
     def _holds(self, schema: Any, test: Callable[[Schema], bool], seen: tuple[str, ...] = ()) -> bool:
-        """Whether a schema passes `test`, with its target, all of its `allOf` and a branch of each union."""
+        """Whether `test` holds for a schema, its `$ref`, all of its `allOf` and a branch of each union."""
         if not isinstance(schema, dict):
             return schema is not False
         pointer = _reference(schema)
-        unions = () if id(schema) in self._heirs else _UNIONS  # a parent's branches are an heir's siblings
+        # A parent's branches are the siblings of the subtype, and do not constrain it.
+        unions = () if id(schema) in self._subtypes else _UNIONS
         return (
             test(schema)
             and (pointer in seen or self._holds(self._named.get(pointer), test, (*seen, pointer)))
@@ -140,7 +148,10 @@ def with_null_type(schema: Schema) -> Schema:
 
 
 def tag_of(schema: Schema) -> str | None:
-    """The key that a discriminator reads. OpenAPI 2 gives it bare."""
+    """The name of the property that a `discriminator` reads.
+
+    In OpenAPI 2, the discriminator is just that name.
+    """
     discriminator = schema.get("discriminator")
     tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else discriminator
     return tag if isinstance(tag, str) else None

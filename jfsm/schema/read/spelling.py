@@ -11,14 +11,14 @@ from jfsm.schema.read import keywords
 
 class Guess(NamedTuple):
     meant: str
-    is_plain: bool  # whether the author can have meant nothing else
+    is_certain: bool  # whether the author can have meant nothing else
 
 
 def _by_word(words_of: dict[str, str]) -> dict[str, str]:
     return {word: meant for meant, words in words_of.items() for word in words.split()}
 
 
-def _bare(word: str) -> str:
+def _normalised(word: str) -> str:
     return re.sub(r"[\W_]", "", word.lower())
 
 
@@ -43,10 +43,11 @@ _SYNONYMS = _by_word(
         "allOf": "extends",
     }
 )
-_KEYWORDS = {_bare(keyword): keyword for keyword in keywords.NAMES if not keyword.startswith("x-")}
-_FORMATS = {_bare(name): name for name in FORMATS}
+_KEYWORDS = {_normalised(keyword): keyword for keyword in keywords.NAMES if not keyword.startswith("x-")}
+_FORMATS = {_normalised(name): name for name in FORMATS}
 _FORMAT_SYNONYMS = {"url": "uri", "guid": "uuid", "ipaddress": "ipv4", "ip": "ipv4", "timestamp": "date-time"}
-_SHORT_KEYWORD = 5  # letters, up to which one changed letter makes another word: `cost`, `note`
+# Up to this length, one changed letter often makes another real word: `const` and `cost`, `not` and `note`.
+_SHORT_KEYWORD = 5
 
 BOUNDS = {
     "string": ("minLength", "maxLength"),
@@ -58,25 +59,28 @@ BOUNDS = {
 
 
 def keyword_for(key: str, schema: dict[str, Any]) -> Guess | None:
-    """The keyword that an unknown key stands for, if the schema lacks it and it can have the key's value."""
-    if not (guess := _nearest_keyword(_bare(key))):
+    """The keyword that an unknown key probably stands for, such as `maxLength` for `max_length`.
+
+    None if the schema already has that keyword, or the key's value is not valid for it.
+    """
+    if not (guess := _nearest_keyword(_normalised(key))):
         return None
-    (meant, is_plain), value = guess, schema[key]
+    (meant, is_certain), value = guess, schema[key]
     if kind := keywords.only_type(schema):
         if (bound := bound_for(meant, kind)) and bound != meant:
-            meant, is_plain = bound, False  # `maxlength` on an integer may count digits
+            meant, is_certain = bound, False  # `maxlength` on an integer may count digits
         if meant == "uniqueItems" and kind != "array":  # of a database column, say
             return None
     if meant in schema or not keywords.asserts(meant, value):
         return None
-    return Guess(meant, is_plain and (not meant.startswith("$") or value.startswith("#")))
+    return Guess(meant, is_certain and (not meant.startswith("$") or value.startswith("#")))
 
 
 def format_for(name: str) -> Guess | None:
     """The format that an unknown name stands for."""
     if not name or name in FORMATS:
         return None
-    meant = _FORMATS.get(word := _bare(name)) or _FORMAT_SYNONYMS.get(word)
+    meant = _FORMATS.get(word := _normalised(name)) or _FORMAT_SYNONYMS.get(word)
     return Guess(meant, word in _FORMATS) if meant else None
 
 
@@ -92,8 +96,8 @@ def _nearest_keyword(word: str) -> Guess | None:
     known = _KEYWORDS | _SYNONYMS
     if word in known:
         return Guess(known[word], word in _KEYWORDS)
-    if len(slips := [keyword for bare, keyword in _KEYWORDS.items() if _is_slip(word, bare)]) == 1:
-        return Guess(slips[0], True)
+    if len(typos := [keyword for bare, keyword in _KEYWORDS.items() if _is_typo(word, bare)]) == 1:
+        return Guess(typos[0], True)
     nearest = next(iter(difflib.get_close_matches(word, known, n=1, cutoff=0.85)), "")
     if nearest and nearest[0] == word[0] and abs(len(nearest) - len(word)) <= 2:
         return Guess(known[nearest], False)
@@ -101,7 +105,7 @@ def _nearest_keyword(word: str) -> Guess | None:
     return next(anagrams, None) if len(word) > 3 else None
 
 
-def _is_slip(word: str, keyword: str) -> bool:
+def _is_typo(word: str, keyword: str) -> bool:
     """Whether two letters side by side are swapped, or in a longer keyword, one is added, lost or changed."""
     if len(word) <= 3 or abs(len(word) - len(keyword)) > 1:
         return False

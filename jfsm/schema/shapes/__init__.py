@@ -1,1 +1,1 @@
-"""Reduces schemas to shapes, which are sets of values of one JSON type that an automaton can spell."""
+"""Reduces a schema to a union of *shapes*: sets of values of one JSON type, with no logical keywords left."""

@@ -1,4 +1,4 @@
-"""The shape of arrays. It holds demands on the items, which are worked out when needed."""
+"""The shape of arrays. It stores the schemas of the items, which are solved only when they are needed."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ from jfsm.schema.shapes.shape import Covering, ShapeContext, Sized, Violation, t
 
 
 class ItemRule(NamedTuple):
-    """What one schema asks of items."""
+    """One schema's `prefixItems` (`prefix`) and `items` (`rest`), or their equivalents in older drafts."""
 
     prefix: tuple[SchemaNode, ...]
     rest: SchemaNode | None
@@ -43,7 +43,7 @@ class Array(Sized):
 
     @property
     def prefix_length(self) -> int:
-        """The index from which all items are alike."""
+        """The index from which all items have the same demands."""
         starts = [max(rule.start, len(rule.prefix)) for rule in self.rules]
         starts += [count.start for count in self.contains]
         return max([0, *starts, *(index + 1 for index, _ in self.failing)])
@@ -53,7 +53,7 @@ class Array(Sized):
         return with_demands((), *passing, *((node, False) for at, node in self.failing if at == index))
 
     def repeats_an_item(self) -> bool | None:
-        """None unless each item has a `const`, as those of an array that `enum` or `const` lists do."""
+        """Whether two items are equal, if every item has a `const`, as in an array from `enum`. Else None."""
         if self.most is None or not self.least == self.most <= self.prefix_length:
             return None
         values = set()
@@ -65,10 +65,10 @@ class Array(Sized):
         return len(values) < self.most
 
     def item_choices(self, index: int, tally: Tally) -> Iterator[tuple[Demands, Tally]]:
-        """The demands on an item for each way in which it can add to the tally."""
+        """For each set of `contains` rules that the item may count for: its demands, and the new tally."""
         choices = []
         for so_far, ((node, passes), least, most, start) in zip(tally, self.contains, strict=True):
-            # With no upper bound, it does no harm to miss a match.
+            # Without `maxContains`, an item that is not counted may still match.
             miss: Demands = () if most is None or index < start else ((node, not passes),)
             choices.append([(miss, so_far)])
             if index >= start and so_far < (least if most is None else most):
@@ -83,7 +83,9 @@ class Array(Sized):
     def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
         rules = self.rules + _item_rules(node, node.draft_keywords)
         contains = self.contains + _contains_rules(node, node.keywords)
-        # An older draft ignores these, and so asks no less of `items`, `unevaluatedItems` and `contains`.
+        # A validator for an older draft ignores `prefixItems` and `minContains`. So they are enforced in
+        # addition to that draft's reading of `items`, `unevaluatedItems` and `contains`, and relax none of
+        # them.
         if "prefixItems" in node.keywords and "prefixItems" not in node.draft_keywords:
             rules += (ItemRule(tuple(node.children("prefixItems")), None, 0),)
         if "minContains" in node.keywords and "minContains" not in node.draft_keywords:

@@ -1,4 +1,4 @@
-"""The shape of objects. It holds demands on the members, which are worked out when needed."""
+"""The shape of objects. It stores the schemas of the members, which are solved only when they are needed."""
 
 import dataclasses
 import itertools
@@ -14,15 +14,17 @@ KeyTest = Callable[[DFA], bool]  # whether a key is in the language of a pattern
 
 
 class MemberRule(NamedTuple):
-    """What one schema asks of members."""
+    """One schema's `properties` (`named`), `patternProperties` and `additionalProperties` (`rest`)."""
 
     node: SchemaNode
     named: dict[str, Any]
     patterns: tuple[tuple[DFA, SchemaNode], ...]
     rest: SchemaNode | None
-    evaluated: tuple["MemberRule", ...] = ()  # `rest` does not apply where one of these does
+    # For `unevaluatedProperties`: `rest` applies only to the keys that none of these rules covers.
+    evaluated: tuple["MemberRule", ...] = ()
 
     def at(self, name: str | None, matches: KeyTest) -> list[SchemaNode]:
+        """The schemas that apply to a key. `name` is None for an undeclared key, known only by `matches`."""
         found = [node for pattern, node in self.patterns if matches(pattern)]
         if name in self.named:
             found.append(self.node.child(self.named[name]))
@@ -34,10 +36,17 @@ class MemberRule(NamedTuple):
         return self.at(name, lambda pattern: pattern.accepts(name))
 
 
-class Witness(NamedTuple):
-    """An undeclared member that an object must have, so as to break a schema."""
+class ViolatingMember(NamedTuple):
+    """An undeclared member that an object must have in order to fail a schema.
 
-    pattern: DFA | None  # Every value under such a key fails, since a key may come twice. None: the key does.
+    To fail `{"patternProperties": {"^x": {"type": "string"}}}`, an object needs some key that begins with "x"
+    and whose value is not a string.
+    """
+
+    # The member's key matches this pattern, and its value fails `fails`. So must every value under such a
+    # key, because a parser keeps only one value of a repeated key. If this is None, the key itself fails
+    # `fails`, as for `propertyNames`.
+    pattern: DFA | None
     fails: SchemaNode
 
 
@@ -49,8 +58,8 @@ class Object(Sized):
     required: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
     failing: tuple[tuple[str, SchemaNode], ...] = ()  # schemas that a member must fail
-    keys: Demands = ()
-    witnesses: tuple[Witness, ...] = ()
+    keys: Demands = ()  # on every key, from `propertyNames`
+    violating_members: tuple[ViolatingMember, ...] = ()
     least_from: tuple[SchemaNode, str] | None = None  # the schema and the keyword that `least` comes from
 
     @property
@@ -68,14 +77,14 @@ class Object(Sized):
 
     def undeclared(self, matches: KeyTest) -> Demands:
         passing = [(node, True) for rule in self.rules for node in rule.at(None, matches)]
-        failing = [(node, False) for pattern, node in self.witnesses if pattern and matches(pattern)]
+        failing = [(node, False) for pattern, node in self.violating_members if pattern and matches(pattern)]
         return with_demands((), *passing, *failing)
 
     def takes_any_key(self, context: ShapeContext) -> bool:
-        """Whether keys that nothing declares or matches are wanted, if they are valid."""
+        """Whether to allow valid keys that no `properties` declares and no pattern matches."""
         return (
             context.additional_properties
-            or bool(self.keys or self.witnesses)
+            or bool(self.keys or self.violating_members)
             or any(rule.rest for rule in self.rules)
             or not self.rules
             or self.least > len(self.names)
@@ -117,7 +126,7 @@ class Object(Sized):
         names, required = self.names, node.keywords.get("required", ())
         for name in required:
             if shape := self.without_key(name):
-                # To give up one undeclared key is a small loss, and keeps `oneOf` from being exponential.
+                # Forbidding one undeclared key loses little, and keeps `oneOf` from growing exponentially.
                 spare = name not in names and not _has_listed_values(node, name)
                 covers = spare or name in self.absent or context.is_empty(self.member(name))
                 yield Covering(shape) if covers else shape
@@ -131,21 +140,21 @@ class Object(Sized):
             if node.draft_keywords.get(keyword, True) is not True:
                 yield node.unsupported(keyword, "objects that break it cannot be listed")
         if "propertyNames" in node.draft_keywords:
-            yield self._with_witness(Witness(None, node["propertyNames"]), context)
+            yield self._with_violating_member(ViolatingMember(None, node["propertyNames"]), context)
 
-    def _with_witness(self, witness: Witness, context: ShapeContext) -> Self | None:
-        witnesses = tuple(dict.fromkeys((*self.witnesses, witness)))
-        if len(witnesses) > context.max_witnesses or context.is_empty(
-            with_demands((), (witness.fails, False))
+    def _with_violating_member(self, violating: ViolatingMember, context: ShapeContext) -> Self | None:
+        violating_members = tuple(dict.fromkeys((*self.violating_members, violating)))
+        if len(violating_members) > context.max_violating_members or context.is_empty(
+            with_demands((), (violating.fails, False))
         ):
             return None
-        return self.replace(witnesses=witnesses)
+        return self.replace(violating_members=violating_members)
 
     def _member_violations(self, rule: MemberRule, context: ShapeContext) -> Iterator[Violation]:
         def failing(name: str, node: SchemaNode) -> "Object | None":
             return self.replace(failing=(*self.failing, (name, node))).with_keys(name)
 
-        # A member that tells the schemas apart is most often one with listed values.
+        # Members with listed values come first, since they most often tell the schemas apart.
         for name in sorted(self.required, key=lambda name: not _has_listed_values(rule.node, name)):
             for node in rule.of(name):
                 always_fails = context.is_empty(with_demands(self.member(name), (node, True)))
@@ -163,7 +172,7 @@ class Object(Sized):
             if rule.patterns and rule.node not in [own.node for own in self.rules]:
                 yield rule.node.unsupported("patternProperties", reason)
         for pattern, node in rule.patterns:
-            yield self._with_witness(Witness(pattern, node), context)
+            yield self._with_violating_member(ViolatingMember(pattern, node), context)
 
     def is_empty(self, context: ShapeContext) -> bool:
         return any(context.is_empty(self.member(name)) for name in self.required)

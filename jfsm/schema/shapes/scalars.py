@@ -19,7 +19,8 @@ from jfsm.schema.read.document import SchemaNode
 from jfsm.schema.read.keywords import AUTOMATON, DECIMAL_STEP
 from jfsm.schema.shapes.shape import Covering, Shape, ShapeContext, Sized, Violation, listed_values, type_of
 
-MOST_DECIMALS = 7  # of a number that must not be an integer, so that it is never rounded to one
+# The most decimals in a number that must not be an integer. With more, a float could round it to one.
+MOST_DECIMALS = 7
 
 # Every string of a format matches its pattern here, so a string that does not is sure to fail the format.
 _FORMAT_SUPERSETS = {
@@ -62,13 +63,14 @@ class Boolean(Null):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class String(Sized):
-    """Either a list of values, or a length and a language."""
+    """A set of strings: either a list of `values`, or the strings of `language` within a range of lengths."""
 
     type = "string"
     keyword_suffix = "Length"
     values: tuple[str, ...] | None = None
     language: DFA | None = None  # of decoded strings; None for all
-    # What a listed value must pass. They allow more than `language` does, if that has a format in it.
+    # The tests for values that a later `enum` or `const` lists. They may allow more than `language`, because
+    # the DFA of a format leaves out some valid strings.
     checks: tuple[Callable[[str], bool], ...] = ()
     has_format: bool = False
 
@@ -84,7 +86,7 @@ class String(Sized):
         if shape and (language := _format(node)):
             is_valid = functools.partial(format_checks.is_valid, node.keywords["format"])
             shape = shape.replace(has_format=True)._within(language, context, is_valid)
-        name = None if "pattern" in node.keywords else node.openapi_format  # a pattern says more surely
+        name = None if "pattern" in node.keywords else node.openapi_format  # a pattern takes precedence
         if shape and (language := openapi_formats.string_language(name, context.budget)):
             shape = shape._within(language, context)
         return shape
@@ -157,7 +159,7 @@ class String(Sized):
         return self._with_language(rest, check)
 
     def _with_language(self, language: DFA, check: Callable[[str], bool]) -> Self | None:
-        if not language.states and not self.has_format:  # with one, a value may yet be listed
+        if not language.states and not self.has_format:  # With a format, a listed value may still be valid.
             return None
         is_same = language.fingerprint == (self.language or algebra.ALL_TEXT).fingerprint
         return self.replace(language=self.language if is_same else language, checks=(*self.checks, check))
@@ -179,9 +181,10 @@ class Number(Shape):
     lower: Endpoint | None = None
     upper: Endpoint | None = None
     multiple_of: tuple[Fraction, ...] = ()
-    no_multiple_of: tuple[Fraction, ...] = ()  # only once `integer` is True or False
+    no_multiple_of: tuple[Fraction, ...] = ()  # set only when `integer` is True or False
     decimal_steps: tuple[Fraction, ...] = ()  # as `multiple_of`, but with no more decimals than the step has
-    limited_by: SchemaNode | None = None  # where the last of `multiple_of` comes from, or else a bound
+    # For errors: the schema that gave the last of `multiple_of`, or else the first bound.
+    limited_by: SchemaNode | None = None
 
     def integers(self, wanted: bool) -> Self | None:
         if self.integer is not None:
@@ -280,7 +283,10 @@ def _numbers(values: list[Any]) -> list[float]:
 def _format_bounds(
     span: openapi_formats.NumberRange, own: dict[str, Endpoint]
 ) -> Iterator[tuple[str, Endpoint]]:
-    """A schema's `own` bounds come first: authors write `int8` with 0 to 255, and mean a byte."""
+    """The bounds that a format such as `int8` adds, where the schema has no conflicting bounds of its `own`.
+
+    Authors write `int8` with a range of 0 to 255, and mean an unsigned byte.
+    """
     if "lower" not in own and own.get("upper", span.upper).value >= span.lower.value:
         yield "lower", span.lower
     if "upper" not in own and own.get("lower", span.lower).value <= span.upper.value:

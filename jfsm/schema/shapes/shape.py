@@ -1,7 +1,10 @@
-"""What all shapes have in common.
+"""The base classes of shapes.
 
-A *shape* is a set of values of one JSON type, in a form that can be written as an automaton. Each step from
-a schema to shapes keeps a subset of the values that it should, so no step can let in an invalid one.
+A *shape* is a set of values of one JSON type, in a form that can be turned into an automaton: for example,
+"the strings of 2 to 5 characters that match this DFA". A shape starts as its whole type, and each schema
+narrows it.
+
+Every step under-approximates: it may lose valid values, but it never lets in an invalid one.
 """
 
 import dataclasses
@@ -19,19 +22,19 @@ class ShapeContext(Protocol):
 
     budget: Budget
     additional_properties: bool
-    max_witnesses: int  # undeclared members that one object may be made to have, so as to break schemas
+    max_violating_members: int  # the most `ViolatingMember`s that one object may be given
 
     def automaton(self, node: SchemaNode) -> DFA: ...
 
     def pattern(self, node: SchemaNode, keyword: str, pattern: str) -> DFA:
-        """The strings in which a pattern is found."""
+        """The DFA of the strings that contain a match of `pattern`."""
 
     def is_empty(self, demands: Demands) -> bool:
-        """Whether no value meets them. It only guides choices, so a wrong answer loses values at worst."""
+        """Whether no value meets the demands. This is a heuristic: a wrong answer can only lose values."""
 
 
 class Covering(NamedTuple):
-    """A violation that covers all of a shape, or nearly all, so that no other violation is needed."""
+    """A violation that holds all or nearly all of the shape, so that the other violations are not needed."""
 
     shape: "Shape"
 
@@ -41,11 +44,15 @@ class Shape:
     type: ClassVar[str]
 
     def narrow(self, node: SchemaNode, context: ShapeContext) -> Self | None:
-        """The values that pass the node's own keywords for this type."""
+        """The subset that passes the node's own keywords for this type, or None if that is empty."""
         raise NotImplementedError
 
     def violations(self, node: SchemaNode, context: ShapeContext) -> Iterator["Violation"]:
-        """For each way to fail those keywords, the values that do. An error stands for an omitted way."""
+        """For each way to fail the node's own keywords, yields the subset that fails in that way.
+
+        For example, numbers fail `{"minimum": 0, "maximum": 9}` by being below 0, or by being above 9. None
+        stands for an empty subset, and an error for one that cannot be expressed.
+        """
         raise NotImplementedError
 
     def is_empty(self, context: ShapeContext) -> bool:

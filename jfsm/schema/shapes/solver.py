@@ -1,6 +1,12 @@
-"""Reduces demands on a value to a union of shapes: references, `allOf`, `anyOf`, `oneOf`, `not` and `if`.
+"""Reduces the schemas that a value must pass or fail to a union of shapes, in disjunctive normal form.
 
-Nothing is ever complemented. To fail a schema, a shape is narrowed until it is sure to break some keyword.
+The solver eliminates `$ref`, `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies. It starts with one
+*case* for each JSON type, and narrows and splits the cases keyword by keyword. For example, `{"type":
+"integer", "not": {"minimum": 1, "maximum": 5}}` gives two cases: the integers below 1, and those above 5. The
+schemas of members and items stay unsolved inside a shape until they are needed.
+
+A shape may hold only some of the valid values, so its complement could hold valid values too. Therefore `not`
+is never a complement. Instead, `_fail` narrows a shape until all its values are sure to break some keyword.
 """
 
 import collections
@@ -21,14 +27,15 @@ from jfsm.schema.shapes.objects import Object
 from jfsm.schema.shapes.scalars import Boolean, Null, Number, String
 from jfsm.schema.shapes.shape import Covering, Shape, listed_values, type_of
 
-MAX_CASES = 48  # how many cases negations and conditions may split one into
+MAX_CASES = 48  # the most cases that negations and conditions may split one case into
 
-_PROBE_DEPTH = 4
+_MAX_EMPTINESS_DEPTH = 4
 _CASE_WORK = 40
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _APPLICATORS = frozenset({"allOf", "anyOf", "oneOf", "not", "if", *_DEPENDENCIES, *REFERENCES})
+# In a schema without `type`, these keywords show which type its author meant.
 _DESCRIBES = {"properties": "object", "items": "array", "prefixItems": "array"}
-# These also show which type was meant, but add none to the types that another schema of the value describes.
+# These are weaker hints. They mark the other types as unintended, but never mark their own as intended.
 _SUGGESTS = {
     keyword: kind
     for kind, names in {
@@ -39,25 +46,27 @@ _SUGGESTS = {
     }.items()
     for keyword in names.split()
 }
-# With these values a keyword asks for nothing, and so is no sign of a type.
-_IDLE: dict[str, tuple[Any, ...]] = {
+# With these values a keyword constrains nothing, and so is no hint of a type.
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("additionalProperties", "propertyNames"), (True, {})),
     **dict.fromkeys(("required", "patternProperties", "pattern"), ([], {}, "")),
     **dict.fromkeys(("minProperties", "minItems", "minLength", "uniqueItems"), (0, False)),
 }
 
-RefPath = tuple[SchemaNode, ...]  # the references followed without going into the value
+# The targets of the references followed for the current value. A repeat is a cycle that reads no text.
+RefPath = tuple[SchemaNode, ...]
 Step = Callable[["Case", SchemaNode, RefPath], list["Case"]]
 
 
 class Case(NamedTuple):
-    """One shape of a union, with how it was reached."""
+    """One alternative of the union: a shape, and how the solver reached it."""
 
     shape: Shape
     recursive: bool = False  # whether a recursive reference led here
-    # True if a schema asks for this type. Else False if one has keywords only for other types.
+    # True if a schema asks for this type, False if one has keywords only for other types, and else None.
     intended: bool | None = None
-    # Steps that split a shape run last: by then it is narrow, so most of its parts come out empty.
+    # Steps that split a shape, such as `not`, wait here and run last. By then the shape is narrow, so most of
+    # its parts are empty and can be dropped.
     deferred: tuple[tuple[Step, SchemaNode, RefPath], ...] = ()
 
     def narrowed(self, shape: Shape | None) -> list["Case"]:
@@ -71,24 +80,28 @@ class Solution(NamedTuple):
     """The values that meet some demands."""
 
     cases: list[Case]
-    omissions: list[UnsupportedError]  # why some valid values are in no case
+    omissions: list[UnsupportedError]  # the reasons why some valid values are missing from the cases
 
 
 class _CoveringCases(list[Case]):
-    """Cases that keep all of the one they came from, so that other ways to fail add nothing."""
+    """Failing cases that hold all of the case they came from, so that other ways to fail add nothing."""
 
 
 _ANYTHING = [Case(shape) for shape in (Object(), Array(), String(), Number(), Boolean(), Null())]
 
 
 class Solver:
-    """Solves the demands of one document, each once. It is the `ShapeContext` that shapes are given."""
+    """Solves the demands of one document, and caches the results. It is also the shapes' `ShapeContext`."""
 
     def __init__(
-        self, budget: Budget, additional_properties: bool, max_witnesses: int, automata: Sequence[Automaton]
+        self,
+        budget: Budget,
+        additional_properties: bool,
+        max_violating_members: int,
+        automata: Sequence[Automaton],
     ) -> None:
         self.budget, self.additional_properties = budget, additional_properties
-        self.max_witnesses, self._automata = max_witnesses, automata
+        self.max_violating_members, self._automata = max_violating_members, automata
         self._solutions: dict[Demands, Solution] = {}
         self._empty: dict[Demands, bool] = {(): False}
         self._patterns: dict[str, DFA] = {}
@@ -96,7 +109,7 @@ class Solver:
             (): {frozenset(): algebra.ALL_TEXT}
         }
         self._omissions: list[UnsupportedError] = []
-        self._probing = 0
+        self._emptiness_depth = 0
 
     def solve(self, demands: Demands) -> Solution:
         if demands not in self._solutions:
@@ -116,13 +129,13 @@ class Solver:
         if demands not in self._empty:
             if any((node, True) in demands for node, passes in demands if not passes):
                 return True
-            if self._probing >= _PROBE_DEPTH:
+            if self._emptiness_depth >= _MAX_EMPTINESS_DEPTH:
                 return False
             self._empty[demands] = False  # the answer for a schema that asks about itself
-            self._probing += 1
+            self._emptiness_depth += 1
             cases, omissions = self.solve(demands)
             self._empty[demands] = not omissions and all(case.shape.is_empty(self) for case in cases)
-            self._probing -= 1
+            self._emptiness_depth -= 1
         return self._empty[demands]
 
     def pattern(self, node: SchemaNode, keyword: str, pattern: str) -> DFA:
@@ -142,7 +155,7 @@ class Solver:
         return to_dfa(self._automata[number])
 
     def partition_keys(self, patterns: tuple[DFA, ...]) -> dict[frozenset[DFA], DFA]:
-        """Splits all strings by which of the patterns they match."""
+        """Partitions all strings by the set of patterns that they match. Empty parts are left out."""
         if patterns not in self._partitions:
             self._partitions[patterns] = {
                 matched: part
@@ -169,6 +182,7 @@ class Solver:
         return done
 
     def _capped(self, cases: list[Case], node: SchemaNode) -> list[Case]:
+        """Drops the empty cases, and keeps at most `MAX_CASES`. It records an omission if there were more."""
         cases = [case for case in cases if not case.shape.is_empty(self)]
         if len(cases) > MAX_CASES:
             reason = f"the conditions at {node.pointer} make more than {MAX_CASES} cases"
@@ -188,7 +202,8 @@ class Solver:
             return []
         self.budget.spend(_CASE_WORK + len(keywords.get("enum", ())))
         applicators = [keyword for keyword in keywords if keyword in _APPLICATORS]
-        # Keys are declared in the order of the text, so what stands before `properties` goes first.
+        # Keys count as declared in the order of the schema's text, so the applicators that stand before
+        # `properties` are applied first.
         order = list(keywords)
         early = [k for k in applicators if "properties" in order[order.index(k) :]] if applicators else []
         cases = [Case(shape, case.recursive, _is_intended(case, node), case.deferred)]
@@ -205,7 +220,10 @@ class Solver:
         return cases
 
     def _apply(self, case: Case, node: SchemaNode, keyword: str | None, refs: RefPath) -> list[Case]:
-        """The values that pass one applicator, or for None, the keywords of their own type."""
+        """The values that pass one applicator, such as `anyOf`.
+
+        If `keyword` is None, those that pass the rest.
+        """
         if keyword is None:
             cases = case.narrowed(case.shape.narrow(node, self))
             for options in _listed_containers(case.shape, node, node.keywords):
@@ -216,11 +234,15 @@ class Solver:
         if keyword == "not":
             return [case.deferring(self._fail, node["not"], refs)]
         if keyword == "if":
-            return [case.deferring(self._branch, node, refs)]
+            return [case.deferring(self._apply_if, node, refs)]
         if keyword in _DEPENDENCIES:
             cases = [case]
             for name, needs in node.keywords[keyword].items() if isinstance(case.shape, Object) else ():
-                cases = [p for part in cases for p in self._depend(part, node, name, needs, keyword, refs)]
+                cases = [
+                    p
+                    for part in cases
+                    for p in self._apply_dependency(part, node, name, needs, keyword, refs)
+                ]
                 cases = self._capped(cases, node)
             return cases
         options = node.children(keyword)
@@ -237,28 +259,32 @@ class Solver:
     def _exactly_one(
         self, options: list[SchemaNode], passed: list[list[Case]], refs: RefPath
     ) -> Iterator[Case]:
-        """Makes the values that passed each option of a `oneOf` fail the others."""
-        # A long list of constants takes linear time, as each is held only against the options that allow it.
-        listing, unlisted = collections.defaultdict(list), []
+        """For `oneOf`: makes the values that passed each option fail all the other options."""
+        # A listed value only has to fail the options that might allow it. So a long `oneOf` of constants
+        # takes linear time.
+        options_by_value, unlisted = collections.defaultdict(list), []
         for index, option in enumerate(options):
             values = next(listed_values(option.as_written.draft_keywords), None)
             if values is None:
                 unlisted.append(index)
             for value in values or ():
                 if not isinstance(value, list | dict):
-                    listing[value].append(index)
+                    options_by_value[value].append(index)
         failures = [(self._fail, option, refs) for option in options]
         for index, parts in enumerate(passed):
             for part in parts:
-                rivals: Sequence[int] = range(len(options))
+                overlapping: Sequence[int] = range(len(options))
                 if values := getattr(part.shape, "values", None):
-                    rivals = sorted(set(unlisted).union(*(listing[value] for value in values)))
-                self.budget.spend(len(rivals))
-                yield part._replace(deferred=(*part.deferred, *(failures[n] for n in rivals if n != index)))
+                    overlapping = sorted(set(unlisted).union(*(options_by_value[value] for value in values)))
+                self.budget.spend(len(overlapping))
+                yield part._replace(
+                    deferred=(*part.deferred, *(failures[n] for n in overlapping if n != index))
+                )
 
-    def _depend(
+    def _apply_dependency(
         self, case: Case, node: SchemaNode, name: str, needs: Any, keyword: str, refs: RefPath
     ) -> list[Case]:
+        """Splits a case into the objects without the key `name`, and those with it that meet `needs`."""
         shape = case.shape
         assert isinstance(shape, Object)
         if isinstance(needs, list):
@@ -272,7 +298,7 @@ class Solver:
             present = [part.deferring(self._pass, node.child(needs), refs) for part in present]
         return case.narrowed(shape.without_key(name)) + present
 
-    def _branch(self, case: Case, node: SchemaNode, refs: RefPath) -> list[Case]:
+    def _apply_if(self, case: Case, node: SchemaNode, refs: RefPath) -> list[Case]:
         if "then" not in node.keywords and "else" not in node.keywords:
             return [case]
         taken, not_taken = self._pass(case, node["if"], refs), self._fail(case, node["if"], refs)
@@ -300,6 +326,7 @@ class Solver:
         return cases
 
     def _all_fail(self, case: Case, nodes: list[SchemaNode], refs: RefPath) -> list[Case]:
+        """The values of a case that fail every one of the schemas."""
         cases: list[Case] = _CoveringCases([case])
         for node in nodes:
             ways = [self._fail(part, node, refs) for part in cases]
@@ -309,6 +336,7 @@ class Solver:
         return cases
 
     def _ways_to_fail(self, case: Case, node: SchemaNode, refs: RefPath) -> Iterator[list[Case]]:
+        """For each way to break one keyword of the schema, yields the values of the case that do so."""
         keywords, shape = node.draft_keywords, case.shape
         if "type" in keywords:
             if not _of_type(shape, keywords["type"]):
@@ -331,9 +359,9 @@ class Solver:
                     yield from self._ways_to_fail_applicator(case, node, keyword, refs)
                 except UnsupportedError as error:
                     self._omissions.append(error)
-        if foreign := [k for k in node.keywords if k not in keywords]:
+        if from_other_drafts := [k for k in node.keywords if k not in keywords]:
             reason = "this draft ignores it, so no value can break it"
-            self._omissions.append(node.unsupported(foreign[0], reason))
+            self._omissions.append(node.unsupported(from_other_drafts[0], reason))
 
     def _ways_to_fail_applicator(
         self, case: Case, node: SchemaNode, keyword: str, refs: RefPath
@@ -379,6 +407,10 @@ def _of_type(shape: Shape, types: str | list[str]) -> Shape | None:
 
 
 def _is_intended(case: Case, node: SchemaNode) -> bool | None:
+    """The value of `Case.intended` after this schema.
+
+    `{"properties": {...}}` also allows every string and number, but its author almost surely meant an object.
+    """
     keywords = node.keywords
     if case.intended or "type" in keywords or "enum" in keywords or "const" in keywords:
         return True
@@ -388,7 +420,9 @@ def _is_intended(case: Case, node: SchemaNode) -> bool | None:
     if node.document.dialect.is_literal:
         return case.intended
     suggested = {
-        _SUGGESTS[key] for key in _SUGGESTS.keys() & keywords if keywords[key] not in _IDLE.get(key, ())
+        _SUGGESTS[key]
+        for key in _SUGGESTS.keys() & keywords
+        if keywords[key] not in _NO_OP_VALUES.get(key, ())
     }
     if keywords.get("format") in FORMATS:
         suggested.add("string")
@@ -396,14 +430,20 @@ def _is_intended(case: Case, node: SchemaNode) -> bool | None:
 
 
 def _is_nullable_union(case: Case, options: list[SchemaNode], passed: list[list[Case]]) -> bool:
-    """Whether this is null, and an option is `nullable`. That is meant to allow it, though others do too."""
+    """Whether the case is null and passed a `nullable` option of a `oneOf`.
+
+    The author then means to allow null, even if it passes several options.
+    """
     return case.shape.type == "null" and any(
         _is_nullable(option) for option, parts in zip(options, passed, strict=False) if parts
     )
 
 
 def _is_nullable(node: SchemaNode) -> bool:
-    """Only for a schema that null has passed, so that its references are known to end."""
+    """Whether a schema is `nullable`, directly or through `$ref` or `allOf`.
+
+    Null must already have passed the schema, which shows that its references have no cycle.
+    """
     return (
         node.is_nullable
         or ("$ref" in node.keywords and _is_nullable(node.follow("$ref")))
@@ -421,7 +461,7 @@ def _follow(case: Case, node: SchemaNode, keyword: str, refs: RefPath) -> tuple[
 def _listed_containers(
     shape: Shape, node: SchemaNode, keywords: dict[str, Any]
 ) -> Iterator[list[SchemaNode]]:
-    """For `enum` and for `const`, a schema for each array or object that it lists."""
+    """For `enum` and for `const`, yields a schema for each listed value of the shape's container type."""
     if isinstance(shape, Array | Object):
         for values in listed_values(keywords):
             yield [node.document.synthetic(_schema_of(v), node) for v in values if type_of(v) == shape.type]

@@ -1,1 +1,1 @@
-"""Writes shapes as the syntax tree of JSON text, within bounds that keep its automaton small."""
+"""Turns shapes into the graph of values that `jfsm.grammars.values` builds an automaton from."""

@@ -4,8 +4,12 @@ from jfsm.schema.read.document import Demands, SchemaNode
 from jfsm.schema.shapes.shape import ShapeContext
 
 
-class Parts:
-    """A part that is missing from one branch of a schema may be written in another, so all are recorded."""
+class DeclaredParts:
+    """Records whether each declared member or item can be written.
+
+    A part that is impossible in one branch of a schema may be possible in another, so it is reported only if
+    no branch can write it.
+    """
 
     def __init__(self) -> None:
         self._written: set[SchemaNode] = set()
@@ -15,12 +19,16 @@ class Parts:
         self._written.update(declared)
 
     def missing(self, declared: list[SchemaNode], demands: Demands, *, is_sure: bool) -> None:
-        """Unless it `is_sure`, the cause may be a bound or an omission, which are reported elsewhere."""
+        """Records a part that has no value.
+
+        If `is_sure` is false, the cause may instead be a depth bound or an omission, which are reported
+        elsewhere.
+        """
         if declared and not any(map(_forbids, declared)):
             self._missing.setdefault(declared[0], (demands, is_sure))
 
     def impossible(self, context: ShapeContext) -> list[str]:
-        """A sentence on each."""
+        """A sentence for each part that no document can have."""
         return [
             f"No value meets all that is asked at {node.pointer}{_cause(demands)}."
             for node, (demands, is_sure) in self._missing.items()

@@ -1,4 +1,7 @@
-"""Takes from a graph of values all that no document of finite depth can have."""
+"""Removes the unproductive parts of a graph of values: those that no finite document can have.
+
+An example is an object with a required member whose schema is that same object.
+"""
 
 import collections
 from collections.abc import Iterable
@@ -7,7 +10,7 @@ from jfsm.grammars.values.forms import ArrayForm, ObjectForm, Position, Value
 
 
 def users_of(values: Iterable[Value]) -> dict[Value, dict[Value, None]]:
-    """For each value, those with an array or an object that may hold it."""
+    """For each value, the values whose arrays or objects may contain it."""
     users = collections.defaultdict[Value, dict[Value, None]](dict)
     for value in values:
         parts = [item for form in value.arrays for position in form.positions for item, _ in position.items]
@@ -18,19 +21,22 @@ def users_of(values: Iterable[Value]) -> dict[Value, dict[Value, None]]:
 
 
 def prune(values: list[Value]) -> None:
-    """Starts from the scalars, and gives each value back its forms as they turn out to have a text."""
+    """Prunes in place, by finding a least fixed point.
+
+    It first removes all arrays and objects, and then restores each one as soon as it is known to have a text.
+    """
     users, waiting = users_of(values), [value for value in values if value.arrays or value.objects]
     forms = {value: (value.arrays, value.objects) for value in waiting}
     for value in waiting:
         value.arrays = value.objects = ()
     while waiting:
         had_text, (arrays, objects) = bool(value := waiting.pop()), forms[value]
-        value.arrays = tuple(form for form in arrays if 0 in _can_end(form))
+        value.arrays = tuple(form for form in arrays if 0 in _live_positions(form))
         value.objects = tuple(filter(_has_text, objects))
         waiting += users[value] if value and not had_text else ()
     for value in forms:
         for array in value.arrays:
-            live = _can_end(array)
+            live = _live_positions(array)
             array.positions = [
                 Position(may_end, tuple((item, to) for item, to in items if item and to in live))
                 for may_end, items in array.positions
@@ -40,8 +46,8 @@ def prune(values: list[Value]) -> None:
             form.undeclared = [each for each in form.undeclared if each.value]
 
 
-def _can_end(form: ArrayForm) -> set[int]:
-    """No item leads to an earlier position."""
+def _live_positions(form: ArrayForm) -> set[int]:
+    """The positions from which the array can end. One pass is enough, as no item leads backwards."""
     live: set[int] = set()
     for number, (may_end, items) in reversed(list(enumerate(form.positions))):
         if may_end or any(item and to in live for item, to in items):
@@ -55,7 +61,7 @@ def _has_text(form: ObjectForm) -> bool:
     required = sum(member.is_required for member in form.members)
     room = len(form.names) + form.conditions.bit_count() + 1 if form.most is None else form.most - required
     undeclared = [each.meets for each in form.undeclared if each.value]
-    met = {0}  # the sets of conditions that so many undeclared members can meet
+    met = {0}  # the sets of conditions that the undeclared members so far can meet
     for _ in range(min(room, form.conditions.bit_count())):
         met |= {before | meets for before in met for meets in undeclared}
     size = sum(bool(member.value) for member in form.members) + bool(undeclared)

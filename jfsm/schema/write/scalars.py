@@ -25,7 +25,11 @@ _NEVER = 1 << 29  # No row gets this long, so a greater bound needs no counting.
 
 
 def bound_of(shape: Sized, cap: int | None, free: int = 0) -> int | None:
-    """The greatest size to allow. The caller's `cap` lowers the schema's own, but adds none."""
+    """The greatest size to allow, or None for no bound.
+
+    The caller's `cap` lowers a bound that the schema has, but never adds one. `free` entries do not count
+    towards the cap.
+    """
     if shape.most is None or (cap is None and shape.most >= _NEVER):
         return None
     return shape.most if cap is None else min(shape.most, max(free + cap, shape.least))
@@ -34,7 +38,7 @@ def bound_of(shape: Sized, cap: int | None, free: int = 0) -> int | None:
 def scalar_value(
     shapes: Iterable[Shape], max_length: int | None, budget: Budget
 ) -> tuple[Value, list[UnsupportedError]]:
-    """With the reasons why some of them are left out."""
+    """The union of the scalar shapes as a `Value`, and an error for each shape that had to be left out."""
     value, omissions = Value(), []
     for shape in shapes:
         if isinstance(shape, Null):
@@ -56,12 +60,12 @@ def scalar_value(
 
 
 def in_one_spelling(value: Value, budget: Budget) -> Value:
-    """The scalars of a value, of which two are equal only if their texts are: with 1, but not 1.0 or 1e0."""
+    """The value's scalars with one spelling each, such as 1 but not 1.0, so that texts can be compared."""
     numerals = tuple(dict.fromkeys(_spellings(json.loads(text), None)[0] for text in value.numerals))
     plain = tuple(
         cached(algebra.intersection, each, _plain_number(), budget=budget) for each in value.numbers
     )
-    if plain:  # One that is listed too, such as 1e-05, must have the same spelling.
+    if plain:  # A listed number, such as 1e-05, must be spelled as the DFAs spell it.
         numerals = tuple(filter(_plain_number().accepts, (f"{Decimal(text):f}" for text in numerals)))
     return Value(
         value.words, numerals, tuple(each for each in plain if each.states), value.texts, value.strings

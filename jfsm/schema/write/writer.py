@@ -1,4 +1,4 @@
-"""Turns the demands of a schema into a graph of values, which `jfsm.grammars` makes an automaton of."""
+"""Turns a schema into a graph of values, solving the demands of each member and item as it reaches them."""
 
 import functools
 import itertools
@@ -21,18 +21,18 @@ from jfsm.schema.shapes.arrays import Array
 from jfsm.schema.shapes.objects import Object
 from jfsm.schema.shapes.solver import Case, Solver
 from jfsm.schema.write.options import SchemaOptions
-from jfsm.schema.write.parts import Parts
+from jfsm.schema.write.parts import DeclaredParts
 from jfsm.schema.write.pruning import prune, users_of
 from jfsm.schema.write.scalars import bound_of, in_one_spelling, scalar_value
 
-# A row remembers the items of an array whose items must differ: this many, or more if the schema asks for
-# that.
+# How many items of a `uniqueItems` array a row remembers: by default, and at most if the schema needs more.
 _USUAL_DISTINCT_ITEMS, _MOST_DISTINCT_ITEMS = 64, 1024
-_LONGEST_DISTINCT_STRING = 512  # that a `maxLength` may allow there, since each character takes states
+# The greatest `maxLength` of such an item. Its length is unrolled into states.
+_LONGEST_DISTINCT_STRING = 512
 
 
 class Nesting(NamedTuple):
-    """How deep a value stands, and how much deeper it may go."""
+    """The limits on how much deeper a value may nest, and its indentation."""
 
     depth: float  # recursive references that may still be followed
     free_depth: float  # levels of nesting left to a value on which there are no demands
@@ -40,19 +40,24 @@ class Nesting(NamedTuple):
 
 
 class Writer:
-    """A value is made once for each nesting. Its containers wait in a queue, so that it may hold itself."""
+    """Builds one `Value` for each pair of demands and nesting.
+
+    A value's arrays and objects are filled in later, from a queue, so that a value can contain itself.
+    """
 
     def __init__(self, solver: Solver, options: SchemaOptions) -> None:
         self.omissions: dict[str, None] = {}  # the reasons why valid documents are left out, in order
         self.is_recursive = self.has_hit_max_depth = False
-        self.parts = Parts()
+        self.parts = DeclaredParts()
         self._solver, self._options, self._budget = solver, options, solver.budget
-        self._values: dict[tuple[Demands | Value, Nesting], Value] = {}  # under a value: its containers alone
-        # Equal parts of a union need no telling apart, so they are one object.
-        self._alike: dict[Any, Any] = {}
+        # A key that is itself a `Value` stands for that value's arrays and objects, without its scalars.
+        self._values: dict[tuple[Demands | Value, Nesting], Value] = {}
+        # Equal values and forms are made one object, so that a union does not have to tell them apart.
+        self._interned: dict[Any, Any] = {}
         self._waiting: list[tuple[Value, Case, Nesting, bool]] = []
-        self._lacking: list[Value] = []  # those from which an omission or a bound on nesting has taken texts
-        self._owner = Value()  # whose container is being written
+        # the values that have lost texts to an omission or to a depth bound
+        self._incomplete: list[Value] = []
+        self._owner = Value()  # the value whose array or object is being built
         self._declared: list[tuple[ObjectForm | None, list[SchemaNode], Demands, Value]] = []
 
     def document(self, root: SchemaNode) -> Value:
@@ -67,17 +72,17 @@ class Writer:
             elif isinstance(case.shape, Object) and (form := self._object(case.shape, nesting, is_recursive)):
                 value.objects += (form,)
         values = list(dict.fromkeys(self._values.values()))
-        users, lacking = users_of(values), dict.fromkeys(self._lacking)
-        for value in self._lacking:  # It grows, until it has all that use them too.
-            self._lacking += [user for user in users[value] if user not in lacking]
-            lacking |= users[value]
+        users, incomplete = users_of(values), dict.fromkeys(self._incomplete)
+        for value in self._incomplete:  # The list grows, until it also has every value that uses them.
+            self._incomplete += [user for user in users[value] if user not in incomplete]
+            incomplete |= users[value]
         prune(values)
         possible = {None, *(form for value in values for form in value.objects)}
         for owner, declared, demands, value in self._declared:
-            if owner in possible and value:  # What an impossible object lacks is no news.
+            if owner in possible and value:  # Members of an impossible object are not reported.
                 self.parts.written(declared)
             elif owner in possible:
-                self.parts.missing(declared, demands, is_sure=value not in lacking)
+                self.parts.missing(declared, demands, is_sure=value not in incomplete)
         return document
 
     def is_empty(self, node: SchemaNode) -> bool:
@@ -90,7 +95,7 @@ class Writer:
     def _omit(self, omissions: Iterable[UnsupportedError], value: Value | None = None) -> None:
         for omission in omissions:
             self.omissions[str(omission)] = None
-            self._lacking.append(self._owner if value is None else value)
+            self._incomplete.append(self._owner if value is None else value)
 
     def _value(self, demands: Demands, nesting: Nesting) -> Value:
         if not demands:
@@ -104,7 +109,7 @@ class Writer:
         containers = [case for case in cases if isinstance(case.shape, Array | Object)]
         if value and not containers:
             scalars = value.words, value.numerals, value.numbers, value.texts, value.strings
-            value = self._alike.setdefault(scalars, value)
+            value = self._interned.setdefault(scalars, value)
         self._values[demands, nesting] = value
         self._omit([*omissions, *more], value)
         value.is_free = not demands and nesting.free_depth == math.inf
@@ -114,9 +119,9 @@ class Writer:
             is_recursive = value.is_free or (case.recursive and depth == math.inf)
             self.is_recursive |= is_recursive
             self.has_hit_max_depth |= depth < 0
-            # Each level is indented differently, so each that the stack has room for is written.
+            # With indentation, each level has its own text, so as many are built as the stack can hold.
             if min(depth, free_depth) < 0 or (is_recursive and indent > 2 * _limits.current().stack_depth):
-                self._lacking.append(value)
+                self._incomplete.append(value)
             else:
                 self._waiting.append((value, case, Nesting(depth, free_depth, indent), is_recursive))
         return value
@@ -132,7 +137,7 @@ class Writer:
             declared = [rule.rest for rule in shape.rules if rule.rest]
             self._declared.append((None, declared, rest, self._value(rest, nesting)))
         if shape.unique and repeats is None and (most is None or most > 1):
-            yield from self._distinct(shape, shape.unique, most, nesting, is_recursive)
+            yield from self._unique_arrays(shape, shape.unique, most, nesting, is_recursive)
         else:
             yield self._array(self._positions(shape, most, nesting), most, nesting, is_recursive)
 
@@ -147,12 +152,16 @@ class Writer:
             is_recursive=is_recursive,
             **more,
         )
-        return self._alike.setdefault(
+        return self._interned.setdefault(
             (tuple(positions), form.most, form.indent, is_recursive, form.capacity), form
         )
 
     def _positions(self, shape: Array, most: int | None, nesting: Nesting) -> list[Position]:
-        """One for each length and tally, up to the length from which only the frame's counter need tell."""
+        """One position for each number of items and each tally of `contains`.
+
+        Once the items are all alike and there are enough of them, the last positions loop, and the frame's
+        counter enforces `most`.
+        """
         last = max(shape.prefix_length, shape.least)
         is_unrolled = most is not None and (most <= max(last, 1) or bool(shape.contains))
         last = most if most is not None and is_unrolled else last
@@ -173,10 +182,10 @@ class Writer:
             for tally in tallies
         ]
 
-    def _distinct(
+    def _unique_arrays(
         self, shape: Array, node: SchemaNode, most: int | None, nesting: Nesting, is_recursive: bool
     ) -> Iterator[ArrayForm]:
-        """The arrays of scalars that differ, and those that have one item of another kind."""
+        """The forms for `uniqueItems`: arrays of distinct scalars, and arrays of a single array or object."""
 
         def omit(reason: str) -> None:
             self._omit([node.unsupported("uniqueItems", reason)])
@@ -201,7 +210,7 @@ class Writer:
             item.strings = tuple(
                 Strings(own, n and min(n, _LONGEST_DISTINCT_STRING)) for own, n in item.strings
             )
-        item = self._alike.setdefault(
+        item = self._interned.setdefault(
             (item.words, item.numerals, item.numbers, item.texts, item.strings), item
         )
         listed = len({*item.words, *item.numerals}) + len(set(item.texts))
@@ -243,7 +252,7 @@ class Writer:
             order=self._options.key_order,
             least=shape.least if shape.least > len(required) else 0,
             most=most if undeclared or (most is not None and most < len(found)) else None,
-            conditions=(1 << len(shape.witnesses)) - 1,
+            conditions=(1 << len(shape.violating_members)) - 1,
             indent=nesting.indent,
             is_recursive=is_recursive,
         )
@@ -260,16 +269,21 @@ class Writer:
         return bool(cases)
 
     def _undeclared(self, shape: Object, names: Iterable[str], nesting: Nesting) -> Iterator[Undeclared]:
-        """The keys, the value and the witnesses met, for each set of patterns that a key can match."""
-        witnesses = list(enumerate(shape.witnesses))
-        pairs = [*(pair for rule in shape.rules for pair in rule.patterns), *shape.witnesses]
+        """Yields the undeclared members, split by the set of patterns that their keys match.
+
+        Each also says which of the shape's `violating_members` it can serve as.
+        """
+        violating_members = list(enumerate(shape.violating_members))
+        pairs = [*(pair for rule in shape.rules for pair in rule.patterns), *shape.violating_members]
         patterns = tuple(dict.fromkeys(pattern for pattern, _ in pairs if pattern))
         for matched, language in self._solver.partition_keys(patterns).items():
             if not matched and not shape.takes_any_key(self._solver):
                 continue
             value = self._value(shape.undeclared(matched.__contains__), nesting)
-            kinds = [(shape.keys, sum((pattern in matched) << bit for bit, (pattern, _) in witnesses))]
-            for bit, (pattern, node) in witnesses:
+            kinds = [
+                (shape.keys, sum((pattern in matched) << bit for bit, (pattern, _) in violating_members))
+            ]
+            for bit, (pattern, node) in violating_members:
                 kinds += [(with_demands(d, (node, False)), met | 1 << bit) for d, met in kinds if not pattern]
             for demands, met in kinds:
                 keys = (
@@ -277,7 +291,8 @@ class Writer:
                     if demands
                     else language
                 )
-                if longest_text(keys, self._budget) < math.inf:  # so that the names may be all of them
+                # The declared names may use up a finite set of keys.
+                if longest_text(keys, self._budget) < math.inf:
                     declared = from_strings(filter(algebra.ALL_TEXT.accepts, names), self._budget)
                     keys = algebra.difference(keys, declared, self._budget)
                 if keys.states:

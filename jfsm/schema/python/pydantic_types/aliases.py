@@ -10,7 +10,7 @@ Path = tuple[str | int, ...]
 
 
 def paths_of(name: str, field: Core, config: Core) -> list[Path]:
-    """Where Pydantic looks, in order."""
+    """The paths at which Pydantic looks for a field's value, in order."""
     alias = field.get("validation_alias")
     if alias is None or config.get("validate_by_alias") is False:
         return [(name,)]
@@ -20,10 +20,10 @@ def paths_of(name: str, field: Core, config: Core) -> list[Path]:
 
 
 def relocated(record: Schema, paths: Mapping[str, list[Path]], *, closes_others: bool) -> Schema:
-    """`record` has the fields under their names.
+    """Moves the properties of `record` from the fields' names to their aliases.
 
     Args:
-        closes_others: Forbid the aliases that are not used, lest an undeclared key stand in for a field.
+        closes_others: Forbid the unused aliases, so that Pydantic cannot take an undeclared key for a field.
     """
     properties, required = record.get("properties", {}), record.get("required", ())
     known = {name: paths.get(name, [(name,)]) for name in properties}
@@ -31,7 +31,7 @@ def relocated(record: Schema, paths: Mapping[str, list[Path]], *, closes_others:
     keys = {path[0] for path in chosen.values()}
     members = [(chosen[name], schema, name in required) for name, schema in properties.items()]
     for name, each in known.items():
-        # Pydantic takes the first that it finds, so a field may be given what was written for another.
+        # Pydantic uses the first path that it finds, so a field may get the value written for another field.
         others = each[: each.index(chosen[name])] if name in required else each
         members += [
             (path, properties[name], False)
@@ -46,7 +46,7 @@ def relocated(record: Schema, paths: Mapping[str, list[Path]], *, closes_others:
 
 
 def _overlap(path: Path, other: Path) -> bool:
-    """Whether what is written for one may be found at the other. An array has every index."""
+    """Whether a value written at one path may be read at the other. Any two array indices may collide."""
     return all(a == b or type(a) is type(b) is int for a, b in zip(path, other, strict=False))
 
 

@@ -1,4 +1,4 @@
-"""Questions about core schemas, which are what Pydantic validates by."""
+"""Helpers to inspect Pydantic's core schemas, and to add rules and warnings to JSON Schemas."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ def matching(schema: Schema, *patterns: str) -> Schema:
 
 
 def unenforced(schema: Schema, *sentences: str) -> Schema:
-    """A schema that warns when it is built."""
+    """The schema with warnings attached, which `json_schema` gives when it reads the schema."""
     return {**schema, UNENFORCED: [*schema.get(UNENFORCED, ()), *sentences]} if sentences else schema
 
 
@@ -30,25 +30,29 @@ def left_to_parse(schema: Schema, rule: str) -> Schema:
     return unenforced(schema, f"only `parse` checks `{rule}`")
 
 
-def is_pydantics(function: Any) -> bool:
+def is_from_pydantic(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").startswith(("pydantic.", "pydantic_extra_types."))
 
 
-def own_function(core: Core) -> str | None:
-    """The name of a function that Pydantic put in the schema. None for a user's."""
+def pydantic_function_name(core: Core) -> str | None:
+    """The name of the schema's validator function if it is Pydantic's own, or None if it is a user's."""
     function = core["function"]["function"]
     while isinstance(function, functools.partial):
         function = function.func
-    return getattr(function, "__qualname__", type(function).__name__) if is_pydantics(function) else None
+    return getattr(function, "__qualname__", type(function).__name__) if is_from_pydantic(function) else None
 
 
 def converts_input(core: Core) -> bool:
     """Whether a user's function sees the input first, so that it may make any text valid."""
-    return core["type"] in ("function-before", "function-wrap", "function-plain") and not own_function(core)
+    return core["type"] in (
+        "function-before",
+        "function-wrap",
+        "function-plain",
+    ) and not pydantic_function_name(core)
 
 
 def has_users_function(core: Core) -> bool:
-    """Whether one stands between the text and the type, which leaves the type's own rules in doubt."""
+    """Whether a user's validator sees the input before the type does, so that its rules may not apply."""
     if converts_input(core):
         return True
     inner = [core[key] for key in ("schema", "json_schema", "lax_schema") if key in core]
@@ -85,12 +89,18 @@ def is_hashable(core: Core, definitions: Mapping[str, Core], within: tuple[str, 
     return all(is_hashable(part, definitions, within) for part in parts)
 
 
-class _NotAlone(Exception):
+class _CannotIsolate(Exception):
     pass
 
 
-def trial(core: Core, config: Core, definitions: Mapping[str, Core]) -> Callable[[str, Any], bool] | None:
-    """Asks a method of Pydantic's validator about a value. None if that could run a user's code."""
+def isolated_validator(
+    core: Core, config: Core, definitions: Mapping[str, Core]
+) -> Callable[[str, Any], bool] | None:
+    """Returns `passes(method, value)`, which tests a value with Pydantic's validator for `core`.
+
+    `method` is "validate_json" or "validate_python". The result is None if validation could run a user's
+    code.
+    """
 
     def inlined(part: Any, within: tuple[str, ...]) -> Any:
         if type(part) in (list, tuple):
@@ -99,18 +109,19 @@ def trial(core: Core, config: Core, definitions: Mapping[str, Core]) -> Callable
             return part
         if kind == "definition-ref" and part["schema_ref"] not in within:
             return inlined(definitions[part["schema_ref"]], (*within, part["schema_ref"]))
-        if kind == "function-after" and not own_function(part):  # it comes too late to rescue a value
+        # An after-validator cannot make a value valid.
+        if kind == "function-after" and not pydantic_function_name(part):
             return inlined(part["schema"], within)
         if kind in ("definition-ref", "model", "dataclass", "typed-dict", "tagged-union", "call"):
-            raise _NotAlone
-        if kind.startswith("function-") and (own_function(part) or "val_func").endswith("val_func"):
-            raise _NotAlone  # `val_func` calls a user's predicate
+            raise _CannotIsolate
+        if kind.startswith("function-") and (pydantic_function_name(part) or "val_func").endswith("val_func"):
+            raise _CannotIsolate  # `val_func` calls a user's predicate
         skipped = ("ref", "metadata", "serialization")
         return {key: inlined(each, within) for key, each in part.items() if key not in skipped}
 
     try:
         validator = pydantic_core.SchemaValidator(inlined(core, ()), dict(config))  # type: ignore[arg-type]
-    except _NotAlone:
+    except _CannotIsolate:
         return None
 
     def passes(method: str, value: Any) -> bool:

@@ -1,4 +1,8 @@
-"""Pydantic's generator of JSON Schemas, made to allow only what Pydantic validates, or else to say so."""
+"""Subclasses of Pydantic's JSON Schema generator.
+
+`_Readable` gives the schema for a prompt. `_Exact` gives the schema for the automaton, which allows only what
+Pydantic validates, or else has a warning.
+"""
 
 import json
 from collections.abc import Callable
@@ -16,18 +20,18 @@ from jfsm.schema.python.pydantic_types.core import (
     Schema,
     converts_input,
     has_users_function,
+    is_from_pydantic,
     is_hashable,
-    is_pydantics,
+    isolated_validator,
     left_to_parse,
     narrowed,
-    own_function,
-    trial,
+    pydantic_function_name,
     unenforced,
 )
 from jfsm.schema.read import keywords
 
 _BOUNDS = "gt ge lt le"
-# For each type of scalar, what writes its schema, and the keys of its core schema which that takes care of.
+# For each type of scalar: the function that builds its schema, and the core schema's keys that it handles.
 _SCALARS: dict[str, tuple[Callable[[Core, Core], Schema], str]] = {
     "int": (numbers.integer, f"{_BOUNDS} multiple_of"),
     "float": (numbers.real, f"{_BOUNDS} multiple_of allow_inf_nan"),
@@ -57,7 +61,8 @@ _SCALARS: dict[str, tuple[Callable[[Core, Core], Schema], str]] = {
 _NO_RULES = ("type", "ref", "metadata", "serialization", "strict")
 _LATE_KEYS = (*numbers.BOUNDS, "multiple_of", "max_digits", "decimal_places")
 _LENGTHS = {"min_length": ("minLength", "minItems"), "max_length": ("maxLength", "maxItems")}
-_DISTINCT = {"any", "bool", "int", "str", "literal", "enum", "uuid", "date"}  # in a set
+# the types that a set can keep distinct
+_DISTINCT = {"any", "bool", "int", "str", "literal", "enum", "uuid", "date"}
 _SCALAR_TYPES = {"type": ["string", "number", "boolean", "null"]}
 
 
@@ -74,13 +79,13 @@ def _users_hook(hooks: list[Any]) -> str | None:
     for hook in hooks:
         if isinstance(getattr(hook, "__self__", None), pydantic.WithJsonSchema):
             return "WithJsonSchema"
-        if not is_pydantics(hook):
+        if not is_from_pydantic(hook):
             return "__get_pydantic_json_schema__"
     return None
 
 
 class _Readable(GenerateJsonSchema):
-    """Pydantic's own schema, but with each field where it is read and each bound as a keyword."""
+    """Pydantic's own schema, but with each field under its validation alias and each bound as a keyword."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -164,13 +169,13 @@ class _Readable(GenerateJsonSchema):
         return aliases.relocated(record, paths, closes_others=isinstance(self, _Exact))
 
     def is_needed(self, field: Core) -> bool:
-        """A default does not help if Pydantic validates it, and it fails."""
+        """Whether a field is required. That includes one whose default is validated, and fails."""
         core = field["schema"]
         if core["type"] != "default":
             return field.get("required", True)
         if "default" not in core or not core.get("validate_default", self.config.get("validate_default")):
             return False
-        passes = trial(core["schema"], self.config, self.cores)
+        passes = isolated_validator(core["schema"], self.config, self.cores)
         return passes is not None and not passes("validate_python", core["default"])
 
     def tagged_union_schema(self, schema: Any) -> Schema:
@@ -182,7 +187,7 @@ class _Readable(GenerateJsonSchema):
 
 
 class _Exact(_Readable):
-    """Adds the rules that take patterns, and a sentence on each rule that is lost."""
+    """Also restates the rules that need patterns, and adds a warning for each rule that it cannot restate."""
 
     is_converted = False  # whether a user's function has seen the input first
 
@@ -199,12 +204,15 @@ class _Exact(_Readable):
         self.is_converted |= converts_input(schema)
         try:
             generated = super().generate_inner(schema)
-            return self.despite_hooks(self.checked(generated, schema), schema)
+            return self.with_overridden_rules(self.checked(generated, schema), schema)
         finally:
             self.is_converted = outer
 
-    def despite_hooks(self, generated: Schema, core: Core) -> Schema:
-        """Hooks may replace the keywords of rules that Pydantic goes on checking."""
+    def with_overridden_rules(self, generated: Schema, core: Core) -> Schema:
+        """Handles the keywords that a schema hook has replaced, though Pydantic still checks their rules.
+
+        If the hook is Pydantic's own, the keywords are restored. If it is a user's, there is a warning.
+        """
         metadata = core.get("metadata", {})
         hooks = list(metadata.get("pydantic_js_annotation_functions", ()))
         if core["type"] not in ("model", "dataclass", "enum"):  # theirs only add titles
@@ -218,10 +226,10 @@ class _Exact(_Readable):
             inner = core.get("lax_schema", core)
             if inner["type"] == "function-plain":
                 return generated if inner is core else self.checked(generated, inner)
-            is_news = cause and not has_users_function(core)
+            should_warn = cause and not has_users_function(core)
             return (
                 unenforced(generated, f"`{cause}` hides that the type has no JSON form")
-                if is_news
+                if should_warn
                 else generated
             )
         given, own = self.resolved(generated), self.resolved(own)
@@ -235,7 +243,7 @@ class _Exact(_Readable):
 
     def checked(self, generated: Schema, core: Core) -> Schema:
         is_function = core["type"].startswith("function-") and not late_rules.rule_of(core)
-        if is_function and (name := own_function(core)):
+        if is_function and (name := pydantic_function_name(core)):
             return strings.checked_by(generated, name, core["function"]["function"])
         automaton = is_function and getattr(core["function"]["function"], "__self__", None)
         return narrowed(generated, automaton) if isinstance(automaton, Automaton) else generated
@@ -264,8 +272,11 @@ class _Exact(_Readable):
         return self.listed(schema, "members", super().enum_schema)
 
     def listed(self, core: Core, key: str, generate: Callable[[Any], Schema]) -> Schema:
-        """Pydantic lists values that it cannot read from JSON, such as a plain Enum's member in a Literal."""
-        passes = trial(core, self.config, self.cores)
+        """The schema of a Literal or an Enum, without the values that Pydantic cannot read from JSON.
+
+        An example is a member of a plain Enum inside a Literal.
+        """
+        passes = isolated_validator(core, self.config, self.cores)
         if self.is_converted or not passes:
             return generate(core)
         read, lost = list[Any](), list[Any]()
@@ -284,7 +295,7 @@ class _Exact(_Readable):
     def chain_schema(self, schema: Any) -> Schema:
         first, lost = schema["steps"][0], []
         for step in schema["steps"][1:]:
-            if step["type"].startswith("function-") and not own_function(step):
+            if step["type"].startswith("function-") and not pydantic_function_name(step):
                 continue
             check = step.get("schema", step)
             if check["type"] != "str":
@@ -304,7 +315,7 @@ class _Exact(_Readable):
         return {} if self.is_converted else unenforced({}, "Pydantic cannot read a class from JSON")
 
     def tuple_schema(self, schema: Any) -> Schema:
-        """Pydantic lets the bounds on its length replace the number of its items."""
+        """Keeps both a tuple's number of items and its length bounds. Pydantic's keeps only the bounds."""
         unsized: Any = {key: part for key, part in schema.items() if key not in _LENGTHS}
         array = super().tuple_schema(unsized)
         return narrowed(
@@ -339,7 +350,7 @@ class _Exact(_Readable):
 
     def names(self, core: Core) -> Schema:
         mapping = {"type": "dict", "keys_schema": core}
-        passes = None if self.is_converted else trial(mapping, self.config, self.cores)
+        passes = None if self.is_converted else isolated_validator(mapping, self.config, self.cores)
 
         def is_read(name: str) -> bool:
             return not passes or passes("validate_json", json.dumps({name: 0}))

@@ -12,7 +12,10 @@ _HUGE = 1e300  # a bound beyond this only keeps a float finite
 
 
 def names_of(keys: Schema, resolve: Callable[[Schema], Schema], is_read: Callable[[str], bool]) -> Schema:
-    """The names that spell a value of the schema `keys`. `is_read` asks Pydantic about one."""
+    """The schema of the strings that spell a value of the schema `keys`.
+
+    `is_read` tests whether Pydantic accepts a string as a key.
+    """
     keys = resolve(keys)
     kind = keys.get("type")
     if "anyOf" in keys and not kind:

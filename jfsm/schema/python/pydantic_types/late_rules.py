@@ -1,7 +1,8 @@
-"""Moves a rule to the schemas that can hold it.
+"""Moves constraints that Pydantic checks late, in a wrapper function, down to the types they apply to.
 
-Pydantic checks a bound on a union, or one that follows a validator, in a function of its own. Its JSON Schema
-then has a key such as `ge`, which is no keyword, or has nothing.
+Pydantic checks a bound on a union, as in `Annotated[int | float, Field(ge=0)]`, or a bound that follows a
+validator, in a function of its own. Its JSON Schema then has a key such as `ge`, which is not a keyword, or
+has nothing. Once the bound has moved onto `int` and `float`, it becomes `minimum`.
 """
 
 import datetime
@@ -11,11 +12,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jfsm.schema.python.pydantic_types.core import Core, choices_of, own_function
+from jfsm.schema.python.pydantic_types.core import Core, choices_of, pydantic_function_name
 
 MAPPINGS = ("dict", "counter", "ordered-dict", "frozendict")
-CHECKED_LATE = "jfsm_checked_late"  # on a string: the patterns that it must match once it has been changed
-LEFT_OUT_BY = "jfsm_left_out_by"  # on a union: a rule that some of its choices could not meet
+# Extra keys in core schemas. On a string: the patterns that it must match after any change of case.
+CHECKED_LATE = "jfsm_checked_late"
+LEFT_OUT_BY = "jfsm_left_out_by"  # On a union: the name of a rule that some of its choices could not meet.
 
 _TIGHTER: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("gt", "ge", "min_length"), max),
@@ -50,7 +52,7 @@ class CannotMove(Exception):
 
 def rule_of(core: Core) -> LateRule | None:
     """The bound that this schema's function checks, if that is what it does."""
-    if core["type"] == "function-after" and own_function(core):
+    if core["type"] == "function-after" and pydantic_function_name(core):
         function = core["function"]["function"]
         if isinstance(function, functools.partial):
             names = (name for name in function.keywords if name in _TIGHTER or name == "multiple_of")
@@ -66,7 +68,10 @@ def with_rule(core: Core, rule: LateRule, definitions: Mapping[str, Core]) -> Co
 
 
 def _moved(core: Core, rule: LateRule, definitions: Mapping[str, Core]) -> Core | None:
-    """None if Pydantic rejects every value, as it does when it cannot compare them with the bound."""
+    """The core schema with the rule moved to its leaves.
+
+    None if Pydantic rejects every value, as it does when it cannot compare the values with the bound.
+    """
     kind = core["type"]
     core = {key: part for key, part in core.items() if key != "ref"}  # the name stays with the original
     if kind == "definition-ref":
@@ -81,7 +86,7 @@ def _moved(core: Core, rule: LateRule, definitions: Mapping[str, Core]) -> Core 
         first = _moved(core["steps"][0], rule, definitions)
         return first and {**core, "steps": [first, *core["steps"][1:]]}
     if kind in _INNER:
-        resizes = "function" in core and (own_function(core) or "").startswith(_RESIZING)
+        resizes = "function" in core and (pydantic_function_name(core) or "").startswith(_RESIZING)
         if resizes or "json_schema_input_schema" in core:
             raise CannotMove
         inner = _moved(core[_INNER[kind]], rule, definitions)

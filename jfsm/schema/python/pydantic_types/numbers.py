@@ -7,13 +7,14 @@ from fractions import Fraction
 from typing import Any
 
 from jfsm.schema.languages.numerals import FLOAT_DIGITS
-from jfsm.schema.python.pydantic_types.core import Core, Schema, left_to_parse, narrowed, trial
+from jfsm.schema.python.pydantic_types.core import Core, Schema, isolated_validator, left_to_parse, narrowed
 from jfsm.schema.read.keywords import DECIMAL_STEP
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 _FINITE = {"minimum": -sys.float_info.max, "maximum": sys.float_info.max}
-_FINE_FLOATS = 4_000_000  # up to here, floats lie closer than the 1e-9 by which Pydantic lets a multiple miss
+# Pydantic lets a multiple be off by 1e-9. Up to this size, adjacent floats are closer than that.
+_FINE_FLOATS = 4_000_000
 
 
 def _exact(number: Any) -> Fraction:
@@ -48,7 +49,7 @@ def _below(size: float) -> Schema:
 
 
 def integer(core: Core, config: Core) -> Schema:
-    """A step such as 2.5 is checked in floats, which hold only so many digits."""
+    """The schema of an int. Pydantic checks a step such as 2.5 in floats, so the digits are then limited."""
     is_float = isinstance(core.get("multiple_of"), float)
     return narrowed(plain(core), _below(10**FLOAT_DIGITS)) if is_float else plain(core)
 
@@ -64,7 +65,7 @@ def real(core: Core, config: Core) -> Schema:
     ranges: list[Schema] = [{"minimum": -_FINE_FLOATS, "maximum": _FINE_FLOATS}]
     if error <= Fraction(1, 2**54):  # so small that a product which should be whole is rounded to just that
         ranges.append({DECIMAL_STEP: "1", **_below(int(min(step, 1) * 10**FLOAT_DIGITS))})
-    passes = trial({"type": "float", "multiple_of": 0.1}, {}, {})
+    passes = isolated_validator({"type": "float", "multiple_of": 0.1}, {}, {})
     if passes and not passes("validate_json", "-0.3"):  # Pydantic 2.10 rejects most negative multiples
         schema = narrowed(schema, {"minimum": 0})
     return schema | {"anyOf": ranges}

@@ -33,7 +33,7 @@ def from_python(pattern: str, flags: int) -> str:
     try:
         return _source(python_pattern.parse_for_search(pattern, flags, Budget()))
     except UnsupportedError:
-        return pattern  # what Python's reader refuses, that of ECMA-262 refuses too, and says where it is
+        return pattern  # The ECMA-262 parser refuses it too, and its error gives the place in the schema.
 
 
 def _source(node: Node) -> str:
@@ -66,7 +66,7 @@ def _brackets(chars: CharSet) -> str:
 
 @functools.lru_cache(maxsize=256)
 def from_rust(pattern: str) -> str:
-    """The pattern is valid, since Pydantic has compiled it."""
+    """Translates a pattern of Rust's engine. It is known to be valid, since Pydantic has compiled it."""
     parts: list[str] = []
     flags, at = [set[str]()], 0  # of each open group
     while at < len(pattern):
@@ -113,7 +113,7 @@ def _end_of_brackets(pattern: str, start: int) -> int:
 def _anchor(text: str, is_multiline: bool) -> str:
     if text in ("^", "$", r"\A", r"\z"):
         return {"^": r"(?<![^\n])", "$": r"(?![^\n])", r"\A": "^", r"\z": "$"}[text]
-    word = _brackets(_asked(r"\w"))
+    word = _brackets(_matched_by_engine(r"\w"))
     start, end = f"(?<!{word})(?={word})", f"(?<={word})(?!{word})"
     return {
         r"\b": f"{start}|{end}",
@@ -126,15 +126,21 @@ def _anchor(text: str, is_multiline: bool) -> str:
 
 
 def _characters(item: str, flags: str) -> CharSet:
-    """`\\d` and `\\w` allow only ASCII, as they do in a JSON Schema. Their opposites lose nothing by it."""
+    r"""The characters of an item. As in JSON Schema, `\d` and `\w` allow only ASCII.
+
+    `\D` and `\W` keep Rust's meaning, so they gain no characters.
+    """
     narrow = re.sub(r"\\.", lambda found: _ASCII_CLASSES.get(found[0], found[0]), item)
-    exact, in_ascii = (_asked(f"(?{flags}:{each})") for each in (item, narrow))
+    exact, in_ascii = (_matched_by_engine(f"(?{flags}:{each})") for each in (item, narrow))
     return charset.difference(exact, charset.complement(in_ascii))
 
 
 @functools.lru_cache(maxsize=1024)
-def _asked(item: str) -> CharSet:
-    """What an item of one character matches. Only the engine knows its syntax and its version of Unicode."""
+def _matched_by_engine(item: str) -> CharSet:
+    """The characters that a one-character item matches, found by bisection with Pydantic's engine.
+
+    Only the engine knows its own syntax and its version of Unicode.
+    """
     matches_all, matches_any = _finder(rf"\A(?:{item})+\z"), _finder(item)
 
     def runs(text: str) -> Iterator[tuple[int, int]]:
@@ -154,6 +160,6 @@ def _finder(pattern: str) -> Callable[[str], bool]:
 
 @functools.cache
 def _blocks() -> list[str]:
-    """ASCII stands apart, since most items match all of the rest or none of it."""
+    """All characters, in blocks to bisect. Most items match all of a non-ASCII block or none of it."""
     text = every_code_point()
     return [text[:0x80], text[0x80:0xD800], text[0xE000:0x20000], text[0x20000:]]

@@ -2,12 +2,12 @@
 
 
 def at_least(bound: str) -> str:
-    """For the start of a text in which digits stand where they do in `bound`."""
+    """A pattern for the texts that are laid out like `bound`, such as "2024-01-31", and are not below it."""
     return _compared(bound, "[{}-9]", 1)
 
 
 def at_most(bound: str) -> str:
-    """A text that has all of the bound may not go on with a fraction."""
+    """Like `at_least`, for an upper bound. A text that equals the bound may not continue with a fraction."""
     return _compared(bound, "[0-{}]", -1, r"(?!\.)")
 
 

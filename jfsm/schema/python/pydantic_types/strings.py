@@ -10,7 +10,7 @@ from jfsm.schema.python.pydantic_types import patterns
 from jfsm.schema.python.pydantic_types.core import (
     Core,
     Schema,
-    is_pydantics,
+    is_from_pydantic,
     left_to_parse,
     matching,
     narrowed,
@@ -91,7 +91,7 @@ def uuid(core: Core, config: Core) -> Schema:
     return schema
 
 
-# Pydantic's functions that reject nothing which the schema inside them allows, by a part of their names.
+# Parts of the names of Pydantic's validators that accept everything their inner schema allows.
 _HARMLESS = (
     "EmailStr.",
     "Secret",
@@ -108,7 +108,7 @@ _HARMLESS = (
 
 
 def checked_by(schema: Schema, name: str, function: Any) -> Schema:
-    """What one of Pydantic's own functions allows of a schema."""
+    """The schema narrowed to what the validator `name`, one of Pydantic's own, accepts."""
     encoder = getattr(getattr(function, "__self__", None), "encoder", None)
     if any(part in name for part in _HARMLESS):
         return schema
@@ -122,7 +122,7 @@ def checked_by(schema: Schema, name: str, function: Any) -> Schema:
     if name.endswith("iana_tz") and (zones := zoneinfo.available_timezones()):
         return narrowed(schema, {"enum": sorted(zones)})
     is_decoded_twice = "pattern" in schema or "allOf" in schema  # first by `val_json_bytes`
-    if name == "EncodedBytes.decode" and is_pydantics(encoder) and not is_decoded_twice:
+    if name == "EncodedBytes.decode" and is_from_pydantic(encoder) and not is_decoded_twice:
         return matching(schema, _base64("_-" if "Url" in repr(encoder) else "+/"))
     return left_to_parse(
         schema, "Predicate" if name.endswith("val_func") else name.removesuffix("._validate")

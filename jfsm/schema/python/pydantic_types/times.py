@@ -16,7 +16,7 @@ _ANY_DAY = datetime.date(2000, 1, 2)
 
 
 def _bounds(core: Core, kind: type) -> dict[str, Any]:
-    """Pydantic lets them be strings or numbers too."""
+    """The bounds as values of `kind`. Pydantic also lets them be given as strings or numbers."""
     names = [name for name in ("gt", "ge", "lt", "le") if name in core]
     return {name: pydantic.TypeAdapter[Any](kind).validate_python(core[name]) for name in names}
 
@@ -30,7 +30,7 @@ def _inward(name: str, amount: datetime.timedelta) -> datetime.timedelta:
 
 
 def _whole_second(name: str, bound: datetime.datetime) -> datetime.datetime:
-    """The nearest that is within the bound."""
+    """The whole second nearest to the bound that satisfies it."""
     floor = bound.replace(microsecond=0, tzinfo=None)
     is_outside = name[0] == "g" if bound.microsecond else name[1] == "t"
     return floor + _inward(name, _SECOND) * is_outside
@@ -90,7 +90,7 @@ def date_time(core: Core, config: Core) -> Schema:
 
 
 def duration(core: Core, config: Core) -> Schema:
-    """Within bounds, it is written in one unit."""
+    """The schema of a timedelta. If it has bounds, it must be written in a single unit, as in "PT90M"."""
     schema = _with_clock_rules({"type": "string", "format": "duration"}, core)
     bounds = _bounds(core, datetime.timedelta)
     low, high = 0, _MOST_UNITS * 86_400
