@@ -1,8 +1,10 @@
-"""Tool calls in a model's own format: as a constraint, back to a message, and in the history of a chat.
+"""Tool calls in a model's own format: constraining them, parsing them, and putting them in a chat's history.
 
-A `Format` is data, which `formats` lists by name and `probing` reads off a chat template. `turn` and
-`notations` make an automaton of it, `messages` and `values` read what that allows, and `writing` writes it.
-`history` gives a template the messages that it can read, and `conversations` encodes them.
+- A `Format` describes how a model writes its turn. `formats` lists the named ones, and `probing` infers one
+  from a chat template.
+- `turn` and `notations` build the automaton of a turn, and `constraint` wraps it as `ToolCalls`.
+- `messages` and `values` parse a generated turn into a message. `writing` does the reverse.
+- `history` rewrites a chat into the form that its template can read, and `conversations` encodes it.
 """
 
 from jfsm.tools.calls import tool_calls

@@ -1,4 +1,4 @@
-"""`ToolCalls`: the constraint of a turn, fitted to a vocabulary and a prompt, and its rows as messages."""
+"""`ToolCalls`, the constraint on an assistant's turn, and `MessageParser`, which parses what it allows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +16,10 @@ from jfsm.tools.messages import TurnReader
 from jfsm.tools.parts import short_id
 from jfsm.tools.tags import Marks, tags_of
 from jfsm.tools.templates import Message, chunks
-from jfsm.tools.turn import TurnRules, loosened, turn_grammar
+from jfsm.tools.turn import TurnRules, turn_grammar, with_optional_whitespace
 from jfsm.tools.values import runner_of
 
-_PROMPT_END = 32  # tokens, which hold any opener of thinking
+_PROMPT_END = 32  # How many of a prompt's last tokens are searched for the opener of thinking.
 
 
 class TurnSpec(NamedTuple):
@@ -30,7 +30,7 @@ class TurnSpec(NamedTuple):
     schemas: dict[str, Documents]  # of the tools that may be called
     rules: TurnRules
     format: Format
-    tokens: tuple[str, ...] | None  # the tags that are tokens, or None if each vocabulary is to say
+    tokens: tuple[str, ...] | None  # The tags that are special tokens. None until the vocabulary is known.
     chat_options: dict[str, Any]
 
 
@@ -43,7 +43,7 @@ class ToolCalls(FoldedAutomaton):
 
     def __init__(self, spec: TurnSpec) -> None:
         grammar, self._omissions = turn_grammar(
-            loosened(spec.format), spec.tokens or (), spec.schemas, spec.custom, spec.rules
+            with_optional_whitespace(spec.format), spec.tokens or (), spec.schemas, spec.custom, spec.rules
         )
         super().__init__(grammar)
         pushdown = pushdown_of(grammar)
@@ -64,7 +64,11 @@ class ToolCalls(FoldedAutomaton):
         return self._variants[format, tokens]
 
     def _for_tokens(self, is_token: Callable[[str], bool]) -> "ToolCalls":
-        """A format that was given by name learns its tags here, and whether the model thinks."""
+        """The constraint for one vocabulary.
+
+        A format that was given by name learns only here which of its tags are tokens, and whether the model
+        has thinking tags.
+        """
         if self._spec.tokens is not None:
             return self
         format = self._spec.format
@@ -81,7 +85,7 @@ class ToolCalls(FoldedAutomaton):
 
 
 def after_prompt(calls: ToolCalls, vocabulary: Vocabulary, prompt: Sequence[int]) -> ToolCalls:
-    """The constraint for one row, whose prompt may not open the thinking as `calls` expected."""
+    """The constraint for one row, adjusted to whether the row's prompt leaves the thinking open."""
     bound = calls._for_tokens(named_ids(vocabulary).__contains__)
     format, thinking = bound._spec.format, bound._spec.format.thinking
     if (
@@ -104,7 +108,7 @@ class MessageParser:
     """Turns the rows that were written under one constraint into messages.
 
     Attributes:
-        marks: How a row's text must write each token that is a tag.
+        marks: For each id of a tag, the mark (see `Marks`) that must stand for it in a row's text.
     """
 
     def __init__(self, calls: ToolCalls, vocabulary: Vocabulary) -> None:
@@ -119,7 +123,11 @@ class MessageParser:
         self._readers: dict[Format, TurnReader] = {}
 
     def __call__(self, text: str, thought: str, prompt: Sequence[int], has_ended: bool) -> Message:
-        """`thought` is that of `think_until`. A row that `has_ended` was cut by no budget or stop string."""
+        """Parses one row's text into a message.
+
+        `thought` is the text before the marker of `think_until`. `has_ended` is true if the model ended the
+        row itself, and no budget or stop string cut it.
+        """
         spec, marks = self._calls._spec, self._marks
         if thinking := spec.format.thinking:
             # Special tokens have no bytes, so those that `think_until` has passed may seem to begin the text.
@@ -131,7 +139,9 @@ class MessageParser:
         calls = self._accepting(text, prompt)
         format = calls._spec.format
         if format not in self._readers:
-            self._readers[format] = TurnReader(loosened(format), marks, spec.schemas, self._calls._runner)
+            self._readers[format] = TurnReader(
+                with_optional_whitespace(format), marks, spec.schemas, self._calls._runner
+            )
         may_think = bool(spec.rules.thinking and format.thinking and format.thinking.prompt != "closes")
         turn = self._readers[format].read(text, may_think)
         if has_ended:
@@ -154,7 +164,10 @@ class MessageParser:
         return message | ({"tool_calls": turn.calls} if turn.calls else {})
 
     def _accepting(self, text: str, prompt: Sequence[int]) -> ToolCalls:
-        """A compiled table and a traced prompt are never fitted, so the row may be of either."""
+        """The constraint that accepts the text: the one adjusted to the prompt, or else the original.
+
+        Either may have produced the row, because nothing is adjusted for a compiled table or a traced prompt.
+        """
         fitted = after_prompt(self._calls, self._vocabulary, prompt) if prompt else self._calls
         symbols = self._marks.symbols(text)
         for calls in fitted, self._calls:

@@ -1,4 +1,4 @@
-"""Encodes a chat with its tools, whole or after the tokens that a context holds of it."""
+"""Encodes a chat with its tools: either all of it, or only what follows the tokens in a `Context`."""
 
 import contextlib
 import functools
@@ -37,13 +37,16 @@ from jfsm.tools.messages import Turn, TurnReader
 from jfsm.tools.probing import Probed, probed
 from jfsm.tools.tags import Marks, tags_of
 from jfsm.tools.templates import KEY, Message
-from jfsm.tools.turn import loosened
+from jfsm.tools.turn import with_optional_whitespace
 from jfsm.tools.values import any_arguments
 from jfsm.tools.writing import spelled
 
 
 class ChatDigest(NamedTuple):
-    """What a context keeps of the chat that it has read. All are 0 for a prompt that is no whole chat."""
+    """What a context remembers of its chat: the length, and hashes of the messages and of the tools.
+
+    All three are 0 if the prompt was not a whole chat.
+    """
 
     length: int = 0  # in messages
     messages: int = 0
@@ -56,8 +59,8 @@ class HeldChat(NamedTuple):
     tokens: list[int]
     chat: ChatDigest
     sampled: int  # how many of the tokens the model wrote after that chat
-    text_start: int  # Of their bytes, `Generation.text` lacks this many at the start,
-    cut: int  # and this many at the end.
+    text_start: int  # how many of those tokens' first bytes `Generation.text` leaves out
+    cut: int  # how many of their last bytes it leaves out
 
 
 class Conversation:
@@ -80,7 +83,7 @@ class Conversation:
             ) from None
 
     def digest(self, held: HeldChat | None = None) -> ChatDigest:
-        """The tools that a context has read stay declared in a turn that names none."""
+        """The digest of this chat. If it declares no tools, it keeps those that the context has read."""
         if is_continued(self._messages, self.options):
             return ChatDigest()
         tools = self._tools_digest or (held.chat.tools if held else 0)
@@ -90,7 +93,7 @@ class Conversation:
         return _digest([self.options.get("chat_template"), messages])
 
     def encode(self, held: HeldChat | None = None) -> list[int]:
-        """With `held`, only the ids that follow it."""
+        """The chat's token ids. With `held`, only the ids that follow the context's tokens."""
         if held is not None and (rest := self._after(held)) is not None:
             return rest
         # The template writes the start token.
@@ -121,7 +124,7 @@ class Conversation:
 
     @functools.cached_property
     def _format(self) -> Format:
-        """That in which jfsm writes what the template drops."""
+        """The format in which jfsm writes the calls that the template would drop."""
         if self._calls is None:
             return self._probed.format or FORMATS["hermes"]
         return self._calls._for_tokens(named_ids(self._vocabulary).__contains__)._spec.format
@@ -137,8 +140,8 @@ class Conversation:
     def _after(self, held: HeldChat) -> list[int] | None:
         """The ids of the messages that the context lacks, or None if it does not hold the earlier ones.
 
-        A template writes only whole chats. So the last message that the context holds is swapped for one
-        with a mark in it, and the text is cut there.
+        A template can only render a whole chat. So the last message that the context holds is replaced by one
+        that contains a random number, and the rendered text is cut after that number.
         """
         messages, known = self._messages, held.chat.length
         last = known - (not held.sampled)
@@ -187,16 +190,18 @@ class Conversation:
         return any(
             turn.content.strip() == content.strip()
             and _are_calls(calls, turn.calls, format.forms[0].arguments)
-            for format, turn in self._readings({whole, text}, [call["name"] for call in calls])
+            for format, turn in self._parses({whole, text}, [call["name"] for call in calls])
         )
 
-    def _readings(self, texts: set[str], names: list[str]) -> Iterator[tuple[Format, Turn]]:
-        """The constraint of that turn is not known, and it may have had a format by name."""
+    def _parses(self, texts: set[str], names: list[str]) -> Iterator[tuple[Format, Turn]]:
+        """Parses the texts in every known format, since the constraint that produced them is not recorded."""
         for format in filter(None, (self._format, self._probed.format, *FORMATS.values())):
             thinking = format.thinking or self._format.thinking
             for state in "leaves", "opens":
                 fitted = format._replace(thinking=thinking and thinking._replace(prompt=state))  # type: ignore[arg-type]
-                reader = TurnReader(loosened(fitted), Marks(()), names, lambda _: any_arguments())
+                reader = TurnReader(
+                    with_optional_whitespace(fitted), Marks(()), names, lambda _: any_arguments()
+                )
                 for text in texts:
                     with contextlib.suppress(ValueError):
                         turn = reader.read(text, may_think=True)
@@ -204,7 +209,11 @@ class Conversation:
 
 
 def _are_calls(given: list[Message], read: list[Message], form: Arguments | None) -> bool:
-    """Without the schema, a string that has no quotes may have been read as a number or a list."""
+    """Whether a message's calls equal the calls that were parsed from the model's text.
+
+    Unquoted values are compared as text. Without the schema, such a string may have been parsed as a number
+    or a list.
+    """
 
     def as_text(function: Message) -> Any:
         arguments = function["arguments"]

@@ -1,4 +1,4 @@
-"""Tools as users give them: declarations, types and functions."""
+"""Reads tools in the forms that users give: JSON declarations, record types and Python functions."""
 
 import contextlib
 import functools
@@ -66,7 +66,10 @@ def _declared(given: Mapping[str, Any]) -> Tool:
 
 
 def _custom(name: str, description: str | None, format: Any) -> Tool:
-    """Templates know only functions, so it is declared as one whose only argument is a string."""
+    """Reads a custom tool.
+
+    Templates know only functions, so it is declared as one with one string argument.
+    """
     language: Automaton | Grammar | None = None
     if isinstance(format, Automaton | Grammar):
         language, about = format, "The tool's input."
@@ -114,7 +117,7 @@ def _filled(given: Mapping[str, Any], inner: Mapping[str, Any], name: str, schem
 
 
 def _without_automata(part: Any) -> Any:
-    """A template writes a declaration as JSON."""
+    """Replaces each `Automaton` with a string schema, so that a template can write the result as JSON."""
     if isinstance(part, dict):
         return {key: _without_automata(value) for key, value in part.items()}
     if isinstance(part, list):
@@ -134,7 +137,7 @@ def _from_python(given: Any) -> Tool:
     schema = given if isinstance(given, type) else _parameters(given, described)
     readable = json.loads(schema_text(schema))
     definitions = readable.pop("$defs", {})
-    readable = _spelled_out(readable, definitions)
+    readable = _with_refs_inlined(readable, definitions)
     if '"$ref"' in json.dumps(readable):
         readable["$defs"] = definitions
     for key, parameter in readable.get("properties", {}).items():
@@ -158,25 +161,28 @@ def _from_python(given: Any) -> Tool:
     return Tool(name, schema, declaration)
 
 
-def _spelled_out(part: Any, definitions: dict[str, Any], inside: tuple[str, ...] = ()) -> Any:
-    """For the templates that describe a tool in their own words. They follow no `$ref`, and need a `type`."""
+def _with_refs_inlined(part: Any, definitions: dict[str, Any], inside: tuple[str, ...] = ()) -> Any:
+    """Inlines `$ref`s, and adds a `type` to each `enum`.
+
+    Some templates describe a tool in their own words. They follow no `$ref`, and need a `type`.
+    """
     if isinstance(part, list):
-        return [_spelled_out(item, definitions, inside) for item in part]
+        return [_with_refs_inlined(item, definitions, inside) for item in part]
     if not isinstance(part, dict):
         return part
     name = str(part.get("$ref")).removeprefix("#/$defs/")
     if name in definitions and name not in inside and len(inside) < _MAX_INLINED:
         beside = {key: value for key, value in part.items() if key != "$ref"}
-        return _spelled_out(definitions[name] | beside, definitions, (*inside, name))
+        return _with_refs_inlined(definitions[name] | beside, definitions, (*inside, name))
     kinds = set(map(type, part["enum"])) if isinstance(part.get("enum"), list) else set()
     typed = {"type": _TYPES[kinds.pop()]} if len(kinds) == 1 and kinds <= _TYPES.keys() else {}
     return _with_plain_union(
-        typed | {key: _spelled_out(value, definitions, inside) for key, value in part.items()}
+        typed | {key: _with_refs_inlined(value, definitions, inside) for key, value in part.items()}
     )
 
 
 def _with_plain_union(schema: dict[str, Any]) -> dict[str, Any]:
-    """As `transformers` declares one: `int | None` is an integer that is `nullable`."""
+    """Simplifies an `anyOf` as `transformers` would declare it: `int | None` is a `nullable` integer."""
     if not isinstance(options := schema.get("anyOf"), list) or not all(
         isinstance(each, dict) for each in options
     ):
@@ -190,7 +196,7 @@ def _with_plain_union(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parameters(function: Callable[..., object], described: Mapping[str, str]) -> type:
-    """As a TypedDict. `*args` and `**kwargs` ask for nothing, and get nothing."""
+    """A function's parameters as a TypedDict. `*args` and `**kwargs` are left out."""
     try:
         parameters = inspect.signature(function).parameters
         # The return type is left out, since it may name what is imported only for a type checker.
@@ -213,13 +219,16 @@ def _parameters(function: Callable[..., object], described: Mapping[str, str]) -
         if type(parameter.default).__name__ == "FieldInfo":  # Pydantic's `Field(...)`
             hint, is_required = typing.Annotated[hint, parameter.default], parameter.default.is_required()
         if choices := _with_choices(described.get(name, ""))[1]:
-            hint = _among(hint, choices)
+            hint = _restricted_to(hint, choices)
         fields[name] = hint if is_required else typing.NotRequired[hint]
     return typing.cast(Any, typing.TypedDict)(function.__name__, fields)
 
 
 def _with_choices(description: str) -> tuple[str, list[Any]]:
-    """Takes off an ending such as `(choices: ["a", "b"])`. Choices that are not JSON are only prose."""
+    """Splits off a suffix such as `(choices: ["a", "b"])`.
+
+    If that is not JSON, it stays in the description.
+    """
     if found := _CHOICES.search(description):
         with contextlib.suppress(ValueError):
             listed = [each.strip() if isinstance(each, str) else each for each in json.loads(found[1])]
@@ -227,15 +236,15 @@ def _with_choices(description: str) -> tuple[str, list[Any]]:
     return description, []
 
 
-def _among(hint: Any, choices: list[Any]) -> Any:
-    """The choices of a collection are those of its items."""
+def _restricted_to(hint: Any, choices: list[Any]) -> Any:
+    """The type hint restricted to `choices`. For a collection, the choices apply to its items."""
     origin, inner = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return functools.reduce(operator.or_, [_among(each, choices) for each in inner])
+        return functools.reduce(operator.or_, [_restricted_to(each, choices) for each in inner])
     if origin is typing.Annotated or (origin and origin is not typing.Literal and len(inner) == 1):
-        return origin[_among(inner[0], choices), *inner[1:]]
+        return origin[_restricted_to(inner[0], choices), *inner[1:]]
     if hint is list:
-        return _among(list[Any], choices)
+        return _restricted_to(list[Any], choices)
     is_scalar = origin is None and hint not in (type(None), dict, set, tuple)
     return typing.cast(Any, typing.Literal)[*choices] if is_scalar else hint
 

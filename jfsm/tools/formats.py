@@ -1,4 +1,7 @@
-"""How a model writes its turn, as data. The strings are `parts`."""
+"""Describes how each family of models writes its turn.
+
+The strings may hold the placeholders of `parts.py`.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -10,19 +13,24 @@ PYTHON_WORDS = ("True", "False", "None")
 
 
 class Arguments(NamedTuple):
-    """Those that are not one JSON object: `none`, or `first_key` KEY `key_end` VALUE `next_key` … `end`."""
+    """The syntax of arguments that are not written as one JSON object.
+
+    A call with no arguments has the text `none`. Any other has `first_key` KEY `key_end` VALUE `next_key` KEY
+    … `end`. For Python's `f(a=1, b=2)`, the five strings are "()", "(", "=", ", " and ")".
+    """
 
     none: str
     first_key: str
     key_end: str
     next_key: str
     end: str
-    quote: str = ""  # around an argument that is a string
-    escapes: bool = False  # whether a backslash escapes in it
+    quote: str = ""  # the quote around an argument that is a string
+    escapes: bool = False  # whether such a string has backslash escapes
     words: tuple[str, ...] = JSON_WORDS
-    # Inside lists and objects. "python" has both quotes and all the words, and "bare" has unquoted keys.
+    # The syntax inside lists and objects. "python" allows both kinds of quotes, and both `true` and `True`.
+    # "bare" has unquoted keys.
     nested: Literal["json", "python", "bare"] = "json"
-    spaced: bool = True  # after their commas and colons
+    spaced: bool = True  # whether a space follows their commas and colons
     # If a value's type stands before it, as in `type="number">5`: that text, for each of `Value.kinds`.
     labels: tuple[tuple[str, str], ...] = ()
 
@@ -42,22 +50,28 @@ class CallForm(NamedTuple):
 class Thinking(NamedTuple):
     start: str
     end: str
-    field: str = "reasoning_content"  # of the message. With "content", that is a list of chunks.
-    # What the template has done before the turn. It "varies" if only some prompts open the thinking.
+    # The message's field that holds the thinking. If it is "content", the content is a list of chunks.
+    field: str = "reasoning_content"
+    # What the generation prompt does about thinking: it "leaves" that to the model, "opens" it, or "closes"
+    # it so that the model does not think. It "varies" if only some prompts open the thinking.
     prompt: Literal["leaves", "opens", "closes", "varies"] = "leaves"
 
 
 class Format(NamedTuple):
-    forms: tuple[CallForm, ...]  # jfsm writes the first.
+    """How a model writes a whole turn: its thinking, its text, its calls and its ending."""
+
+    forms: tuple[CallForm, ...]  # The model may use any of them. jfsm itself writes the first.
     sorts_keys: bool = False
-    text: Literal["before", "around", "instead"] = "before"  # where it stands, beside the calls
+    text: Literal["before", "around", "instead"] = "before"  # where text may stand, relative to the calls
     text_gap: str = ""  # the white space between text and calls
-    answer_start: str = ""  # of a turn without calls
-    preamble: tuple[str, str] | None = None  # around text before calls, where that is a message of its own
+    answer_start: str = ""  # what a turn without calls begins with
+    # What encloses the text before calls, in a format where that text is a message of its own.
+    preamble: tuple[str, str] | None = None
     thinking: Thinking | None = None
     gap: str = ""  # the white space after the thinking
-    calls_ending: str = ""  # what may stand between the turn and end-of-text, in whole or in part
-    ending: str = ""
+    # The text between the last call and end-of-text. The model may stop after any prefix of it.
+    calls_ending: str = ""
+    ending: str = ""  # The same for a turn without calls, and for one with calls if `calls_ending` is empty.
     id: str = ""  # What a call's id looks like, if a result must name its call.
     more_tags: tuple[str, ...] = ()  # special tokens that do not look like tags
 
@@ -234,8 +248,9 @@ FORMATS = {
     "lfm2": Format((_python("<|tool_call_start|>[", "]<|tool_call_end|>", '"'),), text="around"),
 }
 
-# Some templates drop calls, or cannot write them as their models do. These texts in such a template's
-# source tell its format. Most are from what its system prompt says of calls.
+# Some templates drop calls, or cannot write them as their models do, so probing cannot find their format.
+# Such a template has the named format if its source contains all these strings. Most of them come from the
+# system prompt's instructions on calls.
 SIGNS = {
     "hermes": ("<tool_call>", "<function-name>", "<args-json-object>"),
     "deepseek-v3": ("<｜tool▁calls▁begin｜>", "```json"),

@@ -21,7 +21,7 @@ _EXAMPLE = {"id": "abcdef123", "function": {"name": "tool_name", "arguments": {"
 
 
 def normalised(message: Mapping[str, Any]) -> Message:
-    """With its calls in the form that `parse` gives to a function's, whichever API they came from."""
+    """Converts a message's calls, from any provider's API, to the form that `parse` gives a function call."""
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
     calls = message.get("tool_calls")
     if message.get("role") == "tool":
@@ -30,7 +30,9 @@ def normalised(message: Mapping[str, Any]) -> Message:
 
 
 def _plain(result: Any) -> Any:
-    """A tool may return anything, and templates write only JSON's types."""
+    """Converts a tool's result, which may be any object, to JSON's types, since templates can write only
+    those.
+    """
     try:
         data = json.loads(json.dumps(result, default=as_data))
     except (TypeError, ValueError):  # It has a key that JSON lacks, or a cycle.
@@ -61,7 +63,7 @@ def _normal_call(given: Any) -> Message:
 
 
 def thought_and_text(message: Mapping[str, Any]) -> tuple[str, Any]:
-    """The content stays a list of parts, unless one of them is a thought."""
+    """Splits a message into its thinking and its content. A list of parts with no thinking stays a list."""
     content = message.get("content") or ""
     if isinstance(content, list) and any("thinking" in part for part in content):
         thought, text = ("".join(str(part.get(key, "")) for part in content) for key in ("thinking", "text"))
@@ -78,7 +80,10 @@ def needs_rewriting(messages: Sequence[Message], options: Mapping[str, Any]) -> 
 def rewritten(
     messages: Sequence[Message], options: Mapping[str, Any], probed: Probed, format: Format
 ) -> tuple[list[Message], dict[str, Any]]:
-    """The messages must be `normalised`. What the template would drop is written as `format` has it."""
+    """Returns the messages and the options to give to the template. The messages must be `normalised`.
+
+    Whatever the template would drop, such as calls or declarations, is written into the content in `format`.
+    """
     template, options = probed.template, dict(options)
     if not template.takes_question:  # Then the probes tell nothing.
         return list(messages), options
@@ -86,7 +91,7 @@ def rewritten(
         options.setdefault("continue_final_message", False)
     chat: list[Message] = []
     count = 0  # of the calls so far
-    for message in _with_ids(_by_calls(messages, takes_one_call(probed)), probed, format):
+    for message in _with_ids(_in_call_order(messages, takes_one_call(probed)), probed, format):
         if message.get("role") == "assistant":
             message, count = _turn(message, probed, format, count), count + len(message.get("tool_calls", ()))
         chat.append(_result(message, template) if message.get("role") == "tool" else message)
@@ -105,8 +110,12 @@ def takes_one_call(probed: Probed) -> bool:
     return probed.writes_calls and not probed.template.shows_two_calls
 
 
-def _by_calls(messages: Sequence[Message], one_a_turn: bool) -> Iterator[Message]:
-    """Puts results in the order of their calls, since many templates write no ids."""
+def _in_call_order(messages: Sequence[Message], one_a_turn: bool) -> Iterator[Message]:
+    """Sorts results into the order of their calls, since many templates write no ids.
+
+    With `one_a_turn`, it also splits a turn with several calls into turns of one call, each followed by its
+    result.
+    """
     starts = [index for index, message in enumerate(messages) if message.get("role") != "tool" or not index]
     for start, end in itertools.pairwise([*starts, len(messages)]):
         turn, *results = messages[start:end]
@@ -121,7 +130,10 @@ def _by_calls(messages: Sequence[Message], one_a_turn: bool) -> Iterator[Message
 
 
 def _with_ids(messages: Iterable[Message], probed: Probed, format: Format) -> Iterable[Message]:
-    """Each call gets an id that the template takes. Results without one answer the calls in order."""
+    """Gives each call an id that the template accepts.
+
+    Results without an id are matched to calls in order.
+    """
     pattern = (probed.format if probed.writes_calls and probed.format else format).id
     if not (pattern or probed.template.needs_ids):
         yield from messages
@@ -147,7 +159,10 @@ def _with_ids(messages: Iterable[Message], probed: Probed, format: Format) -> It
 
 
 def _id_of(call: Message, pattern: str, place: int, number: int) -> str:
-    """`place` counts the chat's calls, and `number` is the one that the format writes."""
+    """The call's own id if it fits `pattern`, and else a new one.
+
+    `place` is the call's index in the whole chat, and `number` is the index that the format writes.
+    """
     given, name = call.get("id"), call["function"]["name"]
     if given and (
         pattern in ("", parts.ID)
@@ -161,7 +176,7 @@ def _turn(message: Message, probed: Probed, format: Format, first_number: int) -
     template, calls = probed.template, message.get("tool_calls", [])
     thought, text = thought_and_text(message)
     if not (calls or thought):
-        return {name: "" for name in THINKING_FIELDS if name in template.blank} | message
+        return {name: "" for name in THINKING_FIELDS if name in template.empty_message} | message
     has_text = text or (thought and format.thinking and not template.thinking_field)
     if calls and (not probed.writes_calls or (has_text and not template.shows_calls_beside_text)):
         text, message = (
@@ -181,7 +196,11 @@ def _turn(message: Message, probed: Probed, format: Format, first_number: int) -
         message = message | {"tool_calls": listed}
         if thought and isinstance(text, str) and text and not template.takes_text_and_thinking:
             thought, text = f"{thought}\n\n{text}", ""
-    message = template.blank | message | {"content": text or (template.blank["content"] if calls else "")}
+    message = (
+        template.empty_message
+        | message
+        | {"content": text or (template.empty_message["content"] if calls else "")}
+    )
     field, thinking = template.thinking_field, format.thinking
     if not thought or not (field or thinking):
         return message
@@ -196,7 +215,7 @@ def _turn(message: Message, probed: Probed, format: Format, first_number: int) -
 
 
 def _result(message: Message, template: Template) -> Message:
-    """Some templates would fail on data that is not a string, and some would write nothing."""
+    """Converts a result to JSON text if the template would fail on its type, or write nothing for it."""
     content = message["content"]
     if isinstance(content, str) or (template.shows_results and type(content) in template.result_types):
         return message
@@ -204,7 +223,7 @@ def _result(message: Message, template: Template) -> Message:
 
 
 def _results_from_user(chat: list[Message]) -> list[Message]:
-    """Results in a row become one message, since such templates may want the roles to alternate."""
+    """Turns results into user messages. Adjacent ones are merged, as roles may have to alternate."""
     result: list[Message] = []
     for is_tool, group in itertools.groupby(chat, lambda message: message.get("role") == "tool"):
         if is_tool:
@@ -243,7 +262,7 @@ def _with_preface(chat: list[Message], text: str, template: Template) -> list[Me
 
 
 def _joined(first: Any, gap: str, second: Any) -> Any:
-    """Each is a string or a list of parts."""
+    """Joins two contents with `gap`. Each is a string or a list of parts."""
     if not (first and second):
         return first or second
     if isinstance(first, str) and isinstance(second, str):

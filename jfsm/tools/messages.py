@@ -9,7 +9,7 @@ from jfsm.grammars.machine.running import Runner
 from jfsm.tools import parts
 from jfsm.tools.formats import CUSTOM_KEY, CallForm, Format
 from jfsm.tools.tags import Marks
-from jfsm.tools.turn import after_calls, opening_of, second_end
+from jfsm.tools.turn import after_calls, opening_of, repeated_thinking_end
 from jfsm.tools.values import any_arguments, read_arguments
 from jfsm.tools.writing import around_input
 
@@ -26,9 +26,10 @@ class Turn(NamedTuple):
 
 
 class TurnReader:
-    """Reads texts whose tokens are written as `marks` says. A broken call raises `ValueError`.
+    """Parses the text of a turn, in which `marks` has replaced the special tokens.
 
-    `schema_of` follows the arguments of a tool, or is None for a custom tool whose input nests.
+    A malformed call raises `ValueError`. `schema_of` maps a tool's name to a `Runner` for its arguments, or
+    to None for a custom tool whose input is a context-free grammar.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class TurnReader:
                 thought, is_closed, text = text.removeprefix(thinking.start).partition(thinking.end)
                 if not is_closed:
                     return Turn(thought, "", [], is_thinking=True)
-                text = text[_match(second_end(format), text, 0).end() :]
+                text = text[_match(repeated_thinking_end(format), text, 0).end() :]
         text = text[_match(format.gap, text, 0).end() :]
         for content, at in self._texts_before_calls(text):
             for form, ending in zip(format.forms, self._calls_endings, strict=True):
@@ -67,7 +68,7 @@ class TurnReader:
         return Turn(thought, self._ending.sub("", text.removeprefix(format.answer_start), count=1), [])
 
     def _texts_before_calls(self, text: str) -> Iterator[tuple[str, int]]:
-        """Each with the place where the calls would begin."""
+        """Yields each text that may precede the calls, with the index at which the calls would begin."""
         format = self._format
         if format.text == "instead":
             yield "", 0
@@ -78,7 +79,7 @@ class TurnReader:
             yield content, len(text) - len(rest)
 
     def _calls(self, text: str, at: int, form: CallForm) -> tuple[list[dict[str, Any]], int]:
-        """With where they end."""
+        """Parses the calls that begin at the index `at`. Returns them, and the index at which they end."""
         calls: list[dict[str, Any]] = []
         before: str | None = form.start
         while before is not None and (head := self._head(before, form).match(text, at)):
@@ -87,7 +88,7 @@ class TurnReader:
                 arguments, at = json.JSONDecoder().raw_decode(text, head.end())
             elif (schema := self._schema_of(name)) or form.arguments.escapes:
                 arguments, at = read_arguments(text, head.end(), form.arguments, schema or any_arguments())
-            else:  # A grammar may hold what closes a value, so the input goes on to the end of the arguments.
+            else:  # The grammar's text may contain a value's closer, so the input runs to the arguments' end.
                 first, last = around_input(form)
                 given = text[head.end() + len(first) : text.index(last, head.end() + len(first))]
                 arguments, at = {CUSTOM_KEY: given}, head.end() + len(first + given + last)

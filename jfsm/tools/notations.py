@@ -1,4 +1,4 @@
-"""The notation in which a format writes arguments, so that every keyword holds in every format."""
+"""Turns a format's syntax of arguments into a `Notation`, so that schemas hold alike in all formats."""
 
 import functools
 
@@ -19,31 +19,31 @@ _PYTHON_STRING = Quoting(
 
 
 def closer_of(form: Arguments) -> tuple[str, str]:
-    """What ends a string without escapes: white space, and then a tag or a character that it cannot hold."""
+    """What ends a string without escapes: white space, and then a tag or character that it cannot hold."""
     closer = form.quote or common_start(form.next_key, form.end)
     rest = closer.lstrip() or closer
     return closer.removesuffix(rest), "".join(atoms(rest)[:1])
 
 
 def quotes_of(form: Arguments, is_nested: bool) -> list[tuple[str, bool]]:
-    """The ways to write a string: a quote, and whether a backslash escapes."""
+    """The ways to write a string, each as a quote and whether it has backslash escapes."""
     if is_nested and form.nested != "bare":
         return [("'", True)] * (form.nested == "python") + [('"', True)]
     return [(form.quote, form.escapes), *[(quote, True) for quote in _other_quotes(form)]]
 
 
 def _other_quotes(form: Arguments) -> str:
-    """A Python call takes both."""
+    """The second kind of quote, if there is one: a Python call may use both ' and "."""
     if form.quote == '"':
         return "'" * (form.escapes and form.nested == "python")
     return '"' * (form.quote == "'")
 
 
 def words_of(form: Arguments, is_nested: bool) -> dict[str, str]:
-    """By their spelling. Outside JSON's lists and objects, models write both JSON's words and Python's."""
+    """Maps each spelling of true, false and null to JSON's. Outside nested JSON, Python's are allowed too."""
     if is_nested and form.nested == "json":
         return dict(zip(JSON_WORDS, JSON_WORDS, strict=True))
-    # Items that must differ take the first spelling.
+    # The order matters: items under `uniqueItems` may use only the first spelling.
     return dict(zip(form.words + JSON_WORDS + PYTHON_WORDS, JSON_WORDS * 3, strict=True))
 
 
@@ -57,7 +57,7 @@ def quoting_of(call: CallForm) -> Quoting:
 
 
 def check_writable(arguments: Value, call: CallForm) -> None:
-    """Refuses a tool with a required argument whose listed values all hold what would close them."""
+    """Refuses a tool if every listed value of a required argument contains the text that closes a value."""
     if call.arguments and not call.arguments.escapes:
         quoting = quoting_of(call)
 

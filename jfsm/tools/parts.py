@@ -1,7 +1,8 @@
-"""The strings of a format, in which some control characters stand for an id, a number or a choice.
+"""*Parts*: the fixed strings of a format, in which control characters stand for ids, numbers and choices.
 
-`f"{optional('<tag>')}call:{NUMBER}"` is a part that matches "<tag>call:0" and "call:12". The same part gives
-the text that jfsm writes, the pattern that reads a turn, and the automaton that constrains one.
+For example, `f"{optional('<tag>')}call:{NUMBER}"` is a part that matches "<tag>call:0" and "call:12". One
+part gives the text that jfsm writes (`written`), the regex that parses a turn (`pattern_of`), and the syntax
+tree that constrains one (`node_of`).
 """
 
 import functools
@@ -12,7 +13,9 @@ from jfsm.automata import regex, to_dfa
 from jfsm.automata.core.tree import Concat, Either, Node
 from jfsm.tools.tags import Marks, atoms
 
-ID, SHORT_ID, NUMBER, NAME = "\0\1\2\3"  # of a call. `NAME` is for a format that writes the name again.
+# Placeholders for a call's id, its short id and its index. `NAME` is for a format that repeats the tool's
+# name.
+ID, SHORT_ID, NUMBER, NAME = "\0\1\2\3"
 _OPEN, _OR, _CLOSE = "\4\5\6"
 _PATTERNS = {
     ID: "[0-9A-Za-z_-]{1,40}",
@@ -32,31 +35,32 @@ def optional(part: str) -> str:
 
 
 def any_start_of(text: str, more_tags: tuple[str, ...] = ()) -> str:
-    """The text, or any shorter start of it that does not end inside a tag."""
+    """A part that matches any prefix of `text` that does not end inside a tag, the empty one included."""
     return functools.reduce(lambda rest, atom: optional(atom + rest), reversed(atoms(text, more_tags)), "")
 
 
 def written(part: str, name: str = "", id_: str = "", number: int = 0) -> str:
-    """With the first option of each choice."""
+    """The text of a part, with its placeholders filled in and the first option of each choice."""
     while _OPEN in part:
         part = _INNERMOST_CHOICE.sub(r"\1", part)
     return part.translate(str.maketrans({ID: id_, SHORT_ID: id_, NUMBER: str(number), NAME: name}))
 
 
 def short_id(data: object) -> str:
-    """An id for a call that has none, which every template takes."""
+    """An id for a call that has none. It has nine hexadecimal digits, which every template accepts."""
     return hashlib.sha256(ascii(data).encode()).hexdigest()[:9]
 
 
 def pattern_of(part: str, name: str = "") -> str:
-    """For `re`, with a group for each id. `name` is a pattern too."""
+    """The part as a pattern for `re`, with a group for each id. `name` is the pattern to use for `NAME`."""
     meanings = {_OPEN: "(?:", _OR: "|", _CLOSE: ")", NAME: name, NUMBER: _PATTERNS[NUMBER]}
     meanings |= {id_: f"({_PATTERNS[id_]})" for id_ in (ID, SHORT_ID)}
     return "".join(meanings.get(piece, re.escape(piece)) for piece in PLACEHOLDER.split(part))
 
 
 def node_of(marked: str, marks: Marks, name: str = "") -> Node:
-    choices: list[list[list[Node]]] = [[[]]]  # those that are open, each with the items of its options
+    """The syntax tree of a part whose special tokens `marks` has already replaced."""
+    choices: list[list[list[Node]]] = [[[]]]  # a stack of open choices, each with its options' items
     for piece in filter(None, PLACEHOLDER.split(marked.replace(NAME, name))):
         if piece == _OPEN:
             choices.append([[]])
@@ -73,7 +77,7 @@ def node_of(marked: str, marks: Marks, name: str = "") -> Node:
 
 
 def with_optional_spaces(part: str, more_tags: tuple[str, ...]) -> str:
-    """The white space beside a tag or JSON's punctuation may be left out."""
+    """Makes the white space beside a tag or JSON's punctuation optional."""
     units = [*atoms(part, more_tags), ""]
     result, space = "", ""
     for unit in units:

@@ -1,4 +1,9 @@
-"""Reads a `Format` off a chat template, by what it writes around the names and values of some probe calls."""
+"""Infers a model's `Format` from its chat template.
+
+The template is rendered on *probes*: messages whose names and values are unique strings. If a call of
+`jq7_one` comes out as `<tool_call>{"name": "jq7_one", ...`, then whatever precedes the name is how a call
+starts. More probes find the text between arguments and between calls, the quotes, and the thinking tags.
+"""
 
 import functools
 import itertools
@@ -24,10 +29,10 @@ from jfsm.tools.templates import (
     Template,
     TemplateFailed,
 )
-from jfsm.tools.values import closer_of, readings
+from jfsm.tools.values import closer_of, parses
 
 _STRING, _EARLIER_KEY, _OTHER_VALUE = "Jq7string", "jq7_a", 82461
-_AWKWARD = "a\n\\<&>b"
+_STRING_WITH_ESCAPES = "a\n\\<&>b"
 _NESTED = ([_STRING, True, {KEY: [None, 1.5]}], {_EARLIER_KEY: _STRING, KEY: {}})
 _KINDS: dict[str, Any] = {"true": True, "false": False, "null": None, "array": [], "object": {}}
 _SMALL_NUMBER = re.compile(r"(?<![\w.])[0-3](?![\w.])")
@@ -37,12 +42,13 @@ _BARE_CALL: Call = (NAMES[0], {})
 class Probed(NamedTuple):
     template: Template
     format: Format | None
-    reason: str  # why it has none
-    writes_calls: bool  # If not, jfsm writes them into the content.
+    reason: str  # why `format` is None, if it is
+    # Whether the template writes calls in that format. If not, jfsm writes them into the message's content.
+    writes_calls: bool
 
 
-class _Unknown(Exception):
-    """Says what the template does that no `Format` describes."""
+class _UnknownFormat(Exception):
+    """The template does something that no `Format` can describe. The message says what."""
 
 
 def has_template(vocabulary: Vocabulary, options: Mapping[str, Any]) -> bool:
@@ -69,7 +75,7 @@ def format_of(vocabulary: Vocabulary, options: Mapping[str, Any]) -> Format:
 
 
 def probed(vocabulary: Vocabulary, options: Mapping[str, Any]) -> Probed:
-    """The latest results are kept."""
+    """Probes the vocabulary's chat template under these options. The latest results are cached."""
     settings = _Settings((name, value) for name, value in options.items() if name != "tools")
     return _probed(
         vocabulary, encoder_digest(vocabulary), str(tokenizer_of(vocabulary).chat_template), settings
@@ -85,7 +91,7 @@ class _Settings(dict[str, Any]):
 
 @functools.lru_cache(maxsize=16)
 def _probed(vocabulary: Vocabulary, digest: str, source: str, settings: _Settings) -> Probed:
-    """`digest` and `source` are only parts of the key."""
+    """`digest` and `source` are not used. They are there to be a part of the cache's key."""
     template = Template(vocabulary, settings)
     try:
         probe = _Probe(template)
@@ -93,7 +99,7 @@ def _probed(vocabulary: Vocabulary, digest: str, source: str, settings: _Setting
         return Probed(template, None, str(reason), False)
     try:
         return Probed(template, probe.format(), "", True)
-    except (_Unknown, TemplateFailed) as reason:
+    except (_UnknownFormat, TemplateFailed) as reason:
         source = template.source.replace("\\'", "'")
         for name, sign in SIGNS.items():
             if all(text in source for text in sign):
@@ -102,12 +108,12 @@ def _probed(vocabulary: Vocabulary, digest: str, source: str, settings: _Setting
 
 
 def _split(text: str, *sentinels: object) -> list[str]:
-    """What stands before, between and after them."""
+    """The texts before, between and after the sentinels, which must all occur in this order."""
     parts = []
     for sentinel in sentinels:
         before, found, text = text.partition(str(sentinel))
         if not found:
-            raise _Unknown("it does not write a call's name and arguments, in that order")
+            raise _UnknownFormat("it does not write a call's name and arguments, in that order")
         parts.append(before)
     return [*parts, text]
 
@@ -126,11 +132,11 @@ class _Probe:
     def format(self) -> Format:
         if not self._template.shows_calls:
             self._turn([(NAMES[0], {KEY: VALUE})])  # for its error, if it has one
-            raise _Unknown("it does not write a message's `tool_calls`, with names and arguments")
+            raise _UnknownFormat("it does not write a message's `tool_calls`, with names and arguments")
         with_long_id = self._template.exchange()
         with_long_id[1]["tool_calls"][0]["id"] = with_long_id[2]["tool_call_id"] = "call_" + IDS[0]
-        self._id = parts.ID if self._template.tried(with_long_id[:2]) else parts.SHORT_ID
-        self._is_numbered = not self._are_alike()
+        self._id = parts.ID if self._template.try_render(with_long_id[:2]) else parts.SHORT_ID
+        self._is_numbered = not self._writes_calls_alike()
 
         head, after_answer = _split(self._turn([], content=TEXT), TEXT)
         thinking, gap, start = self._opening()
@@ -138,14 +144,14 @@ class _Probe:
         gap = gap or " " * (answer_start == " ")  # as under SentencePiece, where a turn begins with a space
         answer_start = answer_start.lstrip() if start == start.lstrip() else answer_start.lstrip("\n")
         if not (start + answer_start).strip():
-            raise _Unknown("nothing marks the start of a call")
-        ending = self._to_end(after_answer)
+            raise _UnknownFormat("nothing marks the start of a call")
+        ending = self._before_eos(after_answer)
         form, calls_ending, sorts_keys = self._calls(start, after_answer)
         format = Format(
             (form,),
             sorts_keys,
             answer_start=answer_start,
-            thinking=thinking and self._in_every_prompt(thinking),
+            thinking=thinking and self._checked_after_result(thinking),
             gap=gap,
             calls_ending=calls_ending,
             ending=ending,
@@ -153,12 +159,14 @@ class _Probe:
             more_tags=tuple(tag for tag in self._tags if not self._is_end(tag)),
         )
         if not self._writes_later_turns(form):
-            raise _Unknown("it writes the calls of a later turn differently")
+            raise _UnknownFormat("it writes the calls of a later turn differently")
         return _with_known_forms(self._with_text(format))
 
     def with_thinking(self, format: Format) -> Format:
         thinking = self._thinking_in_source()
-        return format._replace(thinking=self._in_every_prompt(thinking), gap="\n\n") if thinking else format
+        return (
+            format._replace(thinking=self._checked_after_result(thinking), gap="\n\n") if thinking else format
+        )
 
     def writes(self, format: Format) -> bool:
         """Whether the template writes calls in that format."""
@@ -169,7 +177,10 @@ class _Probe:
         return bool(whole.search(self._try([_BARE_CALL]))) and self._writes_later_turns(form)
 
     def _write(self, messages: list[dict[str, Any]], opens_turn: bool = False) -> str:
-        """What follows the question, with placeholders for what differs from call to call."""
+        """Renders a question and then `messages`, and returns the text after the question.
+
+        Ids, repeated names and the numbers of calls are replaced by the placeholders of `parts.py`.
+        """
         text = self._template.render([{"role": "user", "content": QUESTION}, *messages], opens_turn)
         text = re.sub("|".join(IDS), self._id, text.rpartition(QUESTION)[2])
         for name in NAMES:
@@ -186,14 +197,14 @@ class _Probe:
         except TemplateFailed:
             return ""
 
-    def _are_alike(self) -> bool:
+    def _writes_calls_alike(self) -> bool:
         """Whether the same text follows the first and the second of three calls."""
         three = self._try([(name, {KEY: VALUE}) for name in NAMES])
         return NAMES[2] not in three or len({*_split(three, *NAMES)[1:3]}) == 1
 
     def _writes_later_turns(self, form: CallForm) -> bool:
         chat = [*self._template.exchange(), self._template.message([(NAMES[1], {})])]
-        later = self._template.tried(chat).partition(QUESTION)[2].partition(NAMES[0])[2]
+        later = self._template.try_render(chat).partition(QUESTION)[2].partition(NAMES[0])[2]
         return not later or bool(re.search(parts.pattern_of(form.start.lstrip()) + NAMES[1], later))
 
     def _tags_of(self, text: str) -> list[str]:
@@ -202,27 +213,27 @@ class _Probe:
     def _is_end(self, atom: str) -> bool:
         return named_ids(self._template.vocabulary).get(atom) in self._template.vocabulary.eos_ids
 
-    def _to_end(self, text: str) -> str:
-        """Up to its first end-of-text token, if it has one."""
+    def _before_eos(self, text: str) -> str:
+        """The text up to its first end-of-text token, or all of it if it has none."""
         return "".join(itertools.takewhile(lambda atom: not self._is_end(atom), atoms(text, self._tags)))
 
     def _past_prompt(self, text: str) -> str:
         return text.removeprefix(common_start(self._prompt, text, self._tags))
 
     def _past_thinking(self, head: str, thinking: Thinking | None) -> str:
-        """Many templates write an empty thought where a message has none."""
+        """The text after the prompt and any thinking. Many templates write even an empty thought."""
         head = self._past_prompt(head)
         return head.rpartition(thinking.end)[2] if thinking else head
 
     def _past_gap(self, head: str) -> str:
-        """A space before a tag is no part of a call, which would otherwise go unseen without it."""
+        """Strips the white space before a call. A space before a tag goes too, since a model may omit it."""
         return head.lstrip() if self._begins_with_tag(head.lstrip()) else head.lstrip("\n")
 
     def _begins_with_tag(self, text: str) -> bool:
         return bool(text) and len(atoms(text, self._tags)[0]) > 1
 
     def _opening(self) -> tuple[Thinking | None, str, str]:
-        """The thinking, the white space after it, and all that stands before the first name."""
+        """Returns the thinking, the white space after it, and the text before the first tool's name."""
         head = _split(self._turn([_BARE_CALL]), NAMES[0])[0]
         if (field := self._template.thinking_field) is None:
             head = self._past_thinking(head, thinking := self._thinking_in_source())
@@ -232,14 +243,14 @@ class _Probe:
             self._turn([_BARE_CALL], **self._template.thinking(field)), THOUGHT, NAMES[0]
         )
         answer = self._try([], **{"content": TEXT} | self._template.thinking(field, TEXT))
-        # An empty thought ends in what follows any thought, before both answers and calls.
+        # The thinking's closer is the text that follows a thought both before an answer and before a call.
         shared = common_start(after, answer.partition(THOUGHT)[2], self._tags).strip()
         closers = (shared * bool(self._tags_of(shared)), *self._tags_of(after)[:1])
         closer = next((each for each in closers if each and each in self._past_prompt(head)), "\7")
         start = self._past_gap(self._past_thinking(head, Thinking("", closer)))
         end = after.removesuffix(start)
         if (start and end == after) or not self._tags_of(end):
-            raise _Unknown("no tag ends its thinking")
+            raise _UnknownFormat("no tag ends its thinking")
         opener = self._past_prompt(before).rstrip("\n")
         thinking = Thinking(opener, end.strip(), field, "leaves" if opener.strip() else "opens")
         if self._prompt.rstrip().endswith(thinking.end) and not before.startswith(self._prompt):
@@ -250,7 +261,10 @@ class _Probe:
         return thinking, end[len(end.rstrip()) :], start
 
     def _thinking_in_source(self) -> Thinking | None:
-        """Older templates take thinking as part of the content, and mostly drop it."""
+        """Finds known thinking tags in the template's source.
+
+        Older templates take the thinking as a part of the content, and mostly drop it, so no probe shows it.
+        """
         for thinking in THINKING:
             if thinking.end in self._template.source:
                 states: dict[str, Any] = {thinking.start: "opens", thinking.end: "closes"}
@@ -260,22 +274,23 @@ class _Probe:
                 return thinking._replace(prompt=state)
         return None
 
-    def _in_every_prompt(self, thinking: Thinking) -> Thinking:
-        """A prompt that follows a tool's result may end otherwise than one that follows a user."""
-        later = self._template.tried(self._template.exchange(), opens_turn=True).rstrip()
+    def _checked_after_result(self, thinking: Thinking) -> Thinking:
+        """Corrects `thinking.prompt` if the prompt after a tool's result ends differently from the first."""
+        later = self._template.try_render(self._template.exchange(), opens_turn=True).rstrip()
         if later and later.endswith(thinking.start.strip()) != (thinking.prompt == "opens"):
             return thinking._replace(prompt="varies")
         is_left = thinking.prompt == "closes" and later and not later.endswith(thinking.end)
         return thinking._replace(prompt="leaves") if is_left else thinking
 
     def _calls(self, start: str, after_answer: str) -> tuple[CallForm, str, bool]:
-        """With what follows the calls, and whether the keys are sorted."""
+        """Returns the form of calls, the text after the last call, and whether the template sorts keys."""
         one: Call = (NAMES[0], {KEY: VALUE})
         _, first_key, key_end, tail = _split(self._turn([one]), NAMES[0], KEY, VALUE)
-        # What also follows an answer is no part of a call. Nor is a tag that stands in its place.
-        shared, closed = common_end(tail, after_answer, self._tags), self._to_end(tail)
+        # Text that also follows a plain answer ends the turn, and is not a part of the call. The same goes
+        # for a tag that takes its place after a call.
+        shared, closed = common_end(tail, after_answer, self._tags), self._before_eos(tail)
         if self._tags_of(shared):
-            closed = self._to_end(tail.removesuffix(shared))
+            closed = self._before_eos(tail.removesuffix(shared))
         elif closed == tail and self._tags_of(after_answer):
             closed = closed.rstrip().removesuffix("".join(self._tags_of(closed)[-1:]))
         end, between, last = closed.rstrip(), None, ""
@@ -285,8 +300,8 @@ class _Probe:
             shared = common_start(end, joint, self._tags).rstrip()
             end, between, last = shared, joint[len(shared) :], end[len(shared) :]
         name_end = re.match("(?s)(.*[\0-\6])?", first_key)[0]  # type: ignore[index]
-        if not self._are_alike():
-            raise _Unknown("it does not write every call alike")
+        if not self._writes_calls_alike():
+            raise _UnknownFormat("it does not write every call alike")
 
         def after_name(arguments: dict[str, Any]) -> str:
             text = _split(self._turn([(NAMES[0], arguments)]), NAMES[0])[1]
@@ -296,9 +311,10 @@ class _Probe:
             after_name, first_key.removeprefix(name_end), key_end, end, self._tags
         )
         call = _with_arguments(CallForm(start, name_end, between=between, end=last), form)
-        return call, self._to_end(ending), sorts_keys
+        return call, self._before_eos(ending), sorts_keys
 
     def _with_text(self, format: Format) -> Format:
+        """Fills in where text may stand in a turn with calls."""
         text, start = self._try([_BARE_CALL], content=TEXT), format.forms[0].start
         before, _, after = text.partition(NAMES[0])
         head, is_before, gap = before.removesuffix(start).partition(TEXT)
@@ -307,7 +323,7 @@ class _Probe:
             is_thought = format.thinking and format.thinking.start.strip() == head.strip()
             has_preamble = is_before and gap.strip() and not is_thought
             return format._replace(text="instead", preamble=(head, gap) if has_preamble else None)
-        if TEXT in self._to_end(after):
+        if TEXT in self._before_eos(after):
             return format._replace(text="around")
         if is_before and after and not gap.strip():
             return format._replace(text_gap=gap)
@@ -318,19 +334,23 @@ class _Probe:
 def _arguments_of(
     after_name: Callable[[dict[str, Any]], str], first_key: str, key_end: str, end: str, tags: tuple[str, ...]
 ) -> tuple[Arguments, bool]:
-    """With whether the keys are sorted. The strings are those around one argument that is a number."""
+    """Infers the syntax of arguments, and whether their keys are sorted.
+
+    `after_name` renders some arguments. `first_key`, `key_end` and `end` are the texts that were seen around
+    a single argument whose value is a number.
+    """
     pairs = [(KEY, VALUE), (_EARLIER_KEY, _OTHER_VALUE)]
     both = after_name(dict(pairs))
     sorts_keys = both.find(_EARLIER_KEY) < both.find(KEY)
     found = _split(both, *itertools.chain(*(sorted(pairs) if sorts_keys else pairs)))
     form = Arguments(after_name({}), first_key, key_end, found[2], end)
     if found != [first_key, key_end, form.next_key, key_end, end] or not all(form[:5]):
-        raise _Unknown("it does not write every argument alike")
+        raise _UnknownFormat("it does not write every argument alike")
     if any(KEY in part or parts.NAME in part for part in form[:5]):
-        raise _Unknown("it writes a name again after the arguments have begun")
+        raise _UnknownFormat("it writes a name again after the arguments have begun")
 
     if not (of_string := _split(after_name({KEY: _STRING}), KEY, _STRING)[1]).startswith(key_end):
-        # The type stands before the value, up to the mark that ends a number's.
+        # The template writes each value's type before it. A label ends as that of a number does.
         shared, mark = common_start(key_end, of_string, tags), atoms(key_end, tags)[-1]
         texts = {kind: _split(after_name({KEY: value}), KEY + shared)[1] for kind, value in _KINDS.items()}
         texts |= {"number": key_end.removeprefix(shared), "string": of_string.removeprefix(shared)}
@@ -340,7 +360,7 @@ def _arguments_of(
     def spelled(value: Any) -> str:
         text, before = after_name({KEY: value}), first_key + KEY + form.key_end
         if not text.startswith(before) or not text.endswith(end):
-            raise _Unknown("what it writes around a value depends on the value")
+            raise _UnknownFormat("what it writes around a value depends on the value")
         text = text[len(before) : len(text) - len(end)]
         return next((text.removeprefix(label) for _, label in form.labels if text.startswith(label)), text)
 
@@ -348,39 +368,45 @@ def _arguments_of(
 
 
 def _with_values(form: Arguments, spelled: Callable[[Any], str]) -> Arguments:
-    """With how values are spelled."""
+    """Fills in how values are written: the quotes, the escapes, the keywords and the nested syntax."""
     quote, closing = _split(spelled(_STRING), _STRING)
-    inside = spelled(_AWKWARD).removeprefix(quote).removesuffix(quote)
-    escapes = quote in ("'", '"') and inside == json.dumps(_AWKWARD)[1:-1]
+    inside = spelled(_STRING_WITH_ESCAPES).removeprefix(quote).removesuffix(quote)
+    escapes = quote in ("'", '"') and inside == json.dumps(_STRING_WITH_ESCAPES)[1:-1]
     form = form._replace(quote=quote, escapes=escapes, words=tuple(map(spelled, (True, False, None))))
-    if quote != closing or not (escapes or (inside == _AWKWARD and closer_of(form)[1])):
-        raise _Unknown(f"it writes the string {_AWKWARD!r} as {spelled(_AWKWARD)!r}")
+    if quote != closing or not (escapes or (inside == _STRING_WITH_ESCAPES and closer_of(form)[1])):
+        raise _UnknownFormat(
+            f"it writes the string {_STRING_WITH_ESCAPES!r} as {spelled(_STRING_WITH_ESCAPES)!r}"
+        )
     if not all(word.isalpha() for word in form.words) or len(set(form.words)) < len(JSON_WORDS):
-        raise _Unknown(f"it writes true, false and null as {form.words}")
+        raise _UnknownFormat(f"it writes true, false and null as {form.words}")
     texts = [(spelled(value), json.dumps(value, separators=(",", ":"))) for value in _NESTED]
     notations: Any = ("json", "python", "bare") if quote else ("json", "python")
     for nested, spaced in itertools.product(notations, (True, False)):
         form = form._replace(nested=nested, spaced=spaced)
-        if all(
-            (compact, len(text)) in readings(text, 0, form._replace(labels=())) for text, compact in texts
-        ):
+        if all((compact, len(text)) in parses(text, 0, form._replace(labels=())) for text, compact in texts):
             return form
-    raise _Unknown(f"it writes the list {_NESTED[0]} as {texts[0][0]!r}")
+    raise _UnknownFormat(f"it writes the list {_NESTED[0]} as {texts[0][0]!r}")
 
 
 def _with_arguments(call: CallForm, form: Arguments) -> CallForm:
-    """One JSON object needs no notation of its own."""
+    """Puts the syntax of arguments into a call's form.
+
+    If it is just one JSON object, `arguments` stays None.
+    """
     space, name_end, call_end = " " * form.spaced, form.first_key[:-2], form.end[1:]
     as_json = (f"{name_end}{{}}{call_end}", name_end + '{"', f'":{space}', f',{space}"', "}" + call_end)
     if form == Arguments(*as_json, quote='"', escapes=True, spaced=form.spaced):
         return call._replace(name_end=call.name_end + name_end, call_end=call_end)
     if any(map(parts.PLACEHOLDER.search, form[:5])):
-        raise _Unknown("it writes a call's id among arguments that are not JSON")
+        raise _UnknownFormat("it writes a call's id among arguments that are not JSON")
     return call._replace(arguments=form)
 
 
 def _with_known_forms(format: Format) -> Format:
-    """A template writes only one of the forms that the model's maker describes."""
+    """If the format's form is that of a named format, adds the other forms of that one.
+
+    A template writes only one form, but the model's maker may document several, and the model may write any.
+    """
 
     def is_like(known: CallForm, own: CallForm) -> bool:
         return known[4:] == own[4:] and all(

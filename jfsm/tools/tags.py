@@ -1,4 +1,4 @@
-"""The tags in a format's strings, and those of them that are tokens."""
+"""Finds *tags*, such as `<tool_call>` or `[ARGS]`, in a format, and handles those that are tokens."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ Tree = TypeVar("Tree")
 
 
 def atoms(text: str, more_tags: tuple[str, ...] = ()) -> list[str]:
-    """Its tags, and the characters between them."""
+    """Splits a text into whole tags and single characters: "<a>bc" gives ["<a>", "b", "c"]."""
     return re.findall("|".join([*map(re.escape, more_tags), _TAG, "."]), text, re.DOTALL)
 
 
@@ -28,13 +28,13 @@ def tags_in(texts: Iterable[str], more_tags: tuple[str, ...]) -> list[str]:
 
 
 def common_start(first: str, second: str, more_tags: tuple[str, ...] = ()) -> str:
-    """It never ends inside a tag."""
+    """The longest common prefix of two texts that does not end inside a tag."""
     pairs = zip(atoms(first, more_tags), atoms(second, more_tags), strict=False)
     return "".join(atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def common_end(first: str, second: str, more_tags: tuple[str, ...] = ()) -> str:
-    """It never starts inside a tag."""
+    """The longest common suffix of two texts that does not start inside a tag."""
     pairs = zip(atoms(first, more_tags)[::-1], atoms(second, more_tags)[::-1], strict=False)
     return "".join([atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1])
 
@@ -45,7 +45,11 @@ def tags_of(format: Any) -> list[str]:
 
 
 class Marks:
-    """Writes each tag that is a token as a surrogate, which no text holds. So a row can be one string."""
+    """Replaces each tag that is a special token with a *mark*: a lone surrogate, which no real text contains.
+
+    A row of text and special tokens can then be handled as one string, in which the token `<tool_call>`
+    differs from the same characters written as text.
+    """
 
     def __init__(self, tokens: tuple[str, ...]) -> None:
         self.of = {name: chr(_FIRST_MARK + index) for index, name in enumerate(tokens)}

@@ -1,4 +1,4 @@
-"""Tries a chat template on probe messages, to learn in which form it takes tools, calls and results."""
+"""Renders a chat template on probe messages, to learn in which form it takes tools, calls and results."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ def _tools(**about: str) -> list[Message]:
 
 
 class TemplateFailed(Exception):
-    """Says what the template raised."""
+    """The template raised an exception, which the message describes."""
 
 
 class Template:
@@ -36,26 +36,36 @@ class Template:
         self.vocabulary, self._tokenizer = vocabulary, tokenizer_of(vocabulary)
         self.source = str(self._tokenizer.get_chat_template(options.get("chat_template"), _tools()))
         self._options = {**options, "tools": _tools(), "tokenize": False, "continue_final_message": False}
-        self.needs_descriptions = not self.tried([_ASKED], opens_turn=True)  # of parameters
+        # Whether the template fails unless every parameter has a description.
+        self.needs_descriptions = not self.try_render([_ASKED], opens_turn=True)
         self._options["tools"] = _tools(description="Any.")
-        self.declares_tools = NAMES[0] in self.tried([_ASKED], opens_turn=True)
+        self.declares_tools = NAMES[0] in self.try_render([_ASKED], opens_turn=True)
         if not self.declares_tools:  # It may have failed on them.
             self._options["tools"] = None
-        self.takes_question = bool(self.tried([_ASKED], opens_turn=True))
-        self.blank: Message = {"role": "assistant", "content": ""}  # what a message with calls starts from
-        self.takes_text = False  # whether arguments must be JSON text
-        if not self.tried([_ASKED, self.message([], content=TEXT)]):
-            self.blank[THINKING_FIELDS[0]] = ""  # Some templates need the field, even if it is empty.
+        self.takes_question = bool(self.try_render([_ASKED], opens_turn=True))
+        self.empty_message: Message = {
+            "role": "assistant",
+            "content": "",
+        }  # what a message with calls starts from
+        self.takes_json_text = False  # whether arguments must be JSON text
+        if not self.try_render([_ASKED, self.message([], content=TEXT)]):
+            self.empty_message[THINKING_FIELDS[0]] = ""  # Some templates need the field, even if it is empty.
         self.shows_calls = self._find_form_of_calls()
 
     def _find_form_of_calls(self) -> bool:
-        """Given a dict, some templates fail, print Python's `repr` of it, or escape its quotes as HTML."""
-        for self.takes_text, self.blank["content"] in itertools.product((False, True), ("", None)):
-            text = self.tried([_ASKED, self.message([(NAMES[0], {KEY: VALUE})])]).partition(QUESTION)[2]
+        """Finds a form of message for which the template writes calls, and returns whether there is one.
+
+        It tries the arguments as a dict and as JSON text, and the empty content as "" and as None. Given a
+        dict, some templates fail, print Python's `repr` of it, or escape its quotes as HTML.
+        """
+        for self.takes_json_text, self.empty_message["content"] in itertools.product(
+            (False, True), ("", None)
+        ):
+            text = self.try_render([_ASKED, self.message([(NAMES[0], {KEY: VALUE})])]).partition(QUESTION)[2]
             is_mangled = any(quote + KEY in text for quote in ("{'", '\\"', "&#34;"))
             if NAMES[0] in text and str(VALUE) in text and not is_mangled:
                 return True
-        self.takes_text, self.blank["content"] = False, ""
+        self.takes_json_text, self.empty_message["content"] = False, ""
         return False
 
     def render(self, chat: Sequence[Message], opens_turn: bool = False) -> str:
@@ -66,8 +76,8 @@ class Template:
         except Exception as error:  # A template can raise whatever Python's operators do.
             raise TemplateFailed(f"it fails on a probe with {type(error).__name__}: {error}") from None
 
-    def tried(self, chat: Sequence[Message], opens_turn: bool = False) -> str:
-        """Empty if the template fails."""
+    def try_render(self, chat: Sequence[Message], opens_turn: bool = False) -> str:
+        """Like `render`, but returns "" if the template fails."""
         try:
             return self.render(chat, opens_turn)
         except TemplateFailed:
@@ -78,11 +88,13 @@ class Template:
             {"id": id_, "type": "function", "function": {"name": name, "arguments": self.arguments(given)}}
             for id_, (name, given) in zip(IDS, calls, strict=False)
         ]
-        return self.blank | fields | ({"tool_calls": listed} if calls else {})
+        return self.empty_message | fields | ({"tool_calls": listed} if calls else {})
 
     def arguments(self, given: Any) -> Any:
         return (
-            json.dumps(given, ensure_ascii=False) if self.takes_text and not isinstance(given, str) else given
+            json.dumps(given, ensure_ascii=False)
+            if self.takes_json_text and not isinstance(given, str)
+            else given
         )
 
     def exchange(self, count: int = 1, result: Any = RESULT, **fields: Any) -> list[Message]:
@@ -97,65 +109,66 @@ class Template:
 
     @functools.cached_property
     def thinking_field(self) -> str | None:
-        """That from which it writes the thinking before a call."""
+        """The message field from which the template writes the thinking before a call, or None."""
         # `transformers` may copy one field to another, so those that the template names come first.
         fields = sorted(THINKING_FIELDS, key=lambda field: field not in self.source)
         for field in [*fields, "content"] if self.shows_calls else ():
-            text = self.tried([_ASKED, self.message([(NAMES[0], {})], **self.thinking(field))])
+            text = self.try_render([_ASKED, self.message([(NAMES[0], {})], **self.thinking(field))])
             turn = text.partition(QUESTION)[2].partition(NAMES[0])[0]
-            if THOUGHT in turn and "type" not in turn.partition(THOUGHT)[0]:  # or it has printed the chunks
+            # "type" would mean that it has printed the chunks as raw dicts.
+            if THOUGHT in turn and "type" not in turn.partition(THOUGHT)[0]:
                 return field
         return None
 
     @functools.cached_property
     def takes_text_and_thinking(self) -> bool:
-        """Beside calls."""
+        """Whether a message with calls may have both text and thinking."""
         return bool(
-            self.tried(self.exchange(1, RESULT, content=TEXT, **dict.fromkeys(THINKING_FIELDS, THOUGHT)))
+            self.try_render(self.exchange(1, RESULT, content=TEXT, **dict.fromkeys(THINKING_FIELDS, THOUGHT)))
         )
 
     @functools.cached_property
     def shows_two_calls(self) -> bool:
-        return NAMES[1] in self.tried(self.exchange(2)[:2]).partition(QUESTION)[2]
+        return NAMES[1] in self.try_render(self.exchange(2)[:2]).partition(QUESTION)[2]
 
     @functools.cached_property
     def shows_calls_beside_text(self) -> bool:
-        return NAMES[0] in self.tried(self.exchange(content=TEXT)[:2]).partition(QUESTION)[2]
+        return NAMES[0] in self.try_render(self.exchange(content=TEXT)[:2]).partition(QUESTION)[2]
 
     @functools.cached_property
     def shows_system(self) -> bool:
-        return TEXT in self.tried([{"role": "system", "content": TEXT}, _ASKED], opens_turn=True)
+        return TEXT in self.try_render([{"role": "system", "content": TEXT}, _ASKED], opens_turn=True)
 
     @functools.cached_property
     def shows_results(self) -> bool:
-        """So that the model can tell them from what a user says."""
+        """Whether the template writes a tool's result, and differently from a user's message."""
         *chat, result = self.exchange()
         text, as_user = (
-            self.tried([*chat, result | {"role": role}], opens_turn=True) for role in ("tool", "user")
+            self.try_render([*chat, result | {"role": role}], opens_turn=True) for role in ("tool", "user")
         )
         return RESULT in text and text != as_user
 
     @functools.cached_property
     def result_types(self) -> set[type]:
-        """Which of a dict, a list, an integer and a float it writes as a tool's result."""
+        """The types among dict, list, int and float that the template can write as a tool's result."""
         samples = {KEY: VALUE}, [{"type": "text", KEY: VALUE}], VALUE, VALUE + 0.5
         return {
             type(each)
             for each in samples
-            if str(VALUE) in self.tried(self.exchange(1, each), opens_turn=True)
+            if str(VALUE) in self.try_render(self.exchange(1, each), opens_turn=True)
         }
 
     @functools.cached_property
     def needs_ids(self) -> bool:
-        """Whether a chat with the tools' results is any different without them."""
+        """Whether the template writes the calls' ids, or renders a chat differently without them."""
         for count in 2, 1:
-            if whole := self.tried(chat := self.exchange(count)):
+            if whole := self.try_render(chat := self.exchange(count)):
                 for call in chat[1].get("tool_calls", ()):
                     del call["id"]
-                return IDS[0] in whole or self.tried(chat) != whole
+                return IDS[0] in whole or self.try_render(chat) != whole
         return False
 
 
 def chunks(thought: str, text: str) -> list[Message]:
-    """The content of a message that holds its thinking there, as Mistral's do."""
+    """A message's content as Mistral has it: a list of chunks, one for the thinking and one for the text."""
     return [{"type": "thinking", "thinking": thought}, *[{"type": "text", "text": text}] * bool(text)]

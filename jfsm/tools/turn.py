@@ -45,13 +45,15 @@ def turn_grammar(
     inputs: Mapping[str, Grammar | None],
     rules: TurnRules,
 ) -> tuple[Grammar, list[str]]:
-    """With what it leaves out. A turn's frame has a hole for the calls, and each call for its arguments.
+    """Builds the grammar of a turn, and returns it with a sentence for each kind of text that it leaves out.
 
-    A custom tool whose input nests has its grammar in `inputs`, which stands there in place of a hole.
+    The turn's skeleton has a symbol for each call. That symbol is replaced by the tools' names, each followed
+    by a hole for the tool's arguments. A custom tool whose input is a context-free grammar has that grammar
+    in `inputs`, and it takes the place of the hole.
     """
-    frame, marks, budget = _frame(format, tokens, rules), Marks(tokens), Budget()
+    skeleton, marks, budget = _skeleton(format, tokens, rules), Marks(tokens), Budget()
     if not rules.may_call:
-        return around_values(frame, {}, budget)
+        return around_values(skeleton, {}, budget)
     forms, holes = marks.format(format.forms), dict[int, Hole]()
     nested = {name: grammar for name in schemas if (grammar := inputs.get(name))}
     symbols: dict[tuple[Notation, str], int] = {}  # Forms with one notation share their holes.
@@ -73,7 +75,7 @@ def turn_grammar(
                 for name in schemas
             )
             calls[specials.symbol_of(f"{_CALL}{index}")] = determinize(Either(tuple(heads)), budget)
-        return spliced(frame, calls, budget)
+        return spliced(skeleton, calls, budget)
 
     try:
         if nested:
@@ -86,8 +88,8 @@ def turn_grammar(
 
 
 @functools.lru_cache(maxsize=64)
-def loosened(format: Format) -> Format:
-    """With the white space that a model may leave out or add, since it changes nothing that a turn says."""
+def with_optional_whitespace(format: Format) -> Format:
+    """The format, also allowing the changes in white space that do not affect what a turn means."""
 
     def loose(form: CallForm) -> CallForm:
         if form.arguments or form.indent:
@@ -99,18 +101,25 @@ def loosened(format: Format) -> Format:
 
 
 def opening_of(format: Format) -> str:
-    """What tells the calls from the text before them: their first tag, or else their fixed start."""
+    """The text that marks where the calls begin: their first tag, or else their fixed prefix."""
     start = parts.PLACEHOLDER.split(format.forms[0].start)[0]
     return next((tag for tag in atoms(start, format.more_tags)[:1] if len(tag) > 1), start)
 
 
-def second_end(format: Format) -> str:
-    """SmolLM3 may close its thinking twice before it answers. If that is masked, it gives no answer."""
+def repeated_thinking_end(format: Format) -> str:
+    """A part for an optional second end of thinking.
+
+    SmolLM3 may close its thinking twice before it answers. If the second tag is masked, it gives no answer.
+    """
     return parts.optional("\n" + format.thinking.end) if format.thinking and format.gap else ""
 
 
 def after_calls(format: Format, form: CallForm, may_repeat: bool = True) -> str:
-    """A model that ends each call with a line break also writes one after its last."""
+    """A part for what may follow the last call.
+
+    It allows the white space that separates calls, since a model that ends each call with a line break also
+    writes one after its last.
+    """
     between = parts.written(form.between or "") * (may_repeat and not form.end)
     space, ending = between.removesuffix(between.lstrip()), format.calls_ending or format.ending
     return parts.optional(space) * (not ending.startswith(space)) + parts.any_start_of(
@@ -119,13 +128,14 @@ def after_calls(format: Format, form: CallForm, may_repeat: bool = True) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _frame(format: Format, tokens: tuple[str, ...], rules: TurnRules) -> DFA:
+def _skeleton(format: Format, tokens: tuple[str, ...], rules: TurnRules) -> DFA:
+    """The DFA of a turn, in which one symbol stands for each call's name and arguments."""
     marks, thinking, anything = Marks(tokens), format.thinking, regex("(?s:.*)")
 
-    def say(part: str) -> Automaton:
+    def automaton_of(part: str) -> Automaton:
         return Automaton(determinize(parts.node_of(marks.text(part), marks), Budget()))
 
-    # Text holds no tag that would be read as the start or end of another part, whether or not it is a token.
+    # Free text must not contain a tag that starts or ends another part of the turn, even as plain characters.
     starts, preamble = [form.start for form in format.forms], format.preamble or ()
     others = [format.answer_start, format.calls_ending, format.ending, *(thinking[:2] if thinking else ())]
     reserved = tags_in([*starts, *preamble, *others], format.more_tags) + list(preamble[1:])
@@ -134,29 +144,35 @@ def _frame(format: Format, tokens: tuple[str, ...], rules: TurnRules) -> DFA:
 
     turns = []
     if not rules.must_call:
-        answer = say(format.answer_start) + text
+        answer = automaton_of(format.answer_start) + text
         if format.text == "instead" and not format.answer_start:
             # Where calls are allowed, a model that opens a bracket means one, and is held to the format.
             opening = "".join(parts.written(starts[0]).split())[: 1 if rules.may_call else None]
             opening = opening[: None if len(atoms(starts[0], format.more_tags)[0]) == 1 else 0]
             if opening:
                 answer -= regex("".join(rf"\s*{re.escape(character)}" for character in opening)) + anything
-        turns.append(answer + say(parts.any_start_of(format.ending, format.more_tags)))
+        turns.append(answer + automaton_of(parts.any_start_of(format.ending, format.more_tags)))
     for index, form in enumerate(format.forms if rules.may_call else ()):
-        call = special(f"{_CALL}{index}") + say(form.call_end)
+        call = special(f"{_CALL}{index}") + automaton_of(form.call_end)
         most = 1 if form.between is None else rules.max_calls
-        calls = say(form.start) + call.repeat(1, most, sep=say(form.between or "")) + say(form.end)
+        calls = (
+            automaton_of(form.start)
+            + call.repeat(1, most, sep=automaton_of(form.between or ""))
+            + automaton_of(form.end)
+        )
         if rules.text_with_calls and format.text != "instead":
             calls = text + calls + (text if format.text == "around" else literal(""))
         elif rules.text_with_calls and preamble:
-            calls = (say(preamble[0]) + text + say(preamble[1])).optional() + calls
-        turns.append(calls + say(after_calls(format, form, most != 1)))
-    turn = say(format.gap) + functools.reduce(operator.or_, turns)
+            calls = (automaton_of(preamble[0]) + text + automaton_of(preamble[1])).optional() + calls
+        turns.append(calls + automaton_of(after_calls(format, form, most != 1)))
+    turn = automaton_of(format.gap) + functools.reduce(operator.or_, turns)
     if thinking and rules.thinking and thinking.prompt != "closes":
-        thought = text + say(thinking.end + second_end(format))
-        start = say(parts.optional(thinking.start) if thinking.prompt == "varies" else thinking.start)
+        thought = text + automaton_of(thinking.end + repeated_thinking_end(format))
+        start = automaton_of(
+            parts.optional(thinking.start) if thinking.prompt == "varies" else thinking.start
+        )
         turn = (thought if thinking.prompt == "opens" else (start + thought).optional()) + turn
         # SmolLM3 may open a thought, answer in it and end. If that end is masked, it rambles on.
         if thinking.prompt != "opens" and thinking.end == THINKING[0].end and not rules.must_call:
-            turn |= say(thinking.start) + text
+            turn |= automaton_of(thinking.start) + text
     return to_dfa(turn)

@@ -1,4 +1,4 @@
-"""Reads arguments that are not one JSON object, as compact JSON. It undoes their notation."""
+"""Parses arguments that are not one JSON object, such as `(a=1, b='x')`, by translating them into JSON."""
 
 import ast
 import functools
@@ -21,11 +21,11 @@ _JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"')
 _PYTHON_STRING = re.compile(r"'(?:[^'\\\x00-\x1f]|\\['\\nrt])*'")
 _CLOSERS = {"[": "]", "{": "}"}
 
-Reading = tuple[str, int]  # some JSON, and where its spelling ends
+Parse = tuple[str, int]  # a value as compact JSON, and the index in the text at which the value ends
 
 
 def runner_of(schema: Documents) -> Runner:
-    """Follows a tool's arguments as compact JSON."""
+    """A `Runner` that checks a tool's arguments, given as compact JSON."""
     pushdown = pushdown_of(of_value(schema.value, json_notation(("",)), schema.is_recursive, Budget())[0])
     assert pushdown
     return Runner(pushdown)
@@ -39,7 +39,11 @@ def any_arguments() -> Runner:
 
 
 def read_arguments(text: str, at: int, form: Arguments, schema: Runner) -> tuple[Any, int]:
-    """With where they end. A bare `5` may be a number or a string, and `schema` says which."""
+    """Parses the arguments at the index `at`. Returns them, and the index at which they end.
+
+    Without quotes, `5` may be a number or a string. So this searches depth first for a parse that `schema`
+    accepts.
+    """
     if text.startswith(form.none, at) and schema.after_text(schema.start(), "{}"):
         return {}, at + len(form.none)
     paths, seen = [(at + len(form.first_key), schema.after_text(schema.start(), "{"), "{")], set()
@@ -49,7 +53,7 @@ def read_arguments(text: str, at: int, form: Arguments, schema: Runner) -> tuple
             continue
         seen.add((at, state))
         key, further = _quoted(text[at:key_end]) + ":", []
-        for value, end in readings(text, key_end + len(form.key_end), form):
+        for value, end in parses(text, key_end + len(form.key_end), form):
             if text.startswith(form.end, end) and schema.after_text(state, key + value + "}") is not None:
                 return json.loads(written + key + value + "}"), end + len(form.end)
             if text.startswith(form.next_key, end):
@@ -63,8 +67,8 @@ def _quoted(text: str) -> str:
     return f'"{JSON_STRING.spelled(text)}'
 
 
-def readings(text: str, at: int, form: Arguments) -> Iterator[Reading]:
-    """Those of one argument's value, best first.
+def parses(text: str, at: int, form: Arguments) -> Iterator[Parse]:
+    """The possible parses of one argument's value, with the likeliest first.
 
     Without quotes, `5` is a number first and a string second. But `1.50` is a string first, since a template
     would write that number as `1.5`.
@@ -86,7 +90,7 @@ def _is_spelling(text: str, value: str, form: Arguments) -> bool:
         return False
 
 
-def _scalar(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | None:
+def _scalar(text: str, at: int, form: Arguments, is_nested: bool) -> Parse | None:
     if number := _NUMBER.match(text, at):
         return number[0], number.end()
     words = words_of(form, is_nested).items()
@@ -95,7 +99,7 @@ def _scalar(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | N
     )
 
 
-def _string(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | None:
+def _string(text: str, at: int, form: Arguments, is_nested: bool) -> Parse | None:
     for quote, escapes in quotes_of(form, is_nested):
         if not escapes and text.startswith(quote, at):
             space, closer = closer_of(form)
@@ -106,8 +110,11 @@ def _string(text: str, at: int, form: Arguments, is_nested: bool) -> Reading | N
     return None
 
 
-def _container(text: str, at: int, form: Arguments) -> Reading | None:
-    """A list or an object, part by part. The schema judges whether the parts are in order."""
+def _container(text: str, at: int, form: Arguments) -> Parse | None:
+    """Translates a list or an object token by token.
+
+    The schema later checks that the result is well formed.
+    """
     if text[at : at + 1] not in _CLOSERS:
         return None
     parts: list[str] = []
@@ -115,21 +122,19 @@ def _container(text: str, at: int, form: Arguments) -> Reading | None:
     while closers or not parts:
         character = text[at : at + 1]
         is_key = closers[-1:] == ["}"] and parts[-1] in ("{", ",")
-        reading: Reading | None = character, at + 1
+        parse: Parse | None = character, at + 1
         if closers and character == closers[-1]:
             closers.pop()
         elif is_key and form.nested == "bare":
-            reading = (_quoted(text[at:end]), end) if (end := text.find(":", at)) >= 0 else None
+            parse = (_quoted(text[at:end]), end) if (end := text.find(":", at)) >= 0 else None
         elif character in _CLOSERS:
             closers.append(_CLOSERS[character])
         elif character in (",", ":"):
-            reading = (
-                (character, at + 1 + form.spaced) if text.startswith(" " * form.spaced, at + 1) else None
-            )
+            parse = (character, at + 1 + form.spaced) if text.startswith(" " * form.spaced, at + 1) else None
         else:
-            reading = _string(text, at, form, is_nested=True) or _scalar(text, at, form, is_nested=True)
-        if reading is None:
+            parse = _string(text, at, form, is_nested=True) or _scalar(text, at, form, is_nested=True)
+        if parse is None:
             return None
-        parts.append(reading[0])
-        at = reading[1]
+        parts.append(parse[0])
+        at = parse[1]
     return "".join(parts), at

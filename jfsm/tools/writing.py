@@ -10,7 +10,7 @@ from jfsm.tools.templates import TEXT
 
 
 def write_calls(calls: Sequence[Mapping[str, Any]], form: CallForm, first_number: int = 0) -> str:
-    """If the form has one call a turn, each further one goes on a new line."""
+    """The text of some calls. If the form allows only one call in a turn, each goes on a line of its own."""
     text = ""
     for index, call in enumerate(calls):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -24,7 +24,7 @@ def write_calls(calls: Sequence[Mapping[str, Any]], form: CallForm, first_number
 
 
 def around_input(form: CallForm) -> tuple[str, str]:
-    """The parts that stand before and after a custom tool's input, among its arguments."""
+    """The text of a custom tool's arguments before its input and after it, such as `{"input": "` and `"}`."""
     before, _, after = _arguments({CUSTOM_KEY: TEXT}, form).partition(TEXT)
     return before if form.arguments else before.replace(": ", ":" + optional(" ")), after
 
@@ -41,7 +41,7 @@ def _arguments(arguments: Any, call: CallForm) -> str:
 
 
 def spelled(value: Any, form: Arguments, is_nested: bool = False) -> str:
-    """One argument's value, or a value inside it."""
+    """The text of one argument's value, or with `is_nested`, of a value inside a list or an object."""
     style, space = form.nested if is_nested else "bare", " " * form.spaced
     if isinstance(value, Mapping):
         keys = [key if form.nested == "bare" else spelled(key, form, True) for key in value]

@@ -21,7 +21,7 @@ def clear_caches(pieces: bool = False) -> None:
     build._constraint.cache_clear()
     build._documents.cache_clear()
     reading._gbnf.cache_clear()
-    turn._frame.cache_clear()
+    turn._skeleton.cache_clear()
     automaton._cached_regex.cache_clear()
     if pieces:
         formats._language.cache_clear()
