@@ -13,14 +13,14 @@ class Prompts(NamedTuple):
 
     tokens: Int[Array | np.ndarray, "batch width"]  # padded on the left with 0
     mask: Bool[Array | np.ndarray, "batch width"]
-    invalid: Bool[Array | np.ndarray, "batch"]  # a traced input would have raised on the host
+    invalid: Bool[Array | np.ndarray, "batch"]  # marks rows whose bad input could not raise, being traced
 
     @property
     def on_host(self) -> bool:
         return isinstance(self.tokens, np.ndarray)
 
     def requiring(self, *conditions: Bool[ArrayLike, "..."]) -> "Prompts":
-        """Marks as invalid the prompts for which a condition fails. Each is a scalar, or one for each."""
+        """Marks the prompts for which a condition is false as invalid. A condition may be a scalar."""
         invalid: Any = self.invalid
         for holds in conditions:
             invalid = invalid | arrays_for(holds).logical_not(holds)
@@ -49,6 +49,6 @@ class Prompts(NamedTuple):
         return Prompts(self.tokens[rows], self.mask[rows], self.invalid[rows])
 
     def trimmed(self) -> "Prompts":
-        """Of prompts on the host: without the padding that all of them have."""
+        """Removes the padding that all the rows have. The prompts must be on the host."""
         width = self.mask.sum(axis=1).max()
         return Prompts(self.tokens[:, -width:], self.mask[:, -width:], self.invalid)

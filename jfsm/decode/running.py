@@ -1,4 +1,9 @@
-"""Takes a call from its plan to its results, a window of prompts at a time."""
+"""Runs a call, from its plan to its results.
+
+A long call is cut into *windows* of prompts, which the device holds one at a time. Each row first gets *room*
+for a fixed number of new tokens. In an eager call, the rows that fill their room and may go on are planned
+again, with more.
+"""
 
 import dataclasses
 import operator
@@ -22,7 +27,7 @@ from jfsm.decode.inputs.sharing import prompts_per_document
 from jfsm.decode.results.generation import RUNNING, Finish, Generation
 from jfsm.decode.results.unpad import concatenated, finished, result_shape, with_width
 
-# Slots stand idle only at a window's end, while its last rows finish.
+# The number of batches in a window. Slots stand idle only at a window's end, while its last rows finish.
 _BATCHES, _BATCHES_OF_CONSTRAINTS = 32, 4
 
 Window: TypeAlias = Int[np.ndarray, "prompts"]
@@ -53,7 +58,10 @@ def checked_plan(
     advice: str = "",
     unit: int = 1,
 ) -> Plan:
-    """Refuses rows that cannot fit, and names a `batch_size`, in `unit`s of rows, that would."""
+    """Plans a window, and raises if it cannot fit in memory.
+
+    The error suggests a `batch_size` that would fit, counted in groups of `unit` rows.
+    """
     plan, available = planned(call, window, room, size, search), memory.device_bytes()
     # A traced call may be meant for other devices than these.
     if call.given.is_traced or (needed := memory.needed_bytes(call.model, plan)) <= available:
@@ -73,7 +81,7 @@ def checked_plan(
 
 
 def run(call: Call, plan: Plan, rows: int, passes: int | None = None) -> Iterator[Snapshot]:
-    """The first `rows` of a plan at its end, and if `passes` is given, after at most so many."""
+    """Runs a plan, and yields its first `rows` at the end. With `passes`, it also yields that often."""
     if call.given.is_traced:
         snapshots: Iterator[Snapshot] = iter([run_traced(call.model, plan)])
     else:
@@ -95,7 +103,10 @@ def run(call: Call, plan: Plan, rows: int, passes: int | None = None) -> Iterato
 def rows_so_far(
     call: Call, window: Window, size: int, passes: int | None = None, unit: int = 1
 ) -> Iterator[Generation]:
-    """The flat rows of a window. Those that fill their room go on afterwards, in a smaller, longer batch."""
+    """Runs a window, and yields its flat rows as they grow.
+
+    The rows that fill their room go on afterwards, in a batch with fewer rows and more room.
+    """
     first = run(
         call, checked_plan(call, window, call.room, size, unit=unit), len(window) * call.copies, passes
     )
@@ -123,7 +134,7 @@ def rows_so_far(
 
 
 def _next_to_go_on(call: Call, whole: Generation, first_row: int) -> tuple[Int[np.ndarray, "n"], Plan]:
-    """As many as fit of the paused rows that have written least."""
+    """Chooses as many as fit in memory of the shortest paused rows, and plans their run."""
     paused, lengths = np.flatnonzero(whole.finish_reason == RUNNING), np.asarray(whole.lengths)
     done = int(lengths[paused].min())
     chosen = paused[lengths[paused] == done][: call.options.get("batch_size")]
@@ -137,7 +148,10 @@ def _next_to_go_on(call: Call, whole: Generation, first_row: int) -> tuple[Int[n
 
 
 def longer_room(call: Call, prompts: Window, room: int) -> int:
-    """A model that needs exact shapes pays for all its room in every pass, so its room grows by less."""
+    """Returns the room for rows that have filled theirs.
+
+    It grows by less for a model that needs exact shapes, since that pays for all its room in every pass.
+    """
     given, growth = call.given, 2 if call.model.kind.needs_exact_shapes else 4
     longer = min(growth * round_up(room, 64), given.max_tokens[prompts].max())
     if given.bound and not call.model.is_flexible:  # Its padding counts towards the bound too.

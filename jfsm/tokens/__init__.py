@@ -1,6 +1,7 @@
-"""Vocabularies, and the tables that automata become over them.
+"""Vocabularies, and the token tables that automata are compiled to.
 
-What only other packages need from a `Vocabulary` or a `TokenFSM` is a function here, and not a method.
+`Vocabulary` and `TokenFSM` are public classes. So whatever only jfsm's other packages need from them is a
+function here, and not a method.
 """
 
 from jfsm.tokens.boundaries import (

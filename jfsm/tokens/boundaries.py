@@ -1,6 +1,8 @@
-"""Whether a vocabulary would join a token to the text that follows it, as it joins " " to "Paris".
+"""Decides whether a prompt's last token should be healed.
 
-A set of bytes is 256 bits in eight words, so that the host and the device can run the same test.
+That is so if the vocabulary would usually join the token to the text that the constraint begins with, as it
+joins " " to "Paris". A set of bytes is held as 256 bits in eight words, so that the host and the device can
+run the same test.
 """
 
 import contextlib
@@ -21,7 +23,8 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 ByteSets: TypeAlias = UInt32[Array | np.ndarray, "#rows 8"]
 
-_ROWS_AT_ONCE = 32  # A stack may have thousands, and each makes a mask of the whole vocabulary.
+# A stack of tables may have thousands of rows, and each makes a mask of the whole vocabulary.
+_ROWS_AT_ONCE = 32
 
 
 class Start(NamedTuple):
@@ -36,7 +39,7 @@ FREE_START = Start(np.zeros((1, 8), np.uint32), np.ones(1, bool), np.zeros(1, np
 
 
 def start_of_texts(rows: Iterable[Iterable[str]]) -> Start:
-    """For a list of options in each row."""
+    """Returns the `Start` of rows that each choose from a list of texts."""
     sets = [
         _as_sets(np.array([[*text[:1].encode(errors="replace"), -1][0] for text in texts])) for texts in rows
     ]
@@ -46,11 +49,11 @@ def start_of_texts(rows: Iterable[Iterable[str]]) -> Start:
 
 
 def start_of_table(table: TokenFSM, vocabulary: Vocabulary) -> Start:
-    """On the host, unless the table is traced."""
+    """Returns the `Start` of each row of a table, as NumPy arrays unless the table is traced."""
     if is_traced(table):
         return _start(table, _token_ends(vocabulary).first_byte)
     if Start not in table._memo:
-        # Evaluating at compile time makes a program of each constant, so an eager call does not.
+        # `ensure_compile_time_eval` compiles a program for each constant, so it is used only under `jit`.
         with jax.ensure_compile_time_eval() if is_under_jit() else contextlib.nullcontext():
             table._memo[Start] = jax.device_get(_start(table, _token_ends(vocabulary).first_byte))
     return table._memo[Start]
@@ -59,9 +62,9 @@ def start_of_table(table: TokenFSM, vocabulary: Vocabulary) -> Start:
 def would_join(
     tokens: Int[Array | np.ndarray, "rows"], start: Start, vocabulary: Vocabulary
 ) -> Bool[Array | np.ndarray, "rows"]:
-    """Whether longer tokens go on from each of these with most of its row's first bytes.
+    """Whether longer tokens continue each token with over half of the bytes that its row may begin with.
 
-    Free text may begin with anything, so there only a token that ends in a space counts.
+    Free text may begin with any byte. For it, the test is whether the token ends in a space.
     """
     xp, ends = arrays_for((tokens, start)), _token_ends(vocabulary)
     next_bytes, ends_in_space = (xp.asarray(array)[tokens] for array in (ends.next_bytes, ends.ends_in_space))
@@ -74,7 +77,7 @@ def would_join(
 def joins_every_byte(
     tokens: Int[Array | np.ndarray, "rows"], start: Start, vocabulary: Vocabulary
 ) -> Bool[Array | np.ndarray, "rows"]:
-    """Whether each of these makes a token with every one of its row's first bytes, as " " does with "A"."""
+    """Whether each token plus any first byte of its row is a token too, as " " and "A" give " A"."""
     pairs = arrays_for((tokens, start)).asarray(_token_ends(vocabulary).paired_bytes)[tokens]
     return (pairs & start.first_bytes == start.first_bytes).all(axis=1) & start.first_bytes.any(axis=1)
 
@@ -82,8 +85,8 @@ def joins_every_byte(
 class _TokenEnds(NamedTuple):
     first_byte: Int[np.ndarray, "vocab"]  # -1 for a token without bytes
     ends_in_space: Bool[np.ndarray, "vocab"]
-    next_bytes: UInt32[np.ndarray, "vocab 8"]  # those that follow the token at the start of a longer one
-    paired_bytes: UInt32[np.ndarray, "vocab 8"]  # those that follow it in a token that is one byte longer
+    next_bytes: UInt32[np.ndarray, "vocab 8"]  # the bytes that follow the token in any longer token
+    paired_bytes: UInt32[np.ndarray, "vocab 8"]  # the bytes that make a token when added to it
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,8 +1,8 @@
-"""The stack of a table on the device. `HostFrames` says what the arrays mean.
+"""Runs a table's stack on the device. `HostFrames` says what the arrays mean.
 
-A token may pop and push several frames. The most that any does is known, so a step has no branch, and unless
-that is many, no loop. What a step reads together lies in one array, since each gather takes XLA time to
-compile and each result is a kernel.
+One token may pop and push several frames. The most that any token does is known in advance, so a step is a
+fixed number of stages. It has no branch, and on an accelerator no loop unless there are many stages. Values
+that a step reads together are columns of one array, since each gather adds compile time and a kernel.
 """
 
 import dataclasses
@@ -35,10 +35,10 @@ _EXIT, _REST, _FRAME, _INNER, _TOKENS = range(5)  # the columns of `by_state`
 
 
 class Stack(NamedTuple):
-    """Each row's frames, from the bottom up. The bottom one is all zeros, and any past `depth` is unused.
+    """Each row's frames, from the bottom up. The bottom frame is all zeros, and any past `depth` is unused.
 
-    A frame has a return for each exit; then the distance to a match once it is popped by each; then its
-    registers.
+    A frame is a row of integers. It holds, in order, the return for each exit, the distance to a match after
+    each exit, and its registers.
     """
 
     depth: Int[Array, "*batch"]
@@ -47,7 +47,7 @@ class Stack(NamedTuple):
     items: Items | None = None  # of the top frame, if it is an array whose items must differ
 
     def shortened(self, levels: int) -> "Stack":
-        """With room for only so many frames and items. A token that needs more leads to the dead state."""
+        """Cuts the stack to this many frames and items. A token that needs more leads to the dead state."""
         items = self.items and self.items._replace(earlier=self.items.earlier[..., :levels])
         return self._replace(frames=self.frames[..., : levels + 1, :], items=items)
 
@@ -79,14 +79,15 @@ class _Place(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frames:
-    """A stack that it is given may have more room than its own."""
+    """The arrays by which a table pushes and pops. It can step a `Stack` that is larger than its `room`."""
 
-    # `exit`, `rest`, `frame`, `inner`, `exit_tokens` and `exit_levels`.
+    # The columns are `exit`, `rest`, `frame`, `inner`, `exit_tokens` and `exit_levels` of `HostFrames`.
     by_state: Int[Array, "states 4+2*exits"]
-    # As on the stack, with the state of each return in place of its distance.
+    # Each frame as it is pushed. In place of the distance after each exit, it has the state that the exit
+    # returns to.
     by_frame: Int[Array, "frames width"]
     resumes: Int[Array, "returns remainders"]
-    sizes: Int[Array, "6"]  # `bounds`, and the frames, returns and rests without padding
+    sizes: Int[Array, "6"]  # `bounds`, then the numbers of frames, returns and remainders without padding.
     registers: Registers | None
     items: ItemRules | None
     levels: int = dataclasses.field(metadata={"static": True})
@@ -96,7 +97,7 @@ class Frames:
 
     @classmethod
     def from_host(cls, host: HostFrames, states: int, classes: int) -> "Frames":
-        """Gives NumPy leaves."""
+        """Pads and packs the host's arrays. The leaves are still NumPy arrays."""
         (levels, pops, pushes), (returns, remainders) = host.bounds.tolist(), host.resumes.shape
         registers = Registers.from_host(host.registers, states) if host.registers else None
         by_frame = [host.returns, host.resumes[host.returns, 0]]
@@ -178,7 +179,7 @@ class Frames:
         targets: Int[Array, "batch"],
         stack: Stack,
     ) -> tuple[Int[Array, "batch"], Stack]:
-        """The plain states and the stack that the targets of some moves stand for."""
+        """Does the pops, effects and pushes that the targets stand for. Returns the new states and stack."""
         landed, items = self._landed(targets[:, None], stack), stack.items
         distance = self._distance(landed)[:, 0]
         if self.items and items:
@@ -216,13 +217,14 @@ class Frames:
         return (self.by_state.shape[1] - _TOKENS) // 2
 
     def _landed(self, targets: Int[Array, "batch n"], stack: Stack) -> _Place:
-        """Where each target leads once its pops and its effects are done. Its pushes are still to come."""
+        """Applies each target's pops and its effect, but not yet its pushes."""
         rows, exits = jnp.arange(len(targets), dtype=jnp.int32)[:, None], self._exits
         frames = stack.frames[..., : self.room.width]
 
         def pop(stage: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             targets, depth = carry
-            # All that still pop have popped alike, so one frame serves the row.
+            # Every target that is still popping has popped `stage` frames, so they all see the same top
+            # frame.
             top = self._place(
                 targets, depth, rows_at(frames, rows, jnp.maximum(stack.depth - stage, 0)[:, None])
             )
@@ -255,7 +257,7 @@ class Frames:
         return _Place(state, depth, top[..., :exits], top[..., exits : 2 * exits], held)
 
     def _distance(self, at: _Place, is_in_key: bool = True) -> Int[Array, "batch n"]:
-        """By the best way for which the stack has room."""
+        """Returns the distance to a match, by the shortest way for which the stack has enough free levels."""
         exits, after_exits = self._exits, at.after_exits
 
         def within_room(tokens: Array, levels: Array, depth: Array) -> Array:
@@ -281,10 +283,10 @@ class Frames:
 def _stored(
     columns: Shaped[Array, "batch columns"], depth: Int[Array, "batch"]
 ) -> Shaped[Array, "batch columns"]:
-    """Keeps XLA from working a column out again for every token in it.
+    """Returns `columns`, but makes XLA store them, and not compute a column again for each of its tokens.
 
-    On a CPU, JAX 0.10 fuses across a barrier. It does not across a loop, if it cannot know that this never
-    runs.
+    On a CPU, JAX 0.10 fuses across an optimisation barrier. It does not fuse across a loop, so this uses a
+    loop that never runs, in a way that the compiler cannot prove.
     """
 
     def by_loop(same: Array) -> Array:
@@ -294,12 +296,16 @@ def _stored(
 
 
 def _moves(targets: Int[Array, "batch n"], landed: _Place, stack: Stack) -> Int[Array, "batch n 2"]:
-    """The states whose programs a token runs: its target, and after a pop, where it lands."""
+    """Returns the states whose item programs a token runs: its target, and after a pop, where it lands."""
     return jnp.stack([targets, jnp.where(landed.depth < stack.depth[:, None], landed.state, DEAD)], axis=2)
 
 
 def _repeated(times: int, stage: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
-    """Unrolled on an accelerator, where a loop waits for the host. A CPU compiles the loop much sooner."""
+    """Applies `stage` a fixed number of times.
+
+    On an accelerator the stages are unrolled, since a loop would wait for the host. A CPU gets the loop,
+    which compiles much sooner.
+    """
 
     def in_loop(carry: Carry) -> Carry:
         return lax.fori_loop(np.int32(0), np.int32(times), stage, carry)

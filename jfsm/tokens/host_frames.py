@@ -1,4 +1,8 @@
-"""What a table with a stack has on the host beside its moves."""
+"""The arrays that a table with a stack has beside its moves, on the host.
+
+The fields' names are also the arrays' names in a saved table, so they cannot change. `docs/file-format.md`
+describes that format.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,29 +12,33 @@ from jaxtyping import Int
 
 from jfsm.automata import DEAD, START
 
-FAR = (1 << 30) - 1  # stands for no way at all, and two of it still add up in 32 bits
+FAR = (1 << 30) - 1  # the distance of what cannot be reached. The sum of two still fits in 32 bits.
 NO_EXIT = -1
-HEAD = -1  # in place of the size of a tail
+HEAD = -1  # stands in place of a tail's size for a state in the head of an item
 ENDS_ITEM, ENDS_ARRAY = 1, 2
 
 
 @dataclasses.dataclass(frozen=True)
 class HostRegisters:
-    """Each frame on a row's stack has a budget, a number of tokens that it owes, and a set of keys.
+    """The arrays for the registers of frames, which enforce a schema's bounds and keys.
 
-    A state whose `then` is another state stands for an effect on the top frame, and then for that state,
-    whose `exit`, `rest`, distances and candidates it repeats. The effect is allowed if the budget has
-    `spend`, and the set has all of `need`. A frame may be popped only once it owes nothing.
+    Each frame on a row's stack has three registers. Its *budget* is the characters, items or members that may
+    still come. Its *keys* are the set of keys that may still come. It also *owes* a number of tokens: those
+    that its missing required members will take.
 
-    A frame that owes tokens is that many from its exit 0 once it is at the start of a key, which is
-    `key_tokens` away. A state with `candidates` has another way on: by the first of them that is in the set.
-    If that is the n-th, the state `plan + n` has the distances of that way, and its `credit` is what the
-    frame then owes less.
+    A state whose `then` is another state stands for an effect on the top frame, followed by that other state.
+    It repeats that state's `exit`, `rest`, distances and candidates. The effect is allowed if the budget is
+    at least `spend`, and the keys include all of `need`. A frame may be popped only once it owes nothing.
+
+    While a frame owes tokens, its distance to exit 0 is `key_tokens`, the distance to the start of a key,
+    plus what it owes. A state with `candidates` is inside a key, and may also go on with the first candidate
+    that is among the frame's keys. If that is the n-th candidate, the state `plan + n` holds the distances by
+    that way, and its `credit` comes off what the frame owes.
     """
 
     then: Int[np.ndarray, "states"]
     spend: Int[np.ndarray, "states"]
-    credit: Int[np.ndarray, "states"]  # what the frame owes less
+    credit: Int[np.ndarray, "states"]  # comes off what the frame owes
     need: Int[np.ndarray, "states"]  # a row of `key_sets`, like the next two
     flip: Int[np.ndarray, "states"]  # the keys that leave the set or join it
     candidates: Int[np.ndarray, "states"]
@@ -46,12 +54,15 @@ class HostRegisters:
 
 @dataclasses.dataclass(frozen=True)
 class HostItems:
-    """For arrays whose items must differ. A row has a number for each earlier item, and for this one.
+    """The arrays for `uniqueItems`. A row holds a number for each earlier item, and for the current one.
 
-    A target's `program` is a row of steps, each of four numbers: the factor less 1 and the term that change
-    the item's number; how many numbers from there on must not all be taken; and 0, `ENDS_ITEM` or
-    `ENDS_ARRAY`. If a row is in a `HEAD`, and the target has no program or one step whose third number is
-    `HEAD`, then the token's `token_hash` comes first, and the target's `tail` says how many numbers to test.
+    A move runs the `program` of its target, which is a row of `steps`. A step has four numbers. The first two
+    are a factor minus 1 and a term, which change the current item's number. The third says how many numbers,
+    from the new one on, must not all belong to earlier items. The last is 0, `ENDS_ITEM` or `ENDS_ARRAY`.
+
+    One case differs: the row's state is in an item's head, and the target has no program, or a single step
+    whose third number is `HEAD`. Then the token's `token_hash` is applied first, and the target's `tail` says
+    how many numbers to test.
     """
 
     program: Int[np.ndarray, "states"]
@@ -59,17 +70,20 @@ class HostItems:
     detour: Int[np.ndarray, "states"]  # the tokens that each earlier item may add to a distance
     steps: Int[np.ndarray, "programs 4*steps"]  # Program 0 changes nothing.
     token_hash: Int[np.ndarray, "vocab 2"]  # a factor and a term
-    # The most items, and 1 if such a test can fail.
+    # The most items in an array, and 1 if a test by `tail` can fail.
     item_bounds: Int[np.ndarray, "2"]
 
 
 @dataclasses.dataclass(frozen=True)
 class HostFrames:
-    """Some states of such a table stand for what the token that leads to them does to the stack.
+    """The arrays for pushes and pops.
 
-    - A *push* puts `frame` on the stack, and goes on to `inner`: a plain state or another push.
-    - A *pop* takes the top frame off by `exit`, and goes on to `resumes[returns[frame, exit], rest]`. That is
-      where the rest of the token leads, and it may be a pop or a push again.
+    Some states of a table with a stack are not places in the text. They stand for what the token that leads
+    to them does to the stack:
+
+    - A *push* puts `frame` on the stack, and goes on to `inner`, which is a plain state or another push.
+    - A *pop* takes the top frame off by `exit`, and goes on to `resumes[returns[frame, exit], rest]`. Here
+      `rest` numbers the token's remainder, its bytes after the pop. The result may be a pop or a push again.
 
     Frame 0 is the bottom of every stack. It is never popped, and a match counts as its exit 0.
     """
@@ -79,7 +93,7 @@ class HostFrames:
     exit: Int[np.ndarray, "states"]  # `NO_EXIT` unless it is a pop
     rest: Int[np.ndarray, "states"]
     returns: Int[np.ndarray, "frames exits"]
-    resumes: Int[np.ndarray, "returns remainders"]  # Row 0 is dead, and rest 0 is empty.
+    resumes: Int[np.ndarray, "returns remainders"]  # Row 0 is dead, and remainder 0 is empty.
     exit_tokens: Int[np.ndarray, "states exits"]  # the fewest, with every pop at a token's end, or `FAR`
     exit_levels: Int[np.ndarray, "states exits"]  # the free levels that the stack needs for that
     bounds: Int[np.ndarray, "3"]  # the stack's levels, and the most pops and pushes of one token
@@ -102,7 +116,7 @@ def arrays_of(part: HostFrames | HostRegisters | HostItems | None) -> dict[str, 
 
 
 def without_frames(distance: Int[np.ndarray, "states"]) -> HostFrames:
-    """For a table that never uses the stack."""
+    """Makes frames that do nothing, so that a table without a stack can be joined to one that has one."""
     zeros, nowhere = np.zeros(len(distance), np.int32), np.zeros((1, 1), np.int32)
     tokens = distance.clip(max=FAR)[:, None]
     return HostFrames(
@@ -111,7 +125,11 @@ def without_frames(distance: Int[np.ndarray, "states"]) -> HostFrames:
 
 
 def concatenate_frames(parts: Sequence[HostFrames]) -> HostFrames:
-    """They share the reserved states, and row 0 of all else. Exits and rests keep their numbers."""
+    """Joins the frames of several tables.
+
+    They share the states `DEAD` and `ENDED`, and row 0 of the arrays that are not by state. Exits and
+    remainders keep their numbers.
+    """
     states = [len(part.frame) - START for part in parts]
     frames, returns = ([len(getattr(part, name)) - 1 for part in parts] for name in ("returns", "resumes"))
     return HostFrames(
@@ -180,7 +198,10 @@ def _joined_items(frames: Sequence[HostFrames]) -> HostItems:
 def _joined(
     parts: Sequence[object], name: str, shared: int, counts: list[int] | None = None, fill: int = 0
 ) -> np.ndarray:
-    """The first `shared` rows are held once. A value other than 0 is shifted by the earlier `counts`."""
+    """Concatenates the parts' arrays of this name, and keeps their first `shared` rows only once.
+
+    With `counts`, the values are indices. Each but 0 is then shifted by the counts of the earlier parts.
+    """
     arrays = [getattr(part, name).astype(np.int32) for part in parts]
     if arrays[0].ndim > 1:
         width = max(array.shape[1] for array in arrays)

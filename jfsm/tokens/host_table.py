@@ -24,10 +24,11 @@ def index_dtype(count: int) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class HostTable:
-    """The allowed moves, in any order. None touches `DEAD` or `ENDED`, and a match needs none to end.
+    """A list of the allowed moves, in any order.
 
-    States are numbered as in a `ByteDFA`. They fall into parts, which each sort the tokens into classes of
-    their own. Small tables have one part, and a stack has those of all its constraints.
+    No move starts or ends in `DEAD` or `ENDED`, and end-of-text after a match needs no move. States are
+    numbered as in a `ByteDFA`. They are split into parts, and each part has its own classes of tokens. A
+    small table has one part, and a stack of tables has the parts of all its constraints.
     """
 
     token_class: Int[np.ndarray, "parts vocab"]
@@ -58,7 +59,7 @@ class HostTable:
 
     @functools.cached_property
     def row_widths(self) -> Int[np.ndarray, "states"]:
-        """The classes of each state that has moves. The others can share a row with `DEAD`."""
+        """The number of classes in each state's row. It is 0 without moves, where `DEAD`'s row serves."""
         widths = self.classes.take(self.part) * (self.row_lengths > 0)
         widths[DEAD] = self.classes.max()
         return widths
@@ -94,7 +95,7 @@ class HostTable:
 
 
 def free_table(vocab_size: int) -> HostTable:
-    """Allows every token, special ones too, and always accepts."""
+    """Makes the table of free text, which allows every token, special ones too, and always accepts."""
     loop, zeros = np.array([START]), np.zeros(START + 1, np.uint16)
     distance = np.array([UNREACHABLE, 0, 0], np.int32)
     return HostTable(np.zeros((1, vocab_size), np.uint16), zeros, distance, loop, zeros[:1], loop)

@@ -1,7 +1,7 @@
-"""The earlier items of an array whose items must differ, on the device.
+"""Enforces `uniqueItems` on the device, by comparing an item's number with those of the earlier items.
 
-`HostItems` says what the arrays mean, and `lowering/items.py` how an item gets its number. Numbers wrap
-around.
+`HostItems` says what the arrays mean, and `lowering/items.py` how an item gets its number. The numbers wrap
+around at 32 bits.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ class _AfterSteps(NamedTuple):
     is_allowed: Bool[Array, "batch n"]
     length: Int[Array, "batch n"]
     number: Int[Array, "batch n"]
-    # Each item's number, and its place or -1.
+    # For each step, the number of the item that it ends, and that item's index in the array or -1.
     added: list[tuple[Int[Array, "batch n"], Int[Array, "batch n"]]]
 
 
@@ -50,7 +50,7 @@ class ItemRules:
 
     @classmethod
     def from_host(cls, host: HostItems, states: int) -> "ItemRules":
-        """Gives NumPy leaves."""
+        """Pads the host's arrays. The leaves are still NumPy arrays."""
         (capacity, tests_tokens), programs, steps = (
             host.item_bounds.tolist(),
             len(host.steps),
@@ -71,7 +71,7 @@ class ItemRules:
         )
 
     def to_host(self, states: int) -> HostItems:
-        """For NumPy leaves."""
+        """Undoes `from_host`. The leaves must be NumPy arrays."""
         programs, steps = self.sizes.tolist()
         own: Any = self
         return HostItems(
@@ -92,7 +92,11 @@ class ItemRules:
         within: Integer[Array, "batch"] | None,
         spread: Callable[[Array], Array],
     ) -> Bool[Array, "batch vocab"]:
-        """Each column runs the programs of its `moves`. `spread` gives each token its column's value."""
+        """Returns the tokens that can still lead to a match without repeating an item.
+
+        Each column of the table runs the programs of its `moves`. `spread` gives each token the value of its
+        column.
+        """
 
         run = self._run(items, items.number[:, None], moves)
         is_allowed = run.is_allowed & (distance < FAR)
@@ -105,8 +109,8 @@ class ItemRules:
         if within is None:
             return allowed
         fits = allowed & spread(distance + run.length * self.detour[states][:, None] < within[:, None])
-        # Once a row is down to its reserve, it takes the shortest way that the earlier items leave to this
-        # one's end.
+        # If no token fits the budget with tokens to spare for detours, the row takes the shortest way to this
+        # item's end that the earlier items leave open.
         stays = (run.length == items.length[:, None]) & (distance < within[:, None])
         distance = jnp.where(allowed, spread(jnp.where(stays, distance, FAR)), FAR)
         nearest = (distance == distance.min(axis=1, keepdims=True)) & (distance < FAR)

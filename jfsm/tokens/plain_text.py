@@ -1,6 +1,8 @@
-"""Plain text is whole characters, below U+D800, that a JSON string holds unescaped. Most tokens are plain.
+"""Finds the text on which a state of a DFA loops, so that lowering can skip whole subtrees of the trie.
 
-Its characters fall into a few kinds, since patterns loop on only some. A set of kinds is a mask of bits.
+*Plain* text is made of whole characters, below U+D800, that a JSON string holds unescaped. Most tokens are
+plain. Plain characters are split into a few *kinds*, such as lower-case letters and the space, since a
+pattern like `[a-z]+` loops on only some of them. A set of kinds is a mask of bits.
 """
 
 import numpy as np
@@ -9,7 +11,7 @@ from jaxtyping import Bool, Int, UInt8
 LOWER, _UPPER, _SPACE, _OTHER_ASCII, _SYMBOLS, _OTHER_UNICODE, _NOT_PLAIN = (1 << bit for bit in range(7))
 _ALL_KINDS = 2 * _NOT_PLAIN - 1
 
-# Its automaton over bytes, as (low, high, target). A state is 0 between characters.
+# The automaton of plain text, with edges as (low byte, high byte, target). State 0 is between characters.
 _FIRST_BYTES = {
     LOWER: [(0x61, 0x7A, 0)],
     _UPPER: [(0x41, 0x5A, 0)],
@@ -24,7 +26,7 @@ _LATER_BYTES = {1: (0x80, 0xBF, 0), 2: (0x80, 0xBF, 1), 3: (0xA0, 0xBF, 1), 4: (
 def kinds_that_move(
     byte_class: bytes, step: Int[np.ndarray, "byte_classes states"]
 ) -> UInt8[np.ndarray, "states"]:
-    """For each state of a DFA, all but the kinds of text that are sure to lead back to it."""
+    """Returns, for each state of a DFA, the kinds of text that are not sure to lead back to that state."""
     states = np.flatnonzero(step[byte_class[ord("a")]] == np.arange(step.shape[1]))
 
     def leads_back(start: np.ndarray, low: int, high: int, target: int) -> np.ndarray:
@@ -46,8 +48,9 @@ def kinds_below(
     levels: list[slice],
     is_end: Bool[np.ndarray, "nodes"],
 ) -> UInt8[np.ndarray, "nodes"]:
-    """For each node of a trie, the kinds of text with which its tokens go on."""
-    # A set of states is a mask too. By byte and set: the states from which the byte leads into the set.
+    """Returns, for each node of a trie, the kinds of text that its tokens have after that node."""
+    # A set of states is a mask of bits too. `before[byte, set]` holds the states from which the byte leads
+    # into the set.
     before, sets = np.zeros((256, 256), np.uint8), np.arange(256, dtype=np.uint8)
     kind_of = np.zeros(256, np.uint8)
     for kind, edges in _FIRST_BYTES.items():

@@ -36,7 +36,7 @@ class Registers:
 
     @classmethod
     def from_host(cls, host: HostRegisters, states: int) -> "Registers":
-        """Gives NumPy leaves."""
+        """Pads and packs the host's arrays. The leaves are still NumPy arrays."""
         by_state = [host.spend, host.credit, host.need, host.flip, host.candidates, host.plan, host.then]
         sets, words = host.key_sets.shape
         key_sets: Any = np.zeros(
@@ -46,7 +46,7 @@ class Registers:
         return cls(side_by_side([*by_state, host.key_tokens, host.key_levels], states), key_sets)
 
     def of_frames(self, host: HostRegisters) -> list[Any]:
-        """The registers with which each frame is pushed, in parts."""
+        """Returns the registers with which each frame is pushed, as a list of blocks of columns."""
         return [
             host.budget,
             host.owed,
@@ -55,7 +55,7 @@ class Registers:
         ]
 
     def to_host(self, states: int, of_frames: Int[np.ndarray, "frames registers"]) -> HostRegisters:
-        """For NumPy leaves."""
+        """Undoes `from_host`. The leaves must be NumPy arrays."""
         own: Any = self.by_state[:states].T
         return HostRegisters(
             *own[[_THEN, _SPEND, _CREDIT, _NEED, _FLIP, _CANDIDATES, _PLAN, _KEY_TOKENS, _KEY_LEVELS]],
@@ -69,7 +69,7 @@ class Registers:
         return rows_at(self.by_state, states)[..., _THEN]
 
     def to_key_start(self, states: Int[Array, "*rows"]) -> tuple[Int[Array, "*rows"], Int[Array, "*rows"]]:
-        """The tokens, and the levels that the stack needs for them."""
+        """Returns the tokens from each state to the start of a key, and the stack levels that they need."""
         own = rows_at(self.by_state, states)
         return own[..., _KEY_TOKENS], own[..., _KEY_LEVELS]
 
@@ -90,7 +90,11 @@ class Registers:
     def ways(
         self, states: Int[Array, "*rows"], held: RegisterValues, is_in_key: bool
     ) -> list[tuple[Int[Array, "*rows"], Int[Array, "*#rows"]]]:
-        """The states whose distances count, each with what the frame then owes: these, and their plans."""
+        """Returns the ways on from these states, each as a state that holds distances and the tokens owed.
+
+        One way is the state itself. Inside a key, another is the plan of the first candidate key that the
+        frame still allows.
+        """
         own, owed = rows_at(self.by_state, states), held.owed
         if not is_in_key:
             return [(states, owed)]
@@ -111,7 +115,7 @@ class Registers:
 def fold(
     combine: Callable[[Array, Array], Array], values: Shaped[Array, "*rows n"]
 ) -> Shaped[Array, "*rows"]:
-    """Over the last axis. A short one is written out, since a reduction would be a kernel of its own."""
+    """Reduces the last axis. A short axis is unrolled, since a reduction would be a kernel of its own."""
     if values.shape[-1] > _MOST_UNROLLED:
         return combine.reduce(values, axis=-1)  # type: ignore[attr-defined]
     return functools.reduce(combine, (values[..., index] for index in range(values.shape[-1])))

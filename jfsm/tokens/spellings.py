@@ -21,7 +21,7 @@ class Spellings:
     longest: int = dataclasses.field(metadata={"static": True})
 
     def window(self, tokens: Int[Array, "batch"]) -> UInt8[Array, "batch longest"]:
-        """Each token's bytes, followed by others that mean nothing."""
+        """Returns `longest` bytes from the start of each token. Those past the token's size are arbitrary."""
         return self.data[self.start[tokens][:, None] + np.arange(self.longest, dtype=np.int32)[None]]
 
 

@@ -1,6 +1,7 @@
-"""What is known of each suffix of each token, so that a token can be cut in two on the device.
+"""Tables about every suffix of every token, with which the device can cut a token in two.
 
-A table reads whole tokens. To give it the second half of one, that half is spelled in other tokens.
+Healing and markers give a matcher only the end of a token, such as "Paris" from " Paris". A token table reads
+only whole tokens, so each suffix is spelled here in the fewest other tokens.
 """
 
 import functools
@@ -18,9 +19,10 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 
 class Suffixes(NamedTuple):
-    """A suffix runs from a place of `Spellings` to the end of that token.
+    """A suffix is named by its *place* in `Spellings`, and runs from there to the end of that token.
 
-    A rank is a place in the tokens' byte order, in which those that begin alike lie together.
+    A token's *rank* is its position when the tokens are sorted by their bytes. So the tokens with a common
+    prefix have a range of ranks.
     """
 
     size: Int[Array, "places"]  # in bytes
@@ -31,7 +33,8 @@ class Suffixes(NamedTuple):
     rank: Int[Array, "vocab"]
     by_rank: Int[Array, "vocab"]
     extensions: Int[Array, "vocab 2"]  # the range of ranks of the tokens that begin with this one
-    # There is room in these slots for the `longer` of one suffix of each size.
+    # The layout of `Healing`'s slots. For each size of suffix, there are enough slots for the largest
+    # `longer` range. These are the first slot for each size, and the size that each slot serves.
     first_slot: Int[Array, "sizes"]
     slot_size: Int[Array, "slots"]
 
@@ -72,7 +75,7 @@ def suffixes(vocabulary: Vocabulary) -> Suffixes:
 
 
 def _rank_ranges(trie: Trie) -> tuple[Int[np.ndarray, "nodes"], ...]:
-    """Under each node: the first rank, the first of a token that goes on from it, and the end."""
+    """Returns three ranks for each node: of its first token, of its first longer one, and past its last."""
     own = np.bincount(trie.end_node, minlength=len(trie.parent))
     count, first = own.copy(), np.zeros_like(own)
     for level in reversed(trie.levels):
@@ -103,7 +106,10 @@ def _shortest_spellings(
     size: Int[np.ndarray, "vocab"],
     places: int,
 ) -> tuple[Int[np.ndarray, "places"], Int[np.ndarray, "places"]]:
-    """Searches back from the tokens' ends. A match is a place, a token there, and whether it is last."""
+    """Returns the first token and the length of each suffix's shortest spelling, by a backward search.
+
+    Each match holds places, a token that begins at each, and whether that token reaches the suffix's end.
+    """
     piece, pieces = np.zeros(places, int), np.full(places, UNREACHABLE)
     if not matches:
         return piece, pieces

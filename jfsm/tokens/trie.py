@@ -18,7 +18,7 @@ class Subtrees(NamedTuple):
     first_child: Int[np.ndarray, "nodes"]
     children: Int[np.ndarray, "nodes"]
     first_rank: Int[np.ndarray, "nodes"]
-    kinds: UInt8[np.ndarray, "nodes"]  # of the text with which its tokens go on, as in `plain_text`
+    kinds: UInt8[np.ndarray, "nodes"]  # the kinds of text below each node, as in `plain_text.py`
     rank: Int[np.ndarray, "sequences"]  # 0 at the root, and the same for equal tokens
 
 
@@ -38,7 +38,7 @@ class Trie:
 
     @functools.cached_property
     def subtrees(self) -> Subtrees:
-        """Of a trie of tokens."""
+        """Valid only for a trie of tokens, whose symbols are bytes."""
         is_end = np.zeros(len(self.parent), bool)
         is_end[0] = is_end[self.end_node] = True
         children = np.bincount(self.parent[1:], minlength=len(self.parent))

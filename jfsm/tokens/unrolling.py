@@ -1,4 +1,7 @@
-"""Writes a table's stack out, with a state for each stack that a row can have."""
+"""Turns a table with a stack into one without, for `TokenFSM.dense`.
+
+Each pair of a state and a stack that a row can reach becomes a state of the new table.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +16,14 @@ from jfsm._progress import track
 from jfsm.tokens.host_table import DEAD, ENDED, START, HostTable
 from jfsm.tokens.lowering.lower import distances_of
 
-_ROWS = 4096  # that take a step at once
+_ROWS = 4096  # how many states take a step at once
 _MOVE_WORK = 10
 
 
 def without_stack(
     table: HostTable, start: Any, moved: Callable[[Any, Int[np.ndarray, "rows"]], Any]
 ) -> HostTable:
-    """Walks from the `start` of each row by `moved`, which gives the `State` after a token."""
+    """Explores the table from each row's `start`. `moved` returns the `State` after a token."""
     assert table.frames
     vocab, exits = table.token_class.shape[1], table.frames.returns.shape[1]
     token_class = np.arange(vocab)[None] if table.frames.items else table.token_class
@@ -79,7 +82,7 @@ def without_stack(
 
 
 def _canonical(states: Any) -> Any:
-    """With zeros in what means nothing, so that equal stacks have equal arrays."""
+    """Zeroes the unused frames and sorts the earlier items, so that equal stacks have equal arrays."""
     stack = states.stack
     is_used = np.arange(stack.frames.shape[1]) <= stack.depth[:, None]
     items = stack.items

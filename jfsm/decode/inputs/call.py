@@ -32,7 +32,7 @@ from jfsm.processors.past_prompt import PastPrompt
 from jfsm.tokens import UNREACHABLE, free_text, have_same_tokens, spellings
 
 _MOST_TOKENS = 4096  # of a row with a constraint, without `max_tokens`
-MANY_CONSTRAINTS = 128  # More are stacked a window at a time.
+MANY_CONSTRAINTS = 128  # More constraints than this are stacked for one window of prompts at a time.
 
 _SAMPLER = {
     "temperature": Range("a finite number, 0 or more", lambda value: (value >= 0) & (value < np.inf)),
@@ -41,7 +41,7 @@ _SAMPLER = {
     "min_p": Range("a number from 0 to 1", lambda value: (value >= 0) & (value <= 1)),
 }
 
-GuideOf: TypeAlias = Callable[[Int[np.ndarray, "n"]], Guide]  # of those prompts
+GuideOf: TypeAlias = Callable[[Int[np.ndarray, "n"]], Guide]  # builds the guide of the given prompts
 
 
 class Call(NamedTuple):
@@ -52,7 +52,7 @@ class Call(NamedTuple):
     given: Given
     request: Request
     room: int  # the tokens that a row may write before it needs a larger loop
-    guide_of: GuideOf | None  # if the request lacks the constraints
+    guide_of: GuideOf | None  # set if there are too many constraints for `request` to hold them all
     draft_model: AdaptedModel | None
     learnt: list[PyTree]  # what the guessers knew at the end of the last window, if there was one
 
@@ -75,7 +75,10 @@ class Call(NamedTuple):
 def read_call(
     params: Model, fsm: Constraints, prompt: Prompt, options: Options, resumes: bool = True
 ) -> Call:
-    """With `resumes`, an eager call can take up the rows that have filled their room."""
+    """Reads and checks a call's arguments.
+
+    `resumes` says that the caller can go on, in a larger loop, with eager rows that have filled their `room`.
+    """
     model = adapt(params)
     draft_model = _read_draft_model(model, options["draft_model"]) if "draft_model" in options else None
     given = read_given(model, prompt, options, fsm)
@@ -107,7 +110,8 @@ def read_call(
         guide = guide._replace(tables=[free_text(model.vocabulary)])
     # One greedy row is the usual first call, so it keeps the program that is quickest to compile.
     is_general &= rows > 1 or "key" in options or given.taken is not None
-    if options.get("heal", is_general):  # Calls in which no row heals then share the program.
+    # With healing in it, the general program serves calls that heal and calls that do not.
+    if options.get("heal", is_general):
         given = given._replace(taken=taken)
     request = read_request(model, guide, given, options, may_sample="key" in options)
     if is_general and request.keys is None:
@@ -133,7 +137,7 @@ def _read_draft_model(model: AdaptedModel, given: Model) -> AdaptedModel:
 
 
 def _by_windows(model: AdaptedModel, fsm: Constraints, count: int, options: Options) -> GuideOf | None:
-    """For a list with too many different constraints to stack them all."""
+    """Returns a builder of guides if the list has too many distinct constraints to stack, or else None."""
     if not (isinstance(fsm, list | tuple) and "batch_size" in options) or is_traced(fsm):
         return None
     each, limits = list(fsm), contextvars.copy_context()
@@ -151,7 +155,7 @@ def _by_windows(model: AdaptedModel, fsm: Constraints, count: int, options: Opti
 
 
 def _check_windows(given: Given, guide_of: GuideOf, options: Options) -> tuple[Given, Taken]:
-    """As `_with_limits`, a window at a time. It raises what building any of them would."""
+    """Does `_with_limits` a window of prompts at a time, so that any bad constraint raises before the run."""
     count, parts = len(given.unread), []
     with building():
         for first in track(range(0, count, MANY_CONSTRAINTS), "checking constraints"):
@@ -164,7 +168,7 @@ def _check_windows(given: Given, guide_of: GuideOf, options: Options) -> tuple[G
 
 
 def _with_limits(given: Given, guide: Guide, options: Options) -> tuple[Given, Taken]:
-    """With the most tokens that each prompt's rows may write. Also the tokens that healing takes."""
+    """Sets each prompt's `max_tokens`, and also returns the token that healing takes from each prompt."""
     limits = np.full(len(given.unread), USUAL_TOKENS) if given.max_tokens is None else given.max_tokens
     if not given.is_traced:
         lengths = np.asarray(given.prompts.mask).sum(axis=1)
@@ -194,7 +198,7 @@ def _too_long(given: Given, length: int, max_tokens: int) -> LimitError:
 def read_request(
     model: AdaptedModel, guide: Guide, given: Given, options: Options, may_sample: bool
 ) -> Request:
-    """Raises for a bad value that the host can see. A traced one marks its prompts as invalid instead."""
+    """Builds the request. A bad value raises if the host can see it, and else marks its prompts invalid."""
     vocabulary, count, suppressed = model.vocabulary, len(given.unread), model.kind.suppressed_ids
     if (top := options.get("top_logprobs", 0)) > len(vocabulary):
         raise Error(f"`top_logprobs`={top} is past the vocabulary's {len(vocabulary)} tokens.")

@@ -1,4 +1,4 @@
-"""A checksum of every weight of a model, by which a context or a cached answer knows its model."""
+"""Checksums of a model's weights, which tell whether a context or a cached answer came from that model."""
 
 import collections
 import weakref

@@ -31,7 +31,7 @@ _MIN_WIDTH = 8
 def read_generation(
     generation: Generation, given: Given, vocabulary: Vocabulary
 ) -> tuple[Completions, int | None]:
-    """The rows, and how many each prompt has if they come with an axis for that."""
+    """Returns the rows, and the number for each prompt, or None if there is no axis of samples."""
     if not have_same_tokens(generation._vocabulary, vocabulary):
         raise Error("This Generation holds ids of another vocabulary. Score its `.text` instead.")
     shape = generation.lengths.shape
@@ -47,7 +47,7 @@ def is_ids(written: Any) -> bool:
 
 
 def read_ids(ids: Any, mask: Any, given: Given, vocabulary: Vocabulary) -> tuple[Completions, int | None]:
-    """As `read_generation`. Under `jit`, a bad id or mask becomes an id that scores -inf."""
+    """As `read_generation`, for token ids. Under `jit`, a bad id or mask becomes an id that scores -inf."""
     tokens, real = _padded(ids, "generation")
     if tokens.size and not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise Error(f"The ids in `generation` must be integers, not {tokens.dtype}.")
@@ -105,7 +105,7 @@ def widened(rows: Shaped[Any, "*batch given"], width: int) -> Shaped[Any, "*batc
 def read_strings(
     strings: Any, given: Given, taken: Taken, vocabulary: Vocabulary
 ) -> tuple[Completions, int | None]:
-    """As `read_generation`. Each is tokenised together with the token that is `taken` from its prompt."""
+    """As `read_generation`, for strings. Each is tokenised together with its prompt's `taken` token."""
     if isinstance(strings, Mapping):
         raise Error(
             "`generation` cannot be a tokenizer's output. Give its 'input_ids', and its 'attention_mask' as "
@@ -136,7 +136,7 @@ def _as_rows(encoded: Sequence[Sequence[int]]) -> Completions:
 
 
 def _encode_after(taken: list[int], texts: list[str], vocabulary: Vocabulary) -> list[list[int]]:
-    """Each text together with the token that was taken from its prompt."""
+    """Tokenises each text with the bytes of its prompt's taken token in front."""
 
     def split(token: int) -> tuple[list[int], str]:
         try:
@@ -151,7 +151,11 @@ def _encode_after(taken: list[int], texts: list[str], vocabulary: Vocabulary) ->
 
 
 def _after_traced(taken: Taken, texts: list[str], vocabulary: Vocabulary) -> Completions:
-    """The host cannot see the token, so each text is tokenised after a space, and alone for any other."""
+    """Tokenises texts whose taken token is traced, so that the host cannot see it.
+
+    Each text is tokenised both alone and after a space. The device uses the second form if the taken token is
+    a space. For any other taken token, it puts that token before the first form.
+    """
     alone = encode_following(vocabulary, texts)
     space_ids = spaces(vocabulary)
     spaced = encode_following(vocabulary, texts, [" "] * len(texts)) if space_ids else alone
@@ -161,13 +165,13 @@ def _after_traced(taken: Taken, texts: list[str], vocabulary: Vocabulary) -> Com
 
 
 def _picked(forms: list[list[list[int]]], form: Shaped[Array | np.ndarray, "batch"]) -> Completions:
-    """Each row in the tokenisation that a traced value chooses."""
+    """Selects, for each row, one of several tokenisations by a traced index."""
     rows = form * len(form) + jnp.arange(len(form))
     return jax.tree.map(lambda array: jnp.asarray(array)[rows], _as_rows(list(itertools.chain(*forms))))
 
 
 def fit_completions(model: AdaptedModel, given: Given, completions: Completions) -> tuple[Given, Completions]:
-    """Rounds the widths up, as `generate` does. That of a `Generation` seldom varies, so it stays."""
+    """Rounds the widths up, as `generate` does. A `Generation`'s width seldom varies, so it is kept."""
     prompts, tokens = given.prompts, completions.tokens
     context = model.kind.context_length or UNREACHABLE
     if prompts.tokens.shape[1] + tokens.shape[1] > context:

@@ -1,4 +1,4 @@
-"""`fsm`, `stop_at`, `think_until` and healing, in all their forms, as one matcher."""
+"""Reads `fsm`, `stop_at` and `think_until`, and combines them with healing into a call's one matcher."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ class Guide(NamedTuple):
     tables: list[TokenFSM]
     marker: Marker | None
     vocabulary: Vocabulary
-    first: int = 0  # Errors count the rows from here.
+    first: int = 0  # the index of the first row, for error messages
 
     @property
     def begins_with_catalogue(self) -> bool:
@@ -69,7 +69,7 @@ class Guide(NamedTuple):
         return self._replace(marker=None).start().is_free
 
     def start(self) -> Start:
-        """How the rows begin. One that thinks begins as free text, and needs tokens for its marker too."""
+        """Returns how the rows begin. A row that thinks begins as free text, and needs its marker too."""
         starts = [start_of_table(table, self.vocabulary) for table in self.tables] or [FREE_START]
         start = Start(*map(arrays_for(starts).concatenate, zip(*starts, strict=True)))
         if self.marker is None:
@@ -80,16 +80,18 @@ class Guide(NamedTuple):
     def must_cross(
         self, taken: Int[Array | np.ndarray, "prompts"], max_tokens: Int[Array | np.ndarray, "prompts"]
     ) -> Bool[Array | np.ndarray, "prompts"]:
-        """The rows that have no token to spare for the one that was taken, and lose no first byte without it.
+        """Whether each row's first token must hold both the taken token and the start of the answer.
 
-        With one token for "A" or "B" after "Answer: ", a row writes " A" or " B", and never the space alone.
+        That is so if `max_tokens` just fits the shortest match, and the taken token forms a token with every
+        byte that a match can begin with. With one token for "A" or "B" after "Answer: ", a row writes " A" or
+        " B", and never the space alone.
         """
         start = self.start()
         return (start.fewest_tokens == max_tokens) & joins_every_byte(taken, start, self.vocabulary)
 
 
 def fitted_to_prompts(fsm: Constraints, given: Given, vocabulary: Vocabulary) -> Constraints:
-    """A turn with tool calls must close the thinking if its own prompt has opened it."""
+    """Adapts tool-call constraints to their prompts: a turn must close any thinking that its prompt opens."""
     count = len(given.unread)
     each: list[Any] = list(fsm) if isinstance(fsm, list | tuple) else [fsm] * count
     if len(each) != count or not any(isinstance(own, ToolCalls) for own in each) or is_traced(given.prompts):
@@ -124,7 +126,7 @@ def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
         parts.append(each[0] if len(each) == 1 else EachPrompt(each))
     if (
         any(stops.lists) or tables
-    ):  # A constrained call always searches, so that adding a stop string compiles nothing.
+    ):  # A constrained call always has a stop matcher, so that adding a stop string compiles nothing.
         parts += stop_matchers(stops, options.get("include_stop", True), vocabulary)
     matcher: Matcher = Together(tuple(parts))
     is_shared = (
@@ -139,7 +141,8 @@ def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
     cuts = suffixes(vocabulary)
     fields = taken, guide.must_cross(taken, given.max_tokens), spellings(vocabulary), cuts
     if is_shared and len(taken) * len(cuts.slot_size) > len(cuts.size):  # Then sharing takes fewer slots.
-        # The slots depend only on whether any row heals, so one row stands for all, and one program serves.
+        # The shared slots depend only on whether any row heals. So one row stands for all, and every batch
+        # size uses the same program.
         healing = SharedHealing(*fields)
         one = healing._replace(taken=taken.max(keepdims=True), must_cross=healing.must_cross[:1])
         return with_shared_crossings(Then(one, matcher), vocabulary)._replace(first=healing)

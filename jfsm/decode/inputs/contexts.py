@@ -1,4 +1,4 @@
-"""A call's prompts, joined to the context that they follow, and the context that a call leaves."""
+"""Joins a call's prompts to the `Context` that they follow, and builds the context that a call returns."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
@@ -28,19 +28,20 @@ USUAL_TOKENS = 256  # without `max_tokens`
 
 
 class Given(NamedTuple):
-    """What a call gives for each prompt."""
+    """A call's inputs that have a value for each prompt, once they are read and checked."""
 
     prompts: Prompts  # with their context's tokens before them
     single: bool
     width: int  # without the context
     is_traced: bool
     max_len: int | None  # of the context, if it has one
-    bound: int | None  # on a row's tokens: that, or the model's
+    bound: int | None  # the most tokens in a row: `max_len`, or else the model's context length
     unread: Int[Array | np.ndarray, "prompts"]  # the tokens at each one's end that no cache holds
     max_tokens: Any  # None until it is known
     stops: StopLists
     chats: Int[np.ndarray, "prompts 3"]  # each one's `ChatDigest`
-    chat_options: Sequence[Mapping[str, Any]]  # of the prompts as they were given. `take` leaves them.
+    # One for each of the original prompts. `take` does not slice these.
+    chat_options: Sequence[Mapping[str, Any]]
     context_lengths: Int[Array | np.ndarray, "prompts"] | None = None
     past: Past | None = None
     taken: Any = None  # the tokens that healing took from `prompts`, if any
@@ -66,7 +67,7 @@ def read_given(
     scores: bool = False,
     may_be_empty: bool = False,
 ) -> Given:
-    """A call that only `scores` takes no more than the tokens of its context."""
+    """Reads the prompts and joins them to their context. With `scores`, the context's cache is not used."""
     context = read_context(model, options["context"], not scores) if "context" in options else None
     prompts, single, chats, chat_options = read_prompts(model, prompt, options, context, may_be_empty, fsm)
     (count, width), own = prompts.tokens.shape, prompts.mask.sum(axis=1, dtype=np.int32)
@@ -96,7 +97,10 @@ def _read_max_tokens(value: Any, count: int) -> Int[np.ndarray, "prompts"]:
 
 
 def read_context(model: AdaptedModel, given: Any, uses_cache: bool = True) -> Context:
-    """A list becomes one. Without `uses_cache` only its tokens are wanted, so other weights will do."""
+    """Checks a context, or a list of them, which it joins into one.
+
+    Without `uses_cache` only the tokens are needed, so the context may come from other weights.
+    """
     each = given if isinstance(given, list | tuple) and given else [given]
     for context in each:
         if not isinstance(context, Context):
@@ -126,7 +130,7 @@ def read_context(model: AdaptedModel, given: Any, uses_cache: bool = True) -> Co
 
 
 def _after(context: Context, prompts: Prompts, bound: int | None, max_tokens: int) -> Prompts:
-    """The prompts after their context's tokens. A traced one fails unless `max_tokens` more fit."""
+    """Puts each prompt after its context's tokens. A traced one is invalid unless `max_tokens` more fit."""
     (rows, size), (count, width) = context.tokens.shape, prompts.tokens.shape
     if rows not in (1, count):
         raise Error(
@@ -159,13 +163,13 @@ def context_of(
     max_len: int,
     grows: bool,
 ) -> Context:
-    """Of the prompts, with what the rows of each went on to write."""
+    """Builds the context that holds the prompts, each followed by what its rows have written."""
     *fields, weights = _rows_of(prompts, written, checksums(model), max_len=max_len)
     return Context(*fields, cache, weights, _structure(model), model.vocabulary, grows)  # type: ignore[call-arg]
 
 
 def with_chats(context: Context, chats: Int[np.ndarray, "prompts 3"], written: Generation | None) -> Context:
-    """With the chat that each row has read, and where the text that it then wrote lies."""
+    """Records in the context which chat each row has read, and where the text of its answer lies."""
     turn = (
         [np.zeros(len(chats), np.int32)] * 3
         if written is None
@@ -179,7 +183,7 @@ def with_chats(context: Context, chats: Int[np.ndarray, "prompts 3"], written: G
 
 
 def joined(model: AdaptedModel, contexts: Sequence[Context]) -> Context:
-    """Their rows, in order, in the longest one's `max_len`."""
+    """Concatenates the contexts' rows, padded to the largest `max_len`."""
     return contexts[0] if len(contexts) == 1 else _joined(model, contexts)
 
 

@@ -1,4 +1,7 @@
-"""Which prompts give their last token back, so that a generated token may span the prompt's end."""
+"""Chooses the prompts to heal, and takes their last token off.
+
+`matchers/healing.py` explains token healing, and makes each row write the taken token's bytes again.
+"""
 
 import functools
 import inspect
@@ -29,7 +32,7 @@ from jfsm.tokens import (
     would_join,
 )
 
-Taken: TypeAlias = Int[Array | np.ndarray, "prompts"]  # the token that each gives back, or `NO_TOKEN`
+Taken: TypeAlias = Int[Array | np.ndarray, "prompts"]  # the token taken from each prompt, or `NO_TOKEN`
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
@@ -53,7 +56,7 @@ def tokens_to_heal(given: Given, guide: Guide, options: Options) -> Taken:
 
 
 def chosen_tokens(given: Given, start: Start, heal: bool | None, vocabulary: Vocabulary) -> Taken:
-    """For rows whose texts begin as `start` says."""
+    """Returns the token to take from each prompt. If `heal` is None, `start` decides which prompts heal."""
     if heal is None:
         last = last_tokens(given.prompts, vocabulary)
         return _only(last, would_join(last, start, vocabulary) & (given.unread > 1))
@@ -63,14 +66,21 @@ def chosen_tokens(given: Given, start: Start, heal: bool | None, vocabulary: Voc
 
 
 def for_strings(given: Given, taken: Taken, heal: bool | None, vocabulary: Vocabulary) -> Taken:
-    """A string is tokenised on the host, so by default only a space is taken from a traced prompt."""
+    """Limits healing when strings are scored after a traced prompt.
+
+    Strings are tokenised on the host, which cannot see that prompt's last token. So by default only a space
+    is taken.
+    """
     if heal is not None or given.prompts.on_host:
         return taken
     return _only(taken, is_among(jnp.asarray(taken), spaces(vocabulary)))
 
 
 def for_ids(completions: Completions, taken: Taken, heal: bool | None, vocabulary: Vocabulary) -> Taken:
-    """Ids may come from a sampler that does not heal. So by default they must begin by spelling the token."""
+    """Limits healing when ids are scored, since they may come from a sampler that does not heal.
+
+    By default a prompt is healed only if all its completions begin with the bytes of its last token.
+    """
     if heal is not None or unless_none(taken) is None:
         return taken
     first, is_written = completions.tokens[:, 0], completions.lengths > 0
@@ -93,14 +103,14 @@ def spaces(vocabulary: Vocabulary) -> tuple[int, ...]:
 
 
 def last_tokens(prompts: Prompts, vocabulary: Vocabulary) -> Taken:
-    """Those that healing can take back. A special token stays, and so does a prompt's only one."""
+    """Returns each prompt's last token, or `NO_TOKEN` if it is special or is the prompt's only token."""
     last = prompts.tokens[:, -1]
     size = arrays_for(last).asarray(token_sizes(vocabulary))[last]
     return _only(last, (size > 0) & (prompts.mask.sum(axis=1) > 1))
 
 
 def healed(given: Given, taken: Taken, stays: Bool[Array | np.ndarray, "#prompts"] | bool = False) -> Given:
-    """The prompts without the tokens that were taken. Those in `stays` lack theirs already."""
+    """Removes the taken tokens from the prompts. The prompts in `stays` have had theirs removed already."""
     if unless_none(taken) is None:
         return given
     drops = (taken != NO_TOKEN) & arrays_for(stays).logical_not(stays)
@@ -108,7 +118,7 @@ def healed(given: Given, taken: Taken, stays: Bool[Array | np.ndarray, "#prompts
 
 
 def unless_none(taken: Taken) -> Taken | None:
-    """None if the host can see that no row heals. The call then runs a program without healing."""
+    """Returns `taken`, or None if the host can see that no row heals, so the program needs no healing."""
     return taken if is_traced(taken) or (taken != NO_TOKEN).any() else None
 
 
@@ -134,5 +144,5 @@ def _warn_of_half_tokens(taken: Taken, vocabulary: Vocabulary) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _warn_once(message: str, file: str, line: int, module: str) -> None:
-    """For each line of the user's. Python forgets what it has shown whenever JAX compiles."""
+    """Warns once for each line of the user's code. Python's own record is reset whenever JAX compiles."""
     warnings.warn_explicit(message, UserWarning, file, line, module)

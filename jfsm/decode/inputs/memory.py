@@ -23,7 +23,7 @@ def fits(model: AdaptedModel, plan: Plan) -> bool:
 
 
 def needed_bytes(model: AdaptedModel, plan: Plan) -> int:
-    """Only the weights, the caches, the logits and the results, so a plan that needs more cannot run."""
+    """Returns a lower bound: the bytes of the weights, the caches, the logits and the results."""
     loop, sizes, (count, width) = plan.loop, plan.sizes, plan.request.prompts.tokens.shape
     caches = [(plan.rows, plan.max_len)]
     caches += [(len(level.first), level.max_len) for level in plan.levels if level.past.is_shared]
@@ -41,7 +41,7 @@ def needed_bytes(model: AdaptedModel, plan: Plan) -> int:
 
 
 def cache_bytes(model: AdaptedModel, caches: list[tuple[int, int]], width: int = 1) -> int:
-    """Of the weights, and of caches with so many rows and slots."""
+    """Returns the bytes of the weights and of caches of these (rows, length), or 0 if those are small."""
     if sum(rows * length for rows, length in caches) < _FEW_SLOTS:
         return 0
     ids = np.ones((1, width), np.int32)

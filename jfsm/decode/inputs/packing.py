@@ -40,7 +40,8 @@ def pack(model: AdaptedModel, turns: Any, num_turns: Any, options: Options) -> E
     requests = [_request(model, group) for group in groups]
     passes, places, levels = _passes(model, layout, requests[0])
 
-    # Each group keeps its own rows, and each token learns where its figures will be among theirs.
+    # Each group's turns are scored together. `_source` says where each token's scores will lie among those of
+    # all the groups.
     ends, sorted_row = np.cumsum([len(group.prompt) for group in groups]), order.argsort()
     packed, sources, size = [], [], 0
     for group, request, end in zip(groups, requests, ends, strict=True):
@@ -90,7 +91,7 @@ def _read_num_turns(
 
 
 def _request(model: AdaptedModel, group: TurnRows) -> Request:
-    """With a prompt for each row, and rows to spare."""
+    """Returns the group's request with a prompt for each row, padded to a round number of rows."""
     count = len(group.prompt)
     rows = np.arange(round_up(count, per_doubling=4 if count <= BLOCK_ROWS else 1)).clip(max=count - 1)
     request = group.sampled.request(model)
@@ -101,7 +102,7 @@ def _request(model: AdaptedModel, group: TurnRows) -> Request:
 def _passes(
     model: AdaptedModel, layout: TurnLayout, request: Request
 ) -> tuple[Passes | None, Places, tuple[Level, ...]]:
-    """With the levels that hold what the passes have in common, if that is enough to be worth it."""
+    """Lays out the passes. Their common prefixes become levels, if that saves enough work."""
     if model.can_fork(0) and not layout.is_traced:
         passes, places = layout.passes(keeps_prompts=True, is_exact=False)
         prompts, (_, rows, width) = Prompts(*(x[0] for x in passes.prompts)), passes.rest.tokens.shape

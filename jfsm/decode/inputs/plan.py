@@ -24,12 +24,13 @@ from jfsm.decode.inputs.sharing import shared_prefixes
 from jfsm.decode.results.generation import Generation
 from jfsm.tokens import UNREACHABLE
 
-_LEAST_SEARCH = 16  # new tokens. An accelerator moves this many of each row when it reorders them.
+# The least room for new tokens in a search. An accelerator moves this many of each row when it reorders rows.
+_LEAST_SEARCH = 16
 _LEAST_WIDTH = 512  # tokens
 
 
 def planned(call: Call, prompts: Int[np.ndarray, "n"], room: int, size: int, search: Loop | None) -> Plan:
-    """For these prompts, in the shapes of at least `size`."""
+    """Plans the run of these prompts, padded to at least `size` prompts."""
     copies, most = call.copies, call.options.get("batch_size")
     slots = most if most is not None and most < size * copies else None
     if not call.given.is_traced:
@@ -40,7 +41,7 @@ def planned(call: Call, prompts: Int[np.ndarray, "n"], room: int, size: int, sea
 
 
 def resumed(call: Call, rows: Int[np.ndarray, "n"], written: Generation, room: int) -> Plan:
-    """For rows that go on from what they have written. Each becomes a prompt with one row."""
+    """Plans the run of rows that go on from what they have written. Each becomes a prompt with one row."""
     size = min(tuning.rounded_rows(call.model, len(rows)), call.options.get("batch_size", 2 * len(rows)))
     (prompts, samples), filled = np.divmod(rows, call.copies), np.arange(size).clip(max=len(rows) - 1)
     request = _padded(call, prompts, size)._replace(written=jax.tree.map(lambda x: x[filled], written))
@@ -50,14 +51,14 @@ def resumed(call: Call, rows: Int[np.ndarray, "n"], written: Generation, room: i
 
 
 def _padded(call: Call, prompts: Int[np.ndarray, "n"], size: int) -> Request:
-    """The prompts that only fill a shape up are invalid, so they end before their first token."""
+    """Returns the request padded to `size` prompts. The extra ones are invalid, so they end at once."""
     request = call.request_for(prompts[np.arange(size).clip(max=len(prompts) - 1)])
     own = request.prompts.requiring(np.arange(size) < len(prompts))
     return request._replace(prompts=own.trimmed() if own.on_host else own)
 
 
 class _Planner:
-    """Finds what the rows share when it is made. `plan` then sizes the arrays, the caches and the passes."""
+    """The constructor finds what the rows share. `plan` then sizes the arrays, the caches and the passes."""
 
     def __init__(
         self, call: Call, request: Request, room: int, samples: int | None, slots: int | None
@@ -71,7 +72,8 @@ class _Planner:
         self.levels, self.request, self.held, self.unread = shared_prefixes(
             model, request, samples or 1, may_fork, slots, call.given.width
         )
-        # Twice the prompts that the slots hold, since one long sample keeps its prompt's place.
+        # The pool has twice as many places as the slots hold prompts, since one long sample keeps its
+        # prompt's place in use.
         self.places = count if slots is None else min(2 * -(-slots // (samples or 1)) + 1, count)
         saves = 2 * self.places <= self.rows and tuning.is_worth_forking(self.held, self.rows - self.places)
         self.forks = may_fork and saves  # whether rows fork from their own prompts
@@ -158,7 +160,7 @@ class _Planner:
         return Refilling(np.int32(real_rows), slots, free, max_len, staged, places, pool_len, chunk)
 
     def _length(self, rows: int, tokens: int, whole: int) -> int:
-        """Of a cache for this many tokens. `whole` has room for the padded prompts and all that follows."""
+        """Returns the length of a cache for `tokens`. `whole` fits the padded prompts and all new tokens."""
         if not self.model.is_flexible:
             return whole
         if not self.request.prompts.on_host:
@@ -166,7 +168,11 @@ class _Planner:
         return tuning.cache_length(self.model, rows, tokens, self.call.given.is_traced)
 
     def _chunk(self, rows: int, whole: int, guesses: int) -> int:
-        """Traced prompts are not padded, so `prefill` reads them unless something else needs chunks."""
+        """Returns the tokens of a prompt to read in each pass, or 0 to have `prefill` read it whole.
+
+        Chunks serve to skip padding. jfsm does not pad traced prompts, so those need chunks only for a
+        context or for refilling.
+        """
         is_padded = self.model.is_flexible and (self.request.prompts.on_host or self.slots)
         if not (is_padded or self.request.pasts or self.keeps):
             return 0

@@ -45,9 +45,10 @@ def read_prompts(
     may_be_empty: bool = False,
     fsm: Any = None,
 ) -> PromptRows:
-    """A prompt that follows a context gets no start token, and may be empty.
+    """Reads any form of prompt into left-padded rows of ids.
 
-    A chat gets the declarations of the tools in its constraint, which is `fsm` or its row of that.
+    A prompt that follows a context gets no start token, and may be empty. If a chat's constraint in `fsm` has
+    tools, their declarations are added to the chat.
     """
     prompt, mask = as_list(prompt), options.get("prompt_mask")
     if isinstance(prompt, Mapping) or (_is_list(prompt) and any(map(_is_encoded, prompt))):
@@ -122,7 +123,7 @@ def _ids_and_mask(prompt: Any, mask: Any) -> tuple[Any, Any]:
 
 
 def read_chat_options(options: Any, prompt: Any) -> list[Mapping[str, Any]]:
-    """Those of each prompt."""
+    """Returns the chat template's options for each prompt."""
     count = count_texts(prompt)
     each: list[Any] = [
         {} if own is None else own for own in (options if _is_list(options) else [options] * count)

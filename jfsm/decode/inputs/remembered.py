@@ -1,4 +1,4 @@
-"""What a `Generation` remembers of its call: writing that down, and reading it back for `score`."""
+"""Stores a call's options in its `Generation`, and reads them back so that `score` uses the same ones."""
 
 import contextlib
 import math
@@ -31,7 +31,7 @@ _MOST_PROCESSOR_BYTES = 1 << 27  # of all the rows' copies
 
 
 def sampled_with(call: Call) -> SampledWith:
-    """Before each row gets its copy."""
+    """Collects the options to store. `results/unpad.py` later gives each row its copy."""
     options, given = call.options, call.given
     processors, think_until = tuple(options.get("processors", ())), options.get("think_until")
     size = sum(array_bytes(processors)) * call.size * call.copies
@@ -67,7 +67,10 @@ def sampled_with(call: Call) -> SampledWith:
 
 
 def _copied(value: Any) -> Any:
-    """Only the lists and dicts, which the caller may change later. A tool may be a method of any object."""
+    """Copies the lists and dicts, which the caller may change later.
+
+    A deep copy would not do, since a tool may be a method of any object.
+    """
     if isinstance(value, Mapping):
         return {name: _copied(each) for name, each in value.items()}
     return list(map(_copied, value)) if isinstance(value, list) else value
@@ -76,9 +79,9 @@ def _copied(value: Any) -> Any:
 def stored_options(
     generation: Generation, prompt: Prompt, given: Options
 ) -> tuple[Options, Bool[Array | np.ndarray, ""]]:
-    """The options of a call to `score`, with the generation's in place of those that it left out.
+    """Returns the options for `score`: those that were given, and the generation's for the others.
 
-    Also whether the rows agree on the options that must be the same for all.
+    Also returns whether the rows agree on the options that must be the same for all of them.
     """
     stored = _stored(generation)
     if stored.shared["processors"] is None and "processors" not in given:
@@ -109,7 +112,7 @@ def stored_options(
 
 
 def stored_sampler(generation: Generation, options: Options) -> dict[str, Any]:
-    """Each row keeps its own temperature and filters, unless the call gives others."""
+    """Returns each row's stored temperature and filters, without those that `options` replaces."""
     each = _stored(generation).each
     return {x: on_host(each[x]).reshape(-1) for x in Sampler._fields if x in each and x not in options}
 

@@ -1,4 +1,4 @@
-"""The arguments of `score`, as the request that `generate` would have made and the rows that it gave."""
+"""Reads the arguments of `score` into the request that `generate` would make, and the rows to score."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -81,7 +81,7 @@ def read_sampled(
 def _read_plain(
     model: AdaptedModel, fsm: Constraints, prompt: Any, written: Any, mask: Any, options: Options
 ) -> Scoring:
-    """Of strings or ids, which remember no options."""
+    """Reads completions that are strings or ids. Unlike a `Generation`, they have no stored options."""
     given, vocabulary = read_given(model, prompt, options, fsm, scores=True), model.vocabulary
     count, fsm = len(given.unread), fitted_to_prompts(fsm, given, vocabulary)
     guide, usual = read_guide(fsm, count, model, options), np.full(count, USUAL_TOKENS, np.int32)

@@ -1,4 +1,8 @@
-"""Finds what the prompts of a batch have in common, so that it is read once and stored once."""
+"""Finds the prefixes that a batch's prompts share, so that each is read once and stored once.
+
+It looks for two levels: a prefix of all the prompts, such as a system prompt, and then prefixes of groups,
+such as a document with several questions.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple, TypeAlias
@@ -29,17 +33,17 @@ class Sharing(NamedTuple):
 
 
 class _Groups(NamedTuple):
-    """Runs of sorted prompts that begin alike."""
+    """Runs of sorted prompts that have a common prefix."""
 
     starts: Counts
     sizes: Counts  # how many prompts each has
-    tokens: Counts  # how many they share
+    tokens: Counts  # the length of each group's common prefix
 
 
 def shared_prefixes(
     model: AdaptedModel, request: Request, copies: int, may_fork: bool, slots: int | None, given_width: int
 ) -> Sharing:
-    """A level for the prefix of all the prompts, and one for documents that several of them begin with."""
+    """Makes a level for the prefix of all the prompts, and one for those of groups, if each saves enough."""
     prompts, (count, width) = request.prompts, request.prompts.tokens.shape
     contexts = max((len(jax.tree.leaves(past.cache)[0]) for past in request.pasts), default=0)
     if not prompts.on_host:
@@ -85,7 +89,7 @@ def shared_prefixes(
 
 
 def scoring_levels(model: AdaptedModel, request: Request, rows: int, tokens: int) -> tuple[Level, ...]:
-    """For all but each prompt's last token, unless the rows share too little.
+    """Returns levels that hold each prompt without its last token, or none if the rows share too little.
 
     A gradient cannot pass through a loop of unknown length, so each level is read in one pass.
     """
@@ -110,7 +114,7 @@ def scoring_levels(model: AdaptedModel, request: Request, rows: int, tokens: int
 
 
 def prompts_per_document(prompts: Prompts) -> int | None:
-    """On average, if they begin with a few long texts beyond what all of them share."""
+    """Returns the mean number of prompts that share a long document, or None if they share none."""
     order, common = _in_order(prompts, np.arange(len(prompts.tokens)))
     if len(order) < 2:
         return None
@@ -125,7 +129,10 @@ def _members(row: Counts, rows: int, largest: int) -> Int[np.ndarray, "rows grou
 
 
 def _in_order(prompts: Prompts, chosen: Counts) -> tuple[Counts, Counts]:
-    """These prompts, sorted, and how many tokens each shares with the next, short of either's last."""
+    """Sorts the chosen prompts. Returns their order, and how many tokens each shares with the next.
+
+    A prompt's last token never counts as shared.
+    """
     places, lengths = np.arange(prompts.tokens.shape[1])[None], prompts.mask.sum(axis=1)[:, None]
     texts = np.take_along_axis(np.asarray(prompts.tokens), (places - lengths) % places.size, axis=1)
     texts = np.where(places < lengths - 1, texts, -1)
@@ -134,7 +141,7 @@ def _in_order(prompts: Prompts, chosen: Counts) -> tuple[Counts, Counts]:
 
 
 def _groups(common: Counts, lengths: Counts, cut: int) -> _Groups:
-    """Neighbours are in one group if they share `cut` tokens. A lone prompt has all its `lengths`."""
+    """Groups neighbours that share at least `cut` tokens. A prompt alone has the prefix in `lengths`."""
     is_joined = np.append(False, common >= cut)
     starts = np.flatnonzero(~is_joined)
     tokens = np.minimum.reduceat(np.where(is_joined, np.append(0, common), lengths), starts)
@@ -142,7 +149,7 @@ def _groups(common: Counts, lengths: Counts, cut: int) -> _Groups:
 
 
 def _best_cut(common: Counts) -> int:
-    """The one whose groups save the most tokens, beyond those that all the prompts share."""
+    """Returns the `cut` whose groups save the most tokens, beyond those that all the prompts share."""
     read = common.min()
 
     def saved(cut: int) -> int:

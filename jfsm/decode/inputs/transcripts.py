@@ -1,7 +1,8 @@
-"""Lays the turns of episodes end to end. It runs on the host, or under `jit` if the turns are traced.
+"""Lays the turns of episodes end to end, on the host, or under `jit` if the turns are traced.
 
-A turn whose prompt begins with the turn before it, prompt and completion, goes on in the same pass. Any other
-turn opens a new pass. An episode's transcript is its passes, one after another.
+If a turn's prompt begins with the previous turn's prompt and completion, the model reads both turns in one
+pass. Any other turn begins a new pass, as when a template has dropped earlier thinking. An episode's
+transcript is its passes, one after another.
 """
 
 from typing import Any, NamedTuple
@@ -27,7 +28,11 @@ class Transcripts(NamedTuple):
 
 
 class TurnLayout:
-    """Of turns sorted by episode, and then by time. Those that are not `present` come last in each."""
+    """Works out which turns share a pass.
+
+    The turns must be sorted by episode, and then by time. In each episode, those that are not `present` come
+    last.
+    """
 
     def __init__(
         self,
@@ -64,10 +69,14 @@ class TurnLayout:
         return Transcripts(tokens, lengths, is_written, turn, (places - self._starts[turn]) * is_written)
 
     def passes(self, keeps_prompts: bool, is_exact: bool) -> tuple[Passes, Places]:
-        """On the host, all the passes make one round. Otherwise round n has each episode's nth, if any.
+        """Returns the passes, and where each turn lies in them.
+
+        On the host, all the passes run in one round. Under `jit` their number is unknown, so round n has the
+        nth pass of each episode that has one.
 
         Args:
-            keeps_prompts: Whether a pass's first prompt stands apart, so that others can share it.
+            keeps_prompts: Whether each pass's first prompt is kept separate, so that other passes can share
+                it.
             is_exact: Whether the shapes must not be rounded up.
         """
         xp, episodes = self._xp, len(self._counts)
@@ -89,7 +98,8 @@ class TurnLayout:
             xp.searchsorted(marks.cumsum(), wanted * exists, side="right").clip(max=len(own) - 1)
             for marks in (self._opens, self._closes)
         )
-        # A later pass keeps no more apart than a first one, or both parts would be padded to its length.
+        # A later pass's separate prompt is cut to the longest first prompt. Otherwise both the prompts and
+        # the rest would be padded to the later pass's length.
         most = int(self._starts[self._firsts].max()) if keeps_prompts else 1
         split, width = self._starts[opening].clip(1, max(most, 1)), round_up(most, per_doubling=2)
         lengths = (self._sizes[closing] - split) * exists

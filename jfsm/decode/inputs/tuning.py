@@ -1,4 +1,4 @@
-"""The sizes of passes and caches, by the device. No result depends on them, only the time and the memory."""
+"""Chooses the sizes of passes, drafts and caches for the device. They affect only time and memory."""
 
 from typing import NamedTuple
 
@@ -15,24 +15,26 @@ from jfsm.decode.prompts import Prompts
 
 
 class _Device(NamedTuple):
-    draft_rows: int  # a pass drafts only up to this many tokens, of all its rows
+    draft_rows: int  # the most tokens, over all its rows, in a pass with guesses
     guesses: tuple[int, int]  # the fewest that are worth a pass, and the most
     guesses_of_a_model: int
-    rows_per_pass: int  # that many more tokens cost as much as a pass
+    rows_per_pass: int  # this many more tokens in a pass cost as much as another pass
     chunk_rows: int  # a pass over this many tokens runs at nearly the device's full speed
     products: float  # weights times tokens that it gets through in a quarter of a second
-    lengths: tuple[int, ...]  # of the caches of a few rows
+    lengths: tuple[int, ...]  # the lengths to which the caches of a small batch are rounded up
     tile: int  # Its attention kernel, in `models/kernels/flash.py`, reads this many slots at a time.
 
 
 _CPU = _Device(16, (3, 15), 3, 10, 128, 2.5e10, (128, 512, 1024, 2048), 1)
 _ACCELERATOR = _Device(64, (1, 7), 4, 256, 2048, 1e14, (512, 1024, 2048), 128)
 _LEAST_REACH = 0.05  # A chain ends where its chance falls to this.
-_GROWTH = 0.4  # Up to 16 tokens, a CPU's pass takes about their number to this power.
-_SHORT_ROOM = 16  # tokens. No row can run on for long in so few.
-_WEIGHTS_PER_TOKEN = 512  # With fewer for each token of the vocabulary, picking outweighs the model.
+_GROWTH = 0.4  # Up to 16 tokens, the time of a CPU's pass grows about as their number to this power.
+_SHORT_ROOM = 16  # With room for no more tokens than this, a batch needs no `Tail`.
+# A model is large if it has this many weights for each token of its vocabulary. In a smaller one, picking a
+# token costs more than the model.
+_WEIGHTS_PER_TOKEN = 512
 _FEW_ROWS, _FEW_SLOTS = 8, 8192  # Up to these, shapes are rounded up far, since padding costs little.
-_MOST_PASSES = 64  # between two looks at the progress
+_MOST_PASSES = 64  # the most passes between two checks of the progress
 
 
 def fit_shapes(
@@ -57,7 +59,10 @@ def fit_shapes(
 
 
 def rounded_rows(model: AdaptedModel, rows: int) -> int:
-    """A step of two rows costs nearly what one of four does. Past 16, under a fifth are padding."""
+    """Rounds a number of rows up, so that similar batches share a program.
+
+    A step of two rows costs nearly as much as one of four. Past 16 rows, under a fifth are padding.
+    """
     rounded = round_up(rows, 1 if rows == 1 else 4, per_doubling=1 if rows <= 2 * _FEW_ROWS else 4)
     return rounded if model.is_flexible and rounded % max(mesh_of(model).size, 1) == 0 else rows
 
@@ -76,15 +81,20 @@ def in_whole_tiles(model: AdaptedModel, length: int) -> int:
 
 
 def is_general(model: AdaptedModel, rows: int) -> bool:
-    """Whether a call is to run the program that has a table, healing and every sampler, needed or not.
+    """Whether to run the general program, which has a table, healing and every filter, needed or not.
 
-    A CPU branches past what a call does not use, and a few rows of a large model hardly feel the rest.
+    Different calls then share one compilation. A CPU branches past what a call does not use, and for a few
+    rows of a large model the remaining cost is slight.
     """
     return _device() is _CPU and rows <= _FEW_ROWS and model.is_flexible and _is_large(model)
 
 
 def sampler(asked: Sampler, prompts: int) -> Sampler:
-    """With a value for each prompt. A CPU skips a filter that is off, so all filters share a program."""
+    """Broadcasts the sampler to a value for each prompt.
+
+    On a CPU it also fills in the filters that are off. The program skips those, so any set of filters shares
+    it.
+    """
     if asked.temperature is not None and _device() is _CPU:
         asked = Sampler(*(off if x is None else x for x, off in zip(asked, NO_FILTERS, strict=True)))
     return jax.tree.map(lambda value: np.broadcast_to(value, prompts), asked)
@@ -112,7 +122,10 @@ def drafting(
 
 
 def tail(model: AdaptedModel, rows: int, room: int) -> tuple[int, Drafting]:
-    """How many of a batch's last rows go on by themselves, and how they guess. Their pass is no wider."""
+    """Returns how many of a batch's last rows move to a `Tail`, and how they draft.
+
+    With its guesses, the tail's pass is no wider than the batch's was.
+    """
     device = _device()
     if not (model.is_flexible and _is_large(model) and rows >= device.draft_rows and room > _SHORT_ROOM):
         return 0, Drafting()
@@ -133,7 +146,10 @@ def chunk(model: AdaptedModel, rows: int, tokens: int) -> int:
 
 
 def passes_at_once(model: AdaptedModel, rows: int) -> int:
-    """It goes by sizes and not by a clock, since all the processes of a mesh must make the same calls."""
+    """Returns how many passes an eager call runs between checks of its progress.
+
+    That depends on sizes and not on a clock, since all the processes of a mesh must make the same calls.
+    """
     device = _device()
     return int(np.clip(device.products / (model.size * (device.rows_per_pass + rows) + 1), 1, _MOST_PASSES))
 
@@ -144,12 +160,12 @@ def staged_prompts(most: int, width: int) -> int:
 
 
 def is_worth_reading_once(saved_tokens: int) -> bool:
-    """Reading a prefix apart takes a pass and a program of its own."""
+    """Whether a shared prefix saves enough tokens to pay for a pass and a program of its own."""
     return saved_tokens >= _device().chunk_rows
 
 
 def is_worth_forking(tokens: int, saved_rows: int) -> bool:
-    """Attention to a prefix takes more kernels, which cost as much as reading a thousand tokens' keys."""
+    """Whether sharing a cache pays. Its extra kernels cost as much as reading a thousand tokens' keys."""
     return tokens * saved_rows >= 1024
 
 

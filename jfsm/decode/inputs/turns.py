@@ -39,7 +39,7 @@ class TurnRows(NamedTuple):
 
 
 class _TurnKind(NamedTuple):
-    """Turns of one kind differ only in what a request has for each of its prompts."""
+    """Turns of one kind can share a request, since they differ only in what it holds for each prompt."""
 
     options: str
     structure: Hashable  # of the options
@@ -47,7 +47,7 @@ class _TurnKind(NamedTuple):
 
 
 def read_turns(model: AdaptedModel, given: Any, options: Options) -> tuple[list[TurnRows], tuple[int, ...]]:
-    """Turns that are joined as far as they can be, and the shape of the batch of episodes."""
+    """Returns the turns, joined into as few groups as possible, and the shape of the batch of episodes."""
     is_nested = _is_list(given) and len(given) > 0 and all(_is_list(x) and not _is_turn(x) for x in given)
     episodes = given if is_nested and any(_is_turn(x) for own in given for x in own) else [given]
     groups: dict[_TurnKind, list[TurnRows]] = {}
@@ -115,7 +115,10 @@ def _kind(sampled: Sampled) -> _TurnKind:
 
 
 def _table_of(fsm: Constraints) -> Hashable:
-    """None for constraints that are to be stacked with others. A catalogue may be too large for that."""
+    """Identifies a table that is not to be stacked with others, such as a catalogue, which may be large.
+
+    Returns None for a constraint that can be stacked.
+    """
     if not isinstance(fsm, TokenFSM) or not (is_from_stack(fsm) or has_items(fsm) or is_traced(fsm)):
         return None
     return stack_identity(fsm)

@@ -10,7 +10,7 @@ class GrowingText:
     """One row's text. It holds back an unfinished character, and what may yet become a stop string."""
 
     def __init__(self, stop_beginnings: list[bytes]) -> None:
-        """They are sorted."""
+        """`stop_beginnings` must be sorted."""
         self._beginnings = stop_beginnings
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._data = bytearray()

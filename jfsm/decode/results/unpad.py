@@ -45,7 +45,7 @@ def with_width(rows: Generation, width: int) -> Generation:
 
 
 def concatenated(parts: list[Generation]) -> Generation:
-    """Flat rows, without their contexts."""
+    """Concatenates flat rows, padded to the widest part, and drops their contexts."""
     width = max(part.tokens.shape[1] for part in parts)
     bare = [with_width(dataclasses.replace(part, context=None), width) for part in parts]
     xp = arrays_for(bare)
@@ -61,7 +61,7 @@ def finished(
     shape: tuple[int, ...],
     width: int,
 ) -> Generation:
-    """The rows of the prompts in `own`, each with a copy of its prompt and its options."""
+    """Shapes the rows of the prompts in `own` for the caller, and gives each its prompt and its options."""
     if is_traced((model, rows, prompts, options)):
         rows = program()(_with_inputs)(rows, prompts, options, own=own, shape=shape, width=width)
     else:
@@ -101,7 +101,7 @@ def _with_inputs(
 
 
 def _on_devices(model: AdaptedModel, rows: Generation) -> Generation:
-    """Whole on every device that holds the weights."""
+    """Replicates the rows on the devices that hold the weights."""
     sharding = next((x.sharding for x in model.weights if isinstance(x, jax.Array) and x.committed), None)
     if not isinstance(sharding, NamedSharding):
         return jax.device_put(rows, sharding)

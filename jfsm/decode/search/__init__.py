@@ -1,1 +1,1 @@
-"""Searches that pick many tokens at each step."""
+"""Beam search and sequential Monte Carlo, as loops that the engine runs."""

@@ -29,7 +29,7 @@ class Beams(NamedTuple):
         return Beams(rows, digest, jnp.take_along_axis(self.score, index, axis=1))
 
     def by_prompt(self, values: Array) -> Array:
-        """Gives a value for each row the shape of the scores."""
+        """Reshapes a leading axis of rows to [prompts, beams]."""
         return values.reshape(*self.score.shape, *values.shape[1:])
 
     def only(self, kept: Bool[Array, "prompts n"]) -> "Beams":
@@ -44,12 +44,12 @@ class Texts(NamedTuple):
     score: Float[Array, "prompts n"]
 
     def is_beaten_by(self, others: "Texts") -> Bool[Array, "prompts n others"]:
-        """Whether the other is the same text, with at least this score."""
+        """For each pair, whether the other beam has the same text and at least this beam's score."""
         lanes = (self.key[:, :, None, lane] == others.key[:, None, :, lane] for lane in range(4))
         return functools.reduce(jnp.logical_and, lanes, self.score[:, :, None] <= others.score[:, None, :])
 
     def repeats(self) -> Bool[Array, "prompts n"]:
-        """Of texts in order of score: whether an earlier one is the same."""
+        """Whether an earlier beam has the same text. The beams must be sorted by falling score."""
         return jnp.tril(self.is_beaten_by(self), -1).any(axis=2)
 
 

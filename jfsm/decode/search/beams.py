@@ -179,11 +179,12 @@ def _stopping_tokens(rules: Rules, cursor: Cursor) -> Bool[Array, "rows vocab"]:
 
 
 def _end(search: _Search, choices: _Choices) -> Beams:
-    """Each live beam once it has paid for ending."""
+    """Returns each live beam as if it ended here, with the log-probability of end-of-text in its score."""
     rules, live = search.rules, choices.beams
     status = rules.status(live.rows.cursor)
     can_grow = ~status.exhausted & choices.has_room
-    if not rules.vocabulary.eos_ids:  # Nothing can be paid, and a row ends only when it must, or on an item.
+    # Without end-of-text ids, ending is free. A row ends only when it must, or on an item.
+    if not rules.vocabulary.eos_ids:
         on_item = (status.item != NO_ITEM) & (live.score.shape[1] > 1)
         finish = jnp.where(live.rows.finish == RUNNING, np.int32(Finish.END), live.rows.finish)
         ended = live._replace(rows=live.rows._replace(finish=finish))
@@ -195,7 +196,7 @@ def _end(search: _Search, choices: _Choices) -> Beams:
 
 
 def _keep(rules: Rules, carry: _BeamState, grown: Beams, parent: Int[Array, "prompts n"]) -> _BeamState:
-    """Fills the live slots. A second tokenisation of a text gets one only if there is one to spare."""
+    """Chooses the next live beams. A second tokenisation of a text is kept only if a slot is left over."""
     before, width = carry.live, carry.live.score.shape[1]
     texts = grown.texts(rules.status(grown.rows.cursor).tag)
     has_grown = grown.by_prompt(grown.digest.size > before.digest.size[before.flat(parent)])

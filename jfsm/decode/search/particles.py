@@ -1,8 +1,8 @@
 """Sequential Monte Carlo as one compiled loop.
 
-Particles draw masked tokens, as `generate` does. Each one's weight is multiplied by the probability that the
-mask kept, which undoes the mask's renormalising. When a few hold most of a prompt's weight, they replace
-the others.
+Particles sample masked tokens, as `generate` does. At each step a particle's weight is multiplied by the
+probability that the mask kept, which undoes the mask's renormalising. When a few particles hold most of a
+prompt's weight, resampling replaces the others with copies of them.
 """
 
 import dataclasses
@@ -31,8 +31,8 @@ from jfsm.decode.results.unpad import unpad
 class _Particles(NamedTuple):
     rows: Rows
     token: Int[Array, "rows"]  # the next that the model reads
-    is_open: Bool[Array, "rows"]  # It is running, or has yet to pay for its ending.
-    potential: Float[Array, "rows"]  # the last that its weight has counted
+    is_open: Bool[Array, "rows"]  # It is running, or its weight still lacks the probability of its ending.
+    potential: Float[Array, "rows"]  # the value of the potential that its weight includes
 
 
 class _ParticleState(NamedTuple):
@@ -40,7 +40,7 @@ class _ParticleState(NamedTuple):
     cache: PyTree
     particles: _Particles
     log_weights: Float[Array, "prompts n"]  # They sum to the estimate for the tokens so far.
-    # These belong to a row's place, so the copies of one particle go their own ways.
+    # The random numbers are not resampled, so the copies of one particle go on differently.
     uniforms: Float[Array, "rows capacity 2"]
     offsets: Float[Array, "prompts capacity"]  # for resampling
 
@@ -86,7 +86,10 @@ class ParticleFilter:
             )
 
         def until_uneven(carry: _ParticleState) -> _ParticleState:
-            """Resamples, and steps. A branch in each step would make an accelerator wait for the host."""
+            """Resamples, and then steps until the weights are uneven again.
+
+            A branch in every step would make an accelerator wait for the host.
+            """
             uneven, own = is_uneven(carry)[:, None], jnp.arange(prompts * width).reshape(prompts, width)
             drawn = own[:, :1] + jax.vmap(_systematic)(carry.log_weights, carry.offsets[:, carry.step - 1])
             parents = jnp.where(uneven, drawn, own).ravel()
@@ -134,7 +137,7 @@ def _grown(
     uniforms: Float[Array, "rows capacity 2"],
     logits: Float[Array, "rows logits"],
 ) -> tuple[_Particles, Float[Array, "rows"]]:
-    """Each open particle writes a token or pays for its ending. Gives the log of its weight's factor."""
+    """Advances each open particle by a token or by its ending. Also returns the change in its log-weight."""
     rules, before = request.rules, particles.rows
     candidates = rules.candidates(before.cursor, logits)
     total = jax.nn.logsumexp(candidates.raw, axis=1)
@@ -165,7 +168,10 @@ def _potential(
 
 
 def _systematic(log_weights: Float[Array, "n"], offset: Float[Array, ""]) -> Int[Array, "n"]:
-    """The particles at evenly spaced places along their weights. Never one of weight 0."""
+    """Systematic resampling: picks the particles at evenly spaced points of the cumulative weights.
+
+    A particle of weight 0 is never picked.
+    """
     weights, each = jnp.exp(log_weights - log_weights.max()), jnp.arange(len(log_weights))
     ends = lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))  # A parallel cumsum is not monotonic.
     places = (each + offset) * (ends[-1] / len(each))

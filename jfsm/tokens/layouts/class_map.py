@@ -1,4 +1,4 @@
-"""Links tokens to the columns of a row."""
+"""Maps each token to its class, which is its column in a row of the table."""
 
 import dataclasses
 
@@ -69,7 +69,7 @@ def _gather(row: Shaped[Array, "columns"], token_class: Integer[Array, "vocab"])
 def _by_entries(
     columns: Shaped[Array, "batch columns"], token_class: Integer[Array, "*rows vocab"]
 ) -> Shaped[Array, "batch vocab"]:
-    """A gather of whole columns comes out transposed, and on a GPU the logits are transposed to match."""
+    """Gathers row by row. On a GPU, a gather of whole columns would make XLA transpose the logits."""
     return jax.vmap(_gather)(columns, jnp.broadcast_to(token_class, (len(columns), token_class.shape[-1])))
 
 

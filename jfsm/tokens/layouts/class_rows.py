@@ -24,9 +24,10 @@ _LANE = 128
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ClassRows:
-    """Rows lie end to end at their true length, so that tall tables and wide ones have the same shapes.
+    """Stores the rows end to end in one flat array, so that tall tables and wide ones have equal shapes.
 
-    A row is read `width` entries at a time; what that takes from later rows belongs to no token.
+    A step always reads `width` entries. Those past the row's true length come from later rows, but no token
+    has those columns.
     """
 
     name: ClassVar[str] = "classes"
@@ -113,7 +114,7 @@ class ClassRows:
 
 
 def _shifted(flags: Bool[Array, "batch n"], by: Int[Array, "batch"]) -> Bool[Array, "batch fewer"]:
-    """Moves each row left by less than a lane. A product with a permutation turns every lane at once."""
+    """Shifts each row left by less than a lane. A product with a permutation rotates all lanes at once."""
     source = jnp.arange(_LANE, dtype=jnp.int32)[None, None] + by[:, None, None]
     turn = jnp.arange(_LANE, dtype=jnp.int32)[None, :, None] == source % _LANE
     turned = flags.reshape(len(flags), -1, _LANE).astype(jnp.bfloat16) @ turn.astype(jnp.bfloat16) > 0

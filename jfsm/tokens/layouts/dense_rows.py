@@ -14,7 +14,7 @@ from jfsm.tokens.host_table import DEAD, ENDED, HostTable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class DenseRows:
-    """It has columns for end-of-text too, and no padding."""
+    """Unlike the other layouts, this one stores the moves of end-of-text ids too, and has no padding."""
 
     name: ClassVar[str] = "dense"
 

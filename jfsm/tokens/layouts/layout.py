@@ -13,7 +13,11 @@ from jfsm.tokens.host_table import HostTable
 
 
 class Layout(Protocol):
-    """A pytree of arrays. It answers for moves only, since the end-of-text ids may be the model's."""
+    """A table's moves, as a pytree of arrays.
+
+    A layout does not decide when a row may end, since the end-of-text ids may come from the model and not
+    from the table.
+    """
 
     name: ClassVar[str]
 
@@ -26,7 +30,7 @@ class Layout(Protocol):
 
     @classmethod
     def from_host(cls, table: HostTable, eos_ids: tuple[int, ...]) -> "Layout":
-        """Gives NumPy leaves, after checking `max_table_bytes`."""
+        """Checks `max_table_bytes`, and builds the layout. Its leaves are still NumPy arrays."""
 
     def to_host(self) -> HostTable: ...
 
@@ -51,7 +55,11 @@ class Layout(Protocol):
 
 
 def check_size(table: HostTable, states: int, nbytes: int, longest_array: int) -> None:
-    """`nbytes` leaves out what any layout has for each state: a distance, a flag, an item, frames."""
+    """Raises if a table is too large.
+
+    `nbytes` counts a layout's own arrays. This adds those that every layout has for each state: the distance,
+    the `final` flag, the item and the frames.
+    """
     if table.frames:
         nbytes += 8 * (2 + table.frames.returns.shape[1] + 6 * bool(table.frames.registers)) * states
         nbytes += 4 * table.frames.resumes.size
@@ -68,7 +76,7 @@ def padded(values: np.ndarray, size: int, dtype: DTypeLike, fill: int = 0) -> An
 
 
 def side_by_side(parts: Sequence[Int[np.ndarray, "rows *columns"]], size: int) -> Any:
-    """As the columns of one array, which is padded to so many rows."""
+    """Makes the arrays the columns of one, and pads that to `size` rows."""
     return padded(np.column_stack(parts), size, np.int32)
 
 

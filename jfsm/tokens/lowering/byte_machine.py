@@ -1,4 +1,8 @@
-"""A `Pushdown` over bytes, with its pieces written out."""
+"""Expands a `Pushdown` from characters to bytes, and writes out every copy of its shared pieces.
+
+A piece is a small DFA that many automata use, such as that of a JSON string. The result is one DFA over
+bytes, in which some states stand for an action on the stack.
+"""
 
 import dataclasses
 import functools
@@ -22,7 +26,7 @@ class BytePiece:
     fingerprint: str
     dfa: ByteDFA
     counts: Int[np.ndarray, "states"] | None
-    need: Int[np.ndarray, "states"] | None  # the least that the counter must still hold to get to an end
+    need: Int[np.ndarray, "states"] | None  # the least counter with which an end can be reached
     items: ItemStates | None
 
 
@@ -41,9 +45,13 @@ def _byte_piece(piece: Piece) -> BytePiece:
 
 
 class ByteMachine:
-    """State `s` of the pushdown is `START + s`, and the copies come last, each piece's together.
+    """A pushdown automaton over bytes.
 
-    `resolved` gives the state that an `Enter` or the end of a copy stands for. No edge leads to those.
+    State `s` of the `Pushdown` is state `START + s` here. The copies of the pieces come last, and those of
+    one piece are adjacent.
+
+    An `Enter` state and the accepting state of a copy are only aliases of other states. `resolved` maps each
+    state to the one that it stands for, and no edge leads to an alias.
     """
 
     def __init__(self, pushdown: Pushdown) -> None:
@@ -86,7 +94,7 @@ class ByteMachine:
         self.detour = max((piece.items.detour for piece in self.shifts if piece.items), default=0)
 
     def state_of(self, own: int) -> int:
-        """For a state as an action names it."""
+        """Translates a state of the `Pushdown`, as its actions name one, into a state of this machine."""
         return DEAD if own == NO_STATE else self.resolved.item(START + own)
 
     @functools.cached_property
@@ -95,9 +103,10 @@ class ByteMachine:
 
     @functools.cached_property
     def need(self) -> Int[np.ndarray, "states"]:
-        """The least that the top frame's counter must hold in each state, for the frame to be popped.
+        """For each state, the least that the top frame's counter must hold for the frame to reach its pop.
 
-        The device holds what is left beyond that. So a row is alive just if that is not below 0.
+        The device stores the counter minus this. So a row can still finish exactly if the stored value is not
+        negative.
         """
         need = self.by_state({piece: piece.need for piece in self.shifts if piece.need is not None})
         spends, is_end = np.zeros(self.states, int), self.dfa.accepting.copy()
@@ -124,7 +133,7 @@ class ByteMachine:
         return self.by_state({piece: piece.items.tail for piece in self.shifts if piece.items})
 
     def by_state(self, values: dict[BytePiece, Int[np.ndarray, "piece_states"]]) -> Int[np.ndarray, "states"]:
-        """0 outside the copies of these pieces."""
+        """Spreads each piece's values over the states of all its copies. Other states get 0."""
         result = np.zeros(self.states, np.intp)
         for piece, own in values.items():
             copies = np.tile(own[START:], len(self.shifts[piece]))
@@ -138,7 +147,7 @@ class ByteMachine:
         byte: Int[np.ndarray, "n"],
         target: Int[np.ndarray, "n"],
     ) -> Int[np.ndarray, "2 n"]:
-        """The factor and the term for an item's number, with one more byte."""
+        """Extends by one byte the factor and the term of an item's number, as `items.py` describes."""
         row, terms = self._terms
         in_tail = np.stack([before[0], before[1] + terms[row[source], byte] & BITS])
         return np.where(
@@ -180,7 +189,7 @@ class ByteMachine:
 
 
 def _with_inner_states(pushdown: Pushdown, own: ByteDFA) -> dict[int, tuple[int, int]]:
-    """The candidates, also of the states that lie inside a character of a key."""
+    """Returns the pushdown's candidate keys, also for the states between the bytes of one character."""
     candidates = {START + state: keys for state, keys in pushdown.candidates.items()}
     first = own.source.searchsorted(START + pushdown.dfa.states)
     edges = (
@@ -201,7 +210,7 @@ def _edges(dfa: ByteDFA) -> Int[np.ndarray, "2 edges"]:
 def _need(
     edges: Int[np.ndarray, "2 edges"], counts: Int[np.ndarray, "states"], is_end: Bool[np.ndarray, "states"]
 ) -> Int[np.ndarray, "states"]:
-    """The least that the states after each one cost, on a way to an end. 0 if there is no way."""
+    """Returns each state's least cost to an end, or 0 if none is reachable. Entering costs `counts`."""
     target, source = distinct_edges(edges[1], edges[0], len(counts))
     backwards = graph(target, source, counts[target], len(counts))
     need = csgraph.dijkstra(backwards, indices=np.flatnonzero(is_end), min_only=True)

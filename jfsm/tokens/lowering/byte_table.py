@@ -12,17 +12,17 @@ from jfsm.automata import DEAD, ByteDFA
 from jfsm.tokens.host_table import index_dtype
 from jfsm.tokens.plain_text import kinds_that_move
 
-# Most states treat most text alike, so little of it needs to be tried. A state's *quirks* are a mask. The low
-# 7 bits are its `kinds_that_move`, and the next is `STOP`. Each other bit says that it tells one of the
-# letters from the usual one.
-STOP = 0x80  # The state has no edges here, and the caller goes on from it in another way.
-USUAL_LETTER = ord("q")  # It is rare in keys.
+# Most states treat most text alike, and a state's 64 *flags* let the walk of the trie skip work. The low 7
+# bits are its `kinds_that_move`: the kinds of text that may lead to another state. The next bit is `STOP`.
+# Each of the other 56 says that one of `LETTERS` has another target than `USUAL_LETTER` has.
+STOP = 0x80  # The walk stops at this state, and its caller follows the tokens from there.
+USUAL_LETTER = ord("q")  # It is rare in JSON keys, so few states treat it specially.
 LETTERS = (string.ascii_letters + " _-.").encode()
 LETTER_BITS = np.uint64(1) << np.arange(8, 64, dtype=np.uint64)
 
 
 class Steps(Protocol):
-    """Transitions by class of bytes."""
+    """A table of transitions by class of bytes, in the form that the walk of the trie needs."""
 
     @property
     def byte_class(self) -> bytes: ...
@@ -36,15 +36,15 @@ class Steps(Protocol):
     def after(
         self, byte: Int[np.ndarray, "n"], counts: Int[np.ndarray, "n"], states: Int[np.ndarray, "moves"]
     ) -> Int[np.ndarray, "moves"]:
-        """Where each class of bytes leads from the next so many states."""
+        """Returns the next states. The first `counts[0]` states read `byte[0]`, and so on."""
 
     def after_each(
         self, byte: Int[np.ndarray, "n"], states: Int[np.ndarray, "states"]
     ) -> Int[np.ndarray, "n states"]:
-        """Where each class of bytes leads from all the states, which are sorted."""
+        """Returns the next state for every pair of a byte class and a state. `states` must be sorted."""
 
     def flags_of(self, states: Int[np.ndarray, "moves"]) -> UInt64[np.ndarray, "moves"]:
-        """A bit too many only costs time."""
+        """Returns each state's flags. A flag that is set without need costs time, and changes no result."""
 
 
 class ByteTable(NamedTuple):
@@ -79,7 +79,10 @@ class ByteTable(NamedTuple):
 
 
 class CountingTable(NamedTuple):
-    """A byte table whose states also count: `state + states * n` is that state after a total cost of n."""
+    """A byte table that also adds up a cost, such as a string's characters.
+
+    Its state `state + states * n` is `state` of the plain table, reached at a total cost of n.
+    """
 
     table: ByteTable
     counts: Int[np.ndarray, "states"]  # the cost of entering each

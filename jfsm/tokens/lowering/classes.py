@@ -1,9 +1,13 @@
-"""Sorts tokens into classes by what they do to an automaton.
+"""Groups tokens into classes by what they do to an automaton.
 
-A token is a map from states to states, and tokens with the same map share a class. A trie node's map is its
-parent's followed by one byte, so one walk finds them all, and each (map, byte) pair is worked out once.
-The walk skips the subtrees in which the map cannot change: it is dead, or it loops on all their text. Where
-there are few such, it goes by whole levels, which costs half as much a node.
+Each token defines a *map* from states to states, and tokens with the same map share a class. Under `[a-z]+`,
+for example, "cat" and "dog" are in one class. The map of a node in the vocabulary's trie is its parent's map
+followed by one byte. So one walk of the trie finds all the maps, and each pair of a map and a byte is
+computed once.
+
+The walk skips a subtree in which the map cannot change, because it is dead or loops on all the text there.
+When few subtrees can be skipped, it takes whole levels of the trie at a time, which costs half as much for
+each node.
 """
 
 import dataclasses
@@ -26,7 +30,7 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 _UNKNOWN = -1
 _LONG_WORD = 8  # letters
-_FEW_LETTERS = 8  # classes of them, which are quicker to try than to compare with the usual one
+_FEW_LETTERS = 8  # With at most this many classes of letters, trying each is quicker than checking the flags.
 _CHUNK = 1 << 15  # moves worked on at once, so that temporaries stay in the processor's cache
 
 
@@ -36,7 +40,7 @@ class TooManyMoves(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class TokenMoves:
-    """The allowed moves, by class. Class 0 has none: special and empty tokens are in it."""
+    """The tokens' classes, and their moves. Class 0 has no moves, and holds the tokens without bytes."""
 
     token_class: Int[np.ndarray, "vocab"]
     classes: int
@@ -74,7 +78,10 @@ def token_moves(
     max_moves: float = math.inf,
     has_stops: bool = False,
 ) -> TokenMoves:
-    """The moves from `origins`, which are sorted. Raises `TooManyMoves` past `max_moves`."""
+    """Finds the classes and their moves from the states `origins`, which must be sorted.
+
+    Raises `TooManyMoves` if the maps that it meets hold more than `max_moves`.
+    """
     maps = _Maps(steps, max_moves, has_stops)
     first = maps.of_bytes(maps.byte_class.take(trie.symbol[1 : 1 + trie.subtrees.children[0]]), origins)
     walk = _walk_whole_levels if _counts_letters(maps, first, trie) else _walk_what_changes
@@ -110,7 +117,7 @@ def _counts_letters(maps: "_Maps", first: Int[np.ndarray, "first_bytes"], trie: 
 def _walk_whole_levels(
     maps: "_Maps", first: Int[np.ndarray, "first_bytes"], trie: Trie
 ) -> Int[np.ndarray, "ranks"]:
-    """The map at each rank."""
+    """Visits every node of the trie. Returns the map of each token, by its rank in byte order."""
     node_map = np.zeros(len(trie.parent), np.intp)
     node_map[trie.levels[0]] = first
     maps.note_stops(np.arange(1, 1 + len(first)), first)
@@ -128,7 +135,11 @@ def _walk_whole_levels(
 def _walk_what_changes(
     maps: "_Maps", first: Int[np.ndarray, "first_bytes"], trie: Trie
 ) -> Int[np.ndarray, "ranks"]:
-    """A node writes its map at its first rank. That holds up to the next rank at which one is written."""
+    """Visits only the subtrees in which a map may change. Returns the maps by rank, as runs.
+
+    Each visited node writes its map at the rank of its first token. Ranks at which nothing is written hold
+    `_UNKNOWN`, and have the map of the rank before.
+    """
     tree = trie.subtrees
     written = np.full(len(tree.rank) + 1, _UNKNOWN, np.int32)
     written[0] = 0
@@ -165,10 +176,10 @@ def _chunks(counts: Int[np.ndarray, "maps"]) -> Iterator[tuple[slice, Int[np.nda
 
 
 class _Maps:
-    """The distinct maps met so far. Map 0 is dead everywhere.
+    """Numbers the distinct maps that the walk has met. Map 0 leads to `DEAD` from every state.
 
-    A map is held as the bytes of its live (source, target) pairs, in order of source. So it is sparse, a
-    dict interns it exactly, and one `join` gathers many.
+    A map is stored as the raw bytes of its live (source, target) pairs, in order of source. That form is
+    sparse, can be a dict's key, and lets one `join` gather many maps.
     """
 
     def __init__(self, steps: Steps, max_moves: float, has_stops: bool) -> None:
@@ -180,11 +191,12 @@ class _Maps:
         self.moves = [b""]
         self._held_bytes = 0
         self._max_moves = max_moves
-        # At `map * byte_classes + byte`: that map followed by that byte.
+        # The entry at `map * byte_classes + byte` is the number of that map followed by that byte.
         self._successors = np.full(256 * self._byte_classes, _UNKNOWN, np.intp)
         self._successors[: self._byte_classes] = 0
         self._known_flags = np.zeros(1, np.uint64)
-        # By byte: the quirk without which it acts as the usual letter. Any live map has one of the low bits.
+        # For each class of bytes, the flag that a map needs for those bytes to act unlike the usual letter.
+        # Bytes that are not letters get the low bits, of which every live map has one.
         self._flag = np.full(self._byte_classes, 0xFF, np.uint64)
         letters = list(LETTERS.translate(steps.byte_class))
         self._flag[letters] = LETTER_BITS
@@ -193,7 +205,7 @@ class _Maps:
     def of_bytes(
         self, byte: Int[np.ndarray, "nodes"], origins: Int[np.ndarray, "origins"]
     ) -> Int[np.ndarray, "nodes"]:
-        """The map of each byte alone."""
+        """Returns the map of each single byte, from the states `origins`."""
         distinct, index = np.unique(byte, return_inverse=True)
         self._held_bytes += len(origins) * self._pair.itemsize  # They count as the map of the root.
         rows, ids = 1 + 4 * _CHUNK // (len(origins) + 1), list[int]()
@@ -223,7 +235,7 @@ class _Maps:
     def follow(
         self, maps: Int[np.ndarray, "nodes"], byte: Int[np.ndarray, "nodes"]
     ) -> Int[np.ndarray, "nodes"]:
-        """Each map followed by a byte. Overwrites `maps`."""
+        """Returns the number of each map followed by its byte. Overwrites `maps`."""
         keys = maps
         keys *= self._byte_classes
         keys += byte
@@ -235,7 +247,7 @@ class _Maps:
         return np.frombuffer(b"".join(parts), self._steps.dtype).reshape(-1, 2), counts
 
     def _flags(self) -> UInt64[np.ndarray, "maps"]:
-        """Of all of each map's targets together."""
+        """Returns, for each map, the union of the flags of its targets."""
         if len(self._known_flags) < len(self.moves):
             parts, counts = self._packed(range(len(self._known_flags), len(self.moves)))
             flags = [self._known_flags]
@@ -252,12 +264,13 @@ class _Maps:
     def _looked_up(
         self, keys: Int[np.ndarray, "keys"], compute: Callable[[np.ndarray], np.ndarray]
     ) -> Int[np.ndarray, "keys"]:
-        """The successors at these keys. `compute` is given each unknown key once."""
+        """Returns the successors at these keys, and calls `compute` once on the distinct unknown ones."""
         found = self._successors.take(keys)
         missing = (found == _UNKNOWN).nonzero()[0]
         if len(missing):
             keys = keys.take(missing)
-            # Of equal keys only one keeps its mark, which drops the repeats without a sort.
+            # When several writes go to one key, only one survives. That finds the distinct keys without a
+            # sort.
             self._successors[keys] = missing
             distinct = keys.compress(self._successors.take(keys) == missing)
             self._successors[distinct] = _UNKNOWN

@@ -1,12 +1,14 @@
-"""The tokens from each state of a table to each way out of its frame.
+"""Computes, for a table with a stack, the fewest tokens from each state to each exit of its frame.
 
-They count only on moves that are sure to be allowed, whatever the frame holds. What depends on the frame is
-kept apart, so that the device can add it:
+The distances use only moves that are allowed whatever the frame's registers hold. What does depend on the
+registers is stored separately, and the device adds it:
 
-- Inside a key, the way on depends on which keys are left. So such a state has a *plan* for each of its
-  candidates: one more state, without moves, which has the distance by way of that key.
-- An object that lacks required keys must go to its `key_start`, and *owes* the weight of each: the tokens
-  that it takes to write that member from there.
+- Inside a key, the way on depends on which keys are still unused. After `{"na`, it may be `name` or
+  `nationality`. Such a state gets a *plan* for each candidate key: an extra state, without moves, that holds
+  the distances by way of that key.
+- An object that still lacks required keys must go to its `key_start`, the state in which a key begins. Its
+  frame *owes* the *weight* of each missing key, which is the number of tokens that writing that member takes
+  from there.
 """
 
 from collections.abc import Iterable
@@ -27,11 +29,11 @@ from jfsm.tokens.lowering.graphs import distinct_edges, graph
 from jfsm.tokens.lowering.outcomes import Outcomes
 
 _NO_KEY, _UNSURE = -1, -2
-# A weight gains this much of each distance that it comes from. So any gain in those reaches the states around
-# the object, and they ask for the levels of the stack that it takes.
+# Each weight also gains this fraction of the distances that it was computed from. Any improvement in those
+# then reaches the states around the object, which so record the levels of the stack that it needs.
 _EPSILON = 1e-9
 
-# With their weights.
+# Sources, targets and weights.
 Edges = tuple[Int[np.ndarray, "edges"], Int[np.ndarray, "edges"], Float[np.ndarray, "edges"]]
 
 
@@ -42,7 +44,7 @@ def key_words(sets: Iterable[int], words: int) -> UInt8[np.ndarray, "sets bytes"
 
 
 class Plans:
-    """In order of their states, and then of their keys. They are numbered from `first`."""
+    """All the plans, sorted by state and then by key. As states, they are numbered from `first`."""
 
     def __init__(self, machine: ByteMachine, words: int, first: int) -> None:
         guarded = sorted(machine.candidates)
@@ -52,35 +54,39 @@ class Plans:
         row, self.key = np.unpackbits(key_words(sets, words), axis=1, bitorder="little").nonzero()
         self.state, self.first, self._keys = np.array(guarded, np.intp).take(row), first, 32 * words
         self._names = np.append(self.state * self._keys + self.key, np.iinfo(np.intp).max)
-        required = np.zeros(machine.states, np.intp)  # by `key_start`. Their keys come first.
+        # The number of required keys, by `key_start`. The required keys have the lowest numbers.
+        required = np.zeros(machine.states, np.intp)
         for call in machine.actions.values():
             if isinstance(call, Push) and call.required:
                 required[START + call.key_start] = call.required.bit_length()
         key_start = START + np.array(key_starts, np.intp).take(row)
-        # The plan that has the weight of each one's key, or `DEAD` if the key is not required.
+        # For each plan, the plan at `key_start` that holds its key's weight, or `DEAD` if the key is not
+        # required.
         self.weighed_by = self.of(key_start, self.key) * (self.key < required.take(key_start))
 
     def __len__(self) -> int:
         return len(self.key)
 
     def of(self, state: Int[np.ndarray, "n"], key: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
-        """`DEAD` where there is none."""
+        """Returns the plan of each pair of a state and a key, or `DEAD` where there is none."""
         at = self._names.searchsorted(names := state * self._keys + key)
         return (self.first + at) * (self._names.take(at) == names)
 
 
 class Distances(NamedTuple):
     tokens: Int[np.ndarray, "states exits+1"]  # The last column is for the `key_start`.
-    levels: Int[np.ndarray, "states exits+1"]  # the free ones that the stack needs for those tokens
+    levels: Int[np.ndarray, "states exits+1"]  # the free stack levels that those tokens need
     weight: Int[np.ndarray, "states"]  # of the plans at a `key_start`
     owed: Int[np.ndarray, "frames"]
 
 
 class DistanceSolver:
+    """Finds the distances as shortest paths, backwards from the exits."""
+
     def __init__(
         self, machine: ByteMachine, outcomes: Outcomes, returned: Int[np.ndarray, "frames exits"], words: int
     ) -> None:
-        """`outcomes` may gain no states after this."""
+        """The plans are numbered after the outcomes, so `outcomes` must gain no states after this."""
         self._machine, self._outcomes, self._returned = machine, outcomes, returned
         self._exits = [outcomes.pop(exit_, 0) for exit_ in range(returned.shape[1])]
         self.plans = Plans(machine, words, outcomes.states)
@@ -103,7 +109,8 @@ class DistanceSolver:
     def measure(self, source: Int[np.ndarray, "moves"], target: Int[np.ndarray, "moves"]) -> Distances:
         edges = [*self._of_moves(source, target), *self._of_items(), *self._of_goals()]
         is_usable = np.ones(self.states, bool)
-        # A push counts on the first plan that its keys allow, which the vocabulary may not spell.
+        # A push uses the first plan that its keys allow. If the vocabulary cannot spell that one, the search
+        # runs again without it.
         while True:
             routes = self._routes(is_usable)
             distances = self._shortest(edges, *routes)
@@ -135,7 +142,10 @@ class DistanceSolver:
         return [(tail, head, np.ones(len(tail))) for tail, head in zip(tails, heads, strict=True)]
 
     def _of_items(self) -> list[Edges]:
-        """Any token of an item may be ruled out by an earlier item, so its states count on bytes."""
+        """Returns the edges through distinct items, which count a token for each byte.
+
+        An earlier item may rule out any longer token, so no distance can rely on one.
+        """
         machine, edges = self._machine, list[Edges]()
         for piece, shifts in machine.shifts.items():
             for shift in shifts.tolist() if piece.items else ():
@@ -165,7 +175,10 @@ class DistanceSolver:
         return edges
 
     def _of_goals(self) -> list[Edges]:
-        """A match counts as exit 0 of the bottom frame. One more node stands for every `key_start`."""
+        """Returns the edges to the goals.
+
+        A match counts as exit 0 of the bottom frame. One extra node stands for all the `key_start` states.
+        """
         goals = (
             (self._machine.dfa.accepting.nonzero()[0], self._exits[0]),
             (set(self._key_starts.values()), self.states),
@@ -175,9 +188,10 @@ class DistanceSolver:
         ]
 
     def _routes(self, is_usable: Bool[np.ndarray, "states"]) -> tuple[Int[np.ndarray, "routes"], ...]:
-        """The ways out of each push: as its inner state goes on, and then those by a plan.
+        """Lists the ways out of each pushed frame: from its inner state, and by way of a plan.
 
-        Gives each route's push, its state, and the plan that has the weight of its key if that is required.
+        Returns three arrays, with each route's push, its first state, and the plan that holds its key's
+        weight if that key is required.
         """
         frames, candidates, found = self._outcomes.frames.key, self._machine.candidates, []
         for index, (frame, inner) in enumerate(self._outcomes.pushes if candidates else ()):
@@ -198,9 +212,10 @@ class DistanceSolver:
         state: Int[np.ndarray, "routes"],
         paid: Int[np.ndarray, "routes"],
     ) -> Distances:
-        """A push leads to where its frame returns, at the cost of getting out of it.
+        """Runs Dijkstra's algorithm in rounds, until the distances stop changing.
 
-        Each round takes that cost from the round before, and so allows one more level.
+        A push is an edge to the state that its frame returns to, and its cost is the distance to that exit.
+        Each round takes those costs from the round before, so it allows one more level of nesting.
         """
         frames, nodes, exits = self._outcomes.frames.key, self.states + 1, len(self._exits)
         lacking = {number: frame.missing for number, frame in enumerate(frames) if frame}

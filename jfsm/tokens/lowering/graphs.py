@@ -13,7 +13,7 @@ _MIXERS = np.random.default_rng(0).integers(1 << 62, size=8) * 2 + 1
 def distinct_edges(
     tail: Int[np.ndarray, "edges"], head: Int[np.ndarray, "edges"], nodes: int
 ) -> tuple[Int[np.ndarray, "distinct"], Int[np.ndarray, "distinct"]]:
-    """In order. Many classes join the same two states, and sorting numbers drops the repeats quickly."""
+    """Returns the edges sorted and without repeats, of which there are many: one for each token class."""
     dtype: Any = np.uint32 if nodes < 1 << 16 else np.uint64
     edges = tail.astype(dtype) * nodes + head.astype(dtype)
     edges.sort()
@@ -27,7 +27,10 @@ def graph(
     weight: Float[np.ndarray, "edges"] | float,
     nodes: int,
 ) -> sparse.csr_array:
-    """The tails must be in order. Its `data` are the weights in the same order, and a weight may be 0."""
+    """Builds a sparse graph from edges that are sorted by `tail`.
+
+    Its `data` holds the weights in the same order, and a weight may be 0.
+    """
     starts = tail.searchsorted(np.arange(nodes + 1)).astype(np.int32)
     return sparse.csr_array(
         (np.full(len(tail), weight, float), head.astype(np.int32), starts), (nodes, nodes)
@@ -37,7 +40,7 @@ def graph(
 def distinct_columns(
     rows: Int[np.ndarray, "rows n"],
 ) -> tuple[Int[np.ndarray, "distinct"], Int[np.ndarray, "n"]]:
-    """The place of one of each, and the number of each column among those."""
+    """Returns the index of one column of each distinct value, and each column's number among those."""
     keys = _MIXERS[: len(rows)] @ rows
     order = keys.argsort()
     keys, is_new = keys.take(order), np.ones(len(keys), bool)
@@ -48,7 +51,7 @@ def distinct_columns(
 
 
 def scrambled(numbers: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
-    """64 bits that look random, so that a sum of them stands for a set of numbers."""
+    """Hashes each number to 64 bits, so that the sum of the hashes identifies a set of numbers."""
     for mixer in _MIXERS[:2]:
         numbers = (numbers + 1) * mixer
         numbers ^= numbers >> 29 & (1 << 35) - 1

@@ -1,14 +1,17 @@
-"""How a row tells the items of an array apart, when they must differ.
+"""Numbers the items of an array with `uniqueItems`, so that a row can refuse a repeat.
 
-Each item gets a number of 32 bits as its bytes are read, and the row keeps the numbers of the earlier items.
+Each item gets a 32-bit number as its bytes are read, and the row keeps the numbers of the earlier items. The
+row must also never begin an item that can only end as a repeat. With the items "cat" and "car" used up, for
+example, it must not write "ca" unless a third item begins so. The states of an item are therefore of two
+kinds:
 
-- While at least `capacity` items can still follow, a state is in the item's *head*. An array never has enough
-  items to use them all up, and each byte goes into a hash.
-- The other states are its *tail*. The texts that can follow one are numbered from 0, and that number is added
-  to the hash. So the items that a text can still become have consecutive numbers, and the text is a dead end
-  exactly if the earlier items have them all.
+- A state is in the *head* while at least `capacity` different items can still follow it. No array is long
+  enough to use them all up, so each byte just goes into a hash.
+- The other states are the *tail*. The texts that can follow such a state are numbered from 0, and that number
+  is added to the hash. The items that a prefix can still become then have consecutive numbers, and the prefix
+  is a dead end exactly if earlier items have all of them.
 
-Either way, a byte turns the number `n` into `n * factor + term`, and so does any run of bytes.
+In both cases a byte turns the number `n` into `n * factor + term`, and so does any run of bytes.
 """
 
 import functools
@@ -24,16 +27,17 @@ from jfsm.automata.algorithms.sizes import count_texts
 from jfsm.tokens.vocabulary import Vocabulary
 
 FACTOR, BITS = 0x9E3779B1, 0xFFFFFFFF
-NAMED = 256  # in place of a byte, for a special token. In an item, only a quote is one.
+NAMED = 256  # Stands in place of a byte for a special token. Inside an item, only a quote can be one.
 _ALL_BYTES = tuple(range(NAMED + 2))  # as `_single_bytes` gives them
 
 
 class ItemStates(NamedTuple):
-    """For each state of an item's piece."""
+    """What is known of each state in the piece that matches an item."""
 
     tail: Int[np.ndarray, "states"]  # how many items can follow it, or 0 in the head
     term: Int[np.ndarray, "states 257"]  # in the tail: what each byte adds
-    # The bytes to the end of the piece, if no item is in the way. Each one that is may add `detour` more.
+    # The bytes to the end of the piece, if no earlier item blocks that way. Each one that does may add
+    # `detour` bytes.
     length: Int[np.ndarray, "states"]
     detour: int
     capacity: int
@@ -57,7 +61,10 @@ def item_states(dfa: ByteDFA, capacity: int) -> ItemStates:
 def check_spellable(
     dfa: ByteDFA, capacity: int, is_met: Bool[np.ndarray, "states"], vocabulary: Vocabulary
 ) -> None:
-    """A row counts on each item that is left, so it would meet a dead end at one that it cannot spell."""
+    """Raises unless single-byte tokens can spell every item that the table counts as possible.
+
+    Otherwise a row could enter a prefix whose only unused item cannot be written.
+    """
     if (spelled := _single_bytes(vocabulary)) == _ALL_BYTES:
         return
     fewer, every = (np.array(_count_items(dfa, capacity, each)[0]) for each in (spelled, _ALL_BYTES))
@@ -71,7 +78,7 @@ def check_spellable(
 
 @functools.lru_cache(maxsize=8)
 def _single_bytes(vocabulary: Vocabulary) -> tuple[int, ...]:
-    """For each byte, how many below it are tokens. `NAMED` is one."""
+    """For each byte, counts the lower bytes that are tokens by themselves. `NAMED` counts as a token."""
     tokens = set(vocabulary.tokens)
     return tuple(itertools.accumulate([*(bytes([byte]) in tokens for byte in range(256)), 1], initial=0))
 
@@ -86,7 +93,7 @@ def _edges(dfa: ByteDFA) -> list[tuple[int, int, int, int]]:
 
 
 def _count_items(dfa: ByteDFA, capacity: int, bytes_below: tuple[int, ...]) -> tuple[list[int], list[bool]]:
-    """For each state: how many items some bytes can finish from it, and whether one may end there."""
+    """Returns, for each state, how many items the available bytes can finish, and whether one may end."""
     is_end, may_end = dfa.accepting.tolist(), [False] * dfa.states
     rows: list[list[tuple[int, int]]] = [[] for _ in is_end]
     for source, low, high, target in _edges(dfa):
@@ -97,7 +104,11 @@ def _count_items(dfa: ByteDFA, capacity: int, bytes_below: tuple[int, ...]) -> t
 
 
 def _lengths(targets: list[set[int]], is_head: list[bool]) -> tuple[Int[np.ndarray, "states"], int]:
-    """A state that can stay in the head takes the shortest way. Any other may have to take the longest."""
+    """Returns the `length` of each state and the `detour`, as `ItemStates` describes them.
+
+    A state that can stay in the head is free to take the shortest way. From any other, earlier items may
+    leave only the longest.
+    """
     sources: list[list[int]] = [[] for _ in targets]
     for state, own in enumerate(targets):
         for target in own:
@@ -119,7 +130,7 @@ def _lengths(targets: list[set[int]], is_head: list[bool]) -> tuple[Int[np.ndarr
 
 @functools.lru_cache(maxsize=4)
 def node_hashes(vocabulary: Vocabulary) -> Int[np.ndarray, "2 nodes"]:
-    """The factor and the term of the text of each node of the trie, as a part of a head."""
+    """Returns the factor and the term that each trie node's text applies in the head of an item."""
     trie = vocabulary._trie
     hashes = np.zeros((2, len(trie.parent)), np.int64)
     hashes[0, 0] = 1
@@ -129,12 +140,15 @@ def node_hashes(vocabulary: Vocabulary) -> Int[np.ndarray, "2 nodes"]:
 
 
 def hashed(before: Int[np.ndarray, "2 n"], byte: Int[np.ndarray, "n"]) -> Int[np.ndarray, "2 n"]:
-    """With one more byte of a head. The 1 makes a text differ from itself with zero bytes before it."""
+    """Extends a factor and a term by one byte of a head. Adding 1 makes leading zero bytes count."""
     return np.stack([before[0], before[1] + byte + 1]) * FACTOR & BITS
 
 
 def inverse(factor: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
-    """Of odd numbers, in 32 bits. Each is its own in the low 3 bits, and each round doubles those."""
+    """Returns the multiplicative inverses of odd numbers modulo 2**32, by Newton's method.
+
+    An odd number is its own inverse in the low 3 bits, and each round doubles the bits that are right.
+    """
     result = factor
     for _ in range(4):
         result = result * (2 - factor * result) & BITS

@@ -35,7 +35,7 @@ def lower(dfa: ByteDFA, vocabulary: Vocabulary) -> HostTable:
 def flat_table(
     dfa: ByteDFA, part: Int[np.ndarray, "states"], moves: list[TokenMoves], vocabulary: Vocabulary
 ) -> HostTable:
-    """For an automaton without a stack, given each state's part and each part's moves."""
+    """Builds the table of an automaton without a stack, from each state's part and each part's moves."""
     source, move_class, target = joined_moves(moves)
     distance = distances_of(source, target, dfa.accepting)
     if distance[START] == UNREACHABLE:
@@ -83,7 +83,10 @@ def moves_by_part(
     vocabulary: Vocabulary,
     has_stops: bool = False,
 ) -> tuple[Int[np.ndarray, "states"], list[TokenMoves]]:
-    """Each state's part, and each part's moves from `origins`, by the tokens' bytes."""
+    """Returns each state's part, and each part's moves from `origins`. Special symbols are left out.
+
+    It tries a single part first, and splits the states only if that takes too many moves.
+    """
     with contextlib.suppress(TooManyMoves):
         return np.zeros(dfa.states, int), [
             token_moves(steps, vocabulary._trie, origins, _MAX_MOVES_IN_ONE_PART, has_stops)
@@ -119,7 +122,7 @@ def _parts(dfa: ByteDFA) -> Int[np.ndarray, "states"]:
 
 
 def _with_specials(moves: TokenMoves, edges: SpecialEdges, in_part: Bool[np.ndarray, "states"]) -> TokenMoves:
-    """Splits the classes by the groups of `edges`, and adds each group's moves to those of its bytes."""
+    """Adds the moves of special symbols, and splits the classes whose tokens those symbols tell apart."""
     kind = moves.token_class.astype(np.intp)
     kind[edges.reserved] = 0
     for number, (ids, _) in enumerate(edges.groups, 1):

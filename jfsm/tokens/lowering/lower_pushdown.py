@@ -1,4 +1,9 @@
-"""Turns a `Pushdown` into a table over tokens, on the host."""
+"""Turns a `Pushdown` into a table over tokens, on the host.
+
+`ByteMachine` expands it to bytes. `parts_of` finds the tokens' moves, and `Outcomes` adds a state for each
+thing that a token can do to the stack. `DistanceSolver` measures the distances, and `_Table` drops the dead
+states and gathers the arrays that `HostFrames` describes.
+"""
 
 import bisect
 import dataclasses
@@ -71,7 +76,7 @@ def lower_pushdown(pushdown: Pushdown, vocabulary: Vocabulary) -> HostTable:
 
 
 class _Table:
-    """Keeps the states that a row can be in and get out of, and gathers their arrays."""
+    """Keeps only the states that are in use and can reach an exit, and gathers the arrays for those."""
 
     def __init__(
         self,
@@ -100,7 +105,7 @@ class _Table:
         is_kept = is_used & is_live.take(then)
         is_kept[: START + 1] = True
         self.kept = is_kept.nonzero()[0]
-        # A state with an effect has all else from the one that it goes on to.
+        # A state with an effect takes its other values from the state that follows it.
         self._then = then.take(self.kept)
         self.new = np.zeros(solver.states, index_dtype(len(self.kept)))
         self.new[self.kept] = np.arange(len(self.kept))
@@ -118,7 +123,7 @@ class _Table:
         resumes: Int[np.ndarray, "returns remainders"],
         most_pops: int,
     ) -> HostFrames:
-        # A string with a bound has a frame too, which is no level of nesting.
+        # A string with a length bound takes a frame too, which does not count as a level of nesting.
         height = (
             _limits.current().stack_depth
             + self._distances.levels[: self._machine.states].max()
@@ -219,7 +224,7 @@ class _Table:
         )
 
     def _used(self, targets: list[Int[np.ndarray, "..."]]) -> tuple[Bool[np.ndarray, "states"], int]:
-        """The targets and the states that they stand for, and the most pushes in a row among them."""
+        """Marks the targets and the states that they stand for. Also returns the most pushes of one token."""
         is_used = np.zeros(self._solver.states, bool)
         for array in targets:
             is_used[array] = True
@@ -231,9 +236,10 @@ class _Table:
 
 
 def unsplittable(pushdown: Pushdown, vocabulary: Vocabulary) -> str:
-    """The grammar's characters that the vocabulary has only inside longer tokens.
+    """Returns the grammar's characters that the vocabulary has only inside longer tokens.
 
-    Distances count every pop as the end of a token. With none of these, that rules out no text.
+    Distances assume that every pop falls at the end of a token. If there are no such characters, that
+    assumption rules out no text.
     """
     characters = _only_inside_tokens(vocabulary) if pushdown.frames else []
     bounds = [each for dfa in pushdown.dfas for each in dfa.bounds] if characters else []

@@ -1,8 +1,10 @@
-"""What one token does to the stack, given the actions that its bytes come upon.
+"""Works out what a whole token does to the stack, from the actions that its bytes reach.
 
-A token cannot know the frame that it begins in, so what it does to that frame is an `Effect`, which the
-device tests and applies. The frames that it pushes are known in full. Each distinct outcome becomes a state
-of the table, numbered after those of the automaton.
+In JSON, for example, the token `":[{` may end a key and then push two frames. The frames that a token pushes
+are known in full on the host. The frame that it begins in is not known until the row runs. So what the token
+does to that frame is recorded as an `Effect`, which the device tests and applies.
+
+Each distinct outcome becomes an extra state of the table, numbered after the automaton's own.
 """
 
 from typing import NamedTuple
@@ -16,34 +18,39 @@ from jfsm.tokens.lowering.byte_machine import ByteMachine
 
 POPPED = ENDED  # in place of a state, once a token has left the frame that it began in
 
-# A factor, a term, the numbers from there on that must not all be taken, an end.
+# A step on an item's number: a factor, a term, how many numbers from the result on must not all belong to
+# earlier items, and 0, `ENDS_ITEM` or `ENDS_ARRAY`.
 ItemStep = tuple[int, int, int, int]
 
 
 class Effect(NamedTuple):
+    """What a token does to the registers of the frame that it begins in. Sets of keys are bit masks."""
+
     spends: int = 0
     needs: int = 0  # the keys that must be in the set
     takes: int = 0
     opens: int = 0
-    unsure: int = 0  # the keys that it takes and that may have left the set
+    unsure: int = 0  # the keys that it takes which may no longer be in the set
     key_start: int = NO_STATE  # of the frame, if it takes a required key
     steps: tuple[ItemStep, ...] = ()
 
 
 class Pushed(NamedTuple):
-    call: int  # its state
+    """A frame that the current token has pushed, with its registers as they now stand."""
+
+    call: int  # the state whose action pushed it
     budget: int
     keys: int
-    missing: int  # of the required keys
-    items: tuple[int, ...] = ()  # their numbers
+    missing: int  # the required keys that have not come yet
+    items: tuple[int, ...] = ()  # the numbers of its items so far
 
 
 class StackChange(NamedTuple):
-    """What the bytes so far have done."""
+    """What a token's bytes so far have done to the stack."""
 
     effect: Effect = Effect()
     frames: tuple[Pushed, ...] = ()
-    exit: int | None = None  # by which the token has left its frame
+    exit: int | None = None  # set once the token has popped the frame that it began in
 
 
 _NO_EFFECT = Effect()
@@ -56,23 +63,23 @@ class Outcomes:
         self.change = Numbering(StackChange())
         self.frames = Numbering[Pushed | None](None)  # Frame 0 is the bottom of every stack.
         self.pushes: dict[tuple[int, int], int] = {}  # by frame and inner state
-        self.pops: dict[tuple[int, int], int] = {}  # by exit and rest
+        self.pops: dict[tuple[int, int], int] = {}  # by exit and remainder
         self.updates: dict[tuple[Effect, int], int] = {}  # by effect and the state that it goes on to
         self._after_actions: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def take_actions(self, *place: int) -> tuple[int, ...]:
-        """Takes the actions from a state on. Like its result, `place` is the arguments of `outcome`."""
+        """Takes actions until a plain state is reached. `place` and the result are arguments of `outcome`."""
         if place not in self._after_actions:
             self._after_actions[place] = self._act(*place)[: len(place)]
         return self._after_actions[place]
 
     def outcome(self, state: int, change: int, spent: int, factor: int = 1, term: int = 0) -> int:
-        """The table's state for a token that ends here.
+        """Returns the table's state for a token that ends here.
 
         Args:
-            state: A plain one.
-            trail: The number of a `StackChange`.
-            spent: What has been taken from the top frame's counter since then.
+            state: A plain state of the machine, which means one without an action.
+            change: The number of the token's `StackChange`.
+            spent: What the token has taken from the top frame's counter beyond that change.
             factor: With `term`, what the bytes since the last `EndItem` do to an item's number. If it is
                 negative, the device first hashes the whole token.
             term: See `factor`.

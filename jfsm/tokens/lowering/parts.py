@@ -1,4 +1,9 @@
-"""Finds every move of a `ByteMachine`, and sorts the tokens into classes for each part of the table."""
+"""Finds every move of a `ByteMachine`, and groups the tokens into classes for each part of the table.
+
+A *wide* state allows many tokens, as inside a string, and `regions.py` handles those a class at a time. A
+*narrow* state allows few, as inside a key, and `walk.py` follows those one by one. This module chooses
+between the two, and merges their results.
+"""
 
 from typing import NamedTuple
 
@@ -19,10 +24,12 @@ from jfsm.tokens.lowering.special_edges import SpecialEdges, special_edges
 from jfsm.tokens.lowering.walk import Walk, Walked
 from jfsm.tokens.vocabulary import Vocabulary
 
-_WIDE = 0.025  # A state from which this share of the tokens stay alive for three bytes goes by classes.
-_MOST_NARROW_TOKENS = 2_000_000  # past which all states do, as for a programming language
-_MOST_SHARED_MOVES = 1 << 19  # that the regions of a part may have for the sake of the narrow states' classes
-_MOST_IN_A_PART = 16  # regions, whose classes may multiply
+_WIDE = 0.025  # A state is wide if this share of the tokens are still alive three bytes after it.
+# If the narrow states together allow more tokens than this, as in a programming language, all count as wide.
+_MOST_NARROW_TOKENS = 2_000_000
+# Regions share a part with the narrow states only if that gives them at most this many moves.
+_MOST_SHARED_MOVES = 1 << 19
+_MOST_IN_A_PART = 16  # regions in one part, since their numbers of classes may multiply
 _JSON_CLOSING_BYTES = b'"]}'
 
 
@@ -40,7 +47,7 @@ class SortedMoves(NamedTuple):
 def parts_of(
     machine: ByteMachine, outcomes: Outcomes, places: Int[np.ndarray, "places"], vocabulary: Vocabulary
 ) -> SortedMoves:
-    """`places` are the states that frames return to."""
+    """Returns each state's part and each part's moves. `places` are the states that frames return to."""
     forest = forest_of(vocabulary, _closing_bytes(machine))
     walk, placed = Walk(machine, outcomes, forest, vocabulary), _regions(machine, outcomes, vocabulary)
     is_narrow = np.arange(machine.states) >= START
@@ -86,7 +93,7 @@ def parts_of(
 
 
 def _closing_bytes(machine: ByteMachine) -> bytes:
-    """The bytes that may pop. JSON's stand together, so that its schemas share one forest."""
+    """Returns the bytes that may pop a frame. JSON's are always included, so all schemas share a forest."""
     may_pop = np.zeros(machine.states, bool)
     for state, action in machine.actions.items():
         while isinstance(action, Push | EndItem | Update):
@@ -117,7 +124,7 @@ def _regions(machine: ByteMachine, outcomes: Outcomes, vocabulary: Vocabulary) -
 
 
 def _is_wide(machine: ByteMachine, vocabulary: Vocabulary) -> Bool[np.ndarray, "states"]:
-    """An estimate, by how common the bytes of each edge are. Either answer gives the right table."""
+    """Estimates which states are wide, from how common each edge's bytes are. An error costs only time."""
     dfa, (first, later) = machine.dfa, byte_shares(vocabulary)
     alive, target = np.ones(machine.states), np.arange(machine.states)
     pushes = {state: action.then for state, action in machine.actions.items() if type(action) is Push}
@@ -133,10 +140,10 @@ def _is_wide(machine: ByteMachine, vocabulary: Vocabulary) -> Bool[np.ndarray, "
 def _shared_parts(
     placed: list[Copies], tokens: Int[np.ndarray, "moves"], vocab_size: int
 ) -> list[list[Copies]]:
-    """The regions of each part. Part 0 also has the narrow states, which took these tokens.
+    """Returns the regions of each part. Part 0 also has the narrow states, whose moves use `tokens`.
 
     A table with one part has the quickest step. But the keys of a large schema split the tokens into
-    thousands of classes, and each state inside a string would have a move for nearly all of them.
+    thousands of classes, and each state inside a string would need a move for nearly all of them.
     """
     light = [each for each in placed if each.region.is_light]
     heavy = [[each] for each in placed if not each.region.is_light]
@@ -154,6 +161,8 @@ def _shared_parts(
 
 
 class _ClassBuilder:
+    """Merges the moves of regions and of the walk into one part's classes."""
+
     def __init__(
         self,
         machine: ByteMachine,
@@ -175,7 +184,7 @@ class _ClassBuilder:
         self._held = 0
 
     def sorted(self, together: list[Copies], walked: Int[np.ndarray, "3 moves"]) -> TokenMoves:
-        """Tokens share a class if the regions treat them alike, and the walk has found the same moves."""
+        """Puts tokens in one class if every region does, and if the walk found the same moves for them."""
         (group, token, target), joint = (
             walked,
             joint_classes([each.region for each in together], self._vocabulary),
@@ -189,7 +198,8 @@ class _ClassBuilder:
         token_class = joint.token_class.astype(index_dtype(len(example)))
         token_class[touched] = len(joint.example) + number
         token_class[self._duplicates[0]] = token_class[self._duplicates[1]]
-        # A class that has lost its tokens only costs a column, unless a named one has taken its moves away.
+        # A class that has lost all its tokens only wastes a column. But empty classes must go if a special
+        # symbol has taken a token's moves away, or if there are more classes than tokens.
         if self._named or len(example) > len(token_class):
             is_used = np.bincount(token_class, minlength=len(example)) > 0
             token_class, example = (

@@ -1,8 +1,8 @@
-"""What the tokens do in the states that allow many of them, such as those inside a string.
+"""Finds the moves of the states that allow many tokens, such as those inside a string.
 
-The walk goes by classes, and only as far as a pop, an action on registers or the end of a piece. Few tokens
-get there, and those are taken up one by one. A piece's result is kept for each vocabulary, so a schema need
-not repeat it.
+The walk here goes by classes of tokens, and only as far as a *stop*: a pop, an action on registers, or the
+end of a piece. Few tokens reach a stop, such as those that hold a string's closing quote, and `walk.py`
+follows them from there one by one. A piece's result is cached for each vocabulary, so all schemas share it.
 """
 
 import dataclasses
@@ -30,20 +30,21 @@ cache = TableCache(max_bytes=256 << 20)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
-    """Some states with one map from tokens to classes."""
+    """A set of states, the `origins`, that share one map from tokens to classes, with their moves."""
 
     origins: Int[np.ndarray, "origins"]
     token_class: Int[np.ndarray, "vocab"]
-    # The moves that come to no stop, by class.
+    # The moves that reach no stop, sorted by class.
     first_move: Int[np.ndarray, "classes+1"]
     source: Int[np.ndarray, "moves"]
     target: Int[np.ndarray, "moves"]
-    cost: Int[np.ndarray, "moves"] | None  # to the counter
+    cost: Int[np.ndarray, "moves"] | None  # what each move takes from the counter
     # A group is a set of origins that some text takes to the same stop, at the same cost.
     group_size: Int[np.ndarray, "groups"]
     group_members: Int[np.ndarray, "members"]
-    stops: Int[np.ndarray, "5 stops"]  # a group, the text's node in the trie, the stop, a trail and the cost
-    key: Hashable = None  # in the cache
+    # The rows are a group, the text's node in the trie, the stop, a `StackChange` and the cost.
+    stops: Int[np.ndarray, "5 stops"]
+    key: Hashable = None  # its key in the cache, if it is cached
 
     @property
     def nbytes(self) -> int:
@@ -64,7 +65,7 @@ class _Regions(NamedTuple):
 
 
 class JointClasses(NamedTuple):
-    """The classes that tell tokens apart wherever one of some regions does."""
+    """The common refinement of some regions' classes: tokens share a class only if they do in each."""
 
     token_class: Int[np.ndarray, "vocab"]
     example: Int[np.ndarray, "classes"]  # a token of each
@@ -75,7 +76,7 @@ class JointClasses(NamedTuple):
 
 
 def regions_of_piece(piece: BytePiece, vocabulary: Vocabulary) -> list[Region]:
-    """The tail of an item is left out, since there each token has an effect of its own."""
+    """Returns a piece's regions. They leave out an item's tail, where each token has its own effect."""
 
     def build() -> _Regions:
         is_stop = piece.dfa.accepting | (piece.items.tail > 0 if piece.items else False)
@@ -99,7 +100,7 @@ def own_regions(
     is_stop: Bool[np.ndarray, "states"],
     vocabulary: Vocabulary,
 ) -> list[Region]:
-    """Of states that are in no piece. Their targets are states of the table."""
+    """Returns the regions of the wide states outside all pieces. Their targets are states of the table."""
     dfa, table = _stopping(machine.dfa, is_stop)
     if machine.has_counters or machine.has_items:
         return [_region(*each, is_stop, machine.need) for each in _walked(dfa, table, origins, vocabulary)]
@@ -135,7 +136,10 @@ def _walked(
 
 
 def joint_classes(together: Sequence[Region], vocabulary: Vocabulary) -> JointClasses:
-    """Those of the first regions are cached too, since many schemas begin with strings and numbers."""
+    """Refines the classes one region at a time.
+
+    Each step is cached, since the lists of many schemas begin with the same regions, for strings and numbers.
+    """
 
     def build() -> JointClasses:
         if not together:
@@ -159,7 +163,7 @@ def _region(
     need: Int[np.ndarray, "states"] | None,
     is_counted: bool = False,
 ) -> Region:
-    """The members of a group have the same `need`."""
+    """Builds a region from the walk's moves. Origins share a group only if their `need` is equal too."""
     assert moves.stopped
     cost, target = np.divmod(moves.target, len(is_stop)) if is_counted else (None, moves.target)
     kept = np.flatnonzero(~is_stop.take(target))

@@ -1,4 +1,9 @@
-"""What is left of a token after a pop: its *rest*, which goes on from where the frame returns."""
+"""Lists the *remainders* of a vocabulary: the parts of its tokens that can follow a pop.
+
+In JSON, the token `},"` closes an object with its first byte. Whether the remainder `,"` is allowed depends
+on the frame below, which only the device knows. So the table stores the remainder's number with the pop, and
+the device looks up where that leads from the state that the frame returns to.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +19,7 @@ NO_TEXT = -1
 
 
 class Cuts(NamedTuple):
-    """The ways to cut a text after a byte that may pop, in order of their nodes."""
+    """Every way to cut a text after a byte that may pop, sorted by node."""
 
     node: Int[np.ndarray, "cuts"]  # of the part before the cut
     text: Int[np.ndarray, "cuts"]
@@ -23,9 +28,10 @@ class Cuts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Forest:
-    """The trie of the tokens, and then that of their rests, so that one walk goes through both.
+    """Two tries in one set of arrays, of the tokens and of their remainders, so one walk covers both.
 
-    A *text* is a token, or the rest of its number past the vocabulary's size. Rest 0 is empty.
+    A *text* is a number: a token's id, or the vocabulary's size plus a remainder's number. Remainder 0 is
+    empty.
     """
 
     remainders: int
@@ -33,8 +39,9 @@ class Forest:
     byte: Int[np.ndarray, "nodes"]
     first_child: Int[np.ndarray, "nodes"]
     children: Int[np.ndarray, "nodes"]
-    text: Int[np.ndarray, "nodes"]  # that ends there, or `NO_TEXT`. Of equal tokens, it is the first.
-    root_child: Int[np.ndarray, "2 256"]  # 0 if there is none
+    # The text that ends at each node, or `NO_TEXT`. Of tokens with the same bytes, it is the first.
+    text: Int[np.ndarray, "nodes"]
+    root_child: Int[np.ndarray, "2 256"]  # each root's child for each byte, or 0
     cuts: Cuts
     duplicates: Int[
         np.ndarray, "2 duplicates"
@@ -43,7 +50,7 @@ class Forest:
 
 @functools.lru_cache(maxsize=8)
 def forest_of(vocabulary: Vocabulary, closing_bytes: bytes) -> Forest:
-    """Only the bytes in `closing_bytes` may pop."""
+    """Builds the forest for an automaton in which only `closing_bytes` may pop."""
     trie, tokens = vocabulary._trie, vocabulary.tokens
     is_closing = np.zeros(256, bool)
     is_closing[list(closing_bytes)] = True
@@ -56,7 +63,7 @@ def forest_of(vocabulary: Vocabulary, closing_bytes: bytes) -> Forest:
     numbers = {b"": 0}
 
     def cuts(parent: np.ndarray, byte: np.ndarray, ends: np.ndarray, texts: list[bytes | None]) -> np.ndarray:
-        """Climbs from the end of each text to the root."""
+        """Finds the cuts of some texts, by climbing from the end of each text to the root."""
         found, node, size = [np.zeros((3, 0), np.intp)], np.flatnonzero(ends != NO_TEXT), 0
         own = ends[node]
         while len(node := node[own_kept := node > 0]):
@@ -105,7 +112,7 @@ def forest_of(vocabulary: Vocabulary, closing_bytes: bytes) -> Forest:
 
 @functools.lru_cache(maxsize=8)
 def byte_shares(vocabulary: Vocabulary) -> Float[np.ndarray, "2 257"]:
-    """The share of the tokens that begin with a byte below each, and the same among their later bytes."""
+    """Returns two cumulative distributions over bytes: of the tokens' first bytes, and of their others."""
     tokens = list(filter(None, vocabulary.tokens))
     parts = b"".join(token[:1] for token in tokens), b"".join(token[1:] for token in tokens)
     counts = np.array([np.bincount(np.frombuffer(part, np.uint8), minlength=256) for part in parts])

@@ -17,17 +17,21 @@ Pairs = Int[np.ndarray, "2 _"]  # sources and targets
 
 class SpecialEdges(NamedTuple):
     groups: list[tuple[Ids, Pairs]]  # disjoint sets of tokens, each with its edges
-    group_of: Int[np.ndarray, "vocab"]  # a number that only tokens which are treated alike share
+    group_of: Int[np.ndarray, "vocab"]  # equal only for tokens that the symbols treat alike
     reserved: list[int]  # the tokens that are symbols and never text, so they lose the moves of their bytes
 
     def tells_apart(self, duplicates: Int[np.ndarray, "2 duplicates"]) -> Bool[np.ndarray, "duplicates"]:
-        """For pairs of tokens with the same bytes."""
+        """For pairs of tokens with the same bytes, whether the special symbols treat the two differently."""
         return self.group_of[duplicates[0]] != self.group_of[duplicates[1]]
 
     def text_moves(
         self, moves: Int[np.ndarray, "3 _"], duplicates: Int[np.ndarray, "2 duplicates"]
     ) -> Int[np.ndarray, "3 _"]:
-        """Of a walk's (source, token, target) moves. Of two twins, it follows only the first."""
+        """Corrects a walk's (source, token, target) moves for the special symbols.
+
+        The walk follows only the first of two tokens with the same bytes, so the second gets a copy of its
+        moves where the two differ. Reserved tokens lose their moves.
+        """
         found = [moves]
         for later, first in duplicates[:, self.tells_apart(duplicates)].T:
             found.append(moves[:, moves[1] == first])
@@ -89,7 +93,7 @@ def _held(tokens: specials.TokenSet, is_reserved: Bool[np.ndarray, "vocab"], voc
 
 
 def _joined(names: list[str], dfa: ByteDFA, token: int) -> Pairs:
-    """The edges of symbols that all hold one token."""
+    """Merges the edges of several symbols that all stand for this token."""
     if len(names) == 1:
         return dfa.specials[names[0]]
     pairs = np.unique(np.hstack([dfa.specials[name] for name in names]), axis=1)
@@ -114,7 +118,7 @@ def _ending(pairs: Pairs, dfa: ByteDFA, sole_names: list[str]) -> Pairs:
 
 
 def _check_apart_from_text(name: str, ids: Ids, pairs: Pairs, dfa: ByteDFA, vocabulary: Vocabulary) -> None:
-    """A table has one move for each token, so it cannot follow one both as a symbol and as text."""
+    """Refuses tokens that one state could take both as a symbol and as text, since a token has one move."""
     firsts = sorted({token[0] for id_ in ids.tolist() if (token := vocabulary.tokens[id_])})
     beside = np.isin(dfa.source, pairs[0])
     if (np.searchsorted(firsts, dfa.low[beside]) < np.searchsorted(firsts, dfa.high[beside], "right")).any():

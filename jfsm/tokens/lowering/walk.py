@@ -1,8 +1,9 @@
-"""Follows tokens one by one: from the states that allow few, and from where a region's walk has stopped.
+"""Follows tokens one by one: from the states that allow few of them, and from the stops of regions.
 
-A column of the frontier is a group of origins, a node of the `Forest`, and the arguments of
-`Outcomes.outcome`. Each round takes all the columns one byte further. So the work is in proportion to the
-pairs that stay alive.
+This is a breadth-first search of the automaton and the `Forest` together. Its frontier is an array with a
+column for each live path. A column holds a group of origin states, a node of the forest, and the arguments of
+`Outcomes.outcome`. Each round takes every column one byte further, so the work is proportional to the paths
+that stay alive.
 """
 
 from collections.abc import Callable
@@ -25,20 +26,24 @@ from jfsm.tokens.lowering.special_edges import SpecialEdges
 from jfsm.tokens.vocabulary import Vocabulary
 
 GROUP, NODE, STATE, CHANGE, SPENT, FACTOR, TERM = range(7)
-# Past this many, the tokens that end the head of an item share their classes, and the device tests each.
+# If more tokens than this go from an item's head into its tail, they share classes, and the device tests each
+# token's hash.
 _MOST_WHOLE_TOKENS = 1024
 
 
 class Walked(NamedTuple):
     moves: Int[np.ndarray, "3 moves"]  # a group, a token and a state of the table
-    resumes: Int[np.ndarray, "3 resumes"]  # a place, a rest and a state of the table
-    remainders: int  # They are numbered anew, without those that lead nowhere.
+    resumes: Int[np.ndarray, "3 resumes"]  # a return state, a remainder and a state of the table
+    remainders: int  # how many there are, after dropping those that lead nowhere
     most_pops: int
     has_whole_tokens: bool
 
 
 class Walk:
-    """Group `s` is state `s` alone, and the groups of regions come after those."""
+    """One search. Call the `start_` methods and `take_named` to add its starting points, then `finish`.
+
+    Group `s` holds only state `s`. The groups of the regions are numbered after those.
+    """
 
     def __init__(
         self, machine: ByteMachine, outcomes: Outcomes, forest: Forest, vocabulary: Vocabulary
@@ -69,7 +74,7 @@ class Walk:
         stop: Int[np.ndarray, "stops"],
         change_and_cost: Int[np.ndarray, "2 stops"],
     ) -> None:
-        """`origin` is any member of the group."""
+        """Goes on with the tokens that a region left at its stops. `origin` is any member of the group."""
         columns, machine = self._columns(origin), self._machine
         columns[GROUP], columns[NODE], columns[STATE] = group, node, stop
         columns[CHANGE : SPENT + 1] += change_and_cost
@@ -135,7 +140,7 @@ class Walk:
         return Walked(moves, resumes, int(remainder_number[-1]) + 1, 1 + int(pops.max()), has_whole_tokens)
 
     def _run(self) -> Int[np.ndarray, "rows n"]:
-        """Every column that the frontier ever has, with its actions taken."""
+        """Returns every column that the frontier ever holds, each after its actions have been taken."""
         machine, forest, frontier = self._machine, self._forest, np.hstack(self._frontier)
         byte_class, step = byte_steps(machine.dfa)
         row_of_byte = np.frombuffer(byte_class, np.uint8).astype(np.intp) * machine.states
@@ -168,7 +173,10 @@ class Walk:
         return np.hstack(found)
 
     def _columns(self, origins: Int[np.ndarray, "n"]) -> Int[np.ndarray, "rows n"]:
-        """Before the first byte. A row's counter holds only what is left beyond its state's `need`."""
+        """Makes columns that have read no byte yet.
+
+        `SPENT` starts at minus the state's `need`, because the device stores a counter with that taken off.
+        """
         columns = np.zeros((self._rows, len(origins)), np.intp)
         columns[GROUP] = columns[STATE] = origins
         columns[FACTOR:TERM] = 1
@@ -183,7 +191,7 @@ class Walk:
         target: Int[np.ndarray, "n"],
         byte: Int[np.ndarray, "n"] | None = None,
     ) -> Int[np.ndarray, "rows n"]:
-        """Overwrites the columns."""
+        """Advances the columns by one byte, in place."""
         machine = self._machine
         if machine.has_counters:
             columns[SPENT] += machine.counts.take(target)
@@ -194,10 +202,11 @@ class Walk:
         return columns
 
     def _mark_whole_tokens(self, ended: Int[np.ndarray, "rows n"]) -> bool:
-        """Restates the steps of the tokens that go from the head of an item into its tail, if there are many.
+        """Lets the tokens that go from an item's head into its tail share classes, if there are many.
 
-        Such a step becomes the hash of the whole token, and then a step that depends only on its bytes in the
-        tail.
+        Each such token has its own factor and term. This splits them into the hash of the whole token, which
+        the device looks up, and a step that depends only on the token's bytes in the tail. Returns whether it
+        did so.
         """
         in_heads = np.isin(ended[GROUP], self._head_groups) & (ended[CHANGE] == 0)
         at = (in_heads & (self._machine.tail[ended[STATE]] > 0)).nonzero()[0]
@@ -211,7 +220,10 @@ class Walk:
     def _pops_in_remainders(
         self, ended: Int[np.ndarray, "n"], popped: Int[np.ndarray, "m"]
     ) -> Int[np.ndarray, "remainders"]:
-        """The most frames that each rest pops, or -1 if it leads nowhere, by the texts and nodes met."""
+        """Returns the most frames that each remainder pops, or -1 if it leads nowhere.
+
+        `ended` holds the texts that the walk finished, and `popped` the nodes at which it met a pop.
+        """
         forest, size = self._forest, len(self._vocabulary)
         pops = np.full(forest.remainders, -1)
         pops[0] = pops[ended.compress(ended >= size) - size] = 0

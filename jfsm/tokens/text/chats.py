@@ -1,4 +1,4 @@
-"""Chat messages to text, by the tokenizer's chat template, and the part of that which follows a context."""
+"""Writes chat messages as text with the tokenizer's template, and finds the part that a context lacks."""
 
 import bisect
 import contextlib
@@ -40,7 +40,7 @@ Rewrite: TypeAlias = Callable[[Any, Mapping[str, Any]], tuple[Chat, Mapping[str,
 
 
 def check_chat(vocabulary: Vocabulary, messages: Chat, options: Mapping[str, Any]) -> str:
-    """Gives the source of the template that will write it."""
+    """Checks the messages and the options, and returns the source of the template that will write them."""
     tokenizer = tokenizer_of(vocabulary)
     if not options.get("chat_template", getattr(tokenizer, "chat_template", None)):
         raise Error("Chat messages need a tokenizer with a chat template, and this vocabulary has none.")
@@ -68,9 +68,10 @@ def write_chat(
     rewrite: Rewrite | None = None,
     tags: tuple[str, ...] = (),
 ) -> str:
-    """The text, for `encode_escaped`. It opens an assistant's turn, unless `is_continued`.
+    """Returns the chat as text for `encode_escaped`, with a new assistant's turn unless `is_continued`.
 
-    `rewrite` sees the messages once they are escaped, so the `tags` that it writes into them become tokens.
+    `rewrite` gets the messages after they have been escaped. So the `tags` that it writes into them are
+    encoded as tokens, while the same names in a user's text are not.
     """
     with _template_errors():
         escaped = escape_chat(vocabulary, messages, options, tags)
@@ -85,7 +86,7 @@ def is_continued(messages: Chat, options: Mapping[str, Any]) -> Any:
 
 
 def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> list[int]:
-    """The ids of a whole chat that come after `held`, which may spell its start in other tokens."""
+    """Returns the ids of `chat` that follow the text of `held`, which may tokenise that text otherwise."""
     # A model may have spelled a special token's name as text, which its message now gives as that token.
     names = {id_: name for name, id_ in special_ids(vocabulary).items() if id_ not in vocabulary.eos_ids}
     whole: list[int] = []
@@ -119,11 +120,13 @@ def rest_of_chat(vocabulary: Vocabulary, chat: list[int], held: list[int]) -> li
 def rest_after_turn(
     vocabulary: Vocabulary, held: list[int], closing: str, rest: str, was_sampled: bool
 ) -> list[int] | None:
-    """The ids of `rest`, which follows the text of the last message in `held`, less what `held` has of it.
+    """Returns the ids that continue a context, given the text `rest` that follows its last message.
 
-    `closing` is what follows that text where the message is the last. A model may have stopped before it, or
-    have ended with another token, as gpt-oss does with `<|return|>` for `<|end|>`. A message that was not
-    sampled must have all of it, or the result is None.
+    The context's tokens, `held`, may already have the start of `rest`, and that part is left out. `closing`
+    is what the template writes after a chat's last message, such as `<|im_end|>`.
+
+    A model may have stopped before `closing`, or ended with another token, as gpt-oss does with `<|return|>`
+    for `<|end|>`. A message that was not sampled must have all of `closing`, or the result is None.
     """
     # After a letter, a tokenizer adds no space of its own.
     letter, closer, ids = (
@@ -143,7 +146,7 @@ def rest_after_turn(
 
 
 def _symbols(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
-    """Bytes, and negative numbers for special tokens."""
+    """Returns the tokens' bytes, with the negative number `~id` for each special token."""
     return [symbol for id_ in ids for symbol in vocabulary.tokens[id_] or [~id_]]
 
 
@@ -160,7 +163,7 @@ def _template_errors() -> Iterator[None]:
 
 
 def _is_open(message: Mapping[str, Any]) -> bool:
-    """A call of a tool comes after the content, so the text of a turn with one is over."""
+    """Whether the model may continue this message. Tool calls follow the content, so they close it."""
     return message.get("role") == "assistant" and not message.get("tool_calls")
 
 

@@ -17,9 +17,9 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 
 def encode_continuations(vocabulary: Vocabulary, texts: Sequence[str]) -> list[list[int]]:
-    """The tokenizer's own tokens for each text in the middle of a longer one. None of them is special.
+    """Tokenises each text as if it stood in the middle of a longer one, without any special token.
 
-    Where its own would spell other bytes, they are mended with as few others as will do.
+    If the tokenizer's own tokens would spell other bytes, as few other tokens as possible replace them.
     """
     require_tokenizer(vocabulary)
     for text in texts:
@@ -34,7 +34,10 @@ def encode_continuations(vocabulary: Vocabulary, texts: Sequence[str]) -> list[l
 def encode_following(
     vocabulary: Vocabulary, texts: Sequence[str], starts: Sequence[str] = ()
 ) -> list[list[int]]:
-    """The same, but a special token's name stands for that token. Each of `starts` goes before its text."""
+    """As `encode_continuations`, but a special token's name stands for that token.
+
+    Each of `starts` is put before its text, and is always plain text.
+    """
     rows = [split_at_special(vocabulary, text) for text in texts]
     for row, start in zip(rows, starts, strict=False):
         row[0] = f"{start}{row[0]}"

@@ -29,11 +29,12 @@ def escape_chat(
     options: Mapping[str, Any],
     tags: tuple[str, ...] = (),
 ) -> tuple[list[Mapping[str, Any]], Mapping[str, Any]]:
-    """The messages and the template's options, whose text `encode_escaped` is to encode.
+    """Returns the messages and the template's options with control tokens escaped, for `encode_escaped`.
 
-    A system message is left as it is. An assistant's keeps its markers, such as `<think>`, but not the tokens
-    between turns, which a model may have copied from a user as text. Any other has all names escaped.
-    `tags` count as markers although the template does not write them.
+    A system message is left as it is. An assistant's message keeps its markers, such as `<think>`. But the
+    tokens that separate turns are escaped in it, since a model may have copied them from a user as text. In
+    any other message, the names of all control tokens are escaped. `tags` count as markers even if the
+    template does not write them.
     """
     tokenizer = require_tokenizer(vocabulary)
     template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
@@ -112,7 +113,10 @@ def as_data(value: Any) -> Any:
 def _escapers(
     vocabulary: Vocabulary, digest: str, template: str, tags: tuple[str, ...]
 ) -> tuple[_Escaper, _Escaper]:
-    """One for all control tokens, and one for those between turns. `digest` is only part of the key."""
+    """Returns an escaper of all control tokens, and one of only the tokens that separate turns.
+
+    `digest` serves only as part of the cache's key.
+    """
     tokenizer = require_tokenizer(vocabulary)
     added = backend_of(tokenizer).get_added_tokens_decoder()
     special = {id_ for id_ in added if id_ >= len(vocabulary) or vocabulary.tokens[id_] is None}
@@ -129,7 +133,7 @@ def _escapers(
 
 
 def _is_markup(name: str, template: str) -> bool:
-    """Other added tokens are ordinary text to the model, such as Gemma's `<table>` and runs of spaces."""
+    """Whether an added token is a control token. Others, such as Gemma's `<table>`, are ordinary text."""
     is_written = name in template or name.replace("/", "", 1) in template
     return bool(_BARRED_TAG.fullmatch(name) or (is_written and _TAG.fullmatch(name.strip())))
 

@@ -9,7 +9,7 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 
 def tokenizer_of(vocabulary: Vocabulary) -> Any:
-    """None if the vocabulary was made from bytes."""
+    """Returns the vocabulary's tokenizer, or None if the vocabulary was made from bytes."""
     return vocabulary._tokenizer
 
 
@@ -53,7 +53,7 @@ def encode(vocabulary: Vocabulary, texts: Sequence[str], add_special_tokens: boo
 
 
 def encode_prompts(vocabulary: Vocabulary, texts: Sequence[str]) -> list[list[int]]:
-    """With the special tokens that the tokenizer adds, unless a text spells the start token itself."""
+    """Encodes with the special tokens that the tokenizer adds, unless a text has the start token already."""
     rows = encode(vocabulary, texts)
     for index, ids in enumerate(rows):
         if len(ids) > 1 and ids[0] == ids[1] and vocabulary.tokens[ids[0]] is None:

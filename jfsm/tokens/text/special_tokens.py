@@ -12,7 +12,7 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 
 def special_ids(vocabulary: Vocabulary) -> dict[bytes, int]:
-    """By name. Empty if the vocabulary was made from bytes."""
+    """Returns the id of each special token, by name. It is empty if the vocabulary was made from bytes."""
     return _read(vocabulary, encoder_digest(vocabulary))
 
 
@@ -34,7 +34,7 @@ def named_id(vocabulary: Vocabulary, name: str) -> int:
 
 
 def text_with_names(vocabulary: Vocabulary, ids: Iterable[int]) -> str:
-    """With each special token as its name."""
+    """Decodes the ids, and writes each special token as its name."""
     names = _names(vocabulary, encoder_digest(vocabulary))
     return b"".join(vocabulary.tokens[id_] or names.get(id_, b"") for id_ in ids).decode(errors="ignore")
 
@@ -47,7 +47,7 @@ def split_at_special(vocabulary: Vocabulary, text: str) -> list[str | int]:
 
 @functools.lru_cache(maxsize=8)
 def _added(vocabulary: Vocabulary, digest: str) -> tuple[dict[str, int], re.Pattern[str]]:
-    """Those that the tokenizer looks for in a text."""
+    """Returns the special tokens that the tokenizer looks for in a text, and a pattern of their names."""
     added = backend_of(require_tokenizer(vocabulary)).get_added_tokens_decoder()
     ids = {token.content: id_ for id_, token in added.items() if vocabulary.tokens[id_] is None}
     return ids, re.compile(f"({'|'.join(map(re.escape, sorted(ids, key=len, reverse=True))) or '(?!)'})")
