@@ -32,9 +32,7 @@ class Healing(NamedTuple):
     """
 
     taken: Int[Array | np.ndarray, "prompts"]  # `NO_TOKEN` for a prompt that is not healed
-    must_cross: Bool[
-        Array | np.ndarray, "prompts"
-    ]  # The first token must run on past the one that was taken.
+    must_cross: Bool[Array | np.ndarray, "prompts"]  # whether the first token must run past the taken one
     spellings: Spellings
     suffixes: Suffixes
 

@@ -27,11 +27,8 @@ from jfsm.decode.results.generation import Generation
 class Stragglers(NamedTuple):
     carry: Carry
     chosen: Int[Array, "few"]  # their indices among all the rows
-    prefixes: tuple[
-        Past | None, ...
-        # For each shared prefix, a copy for each straggler. None if the prefix has so few rows that it stays
-        # shared.
-    ]
+    # The stragglers' copies of each shared prefix, or None for a prefix of so few rows that it stays shared.
+    prefixes: tuple[Past | None, ...]
     rows: Rows  # all the rows, as they were when the stragglers left
     kept: PyTree  # with `keep_cache`, the cache of all the rows
 

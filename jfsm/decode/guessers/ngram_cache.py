@@ -36,9 +36,8 @@ def _keys(node: Node) -> list[_PlaceKey]:
     *_, third, second, last = recent = jnp.unstack(node.recent, axis=-1)
     row, mask = lax.broadcasted_iota(jnp.int32, last.shape, 0), (node.choices, node.longest)
     return [
-        _PlaceKey(
-            (row, node.length, second, last), 64, "unwritten"
-        ),  # the pick after a leaf of the last tree, for when that leaf was right
+        # This key finds the pick after a leaf of the last pass's tree, if that leaf was right.
+        _PlaceKey((row, node.length, second, last), 64, "unwritten"),
         _PlaceKey((node.state, *recent), 5),
         _PlaceKey((node.state, last), 2),
         _PlaceKey((node.state,), 1),

@@ -124,9 +124,8 @@ def build_matcher(guide: Guide, given: Given, options: Options) -> Matcher:
     if tables:
         each = tuple(Table(with_eos_ids(table, vocabulary.eos_ids)) for table in tables)
         parts.append(each[0] if len(each) == 1 else EachPrompt(each))
-    if (
-        any(stops.lists) or tables
-    ):  # A constrained call always has a stop matcher, so that adding a stop string compiles nothing.
+    # A constrained call always has a stop matcher, so that adding a stop string compiles nothing.
+    if any(stops.lists) or tables:
         parts += stop_matchers(stops, options.get("include_stop", True), vocabulary)
     matcher: Matcher = Together(tuple(parts))
     is_shared = (

@@ -30,7 +30,7 @@ from jfsm.tokens.lowering.outcomes import Outcomes
 
 _NO_KEY, _UNSURE = -1, -2
 # Each weight also gains this fraction of the distances that it was computed from. Any improvement in those
-# then reaches the states around the object, which so record the levels of the stack that it needs.
+# then reaches the states around the object, and they record the levels of the stack that it needs.
 _EPSILON = 1e-9
 
 # Sources, targets and weights.
