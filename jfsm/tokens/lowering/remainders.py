@@ -43,9 +43,8 @@ class Forest:
     text: Int[np.ndarray, "nodes"]
     root_child: Int[np.ndarray, "2 256"]  # each root's child for each byte, or 0
     cuts: Cuts
-    duplicates: Int[
-        np.ndarray, "2 duplicates"
-    ]  # each token that has the bytes of an earlier one, and that one
+    # Each token that has the same bytes as an earlier one, and that earlier token.
+    duplicates: Int[np.ndarray, "2 duplicates"]
 
 
 @functools.lru_cache(maxsize=8)
