@@ -310,6 +310,8 @@ def generate_batches(
     `jit`. A waiting prompt starts as soon as a row finishes, so a batch does not hold up the next. The random
     numbers are those of one large call of `generate`. Ctrl-C takes effect within a few passes of the model.
 
+    What drafting has learnt from earlier batches carries over to later ones, but not to another call.
+
     The device holds up to 32 batches of prompts at a time, or fewer with `keep_context` or shared documents.
     A list of constraints may have any length. If it has over 128 different ones, jfsm compiles each once to
     check it, and then stacks them for 128 prompts or 4 batches at a time, whichever is more. `generate` does

@@ -67,6 +67,9 @@ class Model(Protocol):
         - `put(cache, rows, source)` returns the cache with these rows replaced by all the rows of `source`,
           which may have another `max_len`. The new rows always fit, and nothing of the old rows may remain.
 
+        Without them, the results are the same, but `batch_size` runs fixed batches and a context's tokens are
+        read again in every call.
+
         A model with cursors may also have `reorder(cache, rows, count, most)`. It does the job of `take` for
         rows that stand at the same position as those they replace, and differ from them only in their last
         `count` tokens. `count` is traced, and `most` is a static bound on it. Beams and particles then leave
