@@ -5,26 +5,26 @@ from collections.abc import Iterator
 
 
 class Error(ValueError):
-    """The base of every error that jfsm raises on bad input."""
+    """The base class of every error that jfsm raises on bad input. It is a `ValueError`."""
 
 
 class UnsupportedError(Error):
-    """A construct cannot be enforced exactly. The message names it and says where it is."""
+    """jfsm cannot enforce a construct exactly. The message names the construct and says where it is."""
 
 
 class LimitError(Error):
-    """Something is larger than a limit. The message names the limit and how to raise it."""
+    """Something is larger than a limit allows. The message names the limit and says how to raise it."""
 
-    limit: str | None = None  # its name, if `jfsm.limits` can raise it
+    limit: str | None = None  # The name of the limit, if it is one that `jfsm.limits` can raise.
 
 
 class UnsatisfiableError(Error):
-    """Nothing matches the constraint, or the vocabulary cannot spell any match."""
+    """No text matches the constraint, or the vocabulary's tokens cannot spell any text that does."""
 
 
 @contextlib.contextmanager
 def raised_by(name: str) -> Iterator[None]:
-    """Puts the name of a public function or argument before the message of an `Error` from this block."""
+    """Prefixes the message of any `Error` from this block with the name of a function or an argument."""
     try:
         yield
     except Error as error:

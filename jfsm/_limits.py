@@ -45,19 +45,39 @@ def limits(
     max_table_bytes: int | None = None,
     stack_depth: int | None = None,
 ) -> Iterator[None]:
-    """Changes the limits inside a `with` block. Those left out keep their value.
+    """Changes the limits on building and compiling constraints, inside a `with` block.
+
+    A limit that you leave out keeps its current value. The limits also apply when a constraint is compiled,
+    so keep the call to `compile` or `generate` inside the block.
 
     Args:
-        max_states: The states of any one automaton.
-        max_work: The elementary steps that building one automaton may take.
-        max_table_bytes: The size of one token table.
-        stack_depth: How deep the text of a grammar that is compiled in the block may nest, at least.
+        max_states: The most states that one automaton may have. The default is 2,000,000.
+        max_work: The most steps that building one automaton may take. A step is about one Python operation,
+            or 50 bytes of memory that stay in use. The default is 20,000,000.
+        max_table_bytes: The largest size of one token table, and of the memory that building it takes. The
+            default is 1 GiB.
+        stack_depth: How many levels of nesting a grammar or a schema can have at least, if it is compiled in
+            the block. The default is 64, and the maximum is 65,536. This limit raises no error: a token that
+            would nest deeper is masked.
 
     Example:
         >>> with jfsm.limits(max_states=10):
         ...     jfsm.regex("[ab]{50}c")
         Traceback (most recent call last):
         jfsm._errors.LimitError: ... is past the limit max_states=10. ...
+
+    Scope:
+        The limits also bound these things, less obviously.
+
+        - Each byte of a call's stop strings takes 256 steps of `max_work`, so the default allows 78,000 bytes
+          in all.
+        - Each different constraint in a `stack`, or in a list of constraints for one batch, takes at least 2
+          bytes of `max_table_bytes` for each token of the vocabulary. About 3,000 fit for a vocabulary of
+          131,072 tokens. A call with `batch_size` can take a list of any length.
+        - Each call that `max_calls` allows in `tool_calls` has its own copy of the tools' names, which counts
+          towards `max_states`. Without `max_calls` there is only one copy.
+
+        No limit can be raised to give a table more than 2³¹ entries, because its indices have 32 bits.
     """
     given = {
         "max_states": max_states,

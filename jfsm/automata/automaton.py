@@ -26,11 +26,11 @@ from jfsm.automata.display import describe, drawing, explaining
 from jfsm.automata.frontends import interegular_fsm, python_pattern, strings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MAX_SHOWN_STATES = 300  # states that can be minimised just to be shown
+_MAX_SHOWN_STATES = 300  # A larger automaton is not minimised just to be displayed.
 
 
 class NotRegular:
-    """The base of `Grammar`, to which an automaton leaves `|` and `+`."""
+    """The base class of `Grammar`. An `Automaton` lets an operand of this type carry out `|` and `+`."""
 
     def __get_pydantic_core_schema__(self, *_: object) -> NoReturn:
         raise UnsupportedError("A string field takes an Automaton, and this is a Grammar.")
@@ -38,10 +38,26 @@ class NotRegular:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Automaton:
-    """A set of texts, as made by `regex`, `choice`, `json_schema` or `from_interegular`.
+    """A constraint that a finite automaton can check, as made by `regex`, `choice` or `json_schema`.
 
-    `a | b`, `a & b`, `a - b` and `a ^ b` work as on sets, `a + b` concatenates, and `~a` is all other text.
-    Automata are equal when they accept the same texts.
+    An automaton stands for the set of texts that it accepts. Texts are valid UTF-8, so they never contain a
+    surrogate. These operators combine automata:
+
+    - `a | b`, `a & b`, `a - b` and `a ^ b` are the union, intersection, difference and symmetric difference.
+    - `a + b` accepts a text of `a` followed by a text of `b`.
+    - `~a` accepts every text that `a` rejects.
+
+    The right operand may also be an `interegular.FSM`. To use one on the left, convert it with
+    `from_interegular` first. A plain string is refused as an operand, since it could be meant as a pattern or
+    as a literal. The result may accept no text at all, as `a - a` does, and compiling it then raises
+    `UnsatisfiableError`.
+
+    Two automata are equal when they accept the same texts, and they can be dictionary keys.
+
+    In a notebook, an automaton of up to about 30 states and 64 arrows is shown as a diagram, unless that is
+    too wide for the page. Double circles are accepting states, blue labels are sets of characters, and bold
+    labels are literal text, with `␣` for a space. A larger automaton shows its `repr`, which gives its number
+    of states and one of its shortest texts.
 
     Example:
         >>> name = jfsm.regex("[a-z]+") - jfsm.choice(["if", "else"])
@@ -52,17 +68,18 @@ class Automaton:
     """
 
     _built: DFA
-    _is_minimal: bool = True  # minimising can cost more than compiling, so it waits until needed
-    _pattern: tuple[str, int] | None = None  # what `regex` was given, with its flags
+    _is_minimal: bool = True  # Minimising can cost more than compiling, so it is done only on demand.
+    _pattern: tuple[str, int] | None = None  # The pattern and flags, if `regex` made this automaton.
 
     def __post_init__(self) -> None:
         if not isinstance(self._built, DFA):
             raise Error("Make an Automaton with `jfsm.regex`, `jfsm.choice` or `jfsm.from_interegular`.")
 
     def accepts(self, text: "Text") -> bool:
-        """Whether the whole of `text` matches. Bytes are read as UTF-8, and never match if they are not.
+        """Returns whether the whole of `text` matches.
 
-        A text with special tokens is a list of strings and `special`s.
+        `text` is a string or bytes. Bytes that are not valid UTF-8 never match. To test a text that contains
+        special tokens, pass a list of strings and results of `special`.
 
         Example:
             >>> digits = jfsm.regex("[0-9]+")
@@ -72,7 +89,9 @@ class Automaton:
         return self._built.accepts(self._symbols("accepts", text))
 
     def explain(self, text: "Text") -> str:
-        """Says at which character `text` can no longer match, and what could have come there.
+        """Returns a sentence that says where `text` stops matching, and what was expected there.
+
+        It takes the same forms of `text` as `accepts`, and returns "Accepted." for a match.
 
         Example:
             >>> print(jfsm.regex("[0-9]+ kg").explain("12 lb"))
@@ -83,7 +102,10 @@ class Automaton:
     def repeat(
         self, min: int = 0, max: int | None = None, sep: "str | AutomatonLike | None" = None
     ) -> "Automaton":
-        """From `min` to `max` of its texts in a row, with `sep` between them. A string there is a literal.
+        """Returns a constraint that repeats this one from `min` to `max` times.
+
+        `max=None` sets no upper bound. `sep` goes between the repeats, and is a literal string or a
+        constraint.
 
         Example:
             >>> digits = jfsm.regex("[0-9]").repeat(1, 3, sep=", ")
@@ -96,7 +118,7 @@ class Automaton:
         return Automaton(determinize(repeated(self._dfa, *counts, between), Budget()))
 
     def optional(self) -> "Automaton":
-        """Its texts, and the empty one.
+        """Returns a constraint that accepts the same texts, and also the empty text.
 
         Example:
             >>> jfsm.literal("-").optional() == jfsm.regex("-?")
@@ -106,7 +128,10 @@ class Automaton:
 
     @property
     def fingerprint(self) -> str:
-        """A hex digest of the set of texts, the same in every process.
+        r"""A hexadecimal digest of the set of accepted texts, which is the same in every process.
+
+        Character classes and case folding follow the Unicode version of the running Python. A pattern such as
+        `\w` can therefore have another fingerprint under another version of Python.
 
         Example:
             >>> jfsm.regex("yes|no").fingerprint == jfsm.choice(["no", "yes"]).fingerprint
@@ -122,7 +147,7 @@ class Automaton:
         return read_text(method, text)
 
     def _for_tokens(self, is_token: Callable[[str], bool]) -> "Automaton":
-        """What to compile for a vocabulary, which `is_token` asks whether it has a token of some name."""
+        """Returns the automaton to compile for a vocabulary. `is_token` says which names are its tokens."""
         return self
 
     def __or__(self, other: "AutomatonLike") -> "Automaton":
@@ -224,7 +249,7 @@ def _is_count(value: object) -> bool:
 
 
 def text_dfa(what: str, text: object) -> DFA:
-    """The DFA of one text. `what` names the argument in an error."""
+    """Returns the DFA that accepts only `text`. `what` names the argument in an error message."""
     return strings.from_strings([checked_text(what, text)], Budget())
 
 
@@ -237,18 +262,38 @@ def checked_text(what: str, text: object) -> str:
 
 
 def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:
-    """Exactly the texts that `re.fullmatch(pattern, text, flags)` accepts.
+    r"""Returns a constraint that accepts exactly the texts that `re.fullmatch(pattern, text, flags)` does.
 
-    A pattern may also name Unicode properties, as in `\\p{Lu}` and `\\P{Script=Greek}`.
+    Args:
+        pattern: A regular expression in Python's syntax, as a string or a compiled `re.Pattern`.
+        flags: Any of `re.ASCII`, `re.DOTALL`, `re.IGNORECASE`, `re.MULTILINE` and `re.VERBOSE`. A compiled
+            pattern brings its own flags.
 
     Raises:
-        UnsupportedError: For a back reference, conditional, atomic group or possessive quantifier.
-        LimitError: If the automaton is too large.
-        Error: If the pattern is not valid.
+        UnsupportedError: The pattern has a back reference (`\1`, `(?P=name)`), a conditional group
+            (`(?(1)a|b)`), an atomic group (`(?>a)`) or a possessive quantifier (`a*+`). The message names the
+            construct and its position. Bytes patterns and `re.LOCALE` are refused too.
+        LimitError: The automaton is too large, or the pattern nests deeper than Python's recursion limit.
+            `\w{1,300}`, `.{0,5000}` and an alternation of 5,000 words all fit the default limits.
+        Error: The pattern is not valid, as `[b-a]` is not.
 
     Example:
         >>> jfsm.regex("[0-9]{3}-[0-9]{4}")
         Automaton(9 states, such as '000-0000')
+
+    Syntax:
+        All the rest of the syntax of `re` is supported, with these points to note.
+
+        - `\d`, `\w`, `\s` and case folding follow Unicode, as they do in `re`. So `\d` allows `٣` unless you
+          pass `re.ASCII`.
+        - jfsm adds Unicode properties, as the `regex` package defines them: `\p{Lu}`, `\P{L}`,
+          `[\p{Script=Greek}0-9]`.
+        - Flags may also be inline or scoped, as in `(?i:a)`.
+        - A lazy quantifier such as `*?` allows the same texts as the greedy one.
+        - Lookaheads and lookbehinds may be nested. As in `re`, a lookbehind must have a fixed width.
+        - Lookbehinds and the anchors `^`, `$`, `\A`, `\Z`, `\b` and `\B` see only the constrained text, never
+          the prompt.
+        - `Generation.parse` returns the values of named groups, such as `(?P<year>[0-9]+)`.
     """
     if not isinstance(flags, int) or flags < 0:
         raise Error(f"flags must be flags of `re`, such as re.IGNORECASE, not {flags!r}.")
@@ -267,7 +312,7 @@ def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Automaton:
 
 @functools.lru_cache(maxsize=256)
 def _cached_regex(pattern: str, flags: int, limits: _limits.Limits) -> Automaton:
-    """`limits` is in the key so that what is refused does not depend on what was built before."""
+    """`limits` is part of the cache's key, so a pattern that is too large is refused even if cached."""
     budget = Budget()
     try:
         with showing_progress("building a pattern"):
@@ -281,9 +326,12 @@ def _cached_regex(pattern: str, flags: int, limits: _limits.Limits) -> Automaton
 
 
 def choice(options: Iterable[str | enum.Enum] | type[enum.Enum]) -> Automaton:
-    """Exactly these strings, taken literally. Their order and any duplicates make no difference.
+    """Returns a constraint that accepts exactly the given strings, taken literally.
 
-    An `Enum`, or a member of one, stands for its values, which must be strings.
+    Args:
+        options: The strings. Their order and any duplicates make no difference. An `Enum` class, or a list of
+            its members, stands for the members' values, which must be strings. `Generation.parse` turns the
+            generated texts back into members if you pass it the class.
 
     Example:
         >>> version = jfsm.choice(["1.0", "2.0"])
@@ -313,12 +361,16 @@ def _read_option(index: int, option: object) -> str:
     return option
 
 
-# By the identity of the FSM, for as long as it lives: FSMs are immutable, but cannot be hashed.
+# FSMs are immutable but cannot be hashed, so this cache is keyed by `id`. An entry goes when its FSM does.
 _converted: dict[int, Automaton] = {}
 
 
 def from_interegular(fsm: FSM) -> Automaton:
-    """Exactly the texts that `fsm.accepts`.
+    """Converts an `interegular.FSM` to a constraint that accepts exactly the same texts.
+
+    `generate` and `compile` also take an FSM directly. An FSM that was pickled or deep-copied converts as the
+    original does. If you have the text of the pattern, prefer `regex`, because interegular reads some
+    patterns, such as `[]a]`, differently from `re`.
 
     Example:
         >>> import interegular
@@ -338,7 +390,7 @@ def from_interegular(fsm: FSM) -> Automaton:
 
 
 def to_automaton(constraint: object) -> Automaton:
-    """Reads whatever may stand as a constraint."""
+    """Returns an `Automaton` or an `interegular.FSM` as an `Automaton`, and refuses anything else."""
     if isinstance(constraint, Automaton):
         return constraint
     if isinstance(constraint, FSM):
@@ -355,16 +407,16 @@ def to_automaton(constraint: object) -> Automaton:
     )
 
 
-# For the other packages of jfsm. As functions, they stay out of the methods that users see.
+# The rest is for jfsm's other packages. These are functions so that users do not see them as methods.
 
 
 def from_dfa(dfa: DFA) -> Automaton:
-    """The automaton of a DFA that need not be minimal."""
+    """Wraps a DFA, which need not be minimal, in an `Automaton`."""
     return Automaton(dfa, _is_minimal=False)
 
 
 def to_pattern(automaton: Automaton) -> re.Pattern[str] | None:
-    """The pattern that `regex` made it from, as `re` runs it."""
+    """Returns the pattern that was given to `regex`, compiled by `re`, or None for any other automaton."""
     if automaton._pattern is None:
         return None
     pattern, flags = automaton._pattern
@@ -372,17 +424,17 @@ def to_pattern(automaton: Automaton) -> re.Pattern[str] | None:
 
 
 def to_dfa(automaton: Automaton) -> DFA:
-    """The minimal DFA over code points."""
+    """Returns the minimal DFA over code points."""
     return automaton._dfa
 
 
 def as_built(automaton: Automaton) -> DFA:
-    """Quicker than `to_dfa`. It may have dead ends and equivalent states."""
+    """Returns the DFA without minimising it, so it may have dead ends and equivalent states."""
     return automaton._built
 
 
 def for_tokens(automaton: Automaton, is_token: Callable[[str], bool]) -> Automaton:
-    """With its tags as tokens, where it leaves that to the vocabulary."""
+    """Returns the automaton to compile for a vocabulary. Only a tool format's tags depend on that."""
     return automaton._for_tokens(is_token)
 
 
@@ -391,10 +443,13 @@ def special_names(automaton: Automaton) -> list[str]:
 
 
 def to_byte_dfa(automaton: Automaton) -> ByteDFA:
-    """A DFA over the texts' UTF-8 bytes. It can be large, so it is not kept."""
+    """Returns a DFA over the UTF-8 bytes of the texts. It can be large, so it is not cached."""
     return utf8.to_bytes(automaton._built, Budget())
 
 
 def cache_key(automaton: Automaton) -> str:
-    """Quicker than `fingerprint`. Automata with the same key are equal, but not the other way round."""
+    """Returns a digest that is quicker to compute than `fingerprint`.
+
+    Automata with the same key are equal, but equal automata may have different keys.
+    """
     return automaton._built.fingerprint

@@ -1,4 +1,4 @@
-"""Constraints that are made from a text, and those from which tagged structures are built."""
+"""Constraints for literal text, quotations and special tokens, and `until`, which reads up to a tag."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ from jfsm.automata.frontends.substrings import from_runs
 
 
 def literal(text: str) -> Automaton:
-    """Exactly this text.
+    """Returns a constraint that accepts only this text. Use it to join fixed text to other constraints.
 
     Example:
         >>> jfsm.literal("1.0") == jfsm.regex(r"1[.]0")
@@ -24,14 +24,19 @@ def literal(text: str) -> Automaton:
 
 
 def substring(text: str, *, by: Literal["words", "characters"] = "words") -> Automaton:
-    """Any quotation from `text`: a run of its whole words, exactly as they stand there, that is not empty.
+    """Returns a constraint that accepts any quotation from `text`, exactly as it is written there.
 
-    A word is a run of letters, digits and underscores, or any other character but white space. In scripts
-    without spaces, such as Chinese or Thai, each character is a word.
+    By default a quotation is a run of one or more whole words, and it neither begins nor ends with white
+    space. A word is a run of letters, digits and underscores, or any other single character except white
+    space. So `don` is a word of `don't`, and `3` is a word of `3.14`. In scripts that are written without
+    spaces, such as Chinese and Thai, each character is a word.
+
+    Time and memory grow linearly with the text. The default `limits` allow about a million characters, or
+    100,000 when the constraint is a field of a JSON object.
 
     Args:
-        text: The document.
-        by: With "characters", a quotation may begin and end anywhere.
+        text: The document to quote from.
+        by: With "characters", a quotation may begin and end anywhere, even inside a word.
 
     Example:
         >>> quotation = jfsm.substring("The Eagle has landed.")
@@ -48,9 +53,20 @@ def substring(text: str, *, by: Literal["words", "characters"] = "words") -> Aut
 
 
 def special(name: str) -> Automaton:
-    """The special token of this name, as a symbol beside the characters.
+    """Returns a constraint that accepts only the special token with this name.
 
-    Nothing else matches it: not its spelling as text, `.` or `~a`. `compile` looks the name up.
+    A special token is a symbol of its own, distinct from all characters. The characters of its name do not
+    match it, and neither does `.` in a pattern or a complement `~a`. `explain` and diagrams write it as
+    `‹name›`, and `Generation.text` leaves special tokens out.
+
+    `compile` looks the name up in the tokenizer, and raises `Error` if it is not there. A `Vocabulary` that
+    was made from a list of bytes has no names.
+
+    The name may also be that of an added token that is not marked special, such as Qwen's `<tool_call>`. The
+    constraint then allows that token only where it names it, and never as ordinary text.
+
+    An end-of-text token ends the generation, so it can only come last in a constraint. If a constraint
+    requires one, no other end-of-text token can take its place.
 
     Example:
         >>> call = jfsm.special("[TOOL_CALLS]") + jfsm.literal("now")
@@ -64,7 +80,10 @@ def special(name: str) -> Automaton:
 
 
 def until(*ends: str | Automaton) -> Automaton:
-    """Any text up to and including the first of `ends` to be completed. Each is a string or a `special`.
+    """Returns a constraint that accepts any text up to and including the first occurrence of an end.
+
+    Each of `ends` is a string or a result of `special`. If there are several, the text stops at whichever is
+    completed first.
 
     Example:
         >>> thought = jfsm.until("</think>")

@@ -1,4 +1,4 @@
-"""`Grammar` and `FoldedAutomaton`: constraints that are kept as a `Pushdown`, and how they are joined."""
+"""`Grammar` and `FoldedAutomaton`, the constraints that are stored as a `Pushdown`, and their operators."""
 
 import contextlib
 import dataclasses
@@ -41,17 +41,19 @@ from jfsm.grammars.values.notation import Notation
 from jfsm.grammars.values.states import Overlap
 from jfsm.grammars.values.writer import Hole, filled
 
-_QUICK_WORK = 200_000  # that may go into unrolling an automaton just to show it or to hash it
-_MOST_EAGER_OPERANDS = 8  # A join of more is a `_LongJoin`.
+_QUICK_WORK = 200_000  # The most work to spend on unrolling an automaton just to display or hash it.
+_MOST_EAGER_OPERANDS = 8  # A join of more operands is deferred, as a `_LongJoin`.
 
 Operand: TypeAlias = "AutomatonLike | Grammar"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Grammar(NotRegular):
-    """A set of texts that nest, as made by `from_gbnf`, `from_lark` or `json_schema`.
+    """A constraint whose texts can nest to any depth, as made by `from_gbnf`, `from_lark` or `json_schema`.
 
-    It goes wherever a constraint does. `a | b` and `a + b` join it to other grammars and to automata.
+    `generate` and `compile` take a grammar just as they take an `Automaton`. `a | b` and `a + b` join it to
+    other grammars and to automata. A grammar does not support `&`, `-`, `^`, `~` or `fingerprint`. One from
+    `from_gbnf` or `from_lark` is equal only to itself.
 
     Example:
         >>> pairs = jfsm.from_gbnf('root ::= "(" root* ")"')
@@ -59,18 +61,42 @@ class Grammar(NotRegular):
         (True, False)
         >>> (jfsm.literal("x = ") + pairs).accepts("x = (())")
         True
+
+    Stack:
+        The table of a grammar keeps a stack for each row of the batch, on the device. So does the table of a
+        JSON Schema that has an optional key, a bound to count or recursion. The stack has these consequences.
+
+        - It has at least 64 levels, or the `stack_depth` that `limits` sets when the grammar is compiled. A
+          token is masked if it would go deeper, or would leave too few levels to finish the text.
+        - One token, such as `}]},`, may pop and push any number of levels. If some token of the vocabulary
+          moves more than 8, each decoding step gains an inner loop of fixed length.
+        - `close_in_budget` and `TokenFSM.distance` count one token for each open bracket, although one token
+          may close several. A row therefore always closes in time, but it may start closing a few tokens
+          early, and `max_tokens` must be enough for the shortest match by this count.
+        - Under a schema, that count treats a string with a `maxLength` as a bracket, and assumes the shortest
+          remaining key after a comma. An item under `uniqueItems` counts as one token for each byte, plus a
+          token or a few for each earlier item.
+        - With healing or `think_until`, one token can span the end of the prompt or the marker and the start
+          of the answer. Such a token is masked if it opens more than 8 levels.
+        - If the vocabulary has one of the grammar's characters only inside longer tokens, `compile` warns
+          that the table may allow fewer texts than the grammar.
+        - `TokenFSM.dense` needs a state for every possible content of the stack, so it refuses a table whose
+          texts can nest to any depth.
     """
 
-    _network: Network | None  # None if the pushdown alone defines the texts
+    _network: Network | None  # The rules, or None if only the pushdown defines the texts.
     _pushdown: Pushdown
-    _bounds: tuple[str, ...]  # how the pushdown allows less than the network
+    _bounds: tuple[str, ...]  # A sentence for each way in which the pushdown allows less than the rules.
     _max_depth: int | None
-    _holes: Mapping[int, Hole] = dataclasses.field(default_factory=dict)  # by their symbols in the network
-    _omissions: tuple[str, ...] = ()  # what the pushdown leaves out of their values
-    _operands: int = 1  # how many were joined to make it
+    _holes: Mapping[int, Hole] = dataclasses.field(default_factory=dict)  # Keyed by their symbols.
+    _omissions: tuple[str, ...] = ()  # A sentence for each thing that is left out of the holes' values.
+    _operands: int = 1  # How many constraints were joined to make this one.
 
     def accepts(self, text: Text) -> bool:
-        """Whether the whole of `text` is in the grammar, however deep it nests.
+        """Returns whether the whole of `text` matches the grammar, however deeply it nests.
+
+        The answer is for the whole grammar, even where a warning has said that its table allows fewer texts.
+        The exception is a grammar in llguidance's dialect, for which `max_depth` bounds this method too.
 
         Example:
             >>> jfsm.from_gbnf('root ::= "a" root? "b"').accepts("a" * 500 + "b" * 500)
@@ -79,7 +105,7 @@ class Grammar(NotRegular):
         return self._accepts(read_text("accepts", text))
 
     def explain(self, text: Text) -> str:
-        """Says at which character `text` can no longer match, and what could have come there.
+        """Returns a sentence that says where `text` stops matching, and what was expected there.
 
         Example:
             >>> print(jfsm.from_gbnf('root ::= "(" root* ")"').explain("(()]"))
@@ -90,7 +116,7 @@ class Grammar(NotRegular):
     def repeat(
         self, min: int = 0, max: int | None = None, sep: "str | AutomatonLike | Grammar | None" = None
     ) -> "Grammar":
-        """From `min` to `max` of its texts in a row, with `sep` between them. A string there is a literal.
+        """Returns a grammar that repeats this one from `min` to `max` times, as `Automaton.repeat` does.
 
         Example:
             >>> jfsm.from_gbnf('root ::= "(" root* ")"').repeat(1, sep=", ").accepts("(), (())")
@@ -99,7 +125,7 @@ class Grammar(NotRegular):
         return _repeat(self, min, max, sep)
 
     def optional(self) -> "Grammar":
-        """Its texts, and the empty one.
+        """Returns a grammar that accepts the same texts, and also the empty text.
 
         Example:
             >>> jfsm.from_gbnf('root ::= "(" root* ")"').optional().accepts("")
@@ -125,10 +151,13 @@ class Grammar(NotRegular):
         )
 
     __and__ = __sub__ = __xor__ = __invert__ = _refuse
-    fingerprint = property(_refuse)
+    fingerprint = property(_refuse, doc="Raises `UnsupportedError`. Only an `Automaton` has a fingerprint.")
 
     def __eq__(self, other: object) -> bool:
-        """Whether two grammars have the same texts cannot be decided, so only like ones are equal."""
+        """Equality of context-free languages is undecidable, so a written grammar equals only itself.
+
+        The grammars of schemas are compared if they were built alike, or if a short text tells them apart.
+        """
         if not isinstance(other, Grammar | Automaton):
             return NotImplemented
         if not self._holes:
@@ -160,9 +189,9 @@ class Grammar(NotRegular):
 
 
 class _LongJoin(Grammar):
-    """`a | b | c ...` or `a + b + c ...`, built when it is first used.
+    """A long chain `a | b | c ...` or `a + b + c ...`, which is built only when it is first used.
 
-    Python joins two operands at a time, and to build each of those results would take quadratic time.
+    Python joins two operands at a time, and building each intermediate result would take quadratic time.
     """
 
     def __init__(self, parts: Sequence[Operand], join: Callable[..., Node]) -> None:
@@ -176,7 +205,7 @@ class _LongJoin(Grammar):
 
     @functools.cached_property
     def _built(self) -> Grammar:
-        # Limits may have been raised around the join, or around its first use.
+        # The user may have raised the limits around the join or around its first use, so both count.
         made, now = vars(self._limits), vars(_limits.current())
         with _limits.limits(**{name: max(made[name], now[name]) for name in made}):
             result = _join(self._parts, self._operator)
@@ -189,7 +218,11 @@ class _LongJoin(Grammar):
 
 
 class FoldedAutomaton(Automaton):
-    """An automaton whose bounds and orders of keys are unrolled into states only when that is needed."""
+    """A regular language that is stored as a `Pushdown`, with counters and sets of keys on its stack.
+
+    The equivalent DFA needs a state for each count and each set of keys. It is therefore built only for an
+    operation that needs it, such as `&`.
+    """
 
     def __init__(self, grammar: Grammar) -> None:
         self.__dict__["_grammar"] = grammar
@@ -265,7 +298,7 @@ def _unrolling() -> Iterator[None]:
 
 
 def _compared(left: "Automaton | Grammar", right: "Automaton | Grammar") -> bool | None:
-    """Whether two constraints have the same texts, if they are built alike or some short text tells."""
+    """Returns whether two constraints accept the same texts, or None if no quick test can tell."""
     pushdowns = pushdown_of(left), pushdown_of(right)
     if len({each and each.fingerprint for each in pushdowns}) == 1:
         return True
@@ -283,19 +316,19 @@ def _size(pushdown: Pushdown) -> str:
 
 
 def build(network: Network, max_depth: int | None, budget: Budget) -> tuple[Grammar, list[str]]:
-    """With what the caller is to be warned of."""
+    """Returns the grammar of a network, and the warnings to give to the caller."""
     pushdown, bounds = pushdown_for(network, max_depth, budget)
     notices = [f"Tables will allow less than the grammar. {' '.join(bounds)}"] if bounds else []
     return Grammar(network, pushdown, tuple(bounds), max_depth), notices
 
 
 def simplest(grammar: Grammar) -> Automaton | Grammar:
-    """The automaton of a grammar that needs no stack."""
+    """Returns an `Automaton` if the grammar needs no stack, and otherwise the grammar itself."""
     return grammar if grammar._bounds or grammar._pushdown.frames else from_dfa(grammar._pushdown.dfa)
 
 
 def pushdown_of(constraint: object) -> Pushdown | None:
-    """None for a constraint that is not kept as one."""
+    """Returns the constraint's `Pushdown`, or None if the constraint is stored as a plain DFA."""
     grammar = _grammar_of(constraint)
     return grammar._pushdown if grammar else None
 
@@ -307,12 +340,15 @@ def _grammar_of(constraint: object) -> Grammar | None:
 
 
 def new_hole() -> int:
-    """A symbol that no special token has, and no other hole, even one that was pickled in another process."""
+    """Returns a new symbol for a hole: a placeholder in a DFA, which a JSON value will later fill.
+
+    The symbol is random so that it differs from every other hole, even one pickled in another process.
+    """
     return specials.symbol_of(f"\0hole {secrets.token_hex(8)}")
 
 
 def around_values(outline: DFA, holes: Mapping[int, Hole], budget: Budget) -> tuple[Grammar, list[str]]:
-    """The texts of `outline` with a value for each hole, and what the caller is to be warned of."""
+    """Returns the grammar in which each hole of `outline` is filled by its value, and the warnings."""
     pushdown, notices = filled(Pushdown(outline), holes, budget) if holes else (Pushdown(outline), [])
     return Grammar(of_dfa(outline), pushdown, (), None, holes, tuple(notices)), notices
 
@@ -320,7 +356,7 @@ def around_values(outline: DFA, holes: Mapping[int, Hole], budget: Budget) -> tu
 def of_value(
     value: Value, notation: Notation, is_recursive: bool, budget: Budget
 ) -> tuple[Automaton | Grammar, list[str]]:
-    """The texts of a value alone, and what the caller is to be warned of."""
+    """Returns the constraint whose whole text is one value, and the warnings to give to the caller."""
     closed = dataclasses.replace(value, words=(), numerals=(), numbers=())
     outline = packed_dfa([specials.of([hole := new_hole()])], [0, 1, 1], [0], [1], [False, True])
     bare: list[Node] = [*value.words, *value.numerals, *value.numbers]
@@ -347,7 +383,7 @@ def _repeat(constraint: Automaton | Grammar, least: int, most: int | None, sep: 
 
 
 def _chain(left: Operand, right: Operand, join: Callable[..., Node]) -> Any:
-    """`left | right` or `left + right`, which may be one step of a long join."""
+    """Returns `left | right` or `left + right`. Past a few operands, it defers the work to a `_LongJoin`."""
     sides = [(each, _grammar_of(each)) for each in (left, right)]
     if sum(grammar._operands if grammar else 1 for _, grammar in sides) <= _MOST_EAGER_OPERANDS:
         return _join([left, right], join)
@@ -357,7 +393,7 @@ def _chain(left: Operand, right: Operand, join: Callable[..., Node]) -> Any:
             parts.append(each if grammar else to_automaton(each))
         elif grammar._operator is join:
             parts += grammar._parts
-        else:  # It is built now, or joins that take turns would nest past Python's recursion limit.
+        else:  # Build it now, or alternating `|` and `+` would nest past Python's recursion limit.
             parts.append(grammar._built if each is grammar else FoldedAutomaton(grammar._built))
     return FoldedAutomaton(_LongJoin(parts, join)) if _is_regular([left, right]) else _LongJoin(parts, join)
 
@@ -368,7 +404,7 @@ def _is_regular(operands: Sequence[Operand]) -> bool:
 
 
 def _join(operands: Sequence[Operand], join: Callable[..., Node]) -> Any:
-    """An automaton if all the operands are regular, and else a grammar."""
+    """Joins the operands now. The result is an automaton if they are all regular, and otherwise a grammar."""
     parts = [_grammar_of(each) or to_dfa(to_automaton(each)) for each in operands]
     grammars = [each for each in parts if isinstance(each, Grammar)]
     is_regular = _is_regular(operands)
@@ -392,8 +428,8 @@ def _join(operands: Sequence[Operand], join: Callable[..., Node]) -> Any:
                 grammar = dataclasses.replace(
                     grammar, _pushdown=pushdown, _holes=holes, _omissions=tuple(omissions)
                 )
-        except Overlap:  # A value cannot have a frame of its own if the text may also be no value.
-            if len(operands) > 2:  # Two at a time, the values that come later may keep their frames.
+        except Overlap:  # A value cannot get its own stack frame where other text may begin the same way.
+            if len(operands) > 2:  # Joining in pairs may let the later values keep their frames.
                 return functools.reduce(lambda left, right: _join([left, right], join), operands)
             if is_regular:
                 return Automaton(

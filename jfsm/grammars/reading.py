@@ -1,4 +1,7 @@
-"""`from_gbnf`, and all of `from_lark` but the reading of schemas."""
+"""Turns the text of a grammar into a constraint, for `from_gbnf` and `from_lark`.
+
+`from_lark` itself is in `jfsm.schema`, because a Lark grammar can contain a JSON Schema.
+"""
 
 import contextlib
 import dataclasses
@@ -21,28 +24,29 @@ from jfsm.grammars.machine.greedy import lexed
 from jfsm.grammars.rules.network import blaming, from_syntax
 from jfsm.grammars.rules.syntax import Symbol, Syntax, unknown_start
 
-Built = tuple[Automaton | Grammar, list[str]]  # with what the caller is to be warned of
+Built = tuple[Automaton | Grammar, list[str]]  # A constraint, and the warnings to give to the caller.
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w.-]+(?:\[.*\])?[ \t]*::=", re.MULTILINE)
 _LARK_RULE = re.compile(r"^[ \t]*(?:[?!]*\w+(?:\.-?\d+)?[ \t]*:(?![:=])|%import)", re.MULTILINE)
 
 
 def from_gbnf(text: str | bytes, start: str = "root", *, max_depth: int | None = None) -> Automaton | Grammar:
-    """The texts of a grammar in GBNF, as llama.cpp and XGrammar take it. A regular one gives an `Automaton`.
+    r"""Returns the constraint for a grammar in GBNF, the format of llama.cpp and XGrammar.
 
-    Recursion between brackets or keywords goes on the stack, and that at the left or right of a rule is a
-    loop. Tables bound any other, with a warning that names the rule.
+    The result is an `Automaton` if the grammar needs no stack, as when it has only left or right recursion.
+    Otherwise it is a `Grammar`.
 
     Args:
         text: The grammar. Bytes are read as UTF-8.
-        start: The rule that the whole text must match.
-        max_depth: That bound. If None, it is from 1 to 16: as much as keeps the automaton small.
+        start: The name of the rule that the whole text must match.
+        max_depth: How deep the kinds of recursion that a stack cannot follow may nest (see below). With None,
+            jfsm picks the greatest depth from 1 to 16 that is quick to build.
 
     Raises:
-        Error: For bad syntax or an undefined rule, with the line and the column.
-        UnsupportedError: For a construct of XGrammar's that cannot be enforced, such as `max_tokens=`.
-        UnsatisfiableError: If the start can never end.
-        LimitError: If the automaton is too large.
+        Error: The syntax is wrong, or a rule is not defined. The message gives the line and the column.
+        UnsupportedError: A construct cannot be enforced exactly. The message names it.
+        UnsatisfiableError: The start rule can never end. Any other rule that can never end gives a warning.
+        LimitError: The automaton is too large, or one rule nests deeper than Python's recursion limit.
 
     Example:
         >>> sums = jfsm.from_gbnf('''
@@ -51,6 +55,62 @@ def from_gbnf(text: str | bytes, start: str = "root", *, max_depth: int | None =
         ... ''')
         >>> sums.accepts("1+(2+3)"), sums.accepts("1+(2+3")
         (True, False)
+
+    Recursion:
+        A compiled table never allows a text that the grammar rejects, and never leads into a dead end. It
+        follows these kinds of recursion exactly:
+
+        - Left and right recursion, as in `list ::= list "," item | item`, becomes a loop.
+        - Recursion around operators, as in `e ::= e "+" e | "-" e | n`, becomes a loop if jfsm can prove that
+          no text is lost.
+        - Recursion between brackets or other text of the same alternative, as in `"(" e ")"` or
+          `"begin" s* "end"`, uses the stack.
+
+        Any other recursion is bounded, and a `UserWarning` names the rule and the bound:
+
+        - If no text is certain to close a level, as in `s ::= "if" s ("else" s)? | x`, at most `max_depth`
+          levels may be open at once.
+        - If the text so far does not show whether a level has opened or closed, as in `p ::= "a" p "a" | ""`,
+          its possible parses may differ by at most `max_depth` + 2 levels.
+
+    Syntax:
+        jfsm reads the syntax of llama.cpp's parser. A rule continues up to the next `name ::=`.
+
+        - Text, character classes and any character are written `"a\n"`, `[^a-z]` and `.`.
+        - The escapes are `\t`, `\r`, `\n`, `\x41`, `\u00e9`, `\U0001F600`, and a backslash before any
+          punctuation. `\x` always takes two digits.
+        - Groups and alternatives may be empty, as in `("a" | )`.
+        - The repeats are `*`, `+`, `?`, `{2}`, `{2,}` and `{2,5}`.
+        - A comment runs from `#` to the end of the line.
+        - Unlike llama.cpp, jfsm also accepts left recursion, and `_` in names.
+        - If two rules have the same name, the last one counts, and jfsm warns.
+
+    XGrammar:
+        jfsm reads most of what XGrammar adds to GBNF.
+
+        - It supports `[^]`, dots in names, `Substring("a", "b")`, and the escapes `\a`, `\b`, `\e`, `\f`,
+          `\v` and `\0`.
+        - It supports `TagDispatch(("<call>", call), ...)`, unless a tag contains another tag or an excluded
+          text.
+        - It supports `rule[lazy] ::=` for a rule that uses no other rule.
+        - It accepts captures and lookahead assertions, `(= ...)`. As in XGrammar, they do not change which
+          texts match.
+        - It refuses `Regex`, `TokenTagDispatch`, `max_tokens=`, `max_chars=` and `temperature=`.
+
+    Tokens:
+        A grammar can require a particular token, in place of text.
+
+        - In llama.cpp's syntax, `<think>` names a token, and `<[5,10-20]>` lists ids. `!<think>` and `!<[5]>`
+          match any one token except those. A token that the grammar gives by id cannot also spell text
+          elsewhere in it.
+        - In XGrammar's syntax, `Token(5, 10)` lists ids, and `ExcludeToken(5)` matches any one token except
+          those. These tokens can still spell text elsewhere.
+        - "Any token" never includes end-of-text, or the unused ids that pad a vocabulary.
+        - `!</think>*` is read as any valid text and any other special tokens, so text may follow it.
+        - In all other cases, a token must not be able to match both as a token and as text. For example,
+          `compile` raises `UnsupportedError` for `[a-z]+ !<think>`, where `b` could belong to either part.
+        - `accepts` has no vocabulary, so give it a token just as the grammar writes it, as in
+          `jfsm.special("<[5]>")`.
     """
     text = _read_arguments(text, start, max_depth)
     with _reading(text, _GBNF_RULE, _LARK_RULE, "Lark's syntax: use `jfsm.from_lark`"):
@@ -71,13 +131,13 @@ def read_lark(
     with _reading(text, _LARK_RULE, _GBNF_RULE, "GBNF: use `jfsm.from_gbnf`"):
         if dialect == "llguidance" or (dialect is None and llguidance_syntax.has_own_syntax(text)):
             return _llguidance(text, start, max_depth, read_schema, _limits.current())
-        from jfsm.grammars.frontends import lark_syntax  # Only its users wait for `lark` to load.
+        from jfsm.grammars.frontends import lark_syntax  # Imported here because `lark` is slow to load.
 
         budget = Budget()
         try:
             syntax, whole = lark_syntax.read(text, start, folders, budget)
         except lark_syntax.BadTerminal as error:
-            # It may be meant for llguidance, whose patterns are Rust's and may match the empty text.
+            # The grammar may be for llguidance, whose patterns are Rust's and may match the empty text.
             if dialect is not None:
                 raise Error(*error.args) from None
             try:
@@ -96,7 +156,7 @@ def looks_like_gbnf(text: bytes) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def _gbnf(text: str, start: str, max_depth: int | None, limits: _limits.Limits) -> Built:
-    """`limits` is in the key so that what is refused does not depend on what was built before."""
+    """`limits` is part of the cache's key, so a grammar that is too large is refused even if cached."""
     budget = Budget()
     budget.spend(len(text))
     syntax, notices = gbnf.read(text, budget)
@@ -110,7 +170,7 @@ def _gbnf(text: str, start: str, max_depth: int | None, limits: _limits.Limits) 
 def _llguidance(
     text: str, start: str, max_depth: int | None, read_schema: SchemaReader, limits: _limits.Limits
 ) -> Built:
-    """`limits` is in the key as in `_gbnf`."""
+    """`limits` is part of the cache's key, as in `_gbnf`."""
     budget = Budget()
     with collector_paused():
         syntax, whole, lexing, notices = llguidance_rules.read(text, start, read_schema, budget)
@@ -159,7 +219,7 @@ def _reading(text: str, own: re.Pattern[str], other: re.Pattern[str], advice: st
 
 
 def _read_arguments(text: object, start: object, max_depth: object) -> str:
-    """Returns the text, without a byte order mark."""
+    """Checks the arguments, and returns the grammar's text without any byte order mark."""
     if not isinstance(start, str):
         raise Error(f"`start` must be a rule's name, not {start!r}.")
     if max_depth is not None and (type(max_depth) is not int or max_depth < 1):

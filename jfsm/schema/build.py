@@ -34,7 +34,7 @@ class Documents(NamedTuple):
 
     value: Value
     is_recursive: bool
-    notices: list[str]  # what the caller is to be warned of
+    notices: list[str]  # The warnings to give to the caller.
 
 
 def json_schema(
@@ -482,7 +482,7 @@ def schema_text(
         raise Error(f"dialect must be one of {dialects.NAMES}, not {dialect!r}.")
     with _deep_nests_refused():
         text = _text(to_schema(schema, dialect, readable=True), _as_string, indent=indent, ensure_ascii=False)
-    return text.encode("utf-8", "backslashreplace").decode()  # a tokenizer takes no lone surrogate
+    return text.encode("utf-8", "backslashreplace").decode()  # Tokenizers reject lone surrogates.
 
 
 @contextlib.contextmanager
@@ -546,7 +546,7 @@ def _documents(text: str, options: SchemaOptions, limits: _limits.Limits) -> Doc
         except Error as error:
             if isinstance(error, LimitError) or not document.newly_rejected:
                 raise
-        # Inner schemas come first, and one at a time, since one that is empty can empty those around it.
+        # Undo corrections one schema at a time, innermost first, as an empty schema can empty its parents.
         emptied = (node for node in reversed(document.nodes()) if _is_emptied(node, writer))
         if not document.newly_rejected and (node := next(emptied, None)):
             node.reject_corrections(*node.keywords)

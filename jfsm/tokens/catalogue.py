@@ -1,4 +1,4 @@
-"""`from_token_sequences`: a set of items, each with one spelling in tokens."""
+"""`from_token_sequences`, which builds the table of a catalogue: a list of items, each a fixed run of ids."""
 
 import itertools
 from collections.abc import Iterable, Sequence, Set
@@ -20,17 +20,21 @@ from jfsm.tokens.vocabulary import Vocabulary, VocabularyLike, to_vocabulary
 Item: TypeAlias = str | Sequence[int] | Int[np.ndarray | Array, "_length"]
 Sequences: TypeAlias = Int[np.ndarray | Array, "items length"] | Iterable[Item]
 
-_BYTES_PER_NODE = 21  # packed, before padding
+_BYTES_PER_NODE = 21  # The size of a trie node in the packed layout, before padding.
 _STRINGS_AT_ONCE = 10_000
 
 
 def from_token_sequences(sequences: Sequences, vocabulary: VocabularyLike) -> TokenFSM:
-    """A table that allows exactly these sequences of tokens. A result's `.item` says which it is.
+    """Returns a table that allows exactly the given sequences of tokens, such as the items of a catalogue.
+
+    Unlike `choice`, which allows every tokenisation of its strings, this allows each item only in the tokens
+    that you give. `Generation.item` is the index of the item that a row wrote. If an item is listed twice,
+    that is the index of its first occurrence.
 
     Args:
-        sequences: An `Int[N, L]`, lists of ids of any lengths, or strings, which take the tokenizer's own
-            tokens for exactly their bytes. The ids need not be text, but none may be end-of-text. Of equal
-            items, the first one's index is reported.
+        sequences: An `Int[N, L]` array, lists of ids of any lengths, or strings. The tokenizer encodes a
+            string to tokens that spell exactly its bytes. The ids need not stand for text, but none may be an
+            end-of-text id.
         vocabulary: A `Vocabulary`, a tokenizer or `params`.
 
     Example:
@@ -56,7 +60,7 @@ def from_token_sequences(sequences: Sequences, vocabulary: VocabularyLike) -> To
 def _read(
     sequences: Sequences, vocabulary: Vocabulary
 ) -> tuple[Int[np.ndarray, "ids"], Int[np.ndarray, "items"]]:
-    """All the ids end to end, and the length of each item."""
+    """Returns the ids of all the items, concatenated, and the length of each item."""
     wrong = "`sequences` takes an Int[N, L], a list of lists of ids, or a list of strings"
     if isinstance(sequences, str | bytes | Set) or not isinstance(sequences, Iterable):
         raise Error(f"{wrong}, not {type(sequences).__name__}.")
@@ -104,7 +108,7 @@ def _check_ids(
 
 
 def _as_table(trie: Trie, vocab_size: int) -> HostTable:
-    """Node n is state `START + n`. No states merge, so that each item ends in its own."""
+    """Trie node n becomes state `START + n`. States are not merged, so each item ends in its own state."""
     nodes = len(trie.parent)
     item = np.full(nodes, NO_ITEM, np.int32)
     item[trie.end_node] = UNREACHABLE

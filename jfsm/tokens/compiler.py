@@ -1,4 +1,4 @@
-"""`compile` and `stack`, and their cache."""
+"""`compile` and `stack`, which turn constraints into token tables and cache the results."""
 
 import warnings
 from collections.abc import Hashable, Iterable
@@ -29,22 +29,42 @@ cache = TableCache(max_bytes=256 << 20)
 
 
 def compile(constraint: AutomatonLike | Grammar | TokenFSM, vocabulary: VocabularyLike) -> TokenFSM:
-    """Turns a constraint into device tables for one vocabulary. Recent results are cached.
+    """Compiles a constraint for one vocabulary, into a table of device arrays.
+
+    `generate` does this for you. Call it yourself to pass a constraint into a jitted function, to save it, or
+    to use it in your own decoding loop. The table follows these rules:
+
+    - A token is allowed if the text so far, followed by that token, can still be completed to a match with
+      this vocabulary. Every tokenisation of a match is allowed, even one that splits a character.
+    - An end-of-text id is allowed when the text is a match. After it, only end-of-text ids are allowed.
+    - Any other special token is allowed only where the constraint names it with `special`. A token with no
+      bytes is never allowed.
+
+    A table works with any vocabulary whose tokens have the same bytes. The table's own methods use the
+    end-of-text ids that it was compiled with, while `generate` uses those of `params`.
 
     Args:
-        constraint: An `Automaton`, a `Grammar` or an `interegular.FSM`. A `TokenFSM` is checked and returned.
+        constraint: An `Automaton`, a `Grammar` or an `interegular.FSM`. If it is already a `TokenFSM`, it is
+            checked against the vocabulary and returned unchanged.
         vocabulary: A `Vocabulary`, a tokenizer or `params`.
 
     Raises:
-        UnsatisfiableError: Nothing matches, or the vocabulary cannot spell any match.
-        LimitError: The table would be past `max_table_bytes`.
-        Error: The vocabulary lacks a token that `special` names.
+        UnsatisfiableError: No text matches, or the vocabulary cannot spell any match.
+        LimitError: The table, or the memory to build it, would exceed the limit `max_table_bytes`.
+        Error: The vocabulary lacks a token that `special` names, or the `TokenFSM` was compiled for another
+            vocabulary.
 
     Example:
         >>> vocabulary = jfsm.Vocabulary([None, b"a", b"b", b"ab"], eos_ids=0)
         >>> table = jfsm.compile(jfsm.regex("ab+"), vocabulary)
         >>> table.allowed(table.init(1)).tolist()
         [[False, True, False, True]]
+
+    Caching:
+        jfsm keeps the most recently used 256 MiB of tables. It looks a constraint up by how it was built, so
+        equal constraints that are written differently may each be compiled. A second cache of the same size
+        holds what each token does inside JSON strings, numbers, formats and patterns, so a new schema costs
+        only the work for its keys and punctuation.
     """
     vocabulary = to_vocabulary(vocabulary)
     if isinstance(constraint, TokenFSM):
@@ -58,13 +78,13 @@ def compile(constraint: AutomatonLike | Grammar | TokenFSM, vocabulary: Vocabula
 def stack(
     constraints: Iterable[AutomatonLike | Grammar | TokenFSM | None], vocabulary: VocabularyLike
 ) -> TokenFSM:
-    """Compiles many constraints into one table, with a row for each.
+    """Compiles a list of constraints into one table, so that each row of a batch can have its own.
 
-    `table[indices]` picks rows from it, by indices that may be traced, and copies nothing. A repeated
-    constraint is stored once.
+    Row `i` follows `constraints[i]`. `table[indices]` selects or reorders the rows without copying the table,
+    and the indices may be traced. A constraint that appears several times is stored once.
 
     Args:
-        constraints: Each is what `compile` takes, or `None` for free text.
+        constraints: Each entry is anything that `compile` takes, or `None` for unconstrained text.
         vocabulary: A `Vocabulary`, a tokenizer or `params`.
 
     Example:
@@ -77,7 +97,7 @@ def stack(
 
 
 def free_text(vocabulary: Vocabulary) -> TokenFSM:
-    """A table that allows everything, in the shapes of an ordinary constraint's."""
+    """Returns a table that allows every token, and whose arrays have the shapes of an ordinary table's."""
     key = "free", _vocabulary_key(vocabulary)
     return cache.get(key, lambda: _to_device(free_table(len(vocabulary)), vocabulary))
 
@@ -85,7 +105,7 @@ def free_text(vocabulary: Vocabulary) -> TokenFSM:
 def stack_from(
     first: int, constraints: Iterable[AutomatonLike | Grammar | TokenFSM | None], vocabulary: Vocabulary
 ) -> TokenFSM:
-    """For a part of a longer list. Errors count the constraints from `first`."""
+    """Does the work of `stack` for part of a longer list. Errors number the constraints from `first`."""
     if isinstance(constraints, str) or not isinstance(constraints, Iterable):
         raise Error(f"`stack` takes a list of constraints, not {type(constraints).__name__}.")
     listed = [_read_row(each, vocabulary) for each in constraints]
@@ -142,7 +162,7 @@ def _constraint_key(constraint: Automaton | Pushdown | TokenFSM | None, vocabula
 
 
 def _tokens_key(names: Iterable[str], vocabulary: Vocabulary) -> Iterable[Hashable]:
-    """What a set of tokens holds may depend on any of the vocabulary's names."""
+    """Returns the ids of named tokens. A set such as `!</think>` depends on all the vocabulary's names."""
     ids = named_ids(vocabulary)
     return (tuple(ids.items()) if specials.token_set(name) else ids.get(name) for name in names)
 

@@ -1,4 +1,4 @@
-"""A constraint as device arrays, and the pure functions that step through it."""
+"""`TokenFSM`, a constraint as device arrays, with the pure functions that step through it."""
 
 import dataclasses
 import functools
@@ -23,38 +23,65 @@ from jfsm.tokens.vocabulary import Vocabulary
 
 
 class State(NamedTuple):
-    """Where each row is in a `TokenFSM`. Opaque: a pytree whose leaves have a leading batch axis."""
+    """The position of each row in a `TokenFSM`. To users it is an opaque pytree with a leading batch axis."""
 
     position: Int[Array, "*batch"]
-    stack: Stack | None = None  # of a grammar
+    stack: Stack | None = None  # Only for a table with frames.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TokenFSM:
-    """A constraint compiled for one vocabulary, as a pytree of device arrays. Made by `jfsm.compile`.
+    """A token table: a constraint that is compiled for one vocabulary, as a pytree of device arrays.
 
-    Pass it to jitted functions as an argument: tables of a similar size then share one compilation.
+    `compile`, `stack` and `from_token_sequences` make one. Pass it to a jitted function as an argument, so
+    that tables of a similar size share one XLA compilation.
+
+    The methods that take a state are pure, and work under `jit`, `scan` and `vmap`. A state is an opaque
+    pytree whose leaves have a leading batch axis, so `jax.tree.map(lambda leaf: leaf[rows], state)` selects
+    or reorders rows.
+
+    A table from `stack` has a constraint for each row, and `table[index]` selects among them by an integer, a
+    slice or an array. A traced index that is out of range gives a row that allows no token.
 
     Example:
         >>> table = jfsm.compile(jfsm.regex("ab+"), jfsm.Vocabulary([None, b"a", b"b"], eos_ids=0))
         >>> state = table.advance(table.init(1), [1])
         >>> table.allowed(state).tolist(), table.distance(state).tolist()
         ([[False, False, True]], [1])
+
+    Size:
+        Tokens that have the same effect in every state form a class, and share one column of the table. A
+        table therefore has about states × classes entries, plus one for each token. Its `repr` shows these
+        numbers. The arrays are padded to one of a few sizes:
+
+        - The smallest size takes at least 2.2 MB. It holds about 1 million entries, 8,192 states and 2,048
+          classes.
+        - The next size takes at least 7.6 MB. It holds about 3.6 million entries, 32,768 states and 4,096
+          classes.
+        - Larger tables start at 12.6 million entries, with two sizes in each doubling. Their states and
+          classes are rounded up to powers of two.
+
+        The states of a large automaton are split into a few groups, each with classes of its own. That way
+        the many states inside JSON strings do not need columns for the classes that only keys tell apart.
+
+        Classes do not help when nearly every token has a different effect, as in a long list of names. If a
+        table is larger than the first two sizes and under an eighth full, `compile` stores only its allowed
+        transitions, at 4 to 8 bytes each. Such a table behaves like any other, and its `repr` says `packed`.
     """
 
     _layout: Layout
-    _start: Int[Array, "*rows"] | None  # None unless it is a stack, or was picked from one
+    _start: Int[Array, "*rows"] | None  # Each row's start state, if the table comes from `jfsm.stack`.
     _item: Int[Array, "states"] | None
     _token_digest: str = dataclasses.field(metadata={"static": True})
     _vocab_size: int = dataclasses.field(metadata={"static": True})
     _eos_ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    _frames: Frames | None = None  # of a grammar
-    # The sizes of its stacks, which may be more than its frames need.
+    _frames: Frames | None = None  # The pushes and pops, if the constraint needs a stack.
+    # The sizes of the stack's arrays in a state. They may be larger than this table needs.
     _room: Room | None = dataclasses.field(default=None, metadata={"static": True})
 
     def init(self, batch_size: int) -> State:
-        """The state of `batch_size` rows before their first token."""
+        """Returns the state of `batch_size` rows before their first token."""
         _check_size("batch_size", batch_size)
         if self._rows not in (None, batch_size):
             raise Error(f"This table has a constraint for each of {self._rows} rows, not {batch_size}.")
@@ -64,12 +91,14 @@ class TokenFSM:
     def allowed(
         self, state: State, width: int | None = None, *, tokens_left: Int[ArrayLike, "*#batch"] | None = None
     ) -> Bool[Array, "*batch width"]:
-        """The tokens that may come next.
+        """Returns a `Bool[B, V]` mask of the tokens that may come next in each row.
 
         Args:
-            state: From `init` or `advance`.
-            width: Cuts the mask, or pads it with False, to fit the logits.
-            tokens_left: Keeps only the tokens after which a match fits in this many, the next one included.
+            state: A state from `init` or `advance`.
+            width: The width of your logits, if that differs from the vocabulary's size. The mask is cut to
+                this width, or padded with False.
+            tokens_left: How many tokens may still be written, including the next one, as one number or one
+                for each row. A token is then allowed only if a match can be completed within that budget.
         """
         states, width = self._position(state), self._vocab_size if width is None else width
         _check_size("width", width)
@@ -79,7 +108,11 @@ class TokenFSM:
         return _allowed(self, state, left, int(width))
 
     def advance(self, state: State, tokens: Int[ArrayLike, "*batch"] | Sequence[int]) -> State:
-        """The state after one token per row. A forbidden token leads to the dead state, for good."""
+        """Returns the state after each row has written one more token.
+
+        A token that is forbidden or out of range leads to the dead state. That state allows no token, and a
+        row never leaves it.
+        """
         states = self._position(state)
         ids = jnp.asarray(tokens) if is_traced(tokens) or isinstance(tokens, Array) else np.asarray(tokens)
         if ids.shape != states.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -89,30 +122,42 @@ class TokenFSM:
         return _advance(self, state, ids)
 
     def accepting(self, state: State) -> Bool[Array, "*batch"]:
-        """Whether each row's text so far is a full match."""
+        """Returns whether each row's text so far is a full match."""
         return _accepting(self, self._position(state))
 
     def distance(self, state: State) -> Int[Array, "*batch"]:
-        """The fewest tokens from each row to a match: 0 when accepting, and the largest int32 when dead.
+        """Returns the fewest tokens that each row needs to reach a match.
 
-        With a stack it may be too many, since it counts a token for each bracket that is to be closed.
+        The distance is 0 at a match, and the largest int32 in the dead state. For a grammar or a schema it
+        can be a few tokens too high, because it counts a separate token for each bracket that is still open.
         """
         self._position(state)
         return _distance(self, state)
 
     def exhausted(self, state: State) -> Bool[Array, "*batch"]:
-        """Whether each row is a match that only end-of-text can follow."""
+        """Returns whether each row's text is a match that only end-of-text can follow."""
         return _at(self._layout.final, self._position(state))
 
     def item(self, state: State) -> Int[Array, "*batch"]:
-        """The index of the item of `from_token_sequences` that each row spells, or -1. Ending forgets it."""
+        """Returns the index of the item of `from_token_sequences` that each row has written, or -1.
+
+        Call it before you advance by an end-of-text id, after which it returns -1.
+        """
         states = self._position(state)
         return jnp.full_like(states, NO_ITEM) if self._item is None else _at(self._item, states)
 
     def dense(self) -> "TokenFSM":
-        """The same constraint with one column per token, which has `.next_state` and `.allow`.
+        """Returns the same constraint as a plain transition matrix, with one column for each token.
 
-        It has a state for each count and each set of keys, so a large schema may be past the limits.
+        The result has the same methods and works in `generate`. It also exposes its arrays as `next_state`
+        and `allow`. It takes 5 bytes for each pair of a state and a token, and raises `LimitError` past
+        `max_table_bytes`. A schema needs a state for each count and each set of keys here, so a large one may
+        not fit. A dense table is not padded, so each new number of states costs an XLA compilation.
+
+        Example:
+            >>> table = jfsm.compile(jfsm.regex("ab"), jfsm.Vocabulary([None, b"a", b"b"], eos_ids=0)).dense()
+            >>> table.allow[table.next_state[table.start, 1]].tolist()
+            [False, False, True]
         """
         if isinstance(self._layout, DenseRows):
             return self
@@ -122,45 +167,62 @@ class TokenFSM:
         return self._from_host(table, self._token_digest, self._eos_ids, DenseRows)
 
     def __getitem__(self, index: int | slice | Sequence[int] | Int[ArrayLike, "*rows"]) -> "TokenFSM":
-        """Of a stack: the constraint at an index, or one for each row by an array of them or a slice.
-
-        A traced index that is out of range gives a row that is dead from the start.
-        """
+        """Selects rows of a table from `jfsm.stack`, by an integer, a slice or an array of indices."""
         if self._start is None or self._rows is None:
             raise Error("Only a table from `jfsm.stack` has rows to pick from.")
         picked = index if isinstance(index, slice) else _read_index(index, self._rows)
         return dataclasses.replace(self, _start=self._start.at[picked].get(mode="fill", fill_value=DEAD))
 
-    __iter__ = None  # or Python would make one from `__getitem__`
+    __iter__ = None  # Otherwise Python would iterate by calling `__getitem__`.
 
     @property
     def next_state(self) -> Int[Array, "states vocab"]:
-        """Of a dense table: where each token leads from each state. State 0 is dead."""
+        """For a dense table, the `Int[S, V]` array of the state that each token leads to from each state.
+
+        State 0 is the dead state, and an end-of-text id leads from a match to state 1.
+        """
         return self._dense_layout("next_state").next_state
 
     @property
     def allow(self) -> Bool[Array, "states vocab"]:
-        """Of a dense table: whether each token may come next in each state."""
+        """For a dense table, the `Bool[S, V]` array of allowed tokens. It equals `next_state != 0`."""
         return self._dense_layout("allow").allow
 
     @property
     def start(self) -> int | Int[Array, "*rows"]:
-        """The start state's row in `next_state` and `allow`. A stack has one for each of its rows."""
+        """The start state's index in `next_state` and `allow`. A table from `stack` has one per row."""
         return START if self._start is None else self._start
 
     @property
     def nbytes(self) -> int:
-        """The size on the device, padding included."""
+        """The table's size on the device in bytes, including padding."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file. If that fails, a file already at `path` is left as it was."""
+        """Writes the table to one safetensors file.
+
+        The data goes to a temporary file, `.jfsm-<random>.partial`, in the same folder, which is synced to
+        disk and then renamed to `path`. So a reader sees either the old file or the new one, and a failure
+        leaves the old file as it was. A symbolic link is followed, and the old file's permissions are kept. A
+        pipe or a device is written to directly.
+        """
         header = file_format.Header(self._layout.name, self._token_digest, self._eos_ids)
         file_format.write(path, header, self._to_host("save"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "TokenFSM":
-        """Reads and checks a file that `save` wrote."""
+        """Reads and checks a file that `save` wrote. It runs no code from the file.
+
+        Unknown arrays and metadata fields are ignored, although the checksum covers those fields. Distances
+        are checked to be in range, but are not computed again.
+
+        Raises:
+            OSError: The file cannot be opened.
+            LimitError: The file, or its table on the device, is larger than `max_table_bytes`.
+            Error: The file is truncated, is not a jfsm table, or has a newer version or an unknown layout. It
+                is also raised if the checksum differs, if a type, shape, index or distance is out of range,
+                or if the transitions are not sorted.
+        """
         header, table = file_format.read(path)
         return cls._from_host(table, header.token_digest, header.eos_ids, LAYOUTS[header.layout])
 
@@ -183,7 +245,7 @@ class TokenFSM:
 
     @functools.cached_property
     def _identity(self) -> object:
-        """Stands for this table in the keys of a cache, which must not keep its arrays alive."""
+        """A key for this table in caches. The table itself would keep its arrays alive there."""
         return object()
 
     @functools.cached_property
@@ -194,7 +256,7 @@ class TokenFSM:
 
     @functools.cached_property
     def _memo(self) -> dict[type, Any]:
-        """What other modules have worked out about this table, by its type."""
+        """A cache in which other modules keep what they have computed about this table, keyed by type."""
         return {}
 
     def _position(self, state: State) -> Int[Array, "*batch"]:
@@ -205,7 +267,7 @@ class TokenFSM:
         return state.position
 
     def _next(self, states: Int[Array, "batch"], tokens: Integer[Array, "batch"]) -> Int[Array, "batch"]:
-        """Where tokens lead by their moves. End-of-text has one only in a free row, or as a `special`."""
+        """Looks up stored transitions. End-of-text has one only in a free row, or through `special`."""
         in_range = tokens.clip(0, self._vocab_size - 1).astype(jnp.int32)
         following = self._layout.lookup(states, in_range).astype(jnp.int32)
         return jnp.where((tokens >= 0) & (tokens < self._vocab_size) & (following > ENDED), following, DEAD)
@@ -257,12 +319,12 @@ def table_from_host(table: HostTable, vocabulary: Vocabulary, eos_ids: tuple[int
 
 
 def with_eos_ids(table: TokenFSM, eos_ids: tuple[int, ...]) -> TokenFSM:
-    """The same arrays, under the end-of-text ids of another vocabulary with the same tokens."""
+    """Returns the same table with the end-of-text ids of another vocabulary that has the same tokens."""
     return table if table._eos_ids == eos_ids else dataclasses.replace(table, _eos_ids=eos_ids)
 
 
 def with_equal_states(tables: Sequence[TokenFSM]) -> list[TokenFSM]:
-    """The same tables, with states of one shape: each has a stack that is large enough for any."""
+    """Gives every table a stack that is large enough for any of them, so their states have one shape."""
     rooms = [table._room for table in tables if table._room]
     room = Room(*map(max, zip(*rooms, strict=True))) if rooms else None
     return [table if table._room == room else dataclasses.replace(table, _room=room) for table in tables]
@@ -274,17 +336,17 @@ def stacked_rows(table: TokenFSM) -> int | None:
 
 
 def is_from_stack(table: TokenFSM) -> bool:
-    """Whether it is a stack, or was picked from one."""
+    """Returns whether the table comes from `jfsm.stack`, directly or by indexing."""
     return table._start is not None
 
 
 def stack_identity(table: TokenFSM) -> Hashable:
-    """The same for tables that were picked from one stack, for as long as they live."""
+    """Returns a key that is equal for tables indexed from one `jfsm.stack`, for as long as they live."""
     return tuple(map(id, jax.tree.leaves(table._layout)))
 
 
 def joined_rows(tables: Sequence[TokenFSM], counts: Sequence[int]) -> TokenFSM:
-    """So many rows of each of these tables, which have one `stack_identity`."""
+    """Returns one table with `counts[i]` rows of `tables[i]`. The tables must share a `stack_identity`."""
     if tables[0]._start is None:
         return tables[0]
     starts = on_host([table._start for table in tables])
@@ -300,20 +362,24 @@ def fewest_tokens(table: TokenFSM) -> Int[np.ndarray, "*rows"]:
 
 
 def has_items(table: TokenFSM) -> bool:
-    """Whether it holds a catalogue, which allows its texts only in their own tokens."""
+    """Returns whether the table holds a catalogue, which allows only one tokenisation of each item."""
     return table._item is not None
 
 
 def has_frames(table: TokenFSM) -> bool:
-    """Whether it holds a grammar, whose distances may be too long."""
+    """Returns whether the table uses a stack, in which case its distances may be too high."""
     return table._frames is not None
 
 
 def is_constrained(table: TokenFSM, state: State) -> Bool[Array, "*batch"]:
-    """False for the rows of a stack that were given `None`. Only they stay put on end-of-text."""
+    """Returns False for the rows that `jfsm.stack` was given `None` for, and True for the others.
+
+    Only the state of such a free row has a transition to itself on end-of-text.
+    """
     if not table._eos_ids:
         return jnp.ones_like(state.position, bool)
-    if isinstance(table._layout, DenseRows):  # There end-of-text leads on, so all the other tokens must tell.
+    if isinstance(table._layout, DenseRows):
+        # In a dense table end-of-text always leads to `ENDED`, so look at where the other tokens lead.
         targets = table._layout.next_state[state.position]
         return ((targets != state.position[..., None]) & (targets != ENDED)).any(axis=-1) | (
             state.position == DEAD
@@ -344,7 +410,7 @@ def _allowed(
 
 @jax.jit
 def _advance(table: TokenFSM, state: State, ids: Integer[Array, "*batch"]) -> State:
-    if ids.dtype.itemsize < 4:  # too narrow to compare with the vocabulary's size
+    if ids.dtype.itemsize < 4:  # Such a dtype may be too narrow to hold the vocabulary's size.
         ids = ids.astype(jnp.int32)
     rows, stack = _in_one_axis(state)
     ends = is_among(ids.ravel(), table._eos_ids) & _accepting(table, rows)
@@ -355,7 +421,7 @@ def _advance(table: TokenFSM, state: State, ids: Integer[Array, "*batch"]) -> St
 
 @jax.jit
 def _moved(table: TokenFSM, state: State, ids: Integer[Array, "batch"]) -> State:
-    """As `_advance`, by the tokens' moves alone."""
+    """Like `_advance`, but follows only stored transitions, so end-of-text does not end a match."""
     return _entered(table, state, ids, table._next(state.position, ids))
 
 

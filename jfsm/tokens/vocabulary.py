@@ -16,7 +16,11 @@ from jfsm.tokens.trie import Trie, trie_of_tokens
 
 
 class Vocabulary:
-    """The bytes of every token, and the ids that end a text. Compared and hashed by content.
+    """The bytes that each token stands for, and the ids that end a text.
+
+    You rarely need to make one, since `params.vocabulary` holds the model's. A vocabulary that is made from a
+    list of bytes has no tokenizer, so prompts for it must be token ids. Two vocabularies are equal, and hash
+    alike, if they have the same `tokens` and `eos_ids`. `len(vocabulary)` is the number of tokens.
 
     Args:
         tokens: `tokens[id]` is that token's bytes, or `None` for a special token.
@@ -45,7 +49,27 @@ class Vocabulary:
 
     @staticmethod
     def from_tokenizer(tokenizer: Tokenizer, *, eos_ids: int | Iterable[int] = ()) -> "Vocabulary":
-        """Reads a `transformers` or `tokenizers` tokenizer. `eos_ids` are added to the tokenizer's own.
+        r"""Reads the vocabulary of a tokenizer from `transformers` or `tokenizers`.
+
+        Each token gets the bytes that it has in the middle of a text:
+
+        - In byte-level BPE, `Ġb` is `b" b"`.
+        - In SentencePiece, `▁b` is `b" b"`, and the byte fallback `<0xE2>` is `b"\xe2"`.
+        - In WordPiece, `b` is `b" b"`, and `##b` is `b"b"`.
+        - A special token, the unknown token and an unused id are `None`.
+        - An added token that is not special is plain text, even in a byte-level vocabulary.
+
+        jfsm drops no leading space and tidies no punctuation. With SentencePiece and WordPiece, a pattern for
+        a new word should therefore allow a space before it, as in ` ?(yes|no)`.
+
+        Args:
+            tokenizer: The tokenizer to read.
+            eos_ids: End-of-text ids to add to the tokenizer's own. A bare `tokenizers.Tokenizer` has none of
+                its own.
+
+        Raises:
+            UnsupportedError: The tokenizer has another kind of decoder, no decoder, or an end-of-word suffix.
+                Give its tokens' bytes to `Vocabulary(tokens, eos_ids)` instead.
 
         Example:
             >>> jfsm.Vocabulary.from_tokenizer(params.tokenizer, eos_ids=0)
@@ -58,10 +82,12 @@ class Vocabulary:
 
     @property
     def tokens(self) -> tuple[bytes | None, ...]:
+        """The bytes of each token, indexed by id, with `None` for special tokens."""
         return self._tokens
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
+        """The ids of the tokens that end a text."""
         return self._eos_ids
 
     def __len__(self) -> int:
@@ -84,7 +110,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _encoder_digest(self) -> str:
-        """Covers what turns prompts into ids, which `==` leaves out. Empty when there is no encoder."""
+        """A digest of how prompts are turned into ids, which `==` ignores. Empty without a tokenizer."""
         if self._tokenizer is None:
             return ""
         backend = backend_of(self._tokenizer)
@@ -101,7 +127,7 @@ class Vocabulary:
 
 @runtime_checkable
 class HasVocabulary(Protocol):
-    """A model's `params`."""
+    """An object that has a vocabulary, such as a model's `params`."""
 
     @property
     def vocabulary(self) -> Vocabulary: ...
@@ -126,7 +152,7 @@ def have_same_tokens(first: Vocabulary, second: Vocabulary) -> bool:
 
 
 def longest_token(vocabulary: Vocabulary) -> int:
-    """In bytes."""
+    """Returns the length of the longest token, in bytes."""
     return len(vocabulary._trie.levels)
 
 
@@ -159,7 +185,7 @@ def _as_ids(ids: Any) -> tuple[int, ...]:
 
 
 def _settings(tokenizer: Any, backend: Any) -> tuple[Any, ...]:
-    """What can be changed on a loaded tokenizer, cheap enough to read on every call."""
+    """Returns the settings that can change on a loaded tokenizer. They are cheap to read on every call."""
     parts = backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder
     return (
         backend.get_vocab_size(with_added_tokens=False),
