@@ -35,7 +35,7 @@ from jfsm.models.layers.cache import (
 )
 from jfsm.models.layers.layer import LayerInputs, apply_layer
 from jfsm.models.layers.norms import norm
-from jfsm.models.layers.products import GPU_ROWS, is_slow_on_gpu, linear
+from jfsm.models.layers.products import GPU_ROWS, contract, is_slow_on_gpu, linear
 from jfsm.models.layers.recurrence import Writes
 from jfsm.models.layers.rotation import rotation_at
 from jfsm.models.sharding import hint, keeps_shards, with_split_gradients
@@ -306,8 +306,14 @@ def _rows(part: Part, ids: Int[Array, "batch time"], mode: str) -> Float[Array, 
     if ids.size == 1 and jax.sharding.get_abstract_mesh().size > 1:
         # One id is a slice to XLA, which would gather the whole embedding to take it.
         return lax.optimization_barrier(_rows(part, lax.optimization_barrier(ids.repeat(2, 1)), mode))[:, :1]
-    rows = {name: jnp.take(array, ids, axis=0, mode=mode).astype(jnp.float32) for name, array in part.items()}
-    return rows["weight"] * rows["scale"][:, :, None] if "scale" in rows else rows["weight"]
+
+    def take(array: Array) -> Array:
+        return jnp.take(array, ids, axis=0, mode=mode).astype(jnp.float32)
+
+    rows = take(part["weight"]) * take(part["scale"])[:, :, None] if "scale" in part else take(part["weight"])
+    for adapter in part.get("lora", {}).values():
+        rows += contract("btr,rw->btw", take(adapter["b"]), adapter["a"]) * adapter["slot"].scale
+    return rows
 
 
 def _at(

@@ -29,7 +29,6 @@ class Slot:
     pieces: int  # How many modules of a checkpoint make up the part,
     piece: int  # and which of them is adapted.
     scale: float
-    base: str  # The name of the model that it was made for.
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
