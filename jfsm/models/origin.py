@@ -17,6 +17,15 @@ from jfsm.tokens import Vocabulary, tokenizer_of
 
 
 @dataclasses.dataclass(frozen=True)
+class Replacement:
+    """Which of a module's weights came from an adapter, and not from the checkpoint."""
+
+    is_whole: bool = False
+    is_trained: bool = False  # They are `nnx.LoRAParam`s. PEFT calls these `modules_to_save`.
+    tokens: tuple[int, ...] = ()  # The rows of these tokens.
+
+
+@dataclasses.dataclass(frozen=True)
 class Origin:
     """The checkpoint that a decoder came from."""
 
@@ -24,6 +33,7 @@ class Origin:
     config: dict[str, Any]
     generation_config: dict[str, Any] | None = None
     suppressed_ids: tuple[int, ...] = ()
+    replaced: dict[str, Replacement] = dataclasses.field(default_factory=dict)  # by module
 
 
 @jax.tree_util.register_pytree_node_class
