@@ -1,9 +1,11 @@
-"""Opens a checkpoint's tokenizer as its `tokenizer.json` describes it.
+"""Opens a checkpoint's tokenizer as its `tokenizer.json` describes it, or else Mistral's `tekken.json`.
 
-`AutoTokenizer` picks a class by the model's family, and that class keeps only the file's vocabulary. It
-splits and normalises text in its own way, which may not be how the model was trained.
+Only older files go through `AutoTokenizer`. It picks a class by the model's family, and that class keeps only
+the file's vocabulary. The class splits and normalises text in its own way, which may not be how the model was
+trained.
 """
 
+import contextlib
 import inspect
 import json
 import logging
@@ -16,6 +18,7 @@ from jfsm.models.checkpoints.source import Source
 from jfsm.models.checkpoints.writing import write_json
 
 _OLDER_FORMS = ("vocab.json", "tokenizer.model")
+_TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
 SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -37,15 +40,18 @@ _ATTRIBUTES = (
 def read_tokenizer(source: Source, config: Mapping[str, Any]) -> Any:
     """transformers is given only a folder: it would take some of the Hub's failures for missing files."""
     whole = source.find("tokenizer.json")
-    files = [whole] if whole else list(filter(None, map(source.find, _OLDER_FORMS)))
-    if not files:  # transformers would make an empty tokenizer without a word.
+    tekken = None if whole else source.find("tekken.json")
+    files = [one] if (one := whole or tekken) else list(filter(None, map(source.find, _OLDER_FORMS)))
+    if not files:  # transformers would silently make an empty tokenizer.
         raise Error(f"{source.name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
-    files += filter(None, map(source.find, SETTINGS if whole else (*SETTINGS, "merges.txt")))
+    files += filter(None, map(source.find, SETTINGS if one else (*SETTINGS, "merges.txt")))
     settings = source.read_json("tokenizer_config.json") or {}
     transformers = _import_quietly()
     try:
         if whole:
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source.folder)
+        elif tekken:
+            tokenizer = _from_tekken(transformers, tekken, settings)
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
@@ -88,7 +94,25 @@ def stored_templates(source: Source) -> set[str]:
     return names or (set(inline) if isinstance(inline, dict) else {"default"})
 
 
+def _from_tekken(transformers: Any, file: Path, settings: Mapping[str, Any]) -> Any:
+    """The file leaves it to Mistral's library to name the start and the end, and to put `<s>` before a text.
+
+    `AutoTokenizer` does both only if `mistral-common` is installed, and jfsm cannot read that tokenizer's
+    vocabulary. So the file is converted to an ordinary tokenizer with the same defaults.
+    """
+    defaults = _TEKKEN_ROLES | {"add_bos_token": True}
+    unset = {name: value for name, value in defaults.items() if name not in settings}
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(file.parent, **unset)
+    if tokenizer.chat_template is None:
+        with contextlib.suppress(ImportError):
+            from mistral_common.integrations.chat_templates import chat_templates
+
+            tokenizer.chat_template = chat_templates.convert_tokenizer_to_chat_template(file)
+    return tokenizer
+
+
 def _named_class(transformers: Any, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    """The class that `AutoTokenizer` would pick."""
     name = settings.get("tokenizer_class") or config.get("tokenizer_class")
     auto, family = transformers.models.auto.tokenization_auto, config["model_type"]
     if not name or family in getattr(auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ()):
@@ -99,7 +123,7 @@ def _named_class(transformers: Any, settings: Mapping[str, Any], config: Mapping
 
 
 def _take_defaults(tokenizer: Any, named_class: Any) -> None:
-    """Checkpoints leave out what their class knows: GPT-2's files never name its start or its end."""
+    """Checkpoints leave out their class's defaults. For example, GPT-2's files name no special token."""
     if named_class is None:
         return
     backend = tokenizer.backend_tokenizer
