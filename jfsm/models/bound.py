@@ -30,12 +30,12 @@ class Bound:
     weights: PyTree = dataclasses.field(repr=False)
     vocabulary: Vocabulary
     _apply_fn: ApplyFn
-    # Equal vocabularies can encode differently, and `jit` must not swap one for the other.
+    # Two tokenizers with the same tokens can split text differently, so `jit` must tell them apart.
     _encoder_digest: str = dataclasses.field(repr=False)
     _settings: frozenset[KeyPath] = frozenset()  # the leaves of `weights` that are static
     context_length: int | None = None
 
-    # The function may have no position past the prompt's width plus max_tokens, so nothing is bucketed.
+    # The function may not accept more than the prompt's width plus max_tokens, so no shape is padded.
     needs_exact_shapes: ClassVar[bool] = True
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], tuple[Any, ...]]:

@@ -1,6 +1,7 @@
 """A checkpoint's settings for `generate` in transformers, as options for jfsm's."""
 
 import math
+import reprlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def read_settings(config: Fields, generation_config: Fields | None) -> dict[str, Any]:
-    """Those that are not at their defaults. Without a generation config, transformers reads config.json."""
+    """The settings that differ from their defaults. With no generation config, they are config.json's."""
     if generation_config is None:
         generation_config = nested(config, "text_config") | without_nulls(config)
     return {
@@ -40,36 +41,38 @@ def read_settings(config: Fields, generation_config: Fields | None) -> dict[str,
 
 
 def suppressed_ids(settings: Fields, vocab_size: int) -> tuple[int, ...]:
-    """An id that is no token is left out, since it is never written."""
+    """`suppress_tokens`, without ids outside the vocabulary, which are never generated anyway."""
     ids = settings.get("suppress_tokens", [])
     if not isinstance(ids, list) or any(type(id_) is not int for id_ in ids):
-        raise Error(f"In the generation config, suppress_tokens must be a list of tokens' ids, not {ids!r}.")
+        raise Error(
+            f"The generation config's suppress_tokens must be a list of tokens' ids, not {reprlib.repr(ids)}."
+        )
     return tuple(sorted({id_ for id_ in ids if 0 <= id_ < vocab_size}))
 
 
 def generation_options(settings: Fields, context_length: int, eos_ids: tuple[int, ...]) -> dict[str, Any]:
     """Warns of each setting that the options leave out."""
-    left = {name: value for name, value in settings.items() if name != "suppress_tokens"}
+    unused = {name: value for name, value in settings.items() if name != "suppress_tokens"}
     options: dict[str, Any] = {"temperature": 0.0}
-    if left.pop("do_sample", False):
-        options = {"temperature": left.pop("temperature", 1.0)}
+    if unused.pop("do_sample", False):
+        options = {"temperature": unused.pop("temperature", 1.0)}
         filters = {"top_k": _DEFAULTS["top_k"], "top_p": None, "min_p": None}
-        options |= {name: value for name, usual in filters.items() if (value := left.pop(name, usual))}
+        options |= {name: value for name, usual in filters.items() if (value := unused.pop(name, usual))}
     # transformers prefers the bounds that do not count the prompt.
-    longest = left.get("max_length")
-    if "max_new_tokens" in left or (isinstance(longest, int) and longest >= context_length):
-        left.pop("max_length", None)
-    if "min_new_tokens" in left:
-        left.pop("min_length", None)
+    longest = unused.get("max_length")
+    if "max_new_tokens" in unused or (isinstance(longest, int) and longest >= context_length):
+        unused.pop("max_length", None)
+    if "min_new_tokens" in unused:
+        unused.pop("min_length", None)
     renamed = {"max_new_tokens": "max_tokens", "num_return_sequences": "num_samples"}
-    options |= {ours: left.pop(theirs) for theirs, ours in renamed.items() if theirs in left}
-    if "stop_strings" in left:
-        options |= {"stop_at": left.pop("stop_strings"), "include_stop": True}
+    options |= {ours: unused.pop(theirs) for theirs, ours in renamed.items() if theirs in unused}
+    if "stop_strings" in unused:
+        options |= {"stop_at": unused.pop("stop_strings"), "include_stop": True}
     with raised_by("The generation config"):
-        if processors := _take_processors(left, eos_ids):
+        if processors := _take_processors(unused, eos_ids):
             options["processors"] = processors
-    if left:
-        listed = ", ".join(f"{name}={value!r}" for name, value in left.items())
+    if unused:
+        listed = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in unused.items())
         warnings.warn(
             f"`generation_options` leaves out {listed} of the generation config. jfsm has no such option, "
             "or transformers ignores the setting too, as it does a temperature without do_sample.",
@@ -78,29 +81,29 @@ def generation_options(settings: Fields, context_length: int, eos_ids: tuple[int
     return options
 
 
-def _take_processors(left: dict[str, Any], eos_ids: tuple[int, ...]) -> list[Processor]:
-    """In the order of transformers. It removes from `left` what they cover."""
+def _take_processors(unused: dict[str, Any], eos_ids: tuple[int, ...]) -> list[Processor]:
+    """The processors, in the order in which transformers applies them. Their settings leave `unused`."""
     processors = []
-    if biases := _take_single_tokens(left, "sequence_bias", lambda entry: entry):
+    if biases := _take_single_tokens(unused, "sequence_bias", lambda entry: entry):
         processors.append(logit_bias(biases))
-    if "repetition_penalty" in left:
-        processors.append(repetition_penalty(left.pop("repetition_penalty")))
-    barred = _take_single_tokens(left, "bad_words_ids", lambda entry: [entry, -math.inf])
+    if "repetition_penalty" in unused:
+        processors.append(repetition_penalty(unused.pop("repetition_penalty")))
+    barred = _take_single_tokens(unused, "bad_words_ids", lambda entry: [entry, -math.inf])
     if barred := {id_: bias for id_, bias in barred.items() if id_ not in eos_ids}:
         processors.append(logit_bias(barred))
-    if "min_new_tokens" in left:
-        processors.append(min_tokens(left.pop("min_new_tokens")))
+    if "min_new_tokens" in unused:
+        processors.append(min_tokens(unused.pop("min_new_tokens")))
     return processors
 
 
-def _take_single_tokens(left: dict[str, Any], name: str, read: Callable[[Any], Any]) -> dict[int, float]:
-    """`read` gives an entry's ids and bias. An entry of several ids stays in `left`."""
+def _take_single_tokens(unused: dict[str, Any], name: str, read: Callable[[Any], Any]) -> dict[int, float]:
+    """The biases of single tokens. `read` gives an entry's ids and bias. Longer entries stay in `unused`."""
     biases: dict[int, float] = {}
-    entries = left.pop(name, [])
+    entries = unused.pop(name, [])
     for entry in entries if isinstance(entries, list) else [entries]:
         match read(entry):
             case [[int(id_)], bias]:
                 biases[id_] = bias
             case _:
-                left.setdefault(name, []).append(entry)
+                unused.setdefault(name, []).append(entry)
     return biases

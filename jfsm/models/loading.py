@@ -65,7 +65,9 @@ def load(
             a checkpoint is refused, since its weights may or may not include the adapter.
 
     Returns:
-        `params` for `generate`: a Flax NNX module, and a pytree whose leaves are the weights.
+        `params` for `generate`: a Flax NNX module, and a pytree whose leaves are the weights. Two loads of
+        one checkpoint share compiled programs while their tokenizers have the same settings. If a jitted
+        function returns both, they come back with one tokenizer object.
 
     Example:
         >>> params = jfsm.load("HuggingFaceTB/SmolLM2-135M-Instruct")

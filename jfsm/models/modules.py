@@ -24,7 +24,7 @@ def _named(node: Any, kind: type[nnx.Param]) -> Any:
 
 
 def plain(node: Any) -> Any:
-    """Undoes `Group`. Programs flatten their arguments, which for modules takes Python."""
+    """The weights in dicts and lists, which `jit` flattens far faster than NNX modules."""
     if isinstance(node, nnx.Variable):
         return node.get_value()
     if isinstance(node, nnx.List):

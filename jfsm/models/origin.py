@@ -1,10 +1,13 @@
 """What a model keeps of its checkpoint besides the weights, and how that passes through `jit`.
 
-A jitted function gives back the static data of the call that it traced. So the models of two checkpoints
-must have unequal tree structures, or one would come back with the other's name, configs and tokenizer.
-Yet `jax.tree.map` must take both, to average them or to go on with an optimizer's state. It compares each
-node before it visits the node's children, while `jit` compares trees that it has flattened to the end.
-`_Key` tells the two apart by whether its child, `_End`, has been visited.
+A jitted function returns the static data of the call that it traced. If the models of two checkpoints had
+equal tree structures, the second would come back with the first one's name, configs and tokenizer. But
+`jax.tree.map` must accept the two together, for example to average them. So their structures have to be
+unequal for `jit` and equal for `jax.tree.map`.
+
+The two compare at different times. `jax.tree.map` compares a node before it visits the node's children, and
+`jit` compares trees that are flattened to the end. So `Identity` has one child, `_End`, which marks its
+`_Key` when it is visited, and keys differ only once both are marked.
 """
 
 import dataclasses
@@ -91,7 +94,7 @@ class _End:
 
 
 def _settings(vocabulary: Vocabulary) -> tuple[Any, ...]:
-    """What a user may have changed on the tokenizer. It is read in each call, so it lists no old tokens."""
+    """What a user may have changed on the tokenizer. Each call reads it, so it lists only added tokens."""
     tokenizer = tokenizer_of(vocabulary)
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         return ()

@@ -30,12 +30,22 @@ from jfsm.models.weights import Part, is_part
 def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: int = 2_000_000_000) -> None:
     """Writes a checkpoint that `transformers` and `jfsm.load` both open: weights, config and tokenizer.
 
-    A save that is refused or interrupted leaves the folder as it was. With several processes, call it in all.
+    The weights keep their dtype, so a model from an FP8 or MXFP4 checkpoint is saved dequantized. Changes to
+    `params.tokenizer`, such as a new `pad_token`, `padding_side` or `chat_template`, are saved too. Only the
+    text model is written, without a multimodal checkpoint's towers. With several processes, call `save` in
+    all of them. The first one writes.
+
+    In a folder with a checkpoint, the weights, configs and tokenizer are replaced, and other files stay.
+    The new files are written beside the old, so the disk needs room for both. After a refusal, an error or an
+    interrupt, the folder is byte for byte as it was, unless only the deletion of the old files was left. A
+    killed process leaves whole weights, old or new, and a `.jfsm-saving-*` folder that the next save removes.
 
     Args:
-        params: A model from `jfsm.load`, on any devices. Its adapters are merged into what is written.
-        folder: A new or empty folder, or one that holds a checkpoint of the same architecture. That
-            checkpoint may hold nothing that this model lacks, such as a value head or an adapter.
+        params: A model from `jfsm.load` without `quantize`, on any devices. Its adapters are merged into what
+            is written.
+        folder: A new or empty folder, or one with an unquantized checkpoint of the same architecture. It is
+            refused if it has an adapter, or something that this model lacks: a tensor such as a value head's,
+            a chat template or a generation config.
         max_shard_bytes: The size of a file of weights, and so about the most that the host holds at once.
 
     Example:
@@ -66,7 +76,7 @@ def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: in
     parts = zip(*(jax.tree.leaves(tree, is_part) for tree in (recipes(config), weights)), strict=True)
     groups, sizes = _packed(parts, limit)
 
-    def holds_the_same(folder: Path) -> bool:
+    def may_overwrite(folder: Path) -> bool:
         return _may_overwrite(folder, config, params.tokenizer, origin.generation_config is not None)
 
     def write(staging: Path, shards: Iterator[Shard]) -> tuple[list[str], list[str]]:
@@ -79,19 +89,19 @@ def save(params: Decoder, folder: str | os.PathLike[str], *, max_shard_bytes: in
             write_json(staging / "generation_config.json", origin.generation_config)
         write_tokenizer(params.tokenizer, staging)
         small = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
-        # With the config first, a folder that is left half full is still known for this model's.
+        # The config moves first, so that after a kill the next save knows the folder as this model's.
         names = sorted(small, key="config.json".__ne__) + _write_weights(staging, target, shards, sizes)
         old = replaced_weights(Source(target)) if (target / "config.json").exists() else []
         old += [name for name in SETTINGS if (target / name).is_file()]
         return names, [name for name in old if name not in names]
 
     write_folder(
-        folder, [functools.partial(fetch, group) for group in groups], sum(sizes), holds_the_same, write
+        folder, [functools.partial(fetch, group) for group in groups], sum(sizes), may_overwrite, write
     )
 
 
 def _packed(parts: Iterator[tuple[dict[str, Recipe], Part]], limit: int) -> tuple[list[list[Any]], list[int]]:
-    """The parts of each file, and its size."""
+    """Divides the parts among files of about `limit` bytes. Gives each file's parts, and its size."""
     groups: list[list[Any]] = []
     sizes: list[int] = []
     for own, part in parts:
@@ -105,11 +115,15 @@ def _packed(parts: Iterator[tuple[dict[str, Recipe], Part]], limit: int) -> tupl
 
 
 def _write_weights(staging: Path, target: Path, shards: Iterator[Shard], sizes: list[int]) -> list[str]:
-    """Readers prefer a whole file to an index. So they switch when either arrives, or when that file goes."""
+    """Gives the files in the order in which they may replace the old ones.
+
+    Readers take model.safetensors if there is one, and else the index. So one rename switches them from the
+    old weights to the new, as long as the index comes after its shards.
+    """
     if len(sizes) == 1:
         write_tensors(staging / WHOLE, next(shards))
         return [WHOLE]
-    for attempt in itertools.count():  # The old index still needs its own shards.
+    for attempt in itertools.count():  # Unused names, since the old index still needs its shards.
         names = [shard_name(index, len(sizes), attempt) for index in range(len(sizes))]
         if not any(os.path.lexists(target / name) for name in names):
             break
@@ -119,9 +133,9 @@ def _write_weights(staging: Path, target: Path, shards: Iterator[Shard], sizes: 
 
 
 def _may_overwrite(folder: Path, config: Config, tokenizer: Any, has_generation_config: bool) -> bool:
-    """Whether to write over a folder's checkpoint. The model must have its own of all that it replaces.
+    """Whether the folder holds a checkpoint of this architecture.
 
-    False for no checkpoint of this architecture. For one that would lose something, an error names it.
+    If it does, but overwriting it would lose something that the model lacks, an error names that.
     """
     try:
         source = Source(folder)
@@ -158,6 +172,7 @@ def _may_overwrite(folder: Path, config: Config, tokenizer: Any, has_generation_
 
 
 def _other_tensors(source: Source, config: Config) -> set[str]:
+    """Those in the folder's weights that this model would not write."""
     files = [source.folder / name for name in replaced_weights(source) if name != INDEX]
     tensors = [pair for file in files for pair in open_tensors([file], config).items()]
     by_name, names = dict(tensors), FAMILIES[config.family].names

@@ -1,4 +1,4 @@
-"""Keeps from `jit` the leaves of a user's weights that are settings, such as an activation function."""
+"""Makes static the leaves of a user's weights that `jit` cannot trace, such as an activation function."""
 
 import dataclasses
 import enum
@@ -15,7 +15,11 @@ KeyPath: TypeAlias = tuple[Any, ...]
 
 
 def find_settings(weights: PyTree) -> frozenset[KeyPath]:
-    """Python's numbers count only in a tree that is written for such a filter. Elsewhere they are traced."""
+    """The paths of the static leaves.
+
+    A tree with a function, a string or an Equinox module was written for a filter such as `eqx.filter_jit`,
+    so its Python numbers are static too. In any other tree they are traced.
+    """
     leaves = jax.tree.leaves_with_path(weights)
     if not (any(_is_untraceable(leaf) for _, leaf in leaves) or _holds_equinox_module(weights)):
         return frozenset()
@@ -46,7 +50,7 @@ def _is_hidden(leaf: Any) -> bool:
 
 
 def _is_untraceable(leaf: Any) -> bool:
-    """Not just any object: one that holds arrays would be compiled in, and go stale when they change."""
+    """Other objects may hold arrays. Made static, those would be compiled in, and go stale on a change."""
     is_function = callable(leaf) and hasattr(leaf, "__name__")
     return is_function or isinstance(leaf, str | bytes | enum.Enum | np.dtype | functools.partial)
 

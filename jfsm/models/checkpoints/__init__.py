@@ -1,1 +1,1 @@
-"""Reads a checkpoint: where its files are, its config, its tensors and its tokenizer."""
+"""Reads and writes a checkpoint's files: where they are, their tensors and their tokenizer."""

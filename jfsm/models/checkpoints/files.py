@@ -12,7 +12,7 @@ _SHARD = r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors"
 
 
 def weight_files(source: Source) -> list[Path]:
-    """Those that a reader opens."""
+    """model.safetensors if there is one, and else the shards that the index lists."""
     if whole := source.find(WHOLE):
         return [whole]
     if source.find(INDEX) is None:
@@ -29,7 +29,7 @@ def weight_files(source: Source) -> list[Path]:
 
 
 def replaced_weights(source: Source) -> list[str]:
-    """The files of a folder that new weights outdate, with shards that no index lists any more."""
+    """The folder's files of weights, which a save replaces. Shards that no index lists are among them."""
     present, indexed = {path.name for path in source.folder.iterdir()}, _indexed(source)
     if elsewhere := [name for name in indexed if Path(name).name != name]:
         raise Error(f"{INDEX} in {source.name} lists {elsewhere[0]}, in another folder. Save to a new one.")

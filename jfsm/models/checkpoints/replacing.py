@@ -1,7 +1,7 @@
 """Changes a folder's files all together or not at all.
 
-The new ones are written to a hidden folder inside it, and then moved up. An error or an interrupt undoes
-every move. A process that is killed can undo nothing, so writers order the moves to leave whole weights.
+The new ones are written to a hidden folder inside it, and then moved into place. An error or an interrupt
+undoes every move. A killed process can undo nothing, so writers order the moves to leave whole weights.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ _STAGING = ".jfsm-saving-"
 
 
 def replace_files(folder: Path, size: int, write: Callable[[Path], tuple[list[str], list[str]]]) -> None:
-    """`write` fills a folder with `size` bytes. It lists the files to move up, and those to remove."""
+    """`write` puts `size` bytes in the hidden folder. It returns the files to move, and those to delete."""
     staging = folder / f"{_STAGING}{secrets.token_hex(8)}"
     new, old = staging / "new", staging / "old"
-    undo: list[Callable[[], object]] = []  # Each is listed before its change, which may never happen.
+    undo: list[Callable[[], object]] = []  # Each comes before its change, so it must not assume it.
     try:
         _make_folder(folder, undo)
         _make_room(folder, size)
@@ -82,7 +82,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _make_room(folder: Path, size: int) -> None:
-    """Removes what killed processes left."""
+    """Checks the free space, and removes the hidden folders that killed processes left."""
     abandoned, usage = list(folder.glob(f"{_STAGING}*")), shutil.disk_usage(folder)
     free = usage.free + sum(file.lstat().st_size for path in abandoned for file in path.rglob("*"))
     if usage.total > 0 and free < size:  # Some mounts report no sizes.

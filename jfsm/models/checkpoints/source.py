@@ -9,7 +9,7 @@ from typing import Any
 from jfsm._errors import Error
 
 # A model loads without these, but may then never stop.
-_NAMING_THE_END = ("generation_config.json", "tokenizer_config.json")
+_FILES_WITH_EOS_IDS = ("generation_config.json", "tokenizer_config.json")
 _REFUSALS = (401, 403, 407, 451)  # HTTP statuses.
 
 
@@ -39,7 +39,7 @@ class Source:
             raise Error(f"{self.root} is not a folder. load takes the folder that holds {marker}.")
         if not self._on_hub and revision is not None:
             raise Error(f"`revision` is for a model on the Hub, but {self.root} is a folder.")
-        # What an adapter calls its model. A name on the Hub has no place for a subfolder.
+        # The name that a saved adapter gives as its base. A name on the Hub cannot include a subfolder.
         self.checkpoint = self.root if self._on_hub else self.name
         self._commit: str | None = None
         config = self.find(marker)
@@ -96,7 +96,7 @@ class Source:
             if is_unknown and status == 404:
                 return None  # A mirror's 404 lacks the header by which the client knows a missing file.
             if is_unknown and hub.is_offline_mode():
-                if filename in _NAMING_THE_END:
+                if filename in _FILES_WITH_EOS_IDS:
                     warnings.warn(
                         f"The Hub is in offline mode, and {filename} of {self.name} is not in the cache. "
                         "If the model has one, its end-of-text ids and other settings are left out.",

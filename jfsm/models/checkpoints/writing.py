@@ -1,4 +1,4 @@
-"""Writes a checkpoint's files, from the first of the processes that hold its weights."""
+"""Writes a checkpoint's files. With several processes, only the first one writes."""
 
 import json
 import os
@@ -18,7 +18,7 @@ Shard: TypeAlias = Callable[[], dict[str, np.ndarray]]  # Fetches the tensors of
 
 
 def to_host(array: Any) -> np.ndarray:
-    """By way of a copy, since an array keeps what the host has read of it for as long as it lives."""
+    """It reads a copy of the array, since JAX keeps an array's host values for as long as the array lives."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return multihost_utils.process_allgather(jnp.copy(array), tiled=True)
     return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array)
@@ -29,13 +29,13 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
 
 
 def write_tensors(path: Path, shard: Shard) -> list[str]:
-    """Gives their names."""
+    """Writes one safetensors file, and returns the names of its tensors."""
     from safetensors.numpy import save_file
 
     path.touch()
     usual_mode, tensors = path.stat().st_mode, shard()
     save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(usual_mode)  # Some versions of safetensors make it its owner's alone.
+    path.chmod(usual_mode)  # Some versions of safetensors let only the owner read the file.
     return list(tensors)
 
 
@@ -43,11 +43,12 @@ def write_folder(
     folder: str | os.PathLike[str],
     shards: Sequence[Shard],
     size: int,
-    holds_the_same: Callable[[Path], bool],
+    may_overwrite: Callable[[Path], bool],
     write: Callable[[Path, Iterator[Shard]], tuple[list[str], list[str]]],
 ) -> None:
-    """`write` fills a folder, and gives the order in which its files move up, and those that they outdate.
+    """Fills `folder`, if it is new or empty, or if `may_overwrite` allows it.
 
+    `write` fills a hidden folder. It returns the files to move into place, in order, and those to delete.
     Every process takes part in fetching the shards, and the first writes them.
     """
     if not isinstance(folder, str | os.PathLike) or folder == "" or "://" in str(folder):
@@ -56,7 +57,7 @@ def write_folder(
     try:
         if jax.process_index() == 0:
             _replace(
-                Path(folder).expanduser(), size, holds_the_same, lambda staging: write(staging, remaining)
+                Path(folder).expanduser(), size, may_overwrite, lambda staging: write(staging, remaining)
             )
         is_written = True
     finally:
@@ -71,12 +72,12 @@ def write_folder(
 def _replace(
     folder: Path,
     size: int,
-    holds_the_same: Callable[[Path], bool],
+    may_overwrite: Callable[[Path], bool],
     write: Callable[[Path], tuple[list[str], list[str]]],
 ) -> None:
     try:
         held = sorted(name for name in os.listdir(folder) if name[0] != ".") if folder.exists() else []
-        if held and not holds_the_same(folder):
+        if held and not may_overwrite(folder):
             raise Error(
                 f"{folder} holds something else ({', '.join(held[:3])}{', ...' * (len(held) > 3)}). "
                 "Give a new folder, an empty one, or one with weights of just these shapes and settings."

@@ -56,7 +56,7 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
             for kind, array in _tensors(module, origin.replaced.get(name, Replacement()), config.tied_head)
         }
 
-    def holds_the_same(folder: Path) -> bool:
+    def may_overwrite(folder: Path) -> bool:
         if held := [name for name in _MODELS if (folder / name).exists()]:
             raise Error(
                 f"{folder} holds a model ({held[0]}), to which transformers would add the adapter when "
@@ -89,7 +89,7 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
 
     whole = [adapted[name].part for name, replaced in origin.replaced.items() if replaced.is_whole]
     size = sum(array.nbytes for array in jax.tree.leaves([whole, [m.lora for m in adapted.values()]]))
-    write_folder(folder, [fetch], size, holds_the_same, write)
+    write_folder(folder, [fetch], size, may_overwrite, write)
 
 
 def _settings(
