@@ -106,8 +106,7 @@ class _Writer:
         dfa, states, known = self._outline.dfa, self.states, dict[Any, int]()
         states.actions.update(self._outline.actions)
         hole_symbols = [
-            [symbol for symbol in specials.hole_symbols(chars) if symbol in self._holes]
-            for chars in dfa.charsets
+            [symbol for symbol in specials.among(chars) if symbol in self._holes] for chars in dfa.charsets
         ]
         other_chars = [
             chars - specials.of(own) for chars, own in zip(dfa.charsets, hole_symbols, strict=True)
