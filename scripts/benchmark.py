@@ -24,6 +24,7 @@ SECTIONS = [
     "drafts",
     "draft_model",
     "batches",
+    "files",
     "prompts",
     "sharing",
     "programs",

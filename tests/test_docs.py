@@ -28,7 +28,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # The files that commands take for granted.
-FILES = {"person.json": {"properties": {"age": {"type": "integer"}}, "required": ["age"], "type": "object"}}
+FILES = {
+    "person.json": {"properties": {"age": {"type": "integer"}}, "required": ["age"], "type": "object"},
+    "prompts.jsonl": {"id": "ana", "prompt": "Ana is 31. Give her age as JSON."},
+}
 
 
 def blocks(page, *languages):

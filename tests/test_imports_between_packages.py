@@ -22,6 +22,7 @@ BELOW = {
     "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
     "_harness": {"decode"},
     "tunix": {"tokens", "models", "decode"},
+    "cli": {None, "grammars", "matchers", "models", "decode"},  # None is `jfsm` itself.
 }
 DECODE_STAGES = [
     "model",
@@ -81,7 +82,7 @@ def test_every_package_has_a_place():
 def test_imports_point_one_way():
     wrong = []
     for module, tree in SOURCES.items():
-        if module in (("__init__",), ("cli",), ("lm_eval",), ("lora",)):
+        if module in (("__init__",), ("lm_eval",), ("lora",)):
             continue
         own = package_of(module)
         for name in imports(tree):

@@ -1,35 +1,55 @@
-"""The `jfsm` command: runs one prompt under a constraint."""
+"""The command's flags, and its `main`."""
 
 import argparse
 import contextlib
+import hashlib
 import os
 import pathlib
 import sys
-import warnings
 from collections.abc import Sequence
 
 import jax
 
 import jfsm
-from jfsm.decode.inputs.call import read_call
-from jfsm.decode.inputs.options import Constraint, Prompt
+from jfsm._values import read_count
+from jfsm.cli.answers import Job, Language, failure, warnings_about
+from jfsm.cli.files import open_input, run_file
+from jfsm.decode.inputs.checksums import checksums
 from jfsm.grammars import looks_like_gbnf
-from jfsm.matchers import NO_TOKEN
 from jfsm.models.decoder import Decoder
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCHEMA_DIALECTS, _LARK_DIALECTS = ("json-schema", "openapi"), ("lark", "llguidance")
 _CACHE_BYTES = 1 << 30
 _FEW_WEIGHTS = 1 << 29  # With fewer, drafts save one prompt less time than their program takes to load.
+# The names of files, and the batch size, so that a run that ran out of memory can go on with a smaller one.
+_NOT_IN_DIGEST = {"input", "output", "model", "schema", "grammar", "batch_size"}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jfsm",
-        description="Continues a prompt under a constraint, and prints the text.",
-        epilog="Exit status: 1 if a constraint's text was cut off or the model failed, 2 for bad input.",
+        description="Continues a prompt under a constraint and prints the text, or runs a file of prompts.",
+        epilog="Exit status: 1 if a constraint's text was cut off or a line failed, 2 for other bad input.",
     )
-    parser.add_argument("prompt", help="the text to continue, or - for standard input")
+    prompts = parser.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("prompt", nargs="?", help="the text to continue, or - for standard input")
+    prompts.add_argument(
+        "--input",
+        metavar="FILE",
+        help="JSON Lines, or - for standard input. Each line has a `prompt` or `messages`, and may have an "
+        "`id`, and a `schema`, `pattern` or `choices` of its own",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        default="-",
+        help="for the answers to --input. Run the same command again to go on with an unfinished file "
+        "(default: -, which is standard output)",
+    )
+    parser.add_argument(
+        "--batch-size", metavar="N", type=int, default=16, help="lines of --input at once (default: 16)"
+    )
     parser.add_argument("--model", default=_DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's chat message")
     constraint = parser.add_mutually_exclusive_group()
@@ -71,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _grammar(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar:
+def _grammar(arguments: argparse.Namespace) -> Language:
     text, suffix = arguments.grammar.read_bytes(), arguments.grammar.suffix.lower()
     if not arguments.dialect and (suffix == ".gbnf" or (suffix != ".lark" and looks_like_gbnf(text))):
         return jfsm.from_gbnf(text, arguments.start or "root")
@@ -80,7 +100,7 @@ def _grammar(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar:
     )
 
 
-def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar | None:
+def _constraint(arguments: argparse.Namespace) -> Language | None:
     if arguments.grammar is None and (arguments.start or arguments.import_path):
         raise jfsm.Error("--start and --import-path need --grammar.")
     if arguments.dialect in (_SCHEMA_DIALECTS if arguments.grammar else _LARK_DIALECTS):
@@ -88,14 +108,10 @@ def _constraint(arguments: argparse.Namespace) -> jfsm.Automaton | jfsm.Grammar 
             f"--dialect {arguments.dialect} needs --{'schema' if arguments.grammar else 'grammar'}."
         )
     if (path := arguments.schema or arguments.grammar) is not None:
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        with warnings_about(path):
             if arguments.grammar is None:
-                constraint = jfsm.json_schema(path.read_bytes(), dialect=arguments.dialect)
-            else:
-                constraint = _grammar(arguments)
-        for warning in caught:
-            print(f"jfsm: {path}: {warning.message}", file=sys.stderr)
-        return constraint
+                return jfsm.json_schema(path.read_bytes(), dialect=arguments.dialect)
+            return _grammar(arguments)
     if arguments.regex is not None:
         return jfsm.regex(arguments.regex)
     return None if arguments.choice is None else jfsm.choice(arguments.choice)
@@ -111,19 +127,6 @@ def _prompt(argument: str) -> str:
         raise jfsm.Error(f"Standard input is not text: {error}") from None
 
 
-def _with_room_to_heal(
-    arguments: argparse.Namespace, params: Decoder, constraint: Constraint, prompt: Prompt
-) -> int | None:
-    """Healing spends a token on the prompt's end, if it takes one back."""
-    if (max_tokens := arguments.max_tokens) is None or max_tokens < 1:
-        return max_tokens
-    given = read_call(
-        params, constraint, prompt, {} if arguments.heal is None else {"heal": arguments.heal}
-    ).given
-    is_taken = given.taken is not None and given.taken[0] != NO_TOKEN
-    return max_tokens + bool(is_taken and max_tokens < params.context_length - given.width)
-
-
 def _keep_programs() -> None:
     """Turns JAX's persistent cache on, unless the user has set it up or there is nowhere to write."""
     if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
@@ -136,33 +139,60 @@ def _keep_programs() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def _job(arguments: argparse.Namespace, constraint: Language | None) -> Job:
+    options = {name: getattr(arguments, name) for name in ("max_tokens", "heal", "stop_at", "temperature")}
+    if arguments.max_tokens is not None:
+        read_count("--max-tokens", arguments.max_tokens)
+    if arguments.input is not None:
+        options["batch_size"] = read_count("--batch-size", arguments.batch_size)
+    return Job(
+        jfsm.load(arguments.model),
+        constraint,
+        arguments.schema is not None,
+        arguments.dialect if arguments.dialect in _SCHEMA_DIALECTS else None,
+        arguments.chat,
+        arguments.seed,
+        {name: value for name, value in options.items() if value is not None},
+    )
+
+
+def _run_prompt(text: str, job: Job) -> int:
+    prompt = job.as_prompt(text)
+    options = job.options_for(job.constraint, prompt, job.key())
+    if sum(leaf.size for leaf in jax.tree.leaves(job.params)) < _FEW_WEIGHTS:
+        options["draft_tokens"] = 0
+    generation = jfsm.generate(job.params, job.constraint, prompt, **options)
+    print(generation.text)
+    if error := failure(jfsm.Finish(int(generation.finish_reason)), job.constraint):
+        print(f"jfsm: {error}", file=sys.stderr)
+    return 1 if error else 0
+
+
+def _run_digest(arguments: argparse.Namespace, params: Decoder) -> str:
+    """Of all that the answers depend on. Files count by their contents, since training overwrites a model."""
+    flags = {name: value for name, value in vars(arguments).items() if name not in _NOT_IN_DIGEST}
+    contents = [path and path.read_bytes() for path in (arguments.schema, arguments.grammar)]
+    model = checksums(params).tolist(), params.tokenizer.chat_template
+    return hashlib.sha256(ascii([sorted(flags.items()), contents, model]).encode()).hexdigest()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.input is None and arguments.output != "-":
+        parser.error("--output needs --input")
     if argv is None:  # The process is ours to configure.
         _keep_programs()
     try:
-        constraint = _constraint(arguments)  # first, so that a bad pattern fails before a download
-        text, params = _prompt(arguments.prompt), jfsm.load(arguments.model)
-        prompt = [{"role": "user", "content": text}] if arguments.chat else text
-        generation = jfsm.generate(
-            params,
-            constraint,
-            prompt,
-            max_tokens=_with_room_to_heal(arguments, params, constraint, prompt),
-            heal=arguments.heal,
-            stop_at=arguments.stop_at,
-            draft_tokens=0 if sum(leaf.size for leaf in jax.tree.leaves(params)) < _FEW_WEIGHTS else None,
-            key=jax.random.key(arguments.seed % 2**32) if arguments.temperature else None,
-            temperature=arguments.temperature,
-        )
+        # The model comes last, so that a bad pattern or a missing file fails before a download.
+        constraint = _constraint(arguments)
+        if arguments.input is None:
+            return _run_prompt(_prompt(arguments.prompt), _job(arguments, constraint))
+        with open_input(arguments.input, arguments.output) as source:
+            job = _job(arguments, constraint)
+            return run_file(job, source, arguments.output, _run_digest(arguments, job.params))
     except (jfsm.Error, OSError) as error:
         print(f"jfsm: {error}", file=sys.stderr)
         return 2
-    print(generation.text)
-    if generation.finish_reason == jfsm.Finish.ERROR:
-        print("jfsm: the model gave no usable logit for the allowed tokens.", file=sys.stderr)
-        return 1
-    if generation.finish_reason == jfsm.Finish.LENGTH and constraint is not None:
-        print("jfsm: the text was cut off before its end. Raise --max-tokens.", file=sys.stderr)
-        return 1
-    return 0
+    except KeyboardInterrupt:
+        return 130
