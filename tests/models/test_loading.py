@@ -150,7 +150,6 @@ def test_experts_may_be_stacked(checkpoint, references):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],

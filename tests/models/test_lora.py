@@ -30,29 +30,70 @@ def adapter(references, tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("family", ["llama-untied", "gpt2"])
-def test_an_adapter_from_peft_runs_merges_and_is_written_back(references, tmp_path, family):
-    base, folder = jfsm.load(references / family), references / "adapters" / family
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("llama-untied", "llama-untied"),
+        ("gpt2", "gpt2"),
+        ("own-head", "llama"),
+        ("tied-lora", "llama"),
+        ("token-rows", "llama"),
+    ],
+)
+def test_an_adapter_from_peft_runs_merges_and_is_written_back(references, adapter, tmp_path, name, family):
+    base, folder = jfsm.load(references / family), references / "adapters" / name
     tuned, (case,) = jfsm.lora.load(base, folder), json.loads((folder / "reference.json").read_text())
     tokens, mask = np.array([case["tokens"]]), np.ones((1, 14), bool)
+    adapter(name)
     merged = jfsm.lora.merge(tuned)
     for params in (tuned, merged):
         np.testing.assert_allclose(
             params.forward(tokens, mask)[0][:, case["columns"]], case["logits"], atol=5e-5
         )
-    assert jax.tree.structure(merged) == jax.tree.structure(base)
+    assert (jax.tree.structure(merged) == jax.tree.structure(base)) == (name != "own-head")
     assert_same(base, jfsm.load(references / family))
 
-    jfsm.lora.save(tuned, tmp_path / "adapter")
+    for _ in range(2):  # over PEFT's files, and then over jfsm's
+        jfsm.lora.save(tuned, tmp_path / "adapter")
     written, expected = (
         load_file(each / "adapter_model.safetensors") for each in (tmp_path / "adapter", folder)
     )
-    expected.pop("base_model.model.lm_head.base_layer.weight", None)
+    expected = {name: tensor for name, tensor in expected.items() if "base_layer" not in name}
     jax.tree.map(np.testing.assert_array_equal, written, expected)
     again = jfsm.lora.merge(jfsm.lora.load(base, tmp_path / "adapter"))
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-6), again, merged)
     jfsm.save(tuned, tmp_path / "whole")
     assert_same(jfsm.load(tmp_path / "whole"), merged)
+
+
+def test_modules_to_save_train_with_the_adapter_and_are_saved_with_it(references, adapter):
+    base, folder = jfsm.load(references / "llama", quantize="int8"), adapter("own-head")
+    graph, adapters, frozen = nnx.split(jfsm.lora.load(base, folder), nnx.LoRAParam, ...)
+    assert {path[-2] for path, _ in nnx.to_flat_state(adapters)} == {
+        *("embed_tokens", "v_proj", "head", "norm", "attention_norm")
+    }
+    assert frozen["embedding"]["weight"].dtype == np.int8
+    trained = jax.jit(lambda params: params)(nnx.merge(graph, jax.tree.map(np.negative, adapters), frozen))
+    jfsm.lora.save(trained, folder)
+    assert_same(jfsm.lora.load(base, folder), trained)
+    path = folder / "adapter_config.json"  # Older versions of PEFT took any ending of a name.
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"modules_to_save": ["lm_head", "norm"]}))
+    assert_same(jfsm.lora.load(base, folder), trained)
+    lora_alone = jfsm.lora.add(base, key=KEY, rank=2, alpha=3, targets=["embed_tokens", "v_proj"])
+    assert_is_refused(jfsm.lora.save, lora_alone, folder, "holds something else")
+
+
+def test_a_frozen_copy_that_differs_replaces_the_models_own_and_is_kept(references, adapter, tmp_path):
+    base, path = jfsm.load(references / "llama"), adapter("tied-lora") / "adapter_model.safetensors"
+    expected = {name: t + ("base_layer" in name) for name, t in load_file(path).items()}
+    save_file(expected, path)
+    tuned = jfsm.lora.load(base, path.parent)
+    np.testing.assert_array_equal(tuned.embedding.weight[...], base.embedding.weight[...] + 1)
+    jfsm.lora.save(tuned, tmp_path / "again")
+    jax.tree.map(np.testing.assert_array_equal, load_file(tmp_path / "again" / path.name), expected)
+    save_file({name: np.pad(t, ((0, 2 * (len(t) == 264)), (0, 0))) for name, t in expected.items()}, path)
+    with pytest.raises(jfsm.UnsupportedError, match=r"resized vocabulary: .* 266 tokens"):
+        jfsm.lora.load(base, path.parent)
 
 
 def test_adapters_learn_on_frozen_8_bit_weights_and_generate_uses_them(references):
@@ -113,7 +154,7 @@ def test_new_adapters_change_nothing(references):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"targets": ["w1"]}, "has 'w1', but .* are k_proj, lm_head, o_proj, q_proj, v_proj"),
+        ({"targets": ["w1"]}, "has 'w1', but .* are embed_tokens, k_proj, lm_head, o_proj, q_proj, v_proj"),
         ({"targets": []}, r"`targets` has \[\]"),
         ({"rank": 0}, "`rank` must be"),
         ({"alpha": "8"}, "`alpha` must be"),
@@ -129,14 +170,15 @@ def test_bad_options(references, options, message):
     ("family", "changes", "message"),
     [
         ("gpt2", {}, "made for llama-untied, does not fit this model, in which nothing takes"),
-        ("llama", {}, "nothing takes .*lm_head"),
-        ("olmo2", {}, "comes with a head of its own"),
+        ("llama", {}, "has the shape"),
         ("llama-untied", {"target_modules": ".*_proj|lm_head"}, "Missing tensors: .*down_proj"),
         ("llama-untied", {"r": 4}, "has the shape"),
         ("llama-untied", {"lora_alpha": "8"}, "cannot be read"),
         ("llama-untied", {"use_dora": True}, "use_dora=True"),
         ("llama-untied", {"init_lora_weights": "pissa"}, "pissa"),
-        ("llama-untied", {"modules_to_save": ["norm"]}, "modules_to_save"),
+        ("llama-untied", {"modules_to_save": ["norm"]}, "Missing tensors: norm.weight"),
+        ("llama-untied", {"modules_to_save": ["mlp"]}, "modules_to_save .* fuses"),
+        ("llama-untied", {"trainable_token_indices": [264]}, "must list tokens of embed_tokens"),
         ("llama-untied", {"peft_type": "IA3"}, "IA3"),
         ("llama-untied", {"from_next_year": 2}, "from_next_year=2"),
     ],

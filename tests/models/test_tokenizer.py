@@ -1,5 +1,6 @@
 """The oracle is `tokenizers`, reading the checkpoint's own file."""
 
+import base64
 import json
 
 import pytest
@@ -75,6 +76,32 @@ def test_a_checkpoint_from_before_tokenizer_json(checkpoint):
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer_config.json").unlink()
     assert jfsm.load(folder).tokenizer.encode("é 1") == original.encode("é 1").ids
+
+
+def test_a_folder_with_only_mistrals_tekken_file(checkpoint, tmp_path):
+    folder, specials = checkpoint("mistral", eos_token_id=None), ["<unk>", "<s>", "</s>", "<pad>"]
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    tokens = [*(bytes([byte]) for byte in range(256)), b"hi", b" hi"]
+    sizes = {"num_vocab_tokens": 258, "default_vocab_size": 264, "default_num_special_tokens": 6}
+    tekken = {
+        "config": {"pattern": r" ?\p{L}+|\s|\S", "version": "v7", **sizes},
+        "vocab": [
+            {"rank": n, "token_bytes": base64.b64encode(token).decode(), "token_str": None}
+            for n, token in enumerate(tokens)
+        ],
+        "special_tokens": [
+            {"rank": n, "token_str": name, "is_control": True} for n, name in enumerate(specials)
+        ],
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    jfsm.save(params := jfsm.load(folder), tmp_path / "saved")
+    for each in (params, jfsm.load(tmp_path / "saved")):
+        assert each.tokenizer.encode("hi hi!") == [1, 6 + 256, 6 + 257, 6 + ord("!")]
+        assert (each.vocabulary.tokens[6:], each.vocabulary.eos_ids) == (tuple(tokens), (2,))
+    (folder / "tekken.json").write_text("{")
+    with pytest.raises(jfsm.Error, match=r"tekken\.json must be valid"):
+        jfsm.load(folder)
 
 
 @pytest.mark.hub

@@ -55,11 +55,16 @@ def is_named(module: str, target: str) -> bool:
 
 
 def module_settings(
-    settings: Mapping[str, Any], module: str, *, is_embedding: bool, is_targeted: bool = False
+    settings: Mapping[str, Any],
+    module: str,
+    *,
+    is_embedding: bool = False,
+    is_stored: bool = False,
+    is_targeted: bool = False,
 ) -> ModuleSettings:
-    """`is_targeted` gives the module LoRA even if `target_modules` leaves it out."""
+    """`is_stored` means that the file has its whole weight. `is_targeted` gives it LoRA in any case."""
     try:
-        if _is_trained(settings, module):
+        if _is_trained(settings, module, is_stored):
             return ModuleSettings(is_trained=True)
         size = _size(settings, module) if is_targeted or _is_targeted(settings, module) else (0, 0.0)
         return ModuleSettings(*size, tokens=_tokens(settings, module, is_embedding))
@@ -67,10 +72,14 @@ def module_settings(
         raise Error(f"The targets, ranks or alphas in {ADAPTER_CONFIG} cannot be read: {error}") from error
 
 
-def _is_trained(settings: Mapping[str, Any], module: str) -> bool:
-    """PEFT compares plain endings here: "norm" also takes "input_layernorm", and "mlp" all inside it."""
-    endings = tuple(settings.get("modules_to_save") or ())
-    return any(name.endswith(endings) for name in itertools.accumulate(module.split("."), "{}.{}".format))
+def _is_trained(settings: Mapping[str, Any], module: str, is_stored: bool) -> bool:
+    """A name in `modules_to_save` also takes all the modules inside the one that it names.
+
+    Older versions of PEFT took any ending, so that "norm" also saved "input_layernorm".
+    """
+    matches = str.endswith if is_stored else is_named
+    names = itertools.accumulate(module.split("."), "{}.{}".format)
+    return any(matches(name, given) for name in names for given in settings.get("modules_to_save") or ())
 
 
 def _is_targeted(settings: Mapping[str, Any], module: str) -> bool:
@@ -110,4 +119,4 @@ def _tokens(settings: Mapping[str, Any], module: str, is_embedding: bool) -> tup
     given = settings.get("trainable_token_indices") or {}
     if isinstance(given, list):
         return tuple(given) if is_embedding else ()
-    return next((tuple(ids) for ending, ids in given.items() if module.endswith(ending)), ())
+    return next((tuple(ids) for ending, ids in given.items() if is_named(module, ending)), ())

@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from jfsm._errors import Error, UnsupportedError
-from jfsm.models.adapters import (
-    Adapter,
-    Change,
-    Module,
-    embedding_and_head,
-    host_matrix,
-)
+from jfsm.models.adapters import Adapter, Change, Module, embedding_and_head, host_matrix
 from jfsm.models.checkpoints.adapter_config import ModuleSettings, check_supported, module_settings
 from jfsm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_TENSORS
 from jfsm.models.checkpoints.source import Source
@@ -94,13 +88,16 @@ def _asked(
     if settings.get("target_modules") == "all-linear":
         settings = {**settings, "target_modules": [full[name] for name in with_lora]}
     asked = {
-        name: module_settings(settings, full[name], is_embedding=name == embedding) for name in available
+        name: module_settings(
+            settings, full[name], is_embedding=name == embedding, is_stored=f"{name}.weight" in tensors
+        )
+        for name in available
     }
     if config.tied_head and settings.get("ensure_weight_tying"):  # PEFT lists only the embedding of the two.
         if asked[embedding].is_trained and f"{head}.weight" in tensors:
             asked[head] = ModuleSettings(is_trained=True)
         elif head in with_lora:
-            asked[head] = module_settings(settings, full[head], is_embedding=False, is_targeted=True)
+            asked[head] = module_settings(settings, full[head], is_targeted=True)
     if config.tied_head and asked[head].tokens == asked[embedding].tokens and f"{head}.{ROWS}" not in tensors:
         asked[head] = dataclasses.replace(asked[head], tokens=())  # The embedding's rows serve both.
     return asked
