@@ -76,6 +76,32 @@ VARIANTS = {
     "gemma4": {},
     "gemma4-moe": {},
     "gemma4-unified": {},
+    "gpt-oss": {},
+    "deepseek-v2": {
+        "experts in groups": {
+            "topk_method": "group_limited_greedy",
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 4.0,
+        }
+    },
+    "deepseek-v3": {
+        "rope by halves, shares as they are": {"rope_interleave": False, "norm_topk_prob": False}
+    },
+    "deepseek-v32": {},
+    "glm4": {},
+    "glm4-moe": {},
+    "glm4-moe-lite": {},
+    "glm5": {},
+    "granite": {},
+    "granite-moe": {},
+    "granite-hybrid": {"with rope": {"position_embedding_type": "rope"}},
+    "nemotron-h": {},
+    "minimax-m2": {},
+    "lfm2": {},
+    "lfm2-moe": {},
+    "qwen3-next": {},
+    "opt": {},
 }
 # Options of PEFT's LoraConfig, by the tiny model that they adapt.
 ADAPTERS = {
@@ -163,6 +189,8 @@ def record_tiny(folder):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.normal_(0.0, 0.25)
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
         (folder / "model.safetensors").write_bytes(Path(saved, "model.safetensors").read_bytes())

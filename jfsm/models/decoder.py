@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jfsm._errors import Error, UnsupportedError
 from jfsm._tracing import is_traced
 from jfsm.models import passes
-from jfsm.models.config import Attention, Config
+from jfsm.models.config import Config, Recurrent
 from jfsm.models.generation_config import generation_options, read_settings
 from jfsm.models.layers.cache import Cache, Extended, Prefix
 from jfsm.models.modules import Group, plain
@@ -22,7 +22,52 @@ from jfsm.tokens import Vocabulary, encoder_digest, tokenizer_of
 
 
 class Decoder(Group):
-    """A language model as a pytree whose leaves are its weights. It follows the `Model` protocol."""
+    """What `jfsm.load` returns: a Flax NNX module, and a pytree whose leaves are the model's weights.
+
+    It follows the `Model` protocol, optional members included. Whatever the weights' dtype, norms, softmax
+    and logits are float32. So are the routers of DeepSeek, GLM, MiniMax, Nemotron and LFM2.
+
+    Cache:
+        Each row has its own cursor and holds no padding, so the token at position p lies in slot p. Rows that
+        share a prompt hold only their own tokens. They attend to the prompt's cache and to their own
+        separately, and the two results are weighted by their shares of the softmax.
+
+        A step reads little more of the cache than is filled. A GPU would have to wait for the host to choose
+        how much, so it skips empty slots only with the attention kernel, and otherwise reads them all.
+
+    Experts:
+        A token runs only the experts that it chose, and none is dropped. With a few tokens, an accelerator
+        reads those experts in place. With more, and always on a CPU or under a derivative, tokens are sorted
+        by expert. A kernel then reads each expert in place, while plain XLA copies it for its products.
+
+    Kernels:
+        They need tokamax 0.0.16 to 0.0.18. Whatever is not listed here runs as plain XLA.
+
+        - Attention on Hopper: prompts, steps, drafts and shared prompts, in bfloat16 or float16, with heads
+          of width 64, 128 or 256. That leaves out Gemma 4's global layers and a cache of latents. A pass of
+          under 32 tokens a row needs a cache whose length is a multiple of 128. jfsm chooses such lengths,
+          unless a sliding window, the model's context or a kept context's `max_len` sets another.
+        - Attention on TPU v5 and later: whole rows with no sliding window or sinks, as in `score` and
+          `prefill`, in bfloat16, with heads of width 128 or 256. A row's length must be a multiple of 128,
+          to which `score` pads rows of 1,024 tokens or more.
+        - Experts: bfloat16, with widths that are multiples of 64 on Hopper and of 128 on a TPU.
+
+        No kernel runs with `jax_enable_x64`, inside your own `shard_map`, or on a cache whose rows and heads
+        a mesh cannot split evenly. So under `jit`, give a batch that the mesh's data axes divide. jfsm hides
+        tokamax's warning that a shape has not been tuned.
+
+    Configs:
+        `config.json` is read as `transformers` 4 or 5 saves it, and a missing field takes the default
+        of `transformers`. Llama has no window, so a `sliding_window` in its config changes nothing. Among the
+        fields that are refused by name are:
+
+        - Bidirectional or chunked attention, cross-attention, and a `per_layer_config` for anything but
+          Gemma 4's heads.
+        - `dynamic` RoPE, and partial or interleaved RoPE in a family that has none.
+        - OLMo 3 with one `rope_parameters` for all layers, as `transformers` 5.0 saves it and later releases
+          ignore it. Put them under `full_attention`, and `rope_theta` alone under `sliding_attention`.
+        - A field that `transformers` would ignore, such as a soft cap on attention in Gemma 3 and 4.
+    """
 
     def __init__(
         self, config: Config, weights: Weights, vocabulary: Vocabulary, origin: Origin | None = None
@@ -36,6 +81,12 @@ class Decoder(Group):
 
     @property
     def tokenizer(self) -> Any:
+        """A `transformers` tokenizer that gives the ids of the checkpoint's own `tokenizer.json`.
+
+        `AutoTokenizer` may give others, since it picks a class that splits text in its own way. Only a
+        checkpoint without that file goes through `AutoTokenizer`. The tokenizer's files must be UTF-8 with no
+        byte order mark.
+        """
         return tokenizer_of(self.vocabulary)
 
     @property
@@ -48,7 +99,10 @@ class Decoder(Group):
 
     @property
     def suppressed_ids(self) -> tuple[int, ...]:
-        """The `suppress_tokens` of the checkpoint's generation config, in order."""
+        """The `suppress_tokens` of the checkpoint's generation config, which every call masks.
+
+        A row whose constraint needs one of them ends in `ERROR`.
+        """
         origin = self._identity.origin
         return origin.suppressed_ids if origin else ()
 
@@ -56,7 +110,17 @@ class Decoder(Group):
     def generation_options(self) -> dict[str, Any]:
         """Options with which `generate` follows the checkpoint's generation config, as transformers does.
 
-        It warns of any setting that they leave out.
+        The settings come from `generation_config.json`, or without that file from `config.json`.
+
+        - `do_sample`, if false or absent, becomes `temperature=0`, which is greedy.
+        - With `do_sample`, `temperature`, `top_k`, `top_p` and `min_p` keep their names. As in
+          `transformers`, `top_k` is 50 unless it is set, and 0 turns it off.
+        - `repetition_penalty`, `min_new_tokens`, and single tokens in `sequence_bias` and `bad_words_ids`
+          become `processors`.
+        - `max_new_tokens` becomes `max_tokens`, and `num_return_sequences` becomes `num_samples`.
+        - `stop_strings` becomes `stop_at`, with `include_stop`.
+
+        Reading it warns of any other setting that shapes the output, such as `num_beams`.
         """
         origin = self._identity.origin
         settings = read_settings(origin.config, origin.generation_config) if origin else {}
@@ -140,7 +204,7 @@ class Decoder(Group):
     @property
     def takes_depths(self) -> bool:
         """A recurrent layer reads its tokens in turn, so none can pass over another."""
-        return all(isinstance(block.mixer, Attention) for block in self._config.layers)
+        return not any(isinstance(block.mixer, Recurrent) for block in self._config.layers)
 
     @property
     def max_forked_length(self) -> int:

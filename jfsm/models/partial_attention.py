@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -27,7 +28,7 @@ class Span(NamedTuple):
 class Attended(NamedTuple):
     """The weighted mean of some values. Their softmax's denominator is `total * exp(peak)`."""
 
-    mean: Float[Array, "batch kv_heads group time head_width"]
+    mean: Float[Array, "batch kv_heads group time value_width"]
     peak: Float[Array, "batch kv_heads group time 1"]  # It has no gradient.
     total: Float[Array, "batch kv_heads group time 1"]
 
@@ -41,3 +42,13 @@ def joined(parts: Sequence[Attended]) -> Attended:
     total = functools.reduce(jnp.add, weights)
     weighted = (part.mean.astype(jnp.float32) * weight for part, weight in zip(parts, weights, strict=True))
     return Attended(functools.reduce(jnp.add, weighted) / total, peak, total)
+
+
+def with_sinks(
+    attended: Attended, sinks: Float[Array, "heads"] | None
+) -> Float[Array, "batch kv_heads group time value_width"]:
+    """The mean, once each head's softmax has given a share to its sink, a score whose value is zero."""
+    if sinks is None:
+        return attended.mean
+    by_head = sinks.astype(jnp.float32).reshape(1, *attended.mean.shape[1:3], 1, 1)
+    return attended.mean * jax.nn.sigmoid(attended.peak + jnp.log(attended.total) - by_head)

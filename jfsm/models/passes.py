@@ -61,6 +61,8 @@ def logits(
 ) -> Float[Array, "batch time vocab"]:
     head = _part(weights, "embedding" if config.tied_head else "head")
     outputs = linear(head, norm(config, weights["norm"], hint("stream", x)))
+    if config.logit_scale != 1:
+        outputs *= config.logit_scale
     return capped(hint("logits", hint("outputs", outputs)), config.logit_cap)
 
 
@@ -114,8 +116,9 @@ def extend(
 ) -> tuple[Float[Array, "batch time width"], Extended]:
     start, time = cache.position, tokens.shape[1]
     positions = start[:, None] + (jnp.arange(time, dtype=jnp.int32)[None] if depths is None else depths)
-    # Filler may lie past the learned positions, and a NaN there would reach the gradient.
-    known = jnp.minimum(positions, config.context_length - 1) if config.learned_positions else positions
+    # Filler may lie past the positions that `_embed` takes, and a NaN there would reach the gradient.
+    is_bounded = config.learned_positions or config.has_indexer
+    known = jnp.minimum(positions, config.context_length - 1) if is_bounded else positions
     x = _embed(config, weights, tokens, known)
     x, given = _through_layers(config, weights, x, tokens, positions, start, cache, prefixes, True, depths)
     layers, waiting = [], []
@@ -294,7 +297,10 @@ def _embed(
     # Padding may hold any id, so ids are clipped. A position that was never learned gives NaN.
     x = _rows(_part(weights, "embedding"), tokens, "clip")
     if config.learned_positions:
-        x += _rows(weights["positions"], positions, "fill")
+        rows = positions + config.position_offset if config.position_offset else positions
+        x += _rows(weights["positions"], rows, "fill")
+    if config.has_indexer:  # So does one at which sparse attention would start to leave keys out.
+        x = jnp.where((positions < config.context_length)[:, :, None], x, jnp.nan)
     return hint("stream", x) * config.embedding_scale
 
 

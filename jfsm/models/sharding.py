@@ -35,6 +35,9 @@ _MANY_TOKENS, _LONG_ROWS = 8192, 32  # A pass with both gathers weights. None in
 _WEIGHTS = {
     # A product that is split by its outputs feeds one that is split by its inputs, so a pair needs one sum.
     "qkv": (0,),
+    "query": (0,),
+    "query_up": (0,),
+    "latent_up": (0,),
     "out": (1,),
     "up": (0,),
     "down": (1,),

@@ -32,17 +32,19 @@ def arrays(batch, heads, time, slots, dtype=jnp.bfloat16):
     return queries, KeysValues(keys, values)
 
 
-def softmax_attention(queries, seen, own, window, cap):
+def softmax_attention(queries, seen, own, window, cap, sinks):
     """`own` is each query's position among the keys."""
     queries, keys, values = (array.astype(jnp.float32) for array in (queries, *seen))
     scores = SCALE * jnp.einsum("bkgth,bksh->bkgts", queries, keys, precision="highest")
     scores = scores if cap is None else cap * jnp.tanh(scores / cap)
     distance = own[:, None, None, :, None] - np.arange(seen.slots)[None, None, None, None]
-    shares = jax.nn.softmax(scores, where=(distance >= 0) & (distance < (window or seen.slots)))
+    scores = jnp.where((distance >= 0) & (distance < (window or seen.slots)), scores, -jnp.inf)
+    last = -np.inf if sinks is None else sinks.reshape(1, *scores.shape[1:3], 1, 1)
+    shares = jax.nn.softmax(jnp.append(scores, jnp.broadcast_to(last, (*scores.shape[:4], 1)), -1))[..., :-1]
     return jnp.einsum("bkgts,bksh->bkgth", shares, values, precision="highest")
 
 
-def check(form, attend, queries, whole, own, window=None, cap=None, expand=lambda whole: whole):
+def check(form, attend, queries, whole, own, window=None, cap=None, expand=lambda whole: whole, sinks=None):
     """The results, row by row, and the gradients of the queries, the keys and the values."""
 
     def results(attend, *inputs):
@@ -50,7 +52,7 @@ def check(form, attend, queries, whole, own, window=None, cap=None, expand=lambd
         return [*found, *jax.tree.leaves(pull_back(weights))]
 
     def reference(queries, whole):
-        return softmax_attention(queries, expand(whole), own, window, cap)
+        return softmax_attention(queries, expand(whole), own, window, cap, sinks)
 
     weights = np.random.default_rng(1).normal(size=queries.shape).astype(np.float32)
     with contextlib.nullcontext() if form == "plain" else running_kernels(form):
@@ -71,6 +73,23 @@ def test_a_prompts_tokens_see_those_before_them(form, heads, time, window, cap):
         return attend_causally(queries, seen, windowed(window), cap)
 
     check(form, attend, *arrays(1, (2, *heads[1:]), time, time), np.arange(time)[None], window, cap)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_sink_takes_its_share_of_each_heads_softmax(form, has_cache):
+    sinks, position = jnp.array([-1.0, 2.0, 5.0]), jnp.array([90 * has_cache])
+    time, slots = (2, 128) if has_cache else (37, 37)
+
+    def attend(queries, seen):
+        if has_cache:
+            return attend_from(queries, seen, None, position, windowed(None), None, 0, sinks=sinks)
+        return attend_causally(queries, seen, windowed(None), None, sinks)
+
+    check(
+        form, attend, *arrays(1, (1, 3, 64), time, slots), 90 * has_cache + np.arange(time)[None], sinks=sinks
+    )
 
 
 @pytest.mark.parametrize("form", FORMS[1:])

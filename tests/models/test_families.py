@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jfsm
@@ -86,13 +87,96 @@ def test_reordering_moves_only_the_last_tokens(monkeypatch, family, platform):
 
 @pytest.mark.parametrize(
     ("family", "case"),
-    [pytest.param(family, case, id=case["name"]) for family, cases in CASES.items() for case in cases[1:]],
+    [
+        pytest.param(
+            family, case, id=f"{family}, {case['name']}", marks=[pytest.mark.slow] * bool(case["changes"])
+        )
+        for family, cases in CASES.items()
+        for case in cases[family in EACH_KIND_OF_LAYER :]
+    ],
 )
-def test_a_variant_gives_the_logits_of_transformers(checkpoint, family, case):
+def test_a_forward_pass_gives_the_logits_of_transformers(checkpoint, family, case):
     logits = jfsm.load(checkpoint(family, **case["changes"])).forward(
         [case["tokens"]], np.ones((1, 14), bool)
     )
     np.testing.assert_allclose(np.asarray(logits)[0][:, case["columns"]], case["logits"], atol=5e-5)
+
+
+def with_trained_adapters(params):
+    params, random = jfsm.lora.add(params, key=jax.random.key(0), rank=2), np.random.default_rng(0)
+    adapters = nnx.state(params, nnx.LoRAParam)
+    nnx.update(params, jax.tree.map(lambda x: random.normal(0, 0.1, x.shape).astype(x.dtype), adapters))
+    return params
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt-oss", "deepseek-v3"])
+def test_drafted_samples_of_one_prompt_match_a_forward_pass_in_int8_with_adapters(family):
+    params, prompt = with_trained_adapters(jfsm.load(REFERENCES / family, quantize="int8")), [256, 72, 3] * 12
+    fsm = jfsm.regex("[a-z]: value=[0-9]{3}")
+    out = jfsm.generate(
+        params, fsm, prompt, key=jax.random.key(0), num_samples=4, max_tokens=12, draft_tokens=3
+    )
+    assert np.all(out.steps < 12)
+    rows = np.concatenate([np.tile(prompt, (4, 1)), out.tokens], 1)
+    logprobs = np.asarray(jax.nn.log_softmax(params.forward(rows, rows >= 0)))[:, len(prompt) - 1 : -1]
+    expected = np.take_along_axis(logprobs, np.asarray(out.tokens)[..., None], -1)[..., 0]
+    np.testing.assert_allclose(out.model_logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek-v3", "nemotron-h"])
+def test_a_gradient_through_a_shared_cache_equals_that_of_whole_rows(family):
+    tokens = np.array(CASES[family][0]["tokens"])[None]
+
+    def whole(params):
+        return jnp.sin(params.forward(tokens, tokens >= 0)[:, 6:]).mean()
+
+    def forked(params):
+        _, prompt = params.prefill(tokens[:, :6], tokens[:, :6] >= 0, 6)
+        hidden, _ = params.extend(tokens[:, 6:], params.fork(prompt, np.zeros(1, int), 8), [(prompt, None)])
+        return jnp.sin(params.hidden_to_logits(hidden)).mean()
+
+    params = jfsm.load(REFERENCES / family)
+    found, expected = (jax.jit(jax.grad(loss))(params) for loss in (forked, whole))
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-5, equal_nan=False), found, expected)
+
+
+def test_latent_attention_caches_only_the_latent_and_the_turned_part_of_a_key():
+    cache = jax.eval_shape(lambda model: model.new_cache(3, 20), jfsm.load(REFERENCES / "deepseek-v3"))
+    assert [array.shape for array in cache.layers[0]] == [(3, 1, 20, 4), (3, 1, 20, 8)]
+
+
+def test_a_router_that_was_trained_in_float32_stays_in_it():
+    half, full = (
+        jfsm.load(REFERENCES / "deepseek-v3", dtype=dtype).layers[1] for dtype in ("bfloat16", "float32")
+    )
+    assert half.experts_up.weight.dtype == jnp.bfloat16
+    for part in ("router", "choice_bias"):
+        np.testing.assert_array_equal(
+            getattr(half, part).weight[...], getattr(full, part).weight[...], strict=True
+        )
+
+
+@pytest.mark.slow
+def test_sparse_attention_takes_no_row_in_which_it_would_leave_keys_out():
+    params, tokens = jfsm.load(REFERENCES / "deepseek-v32"), np.ones((2, 33), int)
+    with pytest.raises(jfsm.LimitError, match="context_length of 32"):
+        jfsm.generate(params, None, [1] * 30, max_tokens=8)
+    logits = params.forward(tokens, np.arange(33)[None] >= np.array([[0], [1]]))
+    assert np.isnan(logits[:, -1]).any(1).tolist() == [True, False]
+
+
+def test_kimi_k2_and_a_layer_that_guesses_tokens_are_read_as_deepseek_v3(checkpoint):
+    code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    folder = checkpoint("deepseek-v3", model_type="kimi_k2", auto_map=code, num_nextn_predict_layers=1)
+    tensors = load_file(path := folder / "model.safetensors")
+    save_file(tensors | {"model.layers.2.eh_proj.weight": np.ones(1, np.float32)}, path)
+    jax.tree.map(np.testing.assert_array_equal, jfsm.load(folder), jfsm.load(REFERENCES / "deepseek-v3"))
+
+    save_file(tensors | {"model.layers.3.eh_proj.weight": np.ones(1, np.float32)}, path)
+    with pytest.raises(jfsm.Error, match=r"Unexpected tensors: model\.layers\.3"):
+        jfsm.load(folder)
 
 
 def skip_unless_transformers_knows(model_type):
@@ -130,6 +214,9 @@ def test_fields_left_out_take_the_defaults_of_transformers(model_type, given):
     from transformers import AutoConfig
 
     skip_unless_transformers_knows(model_type)
+    # With the defaults alone, these two are no models that could run.
+    needed = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}
+    given = given | needed.get(model_type, {})
     complete = AutoConfig.for_model(model_type, **given).to_dict()
     assert read_config({"model_type": model_type, **given}) == read_config(complete)
 
@@ -186,7 +273,21 @@ def test_both_namings_of_multimodal_gemma(checkpoint, references, text, other):
         ("gemma4-moe", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
         ("gemma4-moe", {"num_kv_shared_layers": 1}, "no keys to share"),
         ("gemma4-moe", {"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
-        ("mistral3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("deepseek-v2", {"norm_topk_prob": True}, "norm_topk_prob=True"),
+        ("deepseek-v2", {"topk_method": "noaux_tc"}, "topk_method='noaux_tc'"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq=2"),
+        ("deepseek-v3", {"topk_group": 1}, "3 of 8 experts cannot be chosen from topk_group=1"),
+        ("deepseek-v3", {"auto_map": {"AutoModelForCausalLM": "modeling_deepseek.Other"}}, "own code"),
+        ("deepseek-v3", {"model_type": "deepseek_v4"}, r"^The architecture 'deepseek_v4' [^\n]*$"),
+        ("glm4-moe-lite", {"first_k_dense_replace": 0}, "first_k_dense_replace=0"),
+        ("glm5", {"index_topk_pattern": "FX"}, "indexer_types='X'"),
+        ("granite-hybrid", {"position_embedding_type": "alibi"}, "position_embedding_type='alibi'"),
+        ("granite-hybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ("nemotron-h", {"mamba_hidden_act": "gelu"}, "mamba_hidden_act='gelu'"),
+        ("minimax-m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
+        ("lfm2", {"conv_bias": True}, "conv_bias=True"),
+        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before=False"),
         ("mistral", {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
     ],
 )

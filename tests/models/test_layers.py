@@ -13,10 +13,10 @@ from jfsm.models.layers.recurrence import Memory, Writes, recall
 from tests.models.accelerators import running_kernels
 
 
-def mixed(chip, up, down, x, chosen, first=0):
+def mixed(chip, up, down, x, chosen, first=0, **more):
     """The sum of each token's experts."""
     x, chosen = jnp.asarray(x, jnp.float32)[None], jnp.asarray(chosen)[None]
-    parts = {"weight": up}, {"weight": down}
+    parts = {"weight": up, **more}, {"weight": down}
     return experts.mix_experts(chip, jnp.tanh, *parts, first, x, chosen, jnp.ones(chosen.shape))[0]
 
 
@@ -71,6 +71,21 @@ def test_each_token_runs_its_own_experts_and_reads_no_others(monkeypatch, platfo
     np.testing.assert_allclose(both, [expected, expected], atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("chip", "tokens"), [(None, 1), ("hopper", 9)])
+def test_each_expert_adds_its_own_bias_on_an_accelerator(monkeypatch, chip, tokens):
+    monkeypatch.setattr(experts, "lax", OnePlatform("default"))
+    random = np.random.default_rng(0)
+    shapes = [(4, 64, 64), (4, 64), (4, 64, 64), (tokens, 64)]
+    up, bias, down, x = ((random.normal(size=shape) / 8).astype(jnp.bfloat16) for shape in shapes)
+    chosen = np.stack([random.choice(4, 2, False) for _ in range(tokens)])
+    with running_kernels(chip) if chip else contextlib.nullcontext():
+        found = jax.device_get(jax.jit(lambda: mixed(chip, up, down, x, chosen, bias=jnp.asarray(bias)))())
+    up, bias, down, x = map(np.float32, (up, bias, down, x))
+    hidden = np.tanh(np.einsum("tkoi,ti->tko", up[chosen], x) + bias[chosen])
+    np.testing.assert_allclose(found, np.einsum("tkoi,tki->to", down[chosen], hidden), atol=0.01)
+
+
 @pytest.mark.parametrize("weights", ["trained", "frozen"])
 def test_a_gradient_through_experts_needs_no_more_memory_for_few_tokens_than_for_many(monkeypatch, weights):
     monkeypatch.setattr(experts, "_GATHERED_BYTES", 1 << 18)
@@ -98,7 +113,8 @@ class OnePlatform:
     __getattr__ = staticmethod(functools.partial(getattr, jax.lax))
 
 
-def test_chunks_of_a_recurrence_equal_its_steps_and_a_nan_reaches_only_later_tokens():
+@pytest.mark.parametrize("rule", ["delta", pytest.param("mamba", marks=pytest.mark.slow)])
+def test_chunks_of_a_recurrence_equal_its_steps_and_a_nan_reaches_only_later_tokens(rule):
     random, time, counts = np.random.default_rng(0), 150, np.array([150, 70, 0, 150])
     queries, keys, values, inputs = (random.normal(size=(4, 2, time, 3)).astype(np.float32) for _ in range(4))
     keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
@@ -106,14 +122,18 @@ def test_chunks_of_a_recurrence_equal_its_steps_and_a_nan_reaches_only_later_tok
     values[[1, 3], :, 100] = np.nan
     start = Memory(inputs[:, :, :2] + 1, random.normal(size=(4, 2, 3, 3)).astype(np.float32))
     found, memory = jax.jit(recall)(
-        start, Writes(inputs, keys, values, strength, np.log(decay)), queries, counts
+        start,
+        Writes(inputs, keys, values, strength if rule == "delta" else None, np.log(decay)),
+        queries,
+        counts,
     )
     for row, head in np.ndindex(4, 2):
         matrix = start.matrix[row, head].astype(float)
         for t in range(counts[row]):
             at = row, head, t
             matrix = matrix * decay[at]
-            matrix += strength[at] * np.outer(keys[at], values[at] - keys[at] @ matrix)
+            added = strength[at] * (values[at] - keys[at] @ matrix) if rule == "delta" else values[at]
+            matrix += np.outer(keys[at], added)
             np.testing.assert_allclose(np.asarray(found)[at], queries[at] @ matrix, atol=1e-4)
         np.testing.assert_allclose(np.asarray(memory.matrix)[row, head], matrix, atol=1e-4)
         seen = np.concatenate([start.recent[row, head], inputs[row, head, : counts[row]]])

@@ -4,10 +4,29 @@ from typing import Any
 
 from jfsm._errors import UnsupportedError
 from jfsm.models.config import Config
-from jfsm.models.families import gemma, gpt, llama, mistral, qwen
+from jfsm.models.families import (
+    deepseek,
+    gemma,
+    glm,
+    gpt,
+    gpt_oss,
+    granite,
+    lfm,
+    llama,
+    minimax,
+    mistral,
+    nemotron,
+    qwen,
+)
+from jfsm.models.families.family import Family
 from jfsm.models.families.fields import Fields, nested, refuse_ignored, unsupported, without_nulls
 
-FAMILIES = gpt.FAMILIES | llama.FAMILIES | mistral.FAMILIES | qwen.FAMILIES | gemma.FAMILIES
+FAMILIES: dict[str, Family] = {
+    name: family
+    for module in (deepseek, gemma, glm, gpt, gpt_oss, granite, lfm, llama, minimax, mistral, nemotron, qwen)
+    for name, family in module.FAMILIES.items()
+}
+_ALIASES = {"kimi_k2": "deepseek_v3"}  # The same architecture under another model_type.
 
 # The text models that each multimodal one may hold, the usual one first.
 _MULTIMODAL = {
@@ -32,30 +51,27 @@ _NEUTRAL: dict[str, Any] = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
-_ADOPTED = (
-    "modeling_phi3.Phi3ForCausalLM"  # Its checkpoints still name their code, which transformers now has.
-)
 
 
 def read_config(fields: Fields) -> Config:
     """Reads the fields as `transformers` 4 or 5 saves them. Those left out take its defaults."""
     fields = text_fields(fields)
     family = FAMILIES[fields["model_type"]]
-    _check_neutral(fields, family.own_fields)
+    _check_neutral(fields, family)
     return family.read(without_nulls({**family.defaults, **fields}))
 
 
 def text_fields(fields: Fields) -> dict[str, Any]:
     """Of a multimodal checkpoint, those of its text model, as that model alone would have them."""
     name = fields.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES.keys() | _MULTIMODAL.keys():
+    known = sorted([*FAMILIES, *_ALIASES, *_MULTIMODAL])
+    if not isinstance(name, str) or name not in known:
         raise UnsupportedError(
-            f"The architecture {name!r} (model_type in config.json) is not supported. jfsm.load knows "
-            f"{', '.join(sorted([*FAMILIES, *_MULTIMODAL]))}. For another model, use jfsm.bind or "
-            "write a jfsm.Model."
+            f"The architecture {name!r} (model_type in config.json) is not supported. For such a model, use "
+            f"jfsm.bind or write a jfsm.Model. jfsm.load knows {', '.join(known)}."
         )
-    if name in FAMILIES:
-        return dict(fields)
+    if name not in _MULTIMODAL:
+        return {**fields, "model_type": _ALIASES.get(name, name)}
     _check_neutral(fields)
     text = {"model_type": _MULTIMODAL[name][0]} | nested(fields, "text_config")
     if text["model_type"] not in _MULTIMODAL[name]:
@@ -68,16 +84,17 @@ def text_fields(fields: Fields) -> dict[str, Any]:
 def module_prefix(fields: Fields) -> str:
     """Where the text model lies in the one that `transformers` makes of this checkpoint."""
     name = fields["model_type"]
-    if name in FAMILIES:
-        return FAMILIES[name].prefix
-    return (
-        "model." if name.startswith("qwen") else "model.language_model."
-    )  # Of Qwen, it too takes only the text.
+    if name in _MULTIMODAL:  # Of Qwen, transformers too takes only the text model.
+        return "model." if name.startswith("qwen") else "model.language_model."
+    # It renames Nemotron's tensors as it loads them.
+    return FAMILIES[_ALIASES.get(name, name)].prefix.replace("backbone.", "model.")
 
 
-def _check_neutral(fields: Fields, own: tuple[str, ...] = ()) -> None:
+def _check_neutral(fields: Fields, family: Family | None = None) -> None:
+    own = family.own_fields if family else ()
     for name, neutral in _NEUTRAL.items():
         if name not in own and fields.get(name) not in (None, neutral):
             raise unsupported(name, fields[name])
-    if not str(nested(fields, "auto_map").get("AutoModelForCausalLM", _ADOPTED)).endswith(_ADOPTED):
+    code = nested(fields, "auto_map").get("AutoModelForCausalLM")
+    if code and not (family and str(code).endswith(f"{family.adopted_code}.{family.architecture}")):
         raise unsupported("auto_map", fields["auto_map"], "The model brings its own code.")

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jfsm._errors import Error
-from jfsm.models.config import Attention, Block, Config, Experts, Recurrence
+from jfsm.models.config import Attention, Block, Config, Experts, Mixer
 from jfsm.models.families.fields import Fields, activation, flag, multiple, nested, number, size, unsupported
 from jfsm.models.families.rope import read_rope, rope_fields, stretched_context
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 # For each part of the weights, the modules of a checkpoint that make it up, with spaces between them.
-# {} is an expert's index, and ! marks a tensor's whole name, which has no ".weight".
+# {} is an expert's index, and ! marks a tensor's whole name, which has no ".weight". Its bias adds "_bias".
 LLAMA_NAMES = {
     "embedding": "embed_tokens",
     "layers": "layers",
@@ -26,6 +26,16 @@ LLAMA_NAMES = {
     "down": "mlp.down_proj",
     "norm": "norm",
     "head": "lm_head",
+}
+EACH_EXPERT = {
+    "router": "mlp.gate",
+    "experts_up": "mlp.experts.{}.gate_proj mlp.experts.{}.up_proj",
+    "experts_down": "mlp.experts.{}.down_proj",
+}
+MIXTRAL_EXPERTS = {
+    "router": "block_sparse_moe.gate",
+    "experts_up": "block_sparse_moe.experts.{}.w1 block_sparse_moe.experts.{}.w3",
+    "experts_down": "block_sparse_moe.experts.{}.w2",
 }
 # As transformers 5 holds them, and may save them.
 STACKED_EXPERTS = {
@@ -49,9 +59,15 @@ class Family:
     defaults: Fields
     names: dict[str, str] = dataclasses.field(default_factory=lambda: LLAMA_NAMES)
     other_names: dict[str, str] = dataclasses.field(default_factory=dict)  # Those that some checkpoints use.
+    # Those that differ in a layer with experts, where the MLP is called a shared expert.
+    names_beside_experts: dict[str, str] = dataclasses.field(default_factory=dict)
     prefix: str = "model."  # Of every name but the head's.
     transposed: bool = False  # A layer's matrices are stored as [in, out].
+    transposed_experts: bool = False  # Only the experts' are.
     own_fields: tuple[str, ...] = ()  # Those that it reads, and that other families refuse.
+    adopted_code: str | None = (
+        None  # Its checkpoints still name this file of theirs, which transformers now has.
+    )
 
 
 def sizes(vocab: int, context: int, width: int, mlp_width: int, layers: int, heads: int) -> dict[str, Any]:
@@ -66,16 +82,19 @@ def sizes(vocab: int, context: int, width: int, mlp_width: int, layers: int, hea
 
 
 def layer_kinds(
-    fields: Fields, usual: Callable[[int], str], known: Sequence[str] = (FULL, SLIDING)
+    fields: Fields,
+    usual: Callable[[int], str],
+    known: Sequence[str] = (FULL, SLIDING),
+    name: str = "layer_types",
 ) -> list[str]:
-    """Without layer_types, each layer is of its `usual` kind."""
+    """Without the field `name`, each layer is of its `usual` kind."""
     layers = size(fields, "num_hidden_layers")
-    kinds = fields["layer_types"] if "layer_types" in fields else list(map(usual, range(layers)))
+    kinds = fields[name] if name in fields else list(map(usual, range(layers)))
     if not isinstance(kinds, list) or len(kinds) != layers:
-        raise Error(f"In config.json, layer_types must list {layers} layers, not {kinds!r}.")
+        raise Error(f"In config.json, {name} must list {layers} layers, not {kinds!r}.")
     for kind in kinds:
         if kind not in known:
-            raise unsupported("layer_types", kind, f"This family has {' and '.join(known)}.")
+            raise unsupported(name, kind, f"This family has {' and '.join(known)}.")
     return list(kinds)
 
 
@@ -107,19 +126,24 @@ def attention(fields: Fields, kind: str, partial_rope: bool = False) -> Attentio
     return Attention(head_width**-0.5, rope, window, heads=heads, kv_heads=kv_heads, head_width=head_width)
 
 
-def experts(fields: Fields, width: str, chosen: str = "num_experts_per_tok", **options: bool) -> Experts:
-    count = size(fields, "num_local_experts" if "num_local_experts" in fields else "num_experts")
-    if size(fields, chosen) > count:
-        raise Error(f"In config.json, {chosen}={fields[chosen]} is more than the {count} experts.")
-    return Experts(count, size(fields, chosen), size(fields, width), **options)
+def experts(
+    fields: Fields,
+    width: str,
+    chosen: str = "num_experts_per_tok",
+    count: str = "num_experts",
+    **options: Any,
+) -> Experts:
+    """The arguments are the names of fields. transformers also takes num_local_experts for any `count`."""
+    total = size(fields, "num_local_experts" if "num_local_experts" in fields else count)
+    if size(fields, chosen) > total:
+        raise Error(f"In config.json, {chosen}={fields[chosen]} is more than the {total} experts.")
+    return Experts(total, size(fields, chosen), size(fields, width), **options)
 
 
-def llama_like(
-    fields: Fields, layers: Sequence[str | Attention | Recurrence | Block], **changes: Any
-) -> Config:
+def llama_like(fields: Fields, layers: Sequence[str | Mixer | Block], **changes: Any) -> Config:
     """Each layer is given whole, or by its mixer, or by its kind of attention."""
 
-    def block(layer: str | Attention | Recurrence | Block) -> Block:
+    def block(layer: str | Mixer | Block) -> Block:
         layer = attention(fields, layer) if isinstance(layer, str) else layer
         return layer if isinstance(layer, Block) else Block(layer, size(fields, "intermediate_size"))
 

@@ -74,6 +74,13 @@ def refuse_ignored(fields: Fields, name: str) -> None:
         raise unsupported(name, fields[name], "transformers ignores it here. To do the same, set it to null.")
 
 
+def refuse_other(fields: Fields, **expected: object) -> None:
+    """Each of these fields must be left out, or hold the one value that jfsm implements."""
+    for name, value in expected.items():
+        if fields.get(name, value) != value:
+            raise unsupported(name, fields[name], f"jfsm reads this model only with {value!r}.")
+
+
 def unsupported(name: str, value: object, hint: str = "") -> UnsupportedError:
     shown = textwrap.shorten(repr(value), 200, placeholder=" ...")  # A config may list thousands of modules.
     return UnsupportedError(f"{name}={shown} in config.json is not supported. {hint}".rstrip())

@@ -1,8 +1,8 @@
-"""GPT-2 and GPT-NeoX, which have layer norms, biases and a plain MLP."""
+"""GPT-2, GPT-NeoX and OPT, which have layer norms, biases and a plain MLP."""
 
 from jfsm.models.config import Attention, Block, Config
 from jfsm.models.families.family import LLAMA_NAMES, Family, all_alike, attention, llama_like, sizes
-from jfsm.models.families.fields import Fields, activation, flag, multiple, number, size
+from jfsm.models.families.fields import Fields, activation, flag, multiple, number, refuse_other, size
 
 # transformers takes each of these under either name.
 _ALIASES = {
@@ -63,6 +63,27 @@ def _neox(fields: Fields) -> Config:
     )
 
 
+def _opt(fields: Fields) -> Config:
+    """OPT-350M, which alone is normed after each layer and has a narrower embedding, is refused."""
+    width, heads = multiple(fields, "hidden_size", of="num_attention_heads")
+    refuse_other(fields, do_layer_norm_before=True, word_embed_proj_dim=width, enable_bias=True)
+    refuse_other(fields, layer_norm_elementwise_affine=True, _remove_final_layer_norm=False)
+    mixer = Attention((width // heads) ** -0.5, heads=heads, kv_heads=heads, head_width=width // heads)
+    return llama_like(
+        fields,
+        [Block(mixer, size(fields, "ffn_dim")) for _ in all_alike(fields, may_slide=False)],
+        norm="layer",
+        norm_epsilon=1e-5,
+        activation=activation(fields, "activation_function", "relu"),
+        gated_mlp=False,
+        qkv_bias=True,
+        out_bias=True,
+        mlp_bias=True,
+        learned_positions=True,
+        position_offset=2,
+    )
+
+
 FAMILIES = {
     "gpt2": Family(
         "GPT2LMHeadModel",
@@ -101,5 +122,22 @@ FAMILIES = {
         other_names={"head": "lm_head"},
         prefix="gpt_neox.",
         own_fields=("partial_rotary_factor",),
+    ),
+    "opt": Family(
+        "OPTForCausalLM",
+        _opt,
+        sizes(50272, 2048, 768, 3072, 12, 12) | {"ffn_dim": 3072, "tie_word_embeddings": True},
+        LLAMA_NAMES
+        | {
+            "embedding": "decoder.embed_tokens",
+            "positions": "decoder.embed_positions",
+            "layers": "decoder.layers",
+            "attention_norm": "self_attn_layer_norm",
+            "out": "self_attn.out_proj",
+            "mlp_norm": "final_layer_norm",
+            "up": "fc1",
+            "down": "fc2",
+            "norm": "decoder.final_layer_norm",
+        },
     ),
 }

@@ -86,5 +86,6 @@ FAMILIES = {
         | {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
         LLAMA_NAMES | {"qkv": "self_attn.qkv_proj", "up": "mlp.gate_up_proj"},
         own_fields=("partial_rotary_factor",),
+        adopted_code="modeling_phi3",
     ),
 }

@@ -6,6 +6,7 @@ from jfsm.models.config import Attention, Block, Config
 from jfsm.models.families.family import (
     FULL,
     LLAMA_NAMES,
+    MIXTRAL_EXPERTS,
     SLIDING,
     STACKED_EXPERTS,
     Family,
@@ -63,12 +64,7 @@ FAMILIES = {
         "MixtralForCausalLM",
         _mixtral,
         _SIZES | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 2},
-        LLAMA_NAMES
-        | {
-            "router": "block_sparse_moe.gate",
-            "experts_up": "block_sparse_moe.experts.{}.w1 block_sparse_moe.experts.{}.w3",
-            "experts_down": "block_sparse_moe.experts.{}.w2",
-        },
+        LLAMA_NAMES | MIXTRAL_EXPERTS,
         other_names=STACKED_EXPERTS,
     ),
 }

@@ -1,7 +1,10 @@
-"""Qwen2 and Qwen3, and Qwen 3.5, most of whose layers are recurrent. The last two may have experts."""
+"""Qwen2 and Qwen3, and Qwen3-Next and Qwen 3.5, most of whose layers are recurrent."""
 
-from jfsm.models.config import Block, Config, Experts, Recurrence
+from collections.abc import Sequence
+
+from jfsm.models.config import Block, Config, Experts, Mixer, Recurrence
 from jfsm.models.families.family import (
+    EACH_EXPERT,
     FULL,
     LLAMA_NAMES,
     SLIDING,
@@ -33,37 +36,56 @@ def _qwen(fields: Fields, **changes: object) -> Config:
     return llama_like(fields, layer_kinds(fields, usual), **changes)
 
 
+def _blocks(fields: Fields, mixers: Sequence[Mixer], routed: Experts) -> list[Block]:
+    """Each layer has experts, unless the config gives it a plain MLP."""
+    step, dense = size(fields, "decoder_sparse_step", 1), listed(fields, "mlp_only_layers", [])
+    shared = size(fields, "shared_expert_intermediate_size") if routed.gates_mlp else None
+    return [
+        Block(mixer, size(fields, "intermediate_size"))
+        if layer in dense or (layer + 1) % step
+        else Block(mixer, shared, routed)
+        for layer, mixer in enumerate(mixers)
+    ]
+
+
 def _qwen3_moe(fields: Fields) -> Config:
     routed = experts(fields, "moe_intermediate_size", renormalized=flag(fields, "norm_topk_prob"))
-
-    def block(layer: int, kind: str) -> Block:
-        if layer in listed(fields, "mlp_only_layers", []) or (layer + 1) % size(
-            fields, "decoder_sparse_step", 1
-        ):
-            return Block(attention(fields, kind), size(fields, "intermediate_size"))
-        return Block(attention(fields, kind), None, routed)
-
-    kinds = all_alike(fields, may_slide=flag(fields, "use_sliding_window"))
-    return llama_like(fields, [block(*layer) for layer in enumerate(kinds)], head_norms="each")
+    mixers = [attention(fields, kind) for kind in all_alike(fields, flag(fields, "use_sliding_window"))]
+    return llama_like(fields, _blocks(fields, mixers, routed), head_norms="each")
 
 
-def _qwen3_5(fields: Fields, mlp_width: str = "intermediate_size", routed: Experts | None = None) -> Config:
-    """Its RoPE has sections for an image's rows and columns, but in text they all hold one position."""
+def _hybrid_mixers(fields: Fields, stored_by_head: bool = False) -> list[Mixer]:
+    """Qwen 3.5's RoPE has sections for an image's rows and columns, but in text all hold one position."""
     value_heads, key_heads = multiple(fields, "linear_num_value_heads", of="linear_num_key_heads")
     widths = size(fields, "linear_key_head_dim", 128), size(fields, "linear_value_head_dim", 128)
-    recurrence = Recurrence(key_heads, value_heads, *widths, taps=size(fields, "linear_conv_kernel_dim", 4))
+    taps = size(fields, "linear_conv_kernel_dim", 4)
+    recurrence = Recurrence(key_heads, value_heads, *widths, taps, stored_by_head)
     usual = full_once_in(size(fields, "full_attention_interval", 4), _RECURRENT)
-    mixers = (
+    return [
         attention(fields, kind, partial_rope=True) if kind == FULL else recurrence
         for kind in layer_kinds(fields, usual, [FULL, _RECURRENT])
+    ]
+
+
+def _hybrid(fields: Fields, layers: Sequence[Mixer | Block]) -> Config:
+    return llama_like(fields, layers, head_norms="each", gated_attention=True, norm_offset=1.0)
+
+
+def _qwen3_next(fields: Fields) -> Config:
+    routed = experts(
+        fields, "moe_intermediate_size", renormalized=flag(fields, "norm_topk_prob"), gates_mlp=True
     )
-    blocks = [Block(mixer, size(fields, mlp_width), routed) for mixer in mixers]
-    return llama_like(fields, blocks, head_norms="each", gated_attention=True, norm_offset=1.0)
+    return _hybrid(fields, _blocks(fields, _hybrid_mixers(fields, stored_by_head=True), routed))
+
+
+def _qwen3_5(fields: Fields) -> Config:
+    return _hybrid(fields, _hybrid_mixers(fields))
 
 
 def _qwen3_5_moe(fields: Fields) -> Config:
     routed = experts(fields, "moe_intermediate_size", gates_mlp=True)
-    return _qwen3_5(fields, "shared_expert_intermediate_size", routed)
+    shared = size(fields, "shared_expert_intermediate_size")
+    return _hybrid(fields, [Block(mixer, shared, routed) for mixer in _hybrid_mixers(fields)])
 
 
 _QWEN2 = sizes(151936, 32768, 4096, 22016, 32, 32) | {
@@ -78,10 +100,10 @@ _QWEN3_5 = sizes(248320, 32768, 4096, 12288, 32, 16) | {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_EACH_EXPERT = {
-    "router": "mlp.gate",
-    "experts_up": "mlp.experts.{}.gate_proj mlp.experts.{}.up_proj",
-    "experts_down": "mlp.experts.{}.down_proj",
+_SHARED_EXPERT = {
+    "up": "mlp.shared_expert.gate_proj mlp.shared_expert.up_proj",
+    "down": "mlp.shared_expert.down_proj",
+    "mlp_gate": "mlp.shared_expert_gate",
 }
 _RECURRENT_NAMES = LLAMA_NAMES | {
     "recurrence_in": " ".join(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a")),
@@ -102,8 +124,20 @@ FAMILIES = {
         sizes(151936, 32768, 2048, 6144, 24, 32)
         | {"num_key_value_heads": 4, "sliding_window": 4096}
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-        LLAMA_NAMES | _EACH_EXPERT,
+        LLAMA_NAMES | EACH_EXPERT,
         other_names=STACKED_EXPERTS,
+    ),
+    "qwen3_next": Family(
+        "Qwen3NextForCausalLM",
+        _qwen3_next,
+        _QWEN3_5
+        | sizes(151936, 32768, 2048, 5632, 48, 16)
+        | {"num_key_value_heads": 2, "num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True}
+        | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+        _RECURRENT_NAMES | EACH_EXPERT | {"recurrence_in": "linear_attn.in_proj_qkvz linear_attn.in_proj_ba"},
+        other_names=STACKED_EXPERTS,
+        names_beside_experts=_SHARED_EXPERT,
+        own_fields=("partial_rotary_factor",),
     ),
     "qwen3_5_text": Family(
         "Qwen3_5ForCausalLM", _qwen3_5, _QWEN3_5, _RECURRENT_NAMES, own_fields=("partial_rotary_factor",)
@@ -115,13 +149,7 @@ FAMILIES = {
         | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
         | {"num_experts": 256, "num_experts_per_tok": 8}
         | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
-        _RECURRENT_NAMES
-        | _EACH_EXPERT
-        | {
-            "up": "mlp.shared_expert.gate_proj mlp.shared_expert.up_proj",
-            "down": "mlp.shared_expert.down_proj",
-            "mlp_gate": "mlp.shared_expert_gate",
-        },
+        _RECURRENT_NAMES | EACH_EXPERT | _SHARED_EXPERT,
         other_names=STACKED_EXPERTS,
         own_fields=("partial_rotary_factor",),
     ),

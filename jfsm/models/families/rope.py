@@ -48,6 +48,16 @@ def stretched_context(rope: Fields) -> int:
     return int(_factor(rope) * size(rope, _ORIGINAL)) if rope["rope_type"] == "yarn" else 0
 
 
+def yarn_sharpening(rope: Fields) -> float:
+    """What DeepSeek multiplies all of a score by, beside YaRN's gain on the features that turn."""
+    is_scaled = rope["rope_type"] != "default" and rope.get("mscale_all_dim")
+    return _yarn_gain(rope, "mscale_all_dim") ** 2 if is_scaled else 1.0
+
+
+def _yarn_gain(rope: Fields, name: str | None) -> float:
+    return 1 + 0.1 * (number(rope, name) if name else 1) * math.log(max(_factor(rope), 1))
+
+
 def with_query_growth(plain: Rope, rope: Fields) -> Rope:
     growth = number(rope, "llama_4_scaling_beta") if rope.get("llama_4_scaling_beta") != 0 else 0.0
     return dataclasses.replace(plain, query_growth=growth, original_length=size(rope, _ORIGINAL))
@@ -91,16 +101,17 @@ def _yarn(frequencies: tuple[float, ...], rope: Fields) -> Rope:
     def index_of(turns: float) -> float:
         return pairs * math.log(size(rope, _ORIGINAL) / (turns * math.tau), number(rope, "rope_theta"))
 
-    def gain(name: str | None) -> float:
-        return 1 + 0.1 * (number(rope, name) if name else 1) * math.log(max(factor, 1))
-
     low, high = index_of(number(rope, "beta_fast", 32)), index_of(number(rope, "beta_slow", 1))
     if flag(rope, "truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     slowed = (_slowed(f, factor, (index - low) / (high - low or 1e-3)) for index, f in enumerate(frequencies))
     has_both = rope.get("mscale") and rope.get("mscale_all_dim")
-    usual = gain("mscale") / gain("mscale_all_dim") if has_both else gain(None)
+    usual = (
+        _yarn_gain(rope, "mscale") / _yarn_gain(rope, "mscale_all_dim")
+        if has_both
+        else _yarn_gain(rope, None)
+    )
     return Rope(tuple(slowed), number(rope, "attention_factor", usual))
 
 

@@ -31,7 +31,7 @@ def takes(
     is_causal: bool,
 ) -> bool:
     (*_, time, width), chip = queries.shape, library.chip()
-    if not chip or width not in _HEAD_WIDTHS or not has_whole_heads(keys.shape):
+    if not chip or width not in _HEAD_WIDTHS or width != keys.shape[-1] or not has_whole_heads(keys.shape):
         return False
     is_tiled = keys.shape[2] % _TILE == 0
     if chip == "tpu":  # Its kernel takes no range of slots.

@@ -18,7 +18,7 @@ from jfsm.models.kernels.library import in_place_of
 from jfsm.models.layers.cache import Cache, KeysValues, Prefix
 from jfsm.models.layers.chunks import in_chunks
 from jfsm.models.layers.products import contract
-from jfsm.models.partial_attention import FLOOR, Attended, Span, joined
+from jfsm.models.partial_attention import FLOOR, Attended, Span, joined, with_sinks
 from jfsm.models.sharding import whole_heads
 
 _SHORTEST = 64
@@ -69,24 +69,29 @@ def attend_causally(
     seen: KeysValues,
     attention: Attention,
     cap: float | None,
-) -> Float[Array, "batch kv_heads group time head_width"]:
+    sinks: Float[Array, "heads"] | None = None,
+) -> Float[Array, "batch kv_heads group time value_width"]:
     """Each token sees itself and those before it, so padding on the right needs no mask."""
     window = attention.window if (attention.window or seen.slots) < seen.slots else None
+    has_sinks = sinks is not None  # They need the softmax's total, which the causal kernel does not give.
 
     def from_chunk(attend: _Attend, chunk: Array, first: Int[Array, ""] | int) -> Array:
         span = _up_to(first + jnp.arange(chunk.shape[3])[None], window)
-        return attend(chunk, seen, [span]).mean.astype(chunk.dtype)
+        return with_sinks(attend(chunk, seen, [span]), sinks).astype(chunk.dtype)
 
     def plain() -> Array:
-        attend = functools.partial(from_chunk, functools.partial(_attend, scale=attention.scale, cap=cap))
-        return in_chunks(attend, queries, 4 * queries.size // queries.shape[-1], _KEPT_SCORE_BYTES)
+        attend = functools.partial(_attend, scale=attention.scale, cap=cap, is_partial=has_sinks)
+        size = 4 * queries.size // queries.shape[-1]
+        return in_chunks(functools.partial(from_chunk, attend), queries, size, _KEPT_SCORE_BYTES)
 
     def kernel() -> Array:
-        if window is None:
+        if is_causal:
             return flash.attend_causally(queries, seen, attention.scale, cap)
         return from_chunk(functools.partial(flash.attend, scale=attention.scale, cap=cap), queries, 0)
 
-    return in_place_of(plain, kernel) if flash.takes(queries, seen.keys, is_causal=not window) else plain()
+    is_causal = window is None and not has_sinks
+    is_taken = all(flash.takes(queries, array, is_causal) for array in seen)
+    return in_place_of(plain, kernel) if is_taken else plain()
 
 
 def attend_from(
@@ -99,7 +104,8 @@ def attend_from(
     negligible_bytes: int,
     shared: Sequence[SharedKeys] = (),
     depths: Int[Array, "batch time"] | None = None,
-) -> Float[Array, "batch kv_heads group time head_width"]:
+    sinks: Float[Array, "heads"] | None = None,
+) -> Float[Array, "batch kv_heads group time value_width"]:
     """For tokens from each row's slot `position` on. They are in `seen`, or for a ring, in `waiting`."""
     time, window = queries.shape[3], attention.window
     parts = [seen, *([] if waiting is None else [waiting]), *(each.seen for each in shared)]
@@ -121,10 +127,11 @@ def attend_from(
         found += [_to_prefix(attend, chunk, offsets, *each, window) for each in shared]
         if len(found) > 1:
             found = jax.tree.map(lambda x: whole_heads(x, seen.keys.shape), found)
-        return joined(found).mean.astype(chunk.dtype)
+        return with_sinks(joined(found), sinks).astype(chunk.dtype)
 
     def plain() -> Array:
-        attend = functools.partial(_attend, scale=attention.scale, cap=cap, is_partial=len(parts) > 1)
+        is_partial = len(parts) > 1 or sinks is not None
+        attend = functools.partial(_attend, scale=attention.scale, cap=cap, is_partial=is_partial)
         filled = position.max() + (time if waiting is None else 0)
 
         def to_own(chunk: Array, seen: KeysValues, spans: Sequence[Span]) -> Attended:
@@ -225,7 +232,11 @@ def _attend(
     is_partial: bool = False,
 ) -> Attended:
     """The plain form. The query heads that share keys and values are rows of one product."""
-    scores = capped(_scores(queries, seen.keys) * scale, cap)
+    if (width := seen.keys.shape[-1]) == queries.shape[-1]:
+        scores = _scores(queries, seen.keys)
+    else:  # A latent is both a token's value and the first part of its key, and is cached once.
+        scores = _scores(queries[..., :-width], seen.values) + _scores(queries[..., -width:], seen.keys)
+    scores = capped(scores * scale, cap)
     visible = functools.reduce(jnp.logical_or, (span.mask(seen.slots) for span in spans))
     scores = jnp.where(visible[:, None, None], scores, FLOOR)
     peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True))

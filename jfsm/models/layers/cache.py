@@ -16,16 +16,18 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jfsm.models.config import Attention, Config, Recurrence
-from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, recall
+from jfsm.models.config import Attention, Config, Mixer
+from jfsm.models.layers.recurrence import Memory, Writes, empty_memory, memory_after
 from jfsm.models.sharding import hint
 
 _MOVED_AT_ONCE = 4  # tokens of each row
 
 
 class KeysValues(NamedTuple):
+    """Latent attention has one head here: the latents as values, and the part that RoPE turns as keys."""
+
     keys: Float[Array, "batch kv_heads slots head_width"]
-    values: Float[Array, "batch kv_heads slots head_width"]
+    values: Float[Array, "batch kv_heads slots value_width"]
 
     @property
     def slots(self) -> int:
@@ -34,7 +36,7 @@ class KeysValues(NamedTuple):
 
 class Cache(NamedTuple):
     # Arrays of its own for each layer: XLA copies a slice of a stacked one before a product reads it.
-    layers: list[KeysValues | Memory | None]  # None in a layer that reads another's.
+    layers: list[KeysValues | Memory | None]  # None in a layer that reads another's, or has only an MLP.
     position: Int[Array, "batch"]  # That of each row's next token.
     start: Int[Array, "batch"]  # The position of its first slot.
     tokens: Int[Array, "batch max_len"] | None = None  # For LongRoPE, which reads them again.
@@ -57,18 +59,21 @@ class Extended(NamedTuple):
     tokens: Int[Array, "batch time"]
 
 
-def slots_for(mixer: Attention | Recurrence, max_len: int) -> int:
+def slots_for(mixer: Mixer | None, max_len: int) -> int:
     return min(max_len, mixer.window or max_len) if isinstance(mixer, Attention) else 0
 
 
-def is_ring(mixer: Attention | Recurrence, layer: KeysValues) -> bool:
+def is_ring(mixer: Mixer | None, layer: KeysValues) -> bool:
     return isinstance(mixer, Attention) and layer.slots == mixer.window
 
 
 def empty_cache(config: Config, batch_size: int, max_len: int, dtype: DTypeLike) -> Cache:
-    def empty(mixer: Attention | Recurrence) -> KeysValues | Memory | None:
-        if isinstance(mixer, Recurrence):
-            return empty_memory(mixer, batch_size)
+    def empty(mixer: Mixer | None) -> KeysValues | Memory | None:
+        if not isinstance(mixer, Attention):
+            return None if mixer is None else empty_memory(config, mixer, batch_size)
+        if mixer.latent:
+            widths = mixer.latent.rope_width, mixer.latent.width
+            return KeysValues(*(jnp.zeros((batch_size, 1, max_len, width), dtype) for width in widths))
         zeros = jnp.zeros((batch_size, mixer.kv_heads, slots_for(mixer, max_len), mixer.head_width), dtype)
         return KeysValues(zeros, zeros) if mixer.source is None else None
 
@@ -189,7 +194,8 @@ def written_at(past: KeysValues, new: KeysValues, slots: Int[Array, "batch time"
 def with_finite_values(new: KeysValues) -> KeysValues:
     """Moves any NaN or infinity to the keys, where it reaches only the tokens that see it."""
     finite = jnp.isfinite(new.values)
-    return KeysValues(jnp.where(finite, new.keys, jnp.nan), jnp.where(finite, new.values, 0))
+    for_keys = finite if finite.shape == new.keys.shape else finite.all(-1, keepdims=True)
+    return KeysValues(jnp.where(for_keys, new.keys, jnp.nan), jnp.where(finite, new.values, 0))
 
 
 def committed(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
@@ -198,7 +204,7 @@ def committed(extended: Extended, counts: Int[Array, "batch"]) -> Cache:
 
     def turned(ring: Any, new: KeysValues | Writes) -> KeysValues | Memory:
         if isinstance(new, Writes):
-            return recall(ring, new, new.keys, counts)[1]
+            return memory_after(ring, new, counts)
         offset = jnp.arange(new.slots, dtype=jnp.int32)[None]
         stays = (offset < counts[:, None]) & (offset >= counts[:, None] - ring.slots)
         return written_at(

@@ -16,7 +16,7 @@ def in_chunks(
     x: Float[Array, "*leading time width"],
     bytes_per_token: int,
     kept_bytes: int = _BYTES,
-) -> Float[Array, "*leading time width"]:
+) -> Float[Array, "*leading time outputs"]:
     """Applies `function(chunk, index of its first token)`, whose temporaries take `bytes_per_token`.
 
     A gradient works the temporaries out again, unless they take no more than `kept_bytes` on a device.
@@ -31,4 +31,4 @@ def in_chunks(
     padded = jnp.pad(x, [*[(0, 0)] * len(leading), (0, count * size - time), (0, 0)])
     chunks = jnp.moveaxis(padded.reshape(*leading, count, size, width), -3, 0)
     results = lax.map(jax.checkpoint(lambda pair: function(*pair)), (chunks, size * jnp.arange(count)))
-    return jnp.moveaxis(results, 0, -3).reshape(padded.shape)[..., :time, :]
+    return jnp.moveaxis(results, 0, -3).reshape(*padded.shape[:-1], -1)[..., :time, :]

@@ -32,7 +32,10 @@ def mix_experts(
     chosen: Int[Array, "batch time chosen"],
     shares: Float[Array, "batch time chosen"],
 ) -> Float[Array, "batch time width"]:
-    """What the experts that are here add to each token. They are those from the `first` on."""
+    """What the experts that are here add to each token. They are those from the `first` on.
+
+    `down` has no bias. On a mesh, several shards may hold a part of one expert, and each would add it.
+    """
     count = len(up["weight"])
     is_here = (first <= chosen) & (chosen < first + count)
     own = jnp.where(is_here, chosen - first, count).reshape(-1, chosen.shape[2])
@@ -70,7 +73,10 @@ def _apply(
 
     def in_runs() -> Array:
         order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=count)
-        hidden = activate(ragged.product(up["weight"], x[order // chosen.shape[1]], sizes)[None])[0]
+        hidden = ragged.product(up["weight"], x[order // chosen.shape[1]], sizes)
+        if "bias" in up:
+            hidden += up["bias"].astype(jnp.float32).at[chosen.ravel()[order]].get(mode="clip")
+        hidden = activate(hidden[None])[0]
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         return ragged.product(down["weight"], hidden, sizes)[places.reshape(chosen.shape)]
 
@@ -131,4 +137,5 @@ def _in_tiles(
 def _sums_of_products(part: Part, x: Float[Array, "1 1 inputs"]) -> Float[Array, "1 1 outputs"]:
     """A matrix product would first copy the expert out. This fuses with the gather, and reads it in place."""
     y = (part["weight"].astype(jnp.float32) * x[0].astype(operand_dtype(part)).astype(jnp.float32)).sum(1)
-    return (y * part["scale"].astype(jnp.float32) if "scale" in part else y)[None, None]
+    y = y * part["scale"].astype(jnp.float32) if "scale" in part else y
+    return (y + part["bias"].astype(jnp.float32) if "bias" in part else y)[None, None]

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jfsm.models.config import ACTIVATIONS, Attention, Block, Config, Recurrence
+from jfsm.models.config import ACTIVATIONS, Attention, Block, Config, Latent, Recurrent
+from jfsm.models.layers import latent as latent_attention
 from jfsm.models.layers.attention import SharedKeys, attend_causally, attend_from
 from jfsm.models.layers.cache import KeysValues, is_ring, with_finite_values, written, written_at
 from jfsm.models.layers.chunks import in_chunks
@@ -79,17 +80,25 @@ def _apply_layer(
 ) -> tuple[Float[Array, "batch time width"], KeysValues | Memory | Writes | None]:
     x = before = hint("stream", x)
     normed = norm(config, layer.get("attention_norm"), x)
-    kept: KeysValues | Memory | Writes | None
-    if isinstance(block.mixer, Attention):
-        update, kept = _attend(config, block.mixer, layer, normed, given, tentative)
-    else:
-        update, kept = _recur(config, block.mixer, layer, normed, given, tentative)
-    x += norm(config, layer.get("attention_output_norm"), update)
-    x += in_chunks(
-        lambda chunk, _: feed_forward(config, block, layer, chunk),
-        before if config.parallel else x,
-        len(x) * hidden_bytes(config, block),
-    )
+
+    def scaled(update: Array) -> Array:
+        return update if config.residual_scale == 1 else update * config.residual_scale
+
+    kept: KeysValues | Memory | Writes | None = None
+    if (mixer := block.mixer) is not None:
+        if not isinstance(mixer, Attention):
+            update, kept = _recur(config, mixer, layer, normed, given, tentative)
+        elif mixer.latent:
+            update, kept = _attend_to_latents(config, mixer, mixer.latent, layer, normed, given, tentative)
+        else:
+            update, kept = _attend(config, mixer, layer, normed, given, tentative)
+        x += scaled(norm(config, layer.get("attention_output_norm"), update))
+    if block.mlp_width or block.experts:
+        x += in_chunks(
+            lambda chunk, _: scaled(feed_forward(config, block, layer, chunk)),
+            before if config.parallel else x,
+            len(x) * hidden_bytes(config, block),
+        )
     if given.own_input is not None:
         gated = ACTIVATIONS[config.activation](linear(layer["input_gate"], x)) * given.own_input
         x += norm(config, layer["input_output_norm"], linear(layer["input_out"], gated))
@@ -98,16 +107,16 @@ def _apply_layer(
 
 def _recur(
     config: Config,
-    recurrence: Recurrence,
+    mixer: Recurrent,
     layer: Layer,
     x: Float[Array, "batch time width"],
     given: LayerInputs,
     tentative: bool,
 ) -> tuple[Float[Array, "batch time width"], Memory | Writes]:
     if not isinstance(given.past, Memory):
-        update, _, memory = recur(config, layer, x, empty_memory(recurrence, len(x)), given.lengths)
+        update, _, memory = recur(config, mixer, layer, x, empty_memory(config, mixer, len(x)), given.lengths)
         return update, memory
-    update, writes, memory = recur(config, layer, x, given.past, None)
+    update, writes, memory = recur(config, mixer, layer, x, given.past, None)
     return update, writes if tentative else memory
 
 
@@ -119,24 +128,61 @@ def _attend(
     given: LayerInputs,
     tentative: bool,
 ) -> tuple[Float[Array, "batch time width"], KeysValues | None]:
-    (batch, time, _), past, position, cap = x.shape, given.past, given.lengths, config.score_cap
-    assert not isinstance(past, Memory)
+    assert not isinstance(given.past, Memory)
     queries, gates, new = _project(config, attention, layer, x, given.rotation)
-    seen = given.lent if new is None else _kept(attention, new, past, position, tentative)
+    seen = given.lent if new is None else _kept(attention, new, given.past, given.lengths, tentative)
     assert seen is not None
-    small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 8
-    if past is None:
-        attended = attend_causally(queries, seen, attention, cap)
-    elif tentative:
-        held, waiting = (past, seen) if is_ring(attention, past) else (seen, None)
-        attended = attend_from(
-            queries, held, waiting, position, attention, cap, small, given.shared, given.depths
-        )
+    attended = _look_up(config, attention, layer, queries, seen, given, tentative)
+    return _output(layer, attended if gates is None else attended * jax.nn.sigmoid(gates)), new and seen
+
+
+def _attend_to_latents(
+    config: Config,
+    attention: Attention,
+    latent: Latent,
+    layer: Layer,
+    x: Float[Array, "batch time width"],
+    given: LayerInputs,
+    tentative: bool,
+) -> tuple[Float[Array, "batch time width"], KeysValues]:
+    assert not isinstance(given.past, Memory)
+    queries, new = latent_attention.project(config, attention, latent, layer, x, given.rotation)
+    seen = _kept(attention, new, given.past, given.lengths, tentative)
+    look_up = functools.partial(_look_up, config, attention, layer, given=given, tentative=tentative)
+    if given.past is None:
+        attended = look_up(queries, latent_attention.expanded(attention, latent, layer, seen))
     else:
-        attended = attend_from(queries[..., :1, :], seen, None, position, attention, cap, small, given.shared)
-        attended = attended.repeat(time, axis=3)
-    attended = whole_heads(hint("heads", attended if gates is None else attended * jax.nn.sigmoid(gates)))
-    return linear(layer["out"], attended.transpose(0, 3, 1, 2, 4).reshape(batch, time, -1)), new and seen
+        found = look_up(latent_attention.queries_for_latents(latent, layer, queries), seen)
+        attended = latent_attention.values_of(latent, layer, found)
+    return _output(layer, attended), seen
+
+
+def _look_up(
+    config: Config,
+    attention: Attention,
+    layer: Layer,
+    queries: Float[Array, "batch kv_heads group time head_width"],
+    seen: KeysValues,
+    given: LayerInputs,
+    tentative: bool,
+) -> Float[Array, "batch kv_heads group time value_width"]:
+    """What the queries find in the tokens of this pass, the layer's cache and the prefixes before it."""
+    past, sinks = given.past, layer["sinks"]["weight"] if attention.sinks else None
+    if not isinstance(past, KeysValues):
+        return attend_causally(queries, seen, attention, config.score_cap, sinks)
+    small = sum(weight.nbytes for weight in jax.tree.leaves(layer)) // 8
+    rest = given.lengths, attention, config.score_cap, small, given.shared
+    if tentative:
+        held, waiting = (past, seen) if is_ring(attention, past) else (seen, None)
+        return attend_from(queries, held, waiting, *rest, given.depths, sinks)
+    return attend_from(queries[..., :1, :], seen, None, *rest, None, sinks).repeat(queries.shape[3], axis=3)
+
+
+def _output(
+    layer: Layer, attended: Float[Array, "batch kv_heads group time value_width"]
+) -> Float[Array, "batch time width"]:
+    by_token = whole_heads(hint("heads", attended)).transpose(0, 3, 1, 2, 4)
+    return linear(layer["out"], by_token.reshape(*by_token.shape[:2], -1))
 
 
 def _kept(
@@ -180,12 +226,12 @@ def _project(
         hint("heads", whole_heads(qkv.transpose(0, 2, 3, 1, 4))), [group * (1 + config.gated_attention)], 2
     )
     queries, gates = (queries[:, :, ::2], queries[:, :, 1::2]) if config.gated_attention else (queries, None)
-    queries = rotate(normed("query_norm", queries), rotation)
+    queries = rotate(normed("query_norm", queries), rotation, attention.rope)
     if rotation is not None and rotation.query_gain is not None:
         queries *= rotation.query_gain[:, None, None, :, None]
     queries = hint("heads", queries.astype(dtype))
     if attention.source is not None:
         return queries, gates, None
-    keys, values = rotate(normed("key_norm", rest[:, :, :1]), rotation)[:, :, 0], rest[:, :, -1]
-    values = unit(config, values) if config.value_norm else values
+    keys = rotate(normed("key_norm", rest[:, :, :1]), rotation, attention.rope)[:, :, 0]
+    values = unit(config, rest[:, :, -1]) if config.value_norm else rest[:, :, -1]
     return queries, gates, KeysValues(keys.astype(dtype), values.astype(dtype))

@@ -31,10 +31,14 @@ def rotation_at(rope: Rope, positions: Int[Array, "batch time"], lengths: Int[Ar
 
 
 def rotate(
-    x: Float[Array, "batch kv_heads group time head_width"], rotation: Rotation | None
+    x: Float[Array, "batch kv_heads group time head_width"], rotation: Rotation | None, rope: Rope | None
 ) -> Float[Array, "batch kv_heads group time head_width"]:
-    if rotation is None:
+    """Interleaved pairs come out as two halves. Queries and keys both do, so no score changes."""
+    if rotation is None or rope is None:
         return x
     cos, sin, pairs = rotation.cos[:, None, None], rotation.sin[:, None, None], rotation.cos.shape[-1]
-    first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    if rope.interleaved:
+        first, second, rest = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2], x[..., 2 * pairs :]
+    else:
+        first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
