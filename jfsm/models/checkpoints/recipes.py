@@ -26,13 +26,13 @@ class Recipe:
         for name, outputs in zip(self.names, self.layout.outputs.sizes(len(self.names)), strict=True):
             stacked = None if "{}" in name else self.layout.experts
             shape = tuple(filter(None, (stacked, outputs, int(self.is_convolution), self.layout.inputs)))
-            shapes |= dict.fromkeys(self._tensors(name), shape[::-1] if self.transposed else shape)
+            shapes |= dict.fromkeys(self._tensors(name), _swapped(shape) if self.transposed else shape)
         return shapes
 
     def fuse(self, read: Callable[[str], np.ndarray]) -> np.ndarray:
         def piece(name: str) -> np.ndarray:
             array = np.stack(list(map(read, self._tensors(name)))) if "{}" in name else read(name)
-            return array.T if self.transposed else array
+            return array.mT if self.transposed else array
 
         fused = self.layout.outputs.join(list(map(piece, self.names)), self._axis)
         return np.ascontiguousarray(fused).reshape(self.layout.shape)
@@ -41,7 +41,7 @@ class Recipe:
         pieces = self.layout.outputs.split(weight, self._axis, len(self.names))
         tensors: dict[str, np.ndarray] = {}
         for name, piece in zip(self.names, pieces, strict=True):
-            arrays = list(piece) if "{}" in name else [piece.T if self.transposed else piece]
+            arrays = list(piece) if "{}" in name else [piece.mT if self.transposed else piece]
             tensors |= dict(zip(self._tensors(name), arrays, strict=True))
         return {
             name: np.ascontiguousarray(tensors[name]).reshape(shape) for name, shape in self.shapes.items()
@@ -55,6 +55,10 @@ class Recipe:
         return list(map(name.format, range(self.layout.experts or 0))) if "{}" in name else [name]
 
 
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-2], shape[-1], shape[-2]
+
+
 def recipes(config: Config, stored: Collection[str] = ()) -> Weights:
     """The tree of weights with a `Recipe` for each, under the names that the `stored` tensors use."""
     family = FAMILIES[config.family]
@@ -65,13 +69,18 @@ def recipes(config: Config, stored: Collection[str] = ()) -> Weights:
 
         def recipe(modules: str, kind: str, layout: PartLayout) -> Recipe:
             used = modules.split()[: len(layout.outputs.sections)]
-            names = (scope + (module[:-1] if module[-1] == "!" else f"{module}.{kind}") for module in used)
-            return Recipe(layout, tuple(names), family.transposed and bool(scope), name == "convolution")
+            ending = "_bias" if kind == "bias" else ""
+            names = (scope + (m[:-1] + ending if m[-1] == "!" else f"{m}.{kind}") for m in used)
+            is_matrix = bool(scope and layout.inputs)
+            transposed = family.transposed or (family.transposed_experts and bool(layout.experts))
+            return Recipe(layout, tuple(names), transposed and is_matrix, name == "convolution" and is_matrix)
 
-        modules, other = family.names[name], family.other_names.get(name)
+        has_experts = scope and config.layers[path[1].idx].experts
+        own = family.names | family.names_beside_experts if has_experts else family.names
+        modules, other = own[name], family.other_names.get(name)
         if other and recipe(other, "weight", layout).names[0].format(0) in stored:
             modules = other
         found = {"weight": recipe(modules, "weight", layout)}
-        return found | {"bias": recipe(modules, "bias", PartLayout(layout.outputs))} if layout.bias else found
+        return found | {"bias": recipe(modules, "bias", layout.of_bias)} if layout.bias else found
 
     return jax.tree.map_with_path(part, layouts(config))

@@ -22,7 +22,7 @@ from jfsm.models.weights import Part, Weights, is_part, weight_shapes
 _LARGEST_INT8 = 127
 
 # Checkpoints have these prefixes or lack them, so names are compared without them.
-_PREFIX = r"^(pretrained_model\.|transformer\.|gpt_neox\.|model\.|language_model\.)+"
+_PREFIX = r"^(pretrained_model\.|transformer\.|gpt_neox\.|backbone\.|model\.|language_model\.)+"
 # Causal masks and RoPE tables, which older versions of transformers saved and none reads back.
 _DERIVED = r".*\.\d+\.(attn|attention)\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq"
 _UNREAD = "|".join(
@@ -76,7 +76,7 @@ def read_weights(
             stored = jnp.result_type(*(_exact_dtype(tensors[name]) for name in own["weight"].shapes))
             rows = make(own["weight"], stored).reshape(-1, likes["weight"].shape[-1])
             arrays["weight"], arrays["scale"] = to_int8(rows, chosen)
-        arrays |= {name: make(recipe, chosen) for name, recipe in own.items() if name not in arrays}
+        arrays |= {name: make(own[name], likes[name].dtype) for name in own.keys() - arrays.keys()}
         return {name: place(arrays[name].reshape(like.shape), like.sharding) for name, like in likes.items()}
 
     likes = weight_shapes(config, chosen, mesh, quantized)
@@ -136,7 +136,10 @@ def _unread(config: Config) -> str:
     borrowers = [
         n for n, block in enumerate(config.layers) if getattr(block.mixer, "source", None) is not None
     ]
-    return "|".join([_UNREAD, *(rf"layers\.{n}\.self_attn\.[kv]_(proj|norm)\..*" for n in borrowers)])
+    drafts = (rf"layers\.{len(config.layers) + n}\..*" for n in range(config.draft_layers))
+    return "|".join(
+        [_UNREAD, *drafts, *(rf"layers\.{n}\.self_attn\.[kv]_(proj|norm)\..*" for n in borrowers)]
+    )
 
 
 def _stored(files: Iterable[Path], prefix: str) -> Iterator[tuple[str, Tensor]]:
