@@ -139,7 +139,7 @@ def json_schema(
           array that can begin with the same kind of item, unless the items come from a list of at most 7
           values.
         - For each item that is still needed, `close_in_budget` reserves a token or a few for every earlier
-          item. So `minItems: 32` needs a `max_tokens` of about 560.
+          item. So `minItems: 32` needs a `max_tokens` of about 600.
         - `compile` refuses a vocabulary that lacks a token for a byte that the last few items need.
 
     Strings:
@@ -215,7 +215,7 @@ def json_schema(
         - Under bounds, the part before the exponent must itself be in range, so that a model cannot start on
           a number that looks too large. Between 0 and 1, `1e-05` is allowed, but 8.5e-05 must be written
           `0.000085`. This rule does not apply to a range that lies wholly below 1e-4 or above 1e16.
-        - Under a bound of 1e40 or more, a number without an exponent has at most 21 digits, or one more than
+        - Under a bound above 1e40, a number without an exponent has at most 21 digits, or one more than
           the other bound has. Under a bound just off zero, such as `exclusiveMinimum: 0`, the smallest such
           number is 1e-12.
         - `multipleOf` holds in exact decimals, and multiples are written without an exponent. Unless the step

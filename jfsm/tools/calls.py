@@ -64,10 +64,14 @@ def tool_calls(
             `think_until`.
         chat_options: Options for the chat template, such as `{"enable_thinking": False}`. `generate` uses
             them too, and its own `chat_options` take precedence.
-        dialect: As in `json_schema`. So are `additional_properties`, `max_depth`, `max_free_depth`,
-            `max_length` and `max_items`.
+        dialect: As in `json_schema`.
+        additional_properties: As in `json_schema`.
         key_order: As in `json_schema`, but by default the arguments may come in any order, each at most once.
             "declared" keeps the schema's order, or sorts the arguments if the template does.
+        max_depth: As in `json_schema`.
+        max_free_depth: As in `json_schema`.
+        max_length: As in `json_schema`.
+        max_items: As in `json_schema`.
 
     Raises:
         UnsupportedError: The template's format is not recognised, or the format cannot write the name of a
