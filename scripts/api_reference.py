@@ -47,7 +47,7 @@ def prose(value: Any) -> Iterator[str]:
             items = re.sub(r"^([\w*]+):", r"- `\1`:", re.sub(r"\n +", " ", body), flags=re.MULTILINE)
             yield items if title == "Args" else f"{title}:\n\n{items}"
         else:
-            yield f"{title}: {body}"
+            yield f"Returns: {body}" if title == "Returns" else f"#### {title}\n\n{body}"
 
 
 def members(owner: type) -> Iterator[str]:
