@@ -123,7 +123,9 @@ def add(
     alpha = rank if alpha is None else alpha
     if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
         raise Error(f"`alpha` must be a positive number, not {alpha!r}.")
-    names = [name for name in available if "." in name] if targets is None else _targeted(available, targets)
+    skipped = FAMILIES[config.family].without_default_lora
+    usual = [name for name, m in available.items() if m.path[0] == "layers" and m.path[-1] not in skipped]
+    names = usual if targets is None else _targeted(available, targets)
     try:
         keys = jax.random.split(key, len(names))
     except (TypeError, ValueError) as error:

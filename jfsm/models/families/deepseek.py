@@ -113,8 +113,16 @@ def deepseek_like(
         "up": "mlp.shared_experts.gate_proj mlp.shared_experts.up_proj",
         "down": "mlp.shared_experts.down_proj",
     }
+    never_run = "index_query", "index_key", "index_heads"
     return Family(
-        architecture, read, defaults, _NAMES, STACKED_EXPERTS, names_beside_experts=shared, **changes
+        architecture,
+        read,
+        defaults,
+        _NAMES,
+        STACKED_EXPERTS,
+        names_beside_experts=shared,
+        without_default_lora=never_run,
+        **changes,
     )
 
 

@@ -65,6 +65,7 @@ class Family:
     transposed: bool = False  # A layer's matrices are stored as [in, out].
     transposed_experts: bool = False  # Only the experts' are.
     own_fields: tuple[str, ...] = ()  # Those that it reads, and that other families refuse.
+    without_default_lora: tuple[str, ...] = ()  # Parts that get an adapter only if they are asked for.
     adopted_code: str | None = (
         None  # Its checkpoints still name this file of theirs, which transformers now has.
     )

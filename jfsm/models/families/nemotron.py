@@ -115,6 +115,7 @@ FAMILIES = {
         other_names={"experts_up": "mixer.experts.up_proj!", "experts_down": "mixer.experts.down_proj!"},
         names_beside_experts={"up": "mixer.shared_experts.up_proj", "down": "mixer.shared_experts.down_proj"},
         prefix="backbone.",
+        without_default_lora=("recurrence_out",),  # PEFT refuses a file that has an adapter for it.
         adopted_code="modeling_nemotron_h",
     )
 }
