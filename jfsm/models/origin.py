@@ -27,6 +27,10 @@ class Replacement:
     is_trained: bool = False  # They are `nnx.LoRAParam`s. PEFT calls these `modules_to_save`.
     tokens: tuple[int, ...] = ()  # The rows of these tokens.
 
+    def covers(self, other: "Replacement") -> bool:
+        """Whether this replaces all the weights that the other does."""
+        return self.is_whole or (not other.is_whole and set(other.tokens) <= set(self.tokens))
+
 
 @dataclasses.dataclass(frozen=True)
 class Origin:

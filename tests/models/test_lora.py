@@ -83,6 +83,23 @@ def test_modules_to_save_train_with_the_adapter_and_are_saved_with_it(references
     assert_is_refused(jfsm.lora.save, lora_alone, folder, "holds something else")
 
 
+def test_rows_for_a_tied_head_alone_untie_it_and_are_refused_beside_a_new_embedding(references, adapter):
+    folder = adapter("token-rows", trainable_token_indices={"lm_head": [72, 256, 24]})
+    base, path = jfsm.load(references / "llama"), folder / "adapter_model.safetensors"
+    tensors = {name.replace("model.embed_tokens", "lm_head"): t for name, t in load_file(path).items()}
+    save_file(tensors, path)
+    tuned = jfsm.lora.load(base, folder)
+    np.testing.assert_array_equal(tuned.embedding.weight[...], base.embedding.weight[...])
+    assert np.flatnonzero((tuned.head.weight[...] != base.embedding.weight[...]).any(1)).tolist() == [
+        24,
+        72,
+        256,
+    ]
+    save_file(tensors | {"base_model.model.model.embed_tokens.weight": np.ones((264, 24), np.float32)}, path)
+    with pytest.raises(jfsm.UnsupportedError, match="other trainable_token_indices"):
+        jfsm.lora.load(base, folder)
+
+
 def test_a_frozen_copy_that_differs_replaces_the_models_own_and_is_kept(references, adapter, tmp_path):
     base, path = jfsm.load(references / "llama"), adapter("tied-lora") / "adapter_model.safetensors"
     expected = {name: t + ("base_layer" in name) for name, t in load_file(path).items()}

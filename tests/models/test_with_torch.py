@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jfsm
+from tests.models.test_dequantizing import FORMS
 from tests.models.test_families import CASES
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
@@ -67,13 +68,62 @@ def test_a_trained_model_and_its_adapters_give_the_same_there(references, tmp_pa
     np.testing.assert_allclose(params.forward(tokens, tokens >= 0)[0, -1], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_modules": ["lm_head"]}),
+        ("llama", {"target_modules": ["lm_head"], "trainable_token_indices": [72, 5]}),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
+        ("llama", {"trainable_token_indices": {"embed_tokens": [72], "lm_head": [5]}}),
+        ("llama-untied", {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
+        ("gemma2", {"target_modules": ["embed_tokens"]}),
+        ("gemma2", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gpt2", {"target_modules": ["wte"], "modules_to_save": ["wpe", "ln_f", "c_fc"]}),
+        ("gpt-neox", {"target_modules": ["embed_in"], "modules_to_save": ["lm_head"]}),
+    ],
+    ids=str,
+)
+def test_adapters_on_a_head_or_an_embedding_go_both_ways(references, tmp_path, family, options):
+    config = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options)
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(opened(references / family)[0], config)
+    with torch.no_grad():
+        for weight in adapted.parameters():
+            weight += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    adapted.save_pretrained(tmp_path / "theirs")
+    params, ids = jfsm.lora.load(jfsm.load(references / family), tmp_path / "theirs"), np.array([PROMPT])
+    jfsm.lora.save(params, tmp_path / "ours")
+    jfsm.save(params, tmp_path / "whole")
+    models = [
+        peft.PeftModel.from_pretrained(opened(references / family)[0], tmp_path / n)
+        for n in ("theirs", "ours")
+    ]
+    for model in (*models, opened(tmp_path / "whole")[0]):
+        with torch.no_grad():
+            expected = model(input_ids=torch.tensor(ids)).logits
+        np.testing.assert_allclose(params.forward(ids, ids >= 0), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_quantized_checkpoint_is_saved_as_an_ordinary_one(checkpoint, tmp_path, form):
+    folder = checkpoint(f"quantized/{form}")
+    jfsm.save(jfsm.load(folder), tmp_path / "saved")
+    (model, report), (case,) = opened(tmp_path / "saved"), json.loads((folder / "reference.json").read_text())
+    assert not report["unexpected_keys"]
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor([case["tokens"]])).logits[0]
+    np.testing.assert_allclose(logits[:, case["columns"]], case["logits"], atol=1e-4)
+
+
 def test_a_folder_with_a_model_and_its_adapter_gives_the_same_there(references, checkpoint):
     folder = checkpoint("llama-untied")
     shutil.copytree(references / "adapters/llama-untied", folder, dirs_exist_ok=True)
     tokens = np.array([PROMPT])
     with torch.no_grad():
         expected = opened(folder)[0](input_ids=torch.tensor(tokens)).logits
-    np.testing.assert_allclose(jfsm.load(folder).forward(tokens, tokens >= 0), expected, atol=1e-4)
+    params = jfsm.lora.load(jfsm.load(folder, ignore_adapter=True), folder)
+    np.testing.assert_allclose(params.forward(tokens, tokens >= 0), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

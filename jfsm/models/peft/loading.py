@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jfsm._errors import UnsupportedError
 from jfsm.models.adapters import (
     Change,
     embedding_and_head,
@@ -58,17 +59,24 @@ def load(
     settings, changes = read_changes(source, config, available)
     changes = without_own_copies(changes, available)
     embedding, head = embedding_and_head(config)
-    if config.tied_head and _are_tied(changes.get(embedding), changes.get(head), settings):
-        changes[head] = changes[embedding]
+    of_head, of_embedding = changes.get(head, Change()), changes.get(embedding, Change())
+    if config.tied_head and of_head.arrays and of_head.tokens not in ((), of_embedding.tokens):
+        # The rows are written over the copy, so `save` could not give PEFT the one matrix that both share.
+        raise UnsupportedError(
+            f"The adapter in {source.name} replaces the tied embedding, and has other "
+            "trainable_token_indices for the head than for the embedding. Merge it with PEFT first."
+        )
+    if config.tied_head and head in changes and _are_tied(of_embedding, of_head, settings):
+        changes[head] = of_embedding
     tuned, base = with_adapters(params, changes), base_model(settings)
     if base and origin.name and not _is_same_model(base, origin.name):
         warnings.warn(f"The adapter fits, but it was made for {base}, not {origin.name}.", stacklevel=2)
     return tuned
 
 
-def _are_tied(embedding: Change | None, head: Change | None, settings: Mapping[str, Any]) -> bool:
+def _are_tied(embedding: Change, head: Change, settings: Mapping[str, Any]) -> bool:
     """Both must change alike. Weights that go on training also need `ensure_weight_tying`, as in PEFT."""
-    if embedding is None or head is None or jax.tree.structure(embedding) != jax.tree.structure(head):
+    if jax.tree.structure(embedding) != jax.tree.structure(head):
         return False
     may_be_tied = settings.get("ensure_weight_tying") or not (embedding.lora or embedding.is_trained)
     return bool(may_be_tied) and jax.tree.all(jax.tree.map(np.array_equal, embedding, head))

@@ -42,6 +42,9 @@ def read_changes(
             "Experts and their routers take no adapters."
         )
     asked = _asked(settings, tensors, config, available)
+    rows = tensors.get(f"{embedding}.{ROWS}")
+    if config.tied_head and rows and asked[head].tokens == asked[embedding].tokens:  # PEFT saves them once.
+        tensors.setdefault(f"{head}.{ROWS}", rows)
     copies = _take_frozen_copies(tensors, config, asked)
     for tensor in filter(None, [*copies.values(), *(tensors.get(f"{n}.weight") for n in (embedding, head))]):
         _check_vocabulary(tensor, config, what)
@@ -53,8 +56,6 @@ def read_changes(
         tensors | {f"{name}.copy": copy for name, copy in copies.items()}, shapes, what, "this model"
     )
     changes = {name: _change(name, available[name], asked[name], tensors, copies.get(name)) for name in asked}
-    if config.tied_head and not asked[head].tokens and not asked[head].is_trained:
-        changes[head] = changes[head]._replace(tokens=changes[embedding].tokens, rows=changes[embedding].rows)
     return settings, changes
 
 
@@ -98,8 +99,8 @@ def _asked(
             asked[head] = ModuleSettings(is_trained=True)
         elif head in with_lora:
             asked[head] = module_settings(settings, full[head], is_targeted=True)
-    if config.tied_head and asked[head].tokens == asked[embedding].tokens and f"{head}.{ROWS}" not in tensors:
-        asked[head] = dataclasses.replace(asked[head], tokens=())  # The embedding's rows serve both.
+    if config.tied_head and not asked[head].tokens and not asked[head].is_trained:
+        asked[head] = dataclasses.replace(asked[head], tokens=asked[embedding].tokens)
     return asked
 
 

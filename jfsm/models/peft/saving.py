@@ -47,13 +47,17 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
         )
     full = full_names(adapted, module_prefix(origin.config))
     sizes = {name: (len(m.lora["a"]), m.lora["slot"].scale) for name, m in adapted.items() if m.lora}
-    settings = _settings(config, origin, full, sizes)
+    tokens = {name: list(replaced.tokens) for name, replaced in origin.replaced.items() if replaced.tokens}
+    _, head = embedding_and_head(config)
+    if config.tied_head or head in sizes:  # Then any rows of the head are a tied embedding's, as PEFT knows.
+        tokens.pop(head, None)
+    settings = _settings(config, origin, full, sizes, tokens)
 
     def fetch() -> dict[str, np.ndarray]:
         return {
             f"{PREFIX}{full[name]}.{kind}": np.ascontiguousarray(array)
             for name, module in adapted.items()
-            for kind, array in _tensors(module, origin.replaced.get(name, Replacement()), config.tied_head)
+            for kind, array in _tensors(module, origin.replaced.get(name, Replacement()), tokens.get(name))
         }
 
     def may_overwrite(folder: Path) -> bool:
@@ -78,7 +82,7 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
             old_sizes.keys() == sizes.keys()
             and all(np.allclose(size, sizes[name]) for name, size in old_sizes.items())
             and all(
-                each.replacement in (Replacement(), origin.replaced.get(name)) for name, each in found.items()
+                origin.replaced.get(name, Replacement()).covers(c.replacement) for name, c in found.items()
             )
         )
 
@@ -93,22 +97,21 @@ def save(params: Decoder, folder: str | os.PathLike[str]) -> None:
 
 
 def _settings(
-    config: Config, origin: Origin, full: Mapping[str, str], sizes: Mapping[str, tuple[int, float]]
+    config: Config,
+    origin: Origin,
+    full: Mapping[str, str],
+    sizes: Mapping[str, tuple[int, float]],
+    tokens: Mapping[str, list[int]],
 ) -> dict[str, Any]:
-    """adapter_config.json, from each module's `full` name and the rank and scale of its LoRA."""
+    """adapter_config.json, from each module's `full` name, its LoRA's rank and scale, and its own tokens."""
     ranks = {full[name]: rank for name, (rank, _) in sizes.items()}
     alphas = {full[name]: _alpha(*size) for name, size in sizes.items()}
     rank, alpha = max(ranks.values(), default=8), max(alphas.values(), default=8)
     trained = [name for name, replaced in origin.replaced.items() if replaced.is_trained]
-    embedding, head = embedding_and_head(config)
-    tokens = {
-        full[name]: list(replaced.tokens)
-        for name, replaced in origin.replaced.items()
-        if replaced.tokens and not (config.tied_head and name == head)
-    }
+    embedding, _ = embedding_and_head(config)
     optional = {
         "modules_to_save": [full[name] for name in trained],
-        "trainable_token_indices": tokens,
+        "trainable_token_indices": {full[name]: ids for name, ids in tokens.items()},
         "ensure_weight_tying": config.tied_head and (embedding in sizes or embedding in trained),
     }
     return {
@@ -124,17 +127,17 @@ def _settings(
     } | {name: value for name, value in optional.items() if value}
 
 
-def _tensors(module: Module, replaced: Replacement, is_tied: bool) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(
+    module: Module, replaced: Replacement, tokens: list[int] | None
+) -> Iterator[tuple[str, np.ndarray]]:
     """Each of a module's tensors, with the end of its name."""
     if module.lora:
         a, b = to_host(module.lora["a"]), to_host(module.lora["b"])
         yield from zip(lora_names(module), (b.T, a.T) if is_embedding(module) else (a, b), strict=True)
-    if replaced.tokens and (is_embedding(module) or not is_tied):
-        yield ROWS, to_host(module.part["weight"])[list(replaced.tokens)]
+    if tokens:
+        yield ROWS, to_host(module.part["weight"])[tokens]
     if replaced.is_whole:
-        inside = "token_adapter." * bool(replaced.tokens) + "base_layer." * bool(
-            replaced.tokens or module.lora
-        )
+        inside = "base_layer." if module.lora else "token_adapter.base_layer." if replaced.tokens else ""
         for kind, recipe in module.recipes.items():
             [array] = recipe.unfuse(to_host(module.part[kind])).values()
             yield inside + kind, array
