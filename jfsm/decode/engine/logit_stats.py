@@ -74,7 +74,7 @@ class _ExpSum(NamedTuple):
     peak: Array | np.float32
     scale: Array | np.float32
 
-    def plus(self, other: "_Mass") -> "_Mass":
+    def plus(self, other: "_ExpSum") -> "_ExpSum":
         ratio = jnp.where(self.peak == other.peak, 1.0, jnp.exp(-jnp.abs(self.peak - other.peak)))
         scale = jnp.where(
             self.peak > other.peak, self.scale + ratio * other.scale, other.scale + ratio * self.scale
