@@ -54,7 +54,7 @@ def by_tensors(name, matrix):
 
 
 def by_rows(name, matrix):
-    values, scales = to_fp8(matrix, 1, matrix.shape[1], torch.float32)
+    values, scales = to_fp8(matrix, 1, matrix.shape[1], torch.bfloat16)
     return {name: values, f"{name}_scale": scales}
 
 
@@ -82,7 +82,7 @@ CHECKPOINTS = {
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
     ),
     "fp8-rows": (
-        "llama",
+        "qwen3-moe",
         MATRICES,
         by_rows,
         {

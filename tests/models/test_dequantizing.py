@@ -27,9 +27,8 @@ def test_the_logits_are_those_of_transformers_and_a_save_is_an_ordinary_checkpoi
     folder, saved = checkpoint(f"quantized/{form}"), tmp_path / "saved"
     params, (case,) = jfsm.load(folder), json.loads((folder / "reference.json").read_text())
     tokens = np.array([case["tokens"]])
-    np.testing.assert_allclose(
-        params.forward(tokens, tokens >= 0)[0][:, case["columns"]], case["logits"], atol=5e-5
-    )
+    logits = np.asarray(params.forward(tokens, tokens >= 0))
+    np.testing.assert_allclose(logits[0][:, case["columns"]], case["logits"], atol=5e-5)
 
     assert_is_refused(jfsm.save, params, folder, "holds a quantized checkpoint|holds something else")
     jfsm.save(params, saved)
@@ -43,7 +42,8 @@ def test_fbgemm_has_the_same_tensors_as_compressed_tensors(checkpoint):
     expected, path = jfsm.load(folder := checkpoint("quantized/fp8-rows")), folder / "config.json"
     fields = json.loads(path.read_text()) | {"quantization_config": {"quant_method": "fbgemm_fp8"}}
     path.write_text(json.dumps(fields))
-    assert_same(jfsm.load(folder), expected)
+    found = jfsm.load(folder)  # Its products are not rounded to the scales' bfloat16.
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=2**-8), found, expected)
 
 
 def opened(folder, tensors, **settings):

@@ -47,9 +47,8 @@ def test_an_adapter_from_peft_runs_merges_and_is_written_back(references, adapte
     adapter(name)
     merged = jfsm.lora.merge(tuned)
     for params in (tuned, merged):
-        np.testing.assert_allclose(
-            params.forward(tokens, mask)[0][:, case["columns"]], case["logits"], atol=5e-5
-        )
+        logits = np.asarray(params.forward(tokens, mask))
+        np.testing.assert_allclose(logits[0][:, case["columns"]], case["logits"], atol=5e-5)
     assert (jax.tree.structure(merged) == jax.tree.structure(base)) == (name != "own-head")
     assert_same(base, jfsm.load(references / family))
 

@@ -27,7 +27,9 @@ def widened(params):
     return Decoder(params._config, weights, params.vocabulary)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama-untied", "gemma4-moe"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama-untied", pytest.param("gemma4-moe", marks=pytest.mark.slow)]
+)
 def test_a_model_runs_its_rounded_weights(references, family):
     exact, rounded = (
         jfsm.load(references / family, dtype="float32", quantize=form) for form in (None, "int8")

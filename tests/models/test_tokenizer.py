@@ -95,10 +95,12 @@ def test_a_folder_with_only_mistrals_tekken_file(checkpoint, tmp_path):
         ],
     }
     (folder / "tekken.json").write_text(json.dumps(tekken))
+    (folder / "chat_template.jinja").write_text("Hi")
     jfsm.save(params := jfsm.load(folder), tmp_path / "saved")
     for each in (params, jfsm.load(tmp_path / "saved")):
-        assert each.tokenizer.encode("hi hi!") == [1, 6 + 256, 6 + 257, 6 + ord("!")]
+        assert each.tokenizer.encode("hi him!") == [1, 6 + 256, 6 + 257, 6 + ord("m"), 6 + ord("!")]
         assert (each.vocabulary.tokens[6:], each.vocabulary.eos_ids) == (tuple(tokens), (2,))
+        assert each.tokenizer.chat_template == "Hi"
     (folder / "tekken.json").write_text("{")
     with pytest.raises(jfsm.Error, match=r"tekken\.json must be valid"):
         jfsm.load(folder)

@@ -50,7 +50,9 @@ def test_a_trained_model_and_its_adapters_give_the_same_there(references, tmp_pa
     params = jfsm.lora.add(base, key=jax.random.key(0), rank=2, alpha=3)
     gradient = jax.jit(jax.grad(lambda params: params.forward(tokens, tokens >= 0).std()))(params)
     trained = jax.tree.map(lambda w, g: np.asarray(w) - 0.1 * np.sign(g), params, gradient)
-    assert all(np.any(leaf) for leaf in jax.tree.leaves(nnx.state(gradient, nnx.Not(nnx.LoRAParam))))
+    for path, leaf in jax.tree.leaves_with_path(nnx.state(gradient, nnx.Not(nnx.LoRAParam))):
+        # These only choose experts and keys, and a choice has no gradient.
+        assert np.any(leaf) != any(name in jax.tree_util.keystr(path) for name in ("choice_bias", "index_"))
 
     jfsm.save(trained, tmp_path / "whole", max_shard_bytes=20_000)
     model, report = opened(tmp_path / "whole")

@@ -37,6 +37,7 @@ class Quantization:
     """What config.json says of a quantized checkpoint. The tensors themselves say which are quantized."""
 
     block_sizes: tuple[tuple[int, int], ...] = ()  # The rows and columns that may share a scale.
+    rounds_products: bool = False  # to the dtype of the scales, as compressed-tensors does outside experts
 
 
 def read_quantization(fields: Fields) -> Quantization | None:
@@ -58,7 +59,9 @@ def read_quantization(fields: Fields) -> Quantization | None:
         raise _refusal(f"quant_method={reprlib.repr(method)}")
     if settings.get("expert_dtype", "fp8") != "fp8":
         raise _refusal(f"expert_dtype={reprlib.repr(settings['expert_dtype'])}")
-    return Quantization(tuple(_block_size(block) for block in blocks if block is not None))
+    return Quantization(
+        tuple(_block_size(block) for block in blocks if block is not None), method == "compressed-tensors"
+    )
 
 
 def dequantized(tensors: Mapping[str, Tensor], quantization: Quantization) -> dict[str, Tensor]:
@@ -84,20 +87,16 @@ class _Fp8Tensor(Tensor):
     grid: tuple[int, ...]  # The shape of the scales, with an axis for each axis of the values.
     block: tuple[int, ...]  # How many values share a scale, along each axis.
 
-    def rows(self, first: int, end: int) -> Float32[np.ndarray, "rows ..."]:
+    def rows(self, first: int, end: int) -> Shaped[np.ndarray, "rows ..."]:
         low, high = first // self.block[0], (end - 1) // self.block[0] + 1
         scales = _as_factors(self.scales.rows(low, high)).reshape(-1, *self.grid[1:])
-        stored = self.values.rows(first, end)
-        # A table of all 256 values is several times as fast as astype.
-        values = (
-            np.arange(256, dtype=np.uint8).view(stored.dtype).astype(np.float32).take(stored.view(np.uint8))
-        )
+        values = self.values.rows(first, end).astype(np.float32)
         scales = scales[np.arange(first, end) // self.block[0] - low]
         for axis in range(1, values.ndim):
             if self.grid[axis] > 1:
                 scales = scales.take(np.arange(self.shape[axis]) // self.block[axis], axis)
         values *= scales
-        return values
+        return values.astype(FLOATS[self.dtype], copy=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,9 +129,9 @@ def _fp8_tensor(values: Tensor, scales: Tensor, quantization: Quantization) -> T
             raise _misfit(values, scales)
         return size or shape[axis] // grid[axis]
 
-    return _Fp8Tensor(
-        values.name, shape, "F32", values, scales, grid, tuple(map(block, range(-len(shape), 0)))
-    )
+    is_rounded = quantization.rounds_products and scales.dtype in FLOATS and ".experts." not in values.name
+    dtype, sizes = scales.dtype if is_rounded else "F32", tuple(map(block, range(-len(shape), 0)))
+    return _Fp8Tensor(values.name, shape, dtype, values, scales, grid, sizes)
 
 
 def _mxfp4_tensor(blocks: Tensor, scales: Tensor) -> Tensor:

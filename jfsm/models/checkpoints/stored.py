@@ -10,6 +10,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from numpy.typing import DTypeLike
 
 from jfsm._errors import Error
 
@@ -17,9 +18,9 @@ BLOCK_ENTRIES = 1 << 21  # How many entries are read or converted at once, which
 _ALIGNMENT = 64
 
 # By their names in safetensors, whose own reader for NumPy has no 8-bit floats.
-FLOATS = {"F64": np.float64, "F32": np.float32, "BF16": jnp.bfloat16, "F16": np.float16}
-FP8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
-BYTES = {"U8": np.uint8, "F8_E8M0": np.uint8}
+FLOATS: dict[str, DTypeLike] = {"F64": np.float64, "F32": np.float32, "BF16": jnp.bfloat16, "F16": np.float16}
+FP8: dict[str, DTypeLike] = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
+BYTES: dict[str, DTypeLike] = {"U8": np.uint8, "F8_E8M0": np.uint8}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,20 +5,21 @@ the file's vocabulary. The class splits and normalises text in its own way, whic
 trained.
 """
 
-import contextlib
 import inspect
 import json
 import logging
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jfsm._errors import Error
 from jfsm.models.checkpoints.source import Source
+from jfsm.models.checkpoints.tekken import ROLES, mistral_chat_template, read_tekken
 from jfsm.models.checkpoints.writing import write_json
 
 _OLDER_FORMS = ("vocab.json", "tokenizer.model")
-_TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
 SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -51,7 +52,7 @@ def read_tokenizer(source: Source, config: Mapping[str, Any]) -> Any:
         if whole:
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source.folder)
         elif tekken:
-            tokenizer = _from_tekken(transformers, tekken, settings)
+            tokenizer = _from_tekken(transformers, files, settings)
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
@@ -94,20 +95,19 @@ def stored_templates(source: Source) -> set[str]:
     return names or (set(inline) if isinstance(inline, dict) else {"default"})
 
 
-def _from_tekken(transformers: Any, file: Path, settings: Mapping[str, Any]) -> Any:
-    """The file leaves it to Mistral's library to name the start and the end, and to put `<s>` before a text.
-
-    `AutoTokenizer` does both only if `mistral-common` is installed, and jfsm cannot read that tokenizer's
-    vocabulary. So the file is converted to an ordinary tokenizer with the same defaults.
-    """
-    defaults = _TEKKEN_ROLES | {"add_bos_token": True}
-    unset = {name: value for name, value in defaults.items() if name not in settings}
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(file.parent, **unset)
-    if tokenizer.chat_template is None:
-        with contextlib.suppress(ImportError):
-            from mistral_common.integrations.chat_templates import chat_templates
-
-            tokenizer.chat_template = chat_templates.convert_tokenizer_to_chat_template(file)
+def _from_tekken(transformers: Any, files: list[Path], settings: Mapping[str, Any]) -> Any:
+    """`files` are tekken.json and the settings. transformers reads them from a temporary folder."""
+    tekken, *others = files
+    with tempfile.TemporaryDirectory() as folder:
+        read_tekken(tekken, settings.get("add_bos_token", True)).save(
+            str(Path(folder, "tokenizer.json")), pretty=False
+        )
+        for file in others:
+            (copy := Path(folder, file.relative_to(tekken.parent))).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+        roles = {role: name for role, name in ROLES.items() if role not in settings}
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **roles)
+    tokenizer.chat_template = tokenizer.chat_template or mistral_chat_template(tekken)
     return tokenizer
 
 

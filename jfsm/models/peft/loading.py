@@ -76,7 +76,7 @@ def load(
 
 def _are_tied(embedding: Change, head: Change, settings: Mapping[str, Any]) -> bool:
     """Both must change alike. Weights that go on training also need `ensure_weight_tying`, as in PEFT."""
-    if jax.tree.structure(embedding) != jax.tree.structure(head):
+    if embedding.replacement != head.replacement or (embedding.lora is None) != (head.lora is None):
         return False
     may_be_tied = settings.get("ensure_weight_tying") or not (embedding.lora or embedding.is_trained)
     return bool(may_be_tied) and jax.tree.all(jax.tree.map(np.array_equal, embedding, head))

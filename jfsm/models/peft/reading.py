@@ -108,7 +108,8 @@ def _take_frozen_copies(
     tensors: dict[str, Tensor], config: Config, asked: Mapping[str, ModuleSettings]
 ) -> dict[str, Tensor]:
     """Moves the copies of the embedding and the head out of `tensors`. A tied model's is for both."""
-    names, copies = embedding_and_head(config), {}
+    names = embedding_and_head(config)
+    copies: dict[str, Tensor] = {}
     for name in names:
         for kind in FROZEN if asked[name].is_trained else (*FROZEN, "weight"):
             if copy := tensors.pop(f"{name}.{kind}", None):
