@@ -295,6 +295,16 @@ def test_other_kinds_of_layer_run_with_adapters_and_are_saved(tmp_path, family, 
     assert jfsm.lora.merge(split).layers[1].qkv.weight.sharding == split.layers[1].qkv.weight.sharding
 
 
+@pytest.mark.parametrize("family", ["gpt-oss", "deepseek-v3"])
+def test_experts_with_biases_and_a_cache_of_latents_give_one_devices_logits(family):
+    @jax.jit
+    def logits(params):
+        first, cache = params.prefill(IDS, MASK[:, ::-1], 12)
+        return first, params.step(IDS[:, 0], cache)[0]
+
+    assert_same(*(logits(jfsm.load(MODELS / family, mesh=mesh)) for mesh in (SQUARE, None)))
+
+
 def test_a_random_model_is_the_same_on_a_mesh():
     fields = {"model_type": "gpt2", "vocab_size": 265, "n_embd": 8, "n_head": 2, "n_layer": 1}
     whole, split = (random_model(fields, model().vocabulary, KEY, mesh=mesh) for mesh in (None, SQUARE))

@@ -83,7 +83,7 @@ def text_fields(fields: Fields) -> dict[str, Any]:
 
 def module_prefix(fields: Fields) -> str:
     """Where the text model lies in the one that `transformers` makes of this checkpoint."""
-    name = fields["model_type"]
+    name: str = fields["model_type"]
     if name in _MULTIMODAL:  # Of Qwen, transformers too takes only the text model.
         return "model." if name.startswith("qwen") else "model.language_model."
     # It renames Nemotron's tensors as it loads them.
