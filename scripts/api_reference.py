@@ -1,5 +1,6 @@
 """Writes docs/api.md from the docstrings of the public names. A test fails when it is out of date."""
 
+import ast
 import enum
 import inspect
 import pathlib
@@ -10,7 +11,8 @@ from typing import Any
 
 import jfsm
 
-PAGE = pathlib.Path(__file__).resolve().parents[1] / "docs" / "api.md"
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs" / "api.md"
 TOPICS = {
     "Constraints": "regex literal choice substring special until from_interegular json_schema schema_text "
     "from_gbnf from_lark tool_calls Automaton Grammar",
@@ -22,6 +24,13 @@ TOPICS = {
     "Models": "load save bind check_model Model",
     "Adapters": " ".join(f"lora.{name}" for name in jfsm.lora.__all__),
     "Errors and limits": "limits Error UnsupportedError UnsatisfiableError LimitError",
+}
+# These need extras, so their docstrings are read from their files.
+INTEGRATIONS = {
+    "lm_eval.JfsmLM": "lm_eval.py",
+    "tunix.Rollout": "tunix/rollout.py",
+    "tunix.RLEngine": "tunix/engine.py",
+    "tunix.as_model": "tunix/model.py",
 }
 _LISTS = ("Args", "Attributes", "Raises")
 
@@ -35,9 +44,9 @@ def signature(name: str, function: Any) -> str:
     return f"{name}{inspect.Signature(shown)}"
 
 
-def prose(value: Any) -> Iterator[str]:
+def prose(docstring: str | None) -> Iterator[str]:
     """A docstring's paragraphs and sections, as Markdown."""
-    text, *sections = re.split(r"^(\w+):\n", inspect.cleandoc(value.__doc__ or ""), flags=re.MULTILINE)
+    text, *sections = re.split(r"^(\w+):\n", inspect.cleandoc(docstring or ""), flags=re.MULTILINE)
     yield text.strip()
     for title, body in zip(sections[::2], sections[1::2], strict=True):
         body = textwrap.dedent(body).strip()
@@ -59,7 +68,7 @@ def members(owner: type) -> Iterator[str]:
             yield f"**`{name}`** is {member.value}."
         else:
             yield f"**`.{signature(name, member) if callable(member) else name}`**"
-            yield from prose(member)
+            yield from prose(member.__doc__)
 
 
 def entry(name: str) -> Iterator[str]:
@@ -68,24 +77,31 @@ def entry(name: str) -> Iterator[str]:
     yield f"### `jfsm.{name}`"
     if not inspect.isclass(value):
         yield f"```text\n{textwrap.fill(signature(name, value), 110, subsequent_indent='    ')}\n```"
-    yield from prose(value)
+    yield from prose(value.__doc__)
     if inspect.isclass(value):
         yield from members(value)
+
+
+def integration(name: str) -> Iterator[str]:
+    module = ast.parse((ROOT / "jfsm" / INTEGRATIONS[name]).read_text("utf-8"))
+    (node,) = (node for node in module.body if getattr(node, "name", None) == name.split(".")[1])
+    yield f"### `jfsm.{name}`"
+    yield from prose(ast.get_docstring(node))
 
 
 def page() -> str:
     blocks = [
         "# API reference",
         "Made from the docstrings by `scripts/api_reference.py`. The examples start with `jax`, `jnp`,\n"
-        "`np` and `jfsm` imported, and with `params` from `jfsm.load`.\n"
-        "[`JfsmLM`](lm-eval.md) and [`jfsm.tunix`](tunix.md) have their own pages.",
+        "`np` and `jfsm` imported, and with `params` from `jfsm.load`.",
         "\n".join(
             f"- {topic}: " + ", ".join(f"[`{n}`](#jfsm{n.lower().replace('.', '')})" for n in names.split())
-            for topic, names in TOPICS.items()
+            for topic, names in (TOPICS | {"Integrations": " ".join(INTEGRATIONS)}).items()
         ),
     ]
     for topic, names in TOPICS.items():
         blocks += [f"## {topic}", *(block for name in names.split() for block in entry(name))]
+    blocks += ["## Integrations", *(block for name in INTEGRATIONS for block in integration(name))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

@@ -236,7 +236,7 @@ def _read_key(key: Any, prompts: int) -> Key[Array, "*#prompts"]:
     if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
         raise Error(f"`key` must be a JAX key or an array of them, such as `jax.random.key(0)`, not {key!r}.")
     if key.shape not in ((), (prompts,)):
-        raise Error(f"`key` must be one key, or one for each of {prompts} rows, not shape {key.shape}.")
+        raise Error(f"`key` must be one key, or one for each of {prompts} prompts, not shape {key.shape}.")
     return key
 
 
