@@ -25,8 +25,9 @@ TOPICS = {
     "Adapters": " ".join(f"lora.{name}" for name in jfsm.lora.__all__),
     "Errors and limits": "limits Error UnsupportedError UnsatisfiableError LimitError",
 }
-# These need extras, so their docstrings are read from their files.
-INTEGRATIONS = {
+# `import jfsm` does not give these names, and some need extras, so their docstrings are read from their files.
+OTHERS = {
+    "models.decoder.Decoder": "models/decoder.py",
     "lm_eval.JfsmLM": "lm_eval.py",
     "tunix.Rollout": "tunix/rollout.py",
     "tunix.RLEngine": "tunix/engine.py",
@@ -82,9 +83,9 @@ def entry(name: str) -> Iterator[str]:
         yield from members(value)
 
 
-def integration(name: str) -> Iterator[str]:
-    module = ast.parse((ROOT / "jfsm" / INTEGRATIONS[name]).read_text("utf-8"))
-    (node,) = (node for node in module.body if getattr(node, "name", None) == name.split(".")[1])
+def other(name: str) -> Iterator[str]:
+    module = ast.parse((ROOT / "jfsm" / OTHERS[name]).read_text("utf-8"))
+    (node,) = (node for node in module.body if getattr(node, "name", None) == name.split(".")[-1])
     yield f"### `jfsm.{name}`"
     yield from prose(ast.get_docstring(node))
 
@@ -96,12 +97,12 @@ def page() -> str:
         "`np` and `jfsm` imported, and with `params` from `jfsm.load`.",
         "\n".join(
             f"- {topic}: " + ", ".join(f"[`{n}`](#jfsm{n.lower().replace('.', '')})" for n in names.split())
-            for topic, names in (TOPICS | {"Integrations": " ".join(INTEGRATIONS)}).items()
+            for topic, names in (TOPICS | {"Other classes": " ".join(OTHERS)}).items()
         ),
     ]
     for topic, names in TOPICS.items():
         blocks += [f"## {topic}", *(block for name in names.split() for block in entry(name))]
-    blocks += ["## Integrations", *(block for name in INTEGRATIONS for block in integration(name))]
+    blocks += ["## Other classes", *(block for name in OTHERS for block in other(name))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

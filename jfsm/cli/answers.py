@@ -48,7 +48,7 @@ class Job:
         options = self.options | ({} if key is None else {"key": key})
         if (max_tokens := options.get("max_tokens")) is None:
             return options
-        without = {name: options[name] for name in ("heal", "batch_size") if name in options}
+        without: dict[str, Any] = {name: options[name] for name in ("heal", "batch_size") if name in options}
         given = read_call(self.params, constraint, prompt, without).given
         is_healed = given.taken is not None and given.taken != NO_TOKEN
         has_room = given.prompts.mask.sum(axis=1) + 1 + max_tokens < self.params.context_length
@@ -83,9 +83,9 @@ def answers(job: Job, lines: Sequence[Line]) -> Iterator[Answer]:
     built: dict[tuple[str, str] | None, Language | None] = {None: job.constraint}
 
     def build(line: Line) -> None:
-        if line.constraint not in built:
+        if line.constraint and line.constraint not in built:
             with warnings_about(f"line {line.number}"):
-                built[line.constraint] = _constraint(*line.constraint or (), job.dialect)
+                built[line.constraint] = _constraint(*line.constraint, job.dialect)
 
     with quietly():
         lines = [_checked(line, build) for line in lines]
