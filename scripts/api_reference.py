@@ -25,7 +25,7 @@ TOPICS = {
     "Adapters": " ".join(f"lora.{name}" for name in jfsm.lora.__all__),
     "Errors and limits": "limits Error UnsupportedError UnsatisfiableError LimitError",
 }
-# `import jfsm` does not give these names, and some need extras, so their docstrings are read from their files.
+# These are not in `jfsm.__all__`, and some need extras, so their docstrings are read from their files.
 OTHERS = {
     "models.decoder.Decoder": "models/decoder.py",
     "lm_eval.JfsmLM": "lm_eval.py",
