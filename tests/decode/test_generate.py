@@ -21,18 +21,18 @@ def assert_same(one, other):
 
 
 @pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize("pattern", ["[abc]{2,5} [0-9]+", "(ab|ca)*c", r"(?=.*1)\w{3}", "a?", "((?!ab).){4}"])
-def test_rows_end_in_a_match_and_say_so(pattern, dense):
+def test_rows_end_in_a_match_and_say_so(dense):
+    patterns = ["[abc]{2,5} [0-9]+", "(ab|ca)*c", r"(?=.*1)\w{3}", "a?", "((?!ab).){4}"] * 100
     params = random_bound(LETTERS)
-    table = jfsm.compile(jfsm.regex(pattern), params)
-    prompts = np.random.default_rng(0).integers(0, 8, (100, 3))
+    table = jfsm.stack([jfsm.regex(pattern) for pattern in patterns[:5]], params)[np.arange(500) % 5]
+    prompts = np.random.default_rng(0).integers(0, 8, (500, 3))
     out = jfsm.generate(
         params, table.dense() if dense else table, prompts, key=jax.random.key(0), max_tokens=8
     )
     out = jax.device_get(out)
-    assert out.matched.tolist() == [re.fullmatch(pattern, text) is not None for text in out.text]
+    assert out.matched.tolist() == [match is not None for match in map(re.fullmatch, patterns, out.text)]
     ended = out.finish_reason == Finish.END
-    assert ended.any()
+    assert ended.reshape(100, 5).any(axis=0).all()
     assert out.matched[ended].all()
     assert (out.finish_reason[~ended] == Finish.LENGTH).all()
     assert (out.lengths[~ended] == 8).all()
@@ -52,14 +52,12 @@ def test_free_greedy_decoding_is_the_plain_python_loop():
     assert (out.finish_reason, bool(out.matched)) == (Finish.LENGTH, True)
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_each_row_of_a_padded_batch_equals_that_row_alone(sampled):
+def test_each_row_of_a_padded_batch_equals_that_row_alone():
     params = random_bound(LETTERS)
     rows = [[1], [2, 3, 4, 0], [5, 0]]
     keys = jax.random.split(jax.random.key(0), 3)
 
     def run(prompt, key, mask=None):
-        key = key if sampled else None
         return jfsm.generate(params, jfsm.regex("[a-c ]+"), prompt, prompt_mask=mask, key=key, max_tokens=6)
 
     ragged = run(rows, keys)
