@@ -273,20 +273,17 @@ def test_a_processor_checks_its_own_argument(make, value, name):
 
 
 @pytest.mark.parametrize(
-    "processor",
+    "processors",
     [
-        logit_bias({1: -np.inf}),
-        min_tokens(2),
-        presence_penalty(5.0),
-        frequency_penalty(0.5),
-        repetition_penalty(9.0),
+        [logit_bias({1: -np.inf}), min_tokens(2), frequency_penalty(0.5)],
+        [presence_penalty(5.0), repetition_penalty(9.0)],
     ],
 )
-def test_healing_that_crosses_nothing_does_not_change_what_processors_do(processor):
+def test_healing_that_crosses_nothing_does_not_change_what_processors_do(processors):
     """The second prompt has no token to take back."""
     params, prompts = constant(LETTERS, *[[1, 2, 0.5, 0, 1.8, -9]] * 4), [[0, 1], [2], [3, 0]]
-    plain = jfsm.generate(params, None, prompts, max_tokens=4, processors=[processor])
-    options = {"max_tokens": 5, "processors": [processor], "heal": True}
+    plain = jfsm.generate(params, None, prompts, max_tokens=4, processors=processors)
+    options = {"max_tokens": 5, "processors": processors, "heal": True}
     healed = jfsm.generate(params, None, prompts, **options)
     batches = jfsm.generate_batches(params, None, prompts, batch_size=2, progress=False, **options)
     assert [text[:4] for text in healed.text] == plain.text
