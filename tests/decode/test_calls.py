@@ -10,7 +10,7 @@ import jfsm
 from jfsm import Finish
 from tests.decode.passes import assert_same, prompts_of
 from tests.decode.test_prompts import TOKENIZER, USER
-from tests.decode.toys import random_bound, reciting, tiny_llama, vocabulary_of
+from tests.decode.toys import Wrapped, random_bound, reciting, tiny_llama, vocabulary_of
 
 LETTERS = vocabulary_of(*"abcd", "ab")
 KEYS = jax.random.split(jax.random.key(0), 3)
@@ -18,7 +18,8 @@ KEYS = jax.random.split(jax.random.key(0), 3)
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_each_prompt_gets_what_it_would_alone_with_its_own_values(traced):
-    params, fsm, ids = random_bound(LETTERS), jfsm.regex("[a-d]{2,}"), np.array([[0, 0], [1, 0], [2, 3]])
+    params, fsm = random_bound(LETTERS, positions=80), jfsm.regex("[a-d]{2,}")
+    ids = np.array([[0, 0], [1, 0], [2, 3]])
     each = {"max_tokens": [9, 3, 12], "stop_at": [["cd", "bb"], [], ["a"]]}
     shared = {"num_samples": 2, "include_stop": False, "close_in_budget": True}
 
@@ -29,7 +30,9 @@ def test_each_prompt_gets_what_it_would_alone_with_its_own_values(traced):
     out, logprobs = (jax.jit(generate) if traced else generate)(ids)
     for row in range(3):
         own = {name: values[row] for name, values in each.items()}
-        assert out.text[row] == jfsm.generate(params, fsm, ids[row], key=KEYS[row], **own, **shared).text
+        # A wrapper's shapes are rounded up, so these calls share a program.
+        alone = jfsm.generate(Wrapped(params), fsm, ids[row], key=KEYS[row], **own, **shared)
+        assert out.text[row] == alone.text
     assert (out.finish_reason == Finish.STOP).any()
     np.testing.assert_allclose(logprobs, out.logprobs, atol=1e-4)
 
