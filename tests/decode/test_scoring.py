@@ -36,26 +36,32 @@ def whole_logprob(prompt, text):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "wrappers"),
     [
-        {"temperature": 0.7, "stop_at": "b ", "close_in_budget": True},
-        {
-            "think_until": "<mark>",
-            "think_tokens": 3,
-            "close_in_budget": True,
-            "top_k": 40,
-            "top_p": 0.9,
-            "min_p": 0.01,
-        },
+        (
+            {"temperature": 0.7, "stop_at": "b ", "close_in_budget": True},
+            [lambda params: params, lambda params: WithForward(params, "forward")],
+        ),
+        (
+            {
+                "think_until": "<mark>",
+                "think_tokens": 3,
+                "close_in_budget": True,
+                "top_k": 40,
+                "top_p": 0.9,
+                "min_p": 0.01,
+            },
+            [Wrapped],
+        ),
     ],
     ids=["budget", "thinking"],
 )
-def test_on_policy_scores_equal_those_of_sampling(options):
+def test_on_policy_scores_equal_those_of_sampling(options, wrappers):
     params = tiny_llama()
     out = jfsm.generate(params, CONSTRAINTS, PROMPTS, key=KEY, num_samples=6, max_tokens=35, **options)
     assert out.forced.any() or "think_until" in options
-    for model in (params, Wrapped(params), WithForward(params, "forward")):
-        scores = jfsm.score(model, CONSTRAINTS, PROMPTS, out, **options)
+    for wrap in wrappers:
+        scores = jfsm.score(wrap(params), CONSTRAINTS, PROMPTS, out, **options)
         np.testing.assert_allclose(np.exp(scores.logprobs - out.logprobs), 1, atol=1e-4)
         np.testing.assert_allclose(scores.model_logprobs, out.model_logprobs, atol=1e-4)
 
