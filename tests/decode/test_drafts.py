@@ -79,19 +79,16 @@ def test_every_width_and_batch_size_gives_the_tokens_of_plain_decoding(name, kin
 LETTERS = vocabulary_of(*"abcdefgh")
 
 
-@pytest.mark.parametrize(
-    ("pattern", "options", "text", "reason"),
-    [
-        ("abcdefgh", {"stop_at": "cd"}, "abcd", Finish.STOP),
-        ("abcd", {}, "abcd", Finish.END),
-        ("abcdefgh", {"max_tokens": 4}, "abcd", Finish.LENGTH),
-    ],
-)
-def test_a_row_ends_inside_an_accepted_draft(pattern, options, text, reason):
-    arguments, options = (random_bound(LETTERS), jfsm.regex(pattern), [7]), {"max_tokens": 9} | options
-    out = jfsm.generate(*arguments, draft_tokens=7, **options)
-    assert (out.text, out.finish_reason, out.steps) == (text, reason, 2)
-    assert_same(out, jfsm.generate(*arguments, draft_tokens=0, **options))
+def test_a_row_ends_inside_an_accepted_draft():
+    fsm = [jfsm.regex(pattern) for pattern in ("abcdefgh", "abcd", "abcdefgh")]
+    call, options = (
+        (random_bound(LETTERS), fsm, [[7]] * 3),
+        {"max_tokens": [9, 9, 4], "stop_at": [["cd"], [], []]},
+    )
+    out = jfsm.generate(*call, draft_tokens=7, **options)
+    assert (out.text, out.steps.tolist()) == (["abcd"] * 3, [2] * 3)
+    assert out.finish_reason.tolist() == [Finish.STOP, Finish.END, Finish.LENGTH]
+    assert_same(out, jfsm.generate(*call, draft_tokens=0, **options))
 
 
 def test_letters_that_share_their_first_byte_are_both_reached():
