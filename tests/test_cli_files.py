@@ -1,3 +1,4 @@
+import functools
 import json
 import pathlib
 import random
@@ -10,7 +11,7 @@ import jsonschema
 import pytest
 
 import jfsm
-from jfsm import cli
+from jfsm import cli, load
 from jfsm.cli import files
 
 PERSON = {"type": "object", "properties": {"age": {"enum": [31, 1e22, None]}}, "required": ["age"]}
@@ -101,7 +102,7 @@ def test_only_the_unfinished_windows_run_again(run, monkeypatch):
     assert sizes == [4]
 
 
-def test_another_runs_output_is_left_as_it_is(run, params, monkeypatch, capsys):
+def test_another_runs_output_is_left_as_it_is(run, folder, params, monkeypatch, capsys):
     _, whole = run()
     half = whole[: len(whole) // 2]
     for contents, flags, earlier in [
@@ -116,9 +117,11 @@ def test_another_runs_output_is_left_as_it_is(run, params, monkeypatch, capsys):
     ]:
         assert run(contents, *flags, earlier=earlier) == (2, earlier)
         assert "another run" in capsys.readouterr().err
-    trained = jax.tree.map(lambda weight: weight * 1.01, params)
-    monkeypatch.setattr(jfsm, "load", lambda name: trained)
-    assert run(earlier=half) == (2, half)
+    shutil.copytree(folder, "ends")
+    pathlib.Path("ends/generation_config.json").write_text('{"eos_token_id": [256, 10]}')
+    for other in jax.tree.map(lambda weight: weight * 1.01, params), load("ends"):
+        monkeypatch.setattr(jfsm, "load", lambda name, other=other: other)
+        assert run(earlier=half) == (2, half)
 
 
 def test_a_second_writer_stops_the_run(run, monkeypatch, capsys):
@@ -145,6 +148,8 @@ def test_the_input_as_people_save_it(run):
 
 BAD = {
     b'{"prompt": "caf\xe9"}': "not UTF-8",
+    '{"prompt": "a"}'.encode("utf-16-be"): "not UTF-8",
+    b'{"prompt": "a", "pattern": ""}': "Write null",
     b'{"prompt": "a",}': "not valid JSON",
     b"[" * 100_000: "cannot be read",
     b'["a"]': "not a JSON object",
@@ -160,7 +165,7 @@ BAD = {
     b'{"prompt": "a", "choices": [1]}': "choice",
     b'{"prompt": "a", "schema": false}': "matches no text",
     b'{"prompt": "\\ud800", "id": "\\ud800"}': "lone surrogate",
-    b'{"prompt": "%b"}' % (b"x" * 600): "context_length",
+    b'{"prompt": "%b"}' % (b"x" * 600): "tokens of prompt 0 are past",
 }
 
 
@@ -192,10 +197,35 @@ def test_lines_that_are_too_large_together_run_apart(run, monkeypatch):
     assert rows == good[:2] + good[3:]
 
 
+def test_any_failure_to_read_a_line_is_its_own_but_the_devices_stops_the_run(run, monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("Broken.")
+
+    contents = b"".join(CLEAN.splitlines(True)[:4])
+    monkeypatch.setattr(jfsm, "choice", fail)
+    assert ["Broken." in row.get("error", "") for row in parsed(run(contents)[1])] == [
+        False,
+        False,
+        True,
+        False,
+    ]
+    monkeypatch.setattr(jfsm, "generate_batches", fail)
+    with pytest.raises(RuntimeError):
+        run(contents)
+    assert not pathlib.Path("out.jsonl").read_bytes()
+
+
+def test_it_resumes_with_the_progress_bar_off(run, monkeypatch):
+    _, whole = run()
+    monkeypatch.setattr(files.tqdm, "__init__", functools.partialmethod(files.tqdm.__init__, disable=True))
+    assert run(earlier=whole[:-9]) == (0, whole)
+
+
 def test_a_text_that_was_cut_has_an_error_and_no_value(run):
-    for flags, reason in (["--max-tokens", "4"], "length"), (["--stop-at", "age"], "stop"):
+    for flags, reason in (["--max-tokens", "4"], "length"), (["--stop-at", "age", "--stop-at", "o"], "stop"):
         status, output = run(b"".join(CLEAN.splitlines(True)[:4]), *flags)
-        row = parsed(output)[0]
+        row, _, tea, _ = parsed(output)
+        assert ("error" in tea) == (tea["text"] not in KINDS[2]["choices"])
         assert (status, row["finish_reason"], "error" in row, "value" in row) == (1, reason, True, False)
 
 

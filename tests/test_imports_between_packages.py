@@ -22,7 +22,7 @@ BELOW = {
     "decode": {"automata", "grammars", "schema", "tokens", "tools", "matchers", "processors"},
     "_harness": {"decode"},
     "tunix": {"tokens", "models", "decode"},
-    "cli": {None, "grammars", "matchers", "models", "decode"},  # None is `jfsm` itself.
+    "cli": {None, "grammars", "tokens", "matchers", "models", "decode"},  # None is `jfsm` itself.
 }
 DECODE_STAGES = [
     "model",

@@ -41,8 +41,8 @@ def test_the_command_heals_its_prompt_at_no_cost_in_tokens(capsys):
     with mock.patch.object(jfsm, "generate", side_effect=jfsm.Error) as generate:
         for flags in ([], ["--no-heal"]):
             cli.main([*arguments, "--max-tokens", "256", *flags])
-    calls = [(call.kwargs["heal"], call.kwargs["max_tokens"]) for call in generate.call_args_list]
-    assert calls == [(None, 257), (False, 256)]
+    calls = [(call.kwargs.get("heal"), call.kwargs["max_tokens"]) for call in generate.call_args_list]
+    assert calls == [(None, [257]), (False, [256])]
 
 
 @pytest.mark.slow

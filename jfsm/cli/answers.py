@@ -107,6 +107,8 @@ def _checked(line: Line, check: Callable[[Line], None]) -> Line:
             check(line)
     except jfsm.Error as error:
         return line._replace(error=str(error).removeprefix("`fsm`: "))
+    except Exception as error:  # Otherwise this line would stop every attempt to finish the file.
+        return line._replace(error=f"It could not be read: {error!r}")
     return line
 
 
@@ -122,12 +124,14 @@ class _Batches:
             for line in lines:
                 yield next(generated) if line.error is None else Answer("error", error=line.error)
                 done += 1
-        except jfsm.Error as error:
+        except Exception as error:
             rest = lines[done:]
             if not are_checked:
                 with quietly():
                     rest = [_checked(line, self._check) for line in rest]
                 yield from self.answers(rest, True)
+            elif not isinstance(error, jfsm.Error):  # The device failed, and no line is to blame.
+                raise
             elif len(rest) > 1:  # Each is fine, but their tables or caches are too large together.
                 yield from self.answers(rest[: len(rest) // 2], True)
                 yield from self.answers(rest[len(rest) // 2 :], True)
@@ -152,6 +156,6 @@ class _Batches:
             if line.constraint is not None:
                 is_schema = line.constraint[0] == "schema"
             error = failure(reason, own)
-            if reason == jfsm.Finish.STOP and is_schema and own is not None and not own.accepts(text):
-                error = "A stop string ended the text before its JSON was whole."
+            if reason == jfsm.Finish.STOP and own is not None and not own.accepts(text):
+                error = "A stop string ended the text before it matched its constraint."
             yield Answer(reason.name.lower(), text, is_schema and not error, error)

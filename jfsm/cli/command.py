@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import itertools
 import os
 import pathlib
 import sys
@@ -16,7 +17,8 @@ from jfsm.cli.answers import Job, Language, failure, warnings_about
 from jfsm.cli.files import open_input, run_file
 from jfsm.decode.inputs.checksums import checksums
 from jfsm.grammars import looks_like_gbnf
-from jfsm.models.decoder import Decoder
+from jfsm.models.decoder import Decoder, loaded
+from jfsm.tokens import encoder_digest
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCHEMA_DIALECTS, _LARK_DIALECTS = ("json-schema", "openapi"), ("lark", "llguidance")
@@ -171,9 +173,13 @@ def _run_prompt(text: str, job: Job) -> int:
 def _run_digest(arguments: argparse.Namespace, params: Decoder) -> str:
     """Of all that the answers depend on. Files count by their contents, since training overwrites a model."""
     flags = {name: value for name, value in vars(arguments).items() if name not in _NOT_IN_DIGEST}
-    contents = [path and path.read_bytes() for path in (arguments.schema, arguments.grammar)]
-    model = checksums(params).tolist(), params.tokenizer.chat_template
-    return hashlib.sha256(ascii([sorted(flags.items()), contents, model]).encode()).hexdigest()
+    imported = [sorted(pathlib.Path(folder).rglob("*.lark")) for folder in arguments.import_path or ()]
+    paths = itertools.chain((arguments.schema, arguments.grammar), *imported)
+    *_, origin = loaded(params, "jfsm")
+    model = checksums(params).tolist(), origin.config, origin.generation_config
+    tokenizer = encoder_digest(params.vocabulary), params.vocabulary.eos_ids, params.tokenizer.chat_template
+    whole = sorted(flags.items()), [path and path.read_bytes() for path in paths], model, tokenizer
+    return hashlib.sha256(ascii(whole).encode()).hexdigest()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

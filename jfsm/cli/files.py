@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from collections.abc import Iterator
 from typing import TextIO
 
 from tqdm import tqdm
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from jfsm._errors import Error
 from jfsm.cli import output
 from jfsm.cli.answers import Job, answers
-from jfsm.cli.lines import is_blank, read_lines
+from jfsm.cli.lines import Line, is_blank, read_lines
 
 # The lines are read and run a window at a time. A row's rounding depends on the rows beside it, so a run that
 # goes on starts its window again, and then writes what an unbroken run would have.
@@ -29,24 +30,30 @@ def open_input(name: str, output_name: str) -> TextIO:
 def run_file(job: Job, source: TextIO, output_name: str, run: str) -> int:
     """Gives the exit status. `run` stands for the model and the options in each line's digest."""
     job.check(job.constraint, "a")  # A bad flag would otherwise fail every line.
-    total, lines = _count_lines(source), read_lines(source, run)
-    size = _BATCHES_IN_A_WINDOW * job.options["batch_size"]
-    with output.opened(output_name) as out, tqdm(total=total, unit="line", desc="jfsm") as bar:
-        while window := list(itertools.islice(lines, size)):
-            held = sum(map(out.holds, window))
-            bar.initial, bar.n, bar.last_print_n = (n + held for n in (bar.initial, bar.n, bar.last_print_n))
-            if held == len(window):
-                continue
-            bar.refresh()
-            for line, answer in itertools.islice(zip(window, answers(job, window), strict=True), held, None):
-                out.write(line, answer)
-                if answer.error and out.failed <= _ERRORS_SHOWN:
-                    bar.write(f"jfsm: line {line.number}: {answer.error}", file=sys.stderr)
-                bar.update()
-        out.check_end()
-    if failed := out.failed:
-        print(f"jfsm: {failed:,} of {bar.n:,} lines failed. Each has an `error` field.", file=sys.stderr)
-    return 1 if failed else 0
+    total, size = _count_lines(source), _BATCHES_IN_A_WINDOW * job.options["batch_size"]
+    with output.opened(output_name) as out:
+        lines = _from_unfinished_window(read_lines(source, run), out, size)
+        with tqdm(total=total, initial=out.lines, unit="line", desc="jfsm") as bar:
+            while window := list(itertools.islice(lines, size)):
+                for line, answer in zip(window, answers(job, window), strict=True):
+                    if line.place <= out.lines:
+                        continue
+                    out.write(line, answer)
+                    if answer.error and out.failed <= _ERRORS_SHOWN:
+                        tqdm.write(f"jfsm: line {line.number}: {answer.error}", file=sys.stderr)
+                    bar.update()
+    if out.failed:
+        print(f"jfsm: {out.failed:,} of {out.lines:,} lines failed, and have an `error`.", file=sys.stderr)
+    return 1 if out.failed else 0
+
+
+def _from_unfinished_window(lines: Iterator[Line], out: output.Output, size: int) -> Iterator[Line]:
+    """Skips the windows whose answers are all in the output."""
+    while window := list(itertools.islice(lines, size)):
+        if not all(map(out.holds, window)):
+            return itertools.chain(window, lines)
+    out.check_end()
+    return lines
 
 
 def _count_lines(source: TextIO) -> int | None:

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ _ADVICE = {
     ),
     **dict.fromkeys(["tools", "top_k", "top_p", "min_p"], "Only the Python API has it."),
 }
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # the zeros of UTF-16, and bytes that did not decode
 _MISSPELT = 0.83  # difflib rates "shema" and "schmea" above this, and "schema_id" below
 
 
@@ -64,11 +66,10 @@ def read_lines(file: Iterable[str], run: str) -> Iterator[Line]:
 
 def _fields(text: str) -> dict[str, Any]:
     """Tables write null for an empty cell, so a null field counts as left out."""
+    if _NOT_UTF8.search(text):
+        raise Error("It is not UTF-8. Save the file as UTF-8.")
     try:
-        text.encode()
         fields = json.loads(text)
-    except UnicodeEncodeError:
-        raise Error("It is not UTF-8. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         raise Error(
             f"It is not valid JSON: {error.msg} (column {error.colno}). Each line must hold one whole object."
@@ -103,6 +104,8 @@ def _read_request(fields: dict[str, Any]) -> tuple[Any, tuple[str, str] | None]:
     for keys in prompts, constraints:
         if len(keys) > 1:
             raise Error(f"It has both `{keys[0]}` and `{keys[1]}`. Give one of them.")
+    if fields.get("pattern") == "":
+        raise Error("`pattern` is empty, so it allows no answer. Write null for a line that has no pattern.")
     prompt = fields[prompts[0]]
     if isinstance(prompt, list) and not (prompt and all(isinstance(each, dict) for each in prompt)):
         raise Error('`messages` must hold one or more objects, such as {"role": "user", "content": "Hi"}.')

@@ -23,18 +23,18 @@ class Output:
     """Passes over the lines that an earlier run of the same job wrote, and then writes the rest.
 
     Attributes:
-        failed: How many of the lines so far have an `error` field.
+        lines: How many lines it has passed over or written.
+        failed: How many of those have an `error` field.
     """
 
     def __init__(self, file: BinaryIO, path: str | None = None) -> None:
         """Without a `path` the file is a stream, which cannot be read back."""
-        self.failed = 0
+        self.lines = self.failed = self._size = 0
         self._file, self._path = file, path
-        self._has_unread_lines, self._size = path is not None, 0
 
     def holds(self, line: Line) -> bool:
         """Whether the file's next line is the answer to this one. It raises if that is another run's."""
-        if not self._has_unread_lines:
+        if self._path is None:
             return False
         written, start = self._file.readline(), _start(line)
         if written.endswith(b"\n"):
@@ -44,7 +44,6 @@ class Output:
                     return True
         elif start.startswith(written[: len(start)]):  # The file ends here, or a run died inside this line.
             self._file.truncate(self._size)
-            self._has_unread_lines = False
             return False
         raise Error(
             f"{self._path} is from another run: its line {line.place} does not answer line {line.number} of "
@@ -52,7 +51,7 @@ class Output:
         )
 
     def check_end(self) -> None:
-        if self._has_unread_lines and self._file.read(1):
+        if self._path and self._file.read(1):
             raise Error(f"{self._path} is from another run: it has more lines than the input.")
 
     def write(self, line: Line, answer: Answer) -> None:
@@ -71,6 +70,7 @@ class Output:
         self._count(fields, written)
 
     def _count(self, fields: dict[str, Any], written: bytes) -> None:
+        self.lines += 1
         self.failed += "error" in fields
         self._size += len(written)
 

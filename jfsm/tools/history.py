@@ -54,7 +54,7 @@ def _normal_call(given: Any) -> Message:
         )
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError):  # A model may have written no JSON, and the history keeps that.
+        with contextlib.suppress(ValueError, RecursionError):  # The history keeps text that is no JSON.
             arguments = json.loads(arguments)
     return call | {
         "type": "function",
@@ -65,8 +65,11 @@ def _normal_call(given: Any) -> Message:
 def thought_and_text(message: Mapping[str, Any]) -> tuple[str, Any]:
     """Splits a message into its thinking and its content. A list of parts with no thinking stays a list."""
     content = message.get("content") or ""
-    if isinstance(content, list) and any("thinking" in part for part in content):
-        thought, text = ("".join(str(part.get(key, "")) for part in content) for key in ("thinking", "text"))
+    if isinstance(content, list) and any(
+        isinstance(part, Mapping) and "thinking" in part for part in content
+    ):
+        parts = [part if isinstance(part, Mapping) else {"text": part} for part in content]
+        thought, text = ("".join(str(part.get(key, "")) for part in parts) for key in ("thinking", "text"))
         return thought, text
     return next((message[field] for field in THINKING_FIELDS if message.get(field)), ""), content
 

@@ -16,6 +16,7 @@ from transformers.utils import get_json_schema
 import jfsm
 from jfsm.models.loading import random_model
 from jfsm.tools import Conversation
+from jfsm.tools.history import thought_and_text
 from scripts import template_coverage as coverage
 from tests.tools.templates import TAGGED, TEMPLATES, THINKING, template
 
@@ -281,3 +282,8 @@ def test_the_same_call_in_a_later_turn_has_another_id():
     first, second = (message["tool_calls"][0] for message in chat[1::2])
     assert first["function"] == second["function"]
     assert first["id"] != second["id"]
+
+
+def test_a_part_that_is_a_bare_string_is_text():
+    assert thought_and_text({"content": ["I am thinking", None]}) == ("", ["I am thinking", None])
+    assert thought_and_text({"content": [{"thinking": "Hm."}, "Hi"]}) == ("Hm.", "Hi")

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from jfsm._errors import Error, UnsupportedError
+from jfsm._errors import Error, LimitError, UnsupportedError
 from jfsm._meshes import gathered
 from jfsm._tracing import is_traced
 from jfsm._values import as_list
@@ -28,6 +28,7 @@ class _Ids(NamedTuple):
     size: int
     start: int | None
     may_be_empty: bool
+    context_length: int | None
 
 
 class PromptRows(NamedTuple):
@@ -56,7 +57,12 @@ def read_prompts(
     chat_options = read_chat_options(options.get("chat_options"), prompt)
     prompt, mask, vocabulary = gathered(prompt), gathered(mask), model.vocabulary
     readable = model.kind.num_input_ids or len(vocabulary)
-    known = _Ids(min(len(vocabulary), readable), start_id(vocabulary), may_be_empty or context is not None)
+    known = _Ids(
+        min(len(vocabulary), readable),
+        start_id(vocabulary),
+        may_be_empty or context is not None,
+        model.kind.context_length,
+    )
     if _is_text(prompt) or (_is_list(prompt) and any(map(_is_text, prompt))):
         if mask is not None:
             raise Error("`prompt_mask` goes with token ids only. Text is padded for you.")
@@ -227,6 +233,11 @@ def _as_batch(tokens: Any, mask: Any) -> tuple[Any, Any, bool]:
 
 def _pad(rows: Sequence[Any], known: _Ids) -> Prompts:
     width = max(1, *map(len, rows))
+    if width > (known.context_length or width):  # Padding every row to it could take all the memory.
+        raise LimitError(
+            f"The {width:,} tokens of prompt {np.argmax(list(map(len, rows)))} are past the model's "
+            f"context_length of {known.context_length}. Shorten it."
+        )
     tokens = np.zeros((len(rows), width), np.int64)
     mask = np.zeros(tokens.shape, bool)
     for index, row in enumerate(rows):
