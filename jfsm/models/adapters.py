@@ -194,7 +194,8 @@ def with_adapters(params: Decoder, changes: Mapping[str, Change]) -> Decoder:
     embedding, head = embedding_and_head(config)
     if config.tied_head and changes.get(embedding) is not changes.get(head):
         config, weights["head"] = dataclasses.replace(config, tied_head=False), dict(weights["embedding"])
-        origin = dataclasses.replace(origin, config=origin.config | {"tie_word_embeddings": False})
+        ties = ["tie_word_embeddings", *origin.config.keys() & {"tie_embedding"}]  # LFM2 has both.
+        origin = dataclasses.replace(origin, config=origin.config | dict.fromkeys(ties, False))
     replaced = {name: each.replacement for name, each in changes.items() if each.replacement != Replacement()}
     available = modules(config, weights)
     applied = [

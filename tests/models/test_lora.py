@@ -99,6 +99,12 @@ def test_rows_for_a_tied_head_alone_untie_it_and_are_refused_beside_a_new_embedd
         jfsm.lora.load(base, folder)
 
 
+def test_a_head_that_an_adapter_untied_is_saved_untied_under_both_of_lfm2s_names(checkpoint, tmp_path):
+    base = jfsm.load(checkpoint("lfm2", tie_embedding=True))
+    jfsm.save(jfsm.lora.add(base, key=jax.random.key(0), rank=2, targets=["lm_head"]), tmp_path / "saved")
+    np.testing.assert_array_equal(jfsm.load(tmp_path / "saved").head.weight[...], base.embedding.weight[...])
+
+
 def test_a_frozen_copy_that_differs_replaces_the_models_own_and_is_kept(references, adapter, tmp_path):
     base, path = jfsm.load(references / "llama"), adapter("tied-lora") / "adapter_model.safetensors"
     expected = {name: t + ("base_layer" in name) for name, t in load_file(path).items()}
