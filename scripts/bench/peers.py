@@ -6,27 +6,20 @@ from typing import Any
 
 import jfsm
 from jfsm.automata import automaton
-from jfsm.automata.core import cache
 from jfsm.grammars import reading
 from jfsm.schema import build
-from jfsm.schema.languages import formats
 from jfsm.tokens import compiler
-from jfsm.tokens.lowering import regions
 from jfsm.tools import turn
 
 
-def clear_caches(pieces: bool = False) -> None:
-    """The `pieces` are JSON's strings, numbers, formats and patterns, which all schemas share."""
+def clear_caches() -> None:
+    """All but those of JSON's strings, numbers, formats and patterns, which every schema shares."""
     compiler.cache.clear()
     build._constraint.cache_clear()
     build._documents.cache_clear()
     reading._gbnf.cache_clear()
     turn._skeleton.cache_clear()
     automaton._cached_regex.cache_clear()
-    if pieces:
-        formats._language.cache_clear()
-        cache.clear_cache()
-        regions.cache.clear()
 
 
 @functools.cache
