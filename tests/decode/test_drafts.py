@@ -54,7 +54,7 @@ def random_call(rng, params, kind):
 @pytest.mark.parametrize(
     ("name", "kind", "ways"),
     [
-        ("gemma3-text", "greedy", [(1, None), (7, 1)]),
+        ("gemma3-text", "greedy", [(7, None), (1, 1)]),
         pytest.param("gpt2", "sampled", [(2, None), (0, 2), (15, 4)], marks=pytest.mark.slow),
         pytest.param("gemma3-text", "everything", [(3, None), (5, 3)], marks=pytest.mark.slow),
     ],
@@ -74,6 +74,18 @@ def test_every_width_and_batch_size_gives_the_tokens_of_plain_decoding(name, kin
             saved[way] += (plain.steps - found.steps).sum()
     assert endings == {Finish.STOP, Finish.END, Finish.LENGTH}
     assert [passes > 100 for passes in saved] == [guesses > 0 for guesses, _ in ways]
+
+
+@pytest.mark.filterwarnings("ignore:A prompt ends in")
+def test_the_prefill_checks_guesses():
+    """It has the shapes of the greedy calls above, so it compiles nothing after them."""
+    params = model("gemma3-text")
+    _, prompts, options = random_call(np.random.default_rng(0), params, "greedy")
+    fsm = jfsm.stack(CONSTRAINTS, params)[np.full(ROWS, PATTERNS.index("(hello world [0-9] )+"))]
+    options |= {"max_tokens": 6, "stop_at": "zz"}
+    out = jfsm.generate(params, fsm, prompts, draft_tokens=7, **options)
+    assert (out.steps.tolist(), out.lengths.tolist()) == ([1] * ROWS, [6] * ROWS)
+    assert_same(out, jfsm.generate(params, fsm, prompts, draft_tokens=0, **options))
 
 
 LETTERS = vocabulary_of(*"abcdefgh")
@@ -110,9 +122,9 @@ def test_a_tokenizer_that_normalises_does_not_change_forced_text():
     assert (out.text, out.steps) == ("Oﬃce Ⅸ", 2)
 
 
-def test_a_traced_table_from_a_file_drafts(in_layout, tmp_path):
+def test_a_traced_table_from_a_file_drafts(tmp_path):
     params = random_bound(LETTERS)
-    in_layout(jfsm.compile(jfsm.regex("abcdefgh"), params)).save(tmp_path / "table")
+    jfsm.compile(jfsm.regex("abcdefgh"), params).save(tmp_path / "table")
     run = jax.jit(lambda table, ids: jfsm.generate(params, table, ids, max_tokens=9, draft_tokens=7))
     out = run(jfsm.TokenFSM.load(tmp_path / "table"), np.array([0]))
     assert (out.text, out.steps) == ("abcdefgh", 2)

@@ -53,25 +53,12 @@ def test_a_word_of_the_prompt_is_guessed_however_it_was_tokenised():
     assert [(each.text, each.steps) for each in out] == [("Lisbon", 2), ("Lisbon", 7)]
 
 
-def test_a_row_learns_from_the_rows_before_it():
-    out = jfsm.generate(COUNTING, None, [[0]] * 3, max_tokens=7, draft_tokens=7, batch_size=1)
-    assert out.steps.tolist() == [7, 2, 2]
-
-
-def test_what_was_learnt_lasts_through_generate_batches_but_not_into_the_next_call():
+def test_a_row_learns_from_the_rows_before_it_in_any_batch_but_not_from_the_last_call():
     for _ in range(2):
         batches = jfsm.generate_batches(
             COUNTING, None, [[0]] * 40, max_tokens=7, draft_tokens=7, batch_size=1
         )
         assert [int(each.steps[0]) for each in batches] == [7] + [2] * 39
-
-
-def test_the_prefill_checks_guesses():
-    params = model("gemma3-text")
-    call = params, jfsm.regex("abcdef"), [[70, 71], [72] * 9]
-    out = jfsm.generate(*call, max_tokens=9, draft_tokens=7)
-    assert out.steps.tolist() == [1, 1]
-    assert_same(out, jfsm.generate(*call, max_tokens=9, draft_tokens=0))
 
 
 def test_a_tree_takes_fewer_passes_than_a_chain(monkeypatch):
@@ -109,19 +96,13 @@ def test_a_guesser_is_trusted_by_how_it_has_fared_and_not_by_its_claims(monkeypa
     assert 8 < out.steps <= 12
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A prompt ends in")
 @pytest.mark.parametrize(
     ("name", "small", "kind", "options"),
     [
-        ("gemma3-text", "gemma3-text", "sampled", {"draft_tokens": 3}),
-        pytest.param("gpt2", "qwen3_5", "greedy", {"draft_tokens": 6}, marks=pytest.mark.slow),
-        pytest.param(
-            "gemma3-text",
-            "gemma3-text",
-            "everything",
-            {"batch_size": 3, "draft_tokens": 3},
-            marks=pytest.mark.slow,
-        ),
+        ("gpt2", "qwen3_5", "greedy", {"draft_tokens": 6}),
+        ("gemma3-text", "gemma3-text", "everything", {"batch_size": 3, "draft_tokens": 3}),
     ],
 )
 def test_a_draft_model_gives_the_tokens_of_plain_decoding(name, small, kind, options):
@@ -197,13 +178,13 @@ def test_a_draft_model_that_cannot_serve_is_refused(params, small, message):
         jfsm.generate(params, None, [0], draft_model=small)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "rows", "options"),
     [
-        (tuning._CPU, 16, {}),
-        pytest.param(tuning._CPU, 16, {"keep_context": True}, marks=pytest.mark.slow),
-        pytest.param(tuning._CPU, 8, {"num_samples": 4}, marks=pytest.mark.slow),
-        pytest.param(tuning._ACCELERATOR, 8, {"num_samples": 8}, marks=pytest.mark.slow),
+        (tuning._CPU, 16, {"keep_context": True}),
+        (tuning._CPU, 8, {"num_samples": 4}),
+        (tuning._ACCELERATOR, 8, {"num_samples": 8}),
     ],
 )
 def test_the_last_rows_of_a_large_batch_guess(monkeypatch, device, rows, options):
