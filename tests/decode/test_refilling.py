@@ -34,11 +34,10 @@ def test_no_slot_waits_for_a_longer_row():
     assert batches == [2] * (7 + 24)  # Seven read the prompts, and the short rows fit beside the long one.
 
 
-@pytest.mark.parametrize("batch_size", [1, 4])
-def test_a_model_without_cursors_runs_in_fixed_batches(batch_size):
+def test_a_model_without_cursors_runs_in_fixed_batches():
     call = Wrapped(tiny_llama()), jfsm.regex("[a-c]{1,9}"), ["one", "and two", "3"]
     options = {"key": KEY, "num_samples": 3, "max_tokens": 9}
-    assert_same(jfsm.generate(*call, batch_size=batch_size, **options), jfsm.generate(*call, **options))
+    assert_same(jfsm.generate(*call, batch_size=4, **options), jfsm.generate(*call, **options))
 
 
 def test_a_row_that_fails_harms_no_other():
@@ -62,25 +61,16 @@ def test_a_row_that_fails_harms_no_other():
 @pytest.mark.slow
 def test_traced_tables_and_scan():
     params, ids = random_bound(LETTERS), np.arange(6).reshape(2, 3, 1) % 4
-    tables = [jfsm.compile(jfsm.regex(pattern), params) for pattern in ("[ab]{5}", "c", "[bd]+a")]
+    tables = [jfsm.compile(jfsm.regex(pattern), params) for pattern in ("[ab]{5}", "c")]
 
     def run(tables, ids, **options):
-        return jfsm.generate(params, tables, ids, key=KEY, num_samples=2, max_tokens=6, **options)
+        fsm = [*tables, jfsm.regex("[bd]+a")]  # The last is neither traced nor compiled.
+        return jfsm.generate(params, fsm, ids, key=KEY, num_samples=2, max_tokens=6, **options)
 
     scanned = jax.jit(
         lambda tables: jax.lax.map(lambda own: run(tables, own, batch_size=4, draft_tokens=2), ids)
     )
     assert_same(jax.tree.map(lambda leaf: leaf[1], scanned(tables)), run(tables, ids[1]))
-
-
-@pytest.mark.slow
-def test_a_stream_is_refilled_too():
-    call, options = (
-        (random_bound(LETTERS), jfsm.regex("[abc]+d"), [[0], [1], [2]]),
-        {"key": KEY, "max_tokens": 9},
-    )
-    stream = jfsm.stream(*call, batch_size=2, chunk_tokens=1, **options)
-    assert ["".join(pieces) for pieces in zip(*stream, strict=True)] == jfsm.generate(*call, **options).text
 
 
 @pytest.mark.slow

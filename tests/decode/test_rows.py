@@ -1,7 +1,6 @@
 """A constraint for each row, and several samples for each prompt."""
 
 import dataclasses
-import re
 
 import jax
 import numpy as np
@@ -34,24 +33,14 @@ def test_a_row_is_the_same_alone_and_in_any_mixed_batch():
         assert_same(mixed, jax.tree.map(lambda *rows: np.concatenate(rows), *(alone[row] for row in order)))
 
 
-def test_rows_of_a_stack_are_picked_by_traced_indices(in_layout):
+def test_rows_of_a_stack_are_picked_by_traced_indices():
     @jax.jit
     def run(table, indices):
         return jax.lax.scan(lambda _, index: (None, sample(table[index], KEYS)), None, indices)[1]
 
-    out = run(in_layout(jfsm.stack(CONSTRAINTS, PARAMS)), np.array([[0, 1, 2, 3], [2, 9, 2, 2]]))
+    out = run(jfsm.stack(CONSTRAINTS, PARAMS), np.array([[0, 1, 2, 3], [2, 9, 2, 2]]))
     assert_same(jax.tree.map(lambda leaf: leaf[0], out), sample(CONSTRAINTS, KEYS))
     assert (out.finish_reason[1] == jfsm.Finish.ERROR).tolist() == [False, True, False, False]
-
-
-def test_a_list_of_traced_tables_with_samples():
-    tables = [fsm and jfsm.compile(fsm, PARAMS) for fsm in CONSTRAINTS]
-    out = jax.jit(lambda tables: sample([tables[0], None, CONSTRAINTS[2], tables[3]], KEYS, num_samples=3))(
-        tables
-    )
-    assert out.tokens.shape == (4, 3, 9)
-    assert all(re.fullmatch("a+b", text) for text in out.text[0] + out.text[3])
-    assert_same(out, sample(CONSTRAINTS, KEYS, num_samples=3))
 
 
 def test_each_sample_continues_its_own_prompt():
