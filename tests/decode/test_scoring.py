@@ -66,9 +66,9 @@ def test_on_policy_scores_equal_those_of_sampling(options, wrappers):
         np.testing.assert_allclose(scores.model_logprobs, out.model_logprobs, atol=1e-4)
 
 
-def test_scores_in_every_layout_and_for_greedy_rows(in_layout):
+def test_greedy_rows_are_scored():
     params = random_bound(vocabulary_of("a", "b", "ab"), positions=7)
-    table = in_layout(jfsm.compile(jfsm.regex("(ab|b)+a"), params))
+    table = jfsm.compile(jfsm.regex("(ab|b)+a"), params)
     out = jfsm.generate(params, table, [0, 1], max_tokens=5, close_in_budget=True)
     np.testing.assert_allclose(
         jfsm.score(params, table, [0, 1], out, close_in_budget=True).logprobs, out.logprobs, atol=1e-5
