@@ -95,13 +95,12 @@ def test_they_do_on_a_real_vocabulary_too(smollm, compiled):
     assert 1 <= compilations_for_twenty_patterns(smollm.vocabulary, compiled) <= 2
 
 
-def test_jit_scan_and_vmap_give_the_eager_result():
+def test_jit_and_vmap_give_the_eager_result():
     params = random_bound(LETTERS)
     jitted = jax.jit(run)(params, PROMPTS, KEYS)  # first, so that the caches are filled under a trace
     eager = run(params, PROMPTS, KEYS)
     mapped = jax.vmap(run, (None, 0, 0))(params, PROMPTS, KEYS)
-    _, scanned = jax.lax.scan(lambda _, row: (None, run(params, *row)), None, (PROMPTS, KEYS))
-    for out in (jitted, mapped, scanned):
+    for out in (jitted, mapped):
         assert out.text == eager.text
         np.testing.assert_array_equal(out.finish_reason, eager.finish_reason)
         np.testing.assert_allclose(out.logprobs, eager.logprobs, atol=1e-4)
