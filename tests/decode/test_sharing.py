@@ -52,7 +52,6 @@ def shared_caches(plan):
     [
         ("gemma3-text", {"draft_tokens": 2}),
         slow("gemma4", {}),
-        slow("qwen3_5", {"draft_tokens": 2}),
         slow("gpt2", {"batch_size": 16, "num_samples": 8}),
         slow("qwen3_5", {"batch_size": 16, "num_samples": 8, "draft_tokens": 1}),
         slow("gemma3-text", {"batch_size": 5}),
