@@ -1,5 +1,6 @@
 """`close_in_budget`."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -34,39 +35,39 @@ def is_valid(constraint, text):
     return jsonschema.Draft202012Validator(constraint).is_valid(json.loads(text))
 
 
+@pytest.mark.usefixtures("optimised")  # Otherwise its many rows take longer to run than to compile.
 @pytest.mark.parametrize("constraint", PATTERNS + SCHEMAS, ids=str)
 def test_every_sample_matches_at_every_budget(constraint):
+    """Each row has its own budget, from the least that is not refused up to 24."""
     fsm = jfsm.regex(constraint) if isinstance(constraint, str) else jfsm.json_schema(constraint)
-    samples = 0
-    for budget in range(1, 25):
-        options = {"max_tokens": budget, "key": jax.random.key(budget), "close_in_budget": True}
-        try:
-            out = jfsm.generate(RANDOM, fsm, np.arange(25)[:, None], num_samples=6, **options)
-        except jfsm.UnsatisfiableError:
-            assert samples == 0
-            continue
-        assert out.matched.all()
-        assert out.lengths.max() <= budget
-        assert all(is_valid(constraint, text) for texts in out.text for text in texts)
-        samples += out.lengths.size
-    assert samples >= 2_000
+    prompts, options = np.tile(np.arange(25), 24)[:, None], {"num_samples": 6, "close_in_budget": True}
+    for least in range(1, 12):
+        budgets = np.arange(1, 25).repeat(25).clip(min=least)
+        with contextlib.suppress(jfsm.UnsatisfiableError):
+            out = jfsm.generate(RANDOM, fsm, prompts, max_tokens=budgets, key=jax.random.key(0), **options)
+            break
+    else:
+        pytest.fail("Every budget was refused.")
+    assert out.matched.all()
+    assert (out.lengths <= budgets[:, None]).all()
+    assert all(is_valid(constraint, text) for text in set(itertools.chain(*out.text)))
 
 
-@pytest.mark.parametrize("pattern", ["(ab|b)*a", "a{3}|b{5}|ab+", "(aab)+|b"])
-def test_no_tokenisation_that_fits_is_lost(pattern, in_layout):
-    pieces = ["a", "b", "ab", "bba"]
+def test_no_tokenisation_that_fits_is_lost(in_layout):
+    pieces, patterns = ["a", "b", "ab", "bba"], ["(ab|b)*a", "a{3}|b{5}|ab+", "(aab)+|b"]
     params = constant(vocabulary_of(*pieces), [0] * 5)
-    table = in_layout(jfsm.compile(jfsm.regex(pattern), params))
+    table = in_layout(jfsm.stack([jfsm.regex(pattern) for pattern in patterns], params))
     out = jfsm.generate(
-        params, table, [0], num_samples=5000, key=jax.random.key(0), max_tokens=3, close_in_budget=True
+        params, table, [[0]] * 3, num_samples=1500, key=jax.random.key(0), max_tokens=3, close_in_budget=True
     )
-    fitting = {
-        ids
-        for length in range(4)
-        for ids in itertools.product(range(4), repeat=length)
-        if re.fullmatch(pattern, "".join(pieces[id_] for id_ in ids))
-    }
-    assert {tuple(id_ for id_ in row if id_ != 4) for row in out.tokens.tolist()} == fitting
+    for pattern, rows in zip(patterns, out.tokens.tolist(), strict=True):
+        fitting = {
+            ids
+            for length in range(4)
+            for ids in itertools.product(range(4), repeat=length)
+            if re.fullmatch(pattern, "".join(pieces[id_] for id_ in ids))
+        }
+        assert {tuple(id_ for id_ in row if id_ != 4) for row in rows} == fitting
 
 
 def test_forced_says_when_the_budget_overruled_the_model():
