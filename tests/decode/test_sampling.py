@@ -10,11 +10,9 @@ from tests.decode.toys import constant, vocabulary_of
 SAMPLERS = [
     {},
     {"temperature": 0.5},
-    {"temperature": 3.0},
+    {"temperature": 3.0, "top_k": 10**6, "top_p": 1.0},  # These filters keep everything.
     {"top_k": 3},
-    {"top_k": 10**6},
     {"top_p": 0.8},
-    {"top_p": 1.0},
     {"min_p": 0.2},
     {"temperature": 1.5, "top_k": 9, "top_p": 0.9, "min_p": 0.1},
 ]
@@ -33,6 +31,7 @@ def exact_distribution(logits, allowed, temperature=1.0, top_k=None, top_p=None,
     return p / p.sum()
 
 
+@pytest.mark.usefixtures("optimised")  # Otherwise its many rows take longer to run than to compile.
 @pytest.mark.parametrize("options", SAMPLERS, ids=str)
 def test_frequencies_and_logprobs_follow_the_exact_masked_distribution(options):
     rng = np.random.default_rng(0)
