@@ -19,7 +19,7 @@ from tests.decode.toys import Wrapped, byte_tokenizer, random_bound, tiny_llama,
 
 PARAMS = "gemma3-text"
 FSM = [jfsm.regex("(abc|abd){3}"), jfsm.regex("[a-z]{2}"), jfsm.regex("")]
-OPTIONS = {"key": jax.random.key(0), "max_tokens": 10, "processors": [processors.repetition_penalty(1.5)]}
+OPTIONS = {"max_tokens": 10, "processors": [processors.repetition_penalty(1.5)]}
 IDS = np.random.default_rng(0).integers(20, 90, 200).tolist()
 LETTERS = vocabulary_of(*"abcd", "ab")
 
@@ -170,12 +170,12 @@ def test_a_chat_goes_on_from_what_its_context_holds():
         jfsm.generate(params, None, chat[-1:], context=out.context, max_tokens=1)
 
 
-@pytest.mark.parametrize("lengths", [[65, 3, 64], [257], [384]])
-def test_long_prompts_are_read_in_chunks(lengths):
-    params, prompts = model(PARAMS), [np.resize(IDS[row:], length) for row, length in enumerate(lengths)]
-    assert_same(
-        jfsm.generate(params, None, prompts, max_tokens=2), fresh(params, None, prompts, max_tokens=2)
-    )
+def test_long_prompts_are_read_in_chunks():
+    params = model(PARAMS)
+    prompts = [np.resize(IDS[row:], length) for row, length in enumerate([65, 3, 64, 257, 384])]
+    expected = jax.device_get(fresh(params, None, prompts, max_tokens=2))
+    for rows in np.s_[:3, 3:4, 4:]:
+        assert_same(jfsm.generate(params, None, prompts[rows], max_tokens=2), expected[rows])
 
 
 def test_a_full_context_is_refused():

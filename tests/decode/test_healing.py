@@ -203,7 +203,7 @@ def test_by_default_a_row_heals_if_its_last_token_would_join_most_of_its_first_b
     cases = list(itertools.product(range(SPECIAL), patterns))
     prompts, params = np.array([[0, last] for last, _ in cases]), random_bound(VOCABULARY)
     table = jfsm.stack([None if pattern is None else jfsm.regex(pattern) for _, pattern in cases], params)
-    generate = functools.partial(jfsm.generate, params, key=KEY, max_tokens=4)
+    generate = functools.partial(jfsm.generate, params, max_tokens=4)
     out = jax.device_get(generate(table, prompts))
     assert out.healed.tolist() == [needs_healing(PIECES[last], pattern) for last, pattern in cases]
     assert 10 < out.healed.sum() < len(cases) - 10

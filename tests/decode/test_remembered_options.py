@@ -98,7 +98,7 @@ def test_a_sampled_token_passes_the_filters_whatever_the_logits_have_become():
 
 def test_a_context_is_remembered():
     context, prompts = jfsm.prefill(PARAMS, [[0, 1], [1, 3], [0, 0]], max_len=16), [[1, 3], [], [2]]
-    out = jfsm.generate(PARAMS, FSM, prompts, context=context, key=KEY, max_tokens=3)
+    out = jfsm.generate(PARAMS, FSM, prompts, context=context, max_tokens=3)
     assert out.healed.tolist() == [True, True, False]
     own = {"input_ids": [[1, 3], [0, 0], [0, 2]], "attention_mask": [[1, 1], [0, 0], [0, 1]]}
     for given in (own, [[0, 1, 1, 3], [1, 3], [0, 0, 2]]):
