@@ -41,7 +41,7 @@ def test_a_json_answer_of_a_thousand_tokens_is_whole():
 def test_the_rows_are_those_of_a_call_with_room_for_all(wrap, options):
     params = Wrapped(tiny_llama()) if wrap else tiny_llama()
     found = jfsm.generate(params, FSM, PROMPTS, **SAMPLING, **options)
-    assert_same(found, jfsm.generate(params, FSM, PROMPTS, max_tokens=384, **SAMPLING))
+    assert_same(found, jfsm.generate(tiny_llama(), FSM, PROMPTS, max_tokens=384, **SAMPLING))
     ratios = jfsm.score(params, FSM, PROMPTS, found).logprobs - found.logprobs
     np.testing.assert_allclose(ratios, 0, atol=1e-4)
 
