@@ -64,9 +64,7 @@ def test_a_row_learns_from_the_rows_before_it_in_any_batch_but_not_from_the_last
 def test_a_tree_takes_fewer_passes_than_a_chain(monkeypatch):
     def run():
         fsm, options = jfsm.regex("[a-e]+"), {"max_tokens": 200, "processors": [processors.min_tokens(200)]}
-        return jfsm.generate(
-            model("gemma3-text"), fsm, [70], draft_tokens=7, temperature=9, key=KEY, **options
-        )
+        return jfsm.generate(tiny_llama(), fsm, [70], draft_tokens=7, temperature=9, key=KEY, **options)
 
     tree, drafting = run(), tuning.drafting
     monkeypatch.setattr(tuning, "drafting", lambda *given: drafting(*given)._replace(is_tree=False))
