@@ -50,11 +50,10 @@ def assert_results(texts, scores, expected):
 
 
 @pytest.mark.parametrize("pattern", ["[ab]{0,3}", r"(ab)+\.?|ba", ".*"])
-def test_enough_beams_equal_exhaustive_search(pattern, in_layout):
-    table = in_layout(jfsm.compile(jfsm.regex(pattern), PARAMS)) if pattern[0] == "[" else jfsm.regex(pattern)
+def test_enough_beams_equal_exhaustive_search(pattern):
     for penalty in (0.0, 1.5, -0.5):
         out = jfsm.beam_search(
-            PARAMS, table, PROMPTS, num_beams=64, max_tokens=BUDGET, length_penalty=penalty
+            PARAMS, jfsm.regex(pattern), PROMPTS, num_beams=64, max_tokens=BUDGET, length_penalty=penalty
         )
         for prompt, texts, scores in zip(PROMPTS, out.text, out.scores, strict=True):
             assert_results(texts, scores, exhaustive(prompt, pattern, penalty))
