@@ -82,9 +82,11 @@ def test_one_key_gives_rows_different_draws_and_old_style_keys_work():
 
 def test_max_tokens_only_cuts_a_sampled_row():
     params = constant(vocabulary_of(*"abcd", eos=0), [0, 0, 0, 0])
-    short, long = (jfsm.generate(params, None, [0], key=jax.random.key(0), max_tokens=n) for n in (10, 300))
-    assert (short.tokens.shape, long.tokens.shape) == ((10,), (300,))
-    assert long.text[:10] == short.text
+    short, long = (
+        jfsm.generate(params, None, [[0]] * 8, key=jax.random.key(0), max_tokens=n) for n in (20, 300)
+    )
+    assert (short.tokens.shape, long.tokens.shape) == ((8, 20), (8, 300))
+    assert [text[:20] for text in long.text] == short.text
 
 
 def test_a_finished_row_is_frozen_while_the_other_goes_on():
