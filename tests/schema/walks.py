@@ -84,10 +84,11 @@ def verdicts(table, texts, rng):
             piece = fitting[-1] if rng.random() < 0.7 else rng.choice(fitting)
             rows[-1].append(_IDS[piece])
             rest = rest[len(piece) :]
-    tokens = np.full((ROWS, max(map(len, rows)) // 32 * 32 + 32), -1, np.int32)
+    size = 4 if len(rows) <= 4 else ROWS
+    tokens = np.full((size, max(map(len, rows)) // 32 * 32 + 32), -1, np.int32)
     for padded, row in zip(tokens, rows, strict=False):
         padded[: len(row)] = row
-    state, is_sound = table.init(ROWS), jnp.ones(ROWS, bool)
+    state, is_sound = table.init(size), jnp.ones(size, bool)
     for block in np.hsplit(tokens, tokens.shape[1] // 32):
         state, is_sound = _read(table, (state, is_sound), block)
     assert is_sound.all(), [text for text, sound in zip(texts, is_sound, strict=False) if not sound]
