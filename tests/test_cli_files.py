@@ -165,7 +165,7 @@ BAD = {
     b'{"prompt": "a", "choices": [1]}': "choice",
     b'{"prompt": "a", "schema": false}': "matches no text",
     b'{"prompt": "\\ud800", "id": "\\ud800"}': "lone surrogate",
-    b'{"prompt": "%b"}' % (b"x" * 600): "tokens of prompt 0 are past",
+    b'{"prompt": "%b"}' % (b"x" * 600): "tokens, which is past",
 }
 
 

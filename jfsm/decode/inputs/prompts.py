@@ -234,9 +234,10 @@ def _as_batch(tokens: Any, mask: Any) -> tuple[Any, Any, bool]:
 def _pad(rows: Sequence[Any], known: _Ids) -> Prompts:
     width = max(1, *map(len, rows))
     if width > (known.context_length or width):  # Padding every row to it could take all the memory.
+        name = f"Prompt {np.argmax(list(map(len, rows)))}" if len(rows) > 1 else "The prompt"
         raise LimitError(
-            f"The {width:,} tokens of prompt {np.argmax(list(map(len, rows)))} are past the model's "
-            f"context_length of {known.context_length}. Shorten it."
+            f"{name} has {width:,} tokens, which is past the model's context_length of "
+            f"{known.context_length}. Shorten it."
         )
     tokens = np.zeros((len(rows), width), np.int64)
     mask = np.zeros(tokens.shape, bool)
