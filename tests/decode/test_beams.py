@@ -91,6 +91,7 @@ def test_tokenisations_merge_and_spare_slots_are_empty():
     assert (out.lengths.tolist(), out.scores[2]) == ([3, 3, 0], -np.inf)
 
 
+@pytest.mark.slow
 def test_the_cache_follows_its_beam_under_jit_and_with_a_constraint_for_each_row():
     params, prompts = tiny_llama(), ["one", "and two"]
     table = jfsm.stack([jfsm.regex("[c-k]{3}"), jfsm.regex("[0-9]{2,4}")], params)

@@ -16,6 +16,7 @@ LETTERS = vocabulary_of(*"abcd", "ab")
 KEYS = jax.random.split(jax.random.key(0), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 def test_each_prompt_gets_what_it_would_alone_with_its_own_values(traced):
     params, fsm = random_bound(LETTERS, positions=80), jfsm.regex("[a-d]{2,}")

@@ -95,6 +95,7 @@ def test_they_do_on_a_real_vocabulary_too(smollm, compiled):
     assert 1 <= compilations_for_twenty_patterns(smollm.vocabulary, compiled) <= 2
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_give_the_eager_result():
     params = random_bound(LETTERS)
     jitted = jax.jit(run)(params, PROMPTS, KEYS)  # first, so that the caches are filled under a trace
@@ -113,6 +114,7 @@ def test_calls_near_the_end_of_the_context_share_their_shapes():
     assert {(prompts.tokens.shape[1], capacity) for prompts, capacity in fitted} == {(960, 64)}
 
 
+@pytest.mark.slow
 def test_it_runs_with_64_bit_types_enabled():
     params = random_bound(LETTERS)
     with jax.enable_x64():

@@ -224,6 +224,7 @@ def test_a_fault_in_the_cursors_is_named(member, fault, message):
         jfsm.check_model(kind(random_bound(VOCABULARY), member), length=8)
 
 
+@pytest.mark.slow
 def test_a_wrapper_is_told_what_it_loses():
     inner = tiny_llama()
     with pytest.warns(

@@ -46,12 +46,13 @@ def rows_of(context):
     return [row[:length].tolist() for row, length in zip(context.tokens, context.lengths, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "max_len", "options"),
     [
         (False, 64, {"draft_tokens": 3}),
-        pytest.param(False, None, {"batch_size": 2}, marks=pytest.mark.slow),
-        pytest.param(True, 64, {}, marks=pytest.mark.slow),
+        (False, None, {"batch_size": 2}),
+        (True, 64, {}),
     ],
     ids=["drafts", "refilled, and growing", "a model without cursors"],
 )
@@ -170,6 +171,7 @@ def test_a_chat_goes_on_from_what_its_context_holds():
         jfsm.generate(params, None, chat[-1:], context=out.context, max_tokens=1)
 
 
+@pytest.mark.slow
 def test_long_prompts_are_read_in_chunks():
     params = model(PARAMS)
     prompts = [np.resize(IDS[row:], length) for row, length in enumerate([65, 3, 64, 257, 384])]
@@ -237,6 +239,7 @@ def test_weights_that_are_changed_in_place_are_noticed():
         jfsm.generate(params, None, [0], context=context, max_tokens=1)
 
 
+@pytest.mark.slow
 def test_an_empty_prompt_heals_the_end_of_a_prefill_but_not_a_sampled_token():
     params, options = model(PARAMS), {"max_tokens": 3, "keep_context": True}
     context = jfsm.prefill(params, ["It is ", "a"], max_len=16)

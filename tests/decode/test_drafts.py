@@ -50,13 +50,14 @@ def random_call(rng, params, kind):
     return jfsm.stack(CONSTRAINTS, params)[rng.integers(len(CONSTRAINTS), size=ROWS)], prompts, options
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A prompt ends in")
 @pytest.mark.parametrize(
     ("name", "kind", "ways"),
     [
         ("gemma3-text", "greedy", [(7, None), (1, 1)]),
-        pytest.param("gpt2", "sampled", [(2, None), (0, 2), (15, 4)], marks=pytest.mark.slow),
-        pytest.param("gemma3-text", "everything", [(3, None), (5, 3)], marks=pytest.mark.slow),
+        ("gpt2", "sampled", [(2, None), (0, 2), (15, 4)]),
+        ("gemma3-text", "everything", [(3, None), (5, 3)]),
     ],
 )
 def test_every_width_and_batch_size_gives_the_tokens_of_plain_decoding(name, kind, ways):
@@ -76,6 +77,7 @@ def test_every_width_and_batch_size_gives_the_tokens_of_plain_decoding(name, kin
     assert [passes > 100 for passes in saved] == [guesses > 0 for guesses, _ in ways]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A prompt ends in")
 def test_the_prefill_checks_guesses():
     """It has the shapes of the greedy calls above, so it compiles nothing after them."""
@@ -103,6 +105,7 @@ def test_a_row_ends_inside_an_accepted_draft():
     assert_same(out, jfsm.generate(*call, draft_tokens=0, **options))
 
 
+@pytest.mark.slow
 def test_letters_that_share_their_first_byte_are_both_reached():
     vocabulary = vocabulary_of("c", "a", "f", "caf", b"\xc3", b"\xa9", b"\xa8", "é", b"f\xc3")
     call = (random_bound(vocabulary), jfsm.regex("café|cafè"), [0])
@@ -144,6 +147,7 @@ def test_a_guess_that_breaks_the_model_does_not_fail_the_row(name):
     assert_same(out, jfsm.generate(*call, draft_tokens=0, **options))
 
 
+@pytest.mark.slow
 def test_refilled_rows_draft_with_64_bit_types_enabled():
     call = random_bound(LETTERS), jfsm.regex("abc[d-h]{3}"), [[0], [1], [2]]
     with jax.enable_x64():
@@ -151,6 +155,7 @@ def test_refilled_rows_draft_with_64_bit_types_enabled():
     assert wide.text == jfsm.generate(*call, max_tokens=8, draft_tokens=0).text
 
 
+@pytest.mark.slow
 def test_by_default_a_pass_drafts_only_while_that_pays(monkeypatch):
     widths = []
 
@@ -195,6 +200,7 @@ def test_the_default_follows_the_model_the_batch_and_the_device(monkeypatch, dev
     assert tuning.drafting(small, 1, None, 64).tokens == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_an_accelerators_drafts_add_no_loop_and_give_the_same_tokens(monkeypatch, platform):
     def run(guesses, ids):

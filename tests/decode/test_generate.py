@@ -52,6 +52,7 @@ def test_free_greedy_decoding_is_the_plain_python_loop():
     assert (out.finish_reason, bool(out.matched)) == (Finish.LENGTH, True)
 
 
+@pytest.mark.slow
 def test_each_row_of_a_padded_batch_equals_that_row_alone():
     params = random_bound(LETTERS)
     rows = [[1], [2, 3, 4, 0], [5, 0]]

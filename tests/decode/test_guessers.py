@@ -61,6 +61,7 @@ def test_a_row_learns_from_the_rows_before_it_in_any_batch_but_not_from_the_last
         assert [int(each.steps[0]) for each in batches] == [7] + [2] * 39
 
 
+@pytest.mark.slow
 def test_a_tree_takes_fewer_passes_than_a_chain(monkeypatch):
     def run():
         fsm, options = jfsm.regex("[a-e]+"), {"max_tokens": 200, "processors": [processors.min_tokens(200)]}
@@ -116,7 +117,8 @@ def test_a_draft_model_gives_the_tokens_of_plain_decoding(name, small, kind, opt
     assert small != name or passes[0] <= 1.05 * passes[1]
 
 
-@pytest.mark.parametrize("is_traced", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_traced", [False, True])
 def test_a_draft_model_reads_the_context_too(is_traced):
     params, ids = model("gemma3-text"), np.arange(60, 66).reshape(2, 3)
     context = jfsm.prefill(params, list(range(90, 110)), max_len=64)

@@ -91,6 +91,7 @@ def test_every_token_that_keeps_to_the_bytes_is_allowed_and_no_other(heal, marke
         assert row.matched == (answer is not None and bool(regex.fullmatch(pattern, answer)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marker", [None, ": "])
 def test_every_row_closes_in_budget(marker):
     prompts, pattern = [[0, last] for last in range(SPECIAL)], "(ab){2,}:"
@@ -167,6 +168,7 @@ WORDS = jfsm.Vocabulary.from_tokenizer(byte_tokenizer(" Rome", " Oslo"), eos_ids
 CITIES = ["Rome", "Oslo"]
 
 
+@pytest.mark.slow
 def test_strings_are_scored_in_the_tokens_that_span_the_boundary():
     params, fsm, prompts = random_bound(WORDS), jfsm.choice(CITIES), ["to ", "to", "é", "<end>"]
     joined = jfsm.score(
@@ -215,6 +217,7 @@ def test_by_default_a_row_heals_if_its_last_token_would_join_most_of_its_first_b
     assert_same(jax.jit(generate)(table, prompts), out)
 
 
+@pytest.mark.slow
 def test_every_function_heals_by_default():
     params, fsm, prompts = random_bound(WORDS), jfsm.choice(CITIES), ["to ", "to"]
     options, ids = {"max_tokens": 6}, np.array([byte_tokenizer().encode(text).ids for text in ("to ", "-to")])
@@ -231,6 +234,7 @@ def test_every_function_heals_by_default():
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_of_many_constraints_decides_for_its_own_row(monkeypatch):
     for module in ("inputs.call", "running"):
         monkeypatch.setattr(f"jfsm.decode.{module}.MANY_CONSTRAINTS", 1)

@@ -23,6 +23,7 @@ SAMPLING = {
 }
 
 
+@pytest.mark.slow
 def test_a_json_answer_of_a_thousand_tokens_is_whole():
     schema = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 510, "maxItems": 510}
     out = jfsm.generate(tiny_llama(), jfsm.json_schema(schema), "Numbers:")
@@ -30,12 +31,13 @@ def test_a_json_answer_of_a_thousand_tokens_is_whole():
     assert out.lengths > 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "options"),
     [
         (False, {"draft_tokens": 2}),
-        pytest.param(False, {"batch_size": 3}, marks=pytest.mark.slow),
-        pytest.param(True, {}, marks=pytest.mark.slow),
+        (False, {"batch_size": 3}),
+        (True, {}),
     ],
 )
 def test_the_rows_are_those_of_a_call_with_room_for_all(wrap, options):
@@ -116,6 +118,7 @@ def test_searches_go_on_too():
     assert jfsm.smc(DIGITS, fsm, [0], num_particles=2, key=KEY).matched.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 def test_rows_that_fit_the_context_only_one_by_one_are_written_and_scored(traced):
     params, fsm, prompts = model("gpt2"), jfsm.regex("[0-9]{100}"), [[50] * 5, [60] * 100]

@@ -26,6 +26,7 @@ def on_a_cpu(monkeypatch):
     monkeypatch.setattr(tuning, "_device", lambda: tuning._CPU)
 
 
+@pytest.mark.slow
 def test_other_sizes_and_samplers_run_the_same_programs_and_get_their_own_results(compiled, monkeypatch):
     monkeypatch.setattr(tuning, "_is_large", lambda model: True)
     calls = [

@@ -34,12 +34,14 @@ def test_no_slot_waits_for_a_longer_row():
     assert batches == [2] * (7 + 24)  # Seven read the prompts, and the short rows fit beside the long one.
 
 
+@pytest.mark.slow
 def test_a_model_without_cursors_runs_in_fixed_batches():
     call = Wrapped(tiny_llama()), jfsm.regex("[a-c]{1,9}"), ["one", "and two", "3"]
     options = {"key": KEY, "num_samples": 3, "max_tokens": 9}
     assert_same(jfsm.generate(*call, batch_size=4, **options), jfsm.generate(*call, **options))
 
 
+@pytest.mark.slow
 def test_a_row_that_fails_harms_no_other():
     params = model("gemma3-text")
     embedding, *others = jax.tree.leaves(params)

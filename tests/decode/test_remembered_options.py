@@ -44,6 +44,7 @@ def assert_as_sampled(scores, out):
     np.testing.assert_allclose(scores.model_logprobs, out.model_logprobs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_options_follow_the_rows():
     out, table = rollouts(), jfsm.compile(FSM, PARAMS)
     assert out.healed[:, 0].tolist() == [True, False, True]
@@ -62,6 +63,7 @@ def test_the_prompt_may_be_given_as_the_model_read_it():
     assert_as_sampled(jfsm.score(PARAMS, FSM, out.prompt_tokens, out), out)
 
 
+@pytest.mark.slow
 def test_generations_of_any_prompts_join_once_they_drop_them():
     prompts = [[0, 3], [1] * 20]
     each = [

@@ -35,6 +35,7 @@ def whole_logprob(prompt, text):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "wrappers"),
     [
@@ -120,6 +121,7 @@ def test_gradients_agree_with_finite_differences_beside_a_forbidden_row(wrap):
     np.testing.assert_allclose(slope, (up - down) / 1e-3, rtol=2e-2)
 
 
+@pytest.mark.slow
 def test_generate_is_a_constant_under_grad():
     params, fsm = random_bound(vocabulary_of("a", "b")), jfsm.regex("[ab]{3}")
 

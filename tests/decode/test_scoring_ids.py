@@ -27,6 +27,7 @@ def out():
     return jfsm.generate(tiny_llama(), CONSTRAINTS, PROMPTS, key=jax.random.key(0), num_samples=3, **OPTIONS)
 
 
+@pytest.mark.slow
 def test_ids_in_every_form_score_as_their_generation(out):
     params, table = tiny_llama(), jfsm.stack(CONSTRAINTS, tiny_llama())
     assert set(out.finish_reason.ravel().tolist()) == {jfsm.Finish.LENGTH, jfsm.Finish.END, jfsm.Finish.STOP}

@@ -91,6 +91,7 @@ def test_each_token_scores_as_its_turn_sampled_it(episodes):
         np.testing.assert_allclose(found, getattr(alone, name)[: alone.lengths], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_is_the_sum_of_the_turns_gradients(episodes):
     def total(scores):
         return scores.logprobs.sum() + 0.5 * scores.entropy.sum()
@@ -123,6 +124,7 @@ def in_step():
 NUM_TURNS = np.array([3, 3, 3, 1, 2, 0, 3, 2, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["eager", "jit", "stepwise"])
 def test_rows_of_a_batch_are_episodes_with_their_own_number_of_turns(in_step, how):
     score = jax.jit(jfsm.score_turns) if how == "jit" else jfsm.score_turns
@@ -185,6 +187,7 @@ def test_tables_share_a_request_and_the_order_of_episodes_is_nothing_to_the_prog
     assert_as_sampled(jfsm.score_turns(params, packed), 1, [episodes[0][2][2]])
 
 
+@pytest.mark.slow
 def test_an_option_replaces_that_of_every_turn_and_any_model_will_do():
     params = random_bound(TEXT, positions=12)
     first = jfsm.generate(params, None, [1, 2], key=KEY, max_tokens=3, temperature=0.3)

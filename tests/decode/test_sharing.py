@@ -17,7 +17,6 @@ from tests.decode.toys import Wrapped
 
 KEY = jax.random.key(0)
 PATTERNS = ["(abc|abd)+[0-9]", "[a-z]{2,30}", "[ab]{3}xyzzy[ab]*", ""]
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -46,15 +45,16 @@ def shared_caches(plan):
 
 
 # Windows of 4 tokens, layers that read another's keys, recurrent layers, and learned positions.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A prompt ends in")
 @pytest.mark.parametrize(
     ("name", "way"),
     [
         ("gemma3-text", {"draft_tokens": 2}),
-        slow("gemma4", {}),
-        slow("gpt2", {"batch_size": 16, "num_samples": 8}),
-        slow("qwen3_5", {"batch_size": 16, "num_samples": 8, "draft_tokens": 1}),
-        slow("gemma3-text", {"batch_size": 5}),
+        ("gemma4", {}),
+        ("gpt2", {"batch_size": 16, "num_samples": 8}),
+        ("qwen3_5", {"batch_size": 16, "num_samples": 8, "draft_tokens": 1}),
+        ("gemma3-text", {"batch_size": 5}),
     ],
 )
 def test_sharing_changes_no_token_and_no_probability(name, way):
@@ -129,7 +129,8 @@ def test_the_rows_of_a_context_are_shared(traced):
     assert shared_caches(plan_of(params, ids, context=context, max_tokens=6)) == [1 if traced else 2]
 
 
-@pytest.mark.parametrize("name", ["gemma3-text", slow("qwen3_5"), slow("gpt2")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3-text", "qwen3_5", "gpt2"])
 def test_scores_and_their_gradients_are_those_of_whole_rows(name, monkeypatch):
     params, prompts = model(name), questions(np.random.default_rng(3))
     answers = [["abc", "de f"]] * len(prompts)
@@ -168,6 +169,7 @@ def test_a_refusal_counts_a_shared_prompt_once_and_names_a_batch_size_that_fits(
     assert plan_of(params, prompts, batch_size=size, **options).rows == size
 
 
+@pytest.mark.slow
 def test_filler_past_the_learned_positions_leaves_the_gradient_finite():
     prompts = [[50] * 70 + rest for rest in ([60] * 50, [61], [62])]
     gradient = jax.jit(jax.grad(lambda params: jfsm.score(params, None, prompts, ["ab"] * 3).logprobs.sum()))

@@ -54,7 +54,10 @@ def particles(fsm, **options):
 @pytest.mark.parametrize("resample_below", [0.0, 1.0])
 @pytest.mark.parametrize(
     ("fsm", "pattern"),
-    [(jfsm.regex(PATTERN), PATTERN), (jfsm.from_gbnf(GRAMMAR[0]), GRAMMAR[1])],
+    [
+        (jfsm.regex(PATTERN), PATTERN),
+        pytest.param(jfsm.from_gbnf(GRAMMAR[0]), GRAMMAR[1], marks=pytest.mark.slow),
+    ],
     ids=["regex", "grammar"],
 )
 def test_many_particles_give_the_models_own_distribution(fsm, pattern, resample_below):
