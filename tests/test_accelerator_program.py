@@ -185,6 +185,7 @@ def test_what_a_kernel_does_not_take_gets_the_plain_form(chip, changes, count):
     assert len(kernels_in(body)) == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", ["hopper", "tpu"])
 def test_rollouts_and_gradients_are_mapped_and_split_over_a_mesh_through_the_kernels(chip, caplog):
     def gradient(params, ids):

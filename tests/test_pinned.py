@@ -135,6 +135,7 @@ def assert_same(found, pinned, where):
         assert found == (pytest.approx(pinned, abs=2e-4) if isinstance(pinned, float) else pinned), where
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_gives_what_it_gave_when_released(name):
     with jax.default_matmul_precision("highest"):
