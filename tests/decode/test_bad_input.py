@@ -67,7 +67,7 @@ class Unregistered:
         ({"max_tokens": 2.5}, "max_tokens"),
         ({"temperature": 0.7}, "needs a key"),
         ({"key": 0}, "JAX key"),
-        ({"key": jax.random.split(KEY, 2)}, "each of 1 rows"),
+        ({"key": jax.random.split(KEY, 2)}, "each of 1 prompts"),
         ({"key": KEY, "temperature": -1}, "temperature"),
         ({"key": KEY, "temperature": float("nan")}, "temperature"),
         ({"key": KEY, "top_k": 0}, "top_k"),
