@@ -130,7 +130,8 @@ def keeps_order(value, schema, root, order):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 40), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(20), range(20, 40)])
+@pytest.mark.usefixtures("optimised")
 def test_a_table_allows_just_the_valid_documents_and_has_no_dead_end(seeds):
     counts = {"sampled": 0, "valid": 0, "invalid": 0}
     for seed in seeds:

@@ -20,6 +20,7 @@ def finished_texts(constraint):
 
 
 @pytest.mark.parametrize("seeds", [range(60), range(60, 120)])
+@pytest.mark.usefixtures("optimised")
 def test_walks_through_token_tables_are_valid_and_meet_no_dead_end(seeds):
     checked = 0
     for seed in seeds:

@@ -106,6 +106,7 @@ TOOLS = [
     ]
     + [("qwen3-coder", "added"), ("qwen3-coder", "spelled"), ("gemma4", "spelled")],
 )
+@pytest.mark.usefixtures("optimised")
 def test_a_thousand_samples_of_a_random_model_parse_and_are_valid(format, tags):
     vocabulary = vocabulary_with(tags)
     favoured = np.array([not token or token[0] in b"\"'\\\n,:<>[]{}()=e0t" for token in vocabulary.tokens])
