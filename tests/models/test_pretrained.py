@@ -21,9 +21,9 @@ def test_logits_and_greedy_text_are_those_of_transformers(references, name):
     tokens = np.array([[-1] * (12 - len(prompt)) + prompt for prompt in prompts])
     logits, cache = model.prefill(tokens, tokens >= 0, 28)
     for row, case in zip(np.asarray(logits), cases, strict=True):
-        np.testing.assert_allclose(
-            row[case["columns"]], case["logits"], atol=3e-4, rtol=3e-6
-        )  # Pythia's pass 1,000.
+        # Pythia's logits pass 1,000. Its small ones are sums of terms as large, and are rounded as much.
+        rounding = 3e-4 + 3e-6 * np.abs(case["logits"]).max()
+        np.testing.assert_allclose(row[case["columns"]], case["logits"], atol=rounding)
 
     greedy = []
     for _ in range(16):

@@ -10,6 +10,8 @@ import jfsm
 from scripts import template_coverage as coverage
 from tests.tools.templates import JSON, TAGGED, TEMPLATES, THINKING, each, members, template
 
+pytestmark = pytest.mark.usefixtures("optimised")  # `.dense()` runs one program thousands of times.
+
 
 @pytest.mark.parametrize("kind", coverage.KINDS)
 @pytest.mark.parametrize("name", TEMPLATES)
