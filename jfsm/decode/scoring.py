@@ -261,10 +261,10 @@ def rank_choices(
     (rows, width), most = completions.tokens.shape, model.kind.context_length or np.inf
     steps = not model.can_fork(0) and given.prompts.tokens.shape[1] + width <= most
     levels = scoring_levels(model, request, rows, width)
-    scores = score_rows(
+    by_token = _model_logprobs(
         model, request, completions, levels, stepwise=(steps or model.forward is None) and not levels
     )
-    return _rank(scores.model_logprobs, np.arange(counts.max())[None] < counts[:, None], single=given.single)
+    return _rank(by_token, np.arange(counts.max())[None] < counts[:, None], single=given.single)
 
 
 def _read_questions(options: Any, prompts: int) -> list[Sequence[str]]:
@@ -278,6 +278,12 @@ def _read_questions(options: Any, prompts: int) -> list[Sequence[str]]:
     if len(options) != prompts:
         raise Error(f"`options` has {len(options)} lists of options for {prompts} prompts.")
     return list(options)
+
+
+@program(large=True)
+def _model_logprobs(*arguments: Any, stepwise: bool) -> Float[Array, "rows width"]:
+    """A program of its own, so that XLA drops the entropy and the masked scores, which no ranking reads."""
+    return score_rows(*arguments, stepwise=stepwise).model_logprobs
 
 
 @program()
