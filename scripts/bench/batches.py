@@ -25,13 +25,8 @@ def run(rounds: int) -> Iterator[Comparison]:
             params, table[rows], prompts[rows], key=keys[rows], max_tokens=16 * SHORT, **options
         )
 
-    def in_batches() -> list[jfsm.Generation]:
-        options = {"key": keys, "max_tokens": 16 * SHORT, "batch_size": BATCH, "progress": False}
-        return list(jfsm.generate_batches(params, table, prompts, **options))
-
     sides = {
         "batch_size": timer(lambda: generate(slice(None), batch_size=BATCH), 1),
-        "generate_batches": timer(in_batches, 1),
         "fixed batches": timer(lambda: [generate(slice(at, at + BATCH)) for at in range(0, ROWS, BATCH)], 1),
     }
-    yield compare(f"{ROWS} rows, {BATCH} at a time", "s", sides, min(rounds, 3))
+    yield compare(f"{ROWS} rows, {BATCH} at a time", "s", sides, min(rounds, 2))

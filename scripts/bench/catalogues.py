@@ -1,4 +1,4 @@
-"""Very large sets: building their tables, and stepping through them beside a Python trie."""
+"""Very large sets: building their tables, and stepping through them."""
 
 import functools
 import random
@@ -44,75 +44,29 @@ def run(rounds: int) -> Iterator[Comparison]:
         "id sequences": (sequences, lambda items: jfsm.from_token_sequences(items, ids), sequences[:ROWS]),
     }
     for name, (items, build, walks) in sets.items():
-        tables: dict[str, jfsm.TokenFSM] = {}
-        sizes = {f"{count:,}": items[:count] for count in (len(items) // 10, len(items))}
 
-        def rebuild(size: str, build: Any = build, sizes: Any = sizes, tables: Any = tables) -> jfsm.TokenFSM:
+        def rebuild(items: Any = items, build: Any = build) -> jfsm.TokenFSM:
             peers.clear_caches()
-            tables[size] = build(sizes[size])
-            return tables[size]
+            return build(items)
 
-        sides = {size: timer(functools.partial(rebuild, size), 1) for size in sizes}
-        yield compare(f"Building {name}", "s", sides, min(rounds, 2), warm=False)
-        yield Comparison(f"Size of {name}", "MB", {size: [t.nbytes / 1e6] for size, t in tables.items()})
-        moves = {size: [len(table._to_host("count").source)] for size, table in tables.items()}
-        yield Comparison(f"Moves of {name}, before padding", "moves", moves)
-        steps = {size: step_timer(table, np.array(walks)) for size, table in tables.items()}
-        yield compare(f"Mask and transition for {name}, {ROWS} rows", "µs", steps, 3 * rounds)
-
-    walks = sequences[:ROWS]
-    sides = {
-        "jfsm": step_timer(tables["1,000,000"], walks),
-        "Python trie in a callback": step_timer(HostTrie(sequences), walks),
-    }
-    yield compare(f"Mask and transition for 1,000,000 id sequences, {ROWS} rows", "µs", sides, 3 * rounds)
+        table = rebuild()
+        title = f"{len(items):,} {name}, a table of {table.nbytes / 1e6:.0f} MB"
+        yield compare(title, "s", {"building": timer(rebuild, 1)}, min(rounds, 2), warm=False)
+        step = {"mask and transition": step_timer(table, np.array(walks))}
+        yield compare(f"{ROWS} rows of them", "µs", step, 3 * rounds)
 
 
-def step_timer(table: Any, walks: np.ndarray) -> Timer:
+def step_timer(table: jfsm.TokenFSM, walks: np.ndarray) -> Timer:
     @jax.jit
-    def walk(table: Any, walks: jax.Array) -> jax.Array:
+    def walk(table: jfsm.TokenFSM, walks: jax.Array) -> jax.Array:
         start = table.init(len(walks))
 
         def step(index: jax.Array, carry: Any) -> Any:
             column = index % walks.shape[1]
             state = jax.tree.map(functools.partial(jnp.where, column == 0), start, carry[0])
-            return advance_and_mask(table, state, walks[:, column])
+            state = table.advance(state, walks[:, column])
+            return state, table.allowed(state)
 
-        first = advance_and_mask(table, start, walks[:, 0])
-        return jax.lax.fori_loop(1, REPEATS * walks.shape[1], step, first)[1]
+        return jax.lax.fori_loop(0, REPEATS * walks.shape[1], step, (start, table.allowed(start)))[1]
 
     return timer(functools.partial(walk, table, jnp.asarray(walks)), 1e6 / (REPEATS * walks.shape[1]))
-
-
-def advance_and_mask(table: Any, state: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
-    if isinstance(table, HostTrie):
-        shapes = state, jax.ShapeDtypeStruct((len(state), IDS + 1), bool)
-        return jax.pure_callback(table.step, shapes, state, tokens)
-    state = table.advance(state, tokens)
-    return state, table.allowed(state)
-
-
-@jax.tree_util.register_static
-class HostTrie:
-    """A dict for each node. Rows keep their node, so a step does not walk down from the root."""
-
-    def __init__(self, sequences: np.ndarray) -> None:
-        self.nodes: list[dict[int, int]] = [{}]
-        for sequence in sequences.tolist():
-            node = 0
-            for token in (*sequence, IDS):
-                node = self.nodes[node].setdefault(token, len(self.nodes))
-                if node == len(self.nodes):
-                    self.nodes.append({})
-
-    def init(self, rows: int) -> jax.Array:
-        return jnp.zeros(rows, jnp.int32)
-
-    def step(self, states: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        following = [
-            self.nodes[state][token] for state, token in zip(states.tolist(), tokens.tolist(), strict=True)
-        ]
-        mask = np.zeros((len(following), IDS + 1), bool)
-        for row, node in zip(mask, following, strict=True):
-            row[list(self.nodes[node])] = True
-        return np.array(following, np.int32), mask

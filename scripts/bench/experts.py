@@ -11,7 +11,6 @@ def run(rounds: int) -> Iterator[Comparison]:
     shape = subjects.QWEN3_MOE_SHAPE | {"num_hidden_layers": 2, "vocab_size": 4096}
     chosen = shape["num_experts_per_tok"]
     changes = {
-        f"{chosen} of {chosen}": {"num_experts": chosen},
         f"{chosen} of {shape['num_experts']}": {},
         "one MLP as large as the chosen": {
             "model_type": "qwen3",
@@ -19,9 +18,5 @@ def run(rounds: int) -> Iterator[Comparison]:
         },
     }
     models = {name: subjects.random_params(shape | change) for name, change in changes.items()}
-    for batch in (1, 16):
-        prompts = [[token + 1] for token in range(batch)]
-        sides = {name: loop_timer(params, None, prompts, steps=3) for name, params in models.items()}
-        yield compare(
-            f"A step of two layers of Qwen3-30B-A3B's shape, batch {batch}", "ms", sides, 4 * rounds
-        )
+    sides = {name: loop_timer(params, None, [[1]], steps=3) for name, params in models.items()}
+    yield compare("A step of two layers of Qwen3-30B-A3B's shape, batch 1", "ms", sides, 4 * rounds)

@@ -61,4 +61,4 @@ def run(rounds: int) -> Iterator[Comparison]:
             assert status == 0, messages.getvalue()
 
         sides = {"generate_batches": timer(script, 1), "jfsm --input": timer(command, 1)}
-        yield compare(f"{LINES:,} lines with {SCHEMAS} different schemas", "s", sides, min(rounds, 2))
+        yield compare(f"{LINES:,} lines with {SCHEMAS} different schemas", "s", sides, rounds=1)

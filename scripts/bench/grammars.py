@@ -1,4 +1,4 @@
-"""From grammars to the device, on 131,072 tokens with caches cleared, and what they add to a step."""
+"""From grammars to the device, on 131,072 tokens with caches cleared."""
 
 import functools
 import statistics
@@ -8,7 +8,6 @@ from typing import Any
 
 import jfsm
 from bench import peers, subjects
-from bench.step import loop_timer
 from bench.timing import Comparison, compare, seconds, timer
 
 Case = dict[str, Any]
@@ -64,7 +63,6 @@ def run(rounds: int, cases: list[Case]) -> Iterator[Comparison]:
         f"The median of the {len(shared)} grammars that all take", "ms", sides, min(rounds, 3), warm=False
     )
 
-    tables = {}
     for case in (
         case for case in taken["jfsm"] if case["id"].endswith(("/json.gbnf", "/geo_query.ebnf", "/sql.lark"))
     ):
@@ -72,11 +70,5 @@ def run(rounds: int, cases: list[Case]) -> Iterator[Comparison]:
         sides = {
             who: timer(functools.partial(ENGINES[who], case)) for who, own in taken.items() if case in own
         }
-        tables[name], size = jfsm.compile(read(case), subjects.smollm()), compile_afresh(case).nbytes
+        size = compile_afresh(case).nbytes
         yield compare(f"{name}, a table of {size / 1e6:.0f} MB", "ms", sides, min(rounds, 3), warm=False)
-    for batch in 1, 16:
-        sides = {
-            name: loop_timer(subjects.smollm(), fsm, [subjects.PROMPT] * batch, 3)
-            for name, fsm in {"free": None, **tables}.items()
-        }
-        yield compare(f"One step of SmolLM2, batch {batch}", "ms", sides, 12 * rounds)

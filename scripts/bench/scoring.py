@@ -16,7 +16,7 @@ def run(rounds: int) -> Iterator[Comparison]:
     params, rng = subjects.smollm(), np.random.default_rng(0)
     yield conversations(params, rng, rounds, episodes=1, prompt=300, result=90, written=50)
     yield conversations(params, rng, rounds, episodes=8, prompt=70, result=20, written=12)
-    yield samples(params, rng, min(rounds, 2))
+    yield samples(params, rng)
 
 
 def conversations(
@@ -41,7 +41,7 @@ def conversations(
     return compare(title, "ms", sides, rounds)
 
 
-def samples(params: Any, rng: np.random.Generator, rounds: int) -> Comparison:
+def samples(params: Any, rng: np.random.Generator) -> Comparison:
     """Separate rows go four at a time. The gradient of all 16 would run each layer twice, to save memory."""
     table, prompts = jfsm.compile(jfsm.regex(subjects.WORDS), params), rng.integers(1000, 9000, (4, 1024))
     ids = jfsm.generate(
@@ -56,4 +56,6 @@ def samples(params: Any, rng: np.random.Generator, rounds: int) -> Comparison:
         ),
         "one prompt": timer(lambda: gradient(prompts[0], ids)),
     }
-    return compare("The gradient of 16 completions of 64 tokens, after 1,024", "ms", sides, rounds)
+    # The rows take minutes, so four of them warm their program, and they are timed once.
+    jax.block_until_ready([gradient(prompts, ids[:4]), gradient(prompts[0], ids)])
+    return compare("The gradient of 16 completions of 64 tokens, after 1,024", "ms", sides, 1, warm=False)

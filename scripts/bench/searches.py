@@ -25,22 +25,17 @@ def step_timer(function: Any, *arguments: Any, **options: Any) -> Timer:
 def run(rounds: int) -> Iterator[Comparison]:
     key, words = jax.random.key(0), jfsm.regex(subjects.WORDS)
     small = subjects.random_params(subjects.TINY, subjects.tekken())
-    for length in (16, 1024):
-        call = small, words, list(range(1000, 1000 + length))
-        sides = {
-            "samples": step_timer(jfsm.generate, *call, key=key, num_samples=ROWS),
-            "beams": step_timer(jfsm.beam_search, *call, num_beams=ROWS),
-        }
-        title = f"A step of 4 layers, 131,072 tokens and {ROWS} rows, after a prompt of {length:,} tokens"
-        yield compare(title, "ms", sides, rounds)
+    call = small, words, list(range(1000, 1016))
+    sides = {
+        "samples": step_timer(jfsm.generate, *call, key=key, num_samples=ROWS),
+        "beams": step_timer(jfsm.beam_search, *call, num_beams=ROWS),
+    }
+    yield compare(f"A step of 4 layers, 131,072 tokens and {ROWS} rows", "ms", sides, 4 * rounds)
 
     call = subjects.smollm(), words, subjects.PROMPT
     options = {"key": key, "max_tokens": TOKENS}
     sides = {
         "samples": timer(lambda: jfsm.generate(*call, num_samples=ROWS, **options)),
         "particles": timer(lambda: jfsm.smc(*call, num_particles=ROWS, **options)),
-        "particles, resampled at every step": timer(
-            lambda: jfsm.smc(*call, num_particles=ROWS, resample_below=1.0, **options)
-        ),
     }
     yield compare(f"{TOKENS} tokens of SmolLM2 in {ROWS} rows", "ms", sides, rounds)

@@ -37,12 +37,3 @@ def run(rounds: int) -> Iterator[Comparison]:
         for n in (1, 4)
     }
     yield compare("Questions of 12 tokens on four documents of 400, with answers of 8", "ms", sides, rounds)
-
-    prompts, gradient = ids(2, 400), jax.jit(jax.grad(lambda *call: jfsm.score(*call).logprobs.sum()))
-    sides = {}
-    for samples in (1, 8):
-        out = jfsm.generate(params, None, prompts, key=key, num_samples=samples, max_tokens=16)
-        sides[f"{samples} of each"] = timer(functools.partial(gradient, params, None, prompts, out))
-    yield compare(
-        "The gradient of samples of 16 tokens, after two prompts of 400", "ms", sides, min(rounds, 2)
-    )

@@ -19,7 +19,7 @@ def plan_of(params: Any, fsm: Any, prompts: Any, **options: Any) -> tuple[Any, d
     return call.model, checked_plan(call, np.arange(call.size), call.room, call.size)
 
 
-def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1e3, **options: Any) -> Timer:
+def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, **options: Any) -> Timer:
     """The time of a step, from a few at a time, so that sides can take turns before the machine drifts."""
     model, plan = plan_of(params, fsm, prompts, **{"max_tokens": 64, "draft_tokens": 0, **options})
     request = state = None
@@ -40,18 +40,18 @@ def loop_timer(params: Any, fsm: Any, prompts: Any, steps: int, scale: float = 1
         )
         if taken < steps:  # The rows have ended.
             state = None
-        return scale * time / taken if taken else step()
+        return 1e3 * time / taken if taken else step()
 
     return step
 
 
-def free_and_constrained(params: Any, prompts: Any, steps: int, scale: float = 1e3) -> dict[str, Timer]:
+def free_and_constrained(params: Any, prompts: Any, steps: int) -> dict[str, Timer]:
     constraints = {"free": None, "constrained": jfsm.regex(subjects.WORDS)}
-    return {name: loop_timer(params, fsm, prompts, steps, scale) for name, fsm in constraints.items()}
+    return {name: loop_timer(params, fsm, prompts, steps) for name, fsm in constraints.items()}
 
 
 def run(rounds: int) -> Iterator[Comparison]:
-    for batch in (1, 16, 64):
+    for batch in (1, 16):
         sides = free_and_constrained(subjects.smollm(), [subjects.PROMPT] * batch, steps=3)
         yield compare(f"One step of SmolLM2, batch {batch}", "ms", sides, 12 * rounds)
     vocabulary = subjects.tekken()
@@ -68,6 +68,3 @@ def run(rounds: int) -> Iterator[Comparison]:
         yield compare(
             f"One step at SmolLM2's shape with 131,072 tokens, batch {batch}", "ms", sides, 12 * rounds
         )
-    tiny = subjects.random_params({**subjects.TINY, "hidden_size": 16, "intermediate_size": 16}, vocabulary)
-    sides = free_and_constrained(tiny, [[1]] * 16, steps=9, scale=1e6 / 16)
-    yield compare("One step of a 16-wide model, 131,072 tokens, batch 16", "µs a row", sides, 12 * rounds)

@@ -117,5 +117,17 @@ PROSE = [
         "Write a letter that thanks a neighbour for watering the plants.",
         "Tell me how paper is made.",
         "Give some advice to a student who is nervous before an exam.",
+        "What causes the seasons?",
+        "Describe a harbour at dawn.",
+        "How do I keep bread fresh?",
+        "Explain what a mortgage is to a child.",
+        "Why did the Roman Empire fall?",
+        "Tell a short story about a lost umbrella.",
+        "What should I pack for a week of hiking?",
+        "Compare trains and planes for a long trip.",
+        "How does a vaccine work?",
+        "Write a toast for a friend's retirement.",
+        "What makes a good password?",
+        "Suggest a way to learn the guitar as an adult.",
     )
 ]

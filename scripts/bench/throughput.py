@@ -1,10 +1,13 @@
-"""Tokens per second beside `transformers`, on the same model in float32, prefill included."""
+"""Tokens per second beside `transformers`, on the same model in float32, with the prompts' reading.
+
+Both sides are greedy. jfsm has its default options, and `transformers` each of the settings that may speed it
+up. Prompt lookup takes only one row, and XGrammar's processor cannot take back a guess.
+"""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import torch
 import transformers
 import xgrammar
@@ -14,8 +17,7 @@ import jfsm
 from bench import drafts, subjects, tasks
 from bench.timing import Comparison, compare, rate
 
-TOKENS = 32
-_jitted_generate = jax.jit(functools.partial(jfsm.generate, max_tokens=TOKENS))
+PROSE_TOKENS = 48
 
 
 def run(rounds: int) -> Iterator[Comparison]:
@@ -23,53 +25,58 @@ def run(rounds: int) -> Iterator[Comparison]:
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(subjects.SMOLLM, dtype=torch.float32)
     info = xgrammar.TokenizerInfo.from_huggingface(params.tokenizer, vocab_size=model.config.vocab_size)
-    compiler = xgrammar.GrammarCompiler(info)
-    fsm, grammar = jfsm.regex(subjects.WORDS), compiler.compile_regex(subjects.WORDS)
-    for batch in (1, 16):
-        prompts = [subjects.PROMPT] * batch
-        ids = params.tokenizer(prompts, return_tensors="pt")
-        for name, top_p in {"greedy": None, "top-p": 0.9}.items():
-            theirs = functools.partial(_transformers, model, ids, top_p, TOKENS)
-            sides = {
-                "transformers with XGrammar": rate(functools.partial(theirs, grammar)),
-                "jfsm": rate(functools.partial(_jfsm, params, fsm, prompts, top_p)),
-            }
-            if top_p is None:
-                sides["transformers, no constraint"] = rate(functools.partial(theirs, None))
-                arguments = params, jfsm.compile(fsm, params), ids["input_ids"].numpy()
-                sides["jfsm under jit"] = rate(functools.partial(_jfsm_under_jit, *arguments))
-            yield compare(f"Batch {batch}, words, {name}", "tokens/s", sides, rounds)
-        yield _on_json(params, model, compiler, tasks.TASKS[:batch], rounds)
+    compiler, theirs = (
+        xgrammar.GrammarCompiler(info),
+        functools.partial(_transformers, model, params.tokenizer),
+    )
 
+    def their_json(some: list[tasks.Task], **options: Any) -> int:
+        grammars = [compiler.compile_json_schema(task.schema, any_whitespace=False) for task in some]
+        chats = [task.chat for task in some]
+        return theirs(chats, drafts.TOKENS, logits_processor=[LogitsProcessor(grammars)], **options)
 
-def _on_json(params: Any, model: Any, compiler: Any, some: list[tasks.Task], rounds: int) -> Comparison:
-    """Each row has its own prompt and schema."""
-    grammars = [compiler.compile_json_schema(task.schema, any_whitespace=False) for task in some]
-    options = {"padding": True, "return_tensors": "pt", "tokenizer_kwargs": {"padding_side": "left"}}
-    ids = params.tokenizer.apply_chat_template([x.chat for x in some], add_generation_prompt=True, **options)
-    sides = {
-        "transformers with XGrammar": rate(lambda: _transformers(model, ids, None, drafts.TOKENS, grammars)),
-        "jfsm": rate(lambda: int(drafts.answer(params, some).lengths.sum())),
+    def our_json(some: list[tasks.Task]) -> int:
+        return int(drafts.answer(params, some).lengths.sum())
+
+    def their_prose(chats: list[Any], **options: Any) -> int:
+        return theirs(chats, PROSE_TOKENS, **options)
+
+    def our_prose(chats: list[Any]) -> int:
+        return int(jfsm.generate(params, None, chats, max_tokens=PROSE_TOKENS).lengths.sum())
+
+    # Prose comes first, since the static cache keeps the greatest length that it has had.
+    kinds = {
+        "prose": (tasks.PROSE, their_prose, our_prose, 96),
+        "JSON": (tasks.TASKS, their_json, our_json, 320),
     }
-    return compare(f"Batch {len(some)}, JSON, greedy", "tokens/s", sides, rounds)
+    for kind, (rows, peer, ours, slots) in kinds.items():
+        for batches in [[row] for row in rows[:4]], [rows]:
+            size, timed = len(batches[0]), functools.partial(_over_batches, batches)
+            settings = {"transformers": {}, "with torch.compile": _compiled(slots)}
+            if kind == "prose" and size == 1:
+                settings["with prompt lookup"] = {"prompt_lookup_num_tokens": 3}
+            sides = {name: timed(functools.partial(peer, **options)) for name, options in settings.items()}
+            yield compare(f"Batch {size}, {kind}", "tokens/s", sides | {"jfsm": timed(ours)}, rounds)
 
 
-def _jfsm(params: Any, fsm: jfsm.Automaton, prompts: list[str], top_p: float | None) -> int:
-    sampling = {"key": jax.random.key(0), "top_p": top_p} if top_p else {}
-    out = jfsm.generate(params, fsm, prompts, max_tokens=TOKENS, **sampling)
-    return int(jax.device_get(out.lengths).sum())
+def _over_batches(batches: list[Any], generate: Callable[[Any], int]) -> Callable[[], float]:
+    return rate(lambda: sum(map(generate, batches)))
 
 
-def _jfsm_under_jit(params: Any, table: jfsm.TokenFSM, ids: Any) -> int:
-    """Traced prompts are not padded to a bucket."""
-    return int(jax.device_get(_jitted_generate(params, table, ids).lengths).sum())
+def _compiled(slots: int) -> dict[str, Any]:
+    """A cache with room for every prompt and its answer, so that torch compiles once."""
+    config = transformers.CompileConfig(mode="default", dynamic=False)
+    config._compile_all_devices = True  # By default it compiles only for accelerators.
+    return {"cache_implementation": "static", "max_cache_len": slots, "compile_config": config}
 
 
-@torch.inference_mode()
-def _transformers(model: Any, ids: Any, top_p: float | None, most: int, grammar: Any) -> int:
+@torch.no_grad()
+def _transformers(model: Any, tokenizer: Any, chats: list[Any], most: int, **options: Any) -> int:
     """The tokens of each row up to its end-of-text, and that one."""
-    options = {"logits_processor": [LogitsProcessor(grammar)]} if grammar else {"min_new_tokens": most}
-    sampling = {"do_sample": True, "top_p": top_p, "top_k": 0} if top_p else {"do_sample": False}
-    tokens = model.generate(**ids, max_new_tokens=most, **sampling, **options)[:, ids["input_ids"].shape[1] :]
-    has_ended = (tokens == model.generation_config.eos_token_id).cumsum(dim=1) > 0
+    padding = {"padding": True, "return_tensors": "pt", "tokenizer_kwargs": {"padding_side": "left"}}
+    ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, **padding)
+    tokens = model.generate(**ids, max_new_tokens=most, do_sample=False, **options)
+    has_ended = (tokens[:, ids["input_ids"].shape[1] :] == model.generation_config.eos_token_id).cumsum(
+        dim=1
+    ) > 0
     return int((~has_ended).sum() + has_ended[:, -1].sum())
