@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jfsm._trees import for_rows, where_rows
 from jfsm.decode.engine.request import Request
 from jfsm.decode.engine.sampling import likeliest_few, log_weights
-from jfsm.decode.engine.step import Candidates, Cursor, Rules, mask_logits
+from jfsm.decode.engine.step import Candidates, Cursor, Rules
 from jfsm.decode.model import read_logits
 from jfsm.decode.results.generation import RUNNING
 from jfsm.decode.results.scores import Scores
@@ -207,11 +207,12 @@ def _token_scores(
     ends = token == ANY_END
 
     def of_token(values: Float[Array, "n vocab"]) -> Float[Array, "n"]:
-        endings = _log_sum(values[:, np.array(rules.vocabulary.eos_ids, int)])
+        endings = _softmax(values[:, np.array(rules.vocabulary.eos_ids, int)]).log_total
         return jnp.where(ends, endings, values[jnp.arange(len(token)), token])
 
-    total, raw_total = _log_sum(weights), _log_sum(raw)
-    logprob, model_logprob = _log_ratio(of_token(weights), total), _log_ratio(of_token(known), raw_total)
+    sampled, unmasked = _softmax(weights), _softmax(raw)
+    logprob = _log_ratio(of_token(weights), sampled.log_total)
+    model_logprob = _log_ratio(of_token(known), unmasked.log_total)
     # Ending costs nothing if the row has already ended, or if the vocabulary has no end-of-text id. Any other
     # token is impossible after the row's end.
     status = rules.status(cursor)
@@ -219,23 +220,42 @@ def _token_scores(
     free = ends & (closed | (not rules.vocabulary.eos_ids))
     logprob = jnp.where(~ends & (closed | (cursor.length >= rules.limit(len(token)))), -jnp.inf, logprob)
     logprob = jnp.where(free, jnp.where(closed | status.matched, 0.0, -jnp.inf), logprob)
-    mass = jnp.exp(_log_ratio(_log_sum(mask_logits(known, candidates.allowed)), raw_total))
-    entropy = jnp.where(closed, 0.0, _entropy(weights, total))
-    return _TokenScores(
-        logprob, jnp.where(free, 0.0, model_logprob), mass, entropy, *likeliest_few(weights, total, top)
-    )
+    mass = unmasked.mass_of(len(rules.vocabulary), candidates.allowed)
+    entropy = jnp.where(closed, 0.0, sampled.entropy())
+    likeliest = likeliest_few(weights, sampled.log_total, top)
+    return _TokenScores(logprob, jnp.where(free, 0.0, model_logprob), mass, entropy, *likeliest)
 
 
-def _entropy(weights: Float[Array, "n vocab"], total: Float[Array, "n"]) -> Float[Array, "n"]:
-    """An impossible token counts as a log-probability of 0, which adds nothing and keeps out NaN."""
-    logprobs = jnp.where(weights == -jnp.inf, 0.0, weights - total[:, None])
-    return -(jnp.exp(logprobs) * logprobs).sum(axis=1)
+class _Softmax(NamedTuple):
+    """The terms of a softmax. All its figures share them, since exponentials are the costliest work here."""
+
+    shifted: Float[Array, "n k"]  # the logits less their maximum
+    terms: Float[Array, "n k"]  # their exponentials
+    total: Float[Array, "n"]  # the sum of the terms, or 1 where every logit is -inf
+    log_total: Float[Array, "n"]  # the log-sum-exp of the logits
+
+    def entropy(self) -> Float[Array, "n"]:
+        possible = self.shifted != -jnp.inf
+        # The inner `where` keeps 0 times -inf out of the gradient. Without the outer one, XLA hands the
+        # product to the CPU's library for reductions, which takes five times as long.
+        products = jnp.where(possible, self.terms * jnp.where(possible, self.shifted, 0.0), 0.0)
+        return jnp.log(self.total) - products.sum(axis=1) / self.total
+
+    def mass_of(self, size: int, allowed: Bool[Array, "n vocab"] | None) -> Float[Array, "n"]:
+        """The probability of the first `size` tokens, or of those among them that are allowed."""
+        return (
+            jnp.where(True if allowed is None else allowed, self.terms[:, :size], 0.0).sum(axis=1)
+            / self.total
+        )
 
 
-def _log_sum(values: Float[Array, "n k"]) -> Float[Array, "n"]:
-    """`logsumexp`, with a gradient of 0 instead of NaN where all the values are -inf."""
-    empty = (values == -jnp.inf).all(axis=1)
-    return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(jnp.where(empty[:, None], 0.0, values), axis=1))
+def _softmax(logits: Float[Array, "n k"]) -> _Softmax:
+    """Where all the logits are -inf, each figure has a gradient of 0 instead of NaN."""
+    peak = lax.stop_gradient(logits.max(axis=1, initial=-jnp.inf))
+    shifted = logits - jnp.where(jnp.isfinite(peak), peak, 0.0)[:, None]
+    terms = jnp.exp(shifted)
+    total = jnp.where(peak == -jnp.inf, 1.0, terms.sum(axis=1))
+    return _Softmax(shifted, terms, total, peak + jnp.log(total))
 
 
 def _log_ratio(part: Float[Array, "n"], whole: Float[Array, "n"]) -> Float[Array, "n"]:
