@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -30,6 +31,10 @@ _LEAST_WEIGHT = int(np.float32(2.0**-47).view(np.uint32))
 _OF_RANKS, _OF_WEIGHTS = _Rounds(0, 16, 8), _Rounds(_LEAST_WEIGHT, 17, 7)
 # With few rows, a round's two launches cost more than its comparisons.
 _OF_FEW_WEIGHTS, _FEW_ROWS = _Rounds(_LEAST_WEIGHT, 28, 6), 8
+
+# The GPU's search has thousands of operations, and JAX traces it on every platform. This decorator lets the
+# rounds and the programs share their traces, and leaves the compiled program as it is.
+_traced_once = functools.partial(jax.jit, static_argnames="count", inline=True)
 
 
 def cutoff(
@@ -69,6 +74,7 @@ def _bit_by_bit(
     return _float_of_rank(lax.scan(try_bit, jnp.zeros(len(values), jnp.uint32), bits)[0])
 
 
+@_traced_once
 def _in_wide_rounds(
     values: Float[Array, "batch vocab"], needed: Float[Array, "#batch"], count: bool
 ) -> Float[Array, "batch"]:
@@ -86,11 +92,21 @@ def _in_wide_rounds(
     rounds = _OF_RANKS if count else _OF_FEW_WEIGHTS if len(values) < _FEW_ROWS else _OF_WEIGHTS
     rank = jnp.full(len(values), rounds.lowest, jnp.uint32)
     for stride in (rounds.ways**power for power in reversed(range(rounds.depth))):
-        tried = (rank + np.uint32(way * stride) for way in range(1, rounds.ways))
-        kept = [_kept(blocks, ranks >= each[:, None, None], count) for each in tried]
-        sums = lax.optimization_barrier(_sums(kept if count else [*kept, blocks]))
-        rank = _highest(sums, rank, stride, needed, count)
+        tried = [rank + np.uint32(way * stride) for way in range(1, rounds.ways)]
+        rank = _highest(_kept_by_block(blocks, ranks, tried, count), rank, stride, needed, count)
     return _float_of_rank(rank) if count else rank.view(jnp.float32)
+
+
+@_traced_once
+def _kept_by_block(
+    blocks: Float[Array, "batch blocks block"],
+    ranks: UInt32[Array, "batch blocks block"],
+    tried: Sequence[UInt32[Array, "batch"]],
+    count: bool,
+) -> Sequence[Float[Array, "batch blocks"]]:
+    """For each candidate rank, what it keeps of each block. For top-p, one more array has their totals."""
+    kept = [_kept(blocks, ranks >= each[:, None, None], count) for each in tried]
+    return lax.optimization_barrier(_sums(kept if count else [*kept, blocks]))
 
 
 def _highest(
@@ -100,10 +116,7 @@ def _highest(
     needed: Float[Array, "#batch"],
     count: bool,
 ) -> UInt32[Array, "batch"]:
-    """Returns the highest of one round's candidate ranks that keeps enough.
-
-    `sums` has, for each candidate, what it keeps of each block. For top-p, one more array has the blocks'
-    totals.
+    """Returns the highest of one round's candidate ranks that keeps enough, given `_kept_by_block`.
 
     XLA would launch another kernel for a choice that follows a reduction. So the reduction itself makes the
     choice whenever it joins two parts. The last join has the sums of the whole row, and its choice is the
@@ -112,14 +125,22 @@ def _highest(
 
     def join(one: tuple[Array, ...], other: tuple[Array, ...]) -> tuple[Array, ...]:
         start, needed = map(jnp.maximum, one[1:3], other[1:3])
-        sums = list(map(jnp.add, one[3:], other[3:]))
-        kept, enough = (sums, needed) if count else (sums[:-1], needed * sums[-1])
-        ways = sum(_suffices(each, enough).astype(jnp.uint32) for each in kept)
+        sums, ways = _joined(one[3:], other[3:], needed, count)
         return start + ways * np.uint32(stride), start, needed, *sums
 
     start, needed = (jnp.broadcast_to(each[:, None], sums[0].shape) for each in (start, needed))
     parts = start, start, needed, *sums
     return lax.reduce(parts, tuple(each.dtype.type(0) for each in parts), join, [1])[0]
+
+
+@_traced_once
+def _joined(
+    one: Sequence[Array], other: Sequence[Array], needed: Float[Array, ""], count: bool
+) -> tuple[list[Array], Array]:
+    """Adds the sums of two parts of a row, and counts the candidates that then keep enough."""
+    sums = list(map(jnp.add, one, other))
+    kept, enough = (sums, needed) if count else (sums[:-1], needed * sums[-1])
+    return sums, jnp.asarray(sum(_suffices(each, enough).astype(jnp.uint32) for each in kept))
 
 
 def _kept(
