@@ -38,7 +38,10 @@ def quietly() -> Iterator[None]:
 
 
 def track(items: Iterable[Item], stage: str) -> Iterator[Item]:
-    """Yields the items of one stage of a build, and starts a progress bar if the build is slow."""
+    """Yields the items of one stage of a build, and starts a progress bar if the build is slow.
+
+    A loop that usually stops early should pass an iterator, so that the bar promises no total.
+    """
     now = time.monotonic()
     # A slow build may have thousands of brief stages, which must not each flash a bar.
     deadline = max((_started.get() or now) + _PATIENCE, now + _PATIENCE / 10)

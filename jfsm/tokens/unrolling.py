@@ -16,7 +16,7 @@ from jfsm._progress import track
 from jfsm.tokens.host_table import DEAD, ENDED, START, HostTable
 from jfsm.tokens.lowering.lower import distances_of
 
-_ROWS = 4096  # how many states take a step at once
+_ROWS = 512  # How many moves are taken at once. Fixed text has few at each level, and the rest is padding.
 _MOVE_WORK = 10
 
 
@@ -53,7 +53,7 @@ def without_stack(
     examples = [np.unique(row, return_index=True) for row in token_class]
     first, done, tried = numbered(start), 0, 0
     moves = [np.zeros((3, 0), int)]
-    for _ in track(range(_limits.current().max_states), "unrolling a table"):
+    for _ in track(iter(range(_limits.current().max_states)), "unrolling a table"):
         if done == len(found):
             break
         level, pairs = found[done : done + 64], []

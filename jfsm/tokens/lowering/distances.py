@@ -234,7 +234,7 @@ class DistanceSolver:
         place, is_live = place[: len(calls)], calls >= nodes
         goals = [*self._exits, self.states]
         tokens, levels = np.full((nodes, exits + 1), np.inf), np.zeros((nodes, exits + 1), np.int32)
-        for level in track(range(FAR), "measuring distances"):
+        for level in track(iter(range(FAR)), "measuring distances"):
             found = csgraph.dijkstra(backwards, indices=goals if self._key_starts else goals[:-1]).T
             levels[:, : found.shape[1]][found < tokens[:, : found.shape[1]]] = level
             tokens[:, : found.shape[1]] = found
