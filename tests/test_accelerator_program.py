@@ -110,10 +110,9 @@ def elements(array):
     ("platform", "rows", "quantized", "options"),
     [
         ("cuda", 1, False, {"top_p": 0.9, "top_k": 50, "draft_tokens": 0}),
-        ("cuda", 8, True, {"top_p": 0.9, "draft_tokens": 7}),
+        ("cuda", 8, True, {"top_p": 0.9, "draft_tokens": 7, "grammar": NESTS}),
         ("cuda", 64, False, {"batch_size": 32, "draft_tokens": 0}),
         ("tpu", 64, True, {"draft_tokens": 3}),
-        ("cuda", 8, False, {"draft_tokens": 2, "grammar": NESTS}),
         ("tpu", 8, False, {"draft_tokens": 0, "grammar": NESTS}),
     ],
 )
@@ -150,6 +149,7 @@ def kernels_in(body):
     return [each for each in body if each.name == "custom_call"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "options"), [(1, {"draft_tokens": 7}), (4, {"draft_tokens": 0, "num_samples": 8})]
 )
@@ -163,6 +163,7 @@ def test_a_gpus_kernel_reads_the_cache_and_the_prefix_as_they_lie(rows, options)
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "changes", "count"),
     [
@@ -258,13 +259,13 @@ def test_no_array_of_a_prefill_or_a_gradient_grows_with_the_square_of_the_length
     assert largest(32_768) <= 2.1 * largest(16_384) < 32 * 16_384**2 / 8
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A prompt ends in")
-@pytest.mark.parametrize(("guesses", "slots"), [(0, None), pytest.param(3, 2, marks=pytest.mark.slow)])
-def test_an_accelerators_sizes_give_the_tokens_of_a_cpus(monkeypatch, guesses, slots):
+def test_an_accelerators_sizes_give_the_tokens_of_a_cpus(monkeypatch):
     params = model("gemma3-text")
     for seed in range(3):
         fsm, prompts, options = random_call(np.random.default_rng(seed), params, "sampled")
-        options |= {"max_tokens": 39, "draft_tokens": guesses, "batch_size": slots}
+        options |= {"max_tokens": 39, "draft_tokens": 3, "batch_size": 2}
         found = jfsm.generate(params, fsm, prompts, **options)
         with monkeypatch.context() as patch:
             patch.setattr(tuning, "_device", lambda: tuning._CPU)

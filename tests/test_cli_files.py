@@ -183,6 +183,7 @@ def test_a_bad_line_is_named_and_harms_no_other(run, capsys):
     assert run(b"\n".join([*lines[:3], text, *lines[4:8]]), earlier=output) == (1, output)
 
 
+@pytest.mark.slow
 def test_lines_that_are_too_large_together_run_apart(run, monkeypatch):
     def only_two(params, fsm, prompts, **options):
         if len(prompts) > 2 or (any(not isinstance(prompt, str) for prompt in prompts)):

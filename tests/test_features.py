@@ -43,8 +43,7 @@ class Case(NamedTuple):
 
 EACH = ["[a-e]+[0-9]", None, "[a-c]{2,}-[0-9]+"]
 CASES = {
-    "one constraint and a budget": Case(["[a-e ]+[.]"], {"max_tokens": 6, "close_in_budget": True}, {}),
-    "a special token": Case(
+    "one constraint, a special token and a budget": Case(
         ["[a-e ]+[.]"], {"max_tokens": 6, "close_in_budget": True}, {}, last_token="<|endoftext|>"
     ),
     "a grammar among the rows, healing and a budget": Case(

@@ -38,7 +38,7 @@ def needs_a_model(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.hub] * needs_a_model(name))
+        pytest.param(name, marks=[pytest.mark.hub, pytest.mark.slow] * needs_a_model(name))
         for name in PUBLIC
         if name in FUNCTIONS or examples(name)
     ],

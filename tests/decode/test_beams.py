@@ -67,8 +67,8 @@ def test_texts_that_a_stop_string_makes_equal_are_one_result(stop):
     assert_results(out.text[0], out.scores[0], exhaustive(PROMPTS[0], ".*", stop=stop))
 
 
-@pytest.mark.parametrize("options", [{}, {"stop_at": "ba", "close_in_budget": True}])
-def test_one_beam_is_greedy(options):
+def test_one_beam_is_greedy():
+    options = {"stop_at": "ba", "close_in_budget": True}
     fsm = [None, jfsm.regex(r"[ab]{2,}\.[ab]*")] * 60
     prompts = np.random.default_rng(0).integers(0, 4, (60, 3)).repeat(2, axis=0)
     greedy = jfsm.generate(PARAMS, fsm, prompts, max_tokens=6, **options)

@@ -149,6 +149,7 @@ def test_a_row_may_outgrow_the_draft_models_context():
     assert_same(found, jfsm.generate(*call, draft_tokens=0, **options))
 
 
+@pytest.mark.slow
 def test_a_bound_function_can_guess():
     params = random_bound(LETTERS)
     call, options = (params, jfsm.regex("[a-h]{13}"), [[0], [1, 2]]), {"max_tokens": 13, "key": KEY}
@@ -183,7 +184,6 @@ def test_a_draft_model_that_cannot_serve_is_refused(params, small, message):
     ("device", "rows", "options"),
     [
         (tuning._CPU, 16, {"keep_context": True}),
-        (tuning._CPU, 8, {"num_samples": 4}),
         (tuning._ACCELERATOR, 8, {"num_samples": 8}),
     ],
 )

@@ -272,6 +272,7 @@ def test_a_processor_checks_its_own_argument(make, value, name):
         make(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "processors",
     [

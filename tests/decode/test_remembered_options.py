@@ -56,6 +56,7 @@ def test_the_options_follow_the_rows():
     assert_as_sampled(jfsm.score(PARAMS, FSM, PROMPTS[2], one), one)
 
 
+@pytest.mark.slow
 def test_the_prompt_may_be_given_as_the_model_read_it():
     out = rollouts()
     tokens, mask = out.prompt_tokens[:, 0], out.prompt_mask[:, 0]

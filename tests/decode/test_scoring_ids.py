@@ -89,6 +89,7 @@ def test_entropy_is_that_of_the_sampled_distribution():
     np.testing.assert_allclose(filtered[0], scipy.stats.entropy(np.exp(2 * logits[[0, 3]])), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda params: params, Wrapped], ids=["forward", "stepwise"])
 def test_a_bad_id_harms_no_other_row_or_its_gradient(wrap):
     good, fsm = TOKENIZER.encode("cac").ids, jfsm.regex("[a-c]+")

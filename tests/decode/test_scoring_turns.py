@@ -163,6 +163,7 @@ def test_episodes_that_begin_alike_read_that_once_and_follow_contexts():
         assert_as_sampled(scores, divmod(row, 3), [first[divmod(row, 3)], second[row]])
 
 
+@pytest.mark.slow
 def test_batches_of_other_sizes_share_a_program(in_step):
     def shapes(counts):
         episodes = [

@@ -120,6 +120,7 @@ def test_a_model_with_the_kernels_gives_the_logits_of_one_without(form):
         np.testing.assert_allclose(ours, wanted, atol=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="It runs in the interpreter.")
 @pytest.mark.parametrize("cap", [None, 3.0])
 def test_a_tpus_kernel_reads_prompts(cap):

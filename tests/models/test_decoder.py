@@ -205,6 +205,7 @@ def test_a_sliding_layer_keeps_only_its_window(references):
     assert [layer.slots for layer in cache.layers] == [4, 500]
 
 
+@pytest.mark.slow
 def test_long_rows_in_chunks_give_the_same_logits_and_gradients(model, monkeypatch):
     def loss(model):
         logits = model.forward(TOKENS, np.arange(14) >= np.array([[0], [4], [9]]))

@@ -20,7 +20,12 @@ def mixed(chip, up, down, x, chosen, first=0, **more):
     return experts.mix_experts(chip, jnp.tanh, *parts, first, x, chosen, jnp.ones(chosen.shape))[0]
 
 
-@pytest.mark.parametrize(("chip", "tokens"), [(None, 70), ("hopper", 70), ("hopper", 1), ("tpu", 70)])
+KERNEL_CASES = [
+    pytest.param(*case, marks=pytest.mark.slow) for case in [("hopper", 70), ("hopper", 1), ("tpu", 70)]
+]
+
+
+@pytest.mark.parametrize(("chip", "tokens"), [(None, 70), *KERNEL_CASES])
 def test_a_shard_of_the_experts_gives_its_own_part_and_its_gradient(chip, tokens):
     """It holds experts 2 to 5 of 8, and no token chooses the second of them."""
     random = np.random.default_rng(0)

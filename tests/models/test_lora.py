@@ -118,6 +118,7 @@ def test_a_frozen_copy_that_differs_replaces_the_models_own_and_is_kept(referenc
         jfsm.lora.load(base, path.parent)
 
 
+@pytest.mark.slow
 def test_adapters_learn_on_frozen_8_bit_weights_and_generate_uses_them(references):
     base = jfsm.load(references / "llama", quantize="int8")
     call = jfsm.choice(["yes", "no"]), "Say"

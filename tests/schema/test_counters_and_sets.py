@@ -319,6 +319,7 @@ def test_set_operations_unroll_what_is_small_and_name_the_option_for_the_rest():
     assert jfsm.json_schema(TREE, max_depth=1) - small != small
 
 
+@pytest.mark.slow
 def test_every_result_joins():
     nested, tags = (
         jfsm.json_schema(TREE),

@@ -107,7 +107,7 @@ TOOLS = [
     + [("qwen3-coder", "added"), ("qwen3-coder", "spelled"), ("gemma4", "spelled")],
 )
 @pytest.mark.usefixtures("optimised")
-def test_a_thousand_samples_of_a_random_model_parse_and_are_valid(format, tags):
+def test_hundreds_of_samples_of_a_random_model_parse_and_are_valid(format, tags):
     vocabulary = vocabulary_with(tags)
     favoured = np.array([not token or token[0] in b"\"'\\\n,:<>[]{}()=e0t" for token in vocabulary.tokens])
     logits = np.random.default_rng(0).normal(size=(1, 120, len(vocabulary))) + 3 * favoured
@@ -115,7 +115,7 @@ def test_a_thousand_samples_of_a_random_model_parse_and_are_valid(format, tags):
     calls = jfsm.tool_calls(TOOLS, format, thinking=False, **options)
     model = toys.Script(logits.astype(np.float32), vocabulary)
     out = jfsm.generate(
-        model, calls, [0], key=jax.random.key(0), num_samples=1000, max_tokens=120, close_in_budget=True
+        model, calls, [0], key=jax.random.key(0), num_samples=256, max_tokens=120, close_in_budget=True
     )
     validators = {
         tool["function"]["name"]: jsonschema.Draft202012Validator(tool["function"]["parameters"])

@@ -11,9 +11,10 @@ from scripts import template_coverage as coverage
 from tests.tools.templates import JSON, TAGGED, TEMPLATES, THINKING, each, members, template
 
 pytestmark = pytest.mark.usefixtures("optimised")  # `.dense()` runs one program thousands of times.
+KINDS = [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "special")) for kind in coverage.KINDS]
 
 
-@pytest.mark.parametrize("kind", coverage.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_what_a_template_writes_is_allowed_and_parses_back_and_wrong_calls_are_masked(name, kind):
     assert not list(coverage.faults(TEMPLATES[name], kind))
@@ -25,7 +26,7 @@ STRING = {"type": "string"}
 AWKWARD = [coverage.declared("f", {"a": STRING, "b": {"type": "array", "items": STRING}}, ["a", "b"])]
 
 
-@pytest.mark.parametrize("kind", coverage.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_awkward_values_come_back_whole_or_are_masked(name, kind):
     tokenizer, vocabulary = coverage.vocabulary_for(TEMPLATES[name], kind)
