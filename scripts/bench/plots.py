@@ -1,9 +1,9 @@
-"""Draws the sections that compare jfsm with a peer, as medians with their quartiles."""
+"""Draws the sections that the manual has a plot of, as medians with their quartiles."""
 
 import pathlib
 from typing import Any
 
-SECTIONS = ("throughput", "rival", "compiling")
+SECTIONS = ("throughput",)
 
 
 def draw(results: dict[str, Any], folder: pathlib.Path) -> None:
