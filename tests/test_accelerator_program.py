@@ -207,6 +207,7 @@ def test_rollouts_and_gradients_are_mapped_and_split_over_a_mesh_through_the_ker
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_a_prefix_that_a_mesh_does_not_divide_leaves_the_rows_their_kernel():
     def generate(params, ids):
         return jfsm.generate(
@@ -265,11 +266,11 @@ def test_an_accelerators_sizes_give_the_tokens_of_a_cpus(monkeypatch):
     params = model("gemma3-text")
     for seed in range(3):
         fsm, prompts, options = random_call(np.random.default_rng(seed), params, "sampled")
-        options |= {"max_tokens": 39, "draft_tokens": 3, "batch_size": 2}
-        found = jfsm.generate(params, fsm, prompts, **options)
+        options |= {"max_tokens": 39}
+        found = jfsm.generate(params, fsm, prompts, draft_tokens=3, batch_size=2, **options)
         with monkeypatch.context() as patch:
             patch.setattr(tuning, "_device", lambda: tuning._CPU)
-            assert_same(found, jfsm.generate(params, fsm, prompts, **options))
+            assert_same(found, jfsm.generate(params, fsm, prompts, draft_tokens=0, **options))
 
 
 def test_a_lone_row_that_a_gpu_repeats_gives_the_same_logits(monkeypatch):

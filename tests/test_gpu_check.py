@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,15 @@ def check(path, *arguments):
 
 @pytest.mark.slow
 def test_every_section_reaches_its_end_and_is_saved(tmp_path, monkeypatch):
+    """Most of them run in one process here, so that they share their programs."""
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    process, results = check(tmp_path / "figures.json", "--tiny")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    path, sections = tmp_path / "figures.json", runpy.run_path(str(SCRIPT))["SECTIONS"]
+    together = [name for name in sections if name not in ("tests", "sampling")]
+    benchmark = [sys.executable, SCRIPT.with_name("benchmark.py"), "--tiny", "--rounds", "1"]
+    subprocess.run([*benchmark, "--json", path, *together], check=True)
+    process, results = check(path, "--tiny", "tests", "sampling")
     assert process.returncode == 0, process.stdout + process.stderr
     counts = {name: len(section.get("comparisons", ())) for name, section in results.items()}
     assert counts == {

@@ -203,6 +203,7 @@ def test_generation(model):
     assert found[::2] != [greedy(prompt, 12) for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_a_constraint_for_each_request_and_sampling(params, JfsmLM):
     def run(model, **settings):
         return model.generate_until(

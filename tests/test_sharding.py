@@ -55,6 +55,7 @@ def test_two_processes_both_read_one_devices_text_and_save_its_weights(tmp_path)
     jax.tree.map(np.testing.assert_array_equal, jfsm.load(tmp_path / "saved"), jfsm.load(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_bfloat16_peaks_below_one_and_a_half_times_the_weights(tmp_path):
     """The checkpoint takes 256 MB, in two matrices: a float32 copy of either would pass the limit."""

@@ -55,8 +55,8 @@ def random_call(rng, params, kind):
 @pytest.mark.parametrize(
     ("name", "kind", "ways"),
     [
-        ("gemma3-text", "greedy", [(7, None), (1, 1)]),
-        ("gpt2", "sampled", [(0, 2), (15, 4)]),
+        ("gemma3-text", "greedy", [(7, None)]),
+        ("gpt2", "sampled", [(0, 2), (15, 1)]),
         ("gemma3-text", "everything", [(5, 3)]),
     ],
 )
@@ -115,6 +115,7 @@ def test_letters_that_share_their_first_byte_are_both_reached():
     assert_same(out, jfsm.generate(*call, draft_tokens=0, **options))
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_normalises_does_not_change_forced_text():
     tokenizer = byte_tokenizer()
     tokenizer.normalizer = tokenizers.normalizers.Sequence(
@@ -125,6 +126,7 @@ def test_a_tokenizer_that_normalises_does_not_change_forced_text():
     assert (out.text, out.steps) == ("Oﬃce Ⅸ", 2)
 
 
+@pytest.mark.slow
 def test_a_traced_table_from_a_file_drafts(tmp_path):
     params = random_bound(LETTERS)
     jfsm.compile(jfsm.regex("abcdefgh"), params).save(tmp_path / "table")

@@ -53,6 +53,7 @@ def test_a_word_of_the_prompt_is_guessed_however_it_was_tokenised():
     assert [(each.text, each.steps) for each in out] == [("Lisbon", 2), ("Lisbon", 7)]
 
 
+@pytest.mark.slow
 def test_a_row_learns_from_the_rows_before_it_in_any_batch_but_not_from_the_last_call():
     for _ in range(2):
         batches = jfsm.generate_batches(

@@ -89,6 +89,7 @@ def test_every_step_follows_the_distribution_of_its_own_prompt():
     np.testing.assert_allclose(scores.top_logprobs, out.top_logprobs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_scores_carry_a_processors_state_across_chunks_and_have_gradients():
     params, fsm = random_bound(LETTERS), jfsm.regex("[abc]{30,}")
     options = {"processors": [repetition_penalty(1.2), frequency_penalty(0.3)], "temperature": [0.5, 1, 2]}

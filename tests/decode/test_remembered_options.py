@@ -99,6 +99,7 @@ def test_a_sampled_token_passes_the_filters_whatever_the_logits_have_become():
     np.testing.assert_allclose(jfsm.score(after, None, [0], out).logprobs, [-np.logaddexp(0, 5)], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_context_is_remembered():
     context, prompts = jfsm.prefill(PARAMS, [[0, 1], [1, 3], [0, 0]], max_len=16), [[1, 3], [], [2]]
     out = jfsm.generate(PARAMS, FSM, prompts, context=context, max_tokens=3)
@@ -124,6 +125,7 @@ def test_chat_options_are_remembered():
     assert_as_sampled(jfsm.score(params, None, "shortHi:", out), out)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_used_again_is_named(monkeypatch):
     out = rollouts()
     with pytest.raises(jfsm.Error, match="was healed"):

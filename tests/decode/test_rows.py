@@ -25,6 +25,7 @@ def assert_same(one, other):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), one, other)
 
 
+@pytest.mark.slow
 def test_a_row_is_the_same_alone_and_in_any_mixed_batch():
     alone = [sample(fsm, KEYS[row : row + 1]) for row, fsm in enumerate(CONSTRAINTS)]
     assert 4 in alone[1].tokens[0]  # A free row may write special tokens.

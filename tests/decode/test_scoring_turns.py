@@ -206,6 +206,7 @@ def test_a_turn_that_breaks_its_constraint_harms_no_other(episodes):
     np.testing.assert_allclose(scores.logprobs[scores.turn == 0], first[2].logprobs[:4], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_bad_input(episodes, in_step):
     params, (fsm, chat, out) = chat_model(), episodes[0][0]
     packed, lost = jfsm.pack_turns(params, episodes[1]), dataclasses.replace(out, prompt_tokens=None)

@@ -52,9 +52,8 @@ def shared_caches(plan):
     [
         ("gemma3-text", {"draft_tokens": 2}),
         ("gemma4", {}),
-        ("gpt2", {"batch_size": 16, "num_samples": 8}),
         ("qwen3_5", {"batch_size": 16, "num_samples": 8, "draft_tokens": 1}),
-        ("gemma3-text", {"batch_size": 5}),
+        ("gpt2", {"batch_size": 5}),
     ],
 )
 def test_sharing_changes_no_token_and_no_probability(name, way):

@@ -104,6 +104,7 @@ def test_a_stop_pays_nothing_for_ending_and_a_budget_changes_no_estimate():
     assert (out.scores > -np.inf).all()
 
 
+@pytest.mark.slow
 def test_a_potential_counts_at_the_end_and_only_guides_before():
     def potential(bonus, so_far):
         assert so_far.tokens.shape == (2, 4096, BUDGET)

@@ -114,6 +114,7 @@ def test_a_healed_token_may_push():
     assert (out.text, out.tokens[0, :2].tolist()) == (["((x))x"], [8, 4])
 
 
+@pytest.mark.slow
 def test_traced_tables_mix_for_each_row():
     model = constant(VOCABULARY, [2, 0, 0, 1, 0, 0, 3, 0, 0, -9])
     tables = [

@@ -51,11 +51,18 @@ def every_pass(model, tokens):
 
 
 EACH_KIND_OF_LAYER = ("gpt2", "llama", "phi3", "gemma4", "qwen3_5-moe")
+# Another family has the attention and the cache of each of these, so a forward pass is enough for them.
+ALIKE = {"gemma3", "gemma4-moe", "glm4-moe-lite", "glm5", "granite-moe", "lfm2-moe", "llama-untied"}
+ALIKE |= {"mistral3", "mixtral", "qwen2", "qwen3-moe", "qwen3_5"}
 
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in EACH_KIND_OF_LAYER)) for name in CASES],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in EACH_KIND_OF_LAYER))
+        for name in CASES
+        if name not in ALIKE
+    ],
 )
 def test_every_pass_gives_the_logits_of_transformers(family):
     """The rows are ragged, and run past each window and each threshold of RoPE."""

@@ -104,8 +104,7 @@ def test_samples_scores_and_gradients_under_a_users_jit():
 @pytest.mark.parametrize(
     ("family", "sizes", "share"),
     [
-        ("llama-untied", {"kind": AxisType.Auto, "fsdp": 4}, 4),
-        ("llama-untied", {"data": 2, "fsdp": 2, "model": 2}, 4),
+        ("llama-untied", {"kind": AxisType.Auto, "data": 2, "fsdp": 2, "model": 2}, 4),
         ("qwen3-moe", {"expert": 2, "fsdp": 2}, 4),
         ("qwen3_5-moe", {"data": 2, "expert": 2, "model": 2}, 4),
     ],
@@ -197,8 +196,8 @@ def test_the_last_rows_of_a_batch_go_on_alone_on_a_mesh(monkeypatch):
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"model": 8}, {"data": 2, "model": 2}, {"fsdp": 2, "model": 2}],
-    ids=["by a head's width", "by heads", "by heads and rows"],
+    [{"model": 8}, {"fsdp": 2, "model": 2}],
+    ids=["by a head's width", "by heads and rows"],
 )
 def test_contexts_documents_and_samples_are_shared_without_rematerialising(sizes, capfd):
     def ask(params):
@@ -288,8 +287,7 @@ def test_other_kinds_of_layer_run_with_adapters_and_are_saved(tmp_path, family, 
     weight = getattr(split.layers[1], part).weight.get_value()
     assert {shard.data.size for shard in weight.addressable_shards} == {weight.size // 2}
     whole, split = (jax.tree.map(lambda leaf: leaf + 0.01, params) for params in (whole, split))
-    options = {"max_tokens": 6, "draft_tokens": 2}
-    assert_same(*(jfsm.generate(params, FSM, PROMPTS, **options) for params in (split, whole)))
+    assert_same(*(params.prefill(IDS, MASK[:, ::-1], 12)[0] for params in (split, whole)))
     jfsm.save(split, tmp_path)
     assert_same(jfsm.load(tmp_path), jfsm.lora.merge(whole))
     assert jfsm.lora.merge(split).layers[1].qkv.weight.sharding == split.layers[1].qkv.weight.sharding

@@ -114,8 +114,9 @@ def test_hundreds_of_samples_of_a_random_model_parse_and_are_valid(format, tags)
     options = {"choice": "required", "max_free_depth": 1, "max_depth": 2}
     calls = jfsm.tool_calls(TOOLS, format, thinking=False, **options)
     model = toys.Script(logits.astype(np.float32), vocabulary)
+    samples = 1000 if tags == "spelled" else 256  # Spelled tags leave few rows the room for a long call.
     out = jfsm.generate(
-        model, calls, [0], key=jax.random.key(0), num_samples=256, max_tokens=120, close_in_budget=True
+        model, calls, [0], key=jax.random.key(0), num_samples=samples, max_tokens=120, close_in_budget=True
     )
     validators = {
         tool["function"]["name"]: jsonschema.Draft202012Validator(tool["function"]["parameters"])

@@ -55,6 +55,7 @@ def is_nested(text):
     return set(text) <= set('()"\\\n') and depths[-1] == 0 and (depths[:-1] > 0).all()
 
 
+@pytest.mark.slow
 def test_a_random_model_writes_only_inputs_of_the_grammar_beside_other_calls():
     vocabulary = vocabulary_with("special")
     calls = jfsm.tool_calls([custom("lark", NESTED), ping], "hermes", choice="required", thinking=False)
