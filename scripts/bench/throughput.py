@@ -15,7 +15,7 @@ from xgrammar.contrib.hf import LogitsProcessor
 
 import jfsm
 from bench import drafts, subjects, tasks
-from bench.timing import Comparison, compare, rate
+from bench.timing import Comparison, Timer, compare, rate
 
 PROSE_TOKENS = 48
 
@@ -25,10 +25,8 @@ def run(rounds: int) -> Iterator[Comparison]:
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(subjects.SMOLLM, dtype=torch.float32)
     info = xgrammar.TokenizerInfo.from_huggingface(params.tokenizer, vocab_size=model.config.vocab_size)
-    compiler, theirs = (
-        xgrammar.GrammarCompiler(info),
-        functools.partial(_transformers, model, params.tokenizer),
-    )
+    compiler = xgrammar.GrammarCompiler(info)
+    theirs = functools.partial(_transformers, model, params.tokenizer)
 
     def their_json(some: list[tasks.Task], **options: Any) -> int:
         grammars = [compiler.compile_json_schema(task.schema, any_whitespace=False) for task in some]
@@ -59,7 +57,7 @@ def run(rounds: int) -> Iterator[Comparison]:
             yield compare(f"Batch {size}, {kind}", "tokens/s", sides | {"jfsm": timed(ours)}, rounds)
 
 
-def _over_batches(batches: list[Any], generate: Callable[[Any], int]) -> Callable[[], float]:
+def _over_batches(batches: list[Any], generate: Callable[[Any], int]) -> Timer:
     return rate(lambda: sum(map(generate, batches)))
 
 
@@ -76,7 +74,6 @@ def _transformers(model: Any, tokenizer: Any, chats: list[Any], most: int, **opt
     padding = {"padding": True, "return_tensors": "pt", "tokenizer_kwargs": {"padding_side": "left"}}
     ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, **padding)
     tokens = model.generate(**ids, max_new_tokens=most, do_sample=False, **options)
-    has_ended = (tokens[:, ids["input_ids"].shape[1] :] == model.generation_config.eos_token_id).cumsum(
-        dim=1
-    ) > 0
+    written = tokens[:, ids["input_ids"].shape[1] :]
+    has_ended = (written == model.generation_config.eos_token_id).cumsum(dim=1) > 0
     return int((~has_ended).sum() + has_ended[:, -1].sum())
